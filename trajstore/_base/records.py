@@ -1,0 +1,119 @@
+"""What the layers hand to each other: frames and models as plain data, free of any framework."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from trajstore._base import dtypes
+
+WEIGHT, STATE, ASSET, EXTRA = ROLES = ("weight", "state", "asset", "extra")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    key: str  # its place in the source's structure; what `restore` matches on
+    name: str  # what people call it; unique among the frame's tensors of this role
+    dtype: str
+    shape: tuple[int, ...]
+    role: str = WEIGHT
+    alias_of: int | None = None  # the earlier slot that holds this tied tensor's values
+
+    @property
+    def nbytes(self) -> int:
+        return dtypes.byte_size(self.dtype, self.shape)
+
+
+@dataclass(frozen=True)
+class Schema:
+    tensors: tuple[TensorSpec, ...]
+    tree: Any = None  # the nesting of the source, as JSON
+
+
+@dataclass(frozen=True)
+class Custom:
+    """A user's class or function that a config names."""
+
+    name: str  # as the config spells it
+    module: str
+    qualname: str
+    code: str  # digest of its bytecode
+    python: str  # the version that compiled this bytecode
+    pickle: Callable[[], bytes | None] = field(compare=False)  # read only when it is needed
+
+
+@dataclass(frozen=True)
+class Description:
+    """An architecture: enough to build the model anew."""
+
+    fingerprint: str
+    config: str | None  # the model's JSON, or None if it has none
+    details: Mapping[str, Any]
+    customs: tuple[Custom, ...] = ()
+
+
+@dataclass(frozen=True)
+class Training:
+    """What the model was compiled with."""
+
+    details: Mapping[str, Any]
+    customs: tuple[Custom, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelPart:
+    """One model of a frame."""
+
+    key: str  # the prefix of its tensors' keys; "" where the frame is one model
+    description: Description | None
+    frozen: Mapping[str, Any]
+    training: Training | None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Values copied out of a source. Nobody else holds these arrays."""
+
+    schema: Schema
+    arrays: tuple[np.ndarray, ...]
+    models: tuple[ModelPart, ...] = ()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What the index knows of a frame, without reading it."""
+
+    id: str
+    label: str
+    time: float | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    fields: Mapping[str, Any] = field(default_factory=dict)  # epoch, step, fit, parent, progress
+    digests: tuple[int, ...] = ()  # of its weights
+    location: Any = None  # the layout's own business
+
+
+@dataclass(frozen=True)
+class NewFrame:
+    entry: Entry
+    snapshot: Snapshot
+    metadata: Mapping[str, Any]
+    keyframe_interval: int
+    store_models: bool = True
+
+
+def checksum(data: Any) -> int:
+    return xxhash.xxh3_64_intdigest(data)
+
+
+def tensor_digests(snapshot: Snapshot) -> list[int]:
+    pairs = zip(snapshot.schema.tensors, snapshot.arrays, strict=True)
+    return [checksum(dtypes.to_bytes(array, spec.dtype)) for spec, array in pairs]
+
+
+def weights_digest(specs: Iterable[TensorSpec], digests: Iterable[int]) -> int:
+    """One number for a frame's weights, whatever their names and order."""
+    pairs = zip(specs, digests, strict=True)
+    ordered = sorted((spec.key, digest) for spec, digest in pairs if spec.role == WEIGHT)
+    return checksum(np.array([digest for _, digest in ordered], np.uint64))

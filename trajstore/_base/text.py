@@ -1,0 +1,88 @@
+"""Words for people. Names come from archives, so none is ever printed as it is."""
+
+import difflib
+import fnmatch
+import html
+import warnings
+from collections.abc import Iterable, Sequence
+
+from trajstore.errors import TrajstoreWarning
+
+
+def printable(text: object) -> str:
+    """`text` with terminal escapes and other control characters spelled out."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    """Quoted names for a message, with the middle of a long list left out."""
+    shown = [repr(name) for name in names]
+    if len(shown) > most:
+        head, tail = shown[: most - 3], shown[-3:]
+        return f"{', '.join(head)}, ... {', '.join(tail)} ({len(shown)} in all)"
+    return ", ".join(shown) or "none"
+
+
+def suggestion(name: object, names: Sequence[str]) -> str:
+    close = difflib.get_close_matches(str(name)[:200], names[:5000], n=1, cutoff=0.75)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def shape(sizes: Iterable[int]) -> str:
+    return "x".join(map(str, sizes)) or "scalar"
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether it is that very name, or fits it as a shell pattern."""
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error in one line: Keras's often carry a whole config."""
+    lines = str(error).strip().splitlines() or [""]
+    return printable(f"{type(error).__name__}: {lines[0][:300]}")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:
+    """Aligned columns: the first `left` to the left, the rest to the right."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join(
+            cell.ljust(width) if i < left else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    )
+    return "\n".join(lines)
+
+
+def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(tag: str, row: Sequence[str]) -> str:
+        cells = (f"<{tag}>{html.escape(printable(cell))}</{tag}>" for cell in row)
+        return f"<tr>{''.join(cells)}</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    return (
+        f"<table><caption>{html.escape(printable(caption))}</caption>"
+        f"<thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+    )
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, TrajstoreWarning, stacklevel=2)
