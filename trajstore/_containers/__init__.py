@@ -1,0 +1,1 @@
+"""Named bytes in files. Knows nothing of models or frames."""

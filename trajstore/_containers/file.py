@@ -1,0 +1,210 @@
+"""Files read and written by offset, and the lock that keeps a second writer out."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import weakref
+from collections.abc import Iterator
+from typing import Protocol
+
+from trajstore._base import text
+from trajstore.errors import (
+    ExistingFileError,
+    LockedError,
+    MissingFileError,
+    StorageError,
+    TrajstoreError,
+    UsageError,
+)
+
+
+class Source(Protocol):
+    """Bytes that any number of threads may read at once."""
+
+    name: str
+
+    def size(self) -> int: ...
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Fewer than `length` bytes only at the end."""
+
+    def is_at(self, path: str) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+@contextlib.contextmanager
+def os_errors(name: str, action: str) -> Iterator[None]:
+    """Give the operating system's errors a file name and our base class."""
+    try:
+        yield
+    except TrajstoreError:
+        raise
+    except OSError as error:
+        raise storage_error(name, action, error) from None
+
+
+def storage_error(name: str, action: str, error: OSError, advice: str = "") -> StorageError:
+    kinds = {errno.ENOENT: MissingFileError, errno.EEXIST: ExistingFileError}
+    kind = kinds.get(error.errno or 0, StorageError)
+    ours = kind(f"{name}: cannot {action}: {error.strerror or error}.{advice}")
+    ours.errno = error.errno
+    return ours
+
+
+class LocalFile:
+    def __init__(self, path: str, name: str, flags: int = os.O_RDONLY) -> None:
+        self.name = name
+        with os_errors(name, "open it"):
+            # Without O_NONBLOCK, a path that is a pipe would hang here.
+            self._fd = os.open(path, flags | os.O_NONBLOCK, 0o666)
+        self._closer = weakref.finalize(self, os.close, self._fd)
+        self._closer.atexit = False
+        self._identity = os.fstat(self._fd)
+        if not stat.S_ISREG(self._identity.st_mode):
+            raise StorageError(f"{name}: expected an archive, but this is not a regular file.")
+
+    @property
+    def fd(self) -> int:
+        if not self._closer.alive:
+            raise UsageError(f"{self.name}: the archive is closed. Read inside the `with` block.")
+        return self._fd
+
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def read(self, offset: int, length: int) -> bytes:
+        try:
+            data = os.pread(self.fd, length, offset)
+            while len(data) < length:
+                more = os.pread(self.fd, length - len(data), offset + len(data))
+                if not more:
+                    break
+                data += more
+        except OSError as error:
+            raise storage_error(self.name, f"read byte {offset}", error) from None
+        return data
+
+    def is_at(self, path: str) -> bool:
+        """Whether `path` still leads to this file."""
+        try:
+            return os.path.samestat(self._identity, os.stat(path))
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        self._closer()
+
+
+class LockedFile(LocalFile):
+    """A file that this process alone writes. The kernel drops the lock when the process dies."""
+
+    def __init__(self, path: str, name: str, flags: int = os.O_RDWR) -> None:
+        super().__init__(path, name, flags)
+        _locked.add(self)
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise LockedError(
+                f"{name}: another writer has this archive open. Close it or wait for it, or write "
+                "to another file; reading works meanwhile."
+            ) from None
+        except OSError as error:
+            text.warn(
+                f"{name}: this file system has no locks ({error.strerror}). Going on: make sure "
+                "yourself that there is only one writer."
+            )
+
+    def write(self, offset: int, data: bytes) -> None:
+        view = memoryview(data)
+        while view:
+            written = os.pwrite(self.fd, view, offset)
+            view, offset = view[written:], offset + written
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self.fd, size)
+
+    def sync(self) -> None:
+        # On macOS a plain fsync stops at the drive's cache.
+        if hasattr(fcntl, "F_FULLFSYNC"):
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self.fd, fcntl.F_FULLFSYNC)
+                return
+        os.fsync(self.fd)
+
+
+_locked: "weakref.WeakSet[LockedFile]" = weakref.WeakSet()
+
+
+def _drop_inherited_locks() -> None:
+    """A forked data loader must not keep the archive locked after the trainer is gone."""
+    for file in list(_locked):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
+
+
+def lock_existing(path: str, name: str) -> LockedFile | None:
+    """The file at `path`, locked; None if there is none."""
+    while True:
+        try:
+            file = LockedFile(path, name)
+        except MissingFileError:
+            return None
+        if file.is_at(path):
+            return file
+        file.close()  # replaced between our open and our lock
+
+
+def create(path: str, name: str, content: bytes, *, replace: bool) -> LockedFile:
+    """A locked file that appears at `path` whole or not at all."""
+    folder = os.path.dirname(path)
+    with os_errors(name, "create it"):
+        os.makedirs(folder, exist_ok=True)
+        temporary = temporary_beside(path)
+        file = LockedFile(temporary, name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        try:
+            file.write(0, content)
+            file.sync()
+            if replace:
+                with contextlib.suppress(OSError):
+                    os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
+            publish(temporary, path, replace=replace)
+        except BaseException:
+            file.close()
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+            raise
+    return file
+
+
+def temporary_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".trajstore-{os.urandom(6).hex()}")
+
+
+def publish(temporary: str, path: str, *, replace: bool) -> None:
+    """Move a finished file to its name, durably."""
+    if replace:
+        os.replace(temporary, path)
+    else:
+        try:
+            os.link(temporary, path)
+        except OSError:
+            # Some file systems have no hard links; there this check is not atomic.
+            if os.path.lexists(path):
+                raise FileExistsError(errno.EEXIST, "it exists already") from None
+            os.rename(temporary, path)
+        else:
+            os.unlink(temporary)
+    folder = os.open(os.path.dirname(path) or ".", os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some cannot sync a folder
+            raise
+    finally:
+        os.close(folder)

@@ -1,0 +1,1 @@
+"""The packed layout, as docs/format.md specifies it."""

@@ -1,0 +1,80 @@
+"""A packed archive, opened for reading or for appending."""
+
+import os
+import threading
+
+from trajstore._containers.file import LockedFile, Source
+from trajstore._layouts.packed import commits
+from trajstore._layouts.packed.appender import Appender, first_commit
+from trajstore._layouts.packed.group import PackedGroup, group_numbers
+from trajstore._layouts.packed.index import Index
+from trajstore._layouts.packed.tables import Tables
+
+
+def empty_archive() -> bytes:
+    return first_commit(os.urandom(16))
+
+
+class PackedArchive:
+    def __init__(self, source: Source, writable: LockedFile | None = None) -> None:
+        self.name = source.name
+        self.source = source
+        self._log = commits.Log(source, commits.read_header(source))
+        self.id = self._log.archive_id.hex()
+        self._last = self._log.last_commit()
+        self._index = Index(self._log)
+        self._index.load(self._last)
+        self._tables = Tables(source)
+        self._appender = (
+            Appender(writable, self._log, self._index, self._last) if writable else None
+        )
+        self._lock = threading.Lock()
+
+    def size(self) -> int:
+        return self.source.size()
+
+    def group_names(self) -> list[str | None]:
+        return list(group_numbers(self._index, self._tables))
+
+    def group(self, name: str | None) -> PackedGroup:
+        return PackedGroup(name, self._index, self._tables, self._appender)
+
+    def restart_group(self, name: str | None) -> None:
+        if name in self.group_names():
+            self.group(name).start()
+
+    def is_at(self, path: str) -> bool:
+        return self.source.is_at(path)
+
+    def reader(self) -> "PackedArchive":
+        return PackedArchive(self.source)
+
+    def refresh(self) -> bool:
+        if self._appender:
+            return True
+        with self._lock:
+            known = self._last
+            # A writer whose disk filled takes back a commit that we may have seen.
+            if self._log.trailer_at(known.offset) != known:
+                return False
+            groups = group_numbers(self._index, self._tables)
+            last = self._log.last_commit(trusted=known.end)
+            self._index.load(last, known)
+            self._last = last
+            return groups == group_numbers(self._index, self._tables)
+
+    def flush(self) -> None:
+        if self._appender:
+            self._appender.seal(final=False)
+
+    def finish(self) -> None:
+        if self._appender:
+            self._appender.seal(final=True)
+
+    def stop_writing(self) -> None:
+        if self._appender:
+            self._appender.file.close()
+
+    def close(self) -> None:
+        self.stop_writing()
+        self.source.close()

@@ -1,0 +1,99 @@
+"""One opened frame: its table, with whatever supplements add to it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trajstore._base import dtypes
+from trajstore._base.records import ModelPart, Schema
+from trajstore._layouts.packed import pages
+from trajstore._layouts.packed.decoder import Decoder, Request
+from trajstore._layouts.packed.encoder import lineage
+from trajstore._layouts.packed.models import ModelStore
+from trajstore._layouts.packed.pages import Fault
+from trajstore._layouts.packed.tables import Place, Table, Tables
+from trajstore.errors import DamageError
+
+
+class PackedContents:
+    def __init__(
+        self,
+        all_tables: Tables,
+        decoder: Decoder,
+        models: ModelStore,
+        own: Sequence[Table],
+        explain: Callable[[Fault], DamageError],
+    ) -> None:
+        self._tables = all_tables
+        self._decoder = decoder
+        self._models = models
+        self._explain = explain
+        self.table, *supplements = own
+        self.metadata: Mapping[str, Any] = self.table.metadata
+        self.schema = all_tables.schema(self.table)
+        self._moved: dict[int, Place] = {}
+        for supplement in supplements:
+            self._add(supplement)
+
+    def _add(self, table: Table) -> None:
+        specs = list(self.schema.tensors)
+        slots = {(spec.role, spec.key): slot for slot, spec in enumerate(specs)}
+        for own_slot, spec in enumerate(self._tables.schema(table).tensors):
+            slot = slots.get((spec.role, spec.key), len(specs))
+            if slot == len(specs):
+                specs.append(replace(spec, alias_of=None))
+            self._moved[slot] = Place(table, own_slot if spec.alias_of is None else spec.alias_of)
+        self.schema = Schema(tuple(specs), self.schema.tree)
+
+    def place(self, slot: int) -> Place:
+        tied = self.schema.tensors[slot].alias_of
+        slot = slot if tied is None else tied
+        return self._moved.get(slot) or Place(self.table, slot)
+
+    def request(self, slot: int) -> Request:
+        spec = self.schema.tensors[slot]
+        if spec.alias_of is not None:
+            spec = self.schema.tensors[spec.alias_of]
+        place = self._tables.origin(self.place(slot))
+        if place.record.size != spec.nbytes and spec.dtype not in dtypes.VARIABLE:
+            raise Fault(self._tables.source.name, f"{spec.name!r} has the wrong size for its shape")
+        return Request(lineage(spec), place, spec.dtype)
+
+    def read(self, slots: Sequence[int]) -> list[np.ndarray]:
+        try:
+            requests = [self.request(slot) for slot in slots]
+            unique = list(dict.fromkeys(requests))
+            data = dict(zip(unique, self._decoder.read(unique), strict=True))
+            with pages.parsing(self._tables.source, "values", self.table.ref.offset):
+                specs = (self.schema.tensors[slot] for slot in slots)
+                return [
+                    dtypes.from_bytes(data[request], spec.dtype, spec.shape)
+                    for request, spec in zip(requests, specs, strict=True)
+                ]
+        except Fault as fault:
+            raise self._explain(fault) from None
+
+    def read_elements(self, slot: int, start: int, stop: int) -> np.ndarray:
+        dtype = dtypes.resolve(self.schema.tensors[slot].dtype)
+        if start >= stop:
+            return np.empty(0, dtype)
+        start, stop = start * dtype.itemsize, stop * dtype.itemsize
+        try:
+            request = self.request(slot)
+            size = request.place.record.chunk_bytes or 1
+            chunks = range(start // size, -(-stop // size))
+            (data,) = self._decoder.read([request._replace(chunks=chunks)])
+        except Fault as fault:
+            raise self._explain(fault) from None
+        return data[start - chunks.start * size : stop - chunks.start * size].view(dtype)
+
+    def digest(self, slot: int) -> int:
+        return self.place(slot).record.digest
+
+    def models(self) -> tuple[ModelPart, ...]:
+        try:
+            return self._models.read(self.table.head.get("models", ()), self.table.ref)
+        except Fault as fault:
+            raise self._explain(fault) from None

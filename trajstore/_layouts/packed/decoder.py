@@ -1,0 +1,172 @@
+"""Records back into bytes, following each one's chain of bases only as far as needed."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from trajstore._base import limits, threads
+from trajstore._base.records import checksum
+from trajstore._codecs import lossless
+from trajstore._layouts.packed import pages, tables
+from trajstore._layouts.packed.pages import Fault
+from trajstore._layouts.packed.tables import Place, Tables
+
+_Key = tuple[int, int]
+# Tensors are decoded this much at a time, so that their old bases are freed along the way.
+_WAVE_BYTES = 16 << 20
+
+
+class Request(NamedTuple):
+    lineage: Hashable  # equal for the same tensor in different frames
+    place: Place  # never a reference
+    dtype: str
+    chunks: range | None = None  # None for all
+
+
+@dataclass
+class _Plan:
+    request: Request
+    chunks: range
+    steps: list[tuple[Place, list[_Key]]] = field(default_factory=list)  # oldest first
+    arrays: dict[_Key, np.ndarray] = field(default_factory=dict)  # at hand, or to be filled
+    kept: list[_Key] = field(default_factory=list)
+    last_use: dict[_Key, _Key] = field(default_factory=dict)
+
+
+class Decoder:
+    """Remembers each tensor's last two values, so reading frames in order decodes each once."""
+
+    def __init__(self, all_tables: Tables) -> None:
+        self._tables = all_tables
+        self._source = all_tables.source
+        # Entries are replaced whole, never changed, so threads need no lock.
+        self._recent: dict[Hashable, tuple[range | None, dict[_Key, np.ndarray]]] = {}
+
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
+        return [array for wave in _waves(requests) for array in self._read_wave(wave)]
+
+    def remember(self, lineage: Hashable, place: Place, data: np.ndarray) -> None:
+        """Take a value that was just written, to spare decoding it as the next one's base."""
+        bases = [(where.offset, slot) for where, slot in place.record.bases[:1]]
+        known = self._known(lineage, None)
+        data.flags.writeable = False
+        kept = {key: known[key] for key in bases if key in known}
+        self._recent[lineage] = (None, {**kept, place.key: data})
+
+    def keep_only(self, lineages: set[Hashable]) -> None:
+        self._recent = {key: kept for key, kept in self._recent.copy().items() if key in lineages}
+
+    def value_and_base(self, request: Request) -> list[np.ndarray]:
+        """A record's bytes, then those of its newest base if it has one."""
+        plan = self._plan(request, with_base=True)
+        self._run([plan])
+        return [plan.arrays[key] for key in plan.kept]
+
+    def _known(self, lineage: Hashable, chunks: range | None) -> dict[_Key, np.ndarray]:
+        known_chunks, arrays = self._recent.get(lineage, (chunks, {}))
+        return arrays if known_chunks == chunks else {}
+
+    def _read_wave(self, requests: list[Request]) -> list[np.ndarray]:
+        plans = [self._plan(request) for request in requests]
+        self._run(plans)
+        return [plan.arrays[plan.request.place.key] for plan in plans]
+
+    def _run(self, plans: list[_Plan]) -> None:
+        tasks = [(plan, chunk) for plan in plans if plan.steps for chunk in plan.chunks]
+        sizes = (min(p.request.place.record.size, limits.CHUNK_BYTES) for p, _ in tasks)
+        for _ in threads.ordered_map(self._decode_chunk, tasks, sizes):
+            pass
+        for plan in plans:
+            if plan.steps:
+                self._check(plan)
+                kept = {key: plan.arrays[key] for key in plan.kept if key in plan.arrays}
+                self._recent[plan.request.lineage] = (plan.request.chunks, kept)
+
+    def _plan(self, request: Request, with_base: bool = False) -> _Plan:
+        target = request.place.record
+        plan = _Plan(request, request.chunks or range(target.chunk_count))
+        plan.arrays = dict(self._known(request.lineage, request.chunks))
+        wanted = [request.place]
+        if with_base or request.place.key not in plan.arrays:
+            wanted += self._tables.bases(request.place)[:1]
+        plan.kept = [place.key for place in wanted]
+        found: dict[_Key, tuple[Place, list[_Key]]] = {}
+        while wanted:
+            place = wanted.pop()
+            if place.key in found or place.key in plan.arrays:
+                continue
+            record = place.record
+            alike = (record.size, record.chunk_bytes) == (target.size, target.chunk_bytes)
+            if record.codec <= tables.SAME or not alike or len(found) > limits.CHAIN:
+                raise self._fault(place, "its chain of base frames is impossible")
+            bases = self._tables.bases(place)
+            found[place.key] = (place, [base.key for base in bases])
+            wanted += bases
+        plan.steps = [found[key] for key in sorted(found)]
+        plan.last_use = {base: place.key for place, bases in plan.steps for base in bases}
+        stop = min(plan.chunks.stop * target.chunk_bytes, target.size)
+        for key in plan.kept:
+            if key in found:
+                plan.arrays[key] = np.empty(stop - plan.chunks.start * target.chunk_bytes, np.uint8)
+        return plan
+
+    def _decode_chunk(self, task: tuple[_Plan, int]) -> None:
+        """One chunk through the whole chain, while it is in the processor's cache."""
+        plan, number = task
+        target = plan.request.place.record
+        start = (number - plan.chunks.start) * target.chunk_bytes
+        size = min(target.chunk_bytes, target.size - number * target.chunk_bytes)
+        values = {key: array[start : start + size] for key, array in plan.arrays.items()}
+        for place, bases in plan.steps:
+            if place.key not in values:
+                values[place.key] = np.empty(size, np.uint8)
+            self._decode(
+                place, number, plan.request.dtype, [values[key] for key in bases], values[place.key]
+            )
+            for key in bases:
+                if plan.last_use[key] == place.key:
+                    values.pop(key, None)
+
+    def _decode(
+        self, place: Place, number: int, dtype: str, bases: list[np.ndarray], out: np.ndarray
+    ) -> None:
+        record = place.record
+        where = place.table.chunk(record.first_chunk + number)
+        try:
+            chunk = pages.read_bytes(self._source, where, "values")
+            if record.codec == tables.RAW:
+                out.data[:] = chunk
+            else:
+                lossless.decode(chunk, dtype, bases, out)
+        except Fault as fault:
+            raise self._fault(place, fault.reason) from None
+        except ValueError as error:
+            raise self._fault(place, f"malformed values at byte {where.offset} ({error})") from None
+
+    def _check(self, plan: _Plan) -> None:
+        place = plan.request.place
+        for key in plan.kept:
+            if key in plan.arrays:
+                plan.arrays[key].flags.writeable = False
+        whole = len(plan.chunks) == place.record.chunk_count
+        if whole and checksum(plan.arrays[place.key]) != place.record.digest:
+            raise self._fault(place, "the decoded values do not match their digest")
+
+    def _fault(self, place: Place, reason: str) -> Fault:
+        fault = Fault(self._source.name, reason)
+        fault.place = place.key
+        return fault
+
+
+def _waves(requests: Sequence[Request]) -> Iterator[list[Request]]:
+    wave: list[Request] = []
+    size = 0
+    for request in requests:
+        wave.append(request)
+        size += request.place.record.size
+        if size >= _WAVE_BYTES:
+            yield wave
+            wave, size = [], 0
+    yield wave

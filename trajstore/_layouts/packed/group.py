@@ -1,0 +1,227 @@
+"""One history in a packed archive: its rows in the index, and the writing of its frames."""
+
+import contextlib
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trajstore._base.records import Entry, ModelPart, NewFrame, Snapshot, weights_digest
+from trajstore._layouts.packed import damage, pages
+from trajstore._layouts.packed.appender import NOTE_MEMBER, Appender, Commit
+from trajstore._layouts.packed.contents import PackedContents
+from trajstore._layouts.packed.decoder import Decoder
+from trajstore._layouts.packed.encoder import FrameEncoder, lineage
+from trajstore._layouts.packed.index import GROUPS, Index, Row
+from trajstore._layouts.packed.models import ModelStore
+from trajstore._layouts.packed.pages import Fault, Ref
+from trajstore._layouts.packed.tables import Table, Tables
+from trajstore.errors import DamageError
+
+
+def group_numbers(index: Index, tables: Tables) -> dict[str | None, int]:
+    """Each name's number. A name that stands twice was started anew, and the later one counts."""
+    with pages.parsing(tables.source, "list of groups", 0):
+        names = [pages.fields(row)["name"] for row in index.rows(GROUPS)]
+        return {
+            name if name is None else pages.expect(name, str): number
+            for number, name in enumerate(names)
+        }
+
+
+class PackedGroup:
+    keeps_order = True
+
+    def __init__(
+        self, name: str | None, index: Index, tables: Tables, appender: Appender | None
+    ) -> None:
+        self.name = name
+        self._index = index
+        self._tables = tables
+        self._source = tables.source
+        self._appender = appender
+        self._decoder = Decoder(tables)
+        self._opened_schema: Ref | None = None
+        self._lock = threading.Lock()
+        self._supplements_read = 0
+        self._superseded: dict[int, Entry] = {}
+        self._values: dict[str, list[Ref]] = defaultdict(list)
+        self._tags: dict[str, int] = {}
+        self._bind(group_numbers(index, tables).get(name))
+
+    def _bind(self, number: int | None) -> None:
+        self.number = number
+        self._frames, self._supplements = f"frames/{number}", f"supplements/{number}"
+        self._models = ModelStore(self._source, self._index, number or 0, self.name is not None)
+
+    def __len__(self) -> int:
+        return self._index.count(self._frames)
+
+    def entry(self, position: int) -> Entry:
+        return self._entries(position, position + 1)[0]
+
+    def entries(self, start: int = 0) -> list[Entry]:
+        return self._entries(start, None)
+
+    def _entries(self, start: int, stop: int | None) -> list[Entry]:
+        self._read_supplements()
+        rows = self._index.rows(self._frames, start, stop)
+        size = self._source.size()
+        with pages.parsing(self._source, "index row", 0):
+            return [
+                self._superseded.get(position) or parse_entry(row, size)
+                for position, row in enumerate(rows, start)
+            ]
+
+    def _read_supplements(self) -> None:
+        if self._supplements_read == self._index.count(self._supplements):
+            return
+        with self._lock, pages.parsing(self._source, "supplement", 0):
+            rows = self._index.rows(self._supplements, self._supplements_read)
+            size, last = self._source.size(), len(self) - 1
+            for row in map(pages.fields, rows):
+                position = pages.natural(row["position"], last)
+                if row["kind"] == "supersede":
+                    self._superseded[position] = parse_entry(row["frame"], size)
+                elif row["kind"] == "values":
+                    self._values[row["id"]].append(pages.ref(row["table"], size))
+                elif row["kind"] == "tag":
+                    self._tags[pages.expect(row["name"], str)] = position
+                self._supplements_read += 1
+
+    def tags(self) -> dict[str, int]:
+        self._read_supplements()
+        return dict(self._tags)
+
+    def progress(self) -> Mapping[str, int]:
+        with pages.parsing(self._source, "index row", 0):
+            rows = self._index.last(f"progress/{self.number}", 1)
+            return pages.expect(pages.fields(rows[0])["counts"], dict) if rows else {}
+
+    def open(self, entry: Entry) -> PackedContents:
+        self._read_supplements()
+        explain = functools.partial(self._explain, entry)
+        try:
+            own = [
+                self._tables.table(at) for at in (entry.location, *self._values.get(entry.id, ()))
+            ]
+            contents = PackedContents(self._tables, self._decoder, self._models, own, explain)
+        except Fault as fault:
+            raise explain(fault) from None
+        if own[0].schema_ref != self._opened_schema:
+            self._opened_schema = own[0].schema_ref
+            self._decoder.keep_only({lineage(spec) for spec in contents.schema.tensors})
+        return contents
+
+    def _explain(self, entry: Entry, fault: Fault) -> DamageError:
+        nearby = [entry]
+        with contextlib.suppress(DamageError):
+            if fault.place:
+                start = max(0, self._first_at_or_after(fault.place[0]) - 1)
+                nearby = self._entries(start, start + damage.MOST_FRAMES)
+        return damage.explain(fault, entry, nearby, self._tables)
+
+    def _first_at_or_after(self, offset: int) -> int:
+        low, high = 0, len(self)
+        while low < high:
+            middle = (low + high) // 2
+            if self.entry(middle).location.offset < offset:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    @contextlib.contextmanager
+    def _commit(self, member: str) -> Iterator[Commit]:
+        assert self._appender
+        if self.number is None:
+            self.start()
+        with self._appender.commit(member.replace("#", str(self.number))) as commit:
+            yield commit
+
+    def start(self) -> None:
+        """Give the name a new number, and so an empty history."""
+        assert self._appender
+        number = self._index.count(GROUPS)
+        try:
+            with self._appender.commit(NOTE_MEMBER) as commit:
+                commit.rows.append((GROUPS, {"name": self.name}))
+        finally:
+            if self._index.count(GROUPS) > number:  # also if only the sync after it failed
+                self._bind(number)
+
+    def _encoder(self, base: Ref | None, interval: int) -> FrameEncoder:
+        previous: Table | None = None
+        with contextlib.suppress(DamageError):  # then the history goes on with a keyframe
+            if base:
+                self._tables.schema(table := self._tables.table(base))
+                previous = table
+        return FrameEncoder(self._tables, self._decoder, previous, interval)
+
+    def write_frame(self, frame: NewFrame, superseding: int | None) -> None:
+        entry, snapshot = frame.entry, frame.snapshot
+        base = self.entry(len(self) - 1).location if len(self) else None
+        encoder = self._encoder(base, frame.keyframe_interval)
+        digests = encoder.prepare(snapshot)
+        with self._commit("trajstore/g#/frames/{}/tensors.u8.uni") as commit:
+            head: dict[str, Any] = {"id": entry.id}
+            if frame.metadata:
+                head["metadata"] = frame.metadata
+            if snapshot.models:
+                head["models"] = self._models.write(commit, snapshot.models, frame.store_models)
+            table = encoder.write(commit, head)
+            row = entry_row(entry)
+            row["digests"] = [weights_digest(snapshot.schema.tensors, digests)]
+            row["table"] = list(table)
+            if superseding is None:
+                commit.rows.append((self._frames, row))
+            else:
+                self._supplement(commit, "supersede", superseding, frame=row)
+        encoder.committed(table)
+
+    def write_values(self, position: int, snapshot: Snapshot) -> None:
+        """Add tensors to a committed frame; they replace those of the same role and key."""
+        entry = self.entry(position)
+        encoder = self._encoder(None, 1)
+        encoder.prepare(snapshot)
+        with self._commit("trajstore/g#/frames/{}/supplement.u8.uni") as commit:
+            table = encoder.write(commit, {"id": entry.id})
+            self._supplement(commit, "values", position, id=entry.id, table=list(table))
+
+    def write_tag(self, name: str, position: int) -> None:
+        with self._commit(NOTE_MEMBER) as commit:
+            self._supplement(commit, "tag", position, name=name)
+
+    def _supplement(self, commit: Commit, kind: str, position: int, **rest: Any) -> None:
+        commit.rows.append((self._supplements, {"kind": kind, "position": position, **rest}))
+
+    def write_model(self, part: ModelPart) -> None:
+        with self._commit(NOTE_MEMBER) as commit:
+            self._models.write(commit, (part,), True)
+
+    def write_progress(self, counts: Mapping[str, int]) -> None:
+        with self._commit(NOTE_MEMBER) as commit:
+            commit.rows.append((f"progress/{self.number}", {"counts": dict(counts)}))
+
+
+def entry_row(entry: Entry) -> Row:
+    row: Row = {"id": entry.id, "label": entry.label, "time": entry.time}
+    if entry.metrics:
+        row["metrics"] = dict(entry.metrics)
+    if entry.fields:
+        row["fields"] = dict(entry.fields)
+    return row
+
+
+def parse_entry(stored: Any, size: int) -> Entry:
+    row = pages.fields(stored)
+    return Entry(
+        pages.expect(row["id"], str),
+        pages.expect(row["label"], str),
+        None if row["time"] is None else float(row["time"]),
+        {name: float(value) for name, value in row.get("metrics", {}).items()},
+        pages.expect(row.get("fields", {}), dict),
+        tuple(row["digests"]),
+        pages.ref(row["table"], size),
+    )

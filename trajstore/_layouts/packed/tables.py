@@ -1,0 +1,192 @@
+"""A frame's table of records, and the schema that says which tensor each record is."""
+
+import functools
+import json
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from trajstore._base import limits
+from trajstore._base.records import ROLES, WEIGHT, Schema, TensorSpec
+from trajstore._containers.file import Source
+from trajstore._layouts.packed import pages
+from trajstore._layouts.packed.pages import Fault, Kind, Ref
+from trajstore.errors import FormatError
+
+ALIAS, SAME, RAW, LOSSLESS = CODECS = range(4)
+_COUNTS = struct.Struct("<III")
+_RECORD = struct.Struct("<BBHIIIIIIQQQdd")
+_CHUNK = struct.Struct("<QIQ")
+
+
+class Record(NamedTuple):
+    codec: int
+    bases: tuple[tuple[Ref, int], ...] = ()  # (table, slot), newest first
+    depth: int = 0  # how many records stand under this one
+    chunk_bytes: int = 0
+    first_chunk: int = 0
+    size: int = 0
+    digest: int = 0  # of the decoded bytes
+    source_digest: int = 0  # of the bytes given to the writer, where those differ
+    bound: float = 0.0
+    step: float = 0.0
+
+    @property
+    def chunk_count(self) -> int:
+        return -(-self.size // self.chunk_bytes) if self.chunk_bytes else 0
+
+
+def pack_table(head: dict[str, Any], records: Sequence[Record], chunks: Sequence[Ref]) -> bytes:
+    numbers: dict[Ref, int] = {}
+    packed = []
+    for record in records:
+        bases = [0, 0, 0, 0]
+        for i, (table, slot) in enumerate(record.bases):
+            bases[2 * i : 2 * i + 2] = numbers.setdefault(table, len(numbers)), slot
+        packed.append(
+            _RECORD.pack(record.codec, len(record.bases), record.depth, *bases, *record[3:])
+        )
+    text = pages.dump({**head, "bases": list(numbers)})
+    counts = _COUNTS.pack(len(text), len(records), len(chunks))
+    parts = [counts, text, *packed, *(_CHUNK.pack(*chunk) for chunk in chunks)]
+    return pages.encode(Kind.TABLE, b"".join(parts))
+
+
+class Table:
+    def __init__(self, source: Source, where: Ref) -> None:
+        self.ref = where
+        self._source = source
+        self._data = pages.read(source, where, Kind.TABLE)
+        with pages.parsing(source, "table", where.offset):
+            length, self.record_count, self._chunk_count = _COUNTS.unpack_from(self._data)
+            self._records_at = _COUNTS.size + length
+            self._chunks_at = self._records_at + self.record_count * _RECORD.size
+            if len(self._data) < self._chunks_at + self._chunk_count * _CHUNK.size:
+                raise ValueError("it is shorter than its counts say")
+            self.head = pages.fields(json.loads(self._data[_COUNTS.size : self._records_at]))
+            self.schema_ref = pages.ref(self.head["schema"], where.offset)
+            self.since_keyframe = pages.natural(self.head["since_keyframe"])
+            self.metadata = pages.expect(self.head.get("metadata", {}), dict)
+            self._bases = [pages.ref(base, where.offset) for base in self.head["bases"]]
+        self._records: dict[int, Record] = {}
+
+    def record(self, slot: int) -> Record:
+        if slot not in self._records:
+            with pages.parsing(self._source, "table", self.ref.offset):
+                self._records[slot] = self._unpack(pages.natural(slot, self.record_count - 1))
+        return self._records[slot]
+
+    def _unpack(self, slot: int) -> Record:
+        codec, count, depth, *rest = _RECORD.unpack_from(
+            self._data, self._records_at + slot * _RECORD.size
+        )
+        if codec not in CODECS:
+            raise FormatError(f"it uses codec {codec}, which needs a newer trajstore. Upgrade it.")
+        bases = (
+            (self._bases[rest[2 * i]], rest[2 * i + 1]) for i in range(pages.natural(count, 2))
+        )
+        record = Record(codec, tuple(bases), depth, *rest[4:])
+        if codec == SAME and count != 1:
+            raise ValueError("a reference must name one record")
+        if codec > SAME:
+            if not 0 < record.chunk_bytes <= limits.CHUNK_BYTES or record.chunk_bytes % 16:
+                raise ValueError(f"chunks of {record.chunk_bytes} bytes")
+            pages.natural(record.first_chunk + record.chunk_count, self._chunk_count)
+            pages.natural(record.size, limits.EXPANSION * self.ref.offset)
+        return record
+
+    def chunk(self, number: int) -> Ref:
+        where = Ref(*_CHUNK.unpack_from(self._data, self._chunks_at + number * _CHUNK.size))
+        if where.end > self.ref.offset or where.length > 2 * limits.CHUNK_BYTES:
+            raise Fault(self._source.name, f"a chunk of the table at byte {self.ref.offset} strays")
+        return where
+
+
+class Place(NamedTuple):
+    """One record of one table."""
+
+    table: Table
+    slot: int
+
+    @property
+    def record(self) -> Record:
+        return self.table.record(self.slot)
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.table.ref.offset, self.slot
+
+    @property
+    def address(self) -> tuple[Ref, int]:
+        return self.table.ref, self.slot
+
+
+def schema_json(schema: Schema) -> dict[str, Any]:
+    tensors = []
+    for spec in schema.tensors:
+        stored: dict[str, Any] = {"key": spec.key, "dtype": spec.dtype, "shape": spec.shape}
+        if spec.name != spec.key:
+            stored["name"] = spec.name
+        if spec.role != WEIGHT:
+            stored["role"] = spec.role
+        if spec.alias_of is not None:
+            stored["alias_of"] = spec.alias_of
+        tensors.append(stored)
+    return {"tensors": tensors, "tree": schema.tree}
+
+
+def _read_schema(source: Source, where: Ref) -> tuple[Schema, int]:
+    specs: list[TensorSpec] = []
+    with pages.json_page(source, where, Kind.SCHEMA) as page:
+        pages.natural(len(page["tensors"]), limits.TENSORS)
+        for stored in map(pages.fields, page["tensors"]):
+            pages.natural(len(stored["shape"]), limits.RANK)
+            spec = TensorSpec(
+                pages.expect(stored["key"], str),
+                pages.expect(stored.get("name", stored["key"]), str),
+                pages.expect(stored["dtype"], str),
+                tuple(map(pages.natural, stored["shape"])),
+                pages.expect(stored.get("role", WEIGHT), str),
+                stored.get("alias_of"),
+            )
+            if spec.alias_of is not None:
+                tied = specs[pages.natural(spec.alias_of)]
+                if (tied.dtype, tied.shape, tied.alias_of) != (spec.dtype, spec.shape, None):
+                    raise ValueError(f"{spec.name!r} is tied to a tensor that is not like it")
+            specs.append(spec)
+        known = [(spec.role, spec.name) for spec in specs if spec.role in ROLES]
+        if len(set(known)) != len(known):
+            raise ValueError("two tensors have one name")
+        total = sum(spec.nbytes for spec in specs if spec.alias_of is None)
+    return Schema(tuple(specs), page.get("tree")), total
+
+
+class Tables:
+    """The tables and schemas of one archive; the recently used stay parsed."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._table = functools.lru_cache(maxsize=256)(functools.partial(Table, source))
+        self._schema = functools.lru_cache(maxsize=16)(functools.partial(_read_schema, source))
+
+    def table(self, where: Ref) -> Table:
+        try:
+            return self._table(where)
+        except Fault as fault:
+            fault.place = (where.offset, None)
+            raise
+
+    def schema(self, table: Table) -> Schema:
+        schema, total = self._schema(table.schema_ref)
+        if len(schema.tensors) != table.record_count or total > limits.EXPANSION * table.ref.offset:
+            raise Fault(
+                self.source.name, f"the table at byte {table.ref.offset} cannot hold its schema"
+            )
+        return schema
+
+    def bases(self, place: Place) -> list[Place]:
+        return [Place(self.table(where), slot) for where, slot in place.record.bases]
+
+    def origin(self, place: Place) -> Place:
+        """The record that holds the bytes: itself, unless it only says "same as that one"."""
+        return self.bases(place)[0] if place.record.codec == SAME else place

@@ -1,0 +1,85 @@
+"""What a layout offers the layers above it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from trajstore._base.records import Entry, ModelPart, NewFrame, Schema
+
+
+class Contents(Protocol):
+    """One stored frame, opened. Arrays come back read-only."""
+
+    schema: Schema
+    metadata: Mapping[str, Any]
+
+    def read(self, slots: Sequence[int]) -> list[np.ndarray]: ...
+
+    def read_elements(self, slot: int, start: int, stop: int) -> np.ndarray:
+        """A run of a flattened numeric tensor, decoding as little else as possible."""
+
+    def digest(self, slot: int) -> int:
+        """Equal for equal bytes."""
+
+    def models(self) -> tuple[ModelPart, ...]: ...
+
+
+class Group(Protocol):
+    """One history. Reading is thread-safe; all writing comes from one thread at a time."""
+
+    name: str | None
+    keeps_order: bool  # whether a new frame always comes last
+
+    def __len__(self) -> int: ...
+
+    def entry(self, position: int) -> Entry: ...
+
+    def entries(self, start: int = 0) -> list[Entry]: ...
+
+    def open(self, entry: Entry) -> Contents: ...
+
+    def tags(self) -> dict[str, int]: ...
+
+    def progress(self) -> Mapping[str, int]:
+        """The last counts passed to `write_progress`."""
+
+    def write_frame(self, frame: NewFrame, superseding: int | None) -> None: ...
+
+    def write_model(self, part: ModelPart) -> None: ...
+
+    def write_tag(self, name: str, position: int) -> None: ...
+
+    def write_progress(self, counts: Mapping[str, int]) -> None: ...
+
+
+class Archive(Protocol):
+    name: str  # the file's name, for messages
+    id: str
+
+    def size(self) -> int: ...
+
+    def group_names(self) -> list[str | None]: ...
+
+    def group(self, name: str | None) -> Group:
+        """The group of that name; an empty one if there is none yet."""
+
+    def restart_group(self, name: str | None) -> None: ...
+
+    def is_at(self, path: str) -> bool: ...
+
+    def reader(self) -> "Archive":
+        """The same archive, read-only and sharing no state with this object."""
+
+    def refresh(self) -> bool:
+        """Take in what was appended. False if that cannot be done without opening it anew."""
+
+    def flush(self) -> None: ...
+
+    def finish(self) -> None:
+        """A writer's last flush."""
+
+    def stop_writing(self) -> None:
+        """Drop the lock. Reading goes on for as long as anyone holds this object."""
+
+    def close(self) -> None: ...
