@@ -1,0 +1,103 @@
+"""How one tensor differs between two frames."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from trajstore._base import dtypes
+
+_BLOCK = 1 << 16
+
+
+class TensorDiff:
+    """Figures are computed in float64. An element that is NaN on both sides has not changed.
+
+    `l2` is the norm of b - a, `relative` is that over the norm of a, `max_abs` the largest single
+    change, `cosine` the cosine between a and b, and `changed` the fraction of elements that differ.
+    Text has only `changed`.
+    """
+
+    def __init__(self, a: np.ndarray, b: np.ndarray) -> None:
+        self._a, self._b = a, b
+        self.shape: tuple[int, ...] = a.shape
+        self.l2 = self.relative = self.max_abs = self.cosine = self._norm = math.nan
+        self._numeric = all(dtypes.is_number(dtypes.name_of(side)) for side in (a, b))
+        if self._numeric:
+            with np.errstate(all="ignore"):
+                differing = self._measure()
+        else:
+            differing = int(np.count_nonzero(a.astype(object) != b.astype(object)))
+        self.changed: float = differing / a.size if a.size else 0.0
+
+    def _measure(self) -> int:
+        # Squares of float64 values overflow and underflow, unless they are scaled first.
+        scale = 1.0
+        if any(side.dtype.name in ("float64", "complex128") for side in (self._a, self._b)):
+            tops = (np.abs(x[np.isfinite(x)]).max(initial=0) for x in self._wide_blocks())
+            top = min(max(tops, default=0), 1e308)
+            scale = top if top and not 1e-100 < top < 1e100 else 1.0
+        sums, largest, differing = np.zeros(4), np.float64(0), 0
+        for raw_a, raw_b in zip(_blocks(self._a), _blocks(self._b), strict=True):
+            a, b = widen(raw_a), widen(raw_b)
+            delta = _integer_delta(raw_a, raw_b) if self._integers else _float_delta(a, b)
+            differing += int(np.count_nonzero(delta))
+            largest = np.maximum(largest, np.abs(delta).max())
+            if scale != 1:
+                a, b, delta = a / scale, b / scale, delta / scale
+            sums += [np.vdot(x, y).real for x, y in ((delta, delta), (a, a), (b, b), (a, b))]
+        change, norm_a, norm_b = np.sqrt(sums[:3])
+        self.l2, self._norm = float(change * scale), float(norm_a * scale)
+        self.max_abs = float(largest)
+        self.relative = float(change / norm_a) if differing else 0.0
+        self.cosine = float(np.clip(sums[3] / norm_a / norm_b, -1, 1)) if differing else 1.0
+        return differing
+
+    def _wide_blocks(self) -> Iterator[np.ndarray]:
+        return (widen(block) for side in (self._a, self._b) for block in _blocks(side))
+
+    @property
+    def _integers(self) -> bool:
+        return self._a.dtype == self._b.dtype and self._a.dtype.kind in "iub"
+
+    @property
+    def delta(self) -> np.ndarray:
+        """b - a. Short floats give float32, and integers int64 (float64 if that would overflow)."""
+        a, b = self._a.reshape(-1), self._b.reshape(-1)
+        with np.errstate(all="ignore"):
+            if not self._numeric:
+                delta = a.astype(object) != b.astype(object)
+            elif self._integers:
+                fits = self.max_abs < 2.0**63
+                delta = b.astype(np.int64) - a.astype(np.int64) if fits else _integer_delta(a, b)
+            else:
+                kinds = (x.dtype if x.dtype.itemsize > 2 else np.float32 for x in (a, b))
+                common = np.result_type(np.float32, *kinds)
+                delta = _float_delta(a.astype(common, copy=False), b.astype(common, copy=False))
+        return delta.reshape(self.shape)
+
+    def __repr__(self) -> str:
+        names = ("l2", "relative", "max_abs", "cosine", "changed")
+        return f"TensorDiff({', '.join(f'{name}={getattr(self, name):.4g}' for name in names)})"
+
+
+def widen(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64, copy=False)
+
+
+def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    flat = array.reshape(-1)
+    return (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))
+
+
+def _float_delta(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    delta = b - a
+    if (odd := np.isnan(delta)).any():
+        delta[odd & ((a == b) | (np.isnan(a) & np.isnan(b)))] = 0
+    return delta
+
+
+def _integer_delta(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Subtracted before it becomes a float, so that 2**60 + 1 differs from 2**60."""
+    distance = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
+    return np.where(b < a, -1.0, 1.0) * distance

@@ -1,0 +1,141 @@
+"""How two frames differ, tensor by tensor."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from trajstore._analysis.change import TensorDiff
+from trajstore._base import text
+from trajstore._base.records import TensorSpec
+from trajstore._history.frame import Frame
+from trajstore.errors import NotFoundError, UsageTypeError
+
+FIGURES = ("l2", "relative", "max_abs", "cosine", "changed")
+_Pair = tuple[TensorSpec, TensorSpec]
+
+
+class Diff(Mapping[str, TensorDiff]):
+    """The tensors that two frames share, by name. Prints as a table.
+
+    `added` and `removed` list names, and `reshaped` maps a name to its two shapes. `l2`,
+    `relative`, `max_abs` and `changed` are taken over all shared tensors together.
+    """
+
+    def __init__(
+        self,
+        title: str,
+        tensors: dict[str, TensorDiff],
+        added: list[str],
+        removed: list[str],
+        reshaped: dict[str, tuple[tuple[int, ...], tuple[int, ...]]],
+        other_names: Mapping[str, str],
+    ) -> None:
+        self._title = title
+        self._tensors = tensors
+        self._other_names = other_names
+        self.added, self.removed, self.reshaped = added, removed, reshaped
+        numeric = [one for one in tensors.values() if one._numeric]
+        self.l2: float = math.hypot(*(one.l2 for one in numeric))
+        norm = math.hypot(*(one._norm for one in numeric))
+        self.relative: float = self.l2 and (self.l2 / norm if norm else math.inf)
+        largest = [one.max_abs for one in numeric]
+        self.max_abs: float = math.nan if any(map(math.isnan, largest)) else max(largest, default=0)
+        sizes = [(math.prod(one.shape), one.changed) for one in tensors.values()]
+        self.changed: float = sum(n * part for n, part in sizes) / (sum(n for n, _ in sizes) or 1)
+
+    def __getitem__(self, name: str) -> TensorDiff:
+        found = self._tensors.get(
+            name if name in self._tensors else self._other_names.get(name, "")
+        )
+        if found is not None and (name in self._tensors or name in self._other_names):
+            return found
+        for fate in ("added", "removed", "reshaped"):
+            if name in getattr(self, fate):
+                raise NotFoundError(f"{self._title}: {name!r} was {fate}, so it has no difference.")
+        raise NotFoundError(
+            f"{self._title}: there is no tensor {name!r}.{text.suggestion(name, list(self))} "
+            f"Compared: {text.listing(self)}."
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def _rows(self) -> list[list[str]]:
+        rows = [
+            [name, text.shape(one.shape), *_figures(one)] for name, one in self._tensors.items()
+        ]
+        blank = [""] * (len(FIGURES) - 1)
+        for name, (before, after) in self.reshaped.items():
+            rows.append([name, f"{text.shape(before)} -> {text.shape(after)}", "reshaped", *blank])
+        rows += [[name, "", "removed", *blank] for name in self.removed]
+        rows += [[name, "", "added", *blank] for name in self.added]
+        return [*rows, ["(all)", "", *_figures(self)]] if len(self) > 1 else rows
+
+    def __repr__(self) -> str:
+        table = text.table(("tensor", "shape", *FIGURES), self._rows(), left=2)
+        return f"{text.printable(self._title)}\n{table}"
+
+    def _repr_html_(self) -> str:
+        return text.html_table(self._title, ("tensor", "shape", *FIGURES), self._rows())
+
+
+def _figures(one: TensorDiff | Diff) -> list[str]:
+    cosine = f"{one.cosine:.4f}" if isinstance(one, TensorDiff) else ""
+    # "0.0%" must mean that nothing changed.
+    changed = "<0.1%" if 0 < one.changed < 0.001 else f"{one.changed:.1%}"
+    return [f"{one.l2:.4g}", f"{one.relative:.4g}", f"{one.max_abs:.4g}", cosine, changed]
+
+
+def diff(a: Frame, b: Frame) -> Diff:
+    """Compare two frames, of one archive or of two. Changes run from `a` to `b`."""
+    for frame in (a, b):
+        if not isinstance(frame, Frame):
+            raise UsageTypeError(
+                f"expected two Frames, such as run[0] and run.at('5'), found {frame!r:.80}. "
+                "`run.diff(a, b)` takes positions and labels too."
+            )
+    return compare(a, b)
+
+
+def compare(a: Frame, b: Frame, only: Sequence[str] | None = None) -> Diff:
+    one_history = (a._archive_id, a._origin.title) == (b._archive_id, b._origin.title)
+    pairs = _pair(a._specs(), b._specs(), by_place=not one_history)
+    paired_a, paired_b = {old.name for old, _ in pairs}, {new.name for _, new in pairs}
+    removed = [name for name in a if name not in paired_a and (only is None or name in only)]
+    added = [name for name in b if name not in paired_b and (only is None or name in only)]
+    pairs = [(old, new) for old, new in pairs if only is None or {old.name, new.name} & {*only}]
+    alike = [(old.name, new.name) for old, new in pairs if old.shape == new.shape]
+    before, after = a._read([old for old, _ in alike]), b._read([new for _, new in alike])
+    target = f"frame {b.label!r}" if one_history else b._title
+    return Diff(
+        f"{a._title} -> {target}",
+        {name: TensorDiff(x, y) for (name, _), x, y in zip(alike, before, after, strict=True)},
+        added,
+        removed,
+        {old.name: (old.shape, new.shape) for old, new in pairs if old.shape != new.shape},
+        {new: old for old, new in alike},
+    )
+
+
+def _pair(old: list[TensorSpec], new: list[TensorSpec], by_place: bool) -> list[_Pair]:
+    """By name; but two runs number their layers differently, so there the place comes first."""
+    partners: dict[str, TensorSpec] = {}
+    by_name = {spec.name: spec for spec in new}
+    if by_place and {spec.name for spec in old} != by_name.keys():
+        by_key = {spec.key: spec for spec in new}
+        same_structure = {spec.key for spec in old} == by_key.keys()
+        for spec in old:
+            other = by_key.get(spec.key)
+            if other and (same_structure or _unnumbered(spec.name) == _unnumbered(other.name)):
+                partners[spec.name] = by_name.pop(other.name)
+    for spec in old:
+        if spec.name not in partners and spec.name in by_name:
+            partners[spec.name] = by_name[spec.name]
+    return [(spec, partners[spec.name]) for spec in old if spec.name in partners]
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"_\d+(?=/|$)", "", name)

@@ -1,0 +1,60 @@
+"""Metrics across frames, read from the index alone."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from trajstore._base import text
+from trajstore._base.records import Entry
+from trajstore.errors import NotFoundError, UsageError
+
+_LOWER_IS_BETTER = {
+    *("loss", "error", "err", "mae", "mse", "rmse", "mape", "msle", "crossentropy", "nll", "hinge"),
+    *("divergence", "kld", "poisson", "logcosh", "perplexity", "ppl", "false", "wer", "cer", "fid"),
+}
+_HIGHER_IS_BETTER = {
+    *("accuracy", "acc", "auc", "precision", "recall", "sensitivity", "specificity", "f1", "fbeta"),
+    *("iou", "miou", "dice", "r2", "similarity", "correlation", "psnr", "ssim", "bleu", "reward"),
+}
+
+
+def columns(entries: Sequence[Entry]) -> dict[str, np.ndarray]:
+    found: dict[str, np.ndarray] = {}
+    for row, entry in enumerate(entries):
+        for name, value in entry.metrics.items():
+            if name not in found:
+                found[name] = np.full(len(entries), np.nan)
+            found[name][row] = value
+    return found
+
+
+def direction(metric: str) -> str | None:
+    """ "min" or "max", if the metric's name tells which is better."""
+    words = re.findall(r"[a-z0-9]+", metric.lower().replace("io_u", "iou"))
+    lower, higher = _LOWER_IS_BETTER.intersection(words), _HIGHER_IS_BETTER.intersection(words)
+    if words[-1:] == ["loss"] or (lower and not higher):
+        return "min"
+    return "max" if higher and not lower else None
+
+
+def ranking(title: str, entries: Sequence[Entry], metric: str, mode: str) -> list[int]:
+    """The rows that have a value for the metric, best first; the earlier wins a tie."""
+    if mode not in ("auto", "min", "max"):
+        raise UsageError(f"{title}: `mode` must be 'auto', 'min' or 'max', found {mode!r}.")
+    known = columns(entries)
+    if metric not in known:
+        raise NotFoundError(
+            f"{title}: no frame has the metric {metric!r}. Metrics: {text.listing(known)}."
+        )
+    chosen = direction(metric) if mode == "auto" else mode
+    if chosen is None:
+        raise UsageError(
+            f"{title}: cannot tell whether {metric!r} should be low or high. "
+            "Pass mode='min' or mode='max'."
+        )
+    values = known[metric] if chosen == "min" else -known[metric]
+    usable = np.count_nonzero(~np.isnan(values))
+    if not usable:
+        raise NotFoundError(f"{title}: {metric!r} is NaN in every frame.")
+    return list(np.argsort(values, kind="stable")[:usable].tolist())

@@ -1,0 +1,1 @@
+"""Frames, labels and groups, and the writer that commits them. Arrays only."""

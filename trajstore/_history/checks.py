@@ -1,0 +1,102 @@
+"""Checking and copying what a caller attaches to a frame, before any of it is queued."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from trajstore._base import limits
+from trajstore.errors import UsageError, UsageTypeError
+
+
+def whole_number(title: str, name: str, value: Any, least: int, most: int = 2**62) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise UsageTypeError(f"{title}: expected a whole number for `{name}`, found {value!r}.")
+    if not least <= value <= most:
+        span = f"at least {least}" if value < least else f"at most {most}"
+        raise UsageError(f"{title}: `{name}` must be {span}, found {value}.")
+    return int(value)
+
+
+def metrics(title: str, given: Mapping[str, Any] | None) -> dict[str, float]:
+    checked = {}
+    for name, value in _mapping(title, "metrics", given).items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str | bytes | complex):
+                raise TypeError
+            checked[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise UsageTypeError(
+                f"{title}: a metric is a name and one number, found {name!r}: {value!r:.80}. "
+                "Pass arrays as `extras`, and anything else as `metadata`."
+            ) from None
+    return checked
+
+
+def metadata(title: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not _mapping(title, "metadata", given):
+        return {}
+    try:
+        encoded = json.dumps(given, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageTypeError(f"{title}: `metadata` must be JSON: {error}.") from None
+    copied: dict[str, Any] = json.loads(encoded)
+    if len(encoded) > limits.METADATA_BYTES or _too_deep(copied, limits.NESTING):
+        raise UsageError(
+            f"{title}: `metadata` may take {limits.METADATA_BYTES:,} bytes and nest "
+            f"{limits.NESTING} deep; this has {len(encoded):,} bytes. Pass arrays as `extras`."
+        )
+    return copied
+
+
+def fits_in_row(title: str, what: str, value: Any) -> None:
+    # The rest of a row is small and fixed, and has the spare kilobyte.
+    size, most = len(json.dumps(value)), limits.ROW_BYTES - 1024
+    if size > most:
+        raise UsageError(
+            f"{title}: {what} may take {most:,} bytes as JSON, found {size:,}. "
+            "Pass long text as `metadata`, and many numbers as `extras`."
+        )
+
+
+def _mapping(title: str, name: str, given: Any) -> Mapping[Any, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise UsageTypeError(f"{title}: expected a dict for `{name}`, found {given!r:.80}.")
+    return given or {}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.generic | np.ndarray) and value.dtype != np.longdouble:
+        return value.tolist()
+    raise TypeError(f"found an object of type {type(value).__name__}")
+
+
+def _too_deep(value: Any, room: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return room == 0 or any(_too_deep(child, room - 1) for child in children)
+
+
+def file_name(given: Any) -> str:
+    try:
+        name = os.fsdecode(given)
+    except TypeError:
+        raise UsageTypeError(f"expected a file name or a path, found {given!r:.80}.") from None
+    if not name or "\0" in name:
+        raise UsageError(f"expected a file name, found {name!r}.")
+    return name
+
+
+def group_name(title: str, group: Any) -> None:
+    if group is not None and not isinstance(group, str):
+        raise UsageTypeError(f"{title}: a group's name is a str, found {group!r}.")
+    if group and len(group) > limits.GROUP_NAME:
+        raise UsageError(
+            f"{title}: a group's name has at most {limits.GROUP_NAME} characters, "
+            f"found {len(group):,}."
+        )

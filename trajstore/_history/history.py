@@ -1,0 +1,181 @@
+"""One group's frames, found by position, label or tag."""
+
+import contextlib
+import operator
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from trajstore._base import text
+from trajstore._base.records import Entry
+from trajstore._history import session
+from trajstore._history.frame import Frame
+from trajstore._layouts import opening
+from trajstore._layouts.protocol import Archive, Contents, Group
+from trajstore.errors import NotFoundError, PositionError, UsageError, UsageTypeError
+
+
+class History:
+    def __init__(
+        self, path: str, archive: Archive, group: Group, settle: Callable[[], None] | None = None
+    ) -> None:
+        """`settle` waits for a writer's queue, so that the writer reads its own frames."""
+        self.path = path
+        self.name = archive.name
+        self.closed = False
+        self._attach(archive, group, settle)
+
+    def _attach(self, archive: Archive, group: Group, settle: Callable[[], None] | None) -> None:
+        self._archive, self._group, self._settle = archive, group, settle
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._labels: list[str] = []
+        self._positions: dict[str, int] = {}
+
+    @classmethod
+    def open(cls, path: str, name: str, group: str | None) -> "History":
+        session.settle(path)
+        archive = opening.open_for_reading(path, name)
+        try:
+            return cls(path, archive, archive.group(_choose_group(archive, group)))
+        except BaseException:
+            archive.close()
+            raise
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self.name, self.group.name, self.archive.id)
+
+    @property
+    def group(self) -> Group:
+        if self.closed:
+            raise UsageError(f"{self.name}: the archive is closed. Read inside the `with` block.")
+        if self._pid != os.getpid():
+            # A lock may have been held when the process forked, by a thread that is not here.
+            archive = self._archive.reader()
+            self._attach(archive, archive.group(self._group.name), None)
+        if self._settle:
+            self._settle()
+        return self._group
+
+    @property
+    def archive(self) -> Archive:
+        _ = self.group
+        return self._archive
+
+    @property
+    def group_name(self) -> str | None:
+        return self._group.name
+
+    @property
+    def title(self) -> str:
+        return self.name if self.group_name is None else f"{self.name}, group {self.group_name!r}"
+
+    def __len__(self) -> int:
+        return len(self.group)
+
+    def frame(self, position: int, entry: Entry | None = None) -> Frame:
+        group = self.group
+        return Frame(self, self._archive.id, position, entry or group.entry(position))
+
+    def contents(self, entry: Entry, archive_id: str) -> Contents:
+        group = self.group
+        if archive_id != self._archive.id:
+            raise UsageError(f"{self.name}: the file was replaced since frame {entry.label!r}.")
+        return group.open(entry)
+
+    def labels(self) -> list[str]:
+        _ = self.group
+        self._learn_labels()
+        return list(self._labels)
+
+    def _learn_labels(self) -> None:
+        with self._lock:
+            if len(self._labels) < len(self._group):
+                new = [entry.label for entry in self._group.entries(len(self._labels))]
+                if not self._group.keeps_order:
+                    new = [entry.label for entry in self._group.entries()]
+                    self._labels = []
+                self._positions.update((label, i) for i, label in enumerate(new, len(self._labels)))
+                self._labels += new
+
+    def committed_position(self, label: str) -> int | None:
+        """Does not wait for the queue."""
+        self._learn_labels()
+        return self._positions.get(label)
+
+    def committed_count(self) -> int:
+        return len(self._group)
+
+    def position_of(self, label: str) -> int:
+        group = self.group
+        position = self.committed_position(label)
+        if position is None:
+            position = group.tags().get(label)
+        if position is None:
+            tags = f" Tags: {text.listing(group.tags())}." if group.tags() else ""
+            raise NotFoundError(
+                f"{self.title}: no frame is labelled {label!r}. "
+                f"Labels: {text.listing(self._labels)}.{tags}"
+            )
+        return position
+
+    def index_in(self, position: Any, count: int) -> int:
+        """A position among `count` frames, made non-negative."""
+        try:
+            index = operator.index(None if isinstance(position, bool) else position)  # type: ignore[arg-type]
+        except TypeError:
+            raise UsageTypeError(
+                f"{self.title}: expected a position (int), a label (str) or a Frame, "
+                f"found {position!r}."
+            ) from None
+        if not -count <= index < count:
+            found = f"positions run from 0 to {count - 1}" if count else "there are no frames"
+            if self.committed_position(str(index)) is not None:
+                found += f". For the frame labelled {index}, pass the text '{index}'"
+            raise PositionError(f"{self.title}: no frame at position {index}: {found}.")
+        return index % count
+
+    def refresh(self) -> None:
+        name = self.group.name
+        if self._settle:
+            return
+        session.settle(self.path)
+        if not (self._archive.is_at(self.path) and self._archive.refresh()):
+            archive = opening.open_for_reading(self.path, self.name)
+            names = archive.group_names()
+            if name is None and len(names) == 1:
+                name = names[0]
+            self._attach(archive, archive.group(name), None)
+
+    def close(self) -> None:
+        self.closed = True
+        if not self._settle:  # a writer's archive is its session's to close
+            self._archive.close()
+
+
+def overview(name: str) -> tuple[list[str | None], int]:
+    """The archive's groups, and its size in bytes."""
+    with contextlib.closing(opening.open_for_reading(opening.locate(name), name)) as archive:
+        return archive.group_names(), archive.size()
+
+
+def _choose_group(archive: Archive, group: str | None) -> str | None:
+    names = archive.group_names()
+    if group in names or (group is None and not names):
+        return group
+    if group is None and len(names) == 1:
+        return names[0]
+    found = text.listing(name for name in names if name is not None)
+    if group is None:
+        raise NotFoundError(f"{archive.name}: choose a group, one of {found}.")
+    unnamed = " There is also an unnamed one: leave the group out." if None in names else ""
+    raise NotFoundError(f"{archive.name}: there is no group {group!r}. Groups: {found}.{unnamed}")
+
+
+def _reopen(path: str, name: str, group: str | None, archive_id: str) -> History:
+    archive = opening.open_for_reading(path, name)
+    if archive.id != archive_id:
+        archive.close()
+        raise UsageError(f"{name}: the file was replaced since this reader was pickled.")
+    return History(path, archive, archive.group(group))

@@ -1,0 +1,93 @@
+"""Keeping a tensor's name for as long as it lives.
+
+Keras numbers its layers anew in each process, and wrapping a trunk changes every path in it. But a
+history is only useful if `dense/kernel` means one tensor throughout.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+
+from trajstore._base.records import EXTRA, Schema, Snapshot, TensorSpec, tensor_digests
+from trajstore._layouts.protocol import Contents
+
+_Layer = list[int]
+
+
+def unique_names(specs: Sequence[TensorSpec], settled: Iterable[int] = ()) -> list[TensorSpec]:
+    """Number the names that stand twice; those at the `settled` slots stay as they are."""
+    settled = set(settled)
+    taken = {(specs[slot].role, specs[slot].name) for slot in settled}
+    wanted = {(spec.role, spec.name) for spec in specs}
+    result = list(specs)
+    for slot, spec in enumerate(specs):
+        if slot in settled:
+            continue
+        name, number = (spec.role, spec.name), 1
+        while name in taken or (number > 1 and name in wanted):
+            number += 1
+            name = (spec.role, f"{spec.name}#{number}")
+        taken.add(name)
+        if number > 1:
+            result[slot] = replace(spec, name=name[1])
+    return result
+
+
+def carry_names(snapshot: Snapshot, previous: Contents) -> Snapshot:
+    """The snapshot, with its models' tensors named as in the frame before."""
+    specs, old = list(snapshot.schema.tensors), previous.schema.tensors
+    if not snapshot.models or snapshot.schema.tensors == old:
+        return snapshot
+    prefixes = tuple(f"{part.key}/" if part.key else "" for part in snapshot.models)
+    layers, old_layers = _layers(specs, prefixes), _layers(old, prefixes)
+    if _places(specs, layers) == _places(old, old_layers):
+        by_key = {(spec.role, spec.key): spec.name for spec in old}
+        names = {i: by_key[specs[i].role, specs[i].key] for layer in layers for i in layer}
+    else:
+        names = _match(snapshot, layers, previous, old_layers)
+    for slot, name in names.items():
+        specs[slot] = replace(specs[slot], name=name)
+    schema = Schema(tuple(unique_names(specs, names)), snapshot.schema.tree)
+    return replace(snapshot, schema=schema)
+
+
+def _layers(specs: Sequence[TensorSpec], prefixes: tuple[str, ...]) -> list[_Layer]:
+    by_owner = defaultdict(list)
+    for slot, spec in enumerate(specs):
+        if spec.role != EXTRA and spec.key.startswith(prefixes):
+            by_owner[spec.role, spec.key.rpartition("/")[0]].append(slot)
+    return [sorted(slots, key=lambda slot: specs[slot].key) for slots in by_owner.values()]
+
+
+def _places(specs: Sequence[TensorSpec], layers: list[_Layer]) -> set[Hashable]:
+    return {(specs[i].role, specs[i].key, specs[i].shape) for layer in layers for i in layer}
+
+
+def _match(
+    snapshot: Snapshot, layers: list[_Layer], previous: Contents, old_layers: list[_Layer]
+) -> dict[int, str]:
+    """Pair new layers with old ones, by the surest sign first."""
+    specs, old = snapshot.schema.tensors, previous.schema.tensors
+    digests = tensor_digests(snapshot)
+    signs: list[Callable[[TensorSpec, int], Hashable]] = [
+        lambda spec, digest: (digest, *spec.name.split("/")[-2:]),
+        lambda spec, digest: digest,
+        lambda spec, _: spec.name,
+        lambda spec, _: tuple(spec.name.split("/")[-2:]),
+        lambda spec, _: (spec.key, spec.name.split("/")[-1]),
+    ]
+    names: dict[int, str] = {}
+    for sign in signs:
+        waiting = defaultdict(list)
+        for layer in old_layers:
+            marks = ((old[i].role, old[i].shape, sign(old[i], previous.digest(i))) for i in layer)
+            waiting[tuple(marks)].append(layer)
+        unpaired = []
+        for layer in layers:
+            marks = ((specs[i].role, specs[i].shape, sign(specs[i], digests[i])) for i in layer)
+            if same := waiting.get(tuple(marks)):
+                names.update((i, old[j].name) for i, j in zip(layer, same.pop(0), strict=True))
+            else:
+                unpaired.append(layer)
+        layers, old_layers = unpaired, [layer for rest in waiting.values() for layer in rest]
+    return names

@@ -1,0 +1,207 @@
+"""Appending to one group: checks and copies now, encoding and writing in the background."""
+
+import contextlib
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from trajstore._base import text
+from trajstore._base.records import Entry, NewFrame, Snapshot
+from trajstore._containers.file import storage_error
+from trajstore._history import checks, naming, session
+from trajstore._history.history import History
+from trajstore._layouts.protocol import Group
+from trajstore.errors import DamageError, StorageError, TrajstoreError, UsageError, UsageTypeError
+
+
+class Writer:
+    def __init__(
+        self, path: str, name: str, mode: str, group: str | None, keyframe_interval: int
+    ) -> None:
+        self._name = name
+        self._group_name = group
+        self._keyframe_interval = keyframe_interval
+        self._pid = os.getpid()
+        self._calls = threading.RLock()
+        self._queued_labels: list[str] = []
+        self._failures: list[tuple[str, Exception]] = []
+        self._last_failure: tuple[str, Exception] | None = None
+        self._closing = False
+        # Set by an owner that can outlive its use: says whether it has, and closes if so.
+        self.owner: session.Holder | None = None
+        self._session = session.claim(path, name, mode, group, self)
+        self._queue, archive = self._session.queue, self._session.archive
+        try:
+            if mode == "w" and group is not None:
+                self._submit("start the group anew", lambda: archive.restart_group(group))
+                self.wait()
+            self.group: Group = archive.group(group)
+        except BaseException:
+            self._session.release(group)
+            raise
+        self.history = History(path, archive, self.group, self._queue.drain)
+
+    def append(
+        self,
+        capture: Callable[[], Snapshot],
+        label: str | None,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        fields: Mapping[str, Any] | None = None,
+        supersede: bool = False,
+        store_models: bool = True,
+    ) -> None:
+        with self._calls:
+            self.check()
+            title = self.history.title
+            label = self._next_number() if label is None else label
+            if not supersede and self.is_used(label):
+                raise UsageError(
+                    f"{title}: the label {label!r} is taken. Choose another, or use "
+                    "`save_weights` to supersede that frame."
+                )
+            numbers, notes = checks.metrics(title, metrics), checks.metadata(title, metadata)
+            checks.fits_in_row(title, "a frame's label and metrics", (label, numbers))
+            self._queue.wait_for_room()
+            entry = Entry(os.urandom(8).hex(), label, round(time.time(), 6), numbers, fields or {})
+            frame = NewFrame(entry, capture(), notes, self._keyframe_interval, store_models)
+            self._queued_labels.append(label)
+            size = sum(array.nbytes for array in frame.snapshot.arrays)
+            self._submit(f"write frame {label!r}", lambda: self._write(frame), size)
+
+    def is_used(self, label: str) -> bool:
+        return (
+            label in self._queued_labels
+            or self.history.committed_position(label) is not None
+            or label in self.group.tags()
+        )
+
+    def _next_number(self) -> str:
+        while True:
+            count = self.history.committed_count()
+            queued = [
+                label
+                for label in list(self._queued_labels)
+                if self.history.committed_position(label) is None
+            ]
+            if count == self.history.committed_count():  # or one landed while we counted
+                break
+        number = count + len(set(queued))
+        while self.is_used(str(number)):
+            number += 1
+        return str(number)
+
+    def _write(self, frame: NewFrame) -> None:
+        group, label = self.group, frame.entry.label
+        try:
+            if frame.snapshot.models and len(group):
+                with contextlib.suppress(DamageError):
+                    previous = group.open(group.entry(len(group) - 1))
+                    frame = replace(frame, snapshot=naming.carry_names(frame.snapshot, previous))
+            group.write_frame(frame, self.history.committed_position(label))
+            self._last_failure = None
+        finally:
+            self._queued_labels.remove(label)
+
+    def tag(self, name: str, position: int) -> None:
+        title = self.history.title
+        if not isinstance(name, str):
+            raise UsageTypeError(f"{title}: a tag is a str, found {name!r}.")
+        checks.fits_in_row(title, "a tag", name)
+        if self.history.committed_position(name) is not None:
+            raise UsageError(f"{title}: {name!r} is a frame's label. Choose another tag.")
+        self.submit(f"write the tag {name!r}", lambda: self.group.write_tag(name, position))
+        self.wait()
+
+    def submit(self, action: str, job: Callable[[], None]) -> None:
+        """Queue any other write. `action` completes "cannot ..." if it fails."""
+        self.check()
+        self._queue.wait_for_room()
+        self._submit(action, job)
+
+    def _submit(self, action: str, job: Callable[[], None], size: int = 0) -> None:
+        def guarded() -> None:
+            try:
+                job()
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # they hold the frame's arrays
+                self._failures.append((action, error))
+                self._last_failure = self._last_failure or (action, error)
+
+        self._queue.submit(guarded, size)
+
+    def check(self) -> None:
+        if self._closing:
+            raise UsageError(f"{self._name}: the archive is closed. Open it again with mode 'a'.")
+        if self._pid != os.getpid():
+            raise UsageError(
+                f"{self._name}: a forked process may read, but only its parent writes."
+            )
+        self.raise_failures()
+
+    def raise_failures(self) -> None:
+        if self._failures and self._pid == os.getpid():
+            self._queue.drain()  # what is queued behind a failure is likely to share it
+            failures, self._failures = self._failures, []
+            raise self._error(failures)
+
+    def _error(self, failures: list[tuple[str, Exception]]) -> TrajstoreError:
+        action, cause = " or ".join(dict.fromkeys(a for a, _ in failures)), failures[0][1]
+        error: TrajstoreError
+        if isinstance(cause, TrajstoreError) and type(cause).__module__ == "trajstore.errors":
+            reason = str(cause).removeprefix(f"{self._name}: ")
+            error = type(cause)(f"{self._name}: cannot {action}: {reason}")
+        elif isinstance(cause, OSError):
+            advice = " Earlier frames are kept, and appending goes on once the cause is gone."
+            error = storage_error(self._name, action, cause, advice)
+        else:
+            error = StorageError(f"{self._name}: cannot {action}: {text.first_line(cause)}")
+        error.__cause__ = cause
+        return error
+
+    def wait(self) -> None:
+        self._queue.drain()
+        self.raise_failures()
+
+    def flush(self) -> None:
+        self.submit("sync", self._session.archive.flush)
+        self.wait()
+
+    def close(self, *, repeat: bool = True) -> None:
+        """With `repeat`, raises also for a reported failure that no frame has followed since."""
+        if self._closing or self._pid != os.getpid():
+            return
+        self.abandon(report=False)
+        self.wait()
+        if repeat and self._last_failure:
+            raise self._error([self._last_failure])
+
+    def abandon(self, report: bool = True) -> None:
+        """Close without waiting: the garbage collector calls this, from who knows where."""
+        if self._closing or self._pid != os.getpid():
+            return
+        self._closing = True
+        self._submit("sync", self._session.archive.finish)
+        self._submit("close", lambda: self._session.release(self._group_name))
+        if report:
+            self._queue.submit(self._warn_of_failures)
+
+    def _warn_of_failures(self) -> None:
+        if self._failures:
+            with contextlib.suppress(Warning):  # a filter may have made it an error
+                text.warn(str(self._error(self._failures)))
+
+    def give_way(self) -> None:
+        if self.owner:
+            self.owner.give_way()
+
+    def close_at_exit(self) -> None:
+        if self.owner:
+            self.owner.close_at_exit()
+        self.abandon()
+        self._queue.drain()
