@@ -1,0 +1,79 @@
+"""Copying a source's values out, with a description of each model in it."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from trajstore._adapters.keras.describe import Describer
+from trajstore._adapters.tree import Walk
+from trajstore._base import dtypes, limits
+from trajstore._base.records import EXTRA, ModelPart, Schema, Snapshot, TensorSpec
+from trajstore._history.naming import unique_names
+from trajstore.errors import ModelError, UsageError, UsageTypeError
+
+
+class Capturer:
+    """One for each writer: describing a model is slow, so it remembers the last frame's."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._describers: dict[str, Describer] = {}
+
+    def snapshot(self, source: Any, extras: Mapping[str, Any] | None = None) -> Snapshot:
+        walk = Walk.of(self._title, source)
+        for key, model in walk.models.items():
+            if not model.is_built:
+                raise ModelError(
+                    f"{self._title}: the model {key or model.root.name!r} has no weights yet. "
+                    "Build it first: give it a keras.Input, or call it on a batch."
+                )
+        bindings = walk.bindings
+        if extras is not None:
+            if not isinstance(extras, Mapping):
+                raise UsageTypeError(
+                    f"{self._title}: expected a dict of arrays for `extras`, "
+                    f"found {type(extras).__name__}."
+                )
+            bindings = bindings + Walk.of(self._title, extras, EXTRA).bindings
+        if len(bindings) > limits.TENSORS:
+            raise UsageError(
+                f"{self._title}: a frame holds at most {limits.TENSORS:,} tensors, found "
+                f"{len(bindings):,}. Stack the small ones."
+            )
+        specs: list[TensorSpec] = []
+        arrays: list[np.ndarray] = []
+        slots: dict[Hashable, int] = {}
+        for one in bindings:
+            tied = None if one.identity is None else slots.get((one.role, one.identity))
+            try:
+                array = one.read() if tied is None else arrays[tied]
+                if array is None:
+                    continue
+                dtype = dtypes.name_of(array)
+                if array.ndim > limits.RANK:
+                    raise ValueError(f"it has {array.ndim} axes, and at most {limits.RANK} fit")
+            except (TypeError, ValueError) as error:
+                raise UsageTypeError(
+                    f"{self._title}: cannot store {one.name!r}: {error}."
+                ) from None
+            slots.setdefault((one.role, one.identity), len(specs))
+            specs.append(TensorSpec(one.key, one.name, dtype, array.shape, one.role, tied))
+            arrays.append(array)
+        schema = Schema(tuple(unique_names(specs)), walk.shape)
+        return Snapshot(schema, tuple(arrays), self._parts(walk))
+
+    def model(self, model: Any) -> ModelPart:
+        walk = Walk.of(self._title, model)
+        if "" not in walk.models:
+            raise UsageTypeError(
+                f"{self._title}: expected a Keras model, found {type(model).__name__}. "
+                "`append` stores other things."
+            )
+        return self._parts(walk)[0]
+
+    def _parts(self, walk: Walk) -> tuple[ModelPart, ...]:
+        self._describers = {
+            key: self._describers.get(key) or Describer(self._title) for key in walk.models
+        }
+        return tuple(self._describers[key].part(key, model) for key, model in walk.models.items())

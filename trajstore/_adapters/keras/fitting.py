@@ -1,0 +1,112 @@
+"""Looking into a running `fit`."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from trajstore._adapters.binding import to_array
+from trajstore._adapters.keras import flavor
+from trajstore._adapters.keras.structure import outline
+from trajstore._base import text
+from trajstore._base.records import checksum
+
+
+def is_in_a_fit(callback: object) -> bool:
+    """Whether any thread is inside a `fit` that has this callback.
+
+    An exception or Ctrl-C ends a fit without telling its callbacks, so only the stack knows.
+    """
+    for top in sys._current_frames().values():
+        frame: FrameType | None = top
+        while frame is not None:
+            if frame.f_code.co_name == "fit":
+                listed = getattr(frame.f_locals.get("callbacks"), "callbacks", ())
+                if any(one is callback for one in listed):
+                    return True
+            frame = frame.f_back
+    return False
+
+
+def when_built(model: Any, then: Callable[[], None]) -> None:
+    """Call `then` once the model has its initial weights, and before the first step changes them.
+
+    On TensorFlow, `fit` creates the weights of an unbuilt model inside that very step.
+    """
+    keras, step = flavor.package_of(model), model.train_function
+    unbuilt = any(not layer.built for _, layer in outline(model))
+    if not unbuilt or step is None or keras.backend.backend() != "tensorflow":
+        then()
+        return
+    step = getattr(step, "_trajstore_wraps", step)  # another Logger may be waiting too
+    waiting = [*getattr(model.train_function, "_trajstore_waiting", ()), then]
+
+    def first_step(iterator: Any) -> Any:
+        model.train_function = step
+        try:
+            iterator = _build(model, iterator, keras)
+        except Exception as error:
+            text.warn(f"cannot build the model before its first step: {text.first_line(error)}")
+        for call in waiting:
+            call()
+        return step(iterator)
+
+    vars(first_step).update(_trajstore_wraps=step, _trajstore_waiting=waiting)
+    model.train_function = first_step
+
+
+def _build(model: Any, iterator: Any, keras: Any) -> Any:
+    tf = sys.modules["tensorflow"]
+    if model.run_eagerly or tf.config.functions_run_eagerly():
+        batch = next(iterator)
+        with contextlib.suppress(NotImplementedError):  # it has a train_step but no call
+            model(keras.utils.unpack_x_y_sample_weight(batch)[0])
+        return itertools.chain([batch], iterator)
+    # Tracing creates the variables, and runs nothing.
+    run = model.distribute_strategy.run
+    trace = tf.function(
+        lambda batches: run(model.train_step, args=(next(batches),)), autograph=False
+    )
+    trace.get_concrete_function(iterator)
+    return iterator
+
+
+def scalars(logs: Mapping[str, Any] | None) -> dict[str, float]:
+    """Keras's logs as numbers. A short vector, such as F1 by class, becomes one metric an item."""
+    found: dict[str, float] = {}
+    for name, value in (logs or {}).items():
+        if isinstance(value, float | int):
+            found[str(name)] = float(value)
+        elif isinstance(value, Mapping):
+            found.update({f"{name}/{inner}": one for inner, one in scalars(value).items()})
+        elif not isinstance(value, str | bytes) and value is not None:
+            with contextlib.suppress(TypeError, ValueError):
+                values = to_array(value).astype(np.float64)
+                if values.size == 1:
+                    found[str(name)] = values.item()
+                elif values.size <= 100:
+                    found.update({f"{name}/{i}": float(x) for i, x in enumerate(values.flat)})
+    return found
+
+
+def learning_rate(model: Any) -> float | None:
+    optimizer = getattr(model, "optimizer", None)
+    rate = getattr(optimizer, "learning_rate", None)
+    if rate is not None and not hasattr(rate, "dtype") and callable(rate):
+        rate = rate(optimizer.iterations) if hasattr(rate, "get_config") else rate()  # type: ignore[union-attr]
+    return None if rate is None else float(to_array(rate))
+
+
+def optimizer_step(model: Any) -> int | None:
+    step = getattr(getattr(model, "optimizer", None), "iterations", None)
+    return None if step is None else int(to_array(step))
+
+
+def probe(model: Any) -> int | None:
+    """A cheap sign of whether the weights were swapped: the digest of the last trained one."""
+    weights = model.trainable_weights
+    return checksum(to_array(weights[-1]).tobytes()) if weights else None

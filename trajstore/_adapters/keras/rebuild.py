@@ -1,0 +1,109 @@
+"""A stored description into a built model, with fresh weights."""
+
+import contextlib
+import json
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from trajstore._adapters.keras import flavor
+from trajstore._adapters.keras.describe import sharing_scope
+from trajstore._adapters.keras.resolve import Resolver
+from trajstore._adapters.keras.structure import outline
+from trajstore._base import text
+from trajstore._base.records import Description
+from trajstore.errors import ModelError, TrajstoreError
+
+_BUILD_IT = "Build the model yourself and call `restore(model, frame)`."
+
+
+def build(title: str, description: Description, resolver: Resolver) -> Any:
+    if description.config is None:
+        problem = text.printable(description.details.get("problem"))
+        raise ModelError(f"{title}: the model had no usable config ({problem}). {_BUILD_IT}")
+    framework = description.details.get("framework")
+    if framework not in (flavor.KERAS_3, flavor.KERAS_2):
+        raise ModelError(f"{title}: cannot rebuild a model of {framework!r}. Upgrade trajstore.")
+    keras = flavor.load(framework, f"{title}: rebuilding the model")
+    try:
+        return _build(json.loads(description.config), description, resolver, keras)
+    except ModelError as error:
+        raise ModelError(f"{title}: cannot rebuild the model: {error}") from None
+    except TrajstoreError:
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"{title}: Keras {keras.__version__} cannot rebuild the model, which Keras "
+            f"{text.printable(description.details.get('version'))} wrote "
+            f"({text.first_line(_root_cause(error))}). {_BUILD_IT}"
+        ) from error
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while (inner := error.__cause__ or error.__context__) is not None:
+        error = inner
+    return error
+
+
+def _build(config: Any, description: Description, resolver: Resolver, keras: Any) -> Any:
+    known = resolver.custom_objects(config, description.customs, keras)
+    layers = {layer["path"]: layer for layer in description.details.get("layers", ())}
+    policies = Counter(layer["policy"] for layer in layers.values())
+    with (
+        keras.utils.custom_object_scope(known),
+        _global_policy(keras, max(policies, key=policies.__getitem__, default="float32")),
+        sharing_scope(keras),
+        warnings.catch_warnings(),
+    ):
+        # Where Keras cannot build a subclass, its layers are built one by one below.
+        warnings.filterwarnings("ignore", message=".*(had a build config|unbuilt state)")
+        if flavor.name_of(keras) == flavor.KERAS_2:
+            model = keras.models.model_from_json(json.dumps(config), known)
+        else:
+            model = keras.saving.deserialize_keras_object(config, known, resolver.safe_mode)
+        if not flavor.is_layer(model):
+            raise ModelError(f"expected a model in its JSON, found {type(model).__name__}.")
+        for path, layer in outline(model):
+            if path in layers:
+                _complete(layer, layers[path], keras)
+    return model
+
+
+def _complete(layer: Any, described: dict[str, Any], keras: Any) -> None:
+    if layer.dtype_policy.name != described["policy"]:
+        if flavor.name_of(keras) == flavor.KERAS_2:
+            layer._set_dtype_policy(described["policy"])
+        else:
+            layer.dtype_policy = described["policy"]
+    if not layer.built and "build" in described:
+        with contextlib.suppress(Exception):  # if a weight is missing for it, `restore` says so
+            layer.build_from_config(_shapes(described["build"]))
+            layer.built = True
+
+
+def _shapes(value: Any) -> Any:
+    """A build config as plain shapes. Keras's own reader would also build any object in it."""
+    if isinstance(value, dict):
+        if value.get("class_name") == "__tuple__":
+            inner = value["config"]
+            return tuple(_shapes(inner["value"] if isinstance(inner, dict) else inner))
+        return {name: _shapes(item) for name, item in value.items() if name != "class_name"}
+    if isinstance(value, list):
+        items = [_shapes(item) for item in value]
+        return tuple(items) if all(isinstance(item, int | None) for item in items) else items
+    return value
+
+
+@contextlib.contextmanager
+def _global_policy(keras: Any, name: str) -> Iterator[None]:
+    """Layers that a subclass makes for itself take the global policy."""
+    before = keras.mixed_precision.global_policy()
+    if before.name == name or "_from_" in name:  # a quantized policy cannot be global
+        yield
+        return
+    keras.mixed_precision.set_global_policy(name)
+    try:
+        yield
+    finally:
+        keras.mixed_precision.set_global_policy(before)

@@ -1,0 +1,96 @@
+"""How a model was compiled: stored with it, and applied to the rebuilt one."""
+
+import copy
+import json
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from trajstore._adapters.keras import configs, customs, flavor
+from trajstore._adapters.keras.resolve import Resolver
+from trajstore._base import text
+from trajstore._base.records import Training
+
+_BY_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
+
+
+def describe(title: str, model: Any) -> Training:
+    keras = flavor.package_of(model)
+    given = dict(model._compile_config.config)
+    config, things = {}, []
+    for part, serialize in _parts(model, given, keras):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                config.update(json.loads(json.dumps(serialize())))
+        except Exception as error:
+            text.warn(
+                f"{title}: cannot store the model's {part} ({text.first_line(error)}). The weights "
+                "are stored all the same; `compile` the loaded model yourself."
+            )
+    named = configs.strings(config)
+    for thing in customs.find(given.values()):
+        name = keras.utils.get_registered_name(thing)
+        if {name, thing.__name__} & named and name != "<lambda>":
+            things.append(customs.record(title, name, thing))
+    details = {
+        "config": config,
+        "outputs": list(getattr(model, "output_names", None) or ()),
+        "version": keras.__version__,
+        "backend": keras.backend.backend(),
+    }
+    return Training(details, tuple(things))
+
+
+def _parts(model: Any, given: dict[str, Any], keras: Any) -> Iterator[tuple[str, Any]]:
+    if not flavor.is_keras_own(type(model).get_compile_config):
+        yield (
+            "compile config",
+            lambda: keras.utils.serialize_keras_object(model.get_compile_config()),
+        )
+        return
+    for part, value in given.items():
+        yield part, lambda one={part: value}: keras.utils.serialize_keras_object(one)
+
+
+def compile_model(title: str, model: Any, training: Training, resolver: Resolver) -> None:
+    """A model that cannot be compiled still predicts, so this warns instead of raising."""
+    keras = flavor.package_of(model)
+    try:
+        config = copy.deepcopy(training.details["config"])
+        _rename_outputs(config, training.details.get("outputs", ()), model)
+        if training.details.get("backend") != keras.backend.backend():
+            config.pop("jit_compile", None)
+        known = resolver.custom_objects(config, training.customs, keras)
+        with keras.utils.custom_object_scope(known):
+            if not flavor.is_keras_own(type(model).compile_from_config):
+                model.compile_from_config(config)
+                return
+            given = keras.utils.deserialize_keras_object(
+                config, custom_objects=known, safe_mode=resolver.safe_mode
+            )
+            # A loss or metric given by name is looked up only at the first batch.
+            model.compile(
+                **{k: _named(v, known) if k in _BY_OUTPUT else v for k, v in given.items()}
+            )
+    except Exception as error:
+        reason = str(error) if flavor.root_package(type(error)) == "trajstore" else None
+        text.warn(
+            f"{title}: the model is loaded but not compiled: {reason or text.first_line(error)} "
+            "Pass compile=False if you need no `evaluate` or `fit`."
+        )
+
+
+def _named(value: Any, known: dict[str, Any]) -> Any:
+    if isinstance(value, list):
+        return [_named(item, known) for item in value]
+    return known.get(value, value) if isinstance(value, str) else value
+
+
+def _rename_outputs(config: dict[str, Any], then: Any, model: Any) -> None:
+    """The stored architecture may be from another process, with other automatic names."""
+    now = dict(zip(then, getattr(model, "output_names", None) or (), strict=False))
+    for part in _BY_OUTPUT:
+        value = config.get(part)
+        if isinstance(value, dict) and value.keys() <= now.keys():
+            config[part] = {now[name]: item for name, item in value.items()}

@@ -1,0 +1,62 @@
+"""Models from frames: one rebuilt, or one that is taken through many."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trajstore._adapters import restore
+from trajstore._adapters.keras import rebuild, structure, training
+from trajstore._adapters.keras.resolve import Resolver
+from trajstore._adapters.tree import Walk
+from trajstore._base.records import ModelPart
+from trajstore._history.frame import Frame
+from trajstore.errors import ModelError
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    extra_classes: Mapping[str, Any] | Iterable[Any] | None = None
+    safe_mode: bool = True
+    compile: bool = True
+    part: str | None = None
+
+
+class Player:
+    """Holds one model, and builds another only where a frame's architecture differs."""
+
+    def __init__(self, options: LoadOptions) -> None:
+        self._options = options
+        self._resolver = Resolver(options.extra_classes, options.safe_mode)
+        self._part: ModelPart | None = None
+        self._model: Any = None
+
+    def show(self, frame: Frame) -> Any:
+        part, before = restore.find_part(frame, self._options.part), self._part
+        if part is None or part.description is None:
+            raise ModelError(
+                f"{frame._title} has weights but no model. Read them with `get_weights`, or build "
+                "the model yourself and call `restore(model, frame)`."
+            )
+        self._part = None
+        if before is None or (before.description, before.key) != (part.description, part.key):
+            self._model = rebuild.build(frame._title, part.description, self._resolver)
+            self._walk, before = Walk.of(frame._title, self._model, key=part.key), None
+        restore.assign(self._walk, frame, part.key)
+        if before is None or (before.frozen, before.training) != (part.frozen, part.training):
+            structure.freeze(self._walk.models[part.key], part.frozen)
+            if self._options.compile and part.training:
+                training.compile_model(frame._title, self._model, part.training, self._resolver)
+        self._part = part
+        return self._model
+
+
+def replay(
+    frames: Iterable[Frame], model: Any, options: LoadOptions
+) -> Iterator[tuple[Frame, Any]]:
+    player = Player(options)
+    for frame in frames:
+        if model is None:
+            yield frame, player.show(frame)
+        else:
+            restore.restore(model, frame, options.part)
+            yield frame, model

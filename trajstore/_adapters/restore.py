@@ -1,0 +1,99 @@
+"""Putting a frame into live objects. Everything is checked and decoded before anything changes."""
+
+from typing import Any
+
+from trajstore._adapters.binding import Binding, escape, join
+from trajstore._adapters.keras import flavor
+from trajstore._adapters.tree import Walk
+from trajstore._base import text
+from trajstore._base.records import ASSET, EXTRA, STATE, WEIGHT, ModelPart, TensorSpec
+from trajstore._history.frame import Frame
+from trajstore.errors import ModelError, NotFoundError
+
+
+def find_part(frame: Frame, part: str | None) -> ModelPart | None:
+    """The frame's model of that name; without a name, its only one, or None if it has none."""
+    models = {model.key: model for model in frame._contents.models()}
+    if part is None and len(models) <= 1:
+        return next(iter(models.values()), None)
+    for key in (part, escape(part)):
+        if key in models and part is not None:
+            return models[key]
+    wanted = "choose one with `part=`" if part is None else f"none is called {part!r}"
+    found = text.listing(key for key in models if key)
+    raise NotFoundError(f"{frame._title} holds these named models: {found}; {wanted}.")
+
+
+def restore(target: Any, frame: Frame, part: str | None = None) -> None:
+    prefix = ""
+    if flavor.is_layer(target):
+        model = find_part(frame, part)
+        prefix = model.key if model else ""
+    elif part is not None:
+        prefix = "/".join(map(escape, part.split("/")))
+    assign(Walk.of(frame._title, target, key=prefix), frame, prefix)
+
+
+def assign(walk: Walk, frame: Frame, prefix: str) -> None:
+    specs = frame._contents.schema.tensors
+    stored = {
+        (spec.role, spec.key): slot
+        for slot, spec in enumerate(specs)
+        if spec.role != EXTRA and (not prefix or spec.key.startswith(f"{prefix}/"))
+    }
+    pairs: list[tuple[Binding, int]] = []
+    problems: dict[str, list[str]] = {}
+    absent = [one for one in walk.bindings if (one.role, one.key) not in stored]
+    tied = _tied_keys(frame) if absent else {}
+    for one in walk.bindings:
+        slot = stored.get((one.role, one.key), stored.get((one.role, tied.get(one.key, ""))))
+        if slot is None:
+            if one.role != ASSET:
+                problems.setdefault("Not in the frame", []).append(one.name)
+        elif misfit := _misfit(one, specs[slot]):
+            problems.setdefault("Not alike", []).append(f"{specs[slot].name}: {misfit}")
+        else:
+            pairs.append((one, slot))
+    wanted = {(one.role, one.key) for one in walk.bindings}
+    roles = {WEIGHT, ASSET} | ({STATE} & {one.role for one in walk.bindings})
+    for key, slot in stored.items():
+        if key not in wanted and key[0] in roles:
+            problems.setdefault("Not in the target", []).append(specs[slot].name)
+    if problems:
+        raise _error(frame, walk, problems)
+    arrays = frame._contents.read([slot for _, slot in pairs])
+    for (one, _), array in zip(pairs, arrays, strict=True):
+        assert one.write
+        one.write(array)
+    for model in walk.models.values():
+        model.finalize()
+
+
+def _tied_keys(frame: Frame) -> dict[str, str]:
+    """Keras can rebuild a layer that two submodels share as two; both then get its values."""
+    return {
+        join(model.key, second): join(model.key, first)
+        for model in frame._contents.models()
+        if model.description
+        for second, first in model.description.details.get("tied", {}).items()
+    }
+
+
+def _misfit(one: Binding, spec: TensorSpec) -> str | None:
+    if one.write is None:
+        return "the target cannot be changed in place"
+    if one.shape is not None and (
+        len(one.shape) != len(spec.shape)
+        or any(size not in (None, own) for size, own in zip(one.shape, spec.shape, strict=True))
+    ):
+        return f"shape {spec.shape} in the frame, {one.shape} in the target"
+    if one.dtype not in (None, spec.dtype):
+        return f"{spec.dtype} in the frame, {one.dtype} in the target"
+    return None
+
+
+def _error(frame: Frame, walk: Walk, problems: dict[str, list[str]]) -> ModelError:
+    details = " ".join(f"{kind}: {text.listing(names)}." for kind, names in problems.items())
+    if any(not layer.built for model in walk.models.values() for layer in model.layers):
+        details += " The model is not fully built: call it on a batch first."
+    return ModelError(f"{frame._title} does not fit the target, which is unchanged. {details}")
