@@ -1,0 +1,5 @@
+import sys
+
+from trajstore._cli import main
+
+sys.exit(main())

@@ -1,0 +1,73 @@
+"""The `trajstore` command."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import trajstore
+from trajstore._base import text
+from trajstore._cli import demo, diff, info, log
+from trajstore.errors import TrajstoreError, TrajstoreWarning
+
+_COMMANDS = (demo, info, log, diff)
+_FRAMES = """\
+Naming a frame:
+  run.tar@5               the frame labelled 5
+  run.tar@#5              the frame at position 5 (#-1 is the last)
+  run.tar@best:val_loss   the best by a metric (or min:METRIC, max:METRIC)
+  run.tar::fold2@5        a frame of the group fold2
+"""
+# 1 is for a command that worked and found something: a difference, damage.
+_FAILED = 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter}
+    parser = argparse.ArgumentParser(
+        prog="trajstore",
+        description="A model's whole training history in one archive.",
+        epilog=_FRAMES,
+        **style,
+    )
+    parser.add_argument("--version", action="version", version=trajstore.__version__)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        name, about = module.__name__.rpartition(".")[2].rstrip("_"), module.__doc__ or ""
+        epilog = _FRAMES if getattr(module, "NAMES_FRAMES", False) else None
+        command = commands.add_parser(
+            name, help=about.splitlines()[0], description=about, epilog=epilog, **style
+        )
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", TrajstoreWarning)
+            warnings.showwarning = lambda message, *_, **__: _say("warning: ", message)
+            status = arguments.run(arguments)
+            sys.stdout.flush()
+        return int(status or 0)
+    except BrokenPipeError:
+        # Whoever reads us has seen enough, as `head` does; Python would complain at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (TrajstoreError, OSError) as error:
+        _say("", error)
+        return _FAILED
+    except KeyboardInterrupt:
+        return 130
+
+
+def _say(prefix: str, message: object) -> None:
+    lines = map(text.printable, str(message).split("\n"))
+    print(f"trajstore: {prefix}" + "\n".join(lines), file=sys.stderr)

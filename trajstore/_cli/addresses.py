@@ -1,0 +1,59 @@
+"""`ARCHIVE[::GROUP][@FRAME]`, as it is typed."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from trajstore._history.frame import Frame
+from trajstore._history.history import overview
+from trajstore.errors import UsageError
+from trajstore.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Address:
+    path: str
+    group: str | None = None
+    frame: str | None = None
+
+    def open(self) -> Trajectory:
+        return Trajectory(self.path, group=self.group)
+
+
+def parse(typed: str, *, with_frame: bool = True) -> Address:
+    """Any part may hold an @ itself, so the path is the longest start of it that exists."""
+    cuts = [match.start() for match in re.finditer("(?=::|@)", typed)] + [len(typed)]
+    existing = [cut for cut in cuts if os.path.exists(os.path.expanduser(typed[:cut]))]
+    cut = existing[-1] if existing else cuts[0]
+    path, rest = typed[:cut], typed[cut:]
+    if not rest.startswith("::"):
+        if rest and existing and not with_frame:
+            raise UsageError(f"{typed}: this command takes a whole archive. Leave out {rest!r}.")
+        return Address(path, None, rest[1:] if rest else None)
+    rest = rest[2:]
+    if not with_frame or "@" not in rest:
+        return Address(path, rest)
+    group, _, frame = rest.partition("@")
+    if "@" in frame:
+        known, _ = overview(path)
+        for at in (match.start() for match in re.finditer("@", rest)):
+            if rest[:at] in known:
+                group, frame = rest[:at], rest[at + 1 :]
+    return Address(path, group, frame)
+
+
+def frame_of(run: Trajectory, typed: str) -> Frame:
+    """A label wins over the other spellings, so that every frame can be named."""
+    if typed not in run:
+        if re.fullmatch(r"#[-+]?[0-9]{1,18}", typed):
+            return run[int(typed[1:])]
+        rule, colon, metric = typed.partition(":")
+        if colon and rule in ("best", "min", "max"):
+            try:
+                return run.best(metric, "auto" if rule == "best" else rule)
+            except UsageError:
+                raise UsageError(
+                    f"{run.filename}: cannot tell whether {metric!r} should be low or high. "
+                    f"Write min:{metric} or max:{metric}."
+                ) from None
+    return run.at(typed)

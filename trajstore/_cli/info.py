@@ -1,0 +1,84 @@
+"""Summarize an archive: its groups, models and tensors."""
+
+import argparse
+import math
+from typing import Any
+
+from trajstore._base import text
+from trajstore._cli import addresses, output
+from trajstore._history.history import overview
+from trajstore.trajectory import Trajectory
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("archive", metavar="ARCHIVE[::GROUP]")
+    output.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    address = addresses.parse(arguments.archive, with_frame=False)
+    names, size = overview(address.path)
+    names = names if address.group is None else [address.group]
+    report: dict[str, Any] = {"file": address.path, "bytes": size}
+    report["groups"] = [_group(address.path, name) for name in names]
+    if arguments.json:
+        output.print_json(report)
+        return
+    frames = text.plural(sum(group["frames"] for group in report["groups"]), "frame")
+    print(f"{text.printable(address.path)}: {frames}, {text.size(report['bytes'])}")
+    for group in report["groups"]:
+        _print_group(group, with_tensors=len(names) == 1)
+    if len(names) > 1:
+        print(f"\nFor a group's tensors: trajstore info {text.printable(address.path)}::GROUP")
+
+
+def _group(path: str, name: str | None) -> dict[str, Any]:
+    with Trajectory(path, group=name) as run:
+        report: dict[str, Any] = {"name": name, "frames": len(run)}
+        last = run[-1] if len(run) else None
+        specs = [] if last is None else last._specs()
+        own = [spec for spec in specs if spec.alias_of is None]
+        models = () if last is None else last._contents.models()
+        return report | {
+            "first": None if last is None else run[0].label,
+            "last": None if last is None else last.label,
+            "metrics": list(run[-1000:].metrics),
+            "tags": {tag: run[at].label for tag, at in run._history.group.tags().items()},
+            "models": [
+                {"part": model.key or None}
+                | {k: model.description.details.get(k) for k in ("class", "framework", "version")}
+                for model in models
+                if model.description
+            ],
+            "parameters": sum(math.prod(spec.shape) for spec in own),
+            "frame_bytes": sum(spec.nbytes for spec in own),
+            "tensors": [{"name": s.name, "dtype": s.dtype, "shape": s.shape} for s in specs],
+        }
+
+
+def _print_group(group: dict[str, Any], with_tensors: bool) -> None:
+    lines = {}
+    if group["name"] is not None:
+        lines["group"] = group["name"]
+    lines["frames"] = f"{group['frames']:,}"
+    if group["frames"]:
+        lines["frames"] += f", from {group['first']!r} to {group['last']!r}"
+        lines["weights"] = (
+            f"{text.plural(group['parameters'], 'value')} in "
+            f"{text.plural(len(group['tensors']), 'tensor')}, "
+            f"{text.size(group['frame_bytes'])} a frame before compression"
+        )
+    lines["model"] = "; ".join(
+        f"{model['part'] + ': ' if model['part'] else ''}{model['class']} "
+        f"({model['framework']} {model['version']})"
+        for model in group["models"]
+    )
+    lines["metrics"] = ", ".join(group["metrics"])
+    lines["tags"] = ", ".join(f"{tag} = {label}" for tag, label in group["tags"].items())
+    print()
+    for name, value in lines.items():
+        if value:
+            print(f"{name:9}{text.printable(value)}")
+    if with_tensors and group["tensors"]:
+        rows = [[one["name"], one["dtype"], text.shape(one["shape"])] for one in group["tensors"]]
+        print("\n" + text.table(("tensor", "dtype", "shape"), rows, left=3))

@@ -1,0 +1,45 @@
+"""List the frames and their metrics."""
+
+import argparse
+from typing import Any
+
+from trajstore._base import text
+from trajstore._cli import addresses, output
+from trajstore._history.frame import Frame
+
+_FIELDS = ("index", "label", "time", "fit", "epoch", "step", "parent", "metrics")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("archive", metavar="ARCHIVE[::GROUP]")
+    output.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with addresses.parse(arguments.archive, with_frame=False).open() as archive:
+        history = archive._history
+        frames = [history.frame(i, entry) for i, entry in enumerate(history.group.entries())]
+    if arguments.json:
+        output.print_json([{name: getattr(frame, name) for name in _FIELDS} for frame in frames])
+    elif not frames:
+        print(f"{text.printable(history.title)}: no frames yet")
+    else:
+        print(_table(frames))
+
+
+def _table(frames: list[Frame]) -> str:
+    fields = [
+        name for name in ("step", "parent") if any(getattr(f, name) is not None for f in frames)
+    ]
+    metrics = list(dict.fromkeys(name for frame in frames for name in frame.metrics))
+    rows = (
+        [str(frame.index), frame.label, output.clock(frame.time)]
+        + [_cell(getattr(frame, name)) for name in fields]
+        + [_cell(value) for value in map(frame.metrics.get, metrics)]
+        for frame in frames
+    )
+    return text.table(("#", "label", "time", *fields, *metrics), rows, left=3)
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)

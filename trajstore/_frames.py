@@ -1,0 +1,201 @@
+"""What can be asked of any sequence of frames: a whole history, a slice of it, one fit."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from trajstore._analysis import metrics, series
+from trajstore._analysis.diff import Diff, diff
+from trajstore._base import text
+from trajstore._base.records import Entry
+from trajstore._history.frame import Frame
+from trajstore._history.history import History
+from trajstore.errors import NotFoundError, UsageError
+
+FrameKey = int | str | Frame
+Selection = slice | Iterable[FrameKey] | None
+ExtraClasses = Mapping[str, Any] | Iterable[Any] | None
+
+
+class Frames:
+    """A lazy view of some of a history's frames.
+
+    Wherever a frame is asked for, an int is a position in this view, a str is a label or a tag, and
+    a Frame is itself.
+    """
+
+    def __init__(self, history: History, positions: Sequence[int] | None) -> None:
+        self._history = history
+        self._chosen = positions
+
+    @property
+    def _positions(self) -> Sequence[int]:
+        return range(len(self._history)) if self._chosen is None else self._chosen
+
+    def _entries(self) -> list[Entry]:
+        positions, group = self._positions, self._history.group
+        if len(positions) < 64:
+            return [group.entry(position) for position in positions]
+        first = min(positions)
+        entries = group.entries(first)
+        return [entries[position - first] for position in positions]
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __iter__(self) -> Iterator[Frame]:
+        return map(self._history.frame, self._positions)
+
+    def __contains__(self, frame: object) -> bool:
+        """Whether a label, a tag or a Frame is here."""
+        if not isinstance(frame, str | Frame):
+            return False
+        try:
+            self._position(frame)
+        except (NotFoundError, UsageError):
+            return False
+        return True
+
+    @overload
+    def __getitem__(self, which: FrameKey) -> Frame: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __getitem__(self, which: slice | Iterable[FrameKey]) -> "Frames": ...
+
+    def __getitem__(self, which: Any) -> "Frame | Frames":
+        if isinstance(which, slice):
+            ends = (which.start, which.stop)
+            if any(isinstance(end, str | Frame) for end in ends):
+                raise UsageError(
+                    f"{self._history.title}: a slice takes positions, found {ends}. "
+                    "`run.at(label).index` gives a label's position."
+                )
+            return Frames(self._history, self._positions[which])
+        if isinstance(which, np.ndarray) and which.ndim == 1 and which.dtype == bool:
+            if len(which) != len(self):
+                raise UsageError(
+                    f"{self._history.title}: expected a mask of {len(self)}, found {len(which)}."
+                )
+            which = np.flatnonzero(which)
+        if _is_many(which):
+            return Frames(self._history, [self._position(one) for one in which])
+        return self._frame(which)
+
+    def _position(self, frame: FrameKey) -> int:
+        history, positions = self._history, self._positions
+        if isinstance(frame, Frame):
+            if frame.index in positions and history.frame(frame.index) == frame:
+                return frame.index
+            raise UsageError(f"{history.title}: {frame!r} is not one of these frames.")
+        if not isinstance(frame, str):
+            return positions[history.index_in(frame, len(positions))]
+        position = history.position_of(frame)
+        if position not in self._positions:
+            raise NotFoundError(
+                f"{history.title}: frame {frame!r} is outside this view of "
+                f"{text.listing(self.frames)}."
+            )
+        return position
+
+    def _frame(self, frame: FrameKey) -> Frame:
+        return frame if isinstance(frame, Frame) else self._history.frame(self._position(frame))
+
+    def _select(self, frames: Selection) -> "Frames | list[Frame]":
+        if frames is None or isinstance(frames, Frames):
+            return self if frames is None else frames
+        if isinstance(frames, slice | np.ndarray):
+            return self[frames]
+        many: Any = frames if _is_many(frames) else [frames]
+        return [self._frame(one) for one in many]
+
+    @property
+    def frames(self) -> list[str]:
+        """The labels, in order."""
+        labels = self._history.labels()
+        return labels if self._chosen is None else [labels[i] for i in self._chosen]
+
+    @property
+    def metrics(self) -> dict[str, np.ndarray]:
+        """Each metric across the frames, NaN where a frame lacks it."""
+        return metrics.columns(self._entries())
+
+    @property
+    def fits(self) -> list["Frames"]:
+        """One view for each `fit` that logged any of these frames."""
+        found = defaultdict(list)
+        for position, entry in zip(self._positions, self._entries(), strict=False):
+            if isinstance(fit := entry.fields.get("fit"), int):
+                found[fit].append(position)
+        return [Frames(self._history, positions) for positions in found.values()]
+
+    def at(self, label: str) -> Frame:
+        """The frame with this label or tag."""
+        return self._frame(str(label))
+
+    def best(self, metric: str, mode: str = "auto") -> Frame:
+        """The frame where `metric` is lowest (mode "min") or highest ("max"), skipping NaN."""
+        return self._frame(metrics.ranking(self._history.title, self._entries(), metric, mode)[0])
+
+    def get_weights(self, frame: FrameKey = -1) -> list[np.ndarray]:
+        """Copies of a frame's weights, in the order of `model.get_weights()`."""
+        return [array.copy() for array in self._frame(frame)._read()]
+
+    def series(self, name: str, index: Any = ...) -> np.ndarray:
+        """`frame[name][index]` for each frame, stacked. `name` is a weight or an extra."""
+        fixed = self[:]
+        return series.series(fixed, len(fixed), name, index)
+
+    def diff(self, a: FrameKey, b: FrameKey) -> Diff:
+        """What changed from frame `a` to frame `b`."""
+        return diff(self._frame(a), self._frame(b))
+
+    def load(
+        self,
+        frame: FrameKey = -1,
+        extra_classes: ExtraClasses = None,
+        *,
+        safe_mode: bool = True,
+        compile: bool = True,
+        part: str | None = None,
+    ) -> Any:
+        """Rebuild the model as it was at a frame.
+
+        No code from the archive runs unless `safe_mode` is False; `extra_classes` supplies custom
+        classes and functions by name. `part` picks one model of a frame that has several.
+        """
+        from trajstore._adapters.replay import LoadOptions, Player
+
+        return Player(LoadOptions(extra_classes, safe_mode, compile, part)).show(self._frame(frame))
+
+    def restore(self, target: Any, frame: FrameKey = -1, *, part: str | None = None) -> None:
+        """Put a frame into a model, or into a dict of models, optimizers, variables and arrays."""
+        from trajstore._adapters.restore import restore
+
+        restore(target, self._frame(frame), part)
+
+    def replay(
+        self,
+        frames: Selection = None,
+        model: Any = None,
+        *,
+        extra_classes: ExtraClasses = None,
+        safe_mode: bool = True,
+        compile: bool = True,
+        part: str | None = None,
+    ) -> Iterator[tuple[Frame, Any]]:
+        """Yield `(frame, model)`: one model, yours or a rebuilt one, with each frame swapped in."""
+        from trajstore._adapters.replay import LoadOptions, replay
+
+        options = LoadOptions(extra_classes, safe_mode, compile, part)
+        return replay(self._select(frames), model, options)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._history.closed else text.plural(len(self), "frame")
+        return text.printable(f"<{type(self).__name__} {self._history.title}: {state}>")
+
+
+def _is_many(which: Any) -> bool:
+    scalar = isinstance(which, str | bytes | Frame) or getattr(which, "ndim", None) == 0
+    return isinstance(which, Iterable) and not scalar

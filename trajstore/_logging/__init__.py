@@ -1,0 +1,1 @@
+"""What the Keras callbacks do, apart from being callbacks."""

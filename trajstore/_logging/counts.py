@@ -1,0 +1,35 @@
+"""How far training has come in a group, over all its fits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trajstore._layouts.protocol import Group
+
+
+@dataclass
+class Counts:
+    epochs: int = 0
+    batches: int = 0
+    fits: int = 0
+
+
+def stored_counts(group: Group, unit: str) -> Counts:
+    """From the last frame that has counts, and from what was noted between frames."""
+    counts = Counts()
+    _raise_to(counts, group.progress())
+    for position in reversed(range(len(group))):
+        entry = group.entry(position)
+        if isinstance(logged := entry.fields.get("counts"), dict):
+            _raise_to(counts, logged)
+            break
+        # Frames that were appended or imported: go on after their numbers.
+        if entry.label.isascii() and entry.label.isdigit() and len(entry.label) < 19:
+            _raise_to(counts, {unit: int(entry.label)})
+    return counts
+
+
+def _raise_to(counts: Counts, others: Mapping[str, Any]) -> None:
+    for name, value in vars(counts).items():
+        if isinstance(other := others.get(name), int):
+            setattr(counts, name, max(value, other))

@@ -1,0 +1,119 @@
+"""The Keras callbacks. Importing this module imports Keras."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from trajstore._adapters.keras import fitting
+from trajstore._logging.callback import ArchiveCallback, Logs
+from trajstore._logging.fitlog import FitLog
+from trajstore.errors import UsageError, UsageTypeError
+from trajstore.trajectory import KEYFRAME_INTERVAL
+
+__all__ = ["Logger"]
+
+
+class Logger(ArchiveCallback):
+    """Stores the initial weights, then a frame every `period` epochs or batches.
+
+    A label counts the epochs (or batches) completed in the group, over all its fits, and starts no
+    lower than `step_offset`. `when` is "post_epoch", "pre_epoch", "post_batch" or "pre_batch".
+    `append=False` replaces the archive (or the `group`), once. `extras(model)` returns a dict of
+    arrays to store with each frame. With `on_error="warn"`, training outlives a full disk.
+
+    Put it last among the callbacks, so that it sees what the others did.
+    """
+
+    def __init__(
+        self,
+        filename: str | os.PathLike[str],
+        period: int = 1,
+        when: str = "post_epoch",
+        append: bool = True,
+        step_offset: int = 0,
+        group: str | None = None,
+        *,
+        extras: Callable[[Any], Mapping[str, Any]] | None = None,
+        keyframe_interval: int = KEYFRAME_INTERVAL,
+        on_error: str = "raise",
+    ) -> None:
+        super().__init__(filename, period, when, append, step_offset, group)
+        if extras is not None and not callable(extras):
+            raise UsageTypeError(
+                f"{filename}: expected a function of the model for `extras`, found {extras!r:.80}."
+            )
+        if on_error not in ("raise", "warn"):
+            raise UsageError(
+                f"{filename}: `on_error` must be 'raise' or 'warn', found {on_error!r}."
+            )
+        self._extras = extras
+        self._options = {"keyframe_interval": keyframe_interval}
+        self._warns = on_error == "warn"
+        self._mode = "a" if append else "w"
+        self._log: FitLog | None = None
+        self._epoch = self._batches_before = 0
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        with self._tolerating():
+            run = self._open(self._mode, **self._options)
+            self._mode = "a"
+            unit = "batches" if self.when.endswith("batch") else "epochs"
+            log = self._log = FitLog(run, unit, self.period, self.step_offset, self._extras)
+            fitting.when_built(self.model, lambda: self._do(log, log.begin))
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        if log := self._log:
+            self._epoch, self._batches_before = epoch, log.counts.batches
+            if self.when == "pre_epoch" and log.is_due:
+                self._do(log, log.log)
+
+    def _batch_begin(self, batch: int) -> None:
+        if (log := self._log) and self.when == "pre_batch" and log.is_due:
+            self._do(log, log.log)
+
+    def _batch_end(self, batch: int, logs: Logs) -> None:
+        if log := self._log:
+            # With steps_per_execution, `batch` moves several at once and can overshoot the epoch.
+            done = min(batch + 1, self._param("steps") or batch + 1)
+            log.counts.batches, log.epoch, log.logs = (
+                self._batches_before + done,
+                self._epoch,
+                logs or {},
+            )
+            if self.when == "post_batch" and log.is_due:
+                self._do(log, log.log)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if log := self._log:
+            log.counts.epochs += 1
+            if self.when.endswith("epoch"):
+                log.counts.batches += self._param("steps") or 0
+            log.epoch, log.logs = epoch, dict(logs or {})
+            # The last epoch is stored now: by the end of the fit its weights may have been swapped.
+            last = epoch + 1 == self._param("epochs") or self.model.stop_training
+            if last or (self.when == "post_epoch" and log.is_due):
+                self._do(log, log.log)
+            self._do(log, log.skip)
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        try:
+            if log := self._log:
+                self._do(log, log.end)
+        finally:
+            self.close()
+
+    def _param(self, name: str) -> int | None:
+        return (getattr(self, "params", None) or {}).get(name)
+
+    def _do(self, log: FitLog, action: Callable[[Any], None]) -> None:
+        if log is self._log and self._run is not None:
+            # By itself, so that the report of an earlier frame's failure does not cost this one.
+            with self._tolerating():
+                self._run._writing().raise_failures()
+            with self._tolerating():
+                action(self.model)
+
+    def _before_close(self) -> None:
+        log, self._log = self._log, None
+        if log:
+            log.note_progress()

@@ -1,0 +1,170 @@
+"""`Trajectory`: one group of one archive, opened for reading or writing."""
+
+import os
+import weakref
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+from trajstore._adapters.capture import Capturer
+from trajstore._base import limits
+from trajstore._frames import FrameKey, Frames
+from trajstore._history import checks
+from trajstore._history.history import History
+from trajstore._history.writer import Writer
+from trajstore._layouts import opening
+from trajstore.errors import TrajstoreError, UsageError, UsageTypeError
+
+__all__ = ["Trajectory"]
+
+KEYFRAME_INTERVAL = 32
+
+
+class Trajectory(Frames):
+    """A training history.
+
+    Modes: "r" reads; "a" appends, creating the file if need be; "w" replaces the file or, with a
+    `group`, starts only that group anew; "x" creates and never replaces. Every
+    `keyframe_interval`-th frame stands alone, which bounds the cost of reading any one frame.
+    """
+
+    def __init__(
+        self,
+        filename: str | os.PathLike[str],
+        mode: str = "r",
+        group: str | None = None,
+        *,
+        keyframe_interval: int = KEYFRAME_INTERVAL,
+    ) -> None:
+        name = checks.file_name(filename)
+        if mode not in ("r", "a", "w", "x"):
+            raise UsageError(f"{name}: `mode` must be 'r', 'a', 'w' or 'x', found {mode!r}.")
+        checks.group_name(name, group)
+        interval = checks.whole_number(
+            name, "keyframe_interval", keyframe_interval, 1, limits.KEYFRAME_INTERVAL
+        )
+        self.filename, self.mode = filename, mode
+        path = opening.locate(name)
+        self._writer: Writer | None = None
+        if mode == "r":
+            super().__init__(History.open(path, name, group), None)
+        else:
+            self._writer = Writer(path, name, mode, group, interval)
+            weakref.finalize(self, self._writer.abandon).atexit = False
+            super().__init__(self._writer.history, None)
+            self._capturer = Capturer(self._history.title)
+
+    @property
+    def group(self) -> str | None:
+        """The group that is open; None for the unnamed one."""
+        return self._history.group_name
+
+    @property
+    def groups(self) -> list[str | None]:
+        """All groups of the archive."""
+        return self._history.archive.group_names()
+
+    def _writing(self) -> Writer:
+        if self._writer is None:
+            raise UsageError(f"{self._history.name}: opened for reading. Pass mode='a' to append.")
+        return self._writer
+
+    def append(
+        self,
+        source: Any,
+        label: str | None = None,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        extras: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Add a frame. Returns once the values are copied; they are written in the background.
+
+        `source` is a model, or a (nested) mapping of arrays, models and optimizers. `label`
+        defaults to the frame's position. `extras` are arrays that are not weights.
+        """
+        writer = self._writing()
+        if label is not None and not isinstance(label, str):
+            raise UsageTypeError(
+                f"{self._history.title}: a label is a str, found {label!r}. An int would read as "
+                f"a position later on, so pass {str(label)!r}."
+            )
+        writer.append(
+            lambda: self._capturer.snapshot(source, extras),
+            label,
+            metrics=metrics,
+            metadata=metadata,
+        )
+
+    def save(self, model: Any, frame: str | int | None = None, only_weights: bool = False) -> None:
+        """Store the model's architecture and, given a label as `frame`, its weights.
+
+        Saving under a used label supersedes that frame.
+        """
+        writer, title = self._writing(), self._history.title
+        if frame is None:
+            if only_weights:
+                raise UsageError(f"{title}: saving only the weights needs a label as `frame`.")
+            writer.check()
+            part = self._capturer.model(model)
+            writer.submit("write the model", lambda: writer.group.write_model(part))
+            return
+        if isinstance(frame, bool) or not isinstance(frame, str | int | np.integer):
+            raise UsageTypeError(f"{title}: a label is a str or an int, found {frame!r}.")
+        writer.append(
+            lambda: self._capturer.snapshot(model),
+            str(frame),
+            supersede=True,
+            store_models=not only_weights,
+        )
+
+    def save_model(self, model: Any) -> None:
+        """Store only the model's architecture."""
+        self.save(model)
+
+    def save_weights(self, model: Any, frame: str | int) -> None:
+        """Store only the model's weights, under the label `frame`."""
+        self.save(model, frame, only_weights=True)
+
+    def tag(self, name: str, frame: FrameKey = -1) -> None:
+        """Give a frame a second name, which works wherever a label does. A tag can be moved."""
+        self._writing().tag(name, self._position(frame))
+
+    def flush(self) -> None:
+        """Return once every appended frame is on disk and synced."""
+        if self._writer:
+            self._writer.flush()
+
+    def refresh(self) -> None:
+        """Take in the frames that a writer has added since."""
+        self._history.refresh()
+
+    def close(self) -> None:
+        """Flush, and give up the file. Closing twice is harmless."""
+        try:
+            if self._writer:
+                self._writer.close()
+        finally:
+            self._history.close()
+
+    def __enter__(self) -> "Trajectory":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            self.close()
+        except TrajstoreError as failure:
+            # Do not bury the report of a failed write under its own echo.
+            if error is None or error.__cause__ is None or error.__cause__ is not failure.__cause__:
+                raise
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._writer:
+            raise UsageTypeError(
+                f"{self._history.name}: a writer cannot be pickled. Open a reader and pass that."
+            )
+        return vars(self)
