@@ -1,0 +1,297 @@
+"""A second reader, written from docs/format.md alone. It must never import trajstore."""
+
+import json
+import math
+import struct
+from collections import defaultdict, namedtuple
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import xxhash
+import zstandard
+
+digest = xxhash.xxh3_64_intdigest
+
+NOTE, ROOT, NODE, TABLE, SCHEMA = 1, 2, 3, 4, 5
+TRAILER = struct.Struct("<8s16sQQQQQ QIQ QIQ IIQQ")
+RECORD = struct.Struct("<BBH IIII II QQQ dd")
+CHUNK = struct.Struct("<QIQ")
+
+Trailer = namedtuple("Trailer", "offset start previous synced note index body")
+Record = namedtuple("Record", "codec bases chunk_size chunks size digest")
+
+
+def read(path, met=None):
+    """Return {group: [(label, metrics, {(role, name): array}), ...]}.
+
+    The set `met` gains each feature of the format that was decoded, such as ("stream", 3).
+    """
+    archive = Archive(Path(path).read_bytes(), set() if met is None else met)
+    lists = archive.index(archive.last_trailer())
+    numbers = {row["name"]: number for number, row in enumerate(lists["groups"])}
+    return {
+        name: archive.frames(lists[f"frames/{number}"], lists[f"supplements/{number}"])
+        for name, number in numbers.items()
+    }
+
+
+def check(condition, problem):
+    if not condition:
+        raise ValueError(problem)
+
+
+def parse(text):
+    def known(fields):
+        check(not any(name.startswith("!") for name in fields), "unknown required field")
+        return fields
+
+    return json.loads(text.decode("ascii"), object_hook=known)
+
+
+def unzstd(frame, size):
+    content = zstandard.ZstdDecompressor().decompressobj().decompress(frame)
+    check(len(content) == size, "wrong size of a zstd frame")
+    return content
+
+
+class Archive:
+    def __init__(self, data, met):
+        self.data, self.met, self.decoded = data, met, {}
+        self.id = self.header()
+
+    def header(self):
+        magic, version, features, identity, total = struct.unpack_from("<8sII16sQ", self.data, 512)
+        check(total == digest(self.data[512:544]), "wrong checksum of the header")
+        check((magic, version, features) == (b"\x89TRAJ\r\n\x1a", 1, 0), "unknown format")
+        return identity
+
+    def trailer(self, offset):
+        """The trailer at this offset, or None if it is not valid."""
+        magic, identity, own, *rest, total = TRAILER.unpack_from(self.data, offset)
+        if (magic, identity, own) != (b"\x89TRAJEND", self.id, offset):
+            return None
+        found = Trailer(own, *rest[:3], note=rest[4:7], index=rest[7:10], body=rest[12])
+        return found if total == digest(self.data[offset : offset + 120]) else None
+
+    def is_whole(self, trailer):
+        body, at = xxhash.xxh3_64(), trailer.start
+        while at < trailer.offset:
+            header = self.data[at : at + 512]
+            try:
+                end = at + 512 + math.ceil(int(header[124:136].strip(b" \0"), 8) / 512) * 512
+            except ValueError:
+                return False
+            body.update(self.data[at + 512 : min(end, trailer.offset)] + header)
+            at = end
+        return body.intdigest() == trailer.body
+
+    def last_trailer(self):
+        ends = range(1024, len(self.data) + 1, 512)
+        valid = [trailer for end in ends if (trailer := self.trailer(end - 128))]
+        synced, last = max(trailer.synced for trailer in valid), None
+        for trailer in valid:
+            if trailer.previous != (last.offset if last else 0) or not self.is_whole(trailer):
+                check(last and trailer.start >= synced, "damage in a trusted commit")
+                self.met.add(("commit", "torn"))
+                break
+            last = trailer
+        return last
+
+    def fetch(self, ref):
+        offset, length, checksum = ref
+        content = self.data[offset : offset + length]
+        check(digest(content) == checksum, f"wrong checksum at {offset}")
+        return content
+
+    def page(self, ref, kind):
+        page = self.fetch(ref)
+        found, compressed, zero, size = struct.unpack_from("<BBHI", page)
+        check((found, zero) == (kind, 0) and compressed < 2, "wrong kind of page")
+        payload = unzstd(page[8:], size) if compressed else page[8:]
+        check(len(payload) == size, "wrong size of a page")
+        self.met.add(("page", kind))
+        return payload if kind == TABLE else parse(payload)
+
+    def index(self, trailer):
+        lists, notes, root = defaultdict(list), [], trailer.index
+        if any(root):
+            for name, tree in self.page(root, ROOT)["lists"].items():
+                lists[name] = self.rows(tree)
+        while trailer.start > root[0]:  # Stops at the root's own commit, or at commit 0.
+            if any(trailer.note):
+                notes.append(self.page(trailer.note, NOTE))
+            trailer = self.trailer(trailer.previous)
+        for note in reversed(notes):
+            for name, row in note["rows"]:
+                check(not name.startswith("!"), "unknown required list")
+                lists[name].append(row)
+        return lists
+
+    def rows(self, tree):
+        rows = []
+        for level, count, ref in tree.get("nodes", []):
+            node = self.page(ref, NODE)
+            check(all(child[0] < level for child in node.get("nodes", [])), "wrong level")
+            self.met.add(("node", "inner" if "nodes" in node else "leaf"))
+            rows += (under := self.rows(node))
+            check(len(under) == count, "wrong number of rows")
+        return rows + tree.get("rows", [])
+
+    def frames(self, rows, supplements):
+        rows, added = list(rows), defaultdict(list)
+        for supplement in supplements:
+            self.met.add(("supplement", supplement["kind"]))
+            if supplement["kind"] == "supersede":
+                rows[supplement["position"]] = supplement["frame"]
+            elif supplement["kind"] == "values":
+                added[supplement["id"]].append(supplement["table"])
+        return [self.frame(row, added[row["id"]]) for row in rows]
+
+    def frame(self, row, added):
+        tensors = self.tensors(row["table"])
+        weights = sorted((key, t[2]) for (role, key), t in tensors.items() if role == "weight")
+        joined = b"".join(struct.pack("<Q", total) for _, total in weights)
+        check(digest(joined) == row["digests"][0], "wrong digest of a frame")
+        for table in added:
+            tensors.update(self.tensors(table))
+        arrays = {(role, name): array for (role, _), (name, array, _) in tensors.items()}
+        return row["label"], row.get("metrics", {}), arrays
+
+    def tensors(self, ref):
+        """{(role, key): (name, array, digest)} of one table, by its schema."""
+        head, records = self.table(ref)
+        schema, tensors = self.page(head["schema"], SCHEMA)["tensors"], {}
+        for slot, (tensor, record) in enumerate(zip(schema, records, strict=True)):
+            self.met.add(("codec", record.codec))
+            word = word_size(tensor["dtype"])
+            content = self.content(ref, tensor["alias_of"] if record.codec == 0 else slot, word)
+            check(digest(content) == record.digest, "wrong digest of a tensor")
+            key, array = tensor["key"], to_array(content, tensor["dtype"], tensor["shape"])
+            tensors[tensor.get("role", "weight"), key] = (
+                tensor.get("name", key),
+                array,
+                record.digest,
+            )
+        return tensors
+
+    def table(self, ref):
+        payload = self.page(ref, TABLE)
+        length, slots, count = struct.unpack_from("<III", payload)
+        head, at = parse(payload[12 : 12 + length]), 12 + length
+        end = at + RECORD.size * slots
+        chunks, records = list(CHUNK.iter_unpack(payload[end : end + CHUNK.size * count])), []
+        for fields in RECORD.iter_unpack(payload[at:end]):
+            codec, used, _, *places, chunk_size, first, size, total = fields[:11]
+            bases = [(head["bases"][places[2 * i]], places[2 * i + 1]) for i in range(used)]
+            own = chunks[first : first + math.ceil(size / chunk_size)] if codec > 1 and size else []
+            records.append(Record(codec, bases, chunk_size, own, size, total))
+        return head, records
+
+    def content(self, ref, slot, word):
+        """The decoded bytes of one record."""
+        if (ref[0], slot) not in self.decoded:
+            record = self.table(ref)[1][slot]
+            check(record.codec == 1 or record.codec in CODECS, "unknown codec")
+            bases = [self.content(*base, word) for base in record.bases]
+            content = bases[0] if record.codec == 1 else b""
+            for number, chunk in enumerate(record.chunks):
+                self.met.add(("chunk", number))
+                start = number * record.chunk_size
+                end = min(start + record.chunk_size, record.size)
+                under = [np.frombuffer(base[start:end], f"<u{word}") for base in bases]
+                source = Chunk(self.fetch(chunk), self.met)
+                content += CODECS[record.codec](source, (end - start) // word, word, under, record)
+            check((len(content), digest(content)) == (record.size, record.digest), "wrong digest")
+            self.decoded[ref[0], slot] = content
+        return self.decoded[ref[0], slot]
+
+
+def element_type(name):
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def word_size(name):
+    if name in ("bytes", "str") or name[0] in "SU":
+        return 1
+    return element_type(name).itemsize // (2 if name.startswith("complex") else 1)
+
+
+def to_array(content, name, shape):
+    if name not in ("bytes", "str"):
+        return np.frombuffer(content, element_type(name)).reshape(shape)
+    array = np.empty(math.prod(shape), object)
+    at = 8 * array.size
+    for position, length in enumerate(struct.unpack_from(f"<{array.size}Q", content)):
+        item, at = content[at : at + length], at + length
+        array[position] = item.decode("utf-8", "surrogatepass") if name == "str" else item
+    return array.reshape(shape)
+
+
+class Chunk:
+    """One stored chunk, consumed from its start."""
+
+    def __init__(self, data, met):
+        self.data, self.met, self.at = data, met, 0
+
+    def take(self, count):
+        self.at += count
+        check(self.at <= len(self.data), "a chunk ends early")
+        return self.data[self.at - count : self.at]
+
+    def choice(self, what, options):
+        value = self.take(1)[0]
+        check(value < options, f"unknown {what} {value}")
+        self.met.add((what, value))
+        return value
+
+    def stream(self, n):
+        mode = self.choice("stream", 4)
+        if mode == 0:
+            return np.frombuffer(self.take(n), np.uint8)
+        if mode == 2:
+            (length,) = struct.unpack("<I", self.take(4))
+            return np.frombuffer(unzstd(self.take(length), n), np.uint8)
+        filled = np.full(n, self.take(1)[0], np.uint8)
+        if mode == 3:
+            mask = self.mask(n)
+            filled[mask] = self.stream(int(mask.sum()))
+        return filled
+
+    def mask(self, n):
+        return np.unpackbits(self.stream((n + 7) // 8), count=n).astype(bool)
+
+    def planes(self, n, w):
+        return np.stack([self.stream(n) for _ in range(w)], axis=1).view(f"<u{w}").reshape(n)
+
+    def residuals(self, n, w):
+        mask = self.mask(n) if self.choice("residuals", 2) else np.ones(n, bool)
+        words = np.zeros(n, f"<u{w}")
+        words[mask] = self.planes(int(mask.sum()), w) - np.frombuffer(b"\x80" * w, f"<u{w}")
+        return words
+
+
+def raw(chunk, n, w, bases, record):
+    return chunk.take(n * w)
+
+
+def lossless(chunk, n, w, bases, record):
+    method = chunk.choice("method", 4)
+    if method < 2:
+        words = chunk.planes(n, w)
+        return (words >> 1 | words << (8 * w - 1) if method else words).tobytes()
+    start = bases[0] if method == 2 else guess(*bases, *struct.unpack("<f", chunk.take(4)))
+    return (start + chunk.residuals(n, w)).tobytes()
+
+
+def guess(newer, older, factor):
+    kind, least = {4: (np.float32, 2.0**-80), 8: (np.float64, 2.0**-900)}[newer.itemsize]
+    b, a = newer.view(kind), older.view(kind)
+    with np.errstate(all="ignore"):
+        result = (b - a) * kind(factor) + b
+        usable = np.isfinite(result) & (np.abs(result) >= least)
+    return np.where(usable, result.view(newer.dtype), newer)
+
+
+# A codec turns one chunk into n words of w bytes, given the same words of each base.
+CODECS = {2: raw, 3: lossless}
