@@ -62,7 +62,7 @@ def bind(value: Any, key: str, name: str, role: str = WEIGHT) -> Binding:
 
 def _dtype_name(value: Any) -> str | None:
     if isinstance(value, np.ndarray):
-        return None if value.dtype.kind in "OSUT" else dtypes.name_of(value)
+        return None if value.dtype.kind in "OSUT" else value.dtype.name
     name = str(getattr(value.dtype, "name", value.dtype)).removeprefix("torch.")
     return "bytes" if name == "string" else name
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import trajstore
 from trajstore._base import text
-from trajstore._cli import demo, diff, info, log
+from trajstore._cli import demo, diff, info, install_gtar, log
 from trajstore.errors import TrajstoreError, TrajstoreWarning
 
-_COMMANDS = (demo, info, log, diff)
+_COMMANDS = (demo, info, log, diff, install_gtar)
 _FRAMES = """\
 Naming a frame:
   run.tar@5               the frame labelled 5
@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for module in _COMMANDS:
         name, about = module.__name__.rpartition(".")[2].rstrip("_"), module.__doc__ or ""
+        name = name.replace("_", "-")
         epilog = _FRAMES if getattr(module, "NAMES_FRAMES", False) else None
         command = commands.add_parser(
             name, help=about.splitlines()[0], description=about, epilog=epilog, **style

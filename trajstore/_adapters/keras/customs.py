@@ -39,12 +39,12 @@ def find(roots: Iterable[Any]) -> list[Any]:
         if isinstance(value, types.FunctionType):
             found[id(value)] = value
         elif isinstance(value, Mapping):
-            waiting += value.values()
+            waiting.extend(value.values())
         elif isinstance(value, list | tuple):
-            waiting += value
+            waiting.extend(value)
         elif hasattr(type(value), "get_config"):
             found[id(type(value))] = type(value)
-            waiting += getattr(value, "__dict__", {}).values()
+            waiting.extend(getattr(value, "__dict__", {}).values())
     return [thing for thing in found.values() if not flavor.is_keras_own(thing)]
 
 

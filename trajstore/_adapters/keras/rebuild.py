@@ -1,13 +1,14 @@
 """A stored description into a built model, with fresh weights."""
 
 import contextlib
+import copy
 import json
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from trajstore._adapters.keras import flavor
+from trajstore._adapters.keras import configs, flavor
 from trajstore._adapters.keras.describe import sharing_scope
 from trajstore._adapters.keras.resolve import Resolver
 from trajstore._adapters.keras.structure import outline
@@ -53,7 +54,6 @@ def _build(config: Any, description: Description, resolver: Resolver, keras: Any
     with (
         keras.utils.custom_object_scope(known),
         _global_policy(keras, max(policies, key=policies.__getitem__, default="float32")),
-        sharing_scope(keras),
         warnings.catch_warnings(),
     ):
         # Where Keras cannot build a subclass, its layers are built one by one below.
@@ -61,13 +61,21 @@ def _build(config: Any, description: Description, resolver: Resolver, keras: Any
         if flavor.name_of(keras) == flavor.KERAS_2:
             model = keras.models.model_from_json(json.dumps(config), known)
         else:
-            model = keras.saving.deserialize_keras_object(config, known, resolver.safe_mode)
+            model = _deserialize(config, known, resolver.safe_mode, keras)
         if not flavor.is_layer(model):
             raise ModelError(f"expected a model in its JSON, found {type(model).__name__}.")
         for path, layer in outline(model):
             if path in layers:
                 _complete(layer, layers[path], keras)
     return model
+
+
+def _deserialize(config: Any, known: dict[str, Any], safe_mode: bool, keras: Any) -> Any:
+    if any("shared_object_id" in node and "build_config" in node for node in configs.nodes(config)):
+        # Keras fails at some layers that submodels share. Then each gets a copy, with equal values.
+        with contextlib.suppress(Exception), sharing_scope(keras):
+            return keras.saving.deserialize_keras_object(copy.deepcopy(config), known, safe_mode)
+    return keras.saving.deserialize_keras_object(config, known, safe_mode)
 
 
 def _complete(layer: Any, described: dict[str, Any], keras: Any) -> None:

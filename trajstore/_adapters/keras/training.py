@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -28,6 +29,10 @@ def describe(title: str, model: Any) -> Training:
                 f"{title}: cannot store the model's {part} ({text.first_line(error)}). The weights "
                 "are stored all the same; `compile` the loaded model yourself."
             )
+    for node in configs.nodes(config):
+        # PyTorch's own Adam, say, is plain Adam to any other backend.
+        if re.match(r"keras\.src\.backend\.\w+\.optimizers", str(node.get("module"))):
+            node["module"], node["registered_name"] = "keras.optimizers", None
     named = configs.strings(config)
     for thing in customs.find(given.values()):
         name = keras.utils.get_registered_name(thing)
