@@ -1,0 +1,64 @@
+"""Imports point down, and reading imports no framework."""
+
+import ast
+
+import trajstore
+from tests.support import processes, training
+
+PACKAGE = processes.ROOT / "trajstore"
+# Top first. A module may import from its own entry and from the rows below.
+LAYERS = [
+    {"__main__"},
+    {"_cli"},
+    {"__init__"},
+    {"callbacks"},
+    {"_logging"},
+    {"trajectory"},
+    {"_frames"},
+    {"_analysis", "_adapters"},
+    {"_history"},
+    {"_layouts"},
+    {"_codecs", "_containers"},
+    {"_base"},
+    {"errors"},
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+def imported_layers(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            modules = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        for package, name, *_ in ([*module.split("."), ""] for module in modules):
+            if package == "trajstore":
+                yield name if name in DEPTH else "__init__"
+
+
+def test_imports_point_down():
+    edges = {
+        (file.relative_to(PACKAGE).parts[0].removesuffix(".py"), imported)
+        for file in PACKAGE.rglob("*.py")
+        for imported in imported_layers(file)
+    }
+    assert ("trajectory", "_history") in edges
+    assert not [(a, b) for a, b in edges if a != b and DEPTH[a] >= DEPTH[b]]
+
+
+def test_reading_diffing_and_the_command_import_no_framework(path, keras):
+    training.fit(training.small_model(keras), trajstore.Logger(path))
+    processes.script(
+        """
+        import sys, trajstore
+        from trajstore._cli import main
+        run = trajstore.Trajectory(sys.argv[1])
+        run.get_weights(), run.series("dense/bias"), run.best("loss"), str(run.diff(0, -1))
+        for command in ("info", "log", "diff"):
+            assert main([command, sys.argv[1]]) == 0
+        loaded = {"keras", "tf_keras", "tensorflow", "torch", "jax", "cloudpickle"} & set(sys.modules)
+        assert not loaded, loaded
+        """,
+        path,
+    )
