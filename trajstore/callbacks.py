@@ -8,9 +8,9 @@ from trajstore._adapters.keras import fitting
 from trajstore._logging.callback import ArchiveCallback, Logs
 from trajstore._logging.fitlog import FitLog
 from trajstore.errors import UsageError, UsageTypeError
-from trajstore.trajectory import KEYFRAME_INTERVAL
+from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
 
-__all__ = ["Logger"]
+__all__ = ["GTARLogger", "Logger"]
 
 
 class Logger(ArchiveCallback):
@@ -117,3 +117,65 @@ class Logger(ArchiveCallback):
         log, self._log = self._log, None
         if log:
             log.note_progress()
+
+
+class GTARLogger(ArchiveCallback):
+    """keras_gtar's callback, with its labels: Keras's epoch, or a running count of batches.
+
+    As there, "0" is the model after one epoch, a second fit supersedes the first one's frames, and
+    `append=False` starts anew at every fit. `Logger` does none of that.
+    """
+
+    def __init__(
+        self,
+        filename: str | os.PathLike[str],
+        period: int = 1,
+        when: str = "post_epoch",
+        append: bool = True,
+        step_offset: int = 0,
+        group: str | None = None,
+    ) -> None:
+        super().__init__(filename, period, when, append, step_offset, group)
+        self.batches = 0
+        self._built = False
+        self._waiting: list[str] = []
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        run = self.trajectory = self._open("a" if self.append else "w")
+        self._built, self._waiting = False, []
+        fitting.when_built(self.model, lambda: self._begin(run))
+
+    def _begin(self, run: Trajectory) -> None:
+        if run is self._run:
+            self._built = True
+            run.save_model(self.model)
+            for label in self._waiting:
+                run.save(self.model, label)
+
+    def _save(self, index: int, when: str, logs: Logs = None) -> None:
+        index += self.step_offset
+        if when != self.when or index % self.period:
+            return
+        if not self._built:
+            self._waiting.append(str(index))
+            return
+        run, metrics = self.trajectory, fitting.scalars(logs)
+        run._writing().append(
+            lambda: run._capturer.snapshot(self.model), str(index), metrics=metrics, supersede=True
+        )
+
+    def _batch_begin(self, batch: int) -> None:
+        self._save(self.batches, "pre_batch")
+
+    def _batch_end(self, batch: int, logs: Logs) -> None:
+        self._save(self.batches, "post_batch", logs)
+        self.batches += 1
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._save(epoch, "pre_epoch")
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._save(epoch, "post_epoch", logs)
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self.close()

@@ -2,24 +2,32 @@
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
 import numpy as np
 
 from trajstore._adapters.capture import Capturer
+from trajstore._adapters.keras import flavor
 from trajstore._base import limits
 from trajstore._frames import FrameKey, Frames
+from trajstore._handle import Handle
 from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.writer import Writer
 from trajstore._layouts import opening
 from trajstore.errors import TrajstoreError, UsageError, UsageTypeError
 
-__all__ = ["Trajectory"]
+__all__ = ["Trajectory", "all_layers"]
 
 KEYFRAME_INTERVAL = 32
+
+
+def all_layers(model: Any) -> Iterator[Any]:
+    """A model's layers, with each nested model replaced by its own."""
+    for layer in model.layers:
+        yield from all_layers(layer) if flavor.inherits(layer, "Model") else (layer,)
 
 
 class Trajectory(Frames):
@@ -66,6 +74,11 @@ class Trajectory(Frames):
         """All groups of the archive."""
         return self._history.archive.group_names()
 
+    @property
+    def handle(self) -> Handle:
+        """gtar's methods, for keeping records of your own beside the weights."""
+        return Handle(self._history, self._writing)
+
     def _writing(self) -> Writer:
         if self._writer is None:
             raise UsageError(f"{self._history.name}: opened for reading. Pass mode='a' to append.")
@@ -108,8 +121,7 @@ class Trajectory(Frames):
             if only_weights:
                 raise UsageError(f"{title}: saving only the weights needs a label as `frame`.")
             writer.check()
-            part = self._capturer.model(model)
-            writer.submit("write the model", lambda: writer.group.write_model(part))
+            writer.write_model(self._capturer.model(model))
             return
         if isinstance(frame, bool) or not isinstance(frame, str | int | np.integer):
             raise UsageTypeError(f"{title}: a label is a str or an int, found {frame!r}.")

@@ -9,7 +9,8 @@ import trajstore
 from tests.support import arrays, training
 from trajstore._base.records import STATE, Schema, Snapshot, TensorSpec
 from trajstore._containers.file import LocalFile
-from trajstore._layouts.packed import appender, encoder, group, tables
+from trajstore._layouts import records
+from trajstore._layouts.packed import appender, encoder, tables
 from trajstore.errors import DamageError, FormatError
 
 
@@ -109,9 +110,9 @@ def test_damage_names_the_frame_the_tensor_and_what_depends_on_it(path):
 
 
 def test_unknown_field_is_ignored_unless_it_is_required(path, monkeypatch):
-    row = group.entry_row
+    row = records.entry_row
     for field in ("later", "!later"):
-        monkeypatch.setattr(group, "entry_row", lambda entry, f=field: {**row(entry), f: 1})
+        monkeypatch.setattr(records, "entry_row", lambda entry, f=field: {**row(entry), f: 1})
         with trajstore.Trajectory(path, "a") as run:
             run.append({"w": 1}, field)
     with trajstore.Trajectory(path) as run:

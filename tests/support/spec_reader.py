@@ -150,8 +150,8 @@ class Archive:
 
     def frame(self, row, added):
         tensors = self.tensors(row["table"])
-        weights = sorted((key, t[2]) for (role, key), t in tensors.items() if role == "weight")
-        joined = b"".join(struct.pack("<Q", total) for _, total in weights)
+        weights = sorted(t[2] for (role, _), t in tensors.items() if role == "weight")
+        joined = b"".join(struct.pack("<Q", total) for total in weights)
         check(digest(joined) == row["digests"][0], "wrong digest of a frame")
         for table in added:
             tensors.update(self.tensors(table))

@@ -10,6 +10,9 @@ import xxhash
 from trajstore._base import dtypes
 
 WEIGHT, STATE, ASSET, EXTRA = ROLES = ("weight", "state", "asset", "extra")
+# In place of a schema's tree: the keys are another program's, and mean what it means by them.
+BY_LAYER, BY_LAYER_H5, IN_ORDER = "keras_gtar", "keras_h5", "in_order"
+KERAS_STORE, TF_CHECKPOINT = "keras_store", "tf_checkpoint"
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,16 @@ class NewFrame:
     store_models: bool = True
 
 
+def layer_key(layer: int, weight: int) -> str:
+    return f"layer/{layer}/weight/{weight}"
+
+
+def layer_place(key: str) -> tuple[int, int]:
+    numbers = [int(step) if step.isdecimal() else 0 for step in key.split("/")[1::2]]
+    layer, weight, *_ = *numbers, 0, 0
+    return layer, weight
+
+
 def checksum(data: Any) -> int:
     return xxhash.xxh3_64_intdigest(data)
 
@@ -115,5 +128,5 @@ def tensor_digests(snapshot: Snapshot) -> list[int]:
 def weights_digest(specs: Iterable[TensorSpec], digests: Iterable[int]) -> int:
     """One number for a frame's weights, whatever their names and order."""
     pairs = zip(specs, digests, strict=True)
-    ordered = sorted((spec.key, digest) for spec, digest in pairs if spec.role == WEIGHT)
-    return checksum(np.array([digest for _, digest in ordered], np.uint64))
+    ordered = sorted(digest for spec, digest in pairs if spec.role == WEIGHT)
+    return checksum(np.array(ordered, np.uint64))

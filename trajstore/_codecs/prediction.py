@@ -12,12 +12,18 @@ def fit_factor(values: np.ndarray, last: np.ndarray, before: np.ndarray) -> floa
     every = slice(None, None, values.size // _SAMPLE | 1)
     sample = values[every]
     # Floats widened from a shorter type have empty low bits, which a guess would fill with noise.
-    if not sample.view(f"u{values.itemsize}").astype(np.uint8).any():
+    if 2 * np.count_nonzero(sample.view(f"u{values.itemsize}").astype(np.uint8)) < np.count_nonzero(
+        sample
+    ):
         return 0.0
     with np.errstate(all="ignore"):
         middle = last[every].astype(np.float64)
-        last_step = middle - before[every]
-        factor = float(np.float32((sample - middle) @ last_step / (last_step @ last_step)))
+        step, last_step = sample - middle, middle - before[every]
+        if not np.isfinite(agreement := step @ last_step):
+            finite = np.isfinite(step * last_step)
+            step, last_step = step[finite], last_step[finite]
+            agreement = step @ last_step
+        factor = float(np.float32(agreement / (last_step @ last_step)))
     return factor if 1 / 16 <= abs(factor) <= 4 else 0.0
 
 

@@ -63,7 +63,7 @@ class LocalFile:
         self._closer = weakref.finalize(self, os.close, self._fd)
         self._closer.atexit = False
         self._identity = os.fstat(self._fd)
-        if not stat.S_ISREG(self._identity.st_mode):
+        if not stat.S_ISREG(self._identity.st_mode) and not flags & os.O_DIRECTORY:
             raise StorageError(f"{name}: expected an archive, but this is not a regular file.")
 
     @property
@@ -160,6 +160,10 @@ def lock_existing(path: str, name: str) -> LockedFile | None:
         file.close()  # replaced between our open and our lock
 
 
+def lock_directory(path: str, name: str) -> LockedFile:
+    return LockedFile(path, name, os.O_RDONLY | os.O_DIRECTORY)
+
+
 def create(path: str, name: str, content: bytes, *, replace: bool) -> LockedFile:
     """A locked file that appears at `path` whole or not at all."""
     folder = os.path.dirname(path)
@@ -176,10 +180,14 @@ def create(path: str, name: str, content: bytes, *, replace: bool) -> LockedFile
             publish(temporary, path, replace=replace)
         except BaseException:
             file.close()
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
+            discard(temporary)
             raise
     return file
+
+
+def discard(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
 
 
 def temporary_beside(path: str) -> str:

@@ -30,7 +30,7 @@ def padded(size: int) -> int:
 
 
 def header(name: str, size: int, mtime: int) -> bytes:
-    encoded = name.encode("ascii")
+    encoded = name.encode()
     assert len(encoded) <= MAX_NAME and size < 8**11
     block = bytearray(BLOCK)
     block[: len(encoded)] = encoded

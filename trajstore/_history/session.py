@@ -19,50 +19,47 @@ class Holder(Protocol):
 
 
 class Session:
-    def __init__(self, archive: Archive, identity: tuple[int, int] | None) -> None:
+    def __init__(self, archive: Archive) -> None:
         self.archive = archive
         self.queue = WriteQueue()
         self.holders: dict[str | None, Holder] = {}
-        self._identity = identity
 
     def release(self, group: str | None) -> None:
         with _lock:
             del self.holders[group]
             if not self.holders:
-                _sessions.pop(self._identity, None)
+                _sessions.remove(self)
                 self.archive.stop_writing()
 
 
 _lock = threading.RLock()
-_sessions: dict[tuple[int, int] | None, Session] = {}
+_sessions: list[Session] = []
 
 
-def _identity(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
+def _find(path: str) -> Session | None:
+    with _lock:
+        return next((one for one in _sessions if one.archive.is_at(path)), None)
 
 
 def settle(path: str) -> None:
     """Wait until what this process has appended to the file is in it."""
-    if _sessions and (session := _sessions.get(_identity(path))):
+    if session := _find(path):
+        session.queue.submit(session.archive.expose)
         session.queue.drain()
 
 
 def claim(path: str, name: str, mode: str, group: str | None, holder: Holder) -> Session:
     if mode == "w" and group is not None:
         mode = "a"
-    if mode != "x" and (session := _sessions.get(_identity(path))):
+    if mode != "x" and (session := _find(path)):
         for other in list(session.holders.values()):
             other.give_way()
         session.queue.drain()
     with _lock:
-        session = None if mode == "x" else _sessions.get(_identity(path))
+        session = None if mode == "x" else _find(path)
         if session is None:
-            archive = opening.open_for_writing(path, name, mode)
-            session = _sessions[_identity(path)] = Session(archive, _identity(path))
+            session = Session(opening.open_for_writing(path, name, mode))
+            _sessions.append(session)
         elif mode == "w" or group in session.holders:
             raise LockedError(
                 f"{name}: another writer in this process has this archive open. Close it first, or "
@@ -74,7 +71,7 @@ def claim(path: str, name: str, mode: str, group: str | None, holder: Holder) ->
 
 @atexit.register
 def _close_all() -> None:
-    for session in list(_sessions.values()):
+    for session in list(_sessions):
         session.queue.drain()
         for holder in list(session.holders.values()):
             holder.close_at_exit()

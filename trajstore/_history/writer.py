@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from trajstore._base import text
-from trajstore._base.records import Entry, NewFrame, Snapshot
+from trajstore._base.records import Entry, ModelPart, NewFrame, Snapshot
 from trajstore._containers.file import storage_error
 from trajstore._history import checks, naming, session
 from trajstore._history.history import History
@@ -53,6 +53,7 @@ class Writer:
         metrics: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
         fields: Mapping[str, Any] | None = None,
+        when: float | None = None,
         supersede: bool = False,
         store_models: bool = True,
     ) -> None:
@@ -68,11 +69,34 @@ class Writer:
             numbers, notes = checks.metrics(title, metrics), checks.metadata(title, metadata)
             checks.fits_in_row(title, "a frame's label and metrics", (label, numbers))
             self._queue.wait_for_room()
-            entry = Entry(os.urandom(8).hex(), label, round(time.time(), 6), numbers, fields or {})
+            entry = Entry(
+                os.urandom(8).hex(), label, round(when or time.time(), 6), numbers, fields or {}
+            )
             frame = NewFrame(entry, capture(), notes, self._keyframe_interval, store_models)
-            self._queued_labels.append(label)
-            size = sum(array.nbytes for array in frame.snapshot.arrays)
-            self._submit(f"write frame {label!r}", lambda: self._write(frame), size)
+            self._enqueue(frame)
+
+    def copy(self, entry: Entry, snapshot: Snapshot, metadata: Mapping[str, Any]) -> None:
+        """Add a frame of another archive, with its id, time and names."""
+        self.check()
+        self._queue.wait_for_room()
+        self._enqueue(NewFrame(entry, snapshot, metadata, self._keyframe_interval), rename=False)
+
+    def _enqueue(self, frame: NewFrame, *, rename: bool = True) -> None:
+        self.group.accept(frame)
+        label, size = frame.entry.label, sum(array.nbytes for array in frame.snapshot.arrays)
+        self._queued_labels.append(label)
+        self._submit(f"write frame {label!r}", lambda: self._write(frame, rename), size)
+
+    def write_model(self, part: ModelPart) -> None:
+        self.group.accept_model(part)
+        self.submit("write the model", lambda: self.group.write_model(part))
+
+    def write_record(self, path: str, data: bytes, *, copied: bool = False) -> None:
+        archive = self._session.archive
+        # A record that another archive held comes along, even under a path that is ours here.
+        if not (copied and self.group.keeps_order):
+            archive.accept_record(path)
+        self.submit(f"write {path!r}", lambda: archive.write_record(path, data), len(data))
 
     def is_used(self, label: str) -> bool:
         return (
@@ -96,10 +120,10 @@ class Writer:
             number += 1
         return str(number)
 
-    def _write(self, frame: NewFrame) -> None:
+    def _write(self, frame: NewFrame, rename: bool) -> None:
         group, label = self.group, frame.entry.label
         try:
-            if frame.snapshot.models and len(group):
+            if rename and group.keeps_order and frame.snapshot.models and len(group):
                 with contextlib.suppress(DamageError):
                     previous = group.open(group.entry(len(group) - 1))
                     frame = replace(frame, snapshot=naming.carry_names(frame.snapshot, previous))
@@ -118,11 +142,11 @@ class Writer:
         self.submit(f"write the tag {name!r}", lambda: self.group.write_tag(name, position))
         self.wait()
 
-    def submit(self, action: str, job: Callable[[], None]) -> None:
+    def submit(self, action: str, job: Callable[[], None], size: int = 0) -> None:
         """Queue any other write. `action` completes "cannot ..." if it fails."""
         self.check()
         self._queue.wait_for_room()
-        self._submit(action, job)
+        self._submit(action, job, size)
 
     def _submit(self, action: str, job: Callable[[], None], size: int = 0) -> None:
         def guarded() -> None:

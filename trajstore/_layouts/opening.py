@@ -3,8 +3,8 @@
 import contextlib
 import os
 
-from trajstore._containers import file, tar
-from trajstore._containers.file import LocalFile, Source
+from trajstore._containers import file, gtar_package, kinds, tar
+from trajstore._containers.file import LocalFile, LockedFile, Source
 from trajstore._layouts.packed import commits
 from trajstore._layouts.packed.archive import PackedArchive, empty_archive
 from trajstore._layouts.protocol import Archive
@@ -17,10 +17,15 @@ def locate(name: str) -> str:
 
 
 def open_for_reading(path: str, name: str) -> Archive:
+    if os.path.isdir(path):
+        if not os.listdir(path):
+            raise FormatError(f"{name}: expected an archive, but the directory is empty.")
+        return _classic(kinds.DIRECTORY, path, name, None)
     with contextlib.ExitStack() as undo:
         source = LocalFile(path, name)
         undo.callback(source.close)
-        _require_archive(source)
+        if kind := _classic_kind(source):
+            return _classic(kind, path, name, None)
         archive = PackedArchive(source)
         undo.pop_all()
     return archive
@@ -31,36 +36,73 @@ def open_for_writing(path: str, name: str, mode: str) -> Archive:
     if mode == "x" and os.path.lexists(path):
         raise ExistingFileError(f"{name}: the file exists. Use mode 'a' to append, 'w' to replace.")
     with contextlib.ExitStack() as undo:
-        locked = None if mode == "x" else file.lock_existing(path, name)
-        if locked:
-            undo.callback(locked.close)
-        if locked and locked.size():
-            _require_archive(locked)
-            commits.read_header(locked)
-        if not locked or not locked.size() or mode == "w":
+        is_folder = os.path.isdir(path)
+        lock = file.lock_directory(path, name) if is_folder else file.lock_existing(path, name)
+        if lock:
+            undo.callback(lock.close)
+        kind, keep = kinds.by_name(name), False
+        if lock and (is_folder or lock.size()):
+            found = kinds.DIRECTORY if is_folder else _classic_kind(lock)
+            # Even a file that is to be replaced must be an archive, and of a format that we know.
+            if found:
+                _classic(found, path, name, None).close()
+            else:
+                commits.read_header(lock)
+            if keep := mode == "a" or is_folder:
+                kind = found
+        if not keep:
             try:
-                created = file.create(path, name, empty_archive(), replace=bool(locked))
+                lock = _create(kind, path, name, replace=bool(lock))
             except ExistingFileError:
-                if mode == "x" or not os.path.isfile(path):
+                if mode == "x" or not os.path.exists(path):
                     raise
                 return open_for_writing(path, name, mode)  # another writer was a moment faster
             undo.close()
-            locked = created
-            undo.callback(locked.close)
-        # Reads have a descriptor of their own, which a forked child may keep.
-        source = LocalFile(path, name)
-        undo.callback(source.close)
-        archive = PackedArchive(source, locked)
+            undo.callback(lock.close)
+        assert lock
+        archive = _open_locked(kind, path, lock, clear=is_folder and mode == "w")
         undo.pop_all()
     return archive
 
 
-def _require_archive(source: Source) -> None:
+def _create(kind: str | None, path: str, name: str, *, replace: bool) -> LockedFile:
+    if kind is None:
+        return file.create(path, name, empty_archive(), replace=replace)
+    from trajstore._layouts.classic import store
+
+    gtar_package.load(name)
+    return store.create(kind, path, name, replace)
+
+
+def _open_locked(kind: str | None, path: str, lock: LockedFile, *, clear: bool) -> Archive:
+    if kind is None:
+        # Reads have a descriptor of their own, which a forked child may keep.
+        return PackedArchive(LocalFile(path, lock.name), lock)
+    from trajstore._layouts.classic.archive import ClassicArchive
+
+    archive = ClassicArchive(kind, path, lock.name, lock)
+    archive.require_appendable()
+    if clear:
+        archive.clear()
+    return archive
+
+
+def _classic(kind: str, path: str, name: str, lock: LockedFile | None) -> Archive:
+    from trajstore._layouts.classic.archive import ClassicArchive
+
+    return ClassicArchive(kind, path, name, lock)
+
+
+def _classic_kind(source: Source) -> str | None:
+    """The classic container that it is; None if it is packed."""
     head = source.read(0, 2 * tar.BLOCK)
     if not head:
         raise FormatError(f"{source.name}: expected an archive, but the file is empty.")
-    if not commits.is_packed(head):
-        raise FormatError(
-            f"{source.name}: this is not a trajstore archive (it starts with {head[:8]!r}), and "
-            "it was left untouched. Check the name."
-        )
+    if commits.is_packed(head):
+        return None
+    if kind := kinds.by_content(head):
+        return kind
+    raise FormatError(
+        f"{source.name}: this is not a trajstore archive (it starts with {head[:8]!r}), and it was "
+        "left untouched. If it is a checkpoint, 'trajstore import' makes an archive of it."
+    )

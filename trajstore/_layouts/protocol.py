@@ -5,14 +5,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trajstore._base.records import Entry, ModelPart, NewFrame, Schema
+from trajstore._base.records import Description, Entry, ModelPart, NewFrame, Schema
 
 
 class Contents(Protocol):
     """One stored frame, opened. Arrays come back read-only."""
 
     schema: Schema
-    metadata: Mapping[str, Any]
+
+    @property
+    def metadata(self) -> Mapping[str, Any]: ...
 
     def read(self, slots: Sequence[int]) -> list[np.ndarray]: ...
 
@@ -29,13 +31,23 @@ class Group(Protocol):
     """One history. Reading is thread-safe; all writing comes from one thread at a time."""
 
     name: str | None
-    keeps_order: bool  # whether a new frame always comes last
+    keeps_order: bool  # whether a new frame always comes last, with names of its own
 
     def __len__(self) -> int: ...
 
     def entry(self, position: int) -> Entry: ...
 
     def entries(self, start: int = 0) -> list[Entry]: ...
+
+    def newest(self) -> int:
+        """The position of the frame that was appended last."""
+
+    def descriptions(self) -> list[Description]: ...
+
+    def accept(self, frame: NewFrame) -> None:
+        """Refuse what this layout cannot hold. Called before the frame is queued."""
+
+    def accept_model(self, part: ModelPart) -> None: ...
 
     def open(self, entry: Entry) -> Contents: ...
 
@@ -66,6 +78,15 @@ class Archive(Protocol):
 
     def restart_group(self, name: str | None) -> None: ...
 
+    def record_paths(self, *, own: bool) -> list[str]:
+        """The user's records; with `own`, also those of the layout that gtar's users may read."""
+
+    def read_record(self, path: str) -> bytes | None: ...
+
+    def accept_record(self, path: str) -> None: ...
+
+    def write_record(self, path: str, data: bytes) -> None: ...
+
     def is_at(self, path: str) -> bool: ...
 
     def reader(self) -> "Archive":
@@ -73,6 +94,9 @@ class Archive(Protocol):
 
     def refresh(self) -> bool:
         """Take in what was appended. False if that cannot be done without opening it anew."""
+
+    def expose(self) -> None:
+        """Let other readers see what is written. Must not raise."""
 
     def flush(self) -> None: ...
 

@@ -22,9 +22,10 @@ def stored_counts(group: Group, unit: str) -> Counts:
         entry = group.entry(position)
         if isinstance(logged := entry.fields.get("counts"), dict):
             _raise_to(counts, logged)
-            break
+            if group.keeps_order:
+                break
         # Frames that were appended or imported: go on after their numbers.
-        if entry.label.isascii() and entry.label.isdigit() and len(entry.label) < 19:
+        elif entry.label.isascii() and entry.label.isdigit() and len(entry.label) < 19:
             _raise_to(counts, {unit: int(entry.label)})
     return counts
 

@@ -98,7 +98,14 @@ class FitLog:
 
     def _is_last(self, digest: int) -> bool:
         group = self._run._history.group
-        return len(group) > 0 and digest in group.entry(len(group) - 1).digests
+        if not len(group):
+            return False
+        entry = group.entry(group.newest())
+        if entry.digests:
+            return digest in entry.digests
+        contents = group.open(entry)  # keras_gtar stored none
+        specs = contents.schema.tensors
+        return digest == weights_digest(specs, map(contents.digest, range(len(specs))))
 
     def _frame_with(self, digest: int) -> Entry | None:
         entries = reversed(self._run._history.group.entries())

@@ -6,6 +6,7 @@ import threading
 from trajstore._containers.file import LockedFile, Source
 from trajstore._layouts.packed import commits
 from trajstore._layouts.packed.appender import Appender, first_commit
+from trajstore._layouts.packed.files import Files
 from trajstore._layouts.packed.group import PackedGroup, group_numbers
 from trajstore._layouts.packed.index import Index
 from trajstore._layouts.packed.tables import Tables
@@ -28,6 +29,7 @@ class PackedArchive:
         self._appender = (
             Appender(writable, self._log, self._index, self._last) if writable else None
         )
+        self._files = Files(self._log, self._index)
         self._lock = threading.Lock()
 
     def size(self) -> int:
@@ -42,6 +44,34 @@ class PackedArchive:
     def restart_group(self, name: str | None) -> None:
         if name in self.group_names():
             self.group(name).start()
+
+    @property
+    def _end(self) -> commits.Trailer:
+        return self._appender.last if self._appender else self._last
+
+    def _model_paths(self) -> dict[str, str | None]:
+        """Where keras_gtar's users look for each group's JSON."""
+        groups = {name: self.group(name).descriptions() for name in self.group_names()}
+        return {
+            f"{'' if name is None else name + '/'}keras/model.json": found[-1].config
+            for name, found in groups.items()
+            if found
+        }
+
+    def record_paths(self, *, own: bool) -> list[str]:
+        return self._files.paths(self._end) + (list(self._model_paths()) if own else [])
+
+    def read_record(self, path: str) -> bytes | None:
+        if path.endswith("keras/model.json") and (config := self._model_paths().get(path)):
+            return config.encode()
+        return self._files.read(path, self._end)
+
+    def accept_record(self, path: str) -> None:
+        self._files.accept(path)
+
+    def write_record(self, path: str, data: bytes) -> None:
+        assert self._appender
+        self._files.write(self._appender, path, data)
 
     def is_at(self, path: str) -> bool:
         return self.source.is_at(path)
@@ -62,6 +92,9 @@ class PackedArchive:
             self._index.load(last, known)
             self._last = last
             return groups == group_numbers(self._index, self._tables)
+
+    def expose(self) -> None:
+        pass
 
     def flush(self) -> None:
         if self._appender:

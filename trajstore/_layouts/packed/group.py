@@ -7,13 +7,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trajstore._base.records import Entry, ModelPart, NewFrame, Snapshot, weights_digest
+from trajstore._base.records import (
+    Description,
+    Entry,
+    ModelPart,
+    NewFrame,
+    Snapshot,
+    weights_digest,
+)
+from trajstore._layouts import records
 from trajstore._layouts.packed import damage, pages
 from trajstore._layouts.packed.appender import NOTE_MEMBER, Appender, Commit
 from trajstore._layouts.packed.contents import PackedContents
 from trajstore._layouts.packed.decoder import Decoder
 from trajstore._layouts.packed.encoder import FrameEncoder, lineage
-from trajstore._layouts.packed.index import GROUPS, Index, Row
+from trajstore._layouts.packed.index import GROUPS, Index
 from trajstore._layouts.packed.models import ModelStore
 from trajstore._layouts.packed.pages import Fault, Ref
 from trajstore._layouts.packed.tables import Table, Tables
@@ -22,7 +30,7 @@ from trajstore.errors import DamageError
 
 def group_numbers(index: Index, tables: Tables) -> dict[str | None, int]:
     """Each name's number. A name that stands twice was started anew, and the later one counts."""
-    with pages.parsing(tables.source, "list of groups", 0):
+    with pages.parsing(tables.source, "list of groups", None):
         names = [pages.fields(row)["name"] for row in index.rows(GROUPS)]
         return {
             name if name is None else pages.expect(name, str): number
@@ -68,7 +76,7 @@ class PackedGroup:
         self._read_supplements()
         rows = self._index.rows(self._frames, start, stop)
         size = self._source.size()
-        with pages.parsing(self._source, "index row", 0):
+        with pages.parsing(self._source, "index row", None):
             return [
                 self._superseded.get(position) or parse_entry(row, size)
                 for position, row in enumerate(rows, start)
@@ -77,7 +85,7 @@ class PackedGroup:
     def _read_supplements(self) -> None:
         if self._supplements_read == self._index.count(self._supplements):
             return
-        with self._lock, pages.parsing(self._source, "supplement", 0):
+        with self._lock, pages.parsing(self._source, "supplement", None):
             rows = self._index.rows(self._supplements, self._supplements_read)
             size, last = self._source.size(), len(self) - 1
             for row in map(pages.fields, rows):
@@ -95,9 +103,21 @@ class PackedGroup:
         return dict(self._tags)
 
     def progress(self) -> Mapping[str, int]:
-        with pages.parsing(self._source, "index row", 0):
+        with pages.parsing(self._source, "index row", None):
             rows = self._index.last(f"progress/{self.number}", 1)
             return pages.expect(pages.fields(rows[0])["counts"], dict) if rows else {}
+
+    def newest(self) -> int:
+        return len(self) - 1
+
+    def descriptions(self) -> list[Description]:
+        return self._models.descriptions()
+
+    def accept(self, frame: NewFrame) -> None:
+        pass
+
+    def accept_model(self, part: ModelPart) -> None:
+        pass
 
     def open(self, entry: Entry) -> PackedContents:
         self._read_supplements()
@@ -171,7 +191,7 @@ class PackedGroup:
             if snapshot.models:
                 head["models"] = self._models.write(commit, snapshot.models, frame.store_models)
             table = encoder.write(commit, head)
-            row = entry_row(entry)
+            row = records.entry_row(entry)
             row["digests"] = [weights_digest(snapshot.schema.tensors, digests)]
             row["table"] = list(table)
             if superseding is None:
@@ -205,23 +225,5 @@ class PackedGroup:
             commit.rows.append((f"progress/{self.number}", {"counts": dict(counts)}))
 
 
-def entry_row(entry: Entry) -> Row:
-    row: Row = {"id": entry.id, "label": entry.label, "time": entry.time}
-    if entry.metrics:
-        row["metrics"] = dict(entry.metrics)
-    if entry.fields:
-        row["fields"] = dict(entry.fields)
-    return row
-
-
-def parse_entry(stored: Any, size: int) -> Entry:
-    row = pages.fields(stored)
-    return Entry(
-        pages.expect(row["id"], str),
-        pages.expect(row["label"], str),
-        None if row["time"] is None else float(row["time"]),
-        {name: float(value) for name, value in row.get("metrics", {}).items()},
-        pages.expect(row.get("fields", {}), dict),
-        tuple(row["digests"]),
-        pages.ref(row["table"], size),
-    )
+def parse_entry(row: Any, size: int) -> Entry:
+    return records.parse_entry(row, pages.ref(pages.fields(row)["table"], size))

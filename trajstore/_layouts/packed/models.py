@@ -12,7 +12,7 @@ from trajstore._layouts.packed.index import Index
 from trajstore._layouts.packed.pages import Kind, Ref
 
 _ALL = 2**62
-_IDENTITY = ("name", "module", "qualname", "code", "python")
+IDENTITY = ("name", "module", "qualname", "code", "python")
 
 
 class ModelStore:
@@ -73,10 +73,10 @@ class ModelStore:
         return {"details": training.details, "customs": customs}
 
     def _custom(self, commit: Commit, custom: Custom) -> dict[str, Any]:
-        row: dict[str, Any] = {field: getattr(custom, field) for field in _IDENTITY}
+        row: dict[str, Any] = {field: getattr(custom, field) for field in IDENTITY}
         known = commit.recent_rows(self._pickles, _ALL)
         for old in known:
-            if all(old.get(field) == row[field] for field in _IDENTITY):
+            if all(old.get(field) == row[field] for field in IDENTITY):
                 return old
         row["pickle"] = None
         if (pickled := custom.pickle()) is not None:
@@ -111,9 +111,14 @@ class ModelStore:
             rows = [rows[pages.natural(part["description"])]]
         # Weights saved by themselves go with their own model if it was ever saved, else the last.
         rows = [row for row in rows if row["fingerprint"] == part["fingerprint"]] or rows
-        if not rows:
-            return None
-        return self._description(pages.ref(pages.fields(rows[-1])["page"], self._source.size()))
+        return self._of_row(rows[-1]) if rows else None
+
+    def _of_row(self, row: Any) -> Description:
+        return self._description(pages.ref(pages.fields(row)["page"], self._source.size()))
+
+    def descriptions(self) -> list[Description]:
+        with pages.parsing(self._source, "list of descriptions", None):
+            return [self._of_row(row) for row in self._index.rows(self._descriptions)]
 
 
 def _read_description(source: Source, where: Ref) -> Description:
@@ -134,7 +139,7 @@ def _read_customs(source: Source, page: dict[str, Any], where: Ref) -> tuple[Cus
     customs = []
     for row in map(pages.fields, page["customs"]):
         at = pages.ref(row["pickle"], where.offset) if row["pickle"] else None
-        identity: list[Any] = [pages.expect(row[field], str) for field in _IDENTITY]
+        identity: list[Any] = [pages.expect(row[field], str) for field in IDENTITY]
         customs.append(Custom(*identity, functools.partial(_read_pickle, source, at)))  # type: ignore[call-arg]
     return tuple(customs)
 

@@ -5,7 +5,7 @@ import enum
 import json
 import struct
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from trajstore._base import limits
 from trajstore._base.records import checksum
@@ -18,6 +18,10 @@ T = TypeVar("T")
 _HEAD = struct.Struct("<BBHI")
 _STORED, _ZSTD = range(2)
 REQUIRED = "!"
+
+
+class Named(Protocol):
+    name: str
 
 
 class Kind(enum.IntEnum):
@@ -57,7 +61,7 @@ class Fault(DamageError):
 
 
 @contextlib.contextmanager
-def parsing(source: Source, what: str, offset: int) -> Iterator[None]:
+def parsing(source: Named, what: str, offset: int | None) -> Iterator[None]:
     """Bytes can match their checksum and still be nonsense, if someone made them so."""
     try:
         yield
@@ -77,7 +81,8 @@ def parsing(source: Source, what: str, offset: int) -> Iterator[None]:
         struct.error,
     ) as error:
         detail = ascii(str(error)[:200])[1:-1]
-        raise Fault(source.name, f"malformed {what} at byte {offset} ({detail})") from None
+        where = "" if offset is None else f" at byte {offset}"
+        raise Fault(source.name, f"malformed {what}{where} ({detail})") from None
 
 
 def expect(value: Any, kind: type[T]) -> T:

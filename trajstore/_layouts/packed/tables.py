@@ -135,30 +135,34 @@ def schema_json(schema: Schema) -> dict[str, Any]:
     return {"tensors": tensors, "tree": schema.tree}
 
 
-def _read_schema(source: Source, where: Ref) -> tuple[Schema, int]:
+def parse_schema(page: dict[str, Any]) -> Schema:
     specs: list[TensorSpec] = []
+    pages.natural(len(page["tensors"]), limits.TENSORS)
+    for stored in map(pages.fields, page["tensors"]):
+        pages.natural(len(stored["shape"]), limits.RANK)
+        spec = TensorSpec(
+            pages.expect(stored["key"], str),
+            pages.expect(stored.get("name", stored["key"]), str),
+            pages.expect(stored["dtype"], str),
+            tuple(map(pages.natural, stored["shape"])),
+            pages.expect(stored.get("role", WEIGHT), str),
+            stored.get("alias_of"),
+        )
+        if spec.alias_of is not None:
+            tied = specs[pages.natural(spec.alias_of)]
+            if (tied.dtype, tied.shape, tied.alias_of) != (spec.dtype, spec.shape, None):
+                raise ValueError(f"{spec.name!r} is tied to a tensor that is not like it")
+        specs.append(spec)
+    known = [(spec.role, spec.name) for spec in specs if spec.role in ROLES]
+    if len(set(known)) != len(known):
+        raise ValueError("two tensors have one name")
+    return Schema(tuple(specs), page.get("tree"))
+
+
+def _read_schema(source: Source, where: Ref) -> tuple[Schema, int]:
     with pages.json_page(source, where, Kind.SCHEMA) as page:
-        pages.natural(len(page["tensors"]), limits.TENSORS)
-        for stored in map(pages.fields, page["tensors"]):
-            pages.natural(len(stored["shape"]), limits.RANK)
-            spec = TensorSpec(
-                pages.expect(stored["key"], str),
-                pages.expect(stored.get("name", stored["key"]), str),
-                pages.expect(stored["dtype"], str),
-                tuple(map(pages.natural, stored["shape"])),
-                pages.expect(stored.get("role", WEIGHT), str),
-                stored.get("alias_of"),
-            )
-            if spec.alias_of is not None:
-                tied = specs[pages.natural(spec.alias_of)]
-                if (tied.dtype, tied.shape, tied.alias_of) != (spec.dtype, spec.shape, None):
-                    raise ValueError(f"{spec.name!r} is tied to a tensor that is not like it")
-            specs.append(spec)
-        known = [(spec.role, spec.name) for spec in specs if spec.role in ROLES]
-        if len(set(known)) != len(known):
-            raise ValueError("two tensors have one name")
-        total = sum(spec.nbytes for spec in specs if spec.alias_of is None)
-    return Schema(tuple(specs), page.get("tree")), total
+        schema = parse_schema(page)
+        return schema, sum(spec.nbytes for spec in schema.tensors if spec.alias_of is None)
 
 
 class Tables:

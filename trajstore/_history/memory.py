@@ -1,0 +1,50 @@
+"""A frame that is in no archive: a checkpoint file's values, or an average."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trajstore._base import dtypes
+from trajstore._base.records import Entry, ModelPart, Snapshot, checksum
+from trajstore._history.frame import Frame
+
+
+class _Held:
+    def __init__(self, title: str, snapshot: Snapshot, metadata: Mapping[str, Any]) -> None:
+        self.title = title
+        self.schema = snapshot.schema
+        self.metadata = metadata
+        self._snapshot = snapshot
+        for array in snapshot.arrays:
+            array.flags.writeable = False
+
+    def contents(self, entry: Entry, archive_id: str) -> "_Held":
+        return self
+
+    def read(self, slots: Sequence[int]) -> list[np.ndarray]:
+        return [self._snapshot.arrays[slot] for slot in slots]
+
+    def read_elements(self, slot: int, start: int, stop: int) -> np.ndarray:
+        return self._snapshot.arrays[slot].reshape(-1)[start:stop]
+
+    def digest(self, slot: int) -> int:
+        return checksum(dtypes.to_bytes(self.read([slot])[0], self.schema.tensors[slot].dtype))
+
+    def models(self) -> tuple[ModelPart, ...]:
+        return self._snapshot.models
+
+
+def frame_of(
+    title: str, label: str, snapshot: Snapshot, metadata: Mapping[str, Any] | None = None
+) -> Frame:
+    entry = Entry(os.urandom(8).hex(), label)
+    return Frame(_Held(title, snapshot, metadata or {}), "", -1, entry)
+
+
+def snapshot_of(frame: Frame) -> Snapshot:
+    """All that a frame holds, of every role."""
+    contents = frame._contents
+    arrays = contents.read(range(len(contents.schema.tensors)))
+    return Snapshot(contents.schema, tuple(arrays), contents.models())

@@ -1,0 +1,1 @@
+"""keras_gtar's own layout: one plain member a tensor."""
