@@ -11,10 +11,10 @@ LAYERS = [
     {"__main__"},
     {"_cli"},
     {"__init__"},
-    {"callbacks"},
+    {"callbacks", "_transfer"},
     {"_logging"},
     {"trajectory"},
-    {"_frames"},
+    {"_frames", "_handle"},
     {"_analysis", "_adapters"},
     {"_history"},
     {"_layouts"},
@@ -57,8 +57,7 @@ def test_reading_diffing_and_the_command_import_no_framework(path, keras):
         run.get_weights(), run.series("dense/bias"), run.best("loss"), str(run.diff(0, -1))
         for command in ("info", "log", "diff"):
             assert main([command, sys.argv[1]]) == 0
-        loaded = {"keras", "tf_keras", "tensorflow", "torch", "jax", "cloudpickle"} & set(sys.modules)
-        assert not loaded, loaded
+        assert not {"keras", "tf_keras", "tensorflow", "torch", "jax"} & set(sys.modules)
         """,
         path,
     )

@@ -11,29 +11,43 @@ from trajstore._analysis.diff import Diff, diff
 from trajstore._frames import Frames
 from trajstore._history.frame import Frame
 from trajstore.errors import TrajstoreError
-from trajstore.trajectory import Trajectory
+from trajstore.trajectory import Trajectory, all_layers
 
 if TYPE_CHECKING:
-    from trajstore.callbacks import Logger
+    from trajstore._transfer.converting import convert
+    from trajstore._transfer.exporting import export
+    from trajstore._transfer.importing import import_checkpoints
+    from trajstore.callbacks import GTARLogger, Logger
 
 __version__ = "0.1.0"
 __all__ = [
     "Diff",
     "Frame",
     "Frames",
+    "GTARLogger",
     "Logger",
     "TensorDiff",
     "Trajectory",
     "TrajstoreError",
+    "all_layers",
+    "convert",
     "diff",
+    "export",
+    "import_checkpoints",
 ]
 
-# These import a framework, so they wait until they are asked for.
-_LAZY = {"Logger": "callbacks"}
+# These import a framework, or are seldom needed, so they wait until they are asked for.
+_LAZY = {
+    "GTARLogger": "callbacks",
+    "Logger": "callbacks",
+    "convert": "_transfer.converting",
+    "export": "_transfer.exporting",
+    "import_checkpoints": "_transfer.importing",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY.values():
+    if name == "callbacks":
         return importlib.import_module(f"trajstore.{name}")
     if name in _LAZY:
         return getattr(importlib.import_module(f"trajstore.{_LAZY[name]}"), name)

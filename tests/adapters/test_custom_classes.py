@@ -1,4 +1,3 @@
-import pickle
 import sys
 import tarfile
 import textwrap
@@ -11,6 +10,7 @@ import pytest
 import trajstore
 from tests.support import arrays
 from tests.support.training import X, Y, fit, small_model
+from trajstore._adapters.keras import resolve
 from trajstore.errors import ModelError, TrajstoreWarning
 
 pytestmark = pytest.mark.usefixtures("keras")
@@ -59,7 +59,7 @@ def logged(path, define):
 
 @pytest.fixture
 def no_unpickling(monkeypatch):
-    monkeypatch.setattr(pickle, "loads", lambda *_: pytest.fail("unpickled"))
+    monkeypatch.setattr(resolve, "_Unpickler", lambda *_: pytest.fail("unpickled"))
 
 
 def test_each_class_is_pickled_once_nested_ones_too(path, logged):

@@ -3,10 +3,19 @@
 from typing import Any
 
 from trajstore._adapters.binding import Binding, escape, join
-from trajstore._adapters.keras import flavor
+from trajstore._adapters.keras import flavor, foreign
+from trajstore._adapters.keras.structure import Structure
 from trajstore._adapters.tree import Walk
 from trajstore._base import text
-from trajstore._base.records import ASSET, EXTRA, STATE, WEIGHT, ModelPart, TensorSpec
+from trajstore._base.records import (
+    ASSET,
+    EXTRA,
+    STATE,
+    TF_CHECKPOINT,
+    WEIGHT,
+    ModelPart,
+    TensorSpec,
+)
 from trajstore._history.frame import Frame
 from trajstore.errors import ModelError, NotFoundError
 
@@ -26,6 +35,9 @@ def find_part(frame: Frame, part: str | None) -> ModelPart | None:
 
 def restore(target: Any, frame: Frame, part: str | None = None) -> None:
     prefix = ""
+    if flavor.is_layer(target) and frame._contents.schema.tree == TF_CHECKPOINT:
+        foreign.load_through_file(frame, Structure(target), part)
+        return
     if flavor.is_layer(target):
         model = find_part(frame, part)
         prefix = model.key if model else ""
@@ -41,6 +53,11 @@ def assign(walk: Walk, frame: Frame, prefix: str) -> None:
         for slot, spec in enumerate(specs)
         if spec.role != EXTRA and (not prefix or spec.key.startswith(f"{prefix}/"))
     }
+    if model := walk.models.get(""):
+        if foreign.load_through_file(frame, model, None):
+            return
+        if (by_position := foreign.positional_keys(frame, model)) is not None:
+            stored = {(WEIGHT, key): slot for key, slot in by_position.items()}
     pairs: list[tuple[Binding, int]] = []
     problems: dict[str, list[str]] = {}
     absent = [one for one in walk.bindings if (one.role, one.key) not in stored]
@@ -55,7 +72,8 @@ def assign(walk: Walk, frame: Frame, prefix: str) -> None:
         else:
             pairs.append((one, slot))
     wanted = {(one.role, one.key) for one in walk.bindings}
-    roles = {WEIGHT, ASSET} | ({STATE} & {one.role for one in walk.bindings})
+    roles = {WEIGHT} | ({STATE} & {one.role for one in walk.bindings})
+    roles |= {ASSET} if walk.models else set()
     for key, slot in stored.items():
         if key not in wanted and key[0] in roles:
             problems.setdefault("Not in the target", []).append(specs[slot].name)

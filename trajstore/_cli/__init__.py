@@ -9,10 +9,10 @@ from typing import Any
 
 import trajstore
 from trajstore._base import text
-from trajstore._cli import demo, diff, info, install_gtar, log
+from trajstore._cli import convert, demo, diff, export, import_, info, install_gtar, log
 from trajstore.errors import TrajstoreError, TrajstoreWarning
 
-_COMMANDS = (demo, info, log, diff, install_gtar)
+_COMMANDS = (demo, info, log, diff, import_, export, convert, install_gtar)
 _FRAMES = """\
 Naming a frame:
   run.tar@5               the frame labelled 5
@@ -47,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     arguments = _parser().parse_args(argv)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

@@ -57,3 +57,9 @@ def frame_of(run: Trajectory, typed: str) -> Frame:
                     f"Write min:{metric} or max:{metric}."
                 ) from None
     return run.at(typed)
+
+
+def parse_output(typed: str) -> tuple[str, str | None]:
+    """An archive that may not exist yet, and its group."""
+    path, separator, group = typed.partition("::")
+    return path, group if separator else None

@@ -24,7 +24,6 @@ def run(arguments: argparse.Namespace) -> None:
     epochs = checks.whole_number(out, "--epochs", arguments.epochs, 1)
     if os.path.lexists(out) and not arguments.force:
         raise ExistingFileError(f"{out}: the file exists. Choose another name, or pass --force.")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     train, held_out = _digits()
     keras = flavor.load(flavor.KERAS_3, "the demo")
     keras.utils.set_random_seed(0)

@@ -6,6 +6,8 @@ import math
 import time
 from typing import Any
 
+from trajstore._base import text
+
 
 def add_json(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON (NaN and infinity as null)")
@@ -30,3 +32,10 @@ def clock(seconds: float | None) -> str:
         )
     except (OverflowError, ValueError, OSError):
         return ""
+
+
+def saving(before: int, after: int) -> str:
+    sizes = f"{text.size(before)} became {text.size(after)}"
+    if not 0 < after < before:
+        return f"{sizes}."
+    return f"{sizes}: {text.size(before - after)} saved ({before / after:.1f} times smaller)."

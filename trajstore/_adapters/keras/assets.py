@@ -122,7 +122,7 @@ def _write_bins(layer: Any, bins: np.ndarray) -> None:
     layer.bin_boundaries = bins.tolist()
 
 
-def _pairs(items: dict[str, bytes]) -> np.ndarray:
+def pack_files(items: dict[str, bytes]) -> np.ndarray:
     rows = [(name.encode(), content) for name, content in sorted(items.items())]
     return np.array(rows, object).reshape(-1, 2)
 
@@ -131,17 +131,23 @@ def _read_files(layer: Any) -> np.ndarray:
     with tempfile.TemporaryDirectory() as folder:
         layer.save_assets(folder)
         files = (path for path in Path(folder).rglob("*") if path.is_file())
-        return _pairs({path.relative_to(folder).as_posix(): path.read_bytes() for path in files})
+        return pack_files(
+            {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+        )
+
+
+def unpack_files(files: np.ndarray, folder: Path) -> None:
+    for name, content in files:
+        path = (folder / name.decode()).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise ModelError(f"the asset {name!r} would lie outside its folder.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
 
 
 def _write_files(layer: Any, files: np.ndarray) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for name, content in files:
-            path = Path(folder, name.decode()).resolve()
-            if not path.is_relative_to(Path(folder).resolve()):
-                raise ModelError(f"layer {layer.name!r} has an asset outside its folder: {name!r}.")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+        unpack_files(files, Path(folder))
         layer.load_assets(folder)
 
 
@@ -157,7 +163,7 @@ def _read_store(layer: Any) -> np.ndarray:
             array = np.array(value) if isinstance(value, str | bytes) else to_array(value)
             np.save(buffer, array, allow_pickle=False)
         items[str(name)] = buffer.getvalue()
-    return _pairs(items)
+    return pack_files(items)
 
 
 def _write_store(layer: Any, items: np.ndarray) -> None:

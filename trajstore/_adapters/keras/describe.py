@@ -7,9 +7,9 @@ import warnings
 from collections import Counter
 from typing import Any
 
-from trajstore._adapters.keras import configs, customs, flavor, training
+from trajstore._adapters.keras import customs, flavor, training
 from trajstore._adapters.keras.structure import Structure, outline
-from trajstore._base import text
+from trajstore._base import configs, text
 from trajstore._base.records import Custom, Description, ModelPart, Training
 
 _SETTING = frozenset((bool, int, float, str, types.FunctionType))
@@ -43,6 +43,7 @@ class Describer:
             "backend": keras.backend.backend(),
             "class": type(model.root).__name__,
             "tied": model.tied,
+            "by_layer": model.by_layer("keras 2"),
         }
         config, found = None, []
         try:

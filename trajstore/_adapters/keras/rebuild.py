@@ -3,16 +3,17 @@
 import contextlib
 import copy
 import json
+import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from trajstore._adapters.keras import configs, flavor
+from trajstore._adapters.keras import flavor, upgrade
 from trajstore._adapters.keras.describe import sharing_scope
-from trajstore._adapters.keras.resolve import Resolver
+from trajstore._adapters.keras.resolve import Resolver, UnresolvedError
 from trajstore._adapters.keras.structure import outline
-from trajstore._base import text
+from trajstore._base import configs, text
 from trajstore._base.records import Description
 from trajstore.errors import ModelError, TrajstoreError
 
@@ -26,19 +27,35 @@ def build(title: str, description: Description, resolver: Resolver) -> Any:
     framework = description.details.get("framework")
     if framework not in (flavor.KERAS_3, flavor.KERAS_2):
         raise ModelError(f"{title}: cannot rebuild a model of {framework!r}. Upgrade trajstore.")
-    keras = flavor.load(framework, f"{title}: rebuilding the model")
+    purpose = f"{title}: rebuilding the model"
     try:
-        return _build(json.loads(description.config), description, resolver, keras)
+        config = json.loads(description.config)
+        if description.details.get("foreign"):
+            configs.detach(config)
+        if description.details.get("upgrade") and not _wants_keras_2(framework):
+            try:
+                keras = flavor.load(flavor.KERAS_3, purpose)
+                return _build(upgrade.to_keras_3(config, keras), description, resolver, keras)
+            except Exception as error:
+                if framework != flavor.KERAS_2 or isinstance(error, UnresolvedError):
+                    raise
+                purpose += f", which Keras 3 cannot ({text.first_line(_root_cause(error))}),"
+        return _build(config, description, resolver, flavor.load(framework, purpose))
     except ModelError as error:
         raise ModelError(f"{title}: cannot rebuild the model: {error}") from None
     except TrajstoreError:
         raise
     except Exception as error:
         raise ModelError(
-            f"{title}: Keras {keras.__version__} cannot rebuild the model, which Keras "
+            f"{title}: the installed Keras cannot rebuild the model, which Keras "
             f"{text.printable(description.details.get('version'))} wrote "
             f"({text.first_line(_root_cause(error))}). {_BUILD_IT}"
         ) from error
+
+
+def _wants_keras_2(framework: str) -> bool:
+    legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
+    return legacy and framework == flavor.KERAS_2
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -2,18 +2,23 @@
 
 import contextlib
 import importlib
+import io
 import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from trajstore._adapters.keras import configs, customs, flavor, safety
-from trajstore._base import text
+from trajstore._adapters.keras import customs, flavor, safety
+from trajstore._base import configs, text
 from trajstore._base.records import Custom
 from trajstore.errors import ModelError, UsageTypeError
 
 _TRUST = "If you trust the archive, pass safe_mode=False."
 _LAMBDA_TYPES = [f"{field}_type" for field in customs.LAMBDA_FIELDS]
+
+
+class UnresolvedError(ModelError):
+    """A custom object is missing, whichever Keras is asked."""
 
 
 class Resolver:
@@ -111,7 +116,7 @@ class Resolver:
             arguments = configs.arguments(node)
             for field in customs.LAMBDA_FIELDS:
                 name = customs.lambda_name(arguments.get("name"), field)
-                if name in pickled and (function := self._unpickle(pickled[name])):
+                if name in pickled and (function := self._unpickle(pickled[name], None)):
                     known[name] = function
                     if f"{field}_type" in arguments:
                         arguments[field], arguments[f"{field}_type"] = name, "function"
@@ -144,23 +149,23 @@ class Resolver:
             and custom.code not in ("", customs.code_digest(thing))
         )
         if not self.safe_mode and (thing is None or edited):
-            thing = self._unpickle(custom) or thing or _import(module, qualname, keras)
+            thing = self._unpickle(custom, keras) or thing or _import(module, qualname, keras)
         elif edited:
             text.warn(
                 f"{qualname!r} has changed since it was logged, and the model is built with its "
                 "present code. Pass safe_mode=False for the code that is in the archive."
             )
         if thing is None:
-            raise ModelError(self._missing(names[-1], module, custom))
+            raise UnresolvedError(self._missing(names[-1], module, custom))
         return thing
 
-    def _unpickle(self, custom: Custom | None) -> Any:
+    def _unpickle(self, custom: Custom | None, keras: Any) -> Any:
         # Another Python's bytecode can crash this one.
         if custom is None or custom.python not in ("", customs.PYTHON):
             return None
         pickled = custom.pickle()
         try:
-            return pickled and pickle.loads(pickled)
+            return pickled and _Unpickler(pickled, None if custom.python else keras).load()
         except Exception as error:
             text.warn(f"cannot unpickle {custom.name!r}: {text.first_line(error)}")
             return None
@@ -181,6 +186,21 @@ _KERAS_2_INTERNALS = {
     *("Functional", "TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer", "AddLoss", "AddMetric"),
     *("InstanceMethod", "InstanceProperty", "ClassMethod", "Policy"),
 }
+
+
+class _Unpickler(pickle.Unpickler):
+    """keras_gtar's pickles name Keras 2's inner modules, which no later Keras has."""
+
+    def __init__(self, data: bytes, keras: Any) -> None:
+        super().__init__(io.BytesIO(data))
+        self._keras = keras
+
+    def find_class(self, module: str, name: str) -> Any:
+        if self._keras and module.startswith(("keras.", "tensorflow.python.keras.")):
+            found = safety.builtin(self._keras, None, name)
+            if found is not None:
+                return found
+        return super().find_class(module, name)
 
 
 def _imported(module: str, qualname: str, keras: Any) -> Any:

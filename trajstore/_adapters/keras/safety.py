@@ -4,7 +4,8 @@ import importlib
 import re
 from typing import Any
 
-from trajstore._adapters.keras import configs, flavor
+from trajstore._adapters.keras import flavor
+from trajstore._base import configs
 
 _MODELLING = (
     *("layers", "models", "activations", "initializers", "regularizers", "constraints", "losses"),

@@ -122,6 +122,12 @@ class Structure:
             key=lambda one: (one.role != WEIGHT, order.get(one.identity, len(order)))
         )
 
+    def by_layer(self, order: str) -> list[list[str]]:
+        """The keys of each of `model.layers`' weights, in an order that old files go by."""
+        keys = {id(variable): key for key, variable in self.variables.items()}
+        layers = getattr(self.root, "layers", ())
+        return [[keys[id(w)] for w in _weights(one, order) if id(w) in keys] for one in layers]
+
     def finalize(self) -> None:
         """Call after assigning, for what layers derive from their values."""
         self._state.finalize()
@@ -130,6 +136,22 @@ class Structure:
         layers = [key for key, layer in self.holders.items() if not layer.trainable]
         variables = [key for key, variable in self.variables.items() if not variable.trainable]
         return {"layers": layers, "variables": variables} if layers or variables else {}
+
+
+def _weights(layer: Any, order: str) -> list[Any]:
+    if order == "keras 2" and hasattr(layer, "_trainable_variables"):
+        if not flavor.inherits(layer, "Model"):
+            return sorted(layer.weights, key=lambda weight: not weight.trainable)
+        inner = [weight for child in children(layer) for weight in _weights(child, order)]
+        return list({id(weight): weight for weight in inner + _own_variables(layer)}.values())
+    try:
+        return (
+            [*layer.trainable_weights, *layer.non_trainable_weights]
+            if order == "h5"
+            else layer.weights
+        )
+    except ValueError:  # a Keras 2 model that is not built
+        return []
 
 
 def freeze(model: Structure, frozen: Mapping[str, Any]) -> None:

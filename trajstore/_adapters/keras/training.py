@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from trajstore._adapters.keras import configs, customs, flavor
+from trajstore._adapters.keras import customs, flavor, upgrade
 from trajstore._adapters.keras.resolve import Resolver
-from trajstore._base import text
+from trajstore._base import configs, text
 from trajstore._base.records import Training
 
 _BY_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
@@ -63,6 +63,8 @@ def compile_model(title: str, model: Any, training: Training, resolver: Resolver
     keras = flavor.package_of(model)
     try:
         config = copy.deepcopy(training.details["config"])
+        if training.details.get("upgrade") and flavor.name_of(keras) == flavor.KERAS_3:
+            config = upgrade.to_keras_3(config, keras)
         _rename_outputs(config, training.details.get("outputs", ()), model)
         if training.details.get("backend") != keras.backend.backend():
             config.pop("jit_compile", None)
@@ -71,6 +73,9 @@ def compile_model(title: str, model: Any, training: Training, resolver: Resolver
             if not flavor.is_keras_own(type(model).compile_from_config):
                 model.compile_from_config(config)
                 return
+            if training.details.get("upgrade") and flavor.name_of(keras) == flavor.KERAS_2:
+                for node in configs.nodes(config):
+                    upgrade.name_module(node, keras)
             given = keras.utils.deserialize_keras_object(
                 config, custom_objects=known, safe_mode=resolver.safe_mode
             )

@@ -1,0 +1,1 @@
+"""Histories in and out: import, export, convert."""

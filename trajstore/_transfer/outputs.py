@@ -1,0 +1,41 @@
+"""Writing an output so that it appears whole or not at all, and replaces nothing by surprise."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+
+from trajstore._containers import file
+from trajstore._layouts import opening
+from trajstore.errors import ExistingFileError, UsageError
+
+
+def refuse_same(source: str, out: str) -> None:
+    a, b = opening.locate(source), opening.locate(out)
+    same = os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
+    if same or os.path.commonpath([a, b]) in (a, b):
+        raise UsageError(f"{out}: the output may not be, hold or lie in the input. Choose another.")
+
+
+@contextlib.contextmanager
+def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yields where to write. A folder is replaced only if it holds one of `folder_marks`."""
+    path = opening.locate(out)
+    if os.path.lexists(path) and not force:
+        raise ExistingFileError(f"{out}: it exists. Choose another name, or pass --force.")
+    if os.path.isdir(path) and os.listdir(path) and not {*os.listdir(path)} & {*folder_marks}:
+        raise ExistingFileError(f"{out}: it is a folder of other things. Choose another name.")
+    stage = file.temporary_beside(path)
+    written = os.path.join(stage, os.path.basename(path))
+    with file.os_errors(out, "write it"), contextlib.ExitStack() as stack:
+        if os.path.isfile(path) and (lock := file.lock_existing(path, out)):
+            stack.callback(lock.close)  # nobody may be appending to what we replace
+        os.makedirs(stage)
+        stack.callback(shutil.rmtree, stage, ignore_errors=True)
+        yield written + "/" * out.endswith("/")
+        if os.path.isfile(written):
+            with open(written, "rb") as finished:
+                os.fsync(finished.fileno())
+        if force and os.path.lexists(path) and (os.path.isdir(path) or os.path.isdir(written)):
+            os.rename(path, f"{written}.old")
+        file.publish(written, path, replace=force)

@@ -1,0 +1,1 @@
+"""One reader for each kind of checkpoint. Each gives a `Checkpoint`, and runs no stored code."""
