@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trajstore._adapters.keras import fitting
+from trajstore._history import checks
 from trajstore._logging.callback import ArchiveCallback, Logs
 from trajstore._logging.fitlog import FitLog
 from trajstore.errors import UsageError, UsageTypeError
@@ -19,7 +20,8 @@ class Logger(ArchiveCallback):
     A label counts the epochs (or batches) completed in the group, over all its fits, and starts no
     lower than `step_offset`. `when` is "post_epoch", "pre_epoch", "post_batch" or "pre_batch".
     `append=False` replaces the archive (or the `group`), once. `extras(model)` returns a dict of
-    arrays to store with each frame. With `on_error="warn"`, training outlives a full disk.
+    arrays to store with each frame. With `on_error="warn"`, training outlives a full disk. With a
+    `tolerance`, only the last frame of each fit is exact.
 
     Put it last among the callbacks, so that it sees what the others did.
     """
@@ -33,6 +35,7 @@ class Logger(ArchiveCallback):
         step_offset: int = 0,
         group: str | None = None,
         *,
+        tolerance: float | None = None,
         extras: Callable[[Any], Mapping[str, Any]] | None = None,
         keyframe_interval: int = KEYFRAME_INTERVAL,
         on_error: str = "raise",
@@ -47,7 +50,10 @@ class Logger(ArchiveCallback):
                 f"{filename}: `on_error` must be 'raise' or 'warn', found {on_error!r}."
             )
         self._extras = extras
-        self._options = {"keyframe_interval": keyframe_interval}
+        self._options = {
+            "keyframe_interval": keyframe_interval,
+            "tolerance": checks.tolerance(str(filename), tolerance),
+        }
         self._warns = on_error == "warn"
         self._mode = "a" if append else "w"
         self._log: FitLog | None = None
@@ -91,7 +97,9 @@ class Logger(ArchiveCallback):
             log.epoch, log.logs = epoch, dict(logs or {})
             # The last epoch is stored now: by the end of the fit its weights may have been swapped.
             last = epoch + 1 == self._param("epochs") or self.model.stop_training
-            if last or (self.when == "post_epoch" and log.is_due):
+            if last:
+                self._do(log, log.log_last)
+            elif self.when == "post_epoch" and log.is_due:
                 self._do(log, log.log)
             self._do(log, log.skip)
 

@@ -36,6 +36,9 @@ class Trajectory(Frames):
     Modes: "r" reads; "a" appends, creating the file if need be; "w" replaces the file or, with a
     `group`, starts only that group anew; "x" creates and never replaces. Every
     `keyframe_interval`-th frame stands alone, which bounds the cost of reading any one frame.
+
+    Frames are exact, unless a `tolerance` lets each weight be off by that much times the RMS of its
+    tensor.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Trajectory(Frames):
         mode: str = "r",
         group: str | None = None,
         *,
+        tolerance: float | None = None,
         keyframe_interval: int = KEYFRAME_INTERVAL,
     ) -> None:
         name = checks.file_name(filename)
@@ -53,13 +57,14 @@ class Trajectory(Frames):
         interval = checks.whole_number(
             name, "keyframe_interval", keyframe_interval, 1, limits.KEYFRAME_INTERVAL
         )
+        tolerance = checks.tolerance(name, tolerance)
         self.filename, self.mode = filename, mode
         path = opening.locate(name)
         self._writer: Writer | None = None
         if mode == "r":
             super().__init__(History.open(path, name, group), None)
         else:
-            self._writer = Writer(path, name, mode, group, interval)
+            self._writer = Writer(path, name, mode, group, interval, tolerance)
             weakref.finalize(self, self._writer.abandon).atexit = False
             super().__init__(self._writer.history, None)
             self._capturer = Capturer(self._history.title)
@@ -92,11 +97,13 @@ class Trajectory(Frames):
         metrics: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
         extras: Mapping[str, Any] | None = None,
+        exact: bool = False,
     ) -> None:
         """Add a frame. Returns once the values are copied; they are written in the background.
 
         `source` is a model, or a (nested) mapping of arrays, models and optimizers. `label`
-        defaults to the frame's position. `extras` are arrays that are not weights.
+        defaults to the frame's position. `extras` are arrays that are not weights. `exact`
+        sets the tolerance aside for this frame.
         """
         writer = self._writing()
         if label is not None and not isinstance(label, str):
@@ -109,6 +116,7 @@ class Trajectory(Frames):
             label,
             metrics=metrics,
             metadata=metadata,
+            exact=exact,
         )
 
     def save(self, model: Any, frame: str | int | None = None, only_weights: bool = False) -> None:

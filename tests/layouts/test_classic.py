@@ -28,7 +28,7 @@ def test_logger_history_is_whole_and_gtar_reads_every_member(classic, keras):
     seen = fit(model, trajstore.Logger(classic), epochs=10) + fit(model, trajstore.Logger(classic))
     with trajstore.Trajectory(classic) as run, gtar.GTAR(classic, "r") as real:
         assert run.frames == real.framesWithRecordsNamed("weight")[1] == [str(i) for i in range(14)]
-        assert (run[-1].step, list(run[0])[0]) == (52, "dense/kernel")
+        assert (run[-1].step, next(iter(run[0]))) == (52, "dense/kernel")
         arrays.assert_same_list(run.get_weights("11"), seen[10])
         np.testing.assert_array_equal(run.load()(X), model(X))
         assert run.load().compiled

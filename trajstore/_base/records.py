@@ -77,7 +77,7 @@ class ModelPart:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Values copied out of a source. Nobody else holds these arrays."""
+    """Values copied out of a source. The writer may overwrite those that are writeable."""
 
     schema: Schema
     arrays: tuple[np.ndarray, ...]
@@ -94,6 +94,7 @@ class Entry:
     metrics: Mapping[str, float] = field(default_factory=dict)
     fields: Mapping[str, Any] = field(default_factory=dict)  # epoch, step, fit, parent, progress
     digests: tuple[int, ...] = ()  # of its weights
+    tolerance: float | None = None  # None if every value is exact
     location: Any = None  # the layout's own business
 
 
@@ -104,6 +105,9 @@ class NewFrame:
     metadata: Mapping[str, Any]
     keyframe_interval: int
     store_models: bool = True
+    tolerance: float | None = None
+    # For values that came from a frame with an error of its own; `entry.tolerance` is that frame's.
+    inherited_bounds: tuple[float, ...] = ()
 
 
 def layer_key(layer: int, weight: int) -> str:

@@ -28,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--keyframe-interval", type=int, default=KEYFRAME_INTERVAL, metavar="N")
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    output.add_tolerance(parser)
     output.add_json(parser)
 
 
@@ -42,6 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.out,
         groups=groups or None,
         metric=arguments.metric or "val_loss",
+        tolerance=arguments.tolerance,
         progress=True,
         **{name: getattr(arguments, name) for name in same},
     )

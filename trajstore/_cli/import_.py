@@ -22,6 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="number",
         help="by the number in each name (the default), as listed, or by modification time",
     )
+    output.add_tolerance(parser)
     output.add_json(parser)
 
 
@@ -33,6 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         group=group,
         metrics=arguments.metrics,
         order=arguments.order,
+        tolerance=arguments.tolerance,
         progress=True,
     )
     if arguments.json:

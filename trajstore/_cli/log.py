@@ -7,7 +7,7 @@ from trajstore._base import text
 from trajstore._cli import addresses, output
 from trajstore._history.frame import Frame
 
-_FIELDS = ("index", "label", "time", "fit", "epoch", "step", "parent", "metrics")
+_FIELDS = ("index", "label", "time", "fit", "epoch", "step", "parent", "tolerance", "metrics")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +31,7 @@ def _table(frames: list[Frame]) -> str:
     fields = [
         name for name in ("step", "parent") if any(getattr(f, name) is not None for f in frames)
     ]
+    fields += [] if all(frame.exact for frame in frames) else ["tolerance"]
     metrics = list(dict.fromkeys(name for frame in frames for name in frame.metrics))
     rows = (
         [str(frame.index), frame.label, output.clock(frame.time)]

@@ -39,3 +39,11 @@ def saving(before: int, after: int) -> str:
     if not 0 < after < before:
         return f"{sizes}."
     return f"{sizes}: {text.size(before - after)} saved ({before / after:.1f} times smaller)."
+
+
+def add_tolerance(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        help="let each weight be off by this much times its tensor's RMS, such as 1e-3",
+    )

@@ -7,14 +7,16 @@ _SMALLEST = {4: 2.0**-80, 8: 2.0**-900}
 _SAMPLE = 4096
 
 
-def fit_factor(values: np.ndarray, last: np.ndarray, before: np.ndarray) -> float:
+def fit_factor(
+    values: np.ndarray, last: np.ndarray, before: np.ndarray, *, exact: bool = True
+) -> float:
     """How much of the last step this step repeats (least squares on a sample); 0 if hardly any."""
     every = slice(None, None, values.size // _SAMPLE | 1)
     sample = values[every]
     # Floats widened from a shorter type have empty low bits, which a guess would fill with noise.
-    if 2 * np.count_nonzero(sample.view(f"u{values.itemsize}").astype(np.uint8)) < np.count_nonzero(
-        sample
-    ):
+    if exact and 2 * np.count_nonzero(
+        sample.view(f"u{values.itemsize}").astype(np.uint8)
+    ) < np.count_nonzero(sample):
         return 0.0
     with np.errstate(all="ignore"):
         middle = last[every].astype(np.float64)

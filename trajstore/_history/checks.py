@@ -100,3 +100,15 @@ def group_name(title: str, group: Any) -> None:
             f"{title}: a group's name has at most {limits.GROUP_NAME} characters, "
             f"found {len(group):,}."
         )
+
+
+def tolerance(title: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float | np.floating):
+        raise UsageTypeError(f"{title}: expected a number for `tolerance`, found {value!r}.")
+    if not 0 <= value < 1:
+        raise UsageError(
+            f"{title}: `tolerance` is a fraction of each tensor's RMS, such as 1e-3; found {value}."
+        )
+    return float(value) or None

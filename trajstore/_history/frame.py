@@ -122,6 +122,21 @@ class Frame(Tensors):
         return self._others(EXTRA)
 
     @property
+    def exact(self) -> bool:
+        """Whether every value is, bit for bit, what was appended."""
+        return self._entry.tolerance is None
+
+    @property
+    def tolerance(self) -> float:
+        """No element is further off than this times its tensor's RMS; 0 if the frame is exact."""
+        return self._entry.tolerance or 0.0
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        """For each weight, the most that any of its elements is off."""
+        return {name: self._contents.bound(slot) for name, slot in self._slots.items()}
+
+    @property
     def epoch(self) -> int | None:
         """Keras's own number, counted from 0 or `initial_epoch`, of the epoch that led here."""
         return self._number("epoch")

@@ -32,6 +32,9 @@ class _Held:
     def digest(self, slot: int) -> int:
         return checksum(dtypes.to_bytes(self.read([slot])[0], self.schema.tensors[slot].dtype))
 
+    def bound(self, slot: int) -> float:
+        return 0.0
+
     def models(self) -> tuple[ModelPart, ...]:
         return self._snapshot.models
 

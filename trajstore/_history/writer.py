@@ -10,21 +10,32 @@ from dataclasses import replace
 from typing import Any
 
 from trajstore._base import text
-from trajstore._base.records import Entry, ModelPart, NewFrame, Snapshot
+from trajstore._base.records import STATE, Entry, ModelPart, NewFrame, Snapshot
+from trajstore._containers import kinds
 from trajstore._containers.file import storage_error
-from trajstore._history import checks, naming, session
+from trajstore._history import checks, memory, naming, session
+from trajstore._history.frame import Frame
 from trajstore._history.history import History
 from trajstore._layouts.protocol import Group
 from trajstore.errors import DamageError, StorageError, TrajstoreError, UsageError, UsageTypeError
 
+_NO_TOLERANCE = "{}: keras_gtar's layout cannot hold a tolerance. Write a new .tar instead."
+
 
 class Writer:
     def __init__(
-        self, path: str, name: str, mode: str, group: str | None, keyframe_interval: int
+        self,
+        path: str,
+        name: str,
+        mode: str,
+        group: str | None,
+        keyframe_interval: int,
+        tolerance: float | None,
     ) -> None:
         self._name = name
         self._group_name = group
         self._keyframe_interval = keyframe_interval
+        self._tolerance = tolerance
         self._pid = os.getpid()
         self._calls = threading.RLock()
         self._queued_labels: list[str] = []
@@ -33,6 +44,8 @@ class Writer:
         self._closing = False
         # Set by an owner that can outlive its use: says whether it has, and closes if so.
         self.owner: session.Holder | None = None
+        if tolerance and kinds.by_name(name) and (mode != "a" or not os.path.exists(path)):
+            raise UsageError(_NO_TOLERANCE.format(name))
         self._session = session.claim(path, name, mode, group, self)
         self._queue, archive = self._session.queue, self._session.archive
         try:
@@ -40,6 +53,8 @@ class Writer:
                 self._submit("start the group anew", lambda: archive.restart_group(group))
                 self.wait()
             self.group: Group = archive.group(group)
+            if tolerance and not self.group.keeps_order:
+                raise UsageError(_NO_TOLERANCE.format(name))
         except BaseException:
             self._session.release(group)
             raise
@@ -54,6 +69,7 @@ class Writer:
         metadata: Mapping[str, Any] | None = None,
         fields: Mapping[str, Any] | None = None,
         when: float | None = None,
+        exact: bool = False,
         supersede: bool = False,
         store_models: bool = True,
     ) -> None:
@@ -72,14 +88,32 @@ class Writer:
             entry = Entry(
                 os.urandom(8).hex(), label, round(when or time.time(), 6), numbers, fields or {}
             )
-            frame = NewFrame(entry, capture(), notes, self._keyframe_interval, store_models)
+            tolerance = None if exact else self._tolerance
+            frame = NewFrame(
+                entry, capture(), notes, self._keyframe_interval, store_models, tolerance
+            )
             self._enqueue(frame)
 
-    def copy(self, entry: Entry, snapshot: Snapshot, metadata: Mapping[str, Any]) -> None:
-        """Add a frame of another archive, with its id, time and names."""
+    def copy(self, frame: Frame) -> None:
+        """Add a frame of another archive, with its id, time, names and error."""
         self.check()
         self._queue.wait_for_room()
-        self._enqueue(NewFrame(entry, snapshot, metadata, self._keyframe_interval), rename=False)
+        snapshot = memory.snapshot_of(frame)
+        bounds = tuple(map(frame._contents.bound, range(len(snapshot.arrays))))
+        # A frame that training can resume from stays exact.
+        resumable = any(spec.role == STATE for spec in snapshot.schema.tensors)
+        tolerance = None if resumable else self._tolerance
+        new = NewFrame(
+            frame._entry, snapshot, frame.metadata, self._keyframe_interval, True, tolerance, bounds
+        )
+        self._enqueue(new, rename=False)
+
+    def add_values(self, position: int, snapshot: Snapshot) -> None:
+        def write() -> None:
+            named = naming.carry_names(snapshot, self.group.open(self.group.entry(position)))
+            self.group.write_values(position, named)
+
+        self.submit("add to a frame", write, sum(array.nbytes for array in snapshot.arrays))
 
     def _enqueue(self, frame: NewFrame, *, rename: bool = True) -> None:
         self.group.accept(frame)

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trajstore._base.records import Description, Entry, ModelPart, NewFrame, Schema
+from trajstore._base.records import Description, Entry, ModelPart, NewFrame, Schema, Snapshot
 
 
 class Contents(Protocol):
@@ -23,6 +23,9 @@ class Contents(Protocol):
 
     def digest(self, slot: int) -> int:
         """Equal for equal bytes."""
+
+    def bound(self, slot: int) -> float:
+        """The most that any element is off from what was appended."""
 
     def models(self) -> tuple[ModelPart, ...]: ...
 
@@ -57,6 +60,9 @@ class Group(Protocol):
         """The last counts passed to `write_progress`."""
 
     def write_frame(self, frame: NewFrame, superseding: int | None) -> None: ...
+
+    def write_values(self, position: int, snapshot: Snapshot) -> None:
+        """Add tensors to a committed frame; they replace those of the same role and key."""
 
     def write_model(self, part: ModelPart) -> None: ...
 

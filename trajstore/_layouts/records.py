@@ -25,6 +25,7 @@ def parse_entry(stored: Any, location: Any) -> Entry:
         {name: float(value) for name, value in row.get("metrics", {}).items()},
         pages.expect(row.get("fields", {}), dict),
         tuple(row["digests"]),
+        float(row["tolerance"]) if "tolerance" in row else None,
         location,
     )
 

@@ -68,10 +68,14 @@ class FitLog:
             "give each a `group`."
         )
 
-    def log(self, model: Any) -> None:
+    def log(self, model: Any, *, exact: bool = False) -> None:
         """Store the model under its count, with the latest metrics."""
         if self._stored != self.count:
-            self._append(model, lambda: self._snapshot(model), "", metrics=self._metrics(model))
+            metrics = self._metrics(model)
+            self._append(model, lambda: self._snapshot(model), "", metrics=metrics, exact=exact)
+
+    def log_last(self, model: Any) -> None:
+        self.log(model, exact=True)
 
     def skip(self, model: Any) -> None:
         """An epoch has ended. Call last, whether it got a frame or not."""
@@ -82,10 +86,14 @@ class FitLog:
 
     def end(self, model: Any) -> None:
         if self._stored != self.count and self._probe == fitting.probe(model):
-            self.log(model)
+            self.log_last(model)
         snapshot = self._snapshot(model)
         if not self._is_last(digest := _digest(snapshot)):
-            self._append(model, lambda: snapshot, ".end", parent=self._frame_with(digest))
+            self._append(
+                model, lambda: snapshot, ".end", parent=self._frame_with(digest), exact=True
+            )
+        elif not self._run[-1].exact:
+            self._writer.add_values(len(self._run) - 1, snapshot)
 
     def note_progress(self) -> None:
         counts, group = asdict(self.counts), self._writer.group
@@ -127,6 +135,7 @@ class FitLog:
         suffix: str,
         metrics: Mapping[str, float] | None = None,
         parent: Entry | None = None,
+        exact: bool = False,
     ) -> str:
         wanted = f"{self.count}{suffix}"
         labels = itertools.chain([wanted], (f"{wanted}.{n}" for n in itertools.count(2)))
@@ -140,7 +149,7 @@ class FitLog:
             "parent": parent and {"id": parent.id, "label": parent.label},
         }
         fields = {name: value for name, value in fields.items() if value is not None}
-        self._writer.append(capture, label, metrics=metrics, fields=fields)
+        self._writer.append(capture, label, metrics=metrics, fields=fields, exact=exact)
         self._stored = self.count
         self._noted, self._noted_at = counts, time.monotonic()
         return label

@@ -9,7 +9,7 @@ import numpy as np
 from trajstore._analysis import metrics
 from trajstore._base import progress as progress_bar
 from trajstore._base.records import ModelPart
-from trajstore._history import checks, memory
+from trajstore._history import checks
 from trajstore._history.history import overview
 from trajstore._transfer import outputs
 from trajstore.errors import TrajstoreError
@@ -35,6 +35,7 @@ def convert(
     metric: str = "val_loss",
     mode: str = "auto",
     log_spaced: int | None = None,
+    tolerance: float | None = None,
     keyframe_interval: int = KEYFRAME_INTERVAL,
     force: bool = False,
     progress: bool = False,
@@ -56,7 +57,13 @@ def convert(
             for group in dict.fromkeys(chosen):
                 with (
                     Trajectory(source, group=group) as run,
-                    Trajectory(staged, "a", run.group, keyframe_interval=keyframe_interval) as copy,
+                    Trajectory(
+                        staged,
+                        "a",
+                        run.group,
+                        tolerance=tolerance,
+                        keyframe_interval=keyframe_interval,
+                    ) as copy,
                 ):
                     positions = _select(run, rules, metric, mode)
                     copy_frames(
@@ -106,7 +113,7 @@ def copy_frames(run: Trajectory, copy: Trajectory, positions: Iterable[int]) -> 
     """These frames, their tags, and how far the group's training has come."""
     writer, group = copy._writing(), run._history.group
     for frame in map(run.__getitem__, positions):
-        writer.copy(frame._entry, memory.snapshot_of(frame), frame.metadata)
+        writer.copy(frame)
     for tag, position in group.tags().items():
         if (label := run[position].label) in copy:
             copy.tag(tag, label)

@@ -41,6 +41,7 @@ def import_checkpoints(
     group: str | None = None,
     metrics: PathName | None = None,
     order: str = "number",
+    tolerance: float | None = None,
     model: Any = None,
     extra_classes: Any = None,
     progress: bool = False,
@@ -69,7 +70,10 @@ def import_checkpoints(
             raise UsageError(f"{name}: the output is one of the checkpoints.")
     _labelled(found, order, [])  # an ambiguous order must not leave an empty archive behind
     report = ImportReport(skipped=list(map(str, strays)), source_bytes=sum(f.size for f in found))
-    with Trajectory(out, "a", group) as run, contextlib.closing(ReadBack(run)) as readback:
+    with (
+        Trajectory(out, "a", group, tolerance=tolerance) as run,
+        contextlib.closing(ReadBack(run)) as readback,
+    ):
         sources_before = [entry.fields.get("source", {}) for entry in run._entries()]
         labelled = _labelled(found, order, [one["name"] for one in sources_before if one])
         by_label = _metrics_by_label([label for _, label in labelled] + run.frames, log, metrics)
@@ -145,6 +149,8 @@ class _Importer:
         checkpoint = found.read()
         source["digest"] = _digest(checkpoint.snapshot)
         snapshot = self._through_keras(found, checkpoint.snapshot)
+        for array in snapshot.arrays:
+            array.flags.writeable = False  # the check below needs them as they are
         self._run._writing().append(
             lambda: snapshot,
             label,

@@ -1,5 +1,8 @@
 """Reading a frame back from the file as soon as it is written, to compare it with its source."""
 
+import numpy as np
+
+from trajstore._analysis.change import TensorDiff
 from trajstore._base import dtypes
 from trajstore._base.records import Snapshot
 from trajstore._history import memory
@@ -25,7 +28,7 @@ class ReadBack:
             zip(source.schema.tensors, source.arrays, strict=True)
         ):
             back = found.get((spec.role, spec.key), stored.arrays[slot])
-            if dtypes.to_bytes(back, spec.dtype).data != dtypes.to_bytes(array, spec.dtype).data:
+            if not _within(back, array, spec.dtype, frame._contents.bound(slot)):
                 raise DamageError(
                     f"{frame._title}, {spec.name!r}: what was written differs from the source. "
                     "Keep the checkpoints, and check the disk."
@@ -34,3 +37,9 @@ class ReadBack:
     def close(self) -> None:
         if self._reader is not None:
             self._reader.close()
+
+
+def _within(back: np.ndarray, source: np.ndarray, dtype: str, bound: float) -> bool:
+    if bound:
+        return TensorDiff(source, back).max_abs <= bound
+    return np.array_equal(dtypes.to_bytes(back, dtype), dtypes.to_bytes(source, dtype))

@@ -41,6 +41,8 @@ def places_of(shelf: Shelf, frame: NewFrame) -> list[list[Place]]:
         raise refusal(name, f"the label {label!r}, because it becomes part of a path")
     if len(snapshot.models) > 1 or any(model.key for model in snapshot.models):
         raise refusal(name, "models inside a dict")
+    if frame.tolerance or frame.entry.tolerance:
+        raise refusal(name, "a tolerance")
     if not snapshot.arrays:
         raise refusal(name, "a frame without weights")
     for spec in snapshot.schema.tensors:

@@ -13,6 +13,7 @@ from trajstore._base.records import (
     Entry,
     ModelPart,
     NewFrame,
+    Snapshot,
     checksum,
     tensor_digests,
     weights_digest,
@@ -138,6 +139,9 @@ class ClassicGroup:
             self._write(list(models.description_members(new)))
             self._description = new
 
+    def write_values(self, position: int, snapshot: Snapshot) -> None:
+        raise admission.refusal(self._store.name, "anything added to a frame afterwards")
+
     def write_tag(self, name: str, position: int) -> None:
         self._note(tags={**self._notes.get("tags", {}), name: self._shelf.labels[position]})
 
@@ -189,6 +193,9 @@ class ClassicContents:
 
     def digest(self, slot: int) -> int:
         return checksum(self._bytes(slot))
+
+    def bound(self, slot: int) -> float:
+        return 0.0
 
     def models(self) -> tuple[ModelPart, ...]:
         description = self._group._description

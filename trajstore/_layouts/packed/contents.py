@@ -92,6 +92,9 @@ class PackedContents:
     def digest(self, slot: int) -> int:
         return self.place(slot).record.digest
 
+    def bound(self, slot: int) -> float:
+        return self.place(slot).record.bound
+
     def models(self) -> tuple[ModelPart, ...]:
         try:
             return self._models.read(self.table.head.get("models", ()), self.table.ref)

@@ -8,7 +8,7 @@ import numpy as np
 
 from trajstore._base import limits, threads
 from trajstore._base.records import checksum
-from trajstore._codecs import lossless
+from trajstore._codecs import bounded, lossless
 from trajstore._layouts.packed import pages, tables
 from trajstore._layouts.packed.pages import Fault
 from trajstore._layouts.packed.tables import Place, Tables
@@ -139,7 +139,8 @@ class Decoder:
             if record.codec == tables.RAW:
                 out.data[:] = chunk
             else:
-                lossless.decode(chunk, dtype, bases, out)
+                codec = lossless if record.codec == tables.LOSSLESS else bounded
+                codec.decode(chunk, dtype, bases, out)
         except Fault as fault:
             raise self._fault(place, fault.reason) from None
         except ValueError as error:

@@ -1,13 +1,15 @@
 """A snapshot into records: a reference if a tensor is unchanged, else a delta, else alone."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from trajstore._base import dtypes, limits, threads
-from trajstore._base.records import Snapshot, TensorSpec, checksum
-from trajstore._codecs import lossless
+from trajstore._base.records import WEIGHT, Snapshot, TensorSpec, checksum
+from trajstore._codecs import bounded, lossless
 from trajstore._layouts.packed import tables
 from trajstore._layouts.packed.appender import Commit
 from trajstore._layouts.packed.decoder import Decoder, Request
@@ -18,6 +20,8 @@ from trajstore.errors import DamageError
 CHUNK_BYTES = 512 << 10
 # Coding less than this saves fewer bytes than the time it takes is worth.
 _RAW_BYTES = 256
+# Statistics and tables that are not trained: their elements can differ by orders of magnitude.
+_FRAGILE = re.compile(r"(variance|[_./]var|moving_mean|running_mean|/mean|mask|_freq)(#\d+)?$")
 
 
 def lineage(spec: TensorSpec) -> tuple[str, str]:
@@ -30,6 +34,7 @@ class _Tensor:
     record: Record
     data: np.ndarray | None = None  # None if there is nothing to store
     bases: list[np.ndarray] = field(default_factory=list)
+    allowed: float = 0.0
 
 
 class FrameEncoder:
@@ -53,21 +58,43 @@ class FrameEncoder:
         }
         self._tensors: list[_Tensor] = []
 
-    def prepare(self, snapshot: Snapshot) -> list[int]:
-        """Choose each tensor's record. Returns their digests."""
+    def prepare(
+        self, snapshot: Snapshot, tolerance: float | None = None, inherited: Sequence[float] = ()
+    ) -> None:
+        """Choose each tensor's record."""
         self._schema = snapshot.schema
-        for spec, array in zip(snapshot.schema.tensors, snapshot.arrays, strict=True):
-            self._tensors.append(self._choose(spec, array))
-        return [tensor.record.digest for tensor in self._tensors]
+        for slot, spec in enumerate(snapshot.schema.tensors):
+            tensor = _Tensor(spec, Record(tables.ALIAS))
+            if spec.alias_of is None:
+                bound = inherited[slot] if inherited else 0.0
+                tensor = self._choose(spec, snapshot.arrays[slot], tolerance, bound)
+            self._tensors.append(tensor)
 
-    def _choose(self, spec: TensorSpec, array: np.ndarray) -> _Tensor:
-        if spec.alias_of is not None:
-            digest = self._tensors[spec.alias_of].record.digest
-            return _Tensor(spec, Record(tables.ALIAS, digest=digest))
+    @property
+    def records(self) -> list[Record]:
+        """Each slot's, once written. An alias has the digests of the slot that it is tied to."""
+        records = [tensor.record for tensor in self._tensors]
+        for slot, spec in enumerate(self._schema.tensors):
+            if spec.alias_of is not None:
+                records[slot] = _like(tables.ALIAS, records[spec.alias_of])._replace(size=0)
+        return records
+
+    def _choose(
+        self, spec: TensorSpec, array: np.ndarray, tolerance: float | None, inherited: float
+    ) -> _Tensor:
         data = dtypes.to_bytes(array, spec.dtype)
+        allowed = 0.0
+        if tolerance and spec.role == WEIGHT and not _FRAGILE.search(spec.name):
+            allowed = bounded.allowed_error(array, spec.dtype, tolerance)
         codec = tables.RAW if data.size <= _RAW_BYTES else tables.LOSSLESS
-        record = Record(codec, chunk_bytes=CHUNK_BYTES, size=data.size, digest=checksum(data))
-        tensor = _Tensor(spec, record, data)
+        record = Record(
+            tables.BOUNDED if allowed else codec,
+            chunk_bytes=CHUNK_BYTES,
+            size=data.size,
+            digest=checksum(data),
+            bound=inherited + allowed,
+        )
+        tensor = _Tensor(spec, record, data, allowed=allowed)
         try:
             return self._lean_on_past(tensor)
         except DamageError:
@@ -86,9 +113,12 @@ class FrameEncoder:
         ):
             return tensor
         request = Request(lineage(spec), old, spec.dtype)
-        if old.record.digest == record.digest:
+        given = old.record.source_digest or old.record.digest
+        if given == record.digest and old.record.bound <= record.bound:
             self._decoder.read([request])  # at hand, except once after opening: is it still sound?
-            same = Record(tables.SAME, (old.address,), size=record.size, digest=record.digest)
+            same = _like(tables.SAME, old.record)._replace(bases=(old.address,))
+            if not tensor.allowed:
+                same = same._replace(bound=record.bound)
             return _Tensor(spec, same)
         if (
             record.codec == tables.RAW
@@ -99,9 +129,15 @@ class FrameEncoder:
             return tensor
         bases = (old.address, *old.record.bases[:1])
         delta = record._replace(bases=bases, depth=old.record.depth + 1)
-        return _Tensor(spec, delta, tensor.data, self._decoder.value_and_base(request))
+        return _Tensor(
+            spec, delta, tensor.data, self._decoder.value_and_base(request), tensor.allowed
+        )
 
     def write(self, commit: Commit, head: dict[str, Any]) -> Ref:
+        for tensor in self._tensors:
+            # The decoded values take the given ones' place, to be the next frame's base.
+            if tensor.allowed and tensor.data is not None and not tensor.data.flags.writeable:
+                tensor.data = tensor.data.copy()
         tasks = [
             (tensor, start)
             for tensor in self._tensors
@@ -118,6 +154,8 @@ class FrameEncoder:
                 chunk, digest, bases = next(coded)
                 chunks.append(commit.add(chunk, digest))
                 used = max(used, bases)
+            if tensor.allowed:
+                record = record._replace(digest=checksum(tensor.data), source_digest=record.digest)
             depth = record.depth if used else 0
             tensor.record, tensor.bases = (
                 record._replace(bases=record.bases[:used], depth=depth),
@@ -128,7 +166,7 @@ class FrameEncoder:
         else:
             schema = commit.shared_page(Kind.SCHEMA, tables.schema_json(self._schema))
         head = {**head, "schema": schema, "since_keyframe": self._since_keyframe}
-        return commit.add(tables.pack_table(head, [t.record for t in self._tensors], chunks))
+        return commit.add(tables.pack_table(head, self.records, chunks))
 
     def committed(self, where: Ref) -> None:
         table = self._tables.table(where)
@@ -139,12 +177,25 @@ class FrameEncoder:
             self._decoder.keep_only({lineage(spec) for spec in self._schema.tensors})
 
 
+def _like(codec: int, other: Record) -> Record:
+    """A record without chunks, for the same values as another."""
+    return Record(
+        codec,
+        size=other.size,
+        digest=other.digest,
+        source_digest=other.source_digest,
+        bound=other.bound,
+    )
+
+
 def _encode_chunk(task: tuple[_Tensor, int]) -> tuple[bytes, int, int]:
     tensor, start = task
     assert tensor.data is not None
     data, *bases = (whole[start : start + CHUNK_BYTES] for whole in (tensor.data, *tensor.bases))
     if tensor.record.codec == tables.RAW:
         chunk, used = data.tobytes(), 0
+    elif tensor.allowed:
+        chunk, used = bounded.encode(data, tensor.spec.dtype, bases, tensor.allowed)
     else:
         chunk, used = lossless.encode(data, tensor.spec.dtype, bases)
     if not used:

@@ -5,8 +5,10 @@ import functools
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
+from trajstore._base import limits
 from trajstore._base.records import (
     Description,
     Entry,
@@ -55,6 +57,7 @@ class PackedGroup:
         self._supplements_read = 0
         self._superseded: dict[int, Entry] = {}
         self._values: dict[str, list[Ref]] = defaultdict(list)
+        self._made_exact: set[str] = set()
         self._tags: dict[str, int] = {}
         self._bind(group_numbers(index, tables).get(name))
 
@@ -77,10 +80,11 @@ class PackedGroup:
         rows = self._index.rows(self._frames, start, stop)
         size = self._source.size()
         with pages.parsing(self._source, "index row", None):
-            return [
+            entries = [
                 self._superseded.get(position) or parse_entry(row, size)
                 for position, row in enumerate(rows, start)
             ]
+        return [replace(e, tolerance=None) if e.id in self._made_exact else e for e in entries]
 
     def _read_supplements(self) -> None:
         if self._supplements_read == self._index.count(self._supplements):
@@ -94,6 +98,8 @@ class PackedGroup:
                     self._superseded[position] = parse_entry(row["frame"], size)
                 elif row["kind"] == "values":
                     self._values[row["id"]].append(pages.ref(row["table"], size))
+                    if row.get("exact"):
+                        self._made_exact.add(row["id"])
                 elif row["kind"] == "tag":
                     self._tags[pages.expect(row["name"], str)] = position
                 self._supplements_read += 1
@@ -183,7 +189,7 @@ class PackedGroup:
         entry, snapshot = frame.entry, frame.snapshot
         base = self.entry(len(self) - 1).location if len(self) else None
         encoder = self._encoder(base, frame.keyframe_interval)
-        digests = encoder.prepare(snapshot)
+        encoder.prepare(snapshot, frame.tolerance, frame.inherited_bounds)
         with self._commit("trajstore/g#/frames/{}/tensors.u8.uni") as commit:
             head: dict[str, Any] = {"id": entry.id}
             if frame.metadata:
@@ -192,7 +198,12 @@ class PackedGroup:
                 head["models"] = self._models.write(commit, snapshot.models, frame.store_models)
             table = encoder.write(commit, head)
             row = records.entry_row(entry)
-            row["digests"] = [weights_digest(snapshot.schema.tensors, digests)]
+            written, specs = encoder.records, snapshot.schema.tensors
+            decoded = weights_digest(specs, (one.digest for one in written))
+            given = weights_digest(specs, (one.source_digest or one.digest for one in written))
+            row["digests"] = list(dict.fromkeys((decoded, given)))
+            if any(one.bound for one in written):
+                row["tolerance"] = (entry.tolerance or 0) + (frame.tolerance or 0)
             row["table"] = list(table)
             if superseding is None:
                 commit.rows.append((self._frames, row))
@@ -201,13 +212,20 @@ class PackedGroup:
         encoder.committed(table)
 
     def write_values(self, position: int, snapshot: Snapshot) -> None:
-        """Add tensors to a committed frame; they replace those of the same role and key."""
         entry = self.entry(position)
-        encoder = self._encoder(None, 1)
+        encoder = self._encoder(entry.location, limits.KEYFRAME_INTERVAL)
         encoder.prepare(snapshot)
         with self._commit("trajstore/g#/frames/{}/supplement.u8.uni") as commit:
             table = encoder.write(commit, {"id": entry.id})
-            self._supplement(commit, "values", position, id=entry.id, table=list(table))
+            exact = weights_digest(snapshot.schema.tensors, (r.digest for r in encoder.records))
+            self._supplement(
+                commit,
+                "values",
+                position,
+                id=entry.id,
+                table=list(table),
+                exact=exact in entry.digests,
+            )
 
     def write_tag(self, name: str, position: int) -> None:
         with self._commit(NOTE_MEMBER) as commit:

@@ -13,9 +13,9 @@ from trajstore._layouts.packed import pages
 from trajstore._layouts.packed.pages import Fault, Kind, Ref
 from trajstore.errors import FormatError
 
-ALIAS, SAME, RAW, LOSSLESS = CODECS = range(4)
+ALIAS, SAME, RAW, LOSSLESS, BOUNDED = CODECS = range(5)
 _COUNTS = struct.Struct("<III")
-_RECORD = struct.Struct("<BBHIIIIIIQQQdd")
+_RECORD = struct.Struct("<BBHIIIIIIQQQd")
 _CHUNK = struct.Struct("<QIQ")
 
 
@@ -29,7 +29,6 @@ class Record(NamedTuple):
     digest: int = 0  # of the decoded bytes
     source_digest: int = 0  # of the bytes given to the writer, where those differ
     bound: float = 0.0
-    step: float = 0.0
 
     @property
     def chunk_count(self) -> int:
