@@ -78,10 +78,13 @@ def to_array(value: Any) -> np.ndarray:
     if is_a(value, "torch", "Tensor"):
         return _from_torch(value)
     if is_a(value, "tensorflow", "Variable"):
-        # Under mixed precision a variable's own numpy() may round; its dtype is the true one.
-        value = sys.modules["tensorflow"].convert_to_tensor(value, dtype=value.dtype)
-    if is_a(value, "tensorflow", "Tensor") and value.dtype.name == "string":
-        return np.array(value.numpy(), object)
+        # Under Keras 2's mixed precision a variable may read as rounded; its dtype is the true one.
+        plain = type(value).__name__ == "ResourceVariable"
+        convert = sys.modules["tensorflow"].convert_to_tensor
+        value = value.value() if plain else convert(value, dtype=value.dtype)
+    if is_a(value, "tensorflow", "Tensor"):
+        array = value.numpy()  # a copy already
+        return np.asarray(array, object if isinstance(array, bytes) else None)
     if isinstance(value, bytes | str):
         return np.array(value, object)
     return dtypes.own_copy(np.asarray(value))

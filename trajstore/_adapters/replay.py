@@ -53,10 +53,10 @@ class Player:
 def replay(
     frames: Iterable[Frame], model: Any, options: LoadOptions
 ) -> Iterator[tuple[Frame, Any]]:
-    player = Player(options)
+    player, restorer = Player(options), restore.Restorer(model, options.part)
     for frame in frames:
         if model is None:
             yield frame, player.show(frame)
         else:
-            restore.restore(model, frame, options.part)
+            restorer.restore(frame)
             yield frame, model

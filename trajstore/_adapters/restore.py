@@ -33,17 +33,30 @@ def find_part(frame: Frame, part: str | None) -> ModelPart | None:
     raise NotFoundError(f"{frame._title} holds these named models: {found}; {wanted}.")
 
 
+class Restorer:
+    """Puts frames into one target, which it walks only once."""
+
+    def __init__(self, target: Any, part: str | None) -> None:
+        self._target, self._part = target, part
+        self._walks: dict[str, Walk] = {}
+
+    def restore(self, frame: Frame) -> None:
+        target, part, prefix = self._target, self._part, ""
+        if flavor.is_layer(target) and frame._contents.schema.tree == TF_CHECKPOINT:
+            foreign.load_through_file(frame, Structure(target), part)
+            return
+        if flavor.is_layer(target):
+            model = find_part(frame, part)
+            prefix = model.key if model else ""
+        elif part is not None:
+            prefix = "/".join(map(escape, part.split("/")))
+        if prefix not in self._walks:
+            self._walks[prefix] = Walk.of(frame._title, target, key=prefix)
+        assign(self._walks[prefix], frame, prefix)
+
+
 def restore(target: Any, frame: Frame, part: str | None = None) -> None:
-    prefix = ""
-    if flavor.is_layer(target) and frame._contents.schema.tree == TF_CHECKPOINT:
-        foreign.load_through_file(frame, Structure(target), part)
-        return
-    if flavor.is_layer(target):
-        model = find_part(frame, part)
-        prefix = model.key if model else ""
-    elif part is not None:
-        prefix = "/".join(map(escape, part.split("/")))
-    assign(Walk.of(frame._title, target, key=prefix), frame, prefix)
+    Restorer(target, part).restore(frame)
 
 
 def assign(walk: Walk, frame: Frame, prefix: str) -> None:

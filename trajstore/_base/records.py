@@ -1,5 +1,6 @@
 """What the layers hand to each other: frames and models as plain data, free of any framework."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +25,7 @@ class TensorSpec:
     role: str = WEIGHT
     alias_of: int | None = None  # the earlier slot that holds this tied tensor's values
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return dtypes.byte_size(self.dtype, self.shape)
 

@@ -43,10 +43,11 @@ def _batches(tasks: Sequence[T], sizes: Iterable[int]) -> list[list[T]]:
     return batches
 
 
-def ordered_map(work: Callable[[T], R], tasks: Sequence[T], sizes: Iterable[int]) -> Iterator[R]:
+def ordered_map(work: Callable[[T], R], tasks: Sequence[T], sizes: Sequence[int]) -> Iterator[R]:
     """`map` on the pool, never more than a few results ahead of the consumer."""
-    batches = _batches(tasks, sizes)
-    if len(batches) < 2 or (threads := thread_count()) < 2:
+    # On small arrays the threads would mostly wait for each other's GIL.
+    worthwhile = sum(size for size in sizes if size >= _BATCH_BYTES) >= 4 * _BATCH_BYTES
+    if not worthwhile or (threads := thread_count()) < 2:
         yield from map(work, tasks)
         return
 
@@ -54,7 +55,7 @@ def ordered_map(work: Callable[[T], R], tasks: Sequence[T], sizes: Iterable[int]
         return [work(task) for task in batch]
 
     running: deque[Future[list[R]]] = deque()
-    for batch in batches:
+    for batch in _batches(tasks, sizes):
         try:
             running.append(_pool(threads).submit(run, batch))
         except RuntimeError:  # the interpreter is exiting, and the last frames must still land

@@ -1,5 +1,6 @@
 """Exact coding: the bits of each element minus the bits of a guess, as byte planes."""
 
+import functools
 import struct
 from collections.abc import Sequence
 
@@ -66,14 +67,14 @@ def decode(
         guess = prediction.extrapolate(last, before, factor)
     else:
         raise ValueError(f"method {method} is impossible for {dtype} with {len(bases)} bases")
-    source.residuals(words)
-    words += guess.view(words.dtype)
+    source.residuals(words, guess.view(words.dtype))
 
 
-def _word(dtype: str) -> str:
+@functools.cache
+def _word(dtype: str) -> np.dtype:
     if not dtypes.is_number(dtype):
-        return "u1"
-    return f"u{dtypes.resolve(dtype).itemsize // (2 if dtype.startswith('complex') else 1)}"
+        return np.dtype("u1")
+    return np.dtype(f"u{dtypes.resolve(dtype).itemsize // (2 if 'complex' in dtype else 1)}")
 
 
 def _rotate_left(words: np.ndarray, bits: int) -> np.ndarray:

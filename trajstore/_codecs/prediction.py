@@ -1,10 +1,12 @@
 """Guessing a chunk of floats from its two previous values, to the same bits on every machine."""
 
+from typing import Any
+
 import numpy as np
 
 # Below this a guess could have passed through denormals, which TensorFlow's threads flush to zero.
 _SMALLEST = {4: 2.0**-80, 8: 2.0**-900}
-_SAMPLE = 4096
+_SAMPLE = 2048
 
 
 def fit_factor(
@@ -12,7 +14,7 @@ def fit_factor(
 ) -> float:
     """How much of the last step this step repeats (least squares on a sample); 0 if hardly any."""
     every = slice(None, None, values.size // _SAMPLE | 1)
-    sample = values[every]
+    sample = values[every].copy()
     # Floats widened from a shorter type have empty low bits, which a guess would fill with noise.
     if exact and 2 * np.count_nonzero(
         sample.view(f"u{values.itemsize}").astype(np.uint8)
@@ -44,10 +46,17 @@ def extrapolate(last: np.ndarray, before: np.ndarray, factor: float) -> np.ndarr
 
 def irregular(values: np.ndarray) -> np.ndarray | None:
     """Positions of the tiny, infinite and NaN values, or None if there are none."""
-    words = f"u{values.itemsize}"
-    low, high = np.array([_SMALLEST[values.itemsize], np.inf], values.dtype).view(words).tolist()
+    words, two, low, limit = _LIMITS[values.itemsize]
     # Doubling drops the sign; what is below `low` then wraps around to the top.
-    magnitude = values.view(words) * np.dtype(words).type(2)
-    magnitude -= magnitude.dtype.type(2 * low)
-    limit = magnitude.dtype.type(2 * (high - low))
-    return None if magnitude.max() < limit else (magnitude >= limit).nonzero()[0]
+    magnitude = values.view(words) * two
+    magnitude -= low
+    return None if np.maximum.reduce(magnitude) < limit else (magnitude >= limit).nonzero()[0]
+
+
+def _limits(width: int) -> tuple[Any, ...]:
+    words = np.dtype(f"u{width}")
+    low, high = np.array([_SMALLEST[width], np.inf], f"f{width}").view(words).tolist()
+    return words, *map(words.type, (2, 2 * low, 2 * (high - low)))
+
+
+_LIMITS = {width: _limits(width) for width in _SMALLEST}

@@ -1,7 +1,9 @@
 """Entropy coding of a run of bytes, and of a run of integers as byte planes."""
 
+import functools
 import struct
 import threading
+from typing import Any
 
 import numpy as np
 import zstandard
@@ -87,9 +89,11 @@ class Writer:
 
     def planes(self, words: np.ndarray, usual: int = 0) -> None:
         """Add unsigned integers: every lowest byte, then every next byte, and so on."""
-        self.stream(words.astype(np.uint8), usual)
-        for shift in range(8, 8 * words.itemsize, 8):
-            self.stream((words >> words.dtype.type(shift)).astype(np.uint8), usual)
+        for plane in range(words.itemsize):
+            # A narrowing cast is vectorized, where a copy of every n-th byte is not.
+            self.stream(
+                (words >> words.dtype.type(8 * plane) if plane else words).astype(np.uint8), usual
+            )
 
     def residuals(self, words: np.ndarray) -> None:
         """Add integers that lie near zero, modulo their width. Overwrites `words`."""
@@ -98,7 +102,7 @@ class Writer:
         self._parts.append(bytes((masked,)))
         if masked:
             words = words.take(self.mask(words != 0))
-        words += _bias(words.dtype)
+        words += _repeated(_BIAS, words.itemsize)
         self.planes(words, _BIAS)
 
 
@@ -117,7 +121,10 @@ class Reader:
         return part
 
     def byte(self) -> int:
-        return self.take(1)[0]
+        if self._at >= len(self._data):
+            raise ValueError("the chunk ends too early")
+        self._at += 1
+        return self._data[self._at - 1]
 
     def stream(self, count: int, depth: int = 0) -> np.ndarray:
         mode = self.byte()
@@ -139,21 +146,37 @@ class Reader:
         bits = self.stream((count + 7) // 8, depth)
         return np.unpackbits(bits, count=count).view(np.bool_).nonzero()[0]
 
-    def planes(self, out: np.ndarray) -> None:
-        columns = out.view(np.uint8).reshape(out.size, out.itemsize)
+    def planes(self, out: np.ndarray, usual: int = 0) -> None:
+        width = out.itemsize
+        columns = out.view(np.uint8).reshape(out.size, width)
         out[...] = self.stream(out.size)
-        for plane in range(1, out.itemsize):
-            columns[:, plane] = self.stream(out.size)
+        if usual and width > 1:
+            out |= _repeated(usual, width) - out.dtype.type(usual)
+        for plane in range(1, width):
+            # Most high planes are `usual` nearly throughout, and that is in place already.
+            head = self._data[self._at : self._at + 2]
+            if head == bytes((_FILL, usual)):
+                self._at += 2
+            elif head == bytes((_SPARSE, usual)):
+                self._at += 2
+                positions = self.mask(out.size, 1)
+                columns[:, plane][positions] = self.stream(positions.size, _MAX_SPARSE_DEPTH)
+            else:
+                columns[:, plane] = self.stream(out.size)
 
-    def residuals(self, out: np.ndarray) -> None:
+    def residuals(self, out: np.ndarray, onto: np.ndarray | None = None) -> None:
+        """Fill `out` with the residuals, plus `onto` if it is given."""
         positions = self.mask(out.size) if self.byte() else None
         words = out if positions is None else np.empty(positions.size, out.dtype)
-        self.planes(words)
-        words -= _bias(out.dtype)
+        self.planes(words, _BIAS)
+        words -= _repeated(_BIAS, out.itemsize)
+        if onto is not None:
+            words += onto if positions is None else onto.take(positions)
         if positions is not None:
-            out[...] = 0
+            out[...] = 0 if onto is None else onto
             out[positions] = words
 
 
-def _bias(dtype: np.dtype) -> np.generic:
-    return dtype.type(int.from_bytes(bytes((_BIAS,)) * dtype.itemsize, "little"))
+@functools.cache
+def _repeated(byte: int, width: int) -> Any:
+    return np.frombuffer(bytes((byte,)) * width, f"u{width}")[0]

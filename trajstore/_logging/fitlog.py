@@ -123,7 +123,7 @@ class FitLog:
         metrics = fitting.scalars(self.logs)
         # A scheduler logs the rate that the epoch ran with, and may have changed it since.
         if "learning_rate" not in metrics:
-            rate = metrics.get("lr", fitting.learning_rate(model))
+            rate = metrics["lr"] if "lr" in metrics else fitting.learning_rate(model)
             if rate is not None:
                 metrics["learning_rate"] = rate
         return metrics

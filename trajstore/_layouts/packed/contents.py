@@ -44,13 +44,13 @@ class PackedContents:
             slot = slots.get((spec.role, spec.key), len(specs))
             if slot == len(specs):
                 specs.append(replace(spec, alias_of=None))
-            self._moved[slot] = Place(table, own_slot if spec.alias_of is None else spec.alias_of)
+            self._moved[slot] = table.place(own_slot if spec.alias_of is None else spec.alias_of)
         self.schema = Schema(tuple(specs), self.schema.tree)
 
     def place(self, slot: int) -> Place:
         tied = self.schema.tensors[slot].alias_of
         slot = slot if tied is None else tied
-        return self._moved.get(slot) or Place(self.table, slot)
+        return self._moved.get(slot) or self.table.place(slot)
 
     def request(self, slot: int) -> Request:
         spec = self.schema.tensors[slot]
@@ -64,14 +64,11 @@ class PackedContents:
     def read(self, slots: Sequence[int]) -> list[np.ndarray]:
         try:
             requests = [self.request(slot) for slot in slots]
-            unique = list(dict.fromkeys(requests))
-            data = dict(zip(unique, self._decoder.read(unique), strict=True))
+            data = self._decoder.read(requests)
             with pages.parsing(self._tables.source, "values", self.table.ref.offset):
-                specs = (self.schema.tensors[slot] for slot in slots)
-                return [
-                    dtypes.from_bytes(data[request], spec.dtype, spec.shape)
-                    for request, spec in zip(requests, specs, strict=True)
-                ]
+                specs = map(self.schema.tensors.__getitem__, slots)
+                pairs = zip(data, specs, strict=True)
+                return [dtypes.from_bytes(one, spec.dtype, spec.shape) for one, spec in pairs]
         except Fault as fault:
             raise self._explain(fault) from None
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from trajstore._base import text
 from trajstore._base.records import Entry
 from trajstore._layouts.packed.pages import Fault
-from trajstore._layouts.packed.tables import Place, Tables
+from trajstore._layouts.packed.tables import Tables
 from trajstore.errors import DamageError
 
 # Finding what depends on the damage reads a table a frame, and an error should come quickly.
@@ -45,7 +45,7 @@ def _spread(tables: Tables, entry: Entry, broken: set[tuple[int, int | None]]) -
     count = len(broken)
     try:
         table = tables.table(entry.location)
-        for place in (Place(table, slot) for slot in range(table.record_count)):
+        for place in map(table.place, range(table.record_count)):
             for where, slot in place.record.bases:
                 if (where.offset, slot) in broken or (where.offset, None) in broken:
                     broken.add(place.key)

@@ -1,6 +1,6 @@
 """Records back into bytes, following each one's chain of bases only as far as needed."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,7 +45,32 @@ class Decoder:
         self._recent: dict[Hashable, tuple[range | None, dict[_Key, np.ndarray]]] = {}
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
-        return [array for wave in _waves(requests) for array in self._read_wave(wave)]
+        found: dict[_Key, np.ndarray] = {}
+        wave: dict[_Key, _Plan] = {}
+        size = 0
+        for request in requests:
+            key, record = request.place.key, request.place.record
+            if key in found or key in wave:  # tied tensors
+                continue
+            if record.codec == tables.RAW and 0 < record.size <= record.chunk_bytes:
+                found[key] = self._read_raw(request.place)
+            elif (known := self._known(request.lineage, request.chunks).get(key)) is not None:
+                found[key] = known
+            else:
+                wave[key] = self._plan(request)
+                size += record.size
+            if size >= _WAVE_BYTES:
+                found |= self._run(wave)
+                wave, size = {}, 0
+        found |= self._run(wave)
+        return [found[request.place.key] for request in requests]
+
+    def _read_raw(self, place: Place) -> np.ndarray:
+        where, record = place.chunks[place.record.first_chunk], place.record
+        data = self._source.read(where.offset, where.length)
+        if len(data) != record.size or not checksum(data) == where.checksum == record.digest:
+            raise self._fault(place, f"checksum mismatch in the values at byte {where.offset}")
+        return np.frombuffer(data, np.uint8)
 
     def remember(self, lineage: Hashable, place: Place, data: np.ndarray) -> None:
         """Take a value that was just written, to spare decoding it as the next one's base."""
@@ -60,37 +85,35 @@ class Decoder:
 
     def value_and_base(self, request: Request) -> list[np.ndarray]:
         """A record's bytes, then those of its newest base if it has one."""
-        plan = self._plan(request, with_base=True)
-        self._run([plan])
+        known, bases = self._known(request.lineage, None), request.place.record.bases[:1]
+        keys = [request.place.key, *((where.offset, slot) for where, slot in bases)]
+        if all(key in known for key in keys):
+            return [known[key] for key in keys]
+        plan = self._plan(request)
+        self._run({request.place.key: plan})
         return [plan.arrays[key] for key in plan.kept]
 
     def _known(self, lineage: Hashable, chunks: range | None) -> dict[_Key, np.ndarray]:
         known_chunks, arrays = self._recent.get(lineage, (chunks, {}))
         return arrays if known_chunks == chunks else {}
 
-    def _read_wave(self, requests: list[Request]) -> list[np.ndarray]:
-        plans = [self._plan(request) for request in requests]
-        self._run(plans)
-        return [plan.arrays[plan.request.place.key] for plan in plans]
-
-    def _run(self, plans: list[_Plan]) -> None:
-        tasks = [(plan, chunk) for plan in plans if plan.steps for chunk in plan.chunks]
-        sizes = (min(p.request.place.record.size, limits.CHUNK_BYTES) for p, _ in tasks)
+    def _run(self, plans: dict[_Key, _Plan]) -> dict[_Key, np.ndarray]:
+        tasks = [(plan, chunk) for plan in plans.values() for chunk in plan.chunks]
+        records = ((plan.request.place.record, chunk) for plan, chunk in tasks)
+        sizes = [min(r.chunk_bytes, r.size - chunk * r.chunk_bytes) for r, chunk in records]
         for _ in threads.ordered_map(self._decode_chunk, tasks, sizes):
             pass
-        for plan in plans:
-            if plan.steps:
-                self._check(plan)
-                kept = {key: plan.arrays[key] for key in plan.kept if key in plan.arrays}
-                self._recent[plan.request.lineage] = (plan.request.chunks, kept)
+        for plan in plans.values():
+            self._check(plan)
+            kept = {key: plan.arrays[key] for key in plan.kept}
+            self._recent[plan.request.lineage] = (plan.request.chunks, kept)
+        return {key: plan.arrays[key] for key, plan in plans.items()}
 
-    def _plan(self, request: Request, with_base: bool = False) -> _Plan:
+    def _plan(self, request: Request) -> _Plan:
         target = request.place.record
         plan = _Plan(request, request.chunks or range(target.chunk_count))
         plan.arrays = dict(self._known(request.lineage, request.chunks))
-        wanted = [request.place]
-        if with_base or request.place.key not in plan.arrays:
-            wanted += self._tables.bases(request.place)[:1]
+        wanted = [request.place, *self._tables.bases(request.place)[:1]]
         plan.kept = [place.key for place in wanted]
         found: dict[_Key, tuple[Place, list[_Key]]] = {}
         while wanted:
@@ -133,7 +156,7 @@ class Decoder:
         self, place: Place, number: int, dtype: str, bases: list[np.ndarray], out: np.ndarray
     ) -> None:
         record = place.record
-        where = place.table.chunk(record.first_chunk + number)
+        where = place.chunks[record.first_chunk + number]
         try:
             chunk = pages.read_bytes(self._source, where, "values")
             if record.codec == tables.RAW:
@@ -149,25 +172,13 @@ class Decoder:
     def _check(self, plan: _Plan) -> None:
         place = plan.request.place
         for key in plan.kept:
-            if key in plan.arrays:
-                plan.arrays[key].flags.writeable = False
-        whole = len(plan.chunks) == place.record.chunk_count
-        if whole and checksum(plan.arrays[place.key]) != place.record.digest:
-            raise self._fault(place, "the decoded values do not match their digest")
+            plan.arrays[key].flags.writeable = False
+        if len(plan.chunks) == place.record.chunk_count:
+            for step, _ in plan.steps:
+                if step.key in plan.kept and checksum(plan.arrays[step.key]) != step.record.digest:
+                    raise self._fault(step, "the decoded values do not match their digest")
 
     def _fault(self, place: Place, reason: str) -> Fault:
         fault = Fault(self._source.name, reason)
         fault.place = place.key
         return fault
-
-
-def _waves(requests: Sequence[Request]) -> Iterator[list[Request]]:
-    wave: list[Request] = []
-    size = 0
-    for request in requests:
-        wave.append(request)
-        size += request.place.record.size
-        if size >= _WAVE_BYTES:
-            yield wave
-            wave, size = [], 0
-    yield wave

@@ -14,12 +14,12 @@ from trajstore._layouts.packed import tables
 from trajstore._layouts.packed.appender import Commit
 from trajstore._layouts.packed.decoder import Decoder, Request
 from trajstore._layouts.packed.pages import Kind, Ref
-from trajstore._layouts.packed.tables import Place, Record, Table, Tables
+from trajstore._layouts.packed.tables import Record, Table, Tables
 from trajstore.errors import DamageError
 
 CHUNK_BYTES = 512 << 10
 # Coding less than this saves fewer bytes than the time it takes is worth.
-_RAW_BYTES = 256
+_RAW_BYTES = 384
 # Statistics and tables that are not trained: their elements can differ by orders of magnitude.
 _FRAGILE = re.compile(r"(variance|[_./]var|moving_mean|running_mean|/mean|mask|_freq)(#\d+)?$")
 
@@ -105,7 +105,7 @@ class FrameEncoder:
         old_spec, slot = self._old.get(lineage(spec), (None, 0))
         if not (self._previous and old_spec):
             return tensor
-        old = self._tables.origin(Place(self._previous, slot))
+        old = self._tables.origin(self._previous.place(slot))
         if (old_spec.dtype, old_spec.shape, old.record.size) != (
             spec.dtype,
             spec.shape,
@@ -143,7 +143,7 @@ class FrameEncoder:
             for tensor in self._tensors
             for start in range(0, 0 if tensor.data is None else tensor.data.size, CHUNK_BYTES)
         ]
-        sizes = (min(CHUNK_BYTES, tensor.record.size - start) for tensor, start in tasks)
+        sizes = [min(CHUNK_BYTES, tensor.record.size - start) for tensor, start in tasks]
         coded = threads.ordered_map(_encode_chunk, tasks, sizes)
         chunks: list[Ref] = []
         for tensor in self._tensors:
@@ -171,8 +171,8 @@ class FrameEncoder:
     def committed(self, where: Ref) -> None:
         table = self._tables.table(where)
         for slot, tensor in enumerate(self._tensors):
-            if tensor.data is not None:
-                self._decoder.remember(lineage(tensor.spec), Place(table, slot), tensor.data)
+            if tensor.data is not None and tensor.record.codec != tables.RAW:
+                self._decoder.remember(lineage(tensor.spec), table.place(slot), tensor.data)
         if self._schema != self._old_schema:
             self._decoder.keep_only({lineage(spec) for spec in self._schema.tensors})
 

@@ -67,57 +67,71 @@ class Table:
             self.since_keyframe = pages.natural(self.head["since_keyframe"])
             self.metadata = pages.expect(self.head.get("metadata", {}), dict)
             self._bases = [pages.ref(base, where.offset) for base in self.head["bases"]]
-        self._records: dict[int, Record] = {}
+        listed = self._data[self._chunks_at : self._chunks_at + self._chunk_count * _CHUNK.size]
+        self.chunks = Chunks(source.name, listed, where.offset)
+        self._places: list[Place | None] = [None] * self.record_count
 
-    def record(self, slot: int) -> Record:
-        if slot not in self._records:
+    def place(self, slot: int) -> "Place":
+        try:
+            place = self._places[slot]
+            if place is None:
+                place = self._places[slot] = self._unpack(slot)
+        except (ValueError, IndexError):
             with pages.parsing(self._source, "table", self.ref.offset):
-                self._records[slot] = self._unpack(pages.natural(slot, self.record_count - 1))
-        return self._records[slot]
+                raise
+        return place
 
-    def _unpack(self, slot: int) -> Record:
-        codec, count, depth, *rest = _RECORD.unpack_from(
-            self._data, self._records_at + slot * _RECORD.size
-        )
+    def _unpack(self, slot: int) -> "Place":
+        values = _RECORD.unpack_from(self._data, self._records_at + slot * _RECORD.size)
+        codec, count, depth, table_1, slot_1, table_2, slot_2, chunk_bytes, first, size = values[
+            :10
+        ]
         if codec not in CODECS:
             raise FormatError(f"it uses codec {codec}, which needs a newer trajstore. Upgrade it.")
-        bases = (
-            (self._bases[rest[2 * i]], rest[2 * i + 1]) for i in range(pages.natural(count, 2))
-        )
-        record = Record(codec, tuple(bases), depth, *rest[4:])
-        if codec == SAME and count != 1:
-            raise ValueError("a reference must name one record")
-        if codec > SAME:
-            if not 0 < record.chunk_bytes <= limits.CHUNK_BYTES or record.chunk_bytes % 16:
-                raise ValueError(f"chunks of {record.chunk_bytes} bytes")
-            pages.natural(record.first_chunk + record.chunk_count, self._chunk_count)
-            pages.natural(record.size, limits.EXPANSION * self.ref.offset)
-        return record
+        bases: tuple[tuple[Ref, int], ...] = ((self._bases[table_1], slot_1),) if count else ()
+        if count > 1:
+            bases += ((self._bases[table_2], slot_2),)
+        if count > 2 or (codec == SAME and count != 1):
+            raise ValueError(f"a record of codec {codec} with {count} bases")
+        if codec > SAME and (
+            not 0 < chunk_bytes <= limits.CHUNK_BYTES
+            or chunk_bytes % 16
+            or size > (self._chunk_count - first) * chunk_bytes
+            or size > limits.EXPANSION * self.ref.offset
+        ):
+            raise ValueError(f"{size} bytes in chunks of {chunk_bytes}")
+        record = Record(codec, bases, depth, *values[7:])
+        return Place(self.ref, slot, (self.ref.offset, slot), record, self.chunks)
 
-    def chunk(self, number: int) -> Ref:
-        where = Ref(*_CHUNK.unpack_from(self._data, self._chunks_at + number * _CHUNK.size))
-        if where.end > self.ref.offset or where.length > 2 * limits.CHUNK_BYTES:
-            raise Fault(self._source.name, f"a chunk of the table at byte {self.ref.offset} strays")
-        return where
+
+class Chunks:
+    """A table's list of chunks."""
+
+    def __init__(self, name: str, data: bytes, before: int) -> None:
+        self._name, self._data, self._before = name, data, before
+
+    def __len__(self) -> int:
+        return len(self._data) // _CHUNK.size
+
+    def __getitem__(self, number: int) -> Ref:
+        offset, length, digest = _CHUNK.unpack_from(self._data, number * _CHUNK.size)
+        if offset + length > self._before or length > 2 * limits.CHUNK_BYTES:
+            raise Fault(self._name, f"a chunk of the table at byte {self._before} strays")
+        return Ref(offset, length, digest)
 
 
 class Place(NamedTuple):
     """One record of one table."""
 
-    table: Table
+    table: Ref
     slot: int
-
-    @property
-    def record(self) -> Record:
-        return self.table.record(self.slot)
-
-    @property
-    def key(self) -> tuple[int, int]:
-        return self.table.ref.offset, self.slot
+    key: tuple[int, int]  # the table's offset, and the slot
+    record: Record
+    chunks: Chunks
 
     @property
     def address(self) -> tuple[Ref, int]:
-        return self.table.ref, self.slot
+        return self.table, self.slot
 
 
 def schema_json(schema: Schema) -> dict[str, Any]:
@@ -188,7 +202,7 @@ class Tables:
         return schema
 
     def bases(self, place: Place) -> list[Place]:
-        return [Place(self.table(where), slot) for where, slot in place.record.bases]
+        return [self.table(where).place(slot) for where, slot in place.record.bases]
 
     def origin(self, place: Place) -> Place:
         """The record that holds the bytes: itself, unless it only says "same as that one"."""
