@@ -1,0 +1,1 @@
+"""trajstore against its peers: python -m benchmarks [--quick] [SECTION ...]"""
