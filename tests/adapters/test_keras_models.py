@@ -1,4 +1,5 @@
 import tarfile
+import threading
 from pathlib import Path
 
 import keras
@@ -8,6 +9,7 @@ import pytest
 import trajstore
 from tests.support import arrays
 from tests.support.training import X, Y, fit, small_model
+from trajstore._layouts.packed.group import PackedGroup
 from trajstore.errors import ModelError, TrajstoreWarning
 
 pytestmark = pytest.mark.usefixtures("keras")
@@ -193,3 +195,37 @@ def test_losses_by_output_name_survive_other_automatic_names(path):
         found = run.load().evaluate(X, [Y, Y], verbose=0)
     assert found == model.evaluate(X, [Y, Y], verbose=0)
     assert len(stored_configs(path)) == 1
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_values_in_the_queue_are_safe_from_training_and_assigning(path, monkeypatch, jit_compile):
+    """They are not copied out of TensorFlow, so this holds it to its copy-on-write."""
+    model = keras.Sequential([keras.Input((4,)), layers.Embedding(9, 64), layers.Dense(1)])
+    model.compile("adam", "mse", jit_compile=jit_compile)
+    spare = np.ones(9 * 64 + 16, "f4")
+    mine = spare[-spare.ctypes.data % 64 // 4 :][: 9 * 64].reshape(9, 64)  # aligned, so shareable
+    model.weights[0].assign(mine)
+    gate, write, seen = threading.Event(), PackedGroup.write_frame, []
+    monkeypatch.setattr(PackedGroup, "write_frame", lambda *a: gate.wait(60) and write(*a))
+    with trajstore.Trajectory(path, "w") as run:
+        for _ in range(3):
+            seen.append(model.get_weights())
+            run.append(model)
+            mine += 1
+            model.train_on_batch(np.abs(X), np.ones((32, 4, 1)))
+            model.weights[-1].assign_add([1.0])
+        gate.set()
+        for frame, weights in zip(run, seen, strict=True):
+            arrays.assert_same_list(run.get_weights(frame), weights)
+
+
+def test_layer_added_between_frames_is_noticed(path):
+    model = small_model(keras)
+    with trajstore.Trajectory(path, "w") as run:
+        run.append(model)
+        model.add(layers.Dense(2))
+        run.append(model)
+        model.layers[0].enable_lora(2)
+        run.append(model)
+        assert [len(frame) for frame in run] == [4, 6, 8]
+        np.testing.assert_array_equal(run.load()(X), model(X))

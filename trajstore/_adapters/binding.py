@@ -68,7 +68,7 @@ def _dtype_name(value: Any) -> str | None:
 
 
 def to_array(value: Any) -> np.ndarray:
-    """A copy on the host that nothing else can change."""
+    """The values on the host, in memory that nothing else will change."""
     if isinstance(value, np.ndarray):
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError("a masked array would lose its mask; store the data and mask apart")
@@ -82,6 +82,11 @@ def to_array(value: Any) -> np.ndarray:
         plain = type(value).__name__ == "ResourceVariable"
         convert = sys.modules["tensorflow"].convert_to_tensor
         value = value.value() if plain else convert(value, dtype=value.dtype)
+        if plain and value.shape.rank and value.dtype.name != "string":
+            # No copy is needed: while this tensor lives, TensorFlow updates a copy of its own.
+            array = value._numpy()
+            array.flags.writeable = False
+            return array
     if is_a(value, "tensorflow", "Tensor"):
         array = value.numpy()  # a copy already
         return np.asarray(array, object if isinstance(array, bytes) else None)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._adapters.keras.describe import Describer
+from trajstore._adapters.keras.structure import Structure
 from trajstore._adapters.tree import Walk
 from trajstore._base import dtypes, limits
 from trajstore._base.records import EXTRA, ModelPart, Schema, Snapshot, TensorSpec
@@ -18,10 +19,12 @@ class Capturer:
 
     def __init__(self, title: str) -> None:
         self._title = title
+        self._models: dict[str, Structure] = {}
         self._describers: dict[str, Describer] = {}
 
     def snapshot(self, source: Any, extras: Mapping[str, Any] | None = None) -> Snapshot:
-        walk = Walk.of(self._title, source)
+        walk = Walk.of(self._title, source, known=self._models)
+        self._models = walk.models
         for key, model in walk.models.items():
             if not model.is_built:
                 raise ModelError(

@@ -22,10 +22,13 @@ class Walk:
     bindings: list[Binding] = field(default_factory=list)
     models: dict[str, structure.Structure] = field(default_factory=dict)
     shape: Any = None
+    _known: Mapping[str, structure.Structure] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, title: str, root: Any, role: str = WEIGHT, key: str = "") -> "Walk":
-        walk = cls(title, role)
+    def of(
+        cls, title: str, root: Any, role: str = WEIGHT, key: str = "", known: Any = None
+    ) -> "Walk":
+        walk = cls(title, role, _known=known or {})
         walk.shape = walk._visit(root, key, "", 0)
         return walk
 
@@ -45,7 +48,7 @@ class Walk:
         if value is None and depth:
             return None
         if flavor.is_layer(value):
-            self.models[key] = structure.Structure(value)
+            self.models[key] = self._structure(value, key)
             return self._adopt("model", self.models[key].bindings, key, name)
         if flavor.is_optimizer(value):
             return self._adopt("optimizer", structure.optimizer_bindings(value), key, name)
@@ -62,6 +65,10 @@ class Walk:
     def _child(self, value: Any, key: str, name: str, step: str, shown: Any, depth: int) -> Any:
         child_name = f"{name}/{shown}" if depth else str(shown)
         return self._visit(value, join(key, step), child_name, depth + 1)
+
+    def _structure(self, model: Any, key: str) -> structure.Structure:
+        known = self._known.get(key)
+        return known if known and known.still_is(model) else structure.Structure(model)
 
     def _adopt(self, kind: str, bindings: list[Binding], key: str, name: str) -> str:
         if key or self.role != WEIGHT:
