@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from trajstore._transfer.converting import convert
     from trajstore._transfer.exporting import export
     from trajstore._transfer.importing import import_checkpoints
+    from trajstore._transfer.recovering import recover
+    from trajstore._transfer.verifying import verify
     from trajstore.callbacks import GTARLogger, Logger
 
 __version__ = "0.1.0"
@@ -34,6 +36,8 @@ __all__ = [
     "diff",
     "export",
     "import_checkpoints",
+    "recover",
+    "verify",
 ]
 
 # These import a framework, or are seldom needed, so they wait until they are asked for.
@@ -43,6 +47,8 @@ _LAZY = {
     "convert": "_transfer.converting",
     "export": "_transfer.exporting",
     "import_checkpoints": "_transfer.importing",
+    "recover": "_transfer.recovering",
+    "verify": "_transfer.verifying",
 }
 
 

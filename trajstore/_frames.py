@@ -140,7 +140,15 @@ class Frames:
 
     def get_weights(self, frame: FrameKey = -1) -> list[np.ndarray]:
         """Copies of a frame's weights, in the order of `model.get_weights()`."""
-        return [array.copy() for array in self._frame(frame)._read()]
+        found = self._frame(frame)
+        copies: dict[int, np.ndarray] = {}  # tied tensors stay one array
+        weights = []
+        for slot, spec, array in zip(
+            found._slots.values(), found._specs(), found._read(), strict=True
+        ):
+            own = slot if spec.alias_of is None else spec.alias_of
+            weights.append(copies[own] if own in copies else copies.setdefault(own, array.copy()))
+        return weights
 
     def series(self, name: str, index: Any = ...) -> np.ndarray:
         """`frame[name][index]` for each frame, stacked. `name` is a weight or an extra."""

@@ -15,7 +15,7 @@ digest = xxhash.xxh3_64_intdigest
 
 NOTE, ROOT, NODE, TABLE, SCHEMA = 1, 2, 3, 4, 5
 TRAILER = struct.Struct("<8s16sQQQQQ QIQ QIQ IIQQ")
-RECORD = struct.Struct("<BBH IIII II QQQ dd")
+RECORD = struct.Struct("<BBH IIII II QQQ d")
 CHUNK = struct.Struct("<QIQ")
 
 Trailer = namedtuple("Trailer", "offset start previous synced note index body")
@@ -164,8 +164,7 @@ class Archive:
         schema, tensors = self.page(head["schema"], SCHEMA)["tensors"], {}
         for slot, (tensor, record) in enumerate(zip(schema, records, strict=True)):
             self.met.add(("codec", record.codec))
-            word = word_size(tensor["dtype"])
-            content = self.content(ref, tensor["alias_of"] if record.codec == 0 else slot, word)
+            content = self.content(ref, tensor.get("alias_of", slot), tensor["dtype"])
             check(digest(content) == record.digest, "wrong digest of a tensor")
             key, array = tensor["key"], to_array(content, tensor["dtype"], tensor["shape"])
             tensors[tensor.get("role", "weight"), key] = (
@@ -188,12 +187,13 @@ class Archive:
             records.append(Record(codec, bases, chunk_size, own, size, total))
         return head, records
 
-    def content(self, ref, slot, word):
+    def content(self, ref, slot, dtype):
         """The decoded bytes of one record."""
+        word = word_size(dtype)
         if (ref[0], slot) not in self.decoded:
             record = self.table(ref)[1][slot]
             check(record.codec == 1 or record.codec in CODECS, "unknown codec")
-            bases = [self.content(*base, word) for base in record.bases]
+            bases = [self.content(*base, dtype) for base in record.bases]
             content = bases[0] if record.codec == 1 else b""
             for number, chunk in enumerate(record.chunks):
                 self.met.add(("chunk", number))
@@ -201,7 +201,7 @@ class Archive:
                 end = min(start + record.chunk_size, record.size)
                 under = [np.frombuffer(base[start:end], f"<u{word}") for base in bases]
                 source = Chunk(self.fetch(chunk), self.met)
-                content += CODECS[record.codec](source, (end - start) // word, word, under, record)
+                content += CODECS[record.codec](source, (end - start) // word, word, under, dtype)
             check((len(content), digest(content)) == (record.size, record.digest), "wrong digest")
             self.decoded[ref[0], slot] = content
         return self.decoded[ref[0], slot]
@@ -271,11 +271,11 @@ class Chunk:
         return words
 
 
-def raw(chunk, n, w, bases, record):
+def raw(chunk, n, w, bases, dtype):
     return chunk.take(n * w)
 
 
-def lossless(chunk, n, w, bases, record):
+def lossless(chunk, n, w, bases, dtype):
     method = chunk.choice("method", 4)
     if method < 2:
         words = chunk.planes(n, w)
@@ -293,5 +293,24 @@ def guess(newer, older, factor):
     return np.where(usable, result.view(newer.dtype), newer)
 
 
+def bounded(chunk, n, w, bases, dtype):
+    used = chunk.choice("bounded", 4)
+    if used == 3:
+        return lossless(chunk, n, w, bases, dtype)
+    width, factor, step = struct.unpack("<Bfd", chunk.take(13))
+    exact = chunk.mask(n)
+    words = chunk.planes(int(exact.sum()), w)
+    counts = chunk.residuals(n, width).view(f"<i{width}")
+    kind, least = (np.float64, 2.0**-900) if w == 8 else (np.float32, 2.0**-80)
+    wide = [base.view(element_type(dtype)).astype(kind) for base in bases[:used]]
+    start = wide[0] if wide else np.zeros(n, kind)
+    if used == 2:
+        start = guess(*(one.view(f"<u{one.itemsize}") for one in wide), factor).view(kind)
+    start = np.where(np.isfinite(start) & (np.abs(start) >= least), start, kind(0))
+    result = (counts.astype(kind) * kind(step) + start).astype(element_type(dtype)).view(f"<u{w}")
+    result[exact] = words
+    return result.tobytes()
+
+
 # A codec turns one chunk into n words of w bytes, given the same words of each base.
-CODECS = {2: raw, 3: lossless}
+CODECS = {2: raw, 3: lossless, 4: bounded}

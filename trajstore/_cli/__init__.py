@@ -9,10 +9,21 @@ from typing import Any
 
 import trajstore
 from trajstore._base import text
-from trajstore._cli import convert, demo, diff, export, import_, info, install_gtar, log
+from trajstore._cli import (
+    convert,
+    demo,
+    diff,
+    export,
+    import_,
+    info,
+    install_gtar,
+    log,
+    recover,
+    verify,
+)
 from trajstore.errors import TrajstoreError, TrajstoreWarning
 
-_COMMANDS = (demo, info, log, diff, import_, export, convert, install_gtar)
+_COMMANDS = (demo, info, log, diff, import_, export, convert, verify, recover, install_gtar)
 _FRAMES = """\
 Naming a frame:
   run.tar@5               the frame labelled 5

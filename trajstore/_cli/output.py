@@ -4,6 +4,8 @@ import argparse
 import json
 import math
 import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trajstore._base import text
@@ -47,3 +49,15 @@ def add_tolerance(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="let each weight be off by this much times its tensor's RMS, such as 1e-3",
     )
+
+
+def damage_lines(damage: Iterable[Any]) -> Iterator[str]:
+    """A line for each cause, with all the frames that it hits."""
+    frames: dict[Any, list[str]] = defaultdict(list)
+    for one in damage:
+        frames[one.group, one.tensors, one.message] += [] if one.frame is None else [one.frame]
+    for (group, tensors, message), labels in frames.items():
+        where = [] if group is None else [f"group {group!r}"]
+        where += [f"frames {text.listing(labels)}"] if labels else []
+        where += [f"tensors {text.listing(tensors)}"] if tensors else []
+        yield text.printable(f"{'; '.join(where)}: {message}" if where else message)

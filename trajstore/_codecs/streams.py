@@ -32,7 +32,7 @@ class _Coders(threading.local):
             write_content_size=1,
         )
         self.huffman = zstandard.ZstdCompressor(compression_params=huffman)
-        self.general = zstandard.ZstdCompressor(level=3)
+        self.general = zstandard.ZstdCompressor(level=3, write_checksum=True)
         self.decompressor = zstandard.ZstdDecompressor()
 
 

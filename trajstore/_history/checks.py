@@ -43,7 +43,7 @@ def metadata(title: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageTypeError(f"{title}: `metadata` must be JSON: {error}.") from None
     copied: dict[str, Any] = json.loads(encoded)
-    if len(encoded) > limits.METADATA_BYTES or _too_deep(copied, limits.NESTING):
+    if len(encoded) > limits.METADATA_BYTES or limits.too_deep(copied):
         raise UsageError(
             f"{title}: `metadata` may take {limits.METADATA_BYTES:,} bytes and nest "
             f"{limits.NESTING} deep; this has {len(encoded):,} bytes. Pass arrays as `extras`."
@@ -73,13 +73,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray) and value.dtype != np.longdouble:
         return value.tolist()
     raise TypeError(f"found an object of type {type(value).__name__}")
-
-
-def _too_deep(value: Any, room: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    children = value.values() if isinstance(value, dict) else value
-    return room == 0 or any(_too_deep(child, room - 1) for child in children)
 
 
 def file_name(given: Any) -> str:

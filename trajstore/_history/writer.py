@@ -13,7 +13,7 @@ from trajstore._base import text
 from trajstore._base.records import STATE, Entry, ModelPart, NewFrame, Snapshot
 from trajstore._containers import kinds
 from trajstore._containers.file import storage_error
-from trajstore._history import checks, memory, naming, session
+from trajstore._history import checks, naming, session
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
 from trajstore._layouts.protocol import Group
@@ -58,7 +58,7 @@ class Writer:
         except BaseException:
             self._session.release(group)
             raise
-        self.history = History(path, archive, self.group, self._queue.drain)
+        self.history = History(path, archive, self.group, self.wait)
 
     def append(
         self,
@@ -94,11 +94,10 @@ class Writer:
             )
             self._enqueue(frame)
 
-    def copy(self, frame: Frame) -> None:
+    def copy(self, frame: Frame, snapshot: Snapshot) -> None:
         """Add a frame of another archive, with its id, time, names and error."""
         self.check()
         self._queue.wait_for_room()
-        snapshot = memory.snapshot_of(frame)
         bounds = tuple(map(frame._contents.bound, range(len(snapshot.arrays))))
         # A frame that training can resume from stays exact.
         resumable = any(spec.role == STATE for spec in snapshot.schema.tensors)
@@ -186,6 +185,8 @@ class Writer:
         def guarded() -> None:
             try:
                 job()
+                if self._last_failure and self._last_failure[0] == action:
+                    self._last_failure = None
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # they hold the frame's arrays
                 self._failures.append((action, error))

@@ -16,6 +16,13 @@ def locate(name: str) -> str:
     return os.path.realpath(os.path.expanduser(name))
 
 
+def is_packed(path: str, name: str) -> bool:
+    if os.path.isdir(path):
+        return False
+    with contextlib.closing(LocalFile(path, name)) as source:
+        return _classic_kind(source) is None
+
+
 def open_for_reading(path: str, name: str) -> Archive:
     if os.path.isdir(path):
         if not os.listdir(path):

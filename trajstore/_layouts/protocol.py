@@ -52,7 +52,8 @@ class Group(Protocol):
 
     def accept_model(self, part: ModelPart) -> None: ...
 
-    def open(self, entry: Entry) -> Contents: ...
+    def open(self, entry: Entry, *, explain: bool = True) -> Contents:
+        """With `explain`, an error takes the time to find every frame that the damage hits."""
 
     def tags(self) -> dict[str, int]: ...
 

@@ -23,11 +23,33 @@ def parse_entry(stored: Any, location: Any) -> Entry:
         pages.expect(row["label"], str),
         None if row["time"] is None else float(row["time"]),
         {name: float(value) for name, value in row.get("metrics", {}).items()},
-        pages.expect(row.get("fields", {}), dict),
-        tuple(row["digests"]),
+        pages.json_value(pages.expect(row["fields"], dict)) if "fields" in row else {},
+        tuple(map(int, row["digests"])),
         float(row["tolerance"]) if "tolerance" in row else None,
         location,
     )
+
+
+def details(stored: Any) -> dict[str, Any]:
+    """Of a description or a training config: checked where trajstore itself walks them."""
+    found = pages.json_value(pages.expect(stored, dict))
+    _texts(pages.expect(found.get("tied", {}), dict).values())
+    for layer in pages.expect(found.get("layers", []), list):
+        _texts([layer["path"], layer["policy"]])
+    for keys in pages.expect(found.get("by_layer", []), list):
+        _texts(keys)
+    return found
+
+
+def frozen(stored: Any) -> dict[str, Any]:
+    for kind in ("layers", "variables"):
+        _texts(stored.get(kind, ()))
+    return dict(stored)
+
+
+def _texts(values: Any) -> None:
+    for value in values:
+        pages.expect(value, str)
 
 
 def stays_inside(path: str) -> bool:

@@ -1,1 +1,1 @@
-"""Histories in and out: import, export, convert."""
+"""Histories in and out: import, export, convert, verify, recover."""

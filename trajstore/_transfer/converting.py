@@ -9,8 +9,8 @@ import numpy as np
 from trajstore._analysis import metrics
 from trajstore._base import progress as progress_bar
 from trajstore._base.records import ModelPart
-from trajstore._history import checks
-from trajstore._history.history import overview
+from trajstore._history import checks, memory
+from trajstore._history.history import History, overview
 from trajstore._transfer import outputs
 from trajstore.errors import TrajstoreError
 from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
@@ -66,14 +66,12 @@ def convert(
                     ) as copy,
                 ):
                     positions = _select(run, rules, metric, mode)
-                    copy_frames(
-                        run,
-                        copy,
-                        progress_bar.track(positions, len(positions), "convert", progress),
-                    )
+                    for at in progress_bar.track(positions, len(positions), "convert", progress):
+                        copy._writing().copy(run[at], memory.snapshot_of(run[at]))
+                    copy_notes(run._history, copy)
                     kept, total = kept + len(positions), total + len(run)
             with Trajectory(source, group=next(iter(names), None)) as run:
-                copy_records(run, staged)
+                _copy_records(run, staged)
         except TrajstoreError as error:
             error.args = tuple(str(part).replace(staged, out) for part in error.args)
             raise
@@ -109,25 +107,27 @@ def _log_spaced(length: int, count: int) -> list[int]:
     return list((np.maximum.accumulate(np.maximum(ideal - steps, 0)) + steps).tolist())
 
 
-def copy_frames(run: Trajectory, copy: Trajectory, positions: Iterable[int]) -> None:
-    """These frames, their tags, and how far the group's training has come."""
-    writer, group = copy._writing(), run._history.group
-    for frame in map(run.__getitem__, positions):
-        writer.copy(frame)
+def copy_notes(history: History, copy: Trajectory) -> None:
+    """The tags of the frames that `copy` has, and how far the group's training has come."""
+    writer, group = copy._writing(), history.group
     for tag, position in group.tags().items():
-        if (label := run[position].label) in copy:
+        if (label := group.entry(position).label) in copy:
             copy.tag(tag, label)
-    if not len(run):
+    if not len(group):
         for description in group.descriptions():
             writer.write_model(ModelPart("", description, {}, None))
-    newest = run[group.newest()]._entry.fields.get("counts") if len(run) else None
+    newest = group.entry(group.newest()).fields.get("counts") if len(group) else None
     known = [counts for counts in (group.progress(), newest) if isinstance(counts, dict) and counts]
     if known:
-        counts = {name: max(one.get(name, 0) for one in known) for name in known[0]}
+        counts = {
+            name: max(one[name] for one in known if isinstance(one.get(name), int))
+            for name, count in known[0].items()
+            if isinstance(count, int)
+        }
         writer.submit("note the progress", lambda: writer.group.write_progress(counts))
 
 
-def copy_records(run: Trajectory, out: str) -> None:
+def _copy_records(run: Trajectory, out: str) -> None:
     archive = run._history.archive
     with Trajectory(out, "a") as copy:
         for path in archive.record_paths(own=False):

@@ -41,7 +41,8 @@ class Resolver:
         known = dict(self._extra)
         self._use_pickled_lambdas(config, stored, known)
         for node in configs.nodes(config):
-            if node["class_name"] not in safety.VALUES and ("config" in node or "module" in node):
+            plain = node["class_name"] in safety.VALUES and not node.get("module")
+            if not plain and ("config" in node or "module" in node):
                 self._resolve(node, stored, keras, known)
         # Keras 2 names a custom activation by a bare string.
         for custom in stored:

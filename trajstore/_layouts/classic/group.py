@@ -66,7 +66,7 @@ class ClassicGroup:
         times = [entry.time or 0 for entry in self.entries()]
         return max(range(len(times)), key=lambda position: (times[position], position))
 
-    def open(self, entry: Entry) -> "ClassicContents":
+    def open(self, entry: Entry, *, explain: bool = True) -> "ClassicContents":
         return ClassicContents(self, entry.label)
 
     def tags(self) -> dict[str, int]:
@@ -168,7 +168,7 @@ class ClassicContents:
     @property
     def metadata(self) -> Mapping[str, Any]:
         with self._shelf.parsing(paths.frame_notes(self._label)):
-            return dict(self._notes.get("metadata", {}))
+            return pages.json_value(dict(self._notes.get("metadata", {})))
 
     def _bytes(self, slot: int) -> bytes:
         shelf, spec = self._shelf, self.schema.tensors[slot]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trajstore._base.records import Custom, Description, ModelPart, Training, checksum
-from trajstore._layouts import keras_files
+from trajstore._layouts import keras_files, records
 from trajstore._layouts.classic import paths
 from trajstore._layouts.classic.shelf import Shelf
 from trajstore._layouts.packed import pages
@@ -17,7 +17,7 @@ def read_description(shelf: Shelf) -> Description | None:
     config, ours = shelf.read(paths.MODEL), shelf.json(paths.DESCRIPTION)
     with shelf.parsing(paths.MODEL):
         if ours and ours["config"] == (config and checksum(config)):
-            details, customs = pages.expect(ours["details"], dict), _customs(shelf, ours)
+            details, customs = records.details(ours["details"]), _customs(shelf, ours)
             return Description(
                 str(ours["fingerprint"]), config.decode() if config else None, details, customs
             )
@@ -27,8 +27,12 @@ def read_description(shelf: Shelf) -> Description | None:
 def read_part(shelf: Shelf, description: Description, notes: dict[str, Any]) -> ModelPart:
     with shelf.parsing(paths.DESCRIPTION):
         stored = notes.get("training")
-        training = Training(dict(stored["details"]), _customs(shelf, stored)) if stored else None
-        frozen = pages.expect(notes.get("frozen", keras_files.AS_CONFIGURED), dict)
+        training = (
+            Training(records.details(stored["details"]), _customs(shelf, stored))
+            if stored
+            else None
+        )
+        frozen = records.frozen(notes.get("frozen", keras_files.AS_CONFIGURED))
     return ModelPart("", description, frozen, training)
 
 

@@ -1,7 +1,9 @@
 """A packed archive, opened for reading or for appending."""
 
+import contextlib
 import os
 import threading
+from collections.abc import Callable
 
 from trajstore._containers.file import LockedFile, Source
 from trajstore._layouts.packed import commits
@@ -10,6 +12,7 @@ from trajstore._layouts.packed.files import Files
 from trajstore._layouts.packed.group import PackedGroup, group_numbers
 from trajstore._layouts.packed.index import Index
 from trajstore._layouts.packed.tables import Tables
+from trajstore.errors import DamageError
 
 
 def empty_archive() -> bytes:
@@ -17,20 +20,35 @@ def empty_archive() -> bytes:
 
 
 class PackedArchive:
-    def __init__(self, source: Source, writable: LockedFile | None = None) -> None:
+    def __init__(
+        self, source: Source, writable: LockedFile | None = None, salvaged: Index | None = None
+    ) -> None:
         self.name = source.name
         self.source = source
-        self._log = commits.Log(source, commits.read_header(source))
+        self._log = commits.Log(source, b"" if salvaged else commits.read_header(source))
         self.id = self._log.archive_id.hex()
-        self._last = self._log.last_commit()
-        self._index = Index(self._log)
-        self._index.load(self._last)
+        self._last = commits.NO_TRAILER if salvaged else self._log.last_commit()
+        self._index = salvaged or Index(self._log)
+        if not salvaged:
+            self._index.load(self._last)
         self._tables = Tables(source)
         self._appender = (
             Appender(writable, self._log, self._index, self._last) if writable else None
         )
         self._files = Files(self._log, self._index)
         self._lock = threading.Lock()
+
+    @classmethod
+    def salvaged(cls, source: Source, advance: Callable[[int], None]) -> "PackedArchive":
+        """Opened without trusting its header, trailers or index."""
+        from trajstore._layouts.packed.salvage import rebuild_index
+
+        with contextlib.suppress(DamageError):
+            commits.read_header(source)  # a newer format is still refused
+        archive = cls(source, salvaged=rebuild_index(source, advance))
+        with contextlib.suppress(DamageError):  # for what other programs added after it
+            archive._last = commits.Log(source, commits.read_header(source)).last_commit()
+        return archive
 
     def size(self) -> int:
         return self.source.size()

@@ -1,6 +1,7 @@
 """The archive's first member, its commit trailers, and finding the last whole commit."""
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import xxhash
@@ -8,7 +9,7 @@ import xxhash
 from trajstore._base.records import checksum
 from trajstore._containers import tar
 from trajstore._containers.file import Source
-from trajstore._layouts.packed.pages import Fault, Ref
+from trajstore._layouts.packed.pages import NO_REF, Fault, Ref
 from trajstore.errors import FormatError
 
 VERSION = 1
@@ -46,6 +47,9 @@ class Trailer:
         return _with_checksum(_TRAILER.pack(_TRAILER_MAGIC, archive_id, *places, *rest))
 
 
+NO_TRAILER = Trailer(0, 0, 0, 0, 0, NO_REF, NO_REF, False, 0)
+
+
 def _with_checksum(data: bytes) -> bytes:
     return data + _CHECKSUM.pack(checksum(data))
 
@@ -63,7 +67,10 @@ def read_header(source: Source) -> bytes:
     """The archive's id."""
     data = source.read(tar.BLOCK, _HEADER.size + _CHECKSUM.size)
     if data != _with_checksum(data[: _HEADER.size]) or not data.startswith(MAGIC):
-        raise Fault(source.name, f"the header at byte {tar.BLOCK} is cut short or damaged")
+        raise Fault(
+            source.name,
+            f"the header at byte {tar.BLOCK} is cut short or damaged, which hides all frames",
+        )
     _, version, required, archive_id = _HEADER.unpack_from(data)
     if version != VERSION or required:
         found = f"format {version}" + (f" with features {required:#x}" if required else "")
@@ -95,6 +102,8 @@ class Log:
             return None
         if not max(previous, synced) <= start < own or max(note.end, index.end) > own:
             return None
+        if note.length and note.offset < start:
+            return None
         return Trailer(
             own, start, previous, synced, sequence, note, index, bool(flags & _SEAL), body
         )
@@ -112,6 +121,17 @@ class Log:
                     return found
             stop, window = start, min(8 * window, _WINDOW)
         return None
+
+    def all_trailers(self) -> Iterator[Trailer]:
+        """Every valid trailer, whatever lies between them."""
+        size, reached = self.source.size(), 0
+        for offset in range(0, size, _WINDOW):
+            data, at = self.source.read(offset, _WINDOW), -1
+            while (at := data.find(_TRAILER_MAGIC, at + 1)) >= 0:
+                found = self._unpack(data[at : at + TRAILER_SIZE], offset + at)
+                if found and found.end % tar.BLOCK == 0 and found.start >= reached:
+                    reached = found.end
+                    yield found
 
     def is_whole(self, trailer: Trailer) -> bool:
         """Whether every byte of the commit is as it was written."""
@@ -132,7 +152,10 @@ class Log:
         """The previous trailer, where that is known to have been written whole."""
         found = self.trailer_at(trailer.previous)
         if found is None:
-            raise Fault(self.source.name, f"the trailer at byte {trailer.previous} is damaged")
+            raise Fault(
+                self.source.name,
+                f"the trailer at byte {trailer.previous} is damaged, which hides all frames",
+            )
         return found
 
     def last_commit(self, trusted: int = 0) -> Trailer:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._base import dtypes
+from trajstore._base import dtypes, limits
 from trajstore._base.records import ModelPart, Schema
 from trajstore._layouts.packed import pages
 from trajstore._layouts.packed.decoder import Decoder, Request
 from trajstore._layouts.packed.encoder import lineage
 from trajstore._layouts.packed.models import ModelStore
 from trajstore._layouts.packed.pages import Fault
-from trajstore._layouts.packed.tables import Place, Table, Tables
+from trajstore._layouts.packed.tables import SAME, Place, Table, Tables
 from trajstore.errors import DamageError
 
 
@@ -57,6 +57,8 @@ class PackedContents:
         if spec.alias_of is not None:
             spec = self.schema.tensors[spec.alias_of]
         place = self._tables.origin(self.place(slot))
+        if place.record.codec <= SAME:
+            raise Fault(self._tables.source.name, f"{spec.name!r} refers to no values")
         if place.record.size != spec.nbytes and spec.dtype not in dtypes.VARIABLE:
             raise Fault(self._tables.source.name, f"{spec.name!r} has the wrong size for its shape")
         return Request(lineage(spec), place, spec.dtype)
@@ -64,6 +66,11 @@ class PackedContents:
     def read(self, slots: Sequence[int]) -> list[np.ndarray]:
         try:
             requests = [self.request(slot) for slot in slots]
+            sizes = {request.place.key: request.place.record.size for request in requests}
+            if sum(sizes.values()) > limits.EXPANSION * self._tables.source.size():
+                raise Fault(
+                    self._tables.source.name, "it claims more values than the file can hold"
+                )
             data = self._decoder.read(requests)
             with pages.parsing(self._tables.source, "values", self.table.ref.offset):
                 specs = map(self.schema.tensors.__getitem__, slots)

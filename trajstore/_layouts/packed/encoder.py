@@ -79,6 +79,10 @@ class FrameEncoder:
                 records[slot] = _like(tables.ALIAS, records[spec.alias_of])._replace(size=0)
         return records
 
+    @property
+    def is_inexact(self) -> bool:
+        return any(tensor.record.bound for tensor in self._tensors)
+
     def _choose(
         self, spec: TensorSpec, array: np.ndarray, tolerance: float | None, inherited: float
     ) -> _Tensor:

@@ -125,16 +125,16 @@ class PackedGroup:
     def accept_model(self, part: ModelPart) -> None:
         pass
 
-    def open(self, entry: Entry) -> PackedContents:
+    def open(self, entry: Entry, *, explain: bool = True) -> PackedContents:
         self._read_supplements()
-        explain = functools.partial(self._explain, entry)
+        report = functools.partial(self._explain, entry) if explain else _as_it_is
         try:
             own = [
                 self._tables.table(at) for at in (entry.location, *self._values.get(entry.id, ()))
             ]
-            contents = PackedContents(self._tables, self._decoder, self._models, own, explain)
+            contents = PackedContents(self._tables, self._decoder, self._models, own, report)
         except Fault as fault:
-            raise explain(fault) from None
+            raise report(fault) from None
         if own[0].schema_ref != self._opened_schema:
             self._opened_schema = own[0].schema_ref
             self._decoder.keep_only({lineage(spec) for spec in contents.schema.tensors})
@@ -172,7 +172,7 @@ class PackedGroup:
         number = self._index.count(GROUPS)
         try:
             with self._appender.commit(NOTE_MEMBER) as commit:
-                commit.rows.append((GROUPS, {"name": self.name}))
+                commit.rows.append((GROUPS, {"name": self.name, "number": number}))
         finally:
             if self._index.count(GROUPS) > number:  # also if only the sync after it failed
                 self._bind(number)
@@ -191,7 +191,11 @@ class PackedGroup:
         encoder = self._encoder(base, frame.keyframe_interval)
         encoder.prepare(snapshot, frame.tolerance, frame.inherited_bounds)
         with self._commit("trajstore/g#/frames/{}/tensors.u8.uni") as commit:
-            head: dict[str, Any] = {"id": entry.id}
+            head: dict[str, Any] = {"id": entry.id, "label": entry.label, "group": self.number}
+            if encoder.is_inexact:
+                # Each error is relative to the values that it was made on.
+                first, second = entry.tolerance or 0, frame.tolerance or 0
+                head["tolerance"] = first + second + first * second
             if frame.metadata:
                 head["metadata"] = frame.metadata
             if snapshot.models:
@@ -202,8 +206,8 @@ class PackedGroup:
             decoded = weights_digest(specs, (one.digest for one in written))
             given = weights_digest(specs, (one.source_digest or one.digest for one in written))
             row["digests"] = list(dict.fromkeys((decoded, given)))
-            if any(one.bound for one in written):
-                row["tolerance"] = (entry.tolerance or 0) + (frame.tolerance or 0)
+            if "tolerance" in head:
+                row["tolerance"] = head["tolerance"]
             row["table"] = list(table)
             if superseding is None:
                 commit.rows.append((self._frames, row))
@@ -229,7 +233,7 @@ class PackedGroup:
 
     def write_tag(self, name: str, position: int) -> None:
         with self._commit(NOTE_MEMBER) as commit:
-            self._supplement(commit, "tag", position, name=name)
+            self._supplement(commit, "tag", position, id=self.entry(position).id, name=name)
 
     def _supplement(self, commit: Commit, kind: str, position: int, **rest: Any) -> None:
         commit.rows.append((self._supplements, {"kind": kind, "position": position, **rest}))
@@ -245,3 +249,7 @@ class PackedGroup:
 
 def parse_entry(row: Any, size: int) -> Entry:
     return records.parse_entry(row, pages.ref(pages.fields(row)["table"], size))
+
+
+def _as_it_is(fault: Fault) -> DamageError:
+    return fault

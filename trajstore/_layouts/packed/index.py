@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from trajstore._containers.file import Source
 from trajstore._layouts.packed import pages
 from trajstore._layouts.packed.commits import Log, Trailer
-from trajstore._layouts.packed.pages import Kind, Ref
+from trajstore._layouts.packed.pages import Fault, Kind, Ref
 
 Row = dict[str, Any]
 NewRow = tuple[str, Row]
@@ -22,6 +23,7 @@ _FAN_OUT = 16
 _LEAF_ROWS = 256
 _MAX_LEVEL = 16
 _MIN_ROW_COST = 32
+_HIDES_ALL = ", which hides all frames"
 
 
 class _Node(NamedTuple):
@@ -48,10 +50,17 @@ class Index:
 
     def load(self, last: Trailer, known: Trailer | None = None) -> None:
         """Catch up to `last`, from the `known` commit or else from the newest root."""
+        try:
+            self._load(last, known)
+        except Fault as fault:
+            hidden = fault.reason.removesuffix(_HIDES_ALL) + _HIDES_ALL
+            raise Fault(self._source.name, hidden) from None
+
+    def _load(self, last: Trailer, known: Trailer | None) -> None:
         stop = known.offset if known else last.index.offset
         notes, trailer = [], last
         while trailer.start > stop:
-            notes.append(read_note(self._log, trailer))
+            notes.append(note_rows(self._source, trailer.note) if trailer.note.length else [])
             if trailer.previous == stop:
                 break
             trailer = self._log.before(trailer)
@@ -78,6 +87,9 @@ class Index:
                 self._lists.setdefault(name, _List()).loose.append(row)
             self.commits_since_root += 1
 
+    def names(self) -> list[str]:
+        return list(self._lists)
+
     def count(self, name: str) -> int:
         with self._lock:
             found = self._lists.get(name)
@@ -89,17 +101,25 @@ class Index:
             stop = found.paged + len(found.loose) if stop is None else stop
             nodes = list(found.nodes) if start < found.paged else []
             loose = found.loose[max(0, start - found.paged) : max(0, stop - found.paged)]
-        return self._under(nodes, start, stop) + loose
+        try:
+            return self._under(nodes, start, stop, set()) + loose
+        except Fault as fault:
+            what = name.partition("/")[0]
+            hidden = f"{fault.reason}, which hides {what} among #{start} to #{stop - 1}"
+            raise Fault(self._source.name, hidden) from None
 
     def last(self, name: str, count: int) -> list[Row]:
         return self.rows(name, max(0, self.count(name) - count))
 
-    def _under(self, nodes: list[_Node], start: int, stop: int) -> list[Row]:
+    def _under(self, nodes: list[_Node], start: int, stop: int, seen: set[Ref]) -> list[Row]:
         found: list[Row] = []
         for node in nodes:
             if start < node.rows and stop > 0:
+                if node.page in seen:
+                    raise Fault(self._source.name, f"the index has byte {node.page.offset} twice")
+                seen.add(node.page)
                 children, rows = self._page(node)
-                found += rows[max(0, start) : stop] or self._under(children, start, stop)
+                found += rows[max(0, start) : stop] or self._under(children, start, stop, seen)
             start, stop = start - node.rows, stop - node.rows
         return found
 
@@ -113,11 +133,11 @@ class Index:
         }
         for name, row in new_rows:
             lists.setdefault(name, _List()).loose.append(row)
-        unwritten: dict[_Node, list[Row]] = {}
+        at_hand: dict[_Node, list[Row]] = {}
         for name, one in lists.items():
             # Every reader needs the groups, so they stay in the root.
             if name != GROUPS:
-                self._page_out(one, write, unwritten)
+                self._page_out(one, write, at_hand)
         root = {name: {"nodes": one.nodes, "rows": one.loose} for name, one in lists.items()}
 
         def adopt() -> None:
@@ -126,12 +146,22 @@ class Index:
 
         return write(Kind.INDEX_ROOT, {"lists": root}), adopt
 
+    def _are_sound(self, nodes: list[_Node], at_hand: dict[_Node, list[Row]]) -> bool:
+        """Damage in an old page must not stop new frames."""
+        try:
+            for node in nodes:
+                if node not in at_hand:
+                    at_hand[node] = self._under([node], 0, node.rows, set())
+        except Fault:
+            return False
+        return True
+
     def _page_out(
-        self, one: _List, write: Callable[[Kind, Any], Ref], unwritten: dict[_Node, list[Row]]
+        self, one: _List, write: Callable[[Kind, Any], Ref], at_hand: dict[_Node, list[Row]]
     ) -> None:
         def leaf(level: int, rows: list[Row]) -> _Node:
             node = _Node(level, len(rows), write(Kind.INDEX_NODE, {"rows": rows}))
-            unwritten[node] = rows
+            at_hand[node] = rows
             return node
 
         for start in range(0, len(one.loose), _LEAF_ROWS):
@@ -141,19 +171,16 @@ class Index:
                 len(full := one.nodes[-_FAN_OUT:]) == _FAN_OUT and full[0].level == full[-1].level
             ):
                 level, count = full[0].level + 1, sum(node.rows for node in full)
-                if count <= _LEAF_ROWS:
-                    parts = (unwritten.get(n) or self._under([n], 0, n.rows) for n in full)
-                    parent = leaf(level, [row for part in parts for row in part])
+                if count <= _LEAF_ROWS and self._are_sound(full, at_hand):
+                    parent = leaf(level, [row for node in full for row in at_hand[node]])
                 else:
                     parent = _Node(level, count, write(Kind.INDEX_NODE, {"nodes": full}))
                 one.nodes[-_FAN_OUT:] = [parent]
         one.paged, one.loose = one.paged + len(one.loose), []
 
 
-def read_note(log: Log, trailer: Trailer) -> list[NewRow]:
-    if not trailer.note.length:
-        return []
-    with pages.json_page(log.source, trailer.note, Kind.NOTE) as note:
+def note_rows(source: Source, where: Ref) -> list[NewRow]:
+    with pages.json_page(source, where, Kind.NOTE) as note:
         rows = [(pages.expect(name, str), pages.expect(row, dict)) for name, row in note["rows"]]
         pages.fields(dict(rows))
         return rows

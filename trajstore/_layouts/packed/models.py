@@ -6,6 +6,7 @@ from typing import Any
 
 from trajstore._base.records import Custom, Description, ModelPart, Training
 from trajstore._containers.file import Source
+from trajstore._layouts import records
 from trajstore._layouts.packed import pages
 from trajstore._layouts.packed.appender import Commit
 from trajstore._layouts.packed.index import Index
@@ -97,20 +98,21 @@ class ModelStore:
         if part["frozen"]:
             where = pages.ref(part["frozen"], before)
             with pages.json_page(self._source, where, Kind.FROZEN) as page:
-                frozen = page
+                frozen = records.frozen(page)
         if part["training"]:
             where = pages.ref(part["training"], before)
             with pages.json_page(self._source, where, Kind.TRAINING) as page:
                 customs = _read_customs(self._source, page, where)
-                training = Training(pages.expect(page["details"], dict), customs)
+                training = Training(records.details(page["details"]), customs)
         return ModelPart(pages.expect(part["key"], str), self._find(part), frozen, training)
 
     def _find(self, part: dict[str, Any]) -> Description | None:
         rows = self._index.rows(self._descriptions)
-        if part["description"] is not None:
-            rows = [rows[pages.natural(part["description"])]]
+        own = [row for row in rows if row["fingerprint"] == part["fingerprint"]]
+        if part["description"] is not None and not own:
+            raise ValueError("its model is not in the index")
         # Weights saved by themselves go with their own model if it was ever saved, else the last.
-        rows = [row for row in rows if row["fingerprint"] == part["fingerprint"]] or rows
+        rows = own or rows
         return self._of_row(rows[-1]) if rows else None
 
     def _of_row(self, row: Any) -> Description:
@@ -130,7 +132,7 @@ def _read_description(source: Source, where: Ref) -> Description:
         return Description(
             pages.expect(page["fingerprint"], str),
             config,
-            pages.expect(page["details"], dict),
+            records.details(page["details"]),
             _read_customs(source, page, where),
         )
 

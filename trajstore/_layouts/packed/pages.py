@@ -16,7 +16,8 @@ from trajstore.errors import DamageError, FormatError, TrajstoreError, UsageErro
 T = TypeVar("T")
 
 _HEAD = struct.Struct("<BBHI")
-_STORED, _ZSTD = range(2)
+HEAD_SIZE = _HEAD.size
+_ZSTD = 1
 REQUIRED = "!"
 
 
@@ -57,7 +58,8 @@ class Fault(DamageError):
         self.place: tuple[int, int | None] | None = None  # a table's offset, and the slot in it
 
     def __str__(self) -> str:
-        return f"{self.args[0]}: {self.reason}. 'trajstore recover' saves what can still be read."
+        name = self.args[0]
+        return f"{name}: {self.reason}. 'trajstore recover {name} OUT.tar' saves what can be read."
 
 
 @contextlib.contextmanager
@@ -105,6 +107,13 @@ def fields(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def json_value(value: T) -> T:
+    """Free-form JSON, shallow enough for anything to walk."""
+    if limits.too_deep(value, 4 * limits.NESTING):
+        raise ValueError("it nests too deeply")
+    return value
+
+
 def ref(value: Any, before: int) -> Ref:
     """References point backwards only, which rules out cycles."""
     offset, length, digest = value
@@ -131,21 +140,22 @@ def encode(kind: Kind, payload: bytes) -> bytes:
             f"the {_what(kind)} takes {len(payload):,} bytes, and at most "
             f"{limits.PAGE_BYTES:,} fit. Split the frame over several groups."
         )
-    packed = streams.compress(payload)
-    if len(packed) < len(payload):
-        return _HEAD.pack(kind, _ZSTD, 0, len(payload)) + packed
-    return _HEAD.pack(kind, _STORED, 0, len(payload)) + payload
+    packed = _HEAD.pack(kind, _ZSTD, 0, len(payload)) + streams.compress(payload)
+    return packed.ljust(least_length(len(payload)), b"\0")
+
+
+def least_length(payload_size: int) -> int:
+    return payload_size // limits.PAGE_EXPANSION
 
 
 def read(source: Source, where: Ref, kind: Kind) -> bytes:
     with parsing(source, _what(kind), where.offset):
-        natural(where.length, limits.PAGE_BYTES + _HEAD.size)
+        natural(where.length, 2 * limits.PAGE_BYTES)
         data = read_bytes(source, where, _what(kind))
         found, method, _, size = _HEAD.unpack_from(data)
-        if found != kind or method not in (_STORED, _ZSTD):
-            raise ValueError(f"page kind {found}, compression {method}")
-        body = data[_HEAD.size :]
-        return streams.decompress(body, natural(size, limits.PAGE_BYTES)) if method else body
+        if (found, method) != (kind, _ZSTD) or least_length(size) > len(data):
+            raise ValueError(f"page kind {found}, compression {method}, {size} bytes")
+        return streams.decompress(data[HEAD_SIZE:], natural(size, limits.PAGE_BYTES))
 
 
 @contextlib.contextmanager

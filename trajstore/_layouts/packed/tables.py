@@ -65,7 +65,7 @@ class Table:
             self.head = pages.fields(json.loads(self._data[_COUNTS.size : self._records_at]))
             self.schema_ref = pages.ref(self.head["schema"], where.offset)
             self.since_keyframe = pages.natural(self.head["since_keyframe"])
-            self.metadata = pages.expect(self.head.get("metadata", {}), dict)
+            self.metadata = pages.json_value(pages.expect(self.head.get("metadata", {}), dict))
             self._bases = [pages.ref(base, where.offset) for base in self.head["bases"]]
         listed = self._data[self._chunks_at : self._chunks_at + self._chunk_count * _CHUNK.size]
         self.chunks = Chunks(source.name, listed, where.offset)
@@ -169,7 +169,7 @@ def parse_schema(page: dict[str, Any]) -> Schema:
     known = [(spec.role, spec.name) for spec in specs if spec.role in ROLES]
     if len(set(known)) != len(known):
         raise ValueError("two tensors have one name")
-    return Schema(tuple(specs), page.get("tree"))
+    return Schema(tuple(specs), pages.json_value(page.get("tree")))
 
 
 def _read_schema(source: Source, where: Ref) -> tuple[Schema, int]:

@@ -1,0 +1,124 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import trajstore
+from tests.support import arrays, spec_reader
+from tests.support.training import fit
+from trajstore._cli import main
+from trajstore.errors import UsageError
+
+FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
+
+
+def assert_within(frame, truth, tolerance):
+    for name, given_values in truth.items():
+        found, expected = frame[name].astype("f8"), given_values.astype("f8")
+        assert frame[name].dtype == given_values.dtype
+        error, rms = np.abs(found - expected).max(), np.sqrt(np.mean(expected**2))
+        assert error <= frame.bounds[name] <= tolerance * rms
+    assert frame.exact == (frame.tolerance == 0) == (not any(frame.bounds.values()))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@settings(max_examples=25)
+@given(
+    seed=st.integers(0, 2**32),
+    tolerance=st.sampled_from([1e-9, 1e-6, 1e-4, 1e-3, 1e-2, 0.5]),
+    scales=st.lists(st.sampled_from([1, 1, 1.001, 1000, 0.001]), min_size=1, max_size=7),
+    spike=st.sampled_from([1, 1000]),
+)
+def test_every_element_keeps_the_bound(tmp_path_factory, dtype, seed, tolerance, scales, spike):
+    path, frames = tmp_path_factory.getbasetemp() / "bounded.tar", []
+    for frame, scale in zip(arrays.drifting(7, seed, {"w": (3000,)}), scales, strict=False):
+        values = frame["w"].astype("f8") * scale / 100
+        values[seed % 3000] *= spike
+        frames.append({"w": values.astype(dtype)})
+    arrays.write(path, frames, tolerance=tolerance)
+    with trajstore.Trajectory(path) as run:
+        for frame, truth, other in zip(run, frames, spec_reader.read(path)[None], strict=True):
+            assert_within(frame, truth, tolerance)
+            arrays.assert_same_bits(other[2]["weight", "w"], frame["w"])
+
+
+def test_no_drift_along_a_long_chain_and_far_fewer_bytes(path):
+    frames = arrays.drifting(300, shapes={"w": (20_000,)})
+    arrays.write(path, frames[:150], tolerance=1e-3, keyframe_interval=1000)
+    arrays.write(path, frames[150:], "a", tolerance=1e-3, keyframe_interval=1000)
+    assert path.stat().st_size < 300 * 80_000 / 10
+    for frame, truth in zip(trajstore.Trajectory(path), frames, strict=True):
+        assert_within(frame, truth, 1e-3)
+        assert frame.tolerance == 1e-3
+
+
+def test_fragile_tensors_stay_exact(path):
+    noise = np.random.default_rng(0).normal(size=5000).astype("f4")
+    exact = {
+        "small": noise[:1000],
+        "integers": (noise * 1e6).astype("i4"),
+        "variance without the name": noise**4,
+        "bn/moving_mean": noise.copy(),
+        "infinite": np.where(noise > 3, np.inf, noise),
+        "nan": np.where(noise > 3, np.nan, noise),
+        "zeros": np.zeros(5000),
+    }
+    pruned = np.where(noise > 0.5, 0, noise)
+    with trajstore.Trajectory(path, "w", tolerance=1e-2) as run:
+        run.append({**exact, "w": noise}, extras={"loss": noise})
+        run.append({"w": pruned})
+        run.append({"w": pruned}, exact=True)
+        for name, expected in exact.items():
+            arrays.assert_same_bits(run[0][name], expected)
+        arrays.assert_same_bits(run[0].extras["loss"], noise)
+        assert [name for name, bound in run[0].bounds.items() if bound] == ["w"]
+        assert not run[1]["w"][noise > 0.5].any()
+        assert [frame.exact for frame in run] == [False, False, True]
+        arrays.assert_same_bits(run[2]["w"], pruned)
+
+
+def test_unchanged_tensor_is_still_stored_once(path):
+    frames = arrays.write(path, arrays.drifting(1, shapes={"w": (100_000,)}) * 9, tolerance=1e-3)
+    assert path.stat().st_size < 160_000
+    assert_within(trajstore.Trajectory(path)[-1], frames[-1], 1e-3)
+
+
+@pytest.mark.parametrize("when", ["post_epoch", "post_batch"])
+def test_logger_ends_each_fit_exactly_and_leaves_training_alone(path, keras, when):
+    def train(*callbacks):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential(
+            [keras.Input((4,)), keras.layers.Dense(600), keras.layers.Dense(1)]
+        )
+        model.compile("adam", "mse")
+        return fit(model, *callbacks, epochs=2) + fit(model, *callbacks, epochs=2)
+
+    seen = train(trajstore.Logger(path, when=when, tolerance=1e-2))
+    arrays.assert_same_list(seen[-1], train()[-1])
+    with trajstore.Trajectory(path) as run:
+        assert [frame for frame in run if frame.exact] == [view[-1] for view in run.fits]
+        for view, weights in zip(run.fits, seen[1::2], strict=True):
+            arrays.assert_same_list(view.get_weights(), weights)
+
+
+def test_convert_and_import_take_a_tolerance_and_errors_add_up(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    frames = arrays.drifting(3)
+    for i, frame in enumerate(frames):
+        np.savez(f"e{i}.npz", **frame)
+    assert main(["import", "e*.npz", "a.tar", "--tolerance", "1e-3"]) == 0
+    assert main(["convert", "a.tar", "b.tar"]) == 0
+    assert main(["convert", "b.tar", "c.tar", "--tolerance", "1e-2"]) == 0
+    for name, tolerance in (("a.tar", 1e-3), ("b.tar", 1e-3), ("c.tar", 1.1e-2)):
+        for frame, truth in zip(trajstore.Trajectory(name), frames, strict=True):
+            assert frame.tolerance == pytest.approx(tolerance, rel=2e-3)
+            assert_within(frame, truth, frame.tolerance)
+    with pytest.raises(UsageError, match="tolerance"):
+        trajstore.convert("a.tar", "a.zip")
+
+
+@pytest.mark.parametrize("tolerance", [-1e-3, 1, float("nan"), "1e-3"])
+def test_bad_tolerance_is_refused(path, tolerance):
+    with pytest.raises(trajstore.TrajstoreError, match="tolerance"):
+        trajstore.Trajectory(path, "w", tolerance=tolerance)

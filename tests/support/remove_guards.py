@@ -1,0 +1,59 @@
+"""Shows that the guarantees' tests can fail: takes each guard out of a copy, and runs its test.
+
+python tests/support/remove_guards.py
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PACKED = "_layouts/packed"
+# The file, the guard, what takes its place, and the test that must then fail.
+GUARDS = [
+    (f"{PACKED}/commits.py", "if self.is_whole(trailer) else None", "", "power_cut_at"),
+    (f"{PACKED}/appender.py", "            self._sync()\n            with self", "            with self", "failed_sync"),
+    (f"{PACKED}/appender.py", "        self.file.sync()\n", "", "power_cut_at"),
+    (f"{PACKED}/appender.py", "self.file.truncate(self._end)\n", "pass\n", "cut_at_every_byte"),
+    (f"{PACKED}/appender.py", "            self._rewrite_unsynced()\n", "            pass\n", "failed_sync"),
+    (f"{PACKED}/commits.py", "max(trusted, trailer.synced)", "trusted", "takes_damage"),
+    (f"{PACKED}/decoder.py", "not checksum(data) == where.checksum == record.digest", "False", "flip_every"),
+    (f"{PACKED}/decoder.py", "!= step.record.digest", "is None", "forged_claims"),
+    (f"{PACKED}/decoder.py", " or len(found) > limits.CHAIN", "", "overlong_chain"),
+    (f"{PACKED}/pages.py", " or checksum(data) != where.checksum", "", "flip_every"),
+    (f"{PACKED}/pages.py", " or least_length(size) > len(data)", "", "page_bomb"),
+    (f"{PACKED}/pages.py", "if found.end > before:", "if False:", "form_a_cycle"),
+    (f"{PACKED}/audit.py", "if not log.is_whole(trailer):", "if False:", "verify_sees"),
+    (f"{PACKED}/archive.py", "last_commit(trusted=known.end)", "last_commit() and known", "refresh_costs"),
+    ("_containers/file.py", "fcntl.LOCK_EX", "fcntl.LOCK_SH", "second_writer_changes"),
+    ("_containers/file.py", "os.register_at_fork(after_in_child=_drop_inherited_locks)", "", "forked"),
+    ("_history/writer.py", "                self._failures.append((action, error))\n", "", "raised_by_close"),
+    ("_history/writer.py", "if repeat and self._last_failure:", "if False:", "raised_by_close"),
+    ("_layouts/opening.py", "commits.read_header(lock)", "pass", "refused_untouched"),
+    ("_adapters/keras/resolve.py", "if self.safe_mode and not safety.is_model_part(thing):", "if False:", "names_code"),
+    ("_base/text.py", "if text.isprintable():", "if True:", "terminal_escapes"),
+]  # fmt: skip
+
+
+def survives(file, guard, instead, test):
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("trajstore", "tests"):
+            shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("*.pyc"))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        source = Path(folder, "trajstore", file)
+        assert source.read_text().count(guard) == 1, f"{file} no longer has {guard!r} once"
+        source.write_text(source.read_text().replace(guard, instead))
+        command = [sys.executable, "-m", "pytest", "-n0", "-x", "tests/guarantees", "-k", test]
+        return subprocess.run(command, cwd=folder, capture_output=True).returncode != 1
+
+
+if __name__ == "__main__":
+    unnoticed = [one for one in GUARDS if survives(*one)]
+    print(
+        *unnoticed,
+        f"{len(GUARDS) - len(unnoticed)} of {len(GUARDS)} removals were noticed",
+        sep="\n",
+    )
+    sys.exit(bool(unnoticed))

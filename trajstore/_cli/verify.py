@@ -1,0 +1,34 @@
+"""Check every byte of an archive. Exits with 1 if any is damaged."""
+
+import argparse
+from dataclasses import asdict
+
+import trajstore
+from trajstore._base import text
+from trajstore._cli import output
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("archive", metavar="ARCHIVE")
+    output.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report, name = (
+        trajstore.verify(arguments.archive, progress=True),
+        text.printable(arguments.archive),
+    )
+    if arguments.json:
+        output.print_json({"ok": report.ok, **asdict(report)})
+        return int(not report.ok)
+    for note in report.notes:
+        print(f"note: {text.printable(note)}")
+    for line in output.damage_lines(report.damage):
+        print(f"damaged: {line}")
+    if report.ok:
+        print(f"{name}: {text.plural(report.frames, 'frame')}, no damage.")
+        return 0
+    hit = len({(one.group, one.frame) for one in report.damage if one.frame is not None})
+    counts = f", in {hit:,} of {text.plural(report.frames, 'frame')}" if hit else ""
+    print(f"{name}: damaged{counts}. 'trajstore recover {name} OUT.tar' saves what can be read.")
+    return 1
