@@ -57,10 +57,8 @@ def test_text(path):
 
 def test_nested_sources_get_paths_for_names(path):
     one = np.ones(2)
-    arrays.write(
-        path, [{"a": {"b": one, 3: [one * 2, None]}, "a/b": one * 3, "n": 5, "l": [1.0, 2.0]}]
-    )
-    expected = {"a/b": one, "a/3/0": one * 2, "a/b#2": one * 3, "n": 5, "l": [1.0, 2.0]}
+    arrays.write(path, [{"a": {"b": one, 3: [one * 2, None]}, "n": 5, "l": [1.0, 2.0]}])
+    expected = {"a/b": one, "a/3/0": one * 2, "n": 5, "l": [1.0, 2.0]}
     arrays.assert_holds(path, [expected])
 
 

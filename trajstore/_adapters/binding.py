@@ -1,8 +1,9 @@
 """One tensor of a live object, with the means to read it and to write it."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,31 @@ class Binding:
     identity: Hashable = None  # equal for tied tensors
     shape: tuple[int | None, ...] | None = None  # what `write` accepts; None for anything
     dtype: str | None = None
+    problem: str | None = None  # why it can be neither read nor written
+
+
+@dataclass
+class Bundle:
+    """Tensors that an object gives and takes only together; which they are depends on its state."""
+
+    key: str
+    name: str
+    role: str
+    read: Callable[[], dict[str, np.ndarray]]
+    write: Callable[[Mapping[str, np.ndarray]], object]
+    misfit: Callable[[Mapping[str, np.ndarray]], str | None] = lambda found: None
+
+    def bindings(self) -> list[Binding]:
+        return [
+            Binding(
+                join(self.key, step),
+                join(self.name, step),
+                partial(np.asarray, array),
+                None,
+                self.role,
+            )
+            for step, array in self.read().items()
+        ]
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
@@ -44,6 +70,9 @@ def bind(value: Any, key: str, name: str, role: str = WEIGHT) -> Binding:
     if not hasattr(value, "dtype") or isinstance(value, np.generic):
         return binding
     binding.identity = id(value)
+    if _has_no_value(value):
+        binding.problem, binding.write = "the variable has no value yet", lambda array: None
+        return binding
     if hasattr(value, "assign"):
         binding.write = value.assign
     elif is_a(value, "torch", "Tensor"):
@@ -53,11 +82,19 @@ def bind(value: Any, key: str, name: str, role: str = WEIGHT) -> Binding:
             binding.identity = (value.device, value.data_ptr(), *layout)
     elif isinstance(value, np.ndarray) and value.flags.writeable:
         binding.write = lambda array: np.copyto(value, array)
-    if binding.write:
+    if hasattr(value, "shape"):
         known = getattr(value.shape, "rank", 0) is not None
         binding.shape = tuple(value.shape) if known else None
         binding.dtype = _dtype_name(value)
     return binding
+
+
+def _has_no_value(value: Any) -> bool:
+    if is_a(value, "keras", "Variable"):
+        return value._value is None
+    if is_a(value, "torch", "Tensor"):
+        return bool(sys.modules["torch"].nn.parameter.is_lazy(value) or value.is_meta)
+    return type(value).__name__ == "UninitializedVariable" and not value.is_initialized()
 
 
 def _dtype_name(value: Any) -> str | None:
@@ -102,9 +139,16 @@ def _from_torch(tensor: Any) -> np.ndarray:
     return dtypes.from_bytes(raw, name, tuple(tensor.shape))
 
 
-def _copy_to_torch(tensor: Any, array: np.ndarray) -> None:
+def to_torch(array: np.ndarray) -> Any:
     torch = sys.modules["torch"]
-    if array.size:
-        raw = torch.from_numpy(array.reshape(-1).view(np.uint8).copy())
-        with torch.no_grad():
-            tensor.copy_(raw.view(tensor.dtype).reshape(array.shape))
+    dtype = getattr(torch, array.dtype.name)
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype)
+    return (
+        torch.from_numpy(array.reshape(-1).view(np.uint8).copy()).view(dtype).reshape(array.shape)
+    )
+
+
+def _copy_to_torch(tensor: Any, array: np.ndarray) -> None:
+    with sys.modules["torch"].no_grad():
+        tensor.copy_(to_torch(array))

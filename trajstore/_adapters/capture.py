@@ -1,15 +1,16 @@
 """Copying a source's values out, with a description of each model in it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from trajstore._adapters.binding import Binding
 from trajstore._adapters.keras.describe import Describer
 from trajstore._adapters.keras.structure import Structure
 from trajstore._adapters.tree import Walk
-from trajstore._base import dtypes, limits
-from trajstore._base.records import EXTRA, ModelPart, Schema, Snapshot, TensorSpec
+from trajstore._base import dtypes, limits, text
+from trajstore._base.records import EXTRA, WEIGHT, ModelPart, Schema, Snapshot, TensorSpec
 from trajstore._history.naming import unique_names
 from trajstore.errors import ModelError, UsageError, UsageTypeError
 
@@ -17,13 +18,18 @@ from trajstore.errors import ModelError, UsageError, UsageTypeError
 class Capturer:
     """One for each writer: describing a model is slow, so it remembers the last frame's."""
 
-    def __init__(self, title: str) -> None:
+    def __init__(
+        self, title: str, include: Sequence[str] | None = None, exclude: Sequence[str] = ()
+    ) -> None:
+        self._include, self._exclude = include, exclude
         self._title = title
         self._models: dict[str, Structure] = {}
         self._describers: dict[str, Describer] = {}
 
-    def snapshot(self, source: Any, extras: Mapping[str, Any] | None = None) -> Snapshot:
-        walk = Walk.of(self._title, source, known=self._models)
+    def snapshot(
+        self, source: Any, extras: Mapping[str, Any] | None = None, with_state: bool = False
+    ) -> Snapshot:
+        walk = Walk(self._title, source, with_state=with_state, known=self._models)
         self._models = walk.models
         for key, model in walk.models.items():
             if not model.is_built:
@@ -31,14 +37,16 @@ class Capturer:
                     f"{self._title}: the model {key or model.root.name!r} has no weights yet. "
                     "Build it first: give it a keras.Input, or call it on a batch."
                 )
-        bindings = walk.bindings
+        bindings = self._chosen(
+            walk.bindings + [one for many in walk.bundles for one in many.bindings()]
+        )
         if extras is not None:
             if not isinstance(extras, Mapping):
                 raise UsageTypeError(
                     f"{self._title}: expected a dict of arrays for `extras`, "
                     f"found {type(extras).__name__}."
                 )
-            bindings = bindings + Walk.of(self._title, extras, EXTRA).bindings
+            bindings = bindings + Walk(self._title, extras, EXTRA).bindings
         if len(bindings) > limits.TENSORS:
             raise UsageError(
                 f"{self._title}: a frame holds at most {limits.TENSORS:,} tensors, found "
@@ -50,6 +58,8 @@ class Capturer:
         for one in bindings:
             tied = None if one.identity is None else slots.get((one.role, one.identity))
             try:
+                if one.problem:
+                    raise ValueError(one.problem)
                 array = one.read() if tied is None else arrays[tied]
                 if array is None:
                     continue
@@ -66,8 +76,24 @@ class Capturer:
         schema = Schema(tuple(unique_names(specs)), walk.shape)
         return Snapshot(schema, tuple(arrays), self._parts(walk))
 
+    def _chosen(self, bindings: list[Binding]) -> list[Binding]:
+        if self._include is None and not self._exclude:
+            return bindings
+        names = [one.name for one in bindings if one.role == WEIGHT]
+        kept = {
+            name
+            for name in names
+            if (self._include is None or any(text.matches(name, p) for p in self._include))
+            and not any(text.matches(name, p) for p in self._exclude)
+        }
+        if names and not kept:
+            raise UsageError(
+                f"{self._title}: `include` and `exclude` leave none of {text.listing(names)}."
+            )
+        return [one for one in bindings if one.role != WEIGHT or one.name in kept]
+
     def model(self, model: Any) -> ModelPart:
-        walk = Walk.of(self._title, model)
+        walk = Walk(self._title, model)
         if "" not in walk.models:
             raise UsageTypeError(
                 f"{self._title}: expected a Keras model, found {type(model).__name__}. "

@@ -10,7 +10,8 @@ from trajstore._adapters.keras.resolve import Resolver
 from trajstore._adapters.tree import Walk
 from trajstore._base.records import ModelPart
 from trajstore._history.frame import Frame
-from trajstore.errors import ModelError
+from trajstore._history.state_files import with_state
+from trajstore.errors import ModelError, UsageError
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class LoadOptions:
     safe_mode: bool = True
     compile: bool = True
     part: str | None = None
+    state: bool = False
 
 
 class Player:
@@ -31,6 +33,12 @@ class Player:
         self._model: Any = None
 
     def show(self, frame: Frame) -> Any:
+        if self._options.state:
+            if not self._options.compile:
+                raise UsageError(
+                    f"{frame._title}: state=True needs the optimizer: leave compile on."
+                )
+            frame = with_state(frame)
         part, before = restore.find_part(frame, self._options.part), self._part
         if part is None or part.description is None:
             raise ModelError(
@@ -40,12 +48,14 @@ class Player:
         self._part = None
         if before is None or (before.description, before.key) != (part.description, part.key):
             self._model = rebuild.build(frame._title, part.description, self._resolver)
-            self._walk, before = Walk.of(frame._title, self._model, key=part.key), None
+            self._walk, before = Walk(frame._title, self._model, key=part.key), None
         restore.assign(self._walk, frame, part.key)
         if before is None or (before.frozen, before.training) != (part.frozen, part.training):
             structure.freeze(self._walk.models[part.key], part.frozen)
             if self._options.compile and part.training:
                 training.compile_model(frame._title, self._model, part.training, self._resolver)
+        if self._options.state:
+            restore.Restorer(self._model, part.key or None, state=True).restore(frame)
         self._part = part
         return self._model
 
@@ -53,10 +63,10 @@ class Player:
 def replay(
     frames: Iterable[Frame], model: Any, options: LoadOptions
 ) -> Iterator[tuple[Frame, Any]]:
-    player, restorer = Player(options), restore.Restorer(model, options.part)
+    player, restorer = Player(options), restore.Restorer(model, options.part, state=options.state)
     for frame in frames:
         if model is None:
             yield frame, player.show(frame)
         else:
-            restorer.restore(frame)
+            restorer.restore(with_state(frame) if options.state else frame)
             yield frame, model

@@ -2,20 +2,13 @@
 
 from typing import Any
 
-from trajstore._adapters.binding import Binding, escape, join
+from trajstore._adapters.binding import escape, join
 from trajstore._adapters.keras import flavor, foreign
 from trajstore._adapters.keras.structure import Structure
+from trajstore._adapters.matching import Leftovers, Matching
 from trajstore._adapters.tree import Walk
 from trajstore._base import text
-from trajstore._base.records import (
-    ASSET,
-    EXTRA,
-    STATE,
-    TF_CHECKPOINT,
-    WEIGHT,
-    ModelPart,
-    TensorSpec,
-)
+from trajstore._base.records import TF_CHECKPOINT, WEIGHT, ModelPart
 from trajstore._history.frame import Frame
 from trajstore.errors import ModelError, NotFoundError
 
@@ -36,95 +29,75 @@ def find_part(frame: Frame, part: str | None) -> ModelPart | None:
 class Restorer:
     """Puts frames into one target, which it walks only once."""
 
-    def __init__(self, target: Any, part: str | None) -> None:
-        self._target, self._part = target, part
+    def __init__(
+        self, target: Any, part: str | None = None, *, state: bool = False, strict: bool = True
+    ) -> None:
+        self._target, self._part, self._state, self._strict = target, part, state, strict
         self._walks: dict[str, Walk] = {}
 
-    def restore(self, frame: Frame) -> None:
-        target, part, prefix = self._target, self._part, ""
-        if flavor.is_layer(target) and frame._contents.schema.tree == TF_CHECKPOINT:
-            foreign.load_through_file(frame, Structure(target), part)
-            return
-        if flavor.is_layer(target):
-            model = find_part(frame, part)
-            prefix = model.key if model else ""
-        elif part is not None:
-            prefix = "/".join(map(escape, part.split("/")))
-        if prefix not in self._walks:
-            self._walks[prefix] = Walk.of(frame._title, target, key=prefix)
-        assign(self._walks[prefix], frame, prefix)
-
-
-def restore(target: Any, frame: Frame, part: str | None = None) -> None:
-    Restorer(target, part).restore(frame)
-
-
-def assign(walk: Walk, frame: Frame, prefix: str) -> None:
-    specs = frame._contents.schema.tensors
-    stored = {
-        (spec.role, spec.key): slot
-        for slot, spec in enumerate(specs)
-        if spec.role != EXTRA and (not prefix or spec.key.startswith(f"{prefix}/"))
-    }
-    if model := walk.models.get(""):
-        if foreign.load_through_file(frame, model, None):
-            return
-        if (by_position := foreign.positional_keys(frame, model)) is not None:
-            stored = {(WEIGHT, key): slot for key, slot in by_position.items()}
-    pairs: list[tuple[Binding, int]] = []
-    problems: dict[str, list[str]] = {}
-    absent = [one for one in walk.bindings if (one.role, one.key) not in stored]
-    tied = _tied_keys(frame) if absent else {}
-    for one in walk.bindings:
-        slot = stored.get((one.role, one.key), stored.get((one.role, tied.get(one.key, ""))))
-        if slot is None:
-            if one.role != ASSET:
-                problems.setdefault("Not in the frame", []).append(one.name)
-        elif misfit := _misfit(one, specs[slot]):
-            problems.setdefault("Not alike", []).append(f"{specs[slot].name}: {misfit}")
+    def restore(self, frame: Frame) -> Leftovers:
+        target, is_model = self._target, flavor.is_layer(self._target)
+        if is_model and frame._contents.schema.tree == TF_CHECKPOINT:
+            foreign.load_through_file(frame, Structure(target), self._part)
+            return Leftovers(restored=target)
+        if self._part is not None:
+            prefix = self._prefix_of_part(frame, self._part)
         else:
-            pairs.append((one, slot))
-    wanted = {(one.role, one.key) for one in walk.bindings}
-    roles = {WEIGHT} | ({STATE} & {one.role for one in walk.bindings})
-    roles |= {ASSET} if walk.models else set()
-    for key, slot in stored.items():
-        if key not in wanted and key[0] in roles:
-            problems.setdefault("Not in the target", []).append(specs[slot].name)
-    if problems:
-        raise _error(frame, walk, problems)
-    arrays = frame._contents.read([slot for _, slot in pairs])
-    for (one, _), array in zip(pairs, arrays, strict=True):
+            prefix = (model.key if (model := find_part(frame, None)) else "") if is_model else ""
+        if prefix not in self._walks:
+            self._walks[prefix] = Walk(frame._title, target, key=prefix, with_state=self._state)
+        return assign(self._walks[prefix], frame, prefix, self._strict)
+
+    def _prefix_of_part(self, frame: Frame, part: str) -> str:
+        """`part` is a path of keys in the dict that was appended, or of layers' names."""
+        specs = [spec for spec in frame._contents.schema.tensors if spec.role == WEIGHT]
+        for prefix in ("/".join(map(escape, part.split("/"))), escape(part)):
+            if any(spec.key.startswith(f"{prefix}/") for spec in frame._contents.schema.tensors):
+                return prefix
+        keys = {spec.key for spec in specs}
+        for spec in (spec for spec in specs if f"/{part}/" in f"/{spec.name}"):
+            own = Walk(frame._title, self._target).bindings
+            for one in own:
+                prefix = spec.key.removesuffix(f"/{one.key}")
+                if all(join(prefix, other.key) in keys for other in own if other.role == WEIGHT):
+                    return prefix
+            steps_below = spec.name.rpartition(f"{part}/")[2].count("/") + 1
+            return "/".join(spec.key.split("/")[:-steps_below])
+        parts = dict.fromkeys(spec.name.partition("/")[0] for spec in specs)
+        raise NotFoundError(f"{frame._title} has no part {part!r}. It has: {text.listing(parts)}.")
+
+
+def assign(walk: Walk, frame: Frame, prefix: str, strict: bool = True) -> Leftovers:
+    if "" in walk.models and foreign.load_through_file(frame, walk.models[""], None):
+        return Leftovers(restored=walk.result())
+    matching = Matching(walk, frame, prefix, strict)
+    if strict and matching.leftovers:
+        raise _error(frame, walk, matching.leftovers)
+    arrays = frame._contents.read([slot for _, slot in matching.pairs])
+    bundled = [frame._contents.read(list(slots.values())) for _, slots in matching.bundles]
+    for (one, _), array in zip(matching.pairs, arrays, strict=True):
         assert one.write
         one.write(array)
+    for (bundle, slots), values in zip(matching.bundles, bundled, strict=True):
+        bundle.write(dict(zip(slots, values, strict=True)))
     for model in walk.models.values():
         model.finalize()
+    matching.leftovers.restored = walk.result()
+    return matching.leftovers
 
 
-def _tied_keys(frame: Frame) -> dict[str, str]:
-    """Keras can rebuild a layer that two submodels share as two; both then get its values."""
-    return {
-        join(model.key, second): join(model.key, first)
-        for model in frame._contents.models()
-        if model.description
-        for second, first in model.description.details.get("tied", {}).items()
+def _error(frame: Frame, walk: Walk, left: Leftovers) -> ModelError:
+    problems = {
+        "Not alike": [f"{name}: {how}" for name, how in left.mismatched.items()],
+        "Not in the frame": left.missing,
+        "Not in the target": left.unexpected,
     }
-
-
-def _misfit(one: Binding, spec: TensorSpec) -> str | None:
-    if one.write is None:
-        return "the target cannot be changed in place"
-    if one.shape is not None and (
-        len(one.shape) != len(spec.shape)
-        or any(size not in (None, own) for size, own in zip(one.shape, spec.shape, strict=True))
-    ):
-        return f"shape {spec.shape} in the frame, {one.shape} in the target"
-    if one.dtype not in (None, spec.dtype):
-        return f"{spec.dtype} in the frame, {one.dtype} in the target"
-    return None
-
-
-def _error(frame: Frame, walk: Walk, problems: dict[str, list[str]]) -> ModelError:
-    details = " ".join(f"{kind}: {text.listing(names)}." for kind, names in problems.items())
+    details = " ".join(
+        f"{kind}: {text.listing(names)}." for kind, names in problems.items() if names
+    )
     if any(not layer.built for model in walk.models.values() for layer in model.layers):
         details += " The model is not fully built: call it on a batch first."
-    return ModelError(f"{frame._title} does not fit the target, which is unchanged. {details}")
+    return ModelError(
+        f"{frame._title} does not fit the target, which is unchanged. {details} "
+        "With strict=False, what matches is restored."
+    )

@@ -1,105 +1,192 @@
 """Walking a source or a target: nested mappings and lists, down to arrays, models and the like."""
 
+import copy
 import numbers
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from trajstore._adapters import modules
-from trajstore._adapters.binding import Binding, bind, escape, join
-from trajstore._adapters.keras import flavor, structure
-from trajstore._base import limits
+from trajstore._adapters import jax_trees, pytorch, trackables
+from trajstore._adapters.binding import Binding, Bundle, bind, escape, join
+from trajstore._adapters.keras import flavor, state, structure
+from trajstore._base import limits, text
 from trajstore._base.records import WEIGHT
 from trajstore.errors import UsageError, UsageTypeError
 
+_Make = Callable[[], Any]
 
-@dataclass
+
 class Walk:
-    """Everything under one object. `shape` is its nesting, as the format stores it."""
+    """Everything under one object.
 
-    title: str
-    role: str = WEIGHT
-    bindings: list[Binding] = field(default_factory=list)
-    models: dict[str, structure.Structure] = field(default_factory=dict)
-    shape: Any = None
-    _known: Mapping[str, structure.Structure] = field(default_factory=dict)
+    `shape` is its nesting, as the format stores it. `result()` is the object itself, or a copy
+    with new leaves if it had any that cannot be changed in place.
+    """
 
-    @classmethod
-    def of(
-        cls, title: str, root: Any, role: str = WEIGHT, key: str = "", known: Any = None
-    ) -> "Walk":
-        walk = cls(title, role, _known=known or {})
-        walk.shape = walk._visit(root, key, "", 0)
-        return walk
+    def __init__(
+        self,
+        title: str,
+        root: Any,
+        role: str = WEIGHT,
+        key: str = "",
+        with_state: bool = False,
+        known: Mapping[str, structure.Structure] | None = None,
+    ) -> None:
+        self._title = title
+        self._role = role
+        self._known = known or {}  # the models of an earlier walk
+        self._with_state = with_state
+        self._above: list[int] = []
+        self._plain_names: list[tuple[str, str]] = []
+        self.bindings: list[Binding] = []
+        self.bundles: list[Bundle] = []
+        self.models: dict[str, structure.Structure] = {}
+        self.shape, self.result = self._visit(root, key, None, tracked=False)
+        if twice := [name for (_, name), n in Counter(self._plain_names).items() if n > 1]:
+            raise UsageError(f"{title}: two variables have one name: {text.listing(twice)}.")
 
-    def _visit(self, value: Any, key: str, name: str, depth: int) -> Any:
-        if depth > limits.NESTING:
-            raise UsageError(f"{self.title}: {name!r:.80} nests over {limits.NESTING} levels deep.")
-        if isinstance(value, Mapping):
-            steps = _distinct_steps(value)
-            children = (
-                [_plain_key(step), self._child(child, key, name, steps[step], step, depth)]
-                for step, child in value.items()
+    def _visit(self, value: Any, key: str, name: str | None, tracked: bool) -> tuple[Any, _Make]:
+        """`name` is None at the root. Under a `tracked` object only what it tracks counts."""
+        if len(self._above) > limits.NESTING:
+            raise UsageError(
+                f"{self._title}: {name!r:.80} nests over {limits.NESTING} levels deep."
             )
-            return {"dict": list(children)}
-        if isinstance(value, list | tuple) and not (depth and _is_numbers(value)):
-            items = [self._child(item, key, name, str(i), i, depth) for i, item in enumerate(value)]
-            return {"tuple" if isinstance(value, tuple) else "list": items}
-        if value is None and depth:
-            return None
+        if (value is None and name is not None) or (tracked and id(value) in self._above):
+            return None, lambda: value
+        self._above.append(id(value))
+        try:
+            if kind := self._whole_object(value, key, name or ""):
+                return kind, lambda: value
+            if trackables.is_trackable(value) or (
+                tracked and isinstance(value, Mapping | list | tuple)
+            ):
+                return self._trackable(value, key, name), lambda: value
+            return self._container(value, key, name) or self._leaf(value, key, name)
+        finally:
+            self._above.pop()
+
+    def _whole_object(self, value: Any, key: str, name: str) -> str | None:
         if flavor.is_layer(value):
-            self.models[key] = self._structure(value, key)
-            return self._adopt("model", self.models[key].bindings, key, name)
+            model = self.models[key] = self._structure(value, key)
+            self._adopt(
+                model.bindings + (state.of_model(model) if self._with_state else []), key, name
+            )
+            return "model"
         if flavor.is_optimizer(value):
-            return self._adopt("optimizer", structure.optimizer_bindings(value), key, name)
-        if (found := modules.module_bindings(value)) is not None:
-            return self._adopt("module", found, key, name)
-        if not depth:
+            self._adopt(state.of_optimizer(value), key, name)
+            return "optimizer"
+        if bundle := pytorch.optimizer_bundle(value, key, name):
+            self.bundles.append(bundle)
+            return "optimizer"
+        if (tensors := pytorch.state_of_module(value)) is not None:
+            self._adopt([bind(one, escape(step), step) for step, one in tensors.items()], key, name)
+            return "module"
+        return None
+
+    def _trackable(self, value: Any, key: str, name: str | None) -> str:
+        own = trackables.own_values(value, key, name or "")
+        if isinstance(own, Bundle):
+            self.bundles.append(own)
+        elif own:
+            self.bindings.append(own)
+            return "tensor"
+        for step, child in trackables.children(value):
+            if step is None:
+                self._visit(child, key, name, tracked=True)
+            else:
+                self._visit(child, join(key, escape(step)), _below(name, step), tracked=True)
+        return "module"
+
+    def _container(self, value: Any, key: str, name: str | None) -> tuple[Any, _Make] | None:
+        steps: list[tuple[Any, Any]]
+        if isinstance(value, Mapping):
+            kind, steps = "dict", [(_plain_key(step), child) for step, child in value.items()]
+        elif isinstance(value, list | tuple):
+            if name is not None and _is_numbers(value):
+                return None
+            kind, steps = "tuple" if isinstance(value, tuple) else "list", list(enumerate(value))
+        elif found := jax_trees.node(value):
+            kind, steps = "dict", found[0]
+        else:
+            return None
+        if len({str(step) for step, _ in steps}) < len(steps):
+            raise UsageError(f"{self._title}: two keys read the same, in {name or 'the source'!r}.")
+        visited = [
+            self._visit(child, join(key, escape(step)), _below(name, step), tracked=False)
+            for step, child in steps
+        ]
+
+        def make() -> Any:
+            new = [one() for _, one in visited]
+            if all(one is child for one, (_, child) in zip(new, steps, strict=True)):
+                return value
+            return _with_children(value, new)
+
+        shapes = [shape for shape, _ in visited]
+        if kind == "dict":
+            shapes = [[step, shape] for (step, _), shape in zip(steps, shapes, strict=True)]
+        return {kind: shapes}, make
+
+    def _leaf(self, value: Any, key: str, name: str | None) -> tuple[Any, _Make]:
+        if name is None:
             raise UsageTypeError(
-                f"{self.title}: expected a model, or a dict of arrays, models and optimizers, "
+                f"{self._title}: expected a model, or a dict of arrays, models and optimizers, "
                 f"found {type(value).__name__}. Give an array a name: {{'w': array}}."
             )
-        self.bindings.append(bind(value, key, name, self.role))
-        return "tensor"
-
-    def _child(self, value: Any, key: str, name: str, step: str, shown: Any, depth: int) -> Any:
-        child_name = f"{name}/{shown}" if depth else str(shown)
-        return self._visit(value, join(key, step), child_name, depth + 1)
+        binding, current = bind(jax_trees.plain(value), key, name, self._role), [value]
+        if binding.write is None:
+            binding.write = lambda array: current.__setitem__(0, jax_trees.like(value, array))
+        if jax_trees.is_key(value):
+            binding.identity = None
+        self.bindings.append(binding)
+        self._plain_names.append((self._role, name))
+        return "tensor", lambda: current[-1]
 
     def _structure(self, model: Any, key: str) -> structure.Structure:
         known = self._known.get(key)
         return known if known and known.still_is(model) else structure.Structure(model)
 
-    def _adopt(self, kind: str, bindings: list[Binding], key: str, name: str) -> str:
-        if key or self.role != WEIGHT:
+    def _adopt(self, bindings: list[Binding], key: str, name: str) -> None:
+        if key or self._role != WEIGHT:
             bindings = [
                 replace(
                     one,
                     key=join(key, one.key),
                     name=join(name, one.name),
-                    role=one.role if self.role == WEIGHT else self.role,
+                    role=one.role if self._role == WEIGHT else self._role,
                 )
                 for one in bindings
             ]
         self.bindings += bindings
-        return kind
+
+
+def _below(name: str | None, step: Any) -> str:
+    return str(step) if name is None else f"{name}/{step}"
 
 
 def _plain_key(step: Any) -> int | str:
     return int(step) if isinstance(step, numbers.Integral) else str(step)
 
 
-def _distinct_steps(mapping: Mapping[Any, Any]) -> dict[Any, str]:
-    steps = {step: escape(_plain_key(step)) for step in mapping}
-    if len(set(steps.values())) < len(steps):
-        raise UsageError(f"two keys of one dict read the same, among {list(mapping)!r:.200}.")
-    return steps
+def _with_children(old: Any, new: list[Any]) -> Any:
+    if isinstance(old, dict):
+        made = copy.copy(old)
+        made.update(zip(old, new, strict=True))
+        return made
+    if isinstance(old, Mapping):
+        return type(old)(dict(zip(old, new, strict=True)))  # type: ignore[call-arg]
+    if isinstance(old, list | tuple):
+        return type(old)(*new) if hasattr(old, "_fields") else type(old)(new)
+    found = jax_trees.node(old)
+    assert found
+    return found[1](new)
 
 
 def _is_numbers(value: Any) -> bool:
     """Whether a list is an array written out, not a list of arrays."""
     for _ in range(limits.RANK):
-        if not isinstance(value, list | tuple) or not value:
+        if not isinstance(value, list | tuple) or not value or hasattr(value, "_fields"):
             break
         if all(isinstance(item, numbers.Number) for item in value):
             return True

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._adapters.binding import to_array
-from trajstore._adapters.keras import flavor
+from trajstore._adapters.keras import flavor, rebuild
 from trajstore._adapters.keras.structure import outline
 from trajstore._base import text
 from trajstore._base.records import checksum
@@ -110,3 +110,21 @@ def probe(model: Any) -> int | None:
     """A cheap sign of whether the weights were swapped: the digest of the last trained one."""
     weights = model.trainable_weights
     return checksum(to_array(weights[-1]).tobytes()) if weights else None
+
+
+def start_at(model: Any, epoch: int | None) -> None:
+    """Set the first epoch of the fit that is beginning, as Keras's own backup does; or unset it."""
+    if flavor.name_of(flavor.package_of(model)) == flavor.KERAS_3:
+        model._initial_epoch = epoch
+    elif epoch is None:
+        vars(model).pop("_maybe_load_initial_counters_from_ckpt", None)
+    else:
+        vars(model)["_maybe_load_initial_counters_from_ckpt"] = lambda *_: (epoch, 0)
+
+
+def build_as_stored(model: Any, layers: Any) -> None:
+    """A fit that is skipped never calls its model, so its layers are built from their records."""
+    described = {layer["path"]: layer for layer in layers}
+    for path, layer in outline(model):
+        if path in described:
+            rebuild.build_layer(layer, described[path])

@@ -101,6 +101,10 @@ def _complete(layer: Any, described: dict[str, Any], keras: Any) -> None:
             layer._set_dtype_policy(described["policy"])
         else:
             layer.dtype_policy = described["policy"]
+    build_layer(layer, described)
+
+
+def build_layer(layer: Any, described: dict[str, Any]) -> None:
     if not layer.built and "build" in described:
         with contextlib.suppress(Exception):  # if a weight is missing for it, `restore` says so
             layer.build_from_config(_shapes(described["build"]))

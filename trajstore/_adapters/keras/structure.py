@@ -10,7 +10,7 @@ from typing import Any
 
 from trajstore._adapters.binding import Binding, bind, escape, join
 from trajstore._adapters.keras import assets, flavor
-from trajstore._base.records import STATE, WEIGHT
+from trajstore._base.records import WEIGHT
 
 
 def children(layer: Any) -> list[Any]:
@@ -54,7 +54,7 @@ def _steps(things: list[Any], names: Mapping[int, str], mark: str) -> list[str]:
     return [names.get(id(thing)) or f"{mark}{next(unnamed)}" for thing in things]
 
 
-def _short_name(variable: Any) -> str:
+def short_name(variable: Any) -> str:
     return str(variable.name).rpartition("/")[2].partition(":")[0]
 
 
@@ -107,7 +107,7 @@ class Structure:
         self.holders[key] = layer
         names = _attribute_names(layer)
         for variable, step in zip(variables, _steps(variables, names, "w"), strict=True):
-            self._add_variable(variable, join(key, step), join(name, _short_name(variable)))
+            self._add_variable(variable, join(key, step), join(name, short_name(variable)))
         for one in others:
             one.key, one.name = join(key, one.key), join(name, one.name)
             self._add(one)
@@ -136,7 +136,7 @@ class Structure:
             return
         strays = [one for one in weights if id(one) not in self._first_keys]
         for i, stray in enumerate(strays):
-            self._add_variable(stray, f"other/w{i}", _short_name(stray))
+            self._add_variable(stray, f"other/w{i}", short_name(stray))
         order: dict[Any, int] = {id(variable): i for i, variable in enumerate(weights)}
         self.bindings.sort(
             key=lambda one: (one.role != WEIGHT, order.get(one.identity, len(order)))
@@ -185,12 +185,3 @@ def freeze(model: Structure, frozen: Mapping[str, Any]) -> None:
     if hasattr(model.root, "_trainable_variables"):
         for key, variable in model.variables.items():
             variable.trainable = model.tied.get(key, key) not in variables
-
-
-def optimizer_bindings(optimizer: Any) -> list[Binding]:
-    variables = optimizer.variables
-    variables = variables if isinstance(variables, list) else variables()
-    return [
-        bind(variable, f"w{i}", _short_name(variable), STATE)
-        for i, variable in enumerate(variables)
-    ]
