@@ -6,6 +6,7 @@ The public interface is what `__all__` lists here, and `trajstore.errors`.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from trajstore._adapters.matching import Leftovers
 from trajstore._analysis.change import TensorDiff
 from trajstore._analysis.diff import Diff, diff
 from trajstore._frames import Frames
@@ -27,6 +28,7 @@ __all__ = [
     "Frame",
     "Frames",
     "GTARLogger",
+    "Leftovers",
     "Logger",
     "TensorDiff",
     "Trajectory",

@@ -12,6 +12,7 @@ from trajstore._base import text
 from trajstore._base.records import Entry
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
+from trajstore._history.state_files import with_state
 from trajstore.errors import NotFoundError, UsageError
 
 FrameKey = int | str | Frame
@@ -155,9 +156,9 @@ class Frames:
         fixed = self[:]
         return series.series(fixed, len(fixed), name, index)
 
-    def diff(self, a: FrameKey, b: FrameKey) -> Diff:
-        """What changed from frame `a` to frame `b`."""
-        return diff(self._frame(a), self._frame(b))
+    def diff(self, a: FrameKey, b: FrameKey, *, state: bool = False) -> Diff:
+        """What changed from frame `a` to frame `b`: in the weights, or in the training `state`."""
+        return diff(self._frame(a), self._frame(b), state=state)
 
     def load(
         self,
@@ -166,22 +167,42 @@ class Frames:
         *,
         safe_mode: bool = True,
         compile: bool = True,
+        state: bool = False,
         part: str | None = None,
     ) -> Any:
         """Rebuild the model as it was at a frame.
 
         No code from the archive runs unless `safe_mode` is False; `extra_classes` supplies custom
-        classes and functions by name. `part` picks one model of a frame that has several.
+        classes and functions by name. `part` picks one model of a frame that has several. `state`
+        brings back the optimizer and the random state too.
         """
         from trajstore._adapters.replay import LoadOptions, Player
 
-        return Player(LoadOptions(extra_classes, safe_mode, compile, part)).show(self._frame(frame))
+        return Player(LoadOptions(extra_classes, safe_mode, compile, part, state)).show(
+            self._frame(frame)
+        )
 
-    def restore(self, target: Any, frame: FrameKey = -1, *, part: str | None = None) -> None:
-        """Put a frame into a model, or into a dict of models, optimizers, variables and arrays."""
-        from trajstore._adapters.restore import restore
+    def restore(
+        self,
+        target: Any,
+        frame: FrameKey = -1,
+        *,
+        state: bool = False,
+        strict: bool = True,
+        part: str | None = None,
+    ) -> Any:
+        """Put a frame into a model, or into anything else that `append` takes, and return that.
 
-        restore(target, self._frame(frame), part)
+        A tree of immutable arrays, as JAX has, comes back as a new tree. If anything does not fit,
+        nothing is changed; but with `strict=False`, what matches is restored and the `Leftovers`
+        are returned. `part` names one model or submodel of the frame. `state` brings back a Keras
+        model's optimizer and random state too.
+        """
+        from trajstore._adapters.restore import Restorer
+
+        found = with_state(self._frame(frame)) if state else self._frame(frame)
+        leftovers = Restorer(target, part, state=state, strict=strict).restore(found)
+        return leftovers.restored if strict else leftovers
 
     def replay(
         self,
@@ -191,12 +212,13 @@ class Frames:
         extra_classes: ExtraClasses = None,
         safe_mode: bool = True,
         compile: bool = True,
+        state: bool = False,
         part: str | None = None,
     ) -> Iterator[tuple[Frame, Any]]:
         """Yield `(frame, model)`: one model, yours or a rebuilt one, with each frame swapped in."""
         from trajstore._adapters.replay import LoadOptions, replay
 
-        options = LoadOptions(extra_classes, safe_mode, compile, part)
+        options = LoadOptions(extra_classes, safe_mode, compile, part, state)
         return replay(self._select(frames), model, options)
 
     def __repr__(self) -> str:

@@ -1,13 +1,16 @@
 """The Keras callbacks. Importing this module imports Keras."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from trajstore._adapters.keras import fitting
 from trajstore._history import checks
+from trajstore._history.frame import Frame
+from trajstore._logging import resume as resuming
 from trajstore._logging.callback import ArchiveCallback, Logs
-from trajstore._logging.fitlog import FitLog
+from trajstore._logging.fitlog import FitLog, Settings
+from trajstore._logging.policy import Policy, Rule
 from trajstore.errors import UsageError, UsageTypeError
 from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
 
@@ -22,6 +25,12 @@ class Logger(ArchiveCallback):
     `append=False` replaces the archive (or the `group`), once. `extras(model)` returns a dict of
     arrays to store with each frame. With `on_error="warn"`, training outlives a full disk. With a
     `tolerance`, only the last frame of each fit is exact.
+
+    `seconds`, `log_spaced` (frames a decade), `monitor` (with `mode`) and `policy(count, metrics)`
+    thin those moments out: a frame is stored if any of them wants it. `state` ("last", "all" or
+    every n-th frame) also stores what training needs to go on. With `resume`, a script that is run
+    again goes on where it stopped, from the newest of `keep_states` files beside the archive.
+    `parent`, `include` and `exclude` are `Trajectory`'s, and `metadata` is the archive's.
 
     Put it last among the callbacks, so that it sees what the others did.
     """
@@ -39,42 +48,86 @@ class Logger(ArchiveCallback):
         extras: Callable[[Any], Mapping[str, Any]] | None = None,
         keyframe_interval: int = KEYFRAME_INTERVAL,
         on_error: str = "raise",
+        seconds: float | None = None,
+        log_spaced: int | None = None,
+        monitor: str | None = None,
+        mode: str = "auto",
+        policy: Rule | None = None,
+        state: str | int | None = None,
+        resume: bool = False,
+        keep_states: int = 1,
+        parent: Frame | None = None,
+        include: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] = (),
+        metadata: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(filename, period, when, append, step_offset, group)
+        name = checks.file_name(filename)
         if extras is not None and not callable(extras):
             raise UsageTypeError(
-                f"{filename}: expected a function of the model for `extras`, found {extras!r:.80}."
+                f"{name}: expected a function of the model for `extras`, found {extras!r:.80}."
             )
         if on_error not in ("raise", "warn"):
+            raise UsageError(f"{name}: `on_error` must be 'raise' or 'warn', found {on_error!r}.")
+        if isinstance(state, str | bool) and state not in ("last", "all"):
+            raise UsageError(f"{name}: `state` must be 'last', 'all' or a number, found {state!r}.")
+        if resume and (when != "post_epoch" or not append or include or exclude):
             raise UsageError(
-                f"{filename}: `on_error` must be 'raise' or 'warn', found {on_error!r}."
+                f"{name}: `resume` goes on from the whole model at the end of an epoch, so it "
+                "cannot go with another `when`, append=False, `include` or `exclude`."
             )
-        self._extras = extras
+        self._settings = Settings(
+            "batches" if when.endswith("batch") else "epochs",
+            self.period,
+            self.step_offset,
+            Policy(seconds, log_spaced, monitor, mode, policy),
+            extras,
+            state
+            if state in (None, "last", "all")
+            else checks.whole_number(name, "state", state, 1),
+            checks.whole_number(name, "keep_states", keep_states, 1) if resume else 0,
+        )
+        self._settings.policy.check(name)
         self._options = {
+            "tolerance": checks.tolerance(name, tolerance),
             "keyframe_interval": keyframe_interval,
-            "tolerance": checks.tolerance(str(filename), tolerance),
+            "parent": parent,
+            "include": include,
+            "exclude": exclude,
         }
+        self._metadata = checks.metadata(name, metadata)
         self._warns = on_error == "warn"
         self._mode = "a" if append else "w"
         self._log: FitLog | None = None
+        self._plan: resuming.Plan | None = None
         self._epoch = self._batches_before = 0
 
     def on_train_begin(self, logs: Logs = None) -> None:
         with self._tolerating():
             run = self._open(self._mode, **self._options)
-            self._mode = "a"
-            unit = "batches" if self.when.endswith("batch") else "epochs"
-            log = self._log = FitLog(run, unit, self.period, self.step_offset, self._extras)
-            fitting.when_built(self.model, lambda: self._do(log, log.begin))
+            self._mode, self._plan = "a", None
+            if self._metadata:
+                run.update_metadata(self._metadata)
+            if self._settings.keep_states:
+                self._plan = resuming.plan(run, self.model, self._param("epochs") or 0)
+                resuming.take_up(self._plan, self.model)
+                fitting.start_at(self.model, self._plan.epoch)
+                if self._plan.complete:
+                    return
+            log = self._log = FitLog(run, self._settings, self._plan)
+            if self._plan is None or self._plan.frame is None:
+                fitting.when_built(self.model, lambda: self._do(log, log.begin))
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        if self._plan:
+            fitting.start_at(self.model, None)
         if log := self._log:
             self._epoch, self._batches_before = epoch, log.counts.batches
-            if self.when == "pre_epoch" and log.is_due:
+            if self.when == "pre_epoch" and log.is_due():
                 self._do(log, log.log)
 
     def _batch_begin(self, batch: int) -> None:
-        if (log := self._log) and self.when == "pre_batch" and log.is_due:
+        if (log := self._log) and self.when == "pre_batch" and log.is_due():
             self._do(log, log.log)
 
     def _batch_end(self, batch: int, logs: Logs) -> None:
@@ -86,7 +139,7 @@ class Logger(ArchiveCallback):
                 self._epoch,
                 logs or {},
             )
-            if self.when == "post_batch" and log.is_due:
+            if self.when == "post_batch" and log.is_due():
                 self._do(log, log.log)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
@@ -99,7 +152,7 @@ class Logger(ArchiveCallback):
             last = epoch + 1 == self._param("epochs") or self.model.stop_training
             if last:
                 self._do(log, log.log_last)
-            elif self.when == "post_epoch" and log.is_due:
+            elif self.when == "post_epoch" and log.is_due():
                 self._do(log, log.log)
             self._do(log, log.skip)
 
@@ -107,6 +160,11 @@ class Logger(ArchiveCallback):
         try:
             if log := self._log:
                 self._do(log, log.end)
+            if self._plan and self._run is not None:
+                fitting.start_at(self.model, None)
+                if self._plan.complete:  # Keras has since put an optimizer's averages in place
+                    resuming.take_up(self._plan, self.model)
+                resuming.fit_ended(self._run)
         finally:
             self.close()
 

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
@@ -13,7 +13,9 @@ from trajstore._adapters.keras import flavor
 from trajstore._base import limits
 from trajstore._frames import FrameKey, Frames
 from trajstore._handle import Handle
-from trajstore._history import checks
+from trajstore._history import attachments, checks
+from trajstore._history.frame import Frame
+from trajstore._history.groups import Groups
 from trajstore._history.history import History
 from trajstore._history.writer import Writer
 from trajstore._layouts import opening
@@ -38,7 +40,8 @@ class Trajectory(Frames):
     `keyframe_interval`-th frame stands alone, which bounds the cost of reading any one frame.
 
     Frames are exact, unless a `tolerance` lets each weight be off by that much times the RMS of its
-    tensor.
+    tensor. A new `group` can branch from a `parent` frame. `include` and `exclude` are patterns
+    over the names of the weights to store.
     """
 
     def __init__(
@@ -49,6 +52,9 @@ class Trajectory(Frames):
         *,
         tolerance: float | None = None,
         keyframe_interval: int = KEYFRAME_INTERVAL,
+        parent: Frame | None = None,
+        include: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] = (),
     ) -> None:
         name = checks.file_name(filename)
         if mode not in ("r", "a", "w", "x"):
@@ -58,6 +64,13 @@ class Trajectory(Frames):
             name, "keyframe_interval", keyframe_interval, 1, limits.KEYFRAME_INTERVAL
         )
         tolerance = checks.tolerance(name, tolerance)
+        included = None if include is None else checks.patterns(name, "include", include)
+        excluded = checks.patterns(name, "exclude", exclude)
+        if parent is not None and (not isinstance(parent, Frame) or group is None):
+            raise UsageError(
+                f"{name}: a branch needs a `group` of its own, and a Frame such as run.at('17') "
+                f"for `parent`; found {group!r} and {parent!r}."
+            )
         self.filename, self.mode = filename, mode
         path = opening.locate(name)
         self._writer: Writer | None = None
@@ -67,7 +80,20 @@ class Trajectory(Frames):
             self._writer = Writer(path, name, mode, group, interval, tolerance)
             weakref.finalize(self, self._writer.abandon).atexit = False
             super().__init__(self._writer.history, None)
-            self._capturer = Capturer(self._history.title)
+            self._capturer = Capturer(self._history.title, included, excluded)
+            self._branch(parent)
+
+    def _branch(self, parent: Frame | None) -> None:
+        writer = self._writing()
+        if parent is not None and len(self):
+            known = self[0]._entry.fields.get("parent")
+            if not isinstance(known, dict) or known.get("id") != parent._entry.id:
+                self.close()
+                raise UsageError(
+                    f"{self._history.title} has frames already, and did not branch from "
+                    f"{parent.label!r}. Choose a new group."
+                )
+        writer.parent = parent
 
     @property
     def group(self) -> str | None:
@@ -75,9 +101,25 @@ class Trajectory(Frames):
         return self._history.group_name
 
     @property
-    def groups(self) -> list[str | None]:
-        """All groups of the archive."""
-        return self._history.archive.group_names()
+    def groups(self) -> Groups:
+        """All groups of the archive, by name. Prints as a tree of branches."""
+        return Groups(self._history.archive)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """A copy of the archive's own metadata, which all its groups share."""
+        return attachments.metadata(self._history)
+
+    def update_metadata(self, changes: Mapping[str, Any]) -> None:
+        attachments.update_metadata(self._writing(), changes)
+
+    @property
+    def attachments(self) -> Mapping[str, bytes]:
+        return attachments.Attachments(self._history)
+
+    def attach(self, name: str, data: bytes) -> None:
+        """Store bytes under a name, such as a fitted preprocessor. The last of a name counts."""
+        attachments.attach(self._writing(), name, data)
 
     @property
     def handle(self) -> Handle:
@@ -98,12 +140,14 @@ class Trajectory(Frames):
         metadata: Mapping[str, Any] | None = None,
         extras: Mapping[str, Any] | None = None,
         exact: bool = False,
+        state: bool = False,
     ) -> None:
         """Add a frame. Returns once the values are copied; they are written in the background.
 
         `source` is a model, or a (nested) mapping of arrays, models and optimizers. `label`
         defaults to the frame's position. `extras` are arrays that are not weights. `exact`
-        sets the tolerance aside for this frame.
+        sets the tolerance aside for this frame. `state` also stores each Keras model's optimizer
+        and random state.
         """
         writer = self._writing()
         if label is not None and not isinstance(label, str):
@@ -112,7 +156,7 @@ class Trajectory(Frames):
                 f"a position later on, so pass {str(label)!r}."
             )
         writer.append(
-            lambda: self._capturer.snapshot(source, extras),
+            lambda: self._capturer.snapshot(source, extras, state),
             label,
             metrics=metrics,
             metadata=metadata,

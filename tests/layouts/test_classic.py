@@ -84,7 +84,7 @@ def test_groups_modes_and_superseding(classic):
     arrays.assert_holds(classic, frames, group="run10")
     assert trajstore.Trajectory(classic, group="run1")["nine"].index == 0
     arrays.write(classic, frames[:1])
-    assert trajstore.Trajectory(classic).groups == [None]
+    assert list(trajstore.Trajectory(classic).groups) == [None]
 
 
 def test_second_writer_is_refused(classic):

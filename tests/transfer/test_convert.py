@@ -48,7 +48,7 @@ def test_groups_can_be_chosen():
     for group in "ab":
         arrays.write("run.tar", FRAMES[:2], "a", group=group)
     assert main(["convert", "run.tar", "out.zip", "--group", "b"]) == 0
-    assert trajstore.Trajectory("out.zip").groups == ["b"]
+    assert list(trajstore.Trajectory("out.zip").groups) == ["b"]
     assert main(["convert", "run.tar", "bad.tar", "--group", "c"]) == 2
 
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from trajstore._analysis.change import TensorDiff
 from trajstore._base import text
-from trajstore._base.records import TensorSpec
-from trajstore._history.frame import Frame
+from trajstore._base.records import STATE, TensorSpec
+from trajstore._history.frame import Frame, Tensors
+from trajstore._history.state_files import with_state
 from trajstore.errors import NotFoundError, UsageTypeError
 
 FIGURES = ("l2", "relative", "max_abs", "cosine", "changed")
@@ -89,18 +90,23 @@ def _figures(one: TensorDiff | Diff) -> list[str]:
     return [f"{one.l2:.4g}", f"{one.relative:.4g}", f"{one.max_abs:.4g}", cosine, changed]
 
 
-def diff(a: Frame, b: Frame) -> Diff:
-    """Compare two frames, of one archive or of two. Changes run from `a` to `b`."""
+def diff(a: Frame, b: Frame, *, state: bool = False) -> Diff:
+    """Compare two frames, of one archive or of two. Changes run from `a` to `b`.
+
+    With `state`, their training states are compared instead of their weights.
+    """
     for frame in (a, b):
         if not isinstance(frame, Frame):
             raise UsageTypeError(
                 f"expected two Frames, such as run[0] and run.at('5'), found {frame!r:.80}. "
                 "`run.diff(a, b)` takes positions and labels too."
             )
+    if state:
+        return compare(with_state(a)._others(STATE), with_state(b)._others(STATE))
     return compare(a, b)
 
 
-def compare(a: Frame, b: Frame, only: Sequence[str] | None = None) -> Diff:
+def compare(a: Tensors, b: Tensors, only: Sequence[str] | None = None) -> Diff:
     one_history = (a._archive_id, a._origin.title) == (b._archive_id, b._origin.title)
     pairs = _pair(a._specs(), b._specs(), by_place=not one_history)
     paired_a, paired_b = {old.name for old, _ in pairs}, {new.name for _, new in pairs}
@@ -109,7 +115,7 @@ def compare(a: Frame, b: Frame, only: Sequence[str] | None = None) -> Diff:
     pairs = [(old, new) for old, new in pairs if only is None or {old.name, new.name} & {*only}]
     alike = [(old.name, new.name) for old, new in pairs if old.shape == new.shape]
     before, after = a._read([old for old, _ in alike]), b._read([new for _, new in alike])
-    target = f"frame {b.label!r}" if one_history else b._title
+    target = f"frame {b._entry.label!r}" if one_history else b._title
     return Diff(
         f"{a._title} -> {target}",
         {name: TensorDiff(x, y) for (name, _), x, y in zip(alike, before, after, strict=True)},

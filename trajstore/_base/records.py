@@ -96,6 +96,7 @@ class Entry:
     fields: Mapping[str, Any] = field(default_factory=dict)  # epoch, step, fit, parent, progress
     digests: tuple[int, ...] = ()  # of its weights
     tolerance: float | None = None  # None if every value is exact
+    has_state: bool = False
     location: Any = None  # the layout's own business
 
 
@@ -109,6 +110,7 @@ class NewFrame:
     tolerance: float | None = None
     # For values that came from a frame with an error of its own; `entry.tolerance` is that frame's.
     inherited_bounds: tuple[float, ...] = ()
+    base: Entry | None = None  # another group's frame, for a branch's first to stand on
 
 
 def layer_key(layer: int, weight: int) -> str:

@@ -1,6 +1,7 @@
 """Summarize an archive: its groups, models and tensors."""
 
 import argparse
+import json
 import math
 from typing import Any
 
@@ -20,12 +21,23 @@ def run(arguments: argparse.Namespace) -> None:
     names, size = overview(address.path)
     names = names if address.group is None else [address.group]
     report: dict[str, Any] = {"file": address.path, "bytes": size}
-    report["groups"] = [_group(address.path, name) for name in names]
+    with Trajectory(address.path, group=next(iter(names), None)) as run:
+        tree = run.groups
+        report |= {"metadata": run.metadata, "attachments": list(run.attachments)}
+    report["groups"] = [
+        _group(address.path, name) | {"parent": tree[name].parent} for name in names
+    ]
     if arguments.json:
         output.print_json(report)
         return
     frames = text.plural(sum(group["frames"] for group in report["groups"]), "frame")
     print(f"{text.printable(address.path)}: {frames}, {text.size(report['bytes'])}")
+    if report["metadata"]:
+        print(f"metadata: {json.dumps(report['metadata'])[:500]}")
+    if report["attachments"]:
+        print(f"attachments: {text.listing(report['attachments'])}")
+    if any(group["parent"] for group in report["groups"]):
+        print(f"\n{tree}")
     for group in report["groups"]:
         _print_group(group, with_tensors=len(names) == 1)
     if len(names) > 1:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -105,3 +105,16 @@ def tolerance(title: str, value: Any) -> float | None:
             f"{title}: `tolerance` is a fraction of each tensor's RMS, such as 1e-3; found {value}."
         )
     return float(value) or None
+
+
+def patterns(title: str, name: str, given: Any) -> list[str]:
+    found = (
+        [given]
+        if isinstance(given, str)
+        else list(given)
+        if isinstance(given, Iterable)
+        else [given]
+    )
+    if not all(isinstance(one, str) for one in found):
+        raise UsageTypeError(f"{title}: `{name}` takes patterns such as 'head/*', found {given!r}.")
+    return found

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from trajstore._base import text
-from trajstore._base.records import ASSET, EXTRA, WEIGHT, Entry, TensorSpec
+from trajstore._base.records import ASSET, EXTRA, STATE, WEIGHT, Entry, TensorSpec
 from trajstore._layouts.protocol import Contents
 from trajstore.errors import NotFoundError
 
@@ -122,6 +122,11 @@ class Frame(Tensors):
         return self._others(EXTRA)
 
     @property
+    def state(self) -> Mapping[str, np.ndarray]:
+        """What the archive holds of the optimizer and the random state; mostly empty."""
+        return self._others(STATE)
+
+    @property
     def exact(self) -> bool:
         """Whether every value is, bit for bit, what was appended."""
         return self._entry.tolerance is None
@@ -153,7 +158,7 @@ class Frame(Tensors):
 
     @property
     def parent(self) -> str | None:
-        """Where training jumped back: the label of the earlier frame that has the same weights."""
+        """Where training jumped back or branched: the label of the frame that it went on from."""
         parent = self._entry.fields.get("parent")
         return str(parent.get("label")) if isinstance(parent, dict) else None
 

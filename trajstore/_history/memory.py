@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from trajstore._base import dtypes
-from trajstore._base.records import Entry, ModelPart, Snapshot, checksum
+from trajstore._base.records import STATE, Entry, ModelPart, Schema, Snapshot, checksum
 from trajstore._history.frame import Frame
 
 
@@ -51,3 +52,12 @@ def snapshot_of(frame: Frame) -> Snapshot:
     contents = frame._contents
     arrays = contents.read(range(len(contents.schema.tensors)))
     return Snapshot(contents.schema, tuple(arrays), contents.models())
+
+
+def without_state(snapshot: Snapshot) -> Snapshot:
+    specs = snapshot.schema.tensors
+    kept = [slot for slot, spec in enumerate(specs) if spec.role != STATE]
+    moved: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
+    tensors = tuple(replace(specs[slot], alias_of=moved.get(specs[slot].alias_of)) for slot in kept)
+    arrays = tuple(snapshot.arrays[slot] for slot in kept)
+    return Snapshot(Schema(tensors, snapshot.schema.tree), arrays, snapshot.models)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
-from trajstore._base.records import EXTRA, Schema, Snapshot, TensorSpec, tensor_digests
+from trajstore._base.records import EXTRA, STATE, Schema, Snapshot, TensorSpec, tensor_digests
 from trajstore._layouts.protocol import Contents
 
 _Layer = list[int]
@@ -42,7 +42,8 @@ def carry_names(snapshot: Snapshot, previous: Contents) -> Snapshot:
     layers, old_layers = _layers(specs, prefixes), _layers(old, prefixes)
     if _places(specs, layers) == _places(old, old_layers):
         by_key = {(spec.role, spec.key): spec.name for spec in old}
-        names = {i: by_key[specs[i].role, specs[i].key] for layer in layers for i in layer}
+        slots = (i for layer in layers for i in layer if (specs[i].role, specs[i].key) in by_key)
+        names = {i: by_key[specs[i].role, specs[i].key] for i in slots}
     else:
         names = _match(snapshot, layers, previous, old_layers)
     for slot, name in names.items():
@@ -60,7 +61,9 @@ def _layers(specs: Sequence[TensorSpec], prefixes: tuple[str, ...]) -> list[_Lay
 
 
 def _places(specs: Sequence[TensorSpec], layers: list[_Layer]) -> set[Hashable]:
-    return {(specs[i].role, specs[i].key, specs[i].shape) for layer in layers for i in layer}
+    """The architecture. Whether a frame has training state is no part of it."""
+    own = (specs[i] for layer in layers for i in layer)
+    return {(spec.role, spec.key, spec.shape) for spec in own if spec.role != STATE}
 
 
 def _match(

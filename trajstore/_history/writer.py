@@ -13,9 +13,10 @@ from trajstore._base import text
 from trajstore._base.records import STATE, Entry, ModelPart, NewFrame, Snapshot
 from trajstore._containers import kinds
 from trajstore._containers.file import storage_error
-from trajstore._history import checks, naming, session
+from trajstore._history import checks, memory, naming, session
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
+from trajstore._history.state_files import StateFiles
 from trajstore._layouts.protocol import Group
 from trajstore.errors import DamageError, StorageError, TrajstoreError, UsageError, UsageTypeError
 
@@ -36,6 +37,7 @@ class Writer:
         self._group_name = group
         self._keyframe_interval = keyframe_interval
         self._tolerance = tolerance
+        self.parent: Frame | None = None  # what a new group branches from
         self._pid = os.getpid()
         self._calls = threading.RLock()
         self._queued_labels: list[str] = []
@@ -51,6 +53,7 @@ class Writer:
         try:
             if mode == "w" and group is not None:
                 self._submit("start the group anew", lambda: archive.restart_group(group))
+                StateFiles(path, archive.id, group).prune(0)
                 self.wait()
             self.group: Group = archive.group(group)
             if tolerance and not self.group.keeps_order:
@@ -70,9 +73,12 @@ class Writer:
         fields: Mapping[str, Any] | None = None,
         when: float | None = None,
         exact: bool = False,
+        store_state: bool = True,
+        keep_states: int = 0,
         supersede: bool = False,
         store_models: bool = True,
     ) -> None:
+        """With `keep_states`, the snapshot also goes into one of so many state files."""
         with self._calls:
             self.check()
             title = self.history.title
@@ -85,23 +91,40 @@ class Writer:
             numbers, notes = checks.metrics(title, metrics), checks.metadata(title, metadata)
             checks.fits_in_row(title, "a frame's label and metrics", (label, numbers))
             self._queue.wait_for_room()
-            entry = Entry(
-                os.urandom(8).hex(), label, round(when or time.time(), 6), numbers, fields or {}
+            fields, base = dict(fields or {}), None
+            if self.parent is not None and not self._queued_labels and not len(self.group):
+                fields["parent"], base = self._branch(self.parent)
+            moment = round(when or time.time(), 6)
+            entry = Entry(os.urandom(8).hex(), label, moment, numbers, fields)
+            whole = NewFrame(
+                entry, capture(), notes, self._keyframe_interval, store_models, base=base
             )
-            tolerance = None if exact else self._tolerance
-            frame = NewFrame(
-                entry, capture(), notes, self._keyframe_interval, store_models, tolerance
+            kept = whole.snapshot if store_state else memory.without_state(whole.snapshot)
+            frame = replace(
+                whole, snapshot=kept, tolerance=None if exact else self._tolerance_for(kept)
             )
-            self._enqueue(frame)
+            self._enqueue(frame, state=(whole, keep_states) if keep_states else None)
+
+    def _branch(self, parent: Frame) -> tuple[dict[str, Any], Entry | None]:
+        """What to record of a parent, and its entry if deltas can stand on it."""
+        record: dict[str, Any] = {"id": parent._entry.id, "label": parent.label}
+        if parent._archive_id != self._session.archive.id:
+            return record, None
+        record["group"] = getattr(parent._origin, "group_name", None)
+        return record, parent._entry if self.group.keeps_order else None
+
+    def _tolerance_for(self, snapshot: Snapshot) -> float | None:
+        """A frame that training can resume from stays exact."""
+        return (
+            None if any(spec.role == STATE for spec in snapshot.schema.tensors) else self._tolerance
+        )
 
     def copy(self, frame: Frame, snapshot: Snapshot) -> None:
         """Add a frame of another archive, with its id, time, names and error."""
         self.check()
         self._queue.wait_for_room()
         bounds = tuple(map(frame._contents.bound, range(len(snapshot.arrays))))
-        # A frame that training can resume from stays exact.
-        resumable = any(spec.role == STATE for spec in snapshot.schema.tensors)
-        tolerance = None if resumable else self._tolerance
+        tolerance = self._tolerance_for(snapshot)
         new = NewFrame(
             frame._entry, snapshot, frame.metadata, self._keyframe_interval, True, tolerance, bounds
         )
@@ -114,11 +137,16 @@ class Writer:
 
         self.submit("add to a frame", write, sum(array.nbytes for array in snapshot.arrays))
 
-    def _enqueue(self, frame: NewFrame, *, rename: bool = True) -> None:
+    def _enqueue(
+        self, frame: NewFrame, *, rename: bool = True, state: tuple[NewFrame, int] | None = None
+    ) -> None:
         self.group.accept(frame)
-        label, size = frame.entry.label, sum(array.nbytes for array in frame.snapshot.arrays)
+        label, size = (
+            frame.entry.label,
+            sum(array.nbytes for array in (state[0] if state else frame).snapshot.arrays),
+        )
         self._queued_labels.append(label)
-        self._submit(f"write frame {label!r}", lambda: self._write(frame, rename), size)
+        self._submit(f"write frame {label!r}", lambda: self._write(frame, rename, state), size)
 
     def write_model(self, part: ModelPart) -> None:
         self.group.accept_model(part)
@@ -153,17 +181,32 @@ class Writer:
             number += 1
         return str(number)
 
-    def _write(self, frame: NewFrame, rename: bool) -> None:
-        group, label = self.group, frame.entry.label
+    def _write(self, frame: NewFrame, rename: bool, state: tuple[NewFrame, int] | None) -> None:
+        label, archive = frame.entry.label, self._session.archive
         try:
-            if rename and group.keeps_order and frame.snapshot.models and len(group):
-                with contextlib.suppress(DamageError):
-                    previous = group.open(group.entry(len(group) - 1))
-                    frame = replace(frame, snapshot=naming.carry_names(frame.snapshot, previous))
-            group.write_frame(frame, self.history.committed_position(label))
+            files = StateFiles(self.history.path, archive.id, self._group_name)
+            if state:
+                # The state file goes first, since the frame can be made again from it. The frames
+                # before it cannot, so they must be on disk.
+                archive.flush()
+                files.write(self._renamed(state[0]))
+            frame = self._renamed(frame) if rename else frame
+            self.group.write_frame(frame, self.history.committed_position(label))
+            if state:
+                files.prune(state[1])
             self._last_failure = None
         finally:
             self._queued_labels.remove(label)
+
+    def _renamed(self, frame: NewFrame) -> NewFrame:
+        group = self.group
+        if group.keeps_order and frame.snapshot.models:
+            with contextlib.suppress(DamageError):
+                if before := group.entry(len(group) - 1) if len(group) else frame.base:
+                    return replace(
+                        frame, snapshot=naming.carry_names(frame.snapshot, group.open(before))
+                    )
+        return frame
 
     def tag(self, name: str, position: int) -> None:
         title = self.history.title

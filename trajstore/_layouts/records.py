@@ -26,6 +26,7 @@ def parse_entry(stored: Any, location: Any) -> Entry:
         pages.json_value(pages.expect(row["fields"], dict)) if "fields" in row else {},
         tuple(map(int, row["digests"])),
         float(row["tolerance"]) if "tolerance" in row else None,
+        bool(row.get("state")),
         location,
     )
 

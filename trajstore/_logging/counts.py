@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trajstore._base.records import Entry
 from trajstore._layouts.protocol import Group
 
 
@@ -12,6 +13,19 @@ class Counts:
     epochs: int = 0
     batches: int = 0
     fits: int = 0
+    # Kept by fits that can be resumed: how many have ended, and the last that was stopped early.
+    finished: int = 0
+    stopped: int = 0
+
+
+def counts_at(entry: Entry, unit: str = "epochs") -> Counts:
+    counts = Counts()
+    if isinstance(logged := entry.fields.get("counts"), dict):
+        _raise_to(counts, logged)
+    # A frame that was appended or imported has only its label to go by.
+    elif entry.label.isascii() and entry.label.isdigit() and len(entry.label) < 19:
+        _raise_to(counts, {unit: int(entry.label)})
+    return counts
 
 
 def stored_counts(group: Group, unit: str) -> Counts:
@@ -20,13 +34,9 @@ def stored_counts(group: Group, unit: str) -> Counts:
     _raise_to(counts, group.progress())
     for position in reversed(range(len(group))):
         entry = group.entry(position)
-        if isinstance(logged := entry.fields.get("counts"), dict):
-            _raise_to(counts, logged)
-            if group.keeps_order:
-                break
-        # Frames that were appended or imported: go on after their numbers.
-        elif entry.label.isascii() and entry.label.isdigit() and len(entry.label) < 19:
-            _raise_to(counts, {unit: int(entry.label)})
+        _raise_to(counts, vars(counts_at(entry, unit)))
+        if "counts" in entry.fields and group.keeps_order:
+            break
     return counts
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trajstore._adapters.replay import LoadOptions, Player
-from trajstore._adapters.restore import restore
+from trajstore._adapters.restore import Restorer
 from trajstore._base import progress as progress_bar
 from trajstore._base import text
 from trajstore._base.records import KERAS_STORE, WEIGHT, Snapshot, tensor_digests, weights_digest
@@ -178,7 +178,7 @@ class _Importer:
         """Only a live model knows its weights' names and order, so go through one if we can."""
         frame = memory.frame_of(str(found.path), found.name, raw)
         if self._model is not None:
-            restore(self._model, frame)
+            Restorer(self._model).restore(frame)
             return self._run._capturer.snapshot(self._model)
         if self._player is None or raw.schema.tree != KERAS_STORE or not raw.models:
             return raw

@@ -10,6 +10,7 @@ from typing import Any
 
 from trajstore._base import limits
 from trajstore._base.records import (
+    STATE,
     Description,
     Entry,
     ModelPart,
@@ -57,7 +58,7 @@ class PackedGroup:
         self._supplements_read = 0
         self._superseded: dict[int, Entry] = {}
         self._values: dict[str, list[Ref]] = defaultdict(list)
-        self._made_exact: set[str] = set()
+        self._amended: dict[str, dict[str, Any]] = defaultdict(dict)
         self._tags: dict[str, int] = {}
         self._bind(group_numbers(index, tables).get(name))
 
@@ -84,7 +85,7 @@ class PackedGroup:
                 self._superseded.get(position) or parse_entry(row, size)
                 for position, row in enumerate(rows, start)
             ]
-        return [replace(e, tolerance=None) if e.id in self._made_exact else e for e in entries]
+        return [replace(e, **self._amended[e.id]) if e.id in self._amended else e for e in entries]
 
     def _read_supplements(self) -> None:
         if self._supplements_read == self._index.count(self._supplements):
@@ -99,7 +100,9 @@ class PackedGroup:
                 elif row["kind"] == "values":
                     self._values[row["id"]].append(pages.ref(row["table"], size))
                     if row.get("exact"):
-                        self._made_exact.add(row["id"])
+                        self._amended[row["id"]]["tolerance"] = None
+                    if row.get("state"):
+                        self._amended[row["id"]]["has_state"] = True
                 elif row["kind"] == "tag":
                     self._tags[pages.expect(row["name"], str)] = position
                 self._supplements_read += 1
@@ -187,8 +190,8 @@ class PackedGroup:
 
     def write_frame(self, frame: NewFrame, superseding: int | None) -> None:
         entry, snapshot = frame.entry, frame.snapshot
-        base = self.entry(len(self) - 1).location if len(self) else None
-        encoder = self._encoder(base, frame.keyframe_interval)
+        before = self.entry(len(self) - 1) if len(self) else frame.base
+        encoder = self._encoder(before.location if before else None, frame.keyframe_interval)
         encoder.prepare(snapshot, frame.tolerance, frame.inherited_bounds)
         with self._commit("trajstore/g#/frames/{}/tensors.u8.uni") as commit:
             head: dict[str, Any] = {"id": entry.id, "label": entry.label, "group": self.number}
@@ -208,6 +211,8 @@ class PackedGroup:
             row["digests"] = list(dict.fromkeys((decoded, given)))
             if "tolerance" in head:
                 row["tolerance"] = head["tolerance"]
+            if any(spec.role == STATE for spec in specs):
+                row["state"] = True
             row["table"] = list(table)
             if superseding is None:
                 commit.rows.append((self._frames, row))
@@ -229,6 +234,7 @@ class PackedGroup:
                 id=entry.id,
                 table=list(table),
                 exact=exact in entry.digests,
+                state=any(spec.role == STATE for spec in snapshot.schema.tensors),
             )
 
     def write_tag(self, name: str, position: int) -> None:

@@ -1,0 +1,71 @@
+"""What belongs to an archive as a whole: its metadata, and named bytes. Both are plain records."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+from trajstore._base import limits, text
+from trajstore._history import checks
+from trajstore._history.history import History
+from trajstore._history.writer import Writer
+from trajstore.errors import DamageError, NotFoundError, UsageError, UsageTypeError
+
+_METADATA = "trajstore/metadata.json"
+_FOLDER = "trajstore/attachments/_"  # the underscore keeps "" and ".." from being a path's step
+
+
+def metadata(history: History) -> dict[str, Any]:
+    data = history.archive.read_record(_METADATA) or b"{}"
+    try:
+        found = json.loads(data) if len(data) <= limits.METADATA_BYTES else None
+    except (ValueError, RecursionError):
+        found = None
+    if not isinstance(found, dict) or limits.too_deep(found):
+        raise DamageError(f"{history.name}: its metadata is no JSON object within the limits.")
+    return found
+
+
+def update_metadata(writer: Writer, changes: Mapping[str, Any]) -> None:
+    before = metadata(writer.history)
+    after = checks.metadata(
+        writer.history.name, before | checks.metadata(writer.history.name, changes)
+    )
+    if after != before:
+        writer.write_record(_METADATA, json.dumps(after).encode(), copied=True)
+
+
+def attach(writer: Writer, name: str, data: bytes) -> None:
+    if not isinstance(name, str) or not isinstance(data, bytes | bytearray | memoryview):
+        raise UsageTypeError(
+            f"{writer.history.name}: an attachment is a name and bytes, found {name!r:.80} and "
+            f"{type(data).__name__}. Serialize an object first, as with pickle.dumps."
+        )
+    if len(path := _path(name)) > 255:
+        raise UsageError(f"{writer.history.name}: the attachment's name is too long: {name!r:.80}.")
+    writer.write_record(path, bytes(data), copied=True)
+
+
+def _path(name: str) -> str:
+    return _FOLDER + quote(name, safe="", errors="surrogatepass")
+
+
+class Attachments(Mapping[str, bytes]):
+    def __init__(self, history: History) -> None:
+        self._history = history
+
+    def __getitem__(self, name: str) -> bytes:
+        data = self._history.archive.read_record(_path(str(name)))
+        if data is None:
+            raise NotFoundError(
+                f"{self._history.name}: no attachment {name!r}. It has: {text.listing(self)}."
+            )
+        return data
+
+    def __iter__(self) -> Iterator[str]:
+        paths = self._history.archive.record_paths(own=False)
+        names = (path[len(_FOLDER) :] for path in paths if path.startswith(_FOLDER))
+        return (unquote(name, errors="surrogatepass") for name in names)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

@@ -1,0 +1,63 @@
+"""An archive's groups, and which branched from which."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from trajstore._base import text
+from trajstore._layouts.protocol import Archive
+from trajstore.errors import NotFoundError
+
+
+@dataclass(frozen=True)
+class GroupInfo:
+    name: str | None
+    frames: int
+    parent: tuple[str | None, str] | None  # the group and the label of the frame it started from
+
+
+class Groups(Mapping[str | None, GroupInfo]):
+    """By name; None is the unnamed group. Prints as a tree."""
+
+    def __init__(self, archive: Archive) -> None:
+        self._name = archive.name
+        self._groups = {name: _info(archive, name) for name in archive.group_names()}
+
+    def __getitem__(self, name: str | None) -> GroupInfo:
+        if name not in self._groups:
+            raise NotFoundError(f"{self._name}: no group {name!r}. Groups: {text.listing(self)}.")
+        return self._groups[name]
+
+    def __iter__(self) -> Iterator[str | None]:
+        return iter(self._groups)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __repr__(self) -> str:
+        lines, shown = [], set()
+        for root in sorted(
+            self.values(), key=lambda one: bool(one.parent and one.parent[0] in self)
+        ):
+            waiting = [(root, 0)]
+            while waiting:
+                group, depth = waiting.pop()
+                if group.name not in shown:
+                    shown.add(group.name)
+                    lines.append("  " * depth + _line(group))
+                    branches = [g for g in self.values() if g.parent and g.parent[0] == group.name]
+                    waiting += [(branch, depth + 1) for branch in reversed(branches)]
+        return "\n".join(lines) or "no groups"
+
+
+def _line(group: GroupInfo) -> str:
+    name = "(unnamed)" if group.name is None else text.printable(group.name)
+    start = f", from frame {group.parent[1]!r}" if group.parent else ""
+    return f"{name}: {text.plural(group.frames, 'frame')}{start}"
+
+
+def _info(archive: Archive, name: str | None) -> GroupInfo:
+    group = archive.group(name)
+    parent = group.entry(0).fields.get("parent") if len(group) else None
+    if not isinstance(parent, dict) or not isinstance(parent.get("group", 0), str | None):
+        return GroupInfo(name, len(group), None)
+    return GroupInfo(name, len(group), (parent["group"], str(parent.get("label"))))

@@ -1,0 +1,88 @@
+"""The latest training states, each in a file of its own beside the archive.
+
+An optimizer's slots are twice the size of the weights and compress worse, so keeping them with
+every frame would triple a history. Each file is a small archive with one exact frame, which has the
+id of the frame that it belongs to; its name has the archive's id too.
+"""
+
+import contextlib
+import glob
+import os
+from dataclasses import replace
+
+from trajstore._base import text
+from trajstore._base.records import NewFrame, checksum
+from trajstore._containers import file
+from trajstore._history.frame import Frame
+from trajstore._history.history import History
+from trajstore._layouts import opening
+from trajstore.errors import NotFoundError, TrajstoreError
+
+
+class StateFiles:
+    def __init__(self, path: str, archive_id: str, group: str | None) -> None:
+        self._start = f"{path}.state-{checksum(ascii(group).encode()) >> 40:06x}-"
+        self._ours = f"{self._start}{archive_id[:8]}-"
+
+    @classmethod
+    def of(cls, history: History) -> "StateFiles":
+        return cls(history.path, history.archive.id, history.group_name)
+
+    def _paths(self, start: str) -> list[str]:
+        """Oldest first."""
+        return sorted(glob.glob(f"{glob.escape(start)}*"))
+
+    def write(self, frame: NewFrame) -> None:
+        paths = self._paths(self._ours)
+        number = int(paths[-1][len(self._ours) :].partition("-")[0]) + 1 if paths else 0
+        path = f"{self._ours}{number:09d}-{frame.entry.id}"
+        temporary = f"{self._start}unfinished"  # one name, so that kills leave at most one
+        file.discard(temporary)
+        with contextlib.closing(opening.open_for_writing(temporary, path, "x")) as archive:
+            archive.group(None).write_frame(replace(frame, tolerance=None, base=None), None)
+            archive.finish()
+        file.publish(temporary, path, replace=True)
+
+    def prune(self, keep: int) -> None:
+        """Also those of an archive that this one has replaced."""
+        kept = self._paths(self._ours)[-keep:] if keep else []
+        for path in self._paths(self._start):
+            if path not in kept:
+                file.discard(path)
+
+    def frame_ids(self) -> set[str]:
+        return {path.rpartition("-")[2] for path in self._paths(self._ours)}
+
+    def read(self, frame_id: str | None = None) -> Frame | None:
+        """That frame's, or the newest. One that is damaged is passed over, with a warning."""
+        for path in reversed(self._paths(self._ours)):
+            if frame_id is None or path.endswith(f"-{frame_id}"):
+                try:
+                    frame = History.open(path, os.path.basename(path), None).frame(0)
+                    frame._contents.read(range(len(frame._contents.schema.tensors)))
+                except (TrajstoreError, IndexError) as error:
+                    text.warn(f"passing over a training state that cannot be read: {error}")
+                else:
+                    return frame
+        return None
+
+
+def with_state(frame: Frame) -> Frame:
+    """The frame, or its twin in a state file. An error names the nearest frame that has state."""
+    history = frame._origin
+    if frame._entry.has_state:
+        return frame
+    nearest = "No frame has any: log with state='last', or append with state=True."
+    if isinstance(history, History):
+        files = StateFiles.of(history)
+        if (twin := files.read(frame._entry.id)) is not None:
+            return twin
+        ids, entries = files.frame_ids(), history.group.entries()
+        having = [i for i, entry in enumerate(entries) if entry.has_state or entry.id in ids]
+        if having:
+            position = min(having, key=lambda i: abs(i - frame.index))
+            nearest = f"The nearest that has is {entries[position].label!r}."
+    raise NotFoundError(
+        f"{frame._title} has no training state. {nearest} Without state=True the weights are "
+        "restored, and the optimizer starts afresh."
+    )

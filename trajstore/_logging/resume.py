@@ -1,0 +1,93 @@
+"""Where a script that is run again should take up one of its fits.
+
+The n-th fit that this process starts on a group is taken to be the group's n-th fit.
+"""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from trajstore._adapters.keras import fitting
+from trajstore._adapters.restore import Restorer
+from trajstore._base import text
+from trajstore._history import memory
+from trajstore._history.frame import Frame
+from trajstore._history.state_files import StateFiles
+from trajstore._logging.counts import Counts, counts_at, stored_counts
+from trajstore.errors import UsageError
+from trajstore.trajectory import Trajectory
+
+
+@dataclass
+class _Script:
+    done: int = 0
+    unfinished: Any = None  # a weak reference to the model of a fit that has not ended
+
+
+_scripts: dict[tuple[str, str | None], _Script] = {}
+
+
+@dataclass(frozen=True)
+class Plan:
+    number: int
+    frame: Frame | None = None  # what to restore; None for a fit that starts afresh
+    has_state: bool = False
+    counts: Counts | None = None
+    epoch: int | None = None  # Keras's number of the next epoch
+    complete: bool = False
+
+
+def plan(run: Trajectory, model: Any, epochs: int) -> Plan:
+    script = _script(run)
+    # After an interrupted fit, another model means that the script has started over.
+    if script.unfinished is not None and script.unfinished() is not model:
+        script.done = 0
+    script.unfinished, number = weakref.ref(model), script.done
+    if not run._history.group.keeps_order:
+        raise UsageError(f"{run._history.name}: `resume` needs a .tar, not keras_gtar's layout.")
+    files = StateFiles.of(run._history)
+    _add_frame_that_a_kill_cut_off(run, files)
+    entries = run._history.group.entries()
+    own = [i for i, entry in enumerate(entries) if entry.fields.get("fit") == number]
+    if not own:
+        return Plan(number)
+    last, stored = run[own[-1]], stored_counts(run._history.group, "epochs")
+    counts = counts_at(last._entry)
+    following = max((run[i].epoch for i in own[-2:] if run[i].epoch is not None), default=None)  # type: ignore[type-var]
+    epoch = None if following is None else following + 1
+    later = entries[-1].fields.get("fit", number) != number
+    ended = stored.finished > number and (epoch or 0) >= epochs
+    complete = later or ended or max(stored.stopped, counts.stopped) > number
+    twin = last if last._entry.has_state else files.read(last._entry.id)
+    if twin is None and not complete:
+        text.warn(
+            f"{last._title} has no training state, so the fit goes on from its weights alone, "
+            "with a fresh optimizer."
+        )
+    frame = last if twin is None else twin
+    return Plan(number, frame, twin is not None, counts, epochs if complete else epoch, complete)
+
+
+def take_up(planned: Plan, model: Any) -> None:
+    if planned.frame is None:
+        return
+    for part in planned.frame._contents.models():
+        if part.description:
+            fitting.build_as_stored(model, part.description.details.get("layers", ()))
+    Restorer(model, state=planned.has_state).restore(planned.frame)
+
+
+def fit_ended(run: Trajectory) -> None:
+    script = _script(run)
+    script.done, script.unfinished = script.done + 1, None
+
+
+def _script(run: Trajectory) -> _Script:
+    return _scripts.setdefault((run._history.archive.id, run.group), _Script())
+
+
+def _add_frame_that_a_kill_cut_off(run: Trajectory, files: StateFiles) -> None:
+    """A state file is written first, and has all that its frame would have had."""
+    newest = files.read()
+    if newest is not None and newest.label not in run:
+        run._writing().copy(newest, memory.without_state(memory.snapshot_of(newest)))
