@@ -217,7 +217,7 @@ def test_ambiguous_order_is_not_guessed(names):
 @pytest.mark.parametrize(
     "saved",
     [
-        b"epoch,acc,loss\n0,0.5,1250.25\n1,NA,1e-05\n",
+        b"epoch,acc,loss,remarks\n0,0.5,1250.25,checked\n1,NA,1e-05,\n",
         b"\xef\xbb\xbfsep=;\r\nMy run;;\r\n\r\nEpoch;acc;loss\r\n"
         b"0;0,5;1.250,25\r\n1;;1,00E-05\r\n;;\r\n",
         'epoch\tacc\tloss\n0.0\t50%\t"1,250.25"\n1.0\t#N/A\t0.00001\n'.encode("utf-16"),

@@ -26,6 +26,13 @@ def read(path: Path) -> dict[int, dict[str, float]]:
         raise FormatError(f"{path}: cannot read it as CSV: {error}.") from None
     at = [name.lower() for name in header].index("epoch")
     point = _decimal_mark([cell for _, row in rows for cell in row], delimiter)
+    # A column without a single number is someone's remarks, or a metric that is a list.
+    numeric = {
+        i
+        for _, row in rows
+        for i, cell in enumerate(row)
+        if re.match(r"[-+.,]?[0-9]|nan$|-?inf$", cell, re.I)
+    }
     found: dict[int, dict[str, float]] = {}
     for line, row in rows:
         if not any(row) or [c.lower() for c in row] == [name.lower() for name in header]:
@@ -42,11 +49,13 @@ def read(path: Path) -> dict[int, dict[str, float]]:
         if int(epoch) in found:
             text.warn(f"{path}: epochs stand twice, as after a second fit; the later rows count.")
         found[int(epoch)] = metrics = {}
-        for name, cell in zip(header, row, strict=False):
-            if name and name != header[at] and cell.lower() not in _MISSING and cell[0] != "[":
+        for i, (name, cell) in enumerate(zip(header, row, strict=False)):
+            if name and i != at and i in numeric and cell.lower() not in _MISSING:
                 if (value := _number(cell, point)) is None:
                     raise FormatError(f"{path}, line {line}: {name!r} is {cell!r}, not a number.")
                 metrics[name] = value
+    if not found:
+        raise FormatError(f"{path}: it has a header, but no epochs.")
     return found
 
 
