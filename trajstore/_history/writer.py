@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 import time
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,13 +11,13 @@ from typing import Any
 from trajstore._base import text
 from trajstore._base.records import STATE, Entry, ModelPart, NewFrame, Snapshot
 from trajstore._containers import kinds
-from trajstore._containers.file import storage_error
 from trajstore._history import checks, memory, naming, session
+from trajstore._history.failures import Failures
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
 from trajstore._history.state_files import StateFiles
 from trajstore._layouts.protocol import Group
-from trajstore.errors import DamageError, StorageError, TrajstoreError, UsageError, UsageTypeError
+from trajstore.errors import DamageError, UsageError, UsageTypeError
 
 _NO_TOLERANCE = "{}: keras_gtar's layout cannot hold a tolerance. Write a new .tar instead."
 
@@ -41,8 +40,7 @@ class Writer:
         self._pid = os.getpid()
         self._calls = threading.RLock()
         self._queued_labels: list[str] = []
-        self._failures: list[tuple[str, Exception]] = []
-        self._last_failure: tuple[str, Exception] | None = None
+        self._failures = Failures(name)
         self._closing = False
         # Set by an owner that can outlive its use: says whether it has, and closes if so.
         self.owner: session.Holder | None = None
@@ -194,7 +192,7 @@ class Writer:
             self.group.write_frame(frame, self.history.committed_position(label))
             if state:
                 files.prune(state[1])
-            self._last_failure = None
+            self._failures.writing_works()
         finally:
             self._queued_labels.remove(label)
 
@@ -225,17 +223,7 @@ class Writer:
         self._submit(action, job, size)
 
     def _submit(self, action: str, job: Callable[[], None], size: int = 0) -> None:
-        def guarded() -> None:
-            try:
-                job()
-                if self._last_failure and self._last_failure[0] == action:
-                    self._last_failure = None
-            except Exception as error:
-                traceback.clear_frames(error.__traceback__)  # they hold the frame's arrays
-                self._failures.append((action, error))
-                self._last_failure = self._last_failure or (action, error)
-
-        self._queue.submit(guarded, size)
+        self._queue.submit(lambda: self._failures.run(action, job), size)
 
     def check(self) -> None:
         if self._closing:
@@ -249,22 +237,7 @@ class Writer:
     def raise_failures(self) -> None:
         if self._failures and self._pid == os.getpid():
             self._queue.drain()  # what is queued behind a failure is likely to share it
-            failures, self._failures = self._failures, []
-            raise self._error(failures)
-
-    def _error(self, failures: list[tuple[str, Exception]]) -> TrajstoreError:
-        action, cause = " or ".join(dict.fromkeys(a for a, _ in failures)), failures[0][1]
-        error: TrajstoreError
-        if isinstance(cause, TrajstoreError) and type(cause).__module__ == "trajstore.errors":
-            reason = str(cause).removeprefix(f"{self._name}: ")
-            error = type(cause)(f"{self._name}: cannot {action}: {reason}")
-        elif isinstance(cause, OSError):
-            advice = " Earlier frames are kept, and appending goes on once the cause is gone."
-            error = storage_error(self._name, action, cause, advice)
-        else:
-            error = StorageError(f"{self._name}: cannot {action}: {text.first_line(cause)}")
-        error.__cause__ = cause
-        return error
+            raise self._failures.take()
 
     def wait(self) -> None:
         self._queue.drain()
@@ -280,8 +253,8 @@ class Writer:
             return
         self.abandon(report=False)
         self.wait()
-        if repeat and self._last_failure:
-            raise self._error([self._last_failure])
+        if repeat and (standing := self._failures.standing()):
+            raise standing
 
     def abandon(self, report: bool = True) -> None:
         """Close without waiting: the garbage collector calls this, from who knows where."""
@@ -296,7 +269,7 @@ class Writer:
     def _warn_of_failures(self) -> None:
         if self._failures:
             with contextlib.suppress(Warning):  # a filter may have made it an error
-                text.warn(str(self._error(self._failures)))
+                text.warn(str(self._failures.take()))
 
     def give_way(self) -> None:
         if self.owner:
