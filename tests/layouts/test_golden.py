@@ -1,0 +1,37 @@
+"""What a release stored opens, whole, for ever."""
+
+import shutil
+
+import numpy as np
+
+import trajstore
+from tests.support import arrays, processes, spec_reader, training
+
+GOLDEN = processes.ROOT / "tests" / "golden" / "format-1.tar"
+TRUTH = dict(np.load(GOLDEN.with_suffix(".npz")))
+
+
+def test_every_value_of_every_codec():
+    found, met = {}, set()
+    for group in spec_reader.read(GOLDEN, met):
+        for frame in trajstore.Trajectory(GOLDEN, group=group):
+            found |= {f"{group}/{frame.label}/{name}": array for name, array in frame.items()}
+    assert {("codec", number) for number in range(5)} <= met
+    assert found["lossless/4/text"].tolist() == ["é"]
+    for name in TRUTH.keys() - {"predicted"}:
+        assert found[name].tobytes() == TRUTH[name].tobytes()
+    assert trajstore.verify(GOLDEN).ok
+
+
+def test_model_state_and_records(keras):
+    with trajstore.Trajectory(GOLDEN) as run:
+        assert (run.frames, run.attachments["notes"]) == (["0", "4", "8"], b"mine")
+        model = run.load("good", state=True)
+    np.testing.assert_allclose(model(training.X), TRUTH["predicted"], atol=1e-6)
+    assert int(model.optimizer.iterations) == 8
+
+
+def test_appending_goes_on(path):
+    shutil.copyfile(GOLDEN, path)
+    (frame,) = arrays.write(path, arrays.drifting(1, shapes={"w": (1100,)}), "a", group="lossless")
+    arrays.assert_same_frame(trajstore.Trajectory(path, group="lossless")["5"], frame)
