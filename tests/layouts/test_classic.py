@@ -130,4 +130,6 @@ def test_missing_gtar_gives_the_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gtar", None)
     with pytest.raises(MissingPackageError, match="python -m trajstore install-gtar"):
         trajstore.Trajectory(tmp_path / "run.zip", "w")
+    with pytest.raises(MissingPackageError, match=rf"^{tmp_path}/run\.zip: .*install-gtar"):
+        trajstore.convert(processes.ROOT / "tests/legacy/dense.tar", tmp_path / "run.zip")
     assert not list(tmp_path.iterdir())

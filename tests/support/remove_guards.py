@@ -16,7 +16,7 @@ GUARDS = [
     (f"{PACKED}/commits.py", "if self.is_whole(trailer) else None", "", "power_cut_at"),
     (f"{PACKED}/appender.py", "            self._sync()\n            with self", "            with self", "failed_sync"),
     (f"{PACKED}/appender.py", "        self.file.sync()\n", "", "power_cut_at"),
-    (f"{PACKED}/appender.py", "self.file.truncate(self._end)\n", "pass\n", "cut_at_every_byte"),
+    (f"{PACKED}/appender.py", "len(tar.END_MARKER) + 1) != tar.END_MARKER:", "0):", "power_cut"),
     (f"{PACKED}/appender.py", "            self._rewrite_unsynced()\n", "            pass\n", "failed_sync"),
     (f"{PACKED}/commits.py", "max(trusted, trailer.synced)", "trusted", "takes_damage"),
     (f"{PACKED}/decoder.py", "not checksum(data) == where.checksum == record.digest", "False", "flip_every"),

@@ -12,7 +12,6 @@ from trajstore._base.records import ModelPart
 from trajstore._history import checks, memory
 from trajstore._history.history import History, overview
 from trajstore._transfer import outputs
-from trajstore.errors import TrajstoreError
 from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
 
 
@@ -53,28 +52,24 @@ def convert(
     outputs.refuse_same(source, out)
     kept = total = 0
     with outputs.staged(out, force, ("keras",)) as staged:
-        try:
-            for group in dict.fromkeys(chosen):
-                with (
-                    Trajectory(source, group=group) as run,
-                    Trajectory(
-                        staged,
-                        "a",
-                        run.group,
-                        tolerance=tolerance,
-                        keyframe_interval=keyframe_interval,
-                    ) as copy,
-                ):
-                    positions = _select(run, rules, metric, mode)
-                    for at in progress_bar.track(positions, len(positions), "convert", progress):
-                        copy._writing().copy(run[at], memory.snapshot_of(run[at]))
-                    copy_notes(run._history, copy)
-                    kept, total = kept + len(positions), total + len(run)
-            with Trajectory(source, group=next(iter(names), None)) as run:
-                _copy_records(run, staged)
-        except TrajstoreError as error:
-            error.args = tuple(str(part).replace(staged, out) for part in error.args)
-            raise
+        for group in dict.fromkeys(chosen):
+            with (
+                Trajectory(source, group=group) as run,
+                Trajectory(
+                    staged,
+                    "a",
+                    run.group,
+                    tolerance=tolerance,
+                    keyframe_interval=keyframe_interval,
+                ) as copy,
+            ):
+                positions = _select(run, rules, metric, mode)
+                for at in progress_bar.track(positions, len(positions), "convert", progress):
+                    copy._writing().copy(run[at], memory.snapshot_of(run[at]))
+                copy_notes(run._history, copy)
+                kept, total = kept + len(positions), total + len(run)
+        with Trajectory(source, group=next(iter(names), None)) as run:
+            _copy_records(run, staged)
     size = overview(out)[1] if os.path.isfile(out) or os.listdir(out) else 0
     return ConvertReport(kept, total, size, source_bytes)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from trajstore._containers import file
 from trajstore._layouts import opening
-from trajstore.errors import ExistingFileError, UsageError
+from trajstore.errors import ExistingFileError, TrajstoreError, UsageError
 
 
 def refuse_same(source: str, out: str) -> None:
@@ -32,10 +32,20 @@ def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterato
             stack.callback(lock.close)  # nobody may be appending to what we replace
         os.makedirs(stage)
         stack.callback(shutil.rmtree, stage, ignore_errors=True)
-        yield written + "/" * out.endswith("/")
+        try:
+            yield written + "/" * out.endswith("/")
+        except TrajstoreError as error:  # the user knows the output by its own name only
+            raise _renamed(error, written, out.rstrip("/")) from error.__cause__
         if os.path.isfile(written):
             with open(written, "rb") as finished:
                 os.fsync(finished.fileno())
         if force and os.path.lexists(path) and (os.path.isdir(path) or os.path.isdir(written)):
             os.rename(path, f"{written}.old")
         file.publish(written, path, replace=force)
+
+
+def _renamed(error: TrajstoreError, old: str, new: str) -> TrajstoreError:
+    error.args = tuple(str(part).replace(old, new) for part in error.args)
+    if isinstance(error, ImportError):
+        error.msg = error.args[0]
+    return error
