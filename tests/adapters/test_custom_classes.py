@@ -117,3 +117,39 @@ def test_missing_loss_costs_only_the_compiling(path, no_unpickling):
             assert not run.load().compiled
         found = run.load(extra_classes=[squared]).evaluate(X, Y, verbose=0)
     assert found == model.evaluate(X, Y, verbose=0)
+
+
+def scaled_by(factor):
+    def scaled(*given):
+        return given[0] * factor
+
+    return scaled
+
+
+@pytest.mark.parametrize("factors", [(2.0, 5.0), (np.float32([2]), np.float32([5]))], ids=str)
+def test_two_closures_of_one_name_are_never_taken_for_each_other(path, factors):
+    layers = [keras.layers.Dense(1, scaled_by(factor)) for factor in factors]
+    with pytest.warns(TrajstoreWarning, match="all named 'scaled'"):
+        arrays.write(path, [keras.Sequential([keras.Input((4,)), *layers])])
+    with pytest.raises(ModelError, match="all named 'scaled'"):
+        trajstore.Trajectory(path).load(safe_mode=False)
+    model = small_model(keras, metrics=[scaled_by(factor) for factor in factors])
+    with pytest.warns(TrajstoreWarning, match="model's metrics.*all named 'scaled'"):
+        arrays.write(path, [model])
+
+
+def test_plain_tf_variable_in_a_layer_is_stored(path):
+    import tensorflow as tf
+
+    class Gain(keras.layers.Layer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.gain = tf.Variable(1.0)
+
+        def call(self, x):
+            return x * self.gain
+
+    model = keras.Sequential([keras.Input((4,)), Gain()])
+    model.layers[0].gain.assign(5.0)
+    arrays.write(path, [model])
+    np.testing.assert_array_equal(trajstore.Trajectory(path).load(-1, [Gain])(X), X * 5)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._adapters.binding import Binding, bind, escape, to_array
+from trajstore._adapters.binding import Binding, bind, escape, is_a, to_array
 from trajstore._adapters.keras import flavor
 from trajstore._base.records import ASSET
 from trajstore.errors import ModelError
@@ -36,6 +36,11 @@ class DerivedState:
         if flavor.inherits(layer, "TorchModuleWrapper"):
             buffers = layer.module.named_buffers()
             found += [bind(tensor, escape(name), name, ASSET) for name, tensor in buffers]
+        if hasattr(layer, "_trainable_variables") and not flavor.is_keras_own(type(layer)):
+            # Keras 3 does not count a plain tf.Variable among the weights.
+            for name, value in sorted(vars(layer).items()):
+                if is_a(value, "tensorflow", "Variable"):
+                    found.append(bind(value, escape(name), name, ASSET))
         return found
 
     def _bind(self, layer: Any, name: str, read: _Read, write: _Write) -> Binding:

@@ -1,16 +1,20 @@
 """Finding the user's own classes and functions in a model, and pickling each by itself."""
 
+import contextlib
 import functools
 import inspect
+import json
 import site
 import sys
 import sysconfig
 import threading
 import types
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from trajstore._adapters.binding import to_array
 from trajstore._adapters.keras import flavor
 from trajstore._base import text
 from trajstore._base.records import Custom, checksum
@@ -46,6 +50,14 @@ def find(roots: Iterable[Any]) -> list[Any]:
             found[id(type(value))] = type(value)
             waiting.extend(getattr(value, "__dict__", {}).values())
     return [thing for thing in found.values() if not flavor.is_keras_own(thing)]
+
+
+def namesakes(found: Iterable[tuple[str, Any]]) -> set[str]:
+    """Names that a config would use for different things, as two closures of one factory are."""
+    digests = defaultdict(set)
+    for name, thing in found:
+        digests[name, isinstance(thing, type) and thing.__module__].add(code_digest(thing))
+    return {name for (name, _), different in digests.items() if len(different) > 1}
 
 
 def record(title: str, name: str, thing: Any) -> Custom:
@@ -127,10 +139,26 @@ def _members(thing: Any) -> list[tuple[str, Any]]:
     members = [(name, thing.__globals__[name]) for name in names if name in thing.__globals__]
     for name, cell in zip(code.co_freevars, thing.__closure__ or (), strict=True):
         try:
-            members.append((name, cell.cell_contents))
+            members.append((name, _settled(cell.cell_contents)))
         except ValueError:  # not assigned yet
             continue
-    return members + [("default", value) for value in thing.__defaults__ or ()]
+    return members + [("default", _settled(value)) for value in thing.__defaults__ or ()]
+
+
+def _settled(value: Any) -> Any:
+    """An array or a table of numbers that a function was made with, in a form that is digested."""
+    if isinstance(value, list | tuple | dict) or (
+        hasattr(value, "dtype") and not hasattr(value, "assign")
+    ):
+        with contextlib.suppress(Exception):  # it holds something else
+            return json.dumps(value, default=_numbers)
+    return value
+
+
+def _numbers(value: Any) -> int:
+    if not hasattr(value, "dtype") or hasattr(value, "assign"):
+        raise TypeError
+    return checksum(to_array(value).tobytes())
 
 
 def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -74,6 +74,10 @@ class Describer:
             is_layer = isinstance(thing, type) and flavor.class_inherits(thing, "Layer")
             if thing.__name__ != "<lambda>" and (is_layer or {name, thing.__name__} & named):
                 things.append((name, thing))
+        if twice := named & customs.namesakes(things):
+            raise ValueError(
+                f"different classes or functions in it are all named {text.listing(twice)}"
+            )
         # Keras stores a lambda's bytecode without the globals that it uses.
         lambdas = {id(one): one for one in model.layers if flavor.inherits(one, "Lambda")}.values()
         names = Counter(layer.name for layer in lambdas)

@@ -18,7 +18,7 @@ _BY_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
 def describe(title: str, model: Any) -> Training:
     keras = flavor.package_of(model)
     given = dict(model._compile_config.config)
-    config, things = {}, []
+    config = {}
     for part, serialize in _parts(model, given, keras):
         try:
             with warnings.catch_warnings():
@@ -34,10 +34,18 @@ def describe(title: str, model: Any) -> Training:
         if re.match(r"keras\.src\.backend\.\w+\.optimizers", str(node.get("module"))):
             node["module"], node["registered_name"] = "keras.optimizers", None
     named = configs.strings(config)
-    for thing in customs.find(given.values()):
-        name = keras.utils.get_registered_name(thing)
-        if {name, thing.__name__} & named and name != "<lambda>":
-            things.append(customs.record(title, name, thing))
+    found = [
+        (keras.utils.get_registered_name(thing), thing) for thing in customs.find(given.values())
+    ]
+    found = [(n, thing) for n, thing in found if {n, thing.__name__} & named and n != "<lambda>"]
+    for name in customs.namesakes(found):
+        for part in [part for part in config if name in configs.strings({part: config[part]})]:
+            del config[part]
+            text.warn(
+                f"{title}: cannot store the model's {part}: different objects in it are all named "
+                f"{name!r}. The weights are stored; `compile` the loaded model yourself."
+            )
+    things = [customs.record(title, name, thing) for name, thing in found]
     details = {
         "config": config,
         "outputs": list(getattr(model, "output_names", None) or ()),
@@ -89,6 +97,14 @@ def compile_model(title: str, model: Any, training: Training, resolver: Resolver
             f"{title}: the model is loaded but not compiled: {reason or text.first_line(error)} "
             "Pass compile=False if you need no `evaluate` or `fit`."
         )
+
+
+def set_learning_rate(model: Any, rate: float | None) -> None:
+    """A callback may have changed it since `compile`. A schedule is left to itself."""
+    optimizer = getattr(model, "optimizer", None)
+    variable = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+    if rate is not None and variable is not None and hasattr(variable, "assign"):
+        variable.assign(rate)
 
 
 def _named(value: Any, known: dict[str, Any]) -> Any:
