@@ -111,6 +111,7 @@ class Logger(ArchiveCallback):
             if self._settings.keep_states:
                 self._plan = resuming.plan(run, self.model, self._param("epochs") or 0)
                 resuming.take_up(self._plan, self.model)
+                resuming.fill_history(self._plan, self.model)
                 fitting.start_at(self.model, self._plan.epoch)
                 if self._plan.complete:
                     return

@@ -12,6 +12,11 @@ pytestmark = pytest.mark.usefixtures("keras")
 SCRIPT = processes.ROOT / "tests" / "support" / "resumable.py"
 
 
+@pytest.fixture
+def new_process(monkeypatch):
+    return lambda: monkeypatch.setattr("trajstore._logging.resume._scripts", {})
+
+
 def noisy_model(**adam):
     keras.utils.set_random_seed(0)
     layers = keras.layers
@@ -48,9 +53,9 @@ def test_killed_script_run_again_ends_bit_for_bit_the_same(
     assert len(list(tmp_path.glob("run.tar.state*"))) == 2
 
 
-def test_complete_groups_are_skipped_and_more_epochs_go_on(path, monkeypatch):
+def test_complete_groups_are_skipped_and_more_epochs_go_on(path, new_process):
     def script(epochs, *callbacks):
-        monkeypatch.setattr("trajstore._logging.resume._scripts", {})  # as in a new process
+        new_process()
         results = []
         for fold in "ab":
             model = noisy_model(use_ema=fold == "b")
@@ -73,9 +78,9 @@ def test_complete_groups_are_skipped_and_more_epochs_go_on(path, monkeypatch):
     assert trajstore.Trajectory(path, group="a").frames == ["0", "2", "4", "5", "6"]
 
 
-def test_fit_that_stopped_early_is_complete(path, monkeypatch):
+def test_fit_that_stopped_early_is_complete(path, new_process):
     for expected in (2, 0):
-        monkeypatch.setattr("trajstore._logging.resume._scripts", {})
+        new_process()
         stop = keras.callbacks.EarlyStopping("loss", mode="max", patience=1)
         model = small_model(keras, "sgd")
         assert len(fit(model, stop, trajstore.Logger(path, resume=True), epochs=9)) == expected
@@ -212,3 +217,60 @@ def test_include_exclude_and_metadata(path):
         assert (list(run[-1]), run.metadata) == (["dense/kernel", "dense_1/kernel"], {"a": 1})
     with pytest.raises(UsageError, match="leave none"):
         fit(small_model(keras), trajstore.Logger(path, include="typo", append=False))
+
+
+def test_resumable_fit_after_a_plain_one_trains(path):
+    model = small_model(keras)
+    fit(model, trajstore.Logger(path), epochs=2)
+    assert len(fit(model, trajstore.Logger(path, resume=True), epochs=2)) == 2
+    assert [view.frames for view in trajstore.Trajectory(path).fits] == [
+        ["0", "1", "2"],
+        ["3", "4"],
+    ]
+
+
+def test_more_epochs_go_on_from_before_the_averaging_with_the_whole_history(path, new_process):
+    fit(noisy_model(use_ema=True), trajstore.Logger(path, resume=True), epochs=2)
+    new_process()
+    model, straight = noisy_model(use_ema=True), noisy_model(use_ema=True)
+    fit(model, trajstore.Logger(path, resume=True), epochs=4)
+    fit(straight, epochs=4)
+    arrays.assert_same_list(model.get_weights(), straight.get_weights())
+    assert model.history.history == straight.history.history
+
+
+def test_model_with_optimizers_of_its_own_resumes_exactly(path, new_process):
+    import tensorflow as tf
+
+    class Pair(keras.Model):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.left, self.right = keras.layers.Dense(2), keras.layers.Dense(1)
+
+        def compile(self):
+            super().compile()
+            self._first, self.others = keras.optimizers.Adam(0.1), {"a": keras.optimizers.Adam(0.2)}
+
+        def train_step(self, data):
+            for layer, optimizer in ((self.left, self._first), (self.right, self.others["a"])):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean((self.right(self.left(data[0])) - data[1]) ** 2)
+                optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+            return {"loss": loss}
+
+    def train(epochs, *callbacks):
+        new_process()
+        keras.utils.set_random_seed(0)
+        model = Pair()
+        model.compile()
+        return fit(model, *callbacks, epochs=epochs)[-1]
+
+    train(2, trajstore.Logger(path, resume=True))
+    arrays.assert_same_list(train(4, trajstore.Logger(path, resume=True)), train(4))
+    assert trajstore.Trajectory(path)[-1].step == 16
+
+
+def test_loaded_model_has_its_frames_learning_rate(path):
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch, _: 0.5 / 2**epoch)
+    fit(small_model(keras), schedule, trajstore.Logger(path))
+    assert float(trajstore.Trajectory(path).load("2").optimizer.learning_rate) == 0.25

@@ -54,6 +54,8 @@ class Player:
             structure.freeze(self._walk.models[part.key], part.frozen)
             if self._options.compile and part.training:
                 training.compile_model(frame._title, self._model, part.training, self._resolver)
+        if self._options.compile:
+            training.set_learning_rate(self._model, frame._entry.metrics.get("learning_rate"))
         if self._options.state:
             restore.Restorer(self._model, part.key or None, state=True).restore(frame)
         self._part = part

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trajstore._adapters.binding import escape, join
-from trajstore._adapters.keras import flavor, foreign
+from trajstore._adapters.keras import flavor, foreign, state
 from trajstore._adapters.keras.structure import Structure
 from trajstore._adapters.matching import Leftovers, Matching
 from trajstore._adapters.tree import Walk
@@ -45,6 +45,9 @@ class Restorer:
         else:
             prefix = (model.key if (model := find_part(frame, None)) else "") if is_model else ""
         if prefix not in self._walks:
+            if self._state:
+                for key, one in Walk(frame._title, target, key=prefix).models.items():
+                    state.build_optimizers(one.root, frame.state, key)
             self._walks[prefix] = Walk(frame._title, target, key=prefix, with_state=self._state)
         return assign(self._walks[prefix], frame, prefix, self._strict)
 

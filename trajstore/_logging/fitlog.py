@@ -47,8 +47,9 @@ class FitLog:
             self.counts, self.epoch = plan.counts, plan.epoch and plan.epoch - 1
         else:
             setattr(self.counts, settings.unit, start)
-        self._fit = plan.number if plan else self.counts.fits
-        self.counts.fits = self._fit + 1
+            self.counts.fits += 1
+        self._fit = self.counts.fits - 1
+        self._resumable = plan.number if plan else None
         self._checked = self._stored = self.count
         self._noted, self._noted_at = asdict(self.counts), time.monotonic()
         self._rules = settings.policy.rules(self.count, group.entries)
@@ -95,8 +96,7 @@ class FitLog:
             self._append(model, None, "", metrics=self._metrics(model), last=last)
 
     def log_last(self, model: Any) -> None:
-        if model.stop_training:
-            self.counts.stopped = self._fit + 1
+        self._note_early_stop(model)
         self.log(model, last=True)
 
     def skip(self, model: Any) -> None:
@@ -117,10 +117,14 @@ class FitLog:
             if not stored.exact or (with_state and not stored._entry.has_state):
                 kept = snapshot if with_state else memory.without_state(snapshot)
                 self._writer.add_values(stored.index, kept)
-        if self._settings.keep_states:
-            self.counts.finished = self._fit + 1
-            self.counts.stopped = self._fit + 1 if model.stop_training else self.counts.stopped
+        if self._resumable is not None:
+            self.counts.finished = self._resumable + 1
+            self._note_early_stop(model)
             self._write_progress()
+
+    def _note_early_stop(self, model: Any) -> None:
+        if self._resumable is not None and model.stop_training:
+            self.counts.stopped = self._resumable + 1
 
     def note_progress(self) -> None:
         # A fit that is resumed goes back to its last frame, and does the epochs since again.
@@ -180,9 +184,10 @@ class FitLog:
         wanted = f"{self.count}{suffix}"
         labels = itertools.chain([wanted], (f"{wanted}.{n}" for n in itertools.count(2)))
         label = next(label for label in labels if not self._writer.is_used(label))
-        counts = asdict(self.counts)
+        counts, keep = asdict(self.counts), self._settings.keep_states
         fields = {
             "fit": self._fit,
+            "resumable": self._resumable,
             "epoch": self.epoch,
             "step": fitting.optimizer_step(model),
             "counts": {name: count for name, count in counts.items() if count},
@@ -195,7 +200,7 @@ class FitLog:
             fields={name: value for name, value in fields.items() if value is not None},
             exact=last,
             store_state=self._stores_state(last=last),
-            keep_states=self._settings.keep_states,
+            keep_states=keep + (suffix == ".end") if keep else 0,
         )
         self._stored = self.count
         self._noted, self._noted_at = counts, time.monotonic()

@@ -1,9 +1,10 @@
 """Where a script that is run again should take up one of its fits.
 
-The n-th fit that this process starts on a group is taken to be the group's n-th fit.
+The n-th resumable fit that this process starts on a group is taken to be the group's n-th.
 """
 
 import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,7 @@ class Plan:
     counts: Counts | None = None
     epoch: int | None = None  # Keras's number of the next epoch
     complete: bool = False
+    logs: Sequence[Mapping[str, float]] = ()  # of the epochs that are not run again
 
 
 def plan(run: Trajectory, model: Any, epochs: int) -> Plan:
@@ -48,16 +50,16 @@ def plan(run: Trajectory, model: Any, epochs: int) -> Plan:
     files = StateFiles.of(run._history)
     _add_frame_that_a_kill_cut_off(run, files)
     entries = run._history.group.entries()
-    own = [i for i, entry in enumerate(entries) if entry.fields.get("fit") == number]
+    numbers = [entry.fields.get("resumable") for entry in entries]
+    own = [run._history.frame(i, entries[i]) for i, found in enumerate(numbers) if found == number]
     if not own:
         return Plan(number)
-    last, stored = run[own[-1]], stored_counts(run._history.group, "epochs")
-    counts = counts_at(last._entry)
-    following = max((run[i].epoch for i in own[-2:] if run[i].epoch is not None), default=None)  # type: ignore[type-var]
-    epoch = None if following is None else following + 1
-    later = entries[-1].fields.get("fit", number) != number
+    stored = stored_counts(run._history.group, "epochs")
+    epoch = None if own[-1].epoch is None else own[-1].epoch + 1
     ended = stored.finished > number and (epoch or 0) >= epochs
-    complete = later or ended or max(stored.stopped, counts.stopped) > number
+    complete = ended or stored.stopped > number or number + 1 in numbers
+    # Training goes on from the last epoch, not from the averages that took its place at the end.
+    last = own[-1] if complete else [frame for frame in own if ".end" not in frame.label][-1]
     twin = last if last._entry.has_state else files.read(last._entry.id)
     if twin is None and not complete:
         text.warn(
@@ -65,7 +67,9 @@ def plan(run: Trajectory, model: Any, epochs: int) -> Plan:
             "with a fresh optimizer."
         )
     frame = last if twin is None else twin
-    return Plan(number, frame, twin is not None, counts, epochs if complete else epoch, complete)
+    logs = [frame.metrics for frame in own if frame.metrics]
+    epoch = epochs if complete else epoch
+    return Plan(number, frame, twin is not None, counts_at(last._entry), epoch, complete, logs)
 
 
 def take_up(planned: Plan, model: Any) -> None:
@@ -75,6 +79,15 @@ def take_up(planned: Plan, model: Any) -> None:
         if part.description:
             fitting.build_as_stored(model, part.description.details.get("layers", ()))
     Restorer(model, state=planned.has_state).restore(planned.frame)
+
+
+def fill_history(planned: Plan, model: Any) -> None:
+    """So that `fit` returns the metrics of the whole fit, as the rest of the script expects."""
+    history = getattr(getattr(model, "history", None), "history", {})
+    for logs in planned.logs:
+        for name, value in logs.items():
+            if name != "learning_rate":  # ours, and Keras would add none for the later epochs
+                history.setdefault(name, []).append(value)
 
 
 def fit_ended(run: Trajectory) -> None:

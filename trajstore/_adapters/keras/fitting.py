@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._adapters.binding import to_array
-from trajstore._adapters.keras import flavor, rebuild
+from trajstore._adapters.keras import flavor, rebuild, state
 from trajstore._adapters.keras.structure import outline
 from trajstore._base import text
 from trajstore._base.records import checksum
@@ -93,16 +93,24 @@ def scalars(logs: Mapping[str, Any] | None) -> dict[str, float]:
     return found
 
 
+def _optimizer(model: Any) -> Any:
+    """The one in use: a GAN trains with optimizers of its own, and leaves the default idle."""
+    default = getattr(model, "optimizer", None)
+    if default is not None and state.is_built(default):
+        return default
+    return next((one for one in state.optimizers(model).values() if one is not default), default)
+
+
 def learning_rate(model: Any) -> float | None:
-    optimizer = getattr(model, "optimizer", None)
+    optimizer = _optimizer(model)
     rate = getattr(optimizer, "learning_rate", None)
     if rate is not None and not hasattr(rate, "dtype") and callable(rate):
-        rate = rate(optimizer.iterations) if hasattr(rate, "get_config") else rate()  # type: ignore[union-attr]
+        rate = rate(optimizer.iterations) if hasattr(rate, "get_config") else rate()
     return None if rate is None else float(to_array(rate))
 
 
 def optimizer_step(model: Any) -> int | None:
-    step = getattr(getattr(model, "optimizer", None), "iterations", None)
+    step = getattr(_optimizer(model), "iterations", None)
     return None if step is None else int(to_array(step))
 
 

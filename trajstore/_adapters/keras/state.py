@@ -2,12 +2,18 @@
 
 import contextlib
 import sys
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from trajstore._adapters.binding import Binding, bind, join, to_array, to_torch
+import numpy as np
+
+from trajstore._adapters.binding import Binding, bind, escape, join, to_array, to_torch
 from trajstore._adapters.keras import flavor
 from trajstore._adapters.keras.structure import Structure, outline, short_name
 from trajstore._base.records import STATE
+
+_BUILT_ON = "trains"
 
 
 def of_optimizer(optimizer: Any, prefix: str = "") -> list[Binding]:
@@ -28,10 +34,16 @@ def of_optimizer(optimizer: Any, prefix: str = "") -> list[Binding]:
 def of_model(model: Structure) -> list[Binding]:
     """Builds the optimizer if need be, so that its slots exist before the first step too."""
     root, found = model.root, []
-    _build_optimizer(root)
-    optimizers = {id(v): (k, v) for k, v in sorted(vars(root).items()) if flavor.is_optimizer(v)}
-    for attribute, optimizer in optimizers.values():
-        found += of_optimizer(optimizer, attribute)
+    named = optimizers(root)
+    if list(named) == ["optimizer"]:  # where there are others, as in a GAN, it is an unused default
+        _build(root, named["optimizer"], root.trainable_variables)
+    for path, optimizer in named.items():
+        found += of_optimizer(optimizer, path)
+        if keys := _keys_built_on(optimizer, model):
+            name = f"{path}/{_BUILT_ON}"
+            found.append(
+                Binding(name, name, partial(np.array, keys, object), lambda _: None, STATE)
+            )
     seen = set()
     for path, layer in outline(root):
         for i, variable in enumerate(_random_states(layer)):
@@ -60,19 +72,60 @@ def _torch_generators() -> list[Binding]:
     ]
 
 
-def _build_optimizer(model: Any) -> None:
-    optimizer = getattr(model, "optimizer", None)
-    inner: Any = getattr(optimizer, "inner_optimizer", optimizer)
-    if optimizer is None or getattr(optimizer, "built", getattr(inner, "_built", False)):
+def optimizers(root: Any) -> dict[str, Any]:
+    """The model's own, by their path in its attributes, dicts and lists included."""
+    found: dict[int, tuple[str, Any]] = {}
+    waiting = [
+        (name, vars(root)[name])
+        for name in sorted(vars(root))
+        if not name.startswith(("_self_", "_compile"))
+    ]
+    for path, value in waiting:
+        if flavor.is_optimizer(value):
+            found.setdefault(id(value), (path, value))
+        elif isinstance(value, Mapping | list | tuple) and path.count("/") < 3:
+            items = value.items() if isinstance(value, Mapping) else enumerate(value[:100])
+            waiting += [(f"{path}/{escape(step)}", item) for step, item in items]
+    return dict(found.values())
+
+
+def is_built(optimizer: Any) -> bool:
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return bool(getattr(optimizer, "built", getattr(inner, "_built", False)))
+
+
+def _keys_built_on(optimizer: Any, model: Structure) -> list[str]:
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if hasattr(inner, "_index_dict"):  # Keras 2
+        keys = {inner._var_key(variable): key for key, variable in model.variables.items()}
+        own = list(inner._index_dict)
+    else:
+        keys = {id(variable): key for key, variable in model.variables.items()}
+        own = [id(variable) for variable in getattr(inner, "_trainable_variables", ())]
+    return [keys[one] for one in own] if keys.keys() >= set(own) else []
+
+
+def build_optimizers(root: Any, stored: Mapping[str, np.ndarray], prefix: str) -> None:
+    """Only a first step tells a GAN's optimizers whose weights they train; so the frame does."""
+    model = Structure(root)
+    for path, optimizer in optimizers(root).items():
+        keys = stored.get(join(prefix, f"{path}/{_BUILT_ON}"))
+        if keys is not None and model.variables.keys() >= set(keys):
+            _build(root, optimizer, [model.variables[key] for key in keys])
+
+
+def _build(model: Any, optimizer: Any, variables: list[Any]) -> None:
+    if is_built(optimizer):
         return
+    inner: Any = getattr(optimizer, "inner_optimizer", optimizer)
     strategy = getattr(model, "distribute_strategy", None)
     with strategy.scope() if strategy else contextlib.nullcontext():
         if flavor.name_of(flavor.package_of(model)) == flavor.KERAS_3:
-            optimizer.build(model.trainable_variables)
+            optimizer.build(variables)
         elif hasattr(inner, "build"):
-            inner.build(model.trainable_variables)
+            inner.build(variables)
         else:
-            inner._create_all_weights(model.trainable_variables)
+            inner._create_all_weights(variables)
 
 
 def _random_states(layer: Any) -> list[Any]:
