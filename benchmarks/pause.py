@@ -83,7 +83,8 @@ def measure(setup: Setup) -> Iterator[Table]:
                 replay.add(_READERS[method][0], name, 1e3 * _READERS[method][1](run))
         copies = [seconds(run.model.get_weights) for _ in range(5)]
         blocked.add("model.get_weights()", name, 1e3 * statistics.median(copies))
-    yield from (blocked, stored, replay, _whole_fit(setup))
+    yield from (blocked, stored, replay)
+    yield _whole_fit(setup)
 
 
 def _load_weights(run: _Run) -> float:

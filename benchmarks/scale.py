@@ -1,5 +1,6 @@
 """Costs that must not grow: with the frame count, the tensor's size, or the archive's."""
 
+import os
 import subprocess
 import sys
 import time
@@ -80,9 +81,12 @@ def _large_frames(setup: Setup) -> Iterator[tuple[str, float]]:
 
 
 def _start_up(setup: Setup) -> Iterator[tuple[str, float]]:
+    # With cached bytecode, as an installed package has.
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+
     def start(*arguments: str) -> float:
         command = [sys.executable, *arguments]
-        return seconds(lambda: subprocess.run(command, check=True, capture_output=True), 7)
+        return seconds(lambda: subprocess.run(command, env=env, check=True, capture_output=True), 7)
 
     extra = start("-c", "import trajstore") - start("-c", "import numpy")
     yield "ms to import trajstore, over NumPy", 1e3 * extra

@@ -6,7 +6,6 @@ The public interface is what `__all__` lists here, and `trajstore.errors`.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trajstore._adapters.matching import Leftovers
 from trajstore._analysis.change import TensorDiff
 from trajstore._analysis.diff import Diff, diff
 from trajstore._frames import Frames
@@ -15,6 +14,7 @@ from trajstore.errors import TrajstoreError
 from trajstore.trajectory import Trajectory, all_layers
 
 if TYPE_CHECKING:
+    from trajstore._adapters.matching import Leftovers
     from trajstore._transfer.converting import convert
     from trajstore._transfer.exporting import export
     from trajstore._transfer.importing import import_checkpoints
@@ -45,6 +45,7 @@ __all__ = [
 # These import a framework, or are seldom needed, so they wait until they are asked for.
 _LAZY = {
     "GTARLogger": "callbacks",
+    "Leftovers": "_adapters.matching",
     "Logger": "callbacks",
     "convert": "_transfer.converting",
     "export": "_transfer.exporting",

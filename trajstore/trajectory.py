@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._adapters.capture import Capturer
 from trajstore._adapters.keras import flavor
 from trajstore._base import limits
 from trajstore._frames import FrameKey, Frames
@@ -77,6 +76,8 @@ class Trajectory(Frames):
         if mode == "r":
             super().__init__(History.open(path, name, group), None)
         else:
+            from trajstore._adapters.capture import Capturer  # readers need none of it
+
             self._writer = Writer(path, name, mode, group, interval, tolerance)
             weakref.finalize(self, self._writer.abandon).atexit = False
             super().__init__(self._writer.history, None)
