@@ -9,7 +9,7 @@ from typing import Any
 
 from trajstore._base import text
 from trajstore._base.records import Entry
-from trajstore._history import session
+from trajstore._history import open_files
 from trajstore._history.frame import Frame
 from trajstore._layouts import opening
 from trajstore._layouts.protocol import Archive, Contents, Group
@@ -35,7 +35,7 @@ class History:
 
     @classmethod
     def open(cls, path: str, name: str, group: str | None) -> "History":
-        session.settle(path)
+        open_files.settle(path)
         archive = opening.open_for_reading(path, name)
         try:
             return cls(path, archive, archive.group(_choose_group(archive, group)))
@@ -140,7 +140,7 @@ class History:
         name = self.group.name
         if self._settle:
             return
-        session.settle(self.path)
+        open_files.settle(self.path)
         if not (self._archive.is_at(self.path) and self._archive.refresh()):
             archive = opening.open_for_reading(self.path, self.name)
             names = archive.group_names()
@@ -150,7 +150,7 @@ class History:
 
     def close(self) -> None:
         self.closed = True
-        if not self._settle:  # a writer's archive is its session's to close
+        if not self._settle:  # a writer's archive is for its open file to close
             self._archive.close()
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from trajstore._base import text
 from trajstore._base.records import STATE, Entry, ModelPart, NewFrame, Snapshot
 from trajstore._containers import kinds
-from trajstore._history import checks, memory, naming, session
+from trajstore._history import checks, memory, naming, open_files
 from trajstore._history.failures import Failures
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
@@ -43,11 +43,11 @@ class Writer:
         self._failures = Failures(name)
         self._closing = False
         # Set by an owner that can outlive its use: says whether it has, and closes if so.
-        self.owner: session.Holder | None = None
+        self.owner: open_files.Holder | None = None
         if tolerance and kinds.by_name(name) and (mode != "a" or not os.path.exists(path)):
             raise UsageError(_NO_TOLERANCE.format(name))
-        self._session = session.claim(path, name, mode, group, self)
-        self._queue, archive = self._session.queue, self._session.archive
+        self._file = open_files.claim(path, name, mode, group, self)
+        self._queue, archive = self._file.queue, self._file.archive
         try:
             if mode == "w" and group is not None:
                 self._submit("start the group anew", lambda: archive.restart_group(group))
@@ -57,7 +57,7 @@ class Writer:
             if tolerance and not self.group.keeps_order:
                 raise UsageError(_NO_TOLERANCE.format(name))
         except BaseException:
-            self._session.release(group)
+            self._file.release(group)
             raise
         self.history = History(path, archive, self.group, self.wait)
 
@@ -106,7 +106,7 @@ class Writer:
     def _branch(self, parent: Frame) -> tuple[dict[str, Any], Entry | None]:
         """What to record of a parent, and its entry if deltas can stand on it."""
         record: dict[str, Any] = {"id": parent._entry.id, "label": parent.label}
-        if parent._archive_id != self._session.archive.id:
+        if parent._archive_id != self._file.archive.id:
             return record, None
         record["group"] = getattr(parent._origin, "group_name", None)
         return record, parent._entry if self.group.keeps_order else None
@@ -151,7 +151,7 @@ class Writer:
         self.submit("write the model", lambda: self.group.write_model(part))
 
     def write_record(self, path: str, data: bytes, *, copied: bool = False) -> None:
-        archive = self._session.archive
+        archive = self._file.archive
         # A record that another archive held comes along, even under a path that is ours here.
         if not (copied and self.group.keeps_order):
             archive.accept_record(path)
@@ -180,7 +180,7 @@ class Writer:
         return str(number)
 
     def _write(self, frame: NewFrame, rename: bool, state: tuple[NewFrame, int] | None) -> None:
-        label, archive = frame.entry.label, self._session.archive
+        label, archive = frame.entry.label, self._file.archive
         try:
             files = StateFiles(self.history.path, archive.id, self._group_name)
             if state:
@@ -244,7 +244,7 @@ class Writer:
         self.raise_failures()
 
     def flush(self) -> None:
-        self.submit("sync", self._session.archive.flush)
+        self.submit("sync", self._file.archive.flush)
         self.wait()
 
     def close(self, *, repeat: bool = True) -> None:
@@ -261,8 +261,8 @@ class Writer:
         if self._closing or self._pid != os.getpid():
             return
         self._closing = True
-        self._submit("sync", self._session.archive.finish)
-        self._submit("close", lambda: self._session.release(self._group_name))
+        self._submit("sync", self._file.archive.finish)
+        self._submit("close", lambda: self._file.release(self._group_name))
         if report:
             self._queue.submit(self._warn_of_failures)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from trajstore._base import progress as progress_bar
 from trajstore._containers.file import LocalFile
-from trajstore._history import checks, session
+from trajstore._history import checks, open_files
 from trajstore._layouts import opening
 from trajstore._layouts.packed import audit, commits
 from trajstore._layouts.protocol import Archive, Contents, Group
@@ -37,7 +37,7 @@ def verify(archive: str | os.PathLike[str], *, progress: bool = False) -> Verify
     """Check every checksum, and decode every frame of every group. Never writes."""
     name, report = checks.file_name(archive), VerifyReport()
     path = opening.locate(name)
-    session.settle(path)
+    open_files.settle(path)
     with _noting(report):
         if opening.is_packed(path, name):
             _check_commits(path, name, report, progress)

@@ -18,7 +18,7 @@ class Holder(Protocol):
     def close_at_exit(self) -> None: ...
 
 
-class Session:
+class OpenFile:
     def __init__(self, archive: Archive) -> None:
         self.archive = archive
         self.queue = WriteQueue()
@@ -28,59 +28,59 @@ class Session:
         with _lock:
             del self.holders[group]
             if not self.holders:
-                _sessions.remove(self)
+                _open.remove(self)
                 self.archive.stop_writing()
 
 
 _lock = threading.RLock()
-_sessions: list[Session] = []
+_open: list[OpenFile] = []
 
 
-def _find(path: str) -> Session | None:
+def _find(path: str) -> OpenFile | None:
     with _lock:
-        return next((one for one in _sessions if one.archive.is_at(path)), None)
+        return next((one for one in _open if one.archive.is_at(path)), None)
 
 
 def settle(path: str) -> None:
     """Wait until what this process has appended to the file is in it."""
-    if session := _find(path):
-        session.queue.submit(session.archive.expose)
-        session.queue.drain()
+    if file := _find(path):
+        file.queue.submit(file.archive.expose)
+        file.queue.drain()
 
 
-def claim(path: str, name: str, mode: str, group: str | None, holder: Holder) -> Session:
+def claim(path: str, name: str, mode: str, group: str | None, holder: Holder) -> OpenFile:
     if mode == "w" and group is not None:
         mode = "a"
-    if mode != "x" and (session := _find(path)):
-        for other in list(session.holders.values()):
+    if mode != "x" and (file := _find(path)):
+        for other in list(file.holders.values()):
             other.give_way()
-        session.queue.drain()
+        file.queue.drain()
     with _lock:
-        session = None if mode == "x" else _find(path)
-        if session is None:
-            session = Session(opening.open_for_writing(path, name, mode))
-            _sessions.append(session)
-        elif mode == "w" or group in session.holders:
+        file = None if mode == "x" else _find(path)
+        if file is None:
+            file = OpenFile(opening.open_for_writing(path, name, mode))
+            _open.append(file)
+        elif mode == "w" or group in file.holders:
             raise LockedError(
                 f"{name}: another writer in this process has this archive open. Close it first, or "
                 "give each writer a `group` of its own."
             )
-        session.holders[group] = holder
-        return session
+        file.holders[group] = holder
+        return file
 
 
 @atexit.register
 def _close_all() -> None:
-    for session in list(_sessions):
-        session.queue.drain()
-        for holder in list(session.holders.values()):
+    for file in list(_open):
+        file.queue.drain()
+        for holder in list(file.holders.values()):
             holder.close_at_exit()
 
 
-def _forget_parents_sessions() -> None:
+def _forget_parents_files() -> None:
     global _lock
     _lock = threading.RLock()
-    _sessions.clear()
+    _open.clear()
 
 
-os.register_at_fork(after_in_child=_forget_parents_sessions)
+os.register_at_fork(after_in_child=_forget_parents_files)
