@@ -53,10 +53,6 @@ def resolve(name: str) -> np.dtype:
     raise FormatError(f"unknown dtype {name!r}; upgrade trajstore and ml_dtypes")
 
 
-def is_float(name: str) -> bool:
-    return "float" in name
-
-
 def is_number(name: str) -> bool:
     return name not in VARIABLE and name[0] not in "SU"
 

@@ -35,6 +35,10 @@ class Schema:
     tensors: tuple[TensorSpec, ...]
     tree: Any = None  # the nesting of the source, as JSON
 
+    @property
+    def has_state(self) -> bool:
+        return any(spec.role == STATE for spec in self.tensors)
+
 
 @dataclass(frozen=True)
 class Custom:
@@ -83,6 +87,10 @@ class Snapshot:
     schema: Schema
     arrays: tuple[np.ndarray, ...]
     models: tuple[ModelPart, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
 
 
 @dataclass(frozen=True)

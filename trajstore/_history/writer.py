@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from trajstore._base import text
-from trajstore._base.records import STATE, Entry, ModelPart, NewFrame, Snapshot
+from trajstore._base.records import Entry, ModelPart, NewFrame, Snapshot
 from trajstore._containers import kinds
 from trajstore._history import checks, memory, naming, open_files
 from trajstore._history.failures import Failures
@@ -113,9 +113,7 @@ class Writer:
 
     def _tolerance_for(self, snapshot: Snapshot) -> float | None:
         """A frame that training can resume from stays exact."""
-        return (
-            None if any(spec.role == STATE for spec in snapshot.schema.tensors) else self._tolerance
-        )
+        return None if snapshot.schema.has_state else self._tolerance
 
     def copy(self, frame: Frame, snapshot: Snapshot) -> None:
         """Add a frame of another archive, with its id, time, names and error."""
@@ -133,16 +131,13 @@ class Writer:
             named = naming.carry_names(snapshot, self.group.open(self.group.entry(position)))
             self.group.write_values(position, named)
 
-        self.submit("add to a frame", write, sum(array.nbytes for array in snapshot.arrays))
+        self.submit("add to a frame", write, snapshot.nbytes)
 
     def _enqueue(
         self, frame: NewFrame, *, rename: bool = True, state: tuple[NewFrame, int] | None = None
     ) -> None:
         self.group.accept(frame)
-        label, size = (
-            frame.entry.label,
-            sum(array.nbytes for array in (state[0] if state else frame).snapshot.arrays),
-        )
+        label, size = frame.entry.label, (state[0] if state else frame).snapshot.nbytes
         self._queued_labels.append(label)
         self._submit(f"write frame {label!r}", lambda: self._write(frame, rename, state), size)
 

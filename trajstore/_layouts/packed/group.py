@@ -10,7 +10,6 @@ from typing import Any
 
 from trajstore._base import limits
 from trajstore._base.records import (
-    STATE,
     Description,
     Entry,
     ModelPart,
@@ -211,7 +210,7 @@ class PackedGroup:
             row["digests"] = list(dict.fromkeys((decoded, given)))
             if "tolerance" in head:
                 row["tolerance"] = head["tolerance"]
-            if any(spec.role == STATE for spec in specs):
+            if snapshot.schema.has_state:
                 row["state"] = True
             row["table"] = list(table)
             if superseding is None:
@@ -234,7 +233,7 @@ class PackedGroup:
                 id=entry.id,
                 table=list(table),
                 exact=exact in entry.digests,
-                state=any(spec.role == STATE for spec in snapshot.schema.tensors),
+                state=snapshot.schema.has_state,
             )
 
     def write_tag(self, name: str, position: int) -> None:
