@@ -124,7 +124,9 @@ def test_unknown_field_is_ignored_unless_it_is_required(path, monkeypatch):
 def test_unknown_codec_is_an_error(path, monkeypatch):
     pack = tables.pack_table
     with monkeypatch.context() as patch:
-        patch.setattr(tables, "pack_table", lambda h, r, c: pack(h, [r[0]._replace(codec=77)], c))
+        patch.setattr(
+            tables, "pack_table", lambda h, r, c, _: pack(h, [r[0]._replace(codec=77)], c)
+        )
         patch.setattr(encoder.FrameEncoder, "committed", lambda *_: None)
         arrays.write(path, [{"w": 1}])
     with pytest.raises(FormatError, match=r"run\.tar: it uses codec 77"):

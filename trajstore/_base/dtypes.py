@@ -57,6 +57,10 @@ def is_number(name: str) -> bool:
     return name not in VARIABLE and name[0] not in "SU"
 
 
+def is_float(name: str) -> bool:
+    return name.startswith(("float", "bfloat", "complex"))
+
+
 def byte_size(name: str, shape: tuple[int, ...]) -> int:
     """The size of such an array; for variable-length elements, the least that it can be."""
     return math.prod(shape) * resolve(name).itemsize

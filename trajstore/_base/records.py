@@ -1,6 +1,7 @@
 """What the layers hand to each other: frames and models as plain data, free of any framework."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,8 @@ WEIGHT, STATE, ASSET, EXTRA = ROLES = ("weight", "state", "asset", "extra")
 # In place of a schema's tree: the keys are another program's, and mean what it means by them.
 BY_LAYER, BY_LAYER_H5, IN_ORDER = "keras_gtar", "keras_h5", "in_order"
 KERAS_STORE, TF_CHECKPOINT = "keras_store", "tf_checkpoint"
+# The names of running statistics and fixed tables.
+UNTRAINED = re.compile(r"(variance|[_./]var|moving_mean|running_mean|/mean|mask|_freq)(#\d+)?$")
 
 
 @dataclass(frozen=True)

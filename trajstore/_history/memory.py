@@ -1,7 +1,7 @@
 """A frame that is in no archive: a checkpoint file's values, or an average."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +10,23 @@ import numpy as np
 from trajstore._base import dtypes
 from trajstore._base.records import STATE, Entry, ModelPart, Schema, Snapshot, checksum
 from trajstore._history.frame import Frame
+from trajstore._layouts.protocol import Contents
 
 
-class _Held:
-    def __init__(self, title: str, snapshot: Snapshot, metadata: Mapping[str, Any]) -> None:
+class _Held(Contents):
+    def __init__(
+        self, title: str, snapshot: Snapshot, metadata: Mapping[str, Any], bounds: Sequence[float]
+    ) -> None:
         self.title = title
         self.schema = snapshot.schema
-        self.metadata = metadata
+        self._metadata, self._bounds = metadata, bounds
         self._snapshot = snapshot
         for array in snapshot.arrays:
             array.flags.writeable = False
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self._metadata
 
     def contents(self, entry: Entry, archive_id: str) -> "_Held":
         return self
@@ -34,17 +41,23 @@ class _Held:
         return checksum(dtypes.to_bytes(self.read([slot])[0], self.schema.tensors[slot].dtype))
 
     def bound(self, slot: int) -> float:
-        return 0.0
+        return self._bounds[slot] if self._bounds else 0.0
 
     def models(self) -> tuple[ModelPart, ...]:
         return self._snapshot.models
 
 
 def frame_of(
-    title: str, label: str, snapshot: Snapshot, metadata: Mapping[str, Any] | None = None
+    title: str,
+    label: str,
+    snapshot: Snapshot,
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    bounds: Sequence[float] = (),
 ) -> Frame:
-    entry = Entry(os.urandom(8).hex(), label)
-    return Frame(_Held(title, snapshot, metadata or {}), "", -1, entry)
+    entry = Entry(os.urandom(8).hex(), label, tolerance=tolerance)
+    return Frame(_Held(title, snapshot, metadata or {}, bounds), "", -1, entry)
 
 
 def snapshot_of(frame: Frame) -> Snapshot:
@@ -55,8 +68,12 @@ def snapshot_of(frame: Frame) -> Snapshot:
 
 
 def without_state(snapshot: Snapshot) -> Snapshot:
+    return with_roles(snapshot, {spec.role for spec in snapshot.schema.tensors} - {STATE})
+
+
+def with_roles(snapshot: Snapshot, roles: Collection[str]) -> Snapshot:
     specs = snapshot.schema.tensors
-    kept = [slot for slot, spec in enumerate(specs) if spec.role != STATE]
+    kept = [slot for slot, spec in enumerate(specs) if spec.role in roles]
     moved: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
     tensors = tuple(replace(specs[slot], alias_of=moved.get(specs[slot].alias_of)) for slot in kept)
     arrays = tuple(snapshot.arrays[slot] for slot in kept)

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from trajstore._base.moments import Measures
 from trajstore._base.records import Description, Entry, ModelPart, NewFrame, Schema, Snapshot
 
 
@@ -27,6 +28,18 @@ class Contents(Protocol):
     def bound(self, slot: int) -> float:
         """The most that any element is off from what was appended."""
 
+    def given_digest(self, slot: int) -> int:
+        """The digest of what was appended, before any tolerance."""
+        return self.digest(slot)
+
+    def since_keyframe(self) -> int:
+        """How many frames must be decoded before this one can be."""
+        return 0
+
+    def measures(self) -> Measures | None:
+        """What the writer noted of these very values, if anything."""
+        return None
+
     def models(self) -> tuple[ModelPart, ...]: ...
 
 
@@ -40,7 +53,7 @@ class Group(Protocol):
 
     def entry(self, position: int) -> Entry: ...
 
-    def entries(self, start: int = 0) -> list[Entry]: ...
+    def entries(self, start: int = 0, stop: int | None = None) -> list[Entry]: ...
 
     def newest(self) -> int:
         """The position of the frame that was appended last."""

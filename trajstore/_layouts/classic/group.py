@@ -23,6 +23,7 @@ from trajstore._layouts.classic import admission, models, paths
 from trajstore._layouts.classic.shelf import Shelf
 from trajstore._layouts.classic.store import Store
 from trajstore._layouts.packed import pages, tables
+from trajstore._layouts.protocol import Contents
 from trajstore.errors import DamageError
 
 
@@ -51,8 +52,8 @@ class ClassicGroup:
     def entry(self, position: int) -> Entry:
         return self._entry(self._shelf.labels[position])
 
-    def entries(self, start: int = 0) -> list[Entry]:
-        return [self._entry(label) for label in self._shelf.labels[start:]]
+    def entries(self, start: int = 0, stop: int | None = None) -> list[Entry]:
+        return [self._entry(label) for label in self._shelf.labels[start:stop]]
 
     def _entry(self, label: str) -> Entry:
         if label not in self._entries:
@@ -156,7 +157,7 @@ class ClassicGroup:
         self._store.write([(self._shelf.prefix + name, data) for name, data in members])
 
 
-class ClassicContents:
+class ClassicContents(Contents):
     def __init__(self, group: ClassicGroup, label: str) -> None:
         self._group, self._shelf, self._label = group, group._shelf, label
         self.schema = self._shelf.schema

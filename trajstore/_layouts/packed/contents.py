@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import dtypes, limits
-from trajstore._base.records import ModelPart, Schema
+from trajstore._base.moments import Measures
+from trajstore._base.records import WEIGHT, ModelPart, Schema
 from trajstore._layouts.packed import pages
 from trajstore._layouts.packed.decoder import Decoder, Request
 from trajstore._layouts.packed.encoder import lineage
@@ -98,6 +99,35 @@ class PackedContents:
 
     def bound(self, slot: int) -> float:
         return self.place(slot).record.bound
+
+    def given_digest(self, slot: int) -> int:
+        record = self.place(slot).record
+        return record.source_digest or record.digest
+
+    def since_keyframe(self) -> int:
+        return self.table.since_keyframe
+
+    def measures(self) -> Measures | None:
+        table = self.table
+        try:
+            rows, (digests, given) = table.moments(), table.digests()
+        except Fault as fault:
+            raise self._explain(fault) from None
+        replaced = (slot for slot in self._moved if slot < table.record_count)
+        if rows is None or any(self.digest(slot) != digests[slot] for slot in replaced):
+            return None
+        if any(spec.role == WEIGHT for spec in self.schema.tensors[table.record_count :]):
+            return None
+        since = table.head["measured"]
+        return Measures(rows, digests, given, table.ref.offset, since, self._inherited)
+
+    def _inherited(self, slot: int) -> np.ndarray | None:
+        try:
+            place = self._tables.origin(self.place(slot))
+            rows = self._tables.table(place.table).moments()
+        except Fault as fault:
+            raise self._explain(fault) from None
+        return None if rows is None else rows[place.slot]
 
     def models(self) -> tuple[ModelPart, ...]:
         try:

@@ -1,14 +1,13 @@
 """A snapshot into records: a reference if a tensor is unchanged, else a delta, else alone."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from trajstore._base import dtypes, limits, threads
-from trajstore._base.records import WEIGHT, Snapshot, TensorSpec, checksum
+from trajstore._base import dtypes, limits, moments, threads
+from trajstore._base.records import UNTRAINED, WEIGHT, Snapshot, TensorSpec, checksum
 from trajstore._codecs import bounded, lossless
 from trajstore._layouts.packed import tables
 from trajstore._layouts.packed.appender import Commit
@@ -20,8 +19,6 @@ from trajstore.errors import DamageError
 CHUNK_BYTES = 512 << 10
 # Coding less than this saves fewer bytes than the time it takes is worth.
 _RAW_BYTES = 384
-# Statistics and tables that are not trained: their elements can differ by orders of magnitude.
-_FRAGILE = re.compile(r"(variance|[_./]var|moving_mean|running_mean|/mean|mask|_freq)(#\d+)?$")
 
 
 def lineage(spec: TensorSpec) -> tuple[str, str]:
@@ -35,6 +32,12 @@ class _Tensor:
     data: np.ndarray | None = None  # None if there is nothing to store
     bases: list[np.ndarray] = field(default_factory=list)
     allowed: float = 0.0
+    before: np.ndarray | None = None  # its bytes in the frame before, to measure the update
+    measured: moments.Moments = field(default_factory=moments.Moments)
+
+    @property
+    def is_measured(self) -> bool:
+        return self.spec.role == WEIGHT and dtypes.is_number(self.spec.dtype)
 
 
 class FrameEncoder:
@@ -88,7 +91,8 @@ class FrameEncoder:
     ) -> _Tensor:
         data = dtypes.to_bytes(array, spec.dtype)
         allowed = 0.0
-        if tolerance and spec.role == WEIGHT and not _FRAGILE.search(spec.name):
+        # The elements of a statistic or a table can differ by orders of magnitude.
+        if tolerance and spec.role == WEIGHT and not UNTRAINED.search(spec.name):
             allowed = bounded.allowed_error(array, spec.dtype, tolerance)
         codec = tables.RAW if data.size <= _RAW_BYTES else tables.LOSSLESS
         record = Record(
@@ -124,6 +128,8 @@ class FrameEncoder:
             if not tensor.allowed:
                 same = same._replace(bound=record.bound)
             return _Tensor(spec, same)
+        if tensor.is_measured:
+            (tensor.before,) = self._decoder.read([request])
         if (
             record.codec == tables.RAW
             or self._since_keyframe == 0
@@ -133,9 +139,7 @@ class FrameEncoder:
             return tensor
         bases = (old.address, *old.record.bases[:1])
         delta = record._replace(bases=bases, depth=old.record.depth + 1)
-        return _Tensor(
-            spec, delta, tensor.data, self._decoder.value_and_base(request), tensor.allowed
-        )
+        return replace(tensor, record=delta, bases=self._decoder.value_and_base(request))
 
     def write(self, commit: Commit, head: dict[str, Any]) -> Ref:
         for tensor in self._tensors:
@@ -153,24 +157,31 @@ class FrameEncoder:
         for tensor in self._tensors:
             if tensor.data is None:
                 continue
-            record, used = tensor.record._replace(first_chunk=len(chunks)), 0
+            record, used, pieces = tensor.record._replace(first_chunk=len(chunks)), 0, []
             for _ in range(record.chunk_count):
-                chunk, digest, bases = next(coded)
+                chunk, digest, bases, measured = next(coded)
+                pieces += measured
                 chunks.append(commit.add(chunk, digest))
                 used = max(used, bases)
             if tensor.allowed:
                 record = record._replace(digest=checksum(tensor.data), source_digest=record.digest)
             depth = record.depth if used else 0
-            tensor.record, tensor.bases = (
-                record._replace(bases=record.bases[:used], depth=depth),
-                [],
-            )
+            tensor.record = record._replace(bases=record.bases[:used], depth=depth)
+            tensor.bases, tensor.before = [], None
+            if pieces:
+                tensor.measured = moments.merge(pieces)
         if self._previous and self._schema == self._old_schema:
             schema = self._previous.schema_ref
         else:
             schema = commit.shared_page(Kind.SCHEMA, tables.schema_json(self._schema))
         head = {**head, "schema": schema, "since_keyframe": self._since_keyframe}
-        return commit.add(tables.pack_table(head, self.records, chunks))
+        head["measured"] = self._previous.ref.offset if self._previous else 0
+        holders = (
+            tensor if tensor.spec.alias_of is None else self._tensors[tensor.spec.alias_of]
+            for tensor in self._tensors
+        )
+        rows = [tensor.measured for tensor in holders]
+        return commit.add(tables.pack_table(head, self.records, chunks, rows))
 
     def committed(self, where: Ref) -> None:
         table = self._tables.table(where)
@@ -192,7 +203,7 @@ def _like(codec: int, other: Record) -> Record:
     )
 
 
-def _encode_chunk(task: tuple[_Tensor, int]) -> tuple[bytes, int, int]:
+def _encode_chunk(task: tuple[_Tensor, int]) -> tuple[bytes, int, int, list[moments.Piece]]:
     tensor, start = task
     assert tensor.data is not None
     data, *bases = (whole[start : start + CHUNK_BYTES] for whole in (tensor.data, *tensor.bases))
@@ -205,4 +216,9 @@ def _encode_chunk(task: tuple[_Tensor, int]) -> tuple[bytes, int, int]:
     if not used:
         # Padding lets a reader refuse any size that the file is too small to hold.
         chunk = chunk.ljust(-(-data.size // limits.EXPANSION), b"\0")
-    return chunk, checksum(chunk), used
+    measured = []
+    if tensor.is_measured:  # only now: under a tolerance, `data` has become what a reader gets
+        dtype, old = dtypes.resolve(tensor.spec.dtype), tensor.before
+        before = None if old is None else old[start : start + CHUNK_BYTES].view(dtype)
+        measured = moments.pieces(data.view(dtype), before)
+    return chunk, checksum(chunk), used, measured

@@ -70,12 +70,9 @@ class PackedGroup:
         return self._index.count(self._frames)
 
     def entry(self, position: int) -> Entry:
-        return self._entries(position, position + 1)[0]
+        return self.entries(position, position + 1)[0]
 
-    def entries(self, start: int = 0) -> list[Entry]:
-        return self._entries(start, None)
-
-    def _entries(self, start: int, stop: int | None) -> list[Entry]:
+    def entries(self, start: int = 0, stop: int | None = None) -> list[Entry]:
         self._read_supplements()
         rows = self._index.rows(self._frames, start, stop)
         size = self._source.size()
@@ -147,7 +144,7 @@ class PackedGroup:
         with contextlib.suppress(DamageError):
             if fault.place:
                 start = max(0, self._first_at_or_after(fault.place[0]) - 1)
-                nearby = self._entries(start, start + damage.MOST_FRAMES)
+                nearby = self.entries(start, start + damage.MOST_FRAMES)
         return damage.explain(fault, entry, nearby, self._tables)
 
     def _first_at_or_after(self, offset: int) -> int:

@@ -6,7 +6,10 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from trajstore._base import limits
+from trajstore._base.moments import Moments
 from trajstore._base.records import ROLES, WEIGHT, Schema, TensorSpec
 from trajstore._containers.file import Source
 from trajstore._layouts.packed import pages
@@ -17,6 +20,9 @@ ALIAS, SAME, RAW, LOSSLESS, BOUNDED = CODECS = range(5)
 _COUNTS = struct.Struct("<III")
 _RECORD = struct.Struct("<BBHIIIIIIQQQd")
 _CHUNK = struct.Struct("<QIQ")
+_DIGESTS = np.dtype(
+    {"names": ["own", "source"], "formats": ["<u8"] * 2, "offsets": [36, 44], "itemsize": 60}
+)
 
 
 class Record(NamedTuple):
@@ -35,7 +41,12 @@ class Record(NamedTuple):
         return -(-self.size // self.chunk_bytes) if self.chunk_bytes else 0
 
 
-def pack_table(head: dict[str, Any], records: Sequence[Record], chunks: Sequence[Ref]) -> bytes:
+def pack_table(
+    head: dict[str, Any],
+    records: Sequence[Record],
+    chunks: Sequence[Ref],
+    measured: Sequence[Moments] = (),
+) -> bytes:
     numbers: dict[Ref, int] = {}
     packed = []
     for record in records:
@@ -48,6 +59,7 @@ def pack_table(head: dict[str, Any], records: Sequence[Record], chunks: Sequence
     text = pages.dump({**head, "bases": list(numbers)})
     counts = _COUNTS.pack(len(text), len(records), len(chunks))
     parts = [counts, text, *packed, *(_CHUNK.pack(*chunk) for chunk in chunks)]
+    parts.append(np.array(measured, "<f8").T.tobytes())  # a figure at a time compresses best
     return pages.encode(Kind.TABLE, b"".join(parts))
 
 
@@ -70,6 +82,21 @@ class Table:
         listed = self._data[self._chunks_at : self._chunks_at + self._chunk_count * _CHUNK.size]
         self.chunks = Chunks(source.name, listed, where.offset)
         self._places: list[Place | None] = [None] * self.record_count
+
+    def digests(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each slot's: of its values as decoded, and as they were given."""
+        both = np.frombuffer(self._data, _DIGESTS, self.record_count, self._records_at)
+        return both["own"], np.where(both["source"], both["source"], both["own"])
+
+    def moments(self) -> np.ndarray | None:
+        """A row a slot, if the writer measured them."""
+        if "measured" not in self.head:
+            return None
+        start, width = self._chunks_at + self._chunk_count * _CHUNK.size, len(Moments._fields)
+        with pages.parsing(self._source, "table", self.ref.offset):
+            pages.natural(self.head["measured"])
+            flat = np.frombuffer(self._data, "<f8", width * self.record_count, start)
+        return flat.reshape(width, self.record_count).T
 
     def place(self, slot: int) -> "Place":
         try:

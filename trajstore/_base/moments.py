@@ -1,0 +1,129 @@
+"""A tensor's summary figures, taken piece by piece so that each piece is still in the cache."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+# In place of `zeros` where a tensor was not measured, and of `update` where it had no past.
+UNKNOWN = -1.0
+_PIECE = 1 << 16
+
+
+class Moments(NamedTuple):
+    """The first four are over the finite elements. A complex number counts as its two parts."""
+
+    mean: float = math.nan
+    std: float = math.nan
+    min: float = math.nan
+    max: float = math.nan
+    zeros: float = UNKNOWN  # how many
+    non_finite: float = 0.0
+    update: float = UNKNOWN  # the norm of its change since the frame before
+
+
+@dataclass(frozen=True)
+class Measures:
+    """What a writer noted of one frame, a row a slot."""
+
+    rows: np.ndarray  # `Moments`; an unchanged tensor has none of its own
+    digests: np.ndarray  # of the values as they are read
+    given: np.ndarray  # of the values as they were appended
+    frame: Hashable
+    since: Hashable  # the `frame` that the updates were measured from
+    inherited: Callable[[int], np.ndarray | None]  # an unchanged tensor's row
+
+
+Piece = tuple[int, Moments]  # with its number of finite elements
+
+
+def measure(values: np.ndarray, before: np.ndarray | None = None) -> Moments:
+    return merge(pieces(values, before))
+
+
+def pieces(values: np.ndarray, before: np.ndarray | None) -> list[Piece]:
+    new, old = _real(values), None if before is None else _real(before)
+    with np.errstate(all="ignore"):
+        return [
+            _piece(new[at : at + _PIECE], None if old is None else old[at : at + _PIECE])
+            for at in range(0, new.size or 1, _PIECE)
+        ]
+
+
+def distance(a: np.ndarray, b: np.ndarray) -> float:
+    a, b = _real(a), _real(b)
+    with np.errstate(all="ignore"):
+        parts = (
+            _change(a[at : at + _PIECE].astype(np.float64), b[at : at + _PIECE])
+            for at in range(0, a.size, _PIECE)
+        )
+        return math.hypot(*parts)
+
+
+def _real(values: np.ndarray) -> np.ndarray:
+    flat = values.reshape(-1)
+    return flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
+
+
+def _piece(values: np.ndarray, before: np.ndarray | None) -> Piece:
+    wide = values.astype(np.float64)
+    update = UNKNOWN if before is None else _change(wide, before)
+    low, high = (float(wide.min()), float(wide.max())) if wide.size else (math.nan, math.nan)
+    if not (math.isfinite(low) and math.isfinite(high)):
+        wide = wide[np.isfinite(wide)]
+        if not wide.size:
+            return 0, Moments(zeros=0, non_finite=values.size, update=update)
+        low, high = float(wide.min()), float(wide.max())
+    zeros = int(np.count_nonzero(wide == 0)) if low <= 0 <= high else 0
+    # Sums of the largest float64 values overflow.
+    scale = 1.0 if max(-low, high) < 1e300 else max(-low, high)
+    if scale != 1:
+        wide /= scale
+    mean = float(wide.sum()) / wide.size
+    wide -= mean
+    std = _norm(wide) / math.sqrt(wide.size)
+    odd = values.size - wide.size
+    return wide.size, Moments(mean * scale, std * scale, low, high, zeros, odd, update)
+
+
+def _change(wide: np.ndarray, other: np.ndarray) -> float:
+    delta = wide - other.astype(np.float64)
+    if math.isnan(norm := _norm(delta)):  # but a NaN or an infinity that stays is no change
+        old = other.astype(np.float64)
+        delta[(wide == old) | (np.isnan(wide) & np.isnan(old))] = 0
+        return _norm(delta)
+    return norm
+
+
+def _norm(wide: np.ndarray) -> float:
+    # Not `dot`, whose BLAS threads would compete with training.
+    squares = float(np.einsum("i,i->", wide, wide))
+    if 1e-280 < squares < math.inf or not wide.size:
+        return math.sqrt(squares)
+    top = float(np.abs(wide).max())
+    return _norm(wide / top) * top if 0 < top < math.inf else top
+
+
+def merge(parts: Iterable[Piece]) -> Moments:
+    every = list(parts)
+    if len(every) == 1:
+        return every[0][1]
+    updates = [one.update for _, one in every]
+    counted = Moments(
+        zeros=sum(one.zeros for _, one in every),
+        non_finite=sum(one.non_finite for _, one in every),
+        update=UNKNOWN if UNKNOWN in updates else math.hypot(*updates),
+    )
+    if not (total := sum(count for count, _ in every)):
+        return counted
+    shares = [(count / total, one) for count, one in every if count]
+    mean = math.fsum(share * one.mean for share, one in shares)
+    spreads = (math.sqrt(share) * math.hypot(one.std, one.mean - mean) for share, one in shares)
+    return counted._replace(
+        mean=mean,
+        std=math.hypot(*spreads),
+        min=min(one.min for _, one in shares),
+        max=max(one.max for _, one in shares),
+    )
