@@ -134,12 +134,15 @@ class Logger(ArchiveCallback):
     def _batch_end(self, batch: int, logs: Logs) -> None:
         if log := self._log:
             # With steps_per_execution, `batch` moves several at once and can overshoot the epoch.
-            done = min(batch + 1, self._param("steps") or batch + 1)
+            done, before = min(batch + 1, self._param("steps") or batch + 1), log.count
             log.counts.batches, log.epoch, log.logs = (
                 self._batches_before + done,
                 self._epoch,
                 logs or {},
             )
+            # Only where it may be needed: with JAX, reading the model syncs its state.
+            due = log.count // self.period > before // self.period or done == self._param("steps")
+            log.samples = fitting.loss_samples(self.model) if due else None
             if self.when == "post_batch" and log.is_due():
                 self._do(log, log.log)
 

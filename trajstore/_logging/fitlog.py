@@ -54,6 +54,7 @@ class FitLog:
         self._noted, self._noted_at = asdict(self.counts), time.monotonic()
         self._rules = settings.policy.rules(self.count, group.entries)
         self.logs: Mapping[str, Any] = {}
+        self.samples: float | None = None  # those that a batch's `logs` are the mean of
         self._probe: int | None = None
 
     @property
@@ -190,6 +191,7 @@ class FitLog:
             "resumable": self._resumable,
             "epoch": self.epoch,
             "step": fitting.optimizer_step(model),
+            "samples": self.samples if metrics else None,
             "counts": {name: count for name, count in counts.items() if count},
             "parent": parent and {"id": parent.id, "label": parent.label},
         }

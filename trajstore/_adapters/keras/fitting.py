@@ -114,6 +114,13 @@ def optimizer_step(model: Any) -> int | None:
     return None if step is None else int(to_array(step))
 
 
+def loss_samples(model: Any) -> float | None:
+    """How many samples the logged loss is the mean of."""
+    old_tracker = getattr(getattr(model, "compiled_loss", None), "_total_loss_mean", None)
+    count = getattr(old_tracker or getattr(model, "_loss_tracker", None), "count", None)
+    return None if count is None else float(to_array(count)) or None
+
+
 def probe(model: Any) -> int | None:
     """A cheap sign of whether the weights were swapped: the digest of the last trained one."""
     weights = model.trainable_weights
