@@ -1,6 +1,6 @@
 """A model's whole training history in one append-only archive.
 
-The public interface is what `__all__` lists here, and `trajstore.errors`.
+The public interface is what `__all__` lists here, `trajstore.errors` and `trajstore.plot`.
 """
 
 import importlib
@@ -15,6 +15,9 @@ from trajstore.trajectory import Trajectory, all_layers
 
 if TYPE_CHECKING:
     from trajstore._adapters.matching import Leftovers
+    from trajstore._analysis.doctor.findings import Diagnosis, Finding
+    from trajstore._analysis.pca import Projection
+    from trajstore._analysis.stats import Stats
     from trajstore._transfer.converting import convert
     from trajstore._transfer.exporting import export
     from trajstore._transfer.importing import import_checkpoints
@@ -24,12 +27,16 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Diagnosis",
     "Diff",
+    "Finding",
     "Frame",
     "Frames",
     "GTARLogger",
     "Leftovers",
     "Logger",
+    "Projection",
+    "Stats",
     "TensorDiff",
     "Trajectory",
     "TrajstoreError",
@@ -44,9 +51,13 @@ __all__ = [
 
 # These import a framework, or are seldom needed, so they wait until they are asked for.
 _LAZY = {
+    "Diagnosis": "_analysis.doctor.findings",
+    "Finding": "_analysis.doctor.findings",
     "GTARLogger": "callbacks",
     "Leftovers": "_adapters.matching",
     "Logger": "callbacks",
+    "Projection": "_analysis.pca",
+    "Stats": "_analysis.stats",
     "convert": "_transfer.converting",
     "export": "_transfer.exporting",
     "import_checkpoints": "_transfer.importing",
@@ -56,7 +67,7 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "callbacks":
+    if name in ("callbacks", "plot"):
         return importlib.import_module(f"trajstore.{name}")
     if name in _LAZY:
         return getattr(importlib.import_module(f"trajstore.{_LAZY[name]}"), name)

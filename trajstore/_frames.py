@@ -1,20 +1,29 @@
 """What can be asked of any sequence of frames: a whole history, a slice of it, one fit."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from trajstore._analysis import metrics, series
 from trajstore._analysis.diff import Diff, diff
+from trajstore._base import progress as progress_bar
 from trajstore._base import text
 from trajstore._base.records import Entry
+from trajstore._history import checks, display
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
 from trajstore._history.state_files import with_state
 from trajstore.errors import NotFoundError, UsageError
 
+if TYPE_CHECKING:
+    from trajstore._analysis.doctor.findings import Diagnosis
+    from trajstore._analysis.pca import Projection
+    from trajstore._analysis.stats import Stats
+
+Patterns = str | Iterable[str] | None
 FrameKey = int | str | Frame
 Selection = slice | Iterable[FrameKey] | None
 ExtraClasses = Mapping[str, Any] | Iterable[Any] | None
@@ -160,6 +169,56 @@ class Frames:
         """What changed from frame `a` to frame `b`: in the weights, or in the training `state`."""
         return diff(self._frame(a), self._frame(b), state=state)
 
+    def stats(self, names: Patterns = None, *, progress: bool = True) -> "Stats":
+        """Summary figures of each tensor in each frame. `names` are patterns such as "*/kernel".
+
+        Updates run from the frame before in this view, and distances from its first.
+        """
+        from trajstore._analysis.stats import Stats
+
+        return Stats(self._history, self._positions, names, progress)
+
+    def average(
+        self, frames: Selection = None, *, decay: float | None = None, progress: bool = True
+    ) -> Frame:
+        """The mean of the frames' weights, as a Frame to `load`, `restore`, `diff` or export.
+
+        With a `decay`, each frame weighs that much times the next.
+        """
+        from trajstore._analysis.average import average
+
+        chosen, title = self._select(frames), self._history.title
+        if not len(chosen):
+            raise UsageError(f"{title}: there are no frames to average.")
+        return average(title, chosen, len(chosen), chosen[-1], decay, progress)
+
+    def pca(
+        self, components: int = 2, names: Patterns = None, *, progress: bool = True
+    ) -> "Projection":
+        """The path of training on its main components. The model need not fit in memory."""
+        from trajstore._analysis.pca import LANDMARKS, pca
+
+        count = checks.whole_number(self._history.title, "components", components, 1, LANDMARKS)
+        steps = pca(self._history, self._positions, count, names)
+        return progress_bar.finish(steps, "pca", progress)
+
+    def bisect(self, predicate: Callable[[Frame], Any]) -> Frame | None:
+        """The first frame for which `predicate` holds, given that it then goes on holding.
+
+        None if it does not hold for the last frame.
+        """
+        positions, frame = self._positions, self._history.frame
+        at = bisect_left(positions, True, key=lambda one: bool(predicate(frame(one))))
+        return frame(positions[at]) if at < len(positions) else None
+
+    def doctor(self, *, progress: bool = True) -> "Diagnosis":
+        """Look for signs that training went wrong, as `trajstore doctor` does."""
+        from trajstore._analysis.doctor.examiner import examine
+        from trajstore._analysis.stats import readings
+
+        history = self._history
+        return examine(history.title, readings(history, self._positions, None, progress))
+
     def load(
         self,
         frame: FrameKey = -1,
@@ -224,6 +283,14 @@ class Frames:
     def __repr__(self) -> str:
         state = "closed" if self._history.closed else text.plural(len(self), "frame")
         return text.printable(f"<{type(self).__name__} {self._history.title}: {state}>")
+
+    def _repr_html_(self) -> str | None:
+        if self._history.closed:
+            return None
+        positions, ends = self._positions, display.ENDS
+        shown = [*positions[:ends], *positions[ends:][-ends:]]
+        entries = [(position, self._history.group.entry(position)) for position in shown]
+        return display.frames_html(self._history.title, len(positions), entries)
 
 
 def _is_many(which: Any) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trajstore._base import dtypes
+from trajstore.errors import UsageError
 
 _BLOCK = 1 << 16
 
@@ -83,6 +84,15 @@ class TensorDiff:
 
 def widen(values: np.ndarray) -> np.ndarray:
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64, copy=False)
+
+
+def real_values(title: str, name: str, values: np.ndarray) -> np.ndarray:
+    """Flat float64, to be drawn: the magnitudes of complex numbers."""
+    if not dtypes.is_number(dtypes.name_of(values)):
+        raise UsageError(f"{title}: {name!r} is text. Choose a tensor of numbers.")
+    with np.errstate(all="ignore"):
+        wide = widen(values.reshape(-1))
+    return np.abs(wide) if wide.dtype.kind == "c" else wide
 
 
 def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:

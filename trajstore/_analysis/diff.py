@@ -1,18 +1,18 @@
 """How two frames differ, tensor by tensor."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
+from trajstore._analysis import pairing
 from trajstore._analysis.change import TensorDiff
-from trajstore._base import text
-from trajstore._base.records import STATE, TensorSpec
+from trajstore._base import optional, text
+from trajstore._base.records import STATE
 from trajstore._history.frame import Frame, Tensors
 from trajstore._history.state_files import with_state
 from trajstore.errors import NotFoundError, UsageTypeError
 
 FIGURES = ("l2", "relative", "max_abs", "cosine", "changed")
-_Pair = tuple[TensorSpec, TensorSpec]
 
 
 class Diff(Mapping[str, TensorDiff]):
@@ -64,6 +64,22 @@ class Diff(Mapping[str, TensorDiff]):
     def __len__(self) -> int:
         return len(self._tensors)
 
+    def _sort(self, figure: str) -> None:
+        """The largest change first, and NaN before that."""
+
+        def rank(name: str) -> Any:
+            if figure == "name":
+                return name
+            value = getattr(self._tensors[name], figure)
+            return -math.inf if math.isnan(value) else value if figure == "cosine" else -value
+
+        self._tensors = {name: self._tensors[name] for name in sorted(self._tensors, key=rank)}
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each shared tensor."""
+        rows = [[name, *(getattr(one, f) for f in FIGURES)] for name, one in self.items()]
+        return optional.load("pandas", "to_pandas").DataFrame(rows, columns=["tensor", *FIGURES])
+
     def _rows(self) -> list[list[str]]:
         rows = [
             [name, text.shape(one.shape), *_figures(one)] for name, one in self._tensors.items()
@@ -107,8 +123,7 @@ def diff(a: Frame, b: Frame, *, state: bool = False) -> Diff:
 
 
 def compare(a: Tensors, b: Tensors, only: Sequence[str] | None = None) -> Diff:
-    one_history = (a._archive_id, a._origin.title) == (b._archive_id, b._origin.title)
-    pairs = _pair(a._specs(), b._specs(), by_place=not one_history)
+    one_history, pairs = pairing.in_one_history(a, b), pairing.pair(a, b)
     paired_a, paired_b = {old.name for old, _ in pairs}, {new.name for _, new in pairs}
     removed = [name for name in a if name not in paired_a and (only is None or name in only)]
     added = [name for name in b if name not in paired_b and (only is None or name in only)]
@@ -124,24 +139,3 @@ def compare(a: Tensors, b: Tensors, only: Sequence[str] | None = None) -> Diff:
         {old.name: (old.shape, new.shape) for old, new in pairs if old.shape != new.shape},
         {new: old for old, new in alike},
     )
-
-
-def _pair(old: list[TensorSpec], new: list[TensorSpec], by_place: bool) -> list[_Pair]:
-    """By name; but two runs number their layers differently, so there the place comes first."""
-    partners: dict[str, TensorSpec] = {}
-    by_name = {spec.name: spec for spec in new}
-    if by_place and {spec.name for spec in old} != by_name.keys():
-        by_key = {spec.key: spec for spec in new}
-        same_structure = {spec.key for spec in old} == by_key.keys()
-        for spec in old:
-            other = by_key.get(spec.key)
-            if other and (same_structure or _unnumbered(spec.name) == _unnumbered(other.name)):
-                partners[spec.name] = by_name.pop(other.name)
-    for spec in old:
-        if spec.name not in partners and spec.name in by_name:
-            partners[spec.name] = by_name[spec.name]
-    return [(spec, partners[spec.name]) for spec in old if spec.name in partners]
-
-
-def _unnumbered(name: str) -> str:
-    return re.sub(r"_\d+(?=/|$)", "", name)

@@ -58,3 +58,23 @@ def ranking(title: str, entries: Sequence[Entry], metric: str, mode: str) -> lis
     if not usable:
         raise NotFoundError(f"{title}: {metric!r} is NaN in every frame.")
     return list(np.argsort(values, kind="stable")[:usable].tolist())
+
+
+def axis(labels: Sequence[str], positions: Sequence[int]) -> tuple[np.ndarray, str]:
+    """Where to draw each frame, and what to call that: labels if they count up, else positions."""
+    numbers = [re.match(r"-?[0-9]{1,15}(?=$|\.(start|end))", label) for label in labels]
+    if all(numbers):
+        places = np.array([float(number[0]) for number in numbers if number])
+        if (np.diff(places) >= 0).all():
+            for i in np.flatnonzero(np.diff(places) == 0):  # "20.end" comes just after "20"
+                places[i + 1] = (places[i] + np.floor(places[i]) + 1) / 2
+            return places, "frame"
+    return np.array(positions, np.float64), "position"
+
+
+def borders(places: np.ndarray) -> np.ndarray:
+    """The edges of cells around places on an axis."""
+    if len(places) < 2:
+        return np.concatenate([places - 0.5, places + 0.5])
+    middles = (places[1:] + places[:-1]) / 2
+    return np.array([2 * places[0] - middles[0], *middles, 2 * places[-1] - middles[-1]])

@@ -2,18 +2,40 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 from trajstore._base import text
 
 T = TypeVar("T")
+# Work that yields the fraction done, often, so that its caller can show it or do other things.
+Steps = Generator[float, None, T]
+_SLOW_SECONDS = 2
 
 
 def track(
     items: Iterable[T], total: int, what: str, shown: bool, unit: str = "frame"
 ) -> Iterable[T]:
     return _bar(items, total, what, unit=unit) if shown else items
+
+
+def if_slow(
+    items: Iterable[T], total: int, what: str, shown: bool, unit: str = "frame"
+) -> Iterable[T]:
+    """Nothing is shown of work that is soon done."""
+    return _bar(items, total, what, unit=unit, delay=_SLOW_SECONDS) if shown else items
+
+
+def finish(steps: Steps[T], what: str, shown: bool) -> T:
+    """Run work that goes in steps to its end."""
+    style = {"bar_format": "{l_bar}{bar}| {elapsed}<{remaining}", "delay": _SLOW_SECONDS}
+    with _bar(None, 1000, what, disable=not shown, **style) as bar:
+        while True:
+            try:
+                bar.update(int(1000 * next(steps)) - bar.n)
+            except StopIteration as end:
+                result: T = end.value
+                return result
 
 
 @contextlib.contextmanager

@@ -3,8 +3,10 @@
 import difflib
 import fnmatch
 import html
+import math
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from trajstore.errors import TrajstoreWarning
 
@@ -82,6 +84,15 @@ def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]
         f"<table><caption>{html.escape(printable(caption))}</caption>"
         f"<thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
     )
+
+
+def finite(value: Any) -> Any:
+    """For JSON, which has neither NaN nor infinity."""
+    if isinstance(value, dict):
+        return {name: finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def warn(message: str) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from trajstore._base import text
 from trajstore._base.records import ASSET, EXTRA, STATE, WEIGHT, Entry, TensorSpec
+from trajstore._history import display
 from trajstore._layouts.protocol import Contents
 from trajstore.errors import NotFoundError
 
@@ -182,3 +183,8 @@ class Frame(Tensors):
     def __repr__(self) -> str:
         metrics = "".join(f" {name}={value:.4g}" for name, value in self._entry.metrics.items())
         return text.printable(f"<Frame {self.label!r} (#{self._index}){metrics}>")
+
+    def _repr_html_(self) -> str | None:
+        if getattr(self._origin, "closed", False):
+            return None
+        return display.frame_html(self._title, self._entry, self._specs())

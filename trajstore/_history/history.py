@@ -4,7 +4,7 @@ import contextlib
 import operator
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trajstore._base import text
@@ -14,6 +14,8 @@ from trajstore._history.frame import Frame
 from trajstore._layouts import opening
 from trajstore._layouts.protocol import Archive, Contents, Group
 from trajstore.errors import NotFoundError, PositionError, UsageError, UsageTypeError
+
+_ROWS_AT_ONCE = 256
 
 
 class History:
@@ -77,6 +79,21 @@ class History:
     def frame(self, position: int, entry: Entry | None = None) -> Frame:
         group = self.group
         return Frame(self, self._archive.id, position, entry or group.entry(position))
+
+    def frames(self, positions: Sequence[int]) -> Iterator[Frame]:
+        """Quicker than one by one, where they follow each other."""
+        for start in range(0, len(positions), _ROWS_AT_ONCE):
+            some = positions[start : start + _ROWS_AT_ONCE]
+            if some == range(some[0], some[-1] + 1):
+                yield from map(self.frame, some, self.group.entries(some[0], some[-1] + 1))
+            else:
+                yield from map(self.frame, some)
+
+    def apart(self) -> "History":
+        """A reader with decoded values of its own, even once this one is closed. Just drop it."""
+        if self.closed:
+            return _reopen(self.path, self.name, self.group_name, self._archive.id)
+        return History(self.path, self.archive, self.archive.group(self.group_name))
 
     def contents(self, entry: Entry, archive_id: str) -> Contents:
         group = self.group

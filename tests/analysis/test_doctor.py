@@ -1,0 +1,139 @@
+"""The doctor on runs that really train, and really break."""
+
+import json
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+import trajstore
+from tests.support import arrays
+from trajstore._analysis.losses import OwnLosses
+from trajstore._base.records import Entry
+from trajstore._cli import main
+from trajstore.errors import TrajstoreWarning
+
+X, Y = (part[:330] for part in load_digits(return_X_y=True))
+X = (X / 16).astype("f4")
+
+
+def network(keras, optimizer="adam", between=None, depth=1, activation="relu"):
+    x = inputs = keras.Input((64,))
+    for i in range(depth):
+        x = keras.layers.Dense(32, activation, name=f"hidden_{i}")(x)
+    model = keras.Model(inputs, keras.layers.Dense(10, name="head")(between(x) if between else x))
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def train(model, path, x=X, epochs=6, callbacks=(), **options):
+    callbacks = [*callbacks, trajstore.Logger(path, **options)]
+    model.fit(x, Y, 32, epochs, verbose=0, shuffle=False, callbacks=callbacks)
+    return trajstore.Trajectory(path).doctor()
+
+
+def gist(diagnosis):
+    return [(one.kind, one.frame, one.tensor.partition("/")[0]) for one in diagnosis]
+
+
+def test_learning_rate_too_high(path, keras, capsys):
+    found = train(network(keras, keras.optimizers.Adam(2.0)), path)
+    assert gist(found)[0][:2] == ("exploding", "1")
+    assert main(["doctor", str(path), "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["findings"] == found.to_pandas().to_dict("records")
+
+
+def test_learning_rate_raised_on_the_way(path, keras):
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 0.05 if epoch >= 4 else 1e-3)
+    assert gist(train(network(keras), path, callbacks=[schedule]))[0][:2] == ("exploding", "5")
+
+
+def test_nan_batch(path, keras):
+    x = X.copy()
+    x[4 * 32] = np.nan
+    found = train(network(keras, activation="tanh"), path, x, 2, when="post_batch")
+    assert gist(found) == [("non-finite", "5", "hidden_0")]
+    assert "The last frame without any is '4'" in str(found)
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_disconnected_layer_even_under_a_tolerance(path, keras):
+    model = network(keras, between=keras.ops.stop_gradient)
+    assert gist(train(model, path, tolerance=0.01)) == [("never moves", "1", "hidden_0")]
+
+
+def test_vanishing_gradients_in_a_deep_sigmoid_net(path, keras):
+    found = train(network(keras, "sgd", depth=8, activation="sigmoid"), path)
+    assert ("vanishing", "1", "hidden_0") in gist(found)
+    assert "head" not in str(found)
+
+
+def test_frozen_layer_that_moves(path, keras):
+    model = network(keras)
+    freeze = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: setattr(model.layers[1], "trainable", False)
+    )
+    assert gist(train(model, path, callbacks=[freeze])) == [("frozen moves", "2", "hidden_0")]
+
+
+def test_freezing_fine_tuning_and_restoring_the_best_are_healthy_but_a_jump_is_not(path, keras):
+    model = network(keras, between=keras.layers.BatchNormalization())
+    for trainable in (False, True):
+        for layer in model.layers[:-1]:
+            layer.trainable = trainable
+        model.compile(keras.optimizers.Adam(1e-3, use_ema=True), model.loss)
+        assert not train(model, path)
+    assert main(["doctor", str(path)]) == 0
+    trajstore.Trajectory(path).restore(model, "3")
+    with pytest.warns(TrajstoreWarning, match="jumps"):
+        found = train(model, path, epochs=1)
+    assert [one[:2] for one in gist(found)] == [("jump", "12.start")]
+    assert "starts from frame '3'" in found[0].message
+
+
+def test_resume_with_a_much_higher_rate_is_a_jump(path, keras):
+    model = network(keras, keras.optimizers.Adam(1e-4))
+    train(model, path)
+    model.compile(keras.optimizers.Adam(3e-3), model.loss)
+    assert [one[:2] for one in gist(train(model, path, epochs=2))] == [("jump", "7")]
+
+
+def test_rate_of_zero_gives_identical_frames(path, keras):
+    found = train(network(keras, keras.optimizers.SGD(0.0)), path, epochs=3)
+    assert gist(found) == [("identical", "1", "hidden_0")]
+    assert "those of frame '0', up to frame '3'" in found[0].message
+
+
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_each_batchs_own_loss_is_recovered(path, keras, package):
+    keras, x = __import__(package), X.copy()
+    x[8 * 32 : 9 * 32] *= 12
+    model = network(keras, keras.optimizers.SGD(1e-4))
+    found = train(model, path, x, 2, when="post_batch")
+    run, loss = trajstore.Trajectory(path), model.loss
+    # Each epoch ends in a short batch, of 10.
+    batches = [slice(32 * (i % 11), 32 * (i % 11 + 1)) for i in range(22)]
+    own = [
+        float(loss(Y[b], m(x[b])))
+        for b, (_, m) in zip(batches, run.replay(model=model), strict=False)
+    ]
+    np.testing.assert_allclose(found.losses[1:], own, 1e-4)
+    assert own[8] > 2 * run[9].metrics["loss"]
+    assert [one[:2] for one in gist(found)] == [("loss spike", "9")]
+
+
+def test_own_losses_without_stored_counts():
+    def frame(epoch, batches, mean):
+        return Entry("", "", None, {"loss": mean}, {"epoch": epoch, "counts": {"batches": batches}})
+
+    frames = [frame(None, 0, np.nan), frame(0, 1, 4), frame(0, 2, 3), frame(0, 4, 5)]
+    frames += [frame(1, 7, 1), frame(1, 8, 2)]  # nothing tells where this epoch began
+    assert list(map(OwnLosses().read, frames))[1:] == [4, 2, 7, 1, 2]
+
+
+def test_plain_arrays_masks_and_empty_runs_are_quiet(path):
+    fixed = {"trunk": np.ones(9), "mask": np.array([0, -np.inf]), "words": np.array(["a"])}
+    arrays.write(path, [frame | fixed for frame in arrays.drifting(30)])
+    run = trajstore.Trajectory(path)
+    assert not run.doctor() and not run[:1].doctor() and not run[:0].doctor()
+    assert "nothing wrong found" in run.doctor()._repr_html_()

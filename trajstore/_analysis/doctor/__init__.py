@@ -1,0 +1,1 @@
+"""Looking through a run for signs that it went wrong."""

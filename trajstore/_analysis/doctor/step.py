@@ -1,0 +1,86 @@
+"""The way from one frame to the next, with what is known of how each tensor is trained."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trajstore._analysis.meter import Reading, Roster, carried, ratio
+from trajstore._base import dtypes
+from trajstore._base.records import UNTRAINED
+from trajstore._history.frame import Frame
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Masks over a roster. Plain arrays are neither `trainable` nor `frozen`: nobody said."""
+
+    trainable: np.ndarray
+    frozen: np.ndarray
+    learned: np.ndarray  # floats that an optimizer may be moving, unlike a running statistic
+
+
+def roles_of(roster: Roster, frozen_by_model: list[tuple[str, Any]]) -> Roles:
+    trainable, frozen = np.zeros((2, len(roster.specs)), bool)
+    learned = np.array([not UNTRAINED.search(name) for name in roster.names], bool)
+    for key, record in frozen_by_model:
+        if record.get("as_configured"):
+            continue
+        layers, variables = set(record.get("layers", ())), set(record.get("variables", ()))
+        prefix = f"{key}/" if key else ""
+        for i, spec in enumerate(roster.specs):
+            if spec.key.startswith(prefix):
+                own = spec.key[len(prefix) :]
+                frozen[i] = own.rpartition("/")[0] in layers
+                trainable[i] = learned[i] = not frozen[i] and own not in variables
+    floats = np.array([dtypes.is_float(spec.dtype) for spec in roster.specs], bool)
+    floats &= roster.sizes > 0
+    return Roles(trainable & floats, frozen & floats, learned & floats)
+
+
+class Step:
+    def __init__(self, before: "Step | None", now: Reading, roles: Roles, loss: float) -> None:
+        self.now, self.roles, self.loss = now, roles, loss
+        self.frame: Frame = now.frame
+        old = before.now if before else None
+        self.previous = old.frame if old else None
+        self.was_frozen = self.carry(before.roles.frozen if before else np.empty(0, bool), False)
+        self.non_finite_before = self.carry(old.non_finite if old else np.empty(0), math.nan)
+        # The Logger's frames for weights that were swapped in, before a fit or after it.
+        label = self.frame.label if self.frame.fit is not None else ""
+        self.starts_elsewhere, self.is_swap = (
+            ".start" in label,
+            ".start" in label or ".end" in label,
+        )
+        self.is_resume, self.count = False, None  # of the optimizer's steps in it
+        if self.previous is not None:
+            first, last = self.previous.step, self.frame.step
+            went_back = first is not None and last is not None and last < first
+            self.is_resume = went_back or self.previous.fit != self.frame.fit
+            if first is not None and last is not None and max(first, last) < 2**63:
+                self.count = (last if went_back else last - first) or None
+        self.is_sound = np.isfinite(now.update) & np.isfinite(now.norm_before)
+        self.size = self._sizes()
+
+    @property
+    def is_training(self) -> bool:
+        return self.previous is not None and not self.is_swap
+
+    def carry(self, values: np.ndarray, missing: float) -> np.ndarray:
+        """An array over the tensors of the frame before, as one over this frame's."""
+        return carried(values, self.now.places, missing)
+
+    def _sizes(self) -> np.ndarray:
+        """Each update over its tensor; or over a typical weight, since a bias starts from 0."""
+        now, usable = self.now, self.is_sound & self.roles.learned
+        count = now.roster.sizes
+        typical = math.hypot(*now.norm_before[usable]) / math.sqrt(count[usable].sum() or 1)
+        scale = np.maximum(now.norm_before, typical * np.sqrt(count))
+        return np.where(usable & (scale > 0), ratio(now.update, scale), 0.0)
+
+    @property
+    def most_moved(self) -> str | None:
+        names = self.now.roster.names
+        scores = self.size if self.size.any() else np.nan_to_num(self.now.update, nan=math.inf)
+        return names[int(np.argmax(scores))] if names else None

@@ -1,0 +1,39 @@
+"""Each batch's own loss, out of the running mean over the epoch that Keras logs."""
+
+import math
+
+from trajstore._base.records import Entry
+
+
+class OwnLosses:
+    """Takes frames in order, and gives the mean loss of the batches since the frame before.
+
+    Where the frames do not allow that, it gives the loss as it was logged.
+    """
+
+    def __init__(self) -> None:
+        self._epoch: object = None
+        self._batches: float | None = None
+        self._so_far: tuple[bool, float, float] | None = None  # in samples?, how many, their mean
+
+    def read(self, entry: Entry) -> float:
+        fields, mean = entry.fields, entry.metrics.get("loss", math.nan)
+        counts = fields.get("counts")
+        batches = _number(counts.get("batches", 0)) if isinstance(counts, dict) else None
+        gap = None if batches is None or self._batches is None else batches - self._batches
+        epoch = (fields.get("fit"), fields.get("epoch"))
+        before = self._so_far if epoch == self._epoch else None
+        if samples := _number(fields.get("samples")):
+            now: tuple[bool, float, float] | None = (True, samples, mean)
+        elif before and not before[0] and gap:  # no count was stored: take the batches as equal
+            now = (False, before[1] + gap, mean)
+        else:
+            now = (False, 1.0, mean) if gap == 1 and epoch != self._epoch else None
+        self._epoch, self._batches, self._so_far = epoch, batches, now
+        if not (before and now and before[0] == now[0] and now[1] > before[1]):
+            return mean
+        return (now[1] * mean - before[1] * before[2]) / (now[1] - before[1])
+
+
+def _number(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) and 0 <= value < 2**63 else None

@@ -1,0 +1,187 @@
+"""The path of training on its principal components, in bounded memory.
+
+The weights are read a block at a time across all frames, and only inner products are kept. Of a
+long run, those are the products with some evenly spaced frames, the landmarks: every frame is
+projected on their span, in which the components are then found exactly.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trajstore._analysis import selection
+from trajstore._analysis.selection import Span
+from trajstore._base import dtypes, optional, text
+from trajstore._base.progress import Steps
+from trajstore._base.records import TensorSpec
+from trajstore._history.frame import Frame
+from trajstore._history.history import History
+from trajstore.errors import UsageError
+
+LANDMARKS = 128
+# A whole number of chunks, for elements of 4 bytes or more.
+SPAN = 1 << 17
+BLOCK_BYTES = 128 << 20
+_ROWS_AT_ONCE = 16
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Projection:
+    """`coordinates` has a row for each of `frames`: NaN for one that is not finite."""
+
+    frames: list[str]
+    coordinates: np.ndarray
+    explained: np.ndarray  # each component's share of the whole variance
+
+    def to_pandas(self) -> Any:
+        columns = {f"pc{i + 1}": column for i, column in enumerate(self.coordinates.T)}
+        return optional.load("pandas", "to_pandas").DataFrame({"frame": self.frames, **columns})
+
+    def __repr__(self) -> str:
+        shares = ", ".join(f"{share:.1%}" for share in self.explained)
+        return f"<Projection of {text.plural(len(self.frames), 'frame')}, explaining {shares}>"
+
+
+def moving_spans(
+    history: History, positions: Sequence[int], names: selection.Patterns
+) -> Steps[list[Span]]:
+    """The chosen floats, without those that never change: they add nothing but time."""
+    chosen = selection.chosen(history.title, names, history.frames(positions))
+    specs: dict[str, TensorSpec] = {}
+    still: dict[str, int] = {}
+    schema = None
+    for frame in history.frames(positions):
+        if frame._contents.schema is not schema:
+            found = _floats(frame, chosen)
+            if schema is None:
+                specs = found
+                still = {name: frame._contents.digest(frame._slot(name)) for name in specs}
+            _check_alike(frame, specs, found)
+            schema = frame._contents.schema
+        digest = frame._contents.digest
+        still = {name: old for name, old in still.items() if digest(frame._slot(name)) == old}
+        yield 0.0
+    moving = [spec for name, spec in specs.items() if name not in still]
+    return [span for spec in moving for span in selection.spans(spec, SPAN)]
+
+
+def _floats(frame: Frame, chosen: list[str] | None) -> dict[str, TensorSpec]:
+    own = (spec for spec in frame._specs() if dtypes.is_float(spec.dtype))
+    if chosen is None:
+        return {spec.name: spec for spec in own if spec.alias_of is None}
+    return {spec.name: spec for spec in own if spec.name in chosen}
+
+
+def _check_alike(frame: Frame, first: dict[str, TensorSpec], found: dict[str, TensorSpec]) -> None:
+    old, new = ({(name, spec.shape) for name, spec in one.items()} for one in (first, found))
+    if odd := sorted({name for name, _ in old ^ new}):
+        raise UsageError(
+            f"{frame._title} differs from the first frame in having, or in the shape of, "
+            f"{text.listing(odd)}. Take a slice of the run, or pass the `names` that all share."
+        )
+
+
+def pca(
+    history: History, positions: Sequence[int], components: int, names: selection.Patterns
+) -> Steps[Projection]:
+    spans = yield from moving_spans(history, positions, names)
+    return (yield from project(history, positions, components, spans))
+
+
+def project(
+    history: History,
+    positions: Sequence[int],
+    components: int,
+    spans: list[Span],
+    block_values: int | None = None,
+) -> Steps[Projection]:
+    marks = selection.evenly(len(positions), LANDMARKS)
+    products, squares = np.zeros((len(positions), len(marks))), np.zeros(len(positions))
+    blocks = _blocks(spans, block_values or BLOCK_BYTES // 8 // (len(marks) + _ROWS_AT_ONCE))
+    for number, block in enumerate(blocks):
+        # A reader of its own, so that the decoded values of the block before are freed.
+        for done in _add_block(history.apart(), positions, marks, block, products, squares):
+            yield (number + done) / len(blocks)
+    labels = [frame.label for frame in history.frames(positions)]
+    return Projection(labels, *_components(products, squares, marks, components))
+
+
+def _blocks(spans: list[Span], size: int) -> list[list[Span]]:
+    blocks: list[list[Span]] = []
+    filled = size
+    for span in spans:
+        if filled + span.size > size:
+            blocks.append([])
+            filled = 0
+        filled += span.size
+        # The decoder remembers one run of chunks a tensor.
+        if blocks[-1] and (blocks[-1][-1].name, blocks[-1][-1].stop) == (span.name, span.start):
+            span = span._replace(start=blocks[-1].pop().start)
+        blocks[-1].append(span)
+    return blocks
+
+
+def _add_block(
+    history: History,
+    positions: Sequence[int],
+    marks: list[int],
+    block: list[Span],
+    products: np.ndarray,
+    squares: np.ndarray,
+) -> Iterator[float]:
+    # Measured from the first frame, since the path is short beside the weights themselves.
+    origin = np.nan_to_num(_vector(history.frame(positions[0]), block), posinf=0, neginf=0)
+    landmarks = np.empty((len(marks), origin.size))
+    reads = len(marks) + len(positions) * (len(marks) < len(positions))
+
+    def fill(rows: np.ndarray, places: Sequence[int], done: int) -> Iterator[float]:
+        for i, frame in enumerate(history.frames(places)):
+            with np.errstate(all="ignore"):
+                np.subtract(_vector(frame, block), origin, out=rows[i])
+            yield (done + i) / reads
+
+    yield from fill(landmarks, [positions[mark] for mark in marks], 0)
+    buffer = np.empty((_ROWS_AT_ONCE, origin.size))
+    for start in range(0, len(positions), _ROWS_AT_ONCE):
+        some = slice(start, min(start + _ROWS_AT_ONCE, len(positions)))
+        rows = landmarks[some] if reads == len(marks) else buffer[: some.stop - start]
+        if reads > len(marks):
+            yield from fill(rows, positions[some], len(marks) + start)
+        with np.errstate(all="ignore"):
+            products[some] += rows @ landmarks.T
+            squares[some] += np.einsum("ij,ij->i", rows, rows)
+        yield min(1.0, (len(marks) + start) / reads)
+
+
+def _vector(frame: Frame, block: list[Span]) -> np.ndarray:
+    parts = (span.read(frame) for span in block)
+    real = [part.view(part.real.dtype) if part.dtype.kind == "c" else part for part in parts]
+    with np.errstate(all="ignore"):
+        return np.concatenate([part.astype(np.float64) for part in real])
+
+
+def _components(
+    products: np.ndarray, squares: np.ndarray, marks: list[int], count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    finite = np.isfinite(squares)
+    coordinates, explained = np.zeros((len(squares), count)), np.zeros(count)
+    coordinates[~finite] = np.nan
+    useful = finite[marks] & (squares[marks] > 0)
+    if not useful.any():
+        return coordinates, explained
+    rows = np.array(marks)[useful]
+    lengths = np.sqrt(squares[rows])
+    towards = products[:, useful] / lengths  # as if each landmark had length 1
+    values, vectors = np.linalg.eigh(towards[rows] / lengths[:, None])
+    sound = values > 1e-13 * values[-1]
+    path = towards[finite] @ (vectors[:, sound] / np.sqrt(values[sound]))
+    outside = max(0.0, squares[finite].sum() - np.square(path).sum())
+    left, singular, _ = np.linalg.svd(path - path.mean(0), full_matrices=False)
+    found = (left * singular)[:, :count]
+    # A component's sign is arbitrary: let training start on the negative side.
+    coordinates[finite, : found.shape[1]] = found * np.where(found[0] > 0, -1, 1)
+    variances = np.square(singular)
+    explained[: found.shape[1]] = variances[:count] / ((variances.sum() + outside) or 1)
+    return coordinates, explained

@@ -1,0 +1,78 @@
+"""Choosing tensors by name, frames from a long run, and parts of large tensors."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trajstore._base import text
+from trajstore._base.records import TensorSpec
+from trajstore._history import checks
+from trajstore._history.frame import Frame
+from trajstore._history.history import History
+from trajstore.errors import NotFoundError
+
+Patterns = str | Iterable[str] | None
+
+
+def matching(title: str, patterns: Iterable[str], names: Sequence[str]) -> list[str]:
+    """The names that fit any pattern, in their own order. Each pattern must fit one."""
+    found: set[str] = set()
+    for pattern in patterns:
+        matches = [name for name in names if text.matches(name, pattern)]
+        if not matches:
+            raise NotFoundError(
+                f"{title} has no tensor {pattern!r}.{text.suggestion(pattern, names)} "
+                f"It has: {text.listing(names)}."
+            )
+        found.update(matches)
+    return [name for name in names if name in found]
+
+
+def chosen(title: str, patterns: Patterns, frames: Iterable[Frame]) -> list[str] | None:
+    """The weights of these frames that fit; None if there are no patterns."""
+    if patterns is None:
+        return None
+    names: dict[str, None] = {}
+    schema = None
+    for frame in frames:
+        if frame._contents.schema is not schema:
+            schema = frame._contents.schema
+            names.update(dict.fromkeys(frame))
+    return matching(title, checks.patterns(title, "names", patterns), list(names))
+
+
+def evenly(count: int, most: int) -> list[int]:
+    """At most so many of `range(count)`, with the first and the last."""
+    return list(np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist())
+
+
+def spread(history: History, positions: Sequence[int], most: int) -> list[int]:
+    """Like `evenly`; but where that skips whole chains of deltas, it steps back to keyframes."""
+    picked = [positions[i] for i in evenly(len(positions), most)]
+    for i in range(1, len(picked) - 1):
+        keyframe = picked[i] - history.frame(picked[i])._contents.since_keyframe()
+        if keyframe > picked[i - 1] and len(positions) > 8 * most and keyframe in positions:
+            picked[i] = keyframe
+    return picked
+
+
+class Span(NamedTuple):
+    """A run of a flattened tensor."""
+
+    name: str
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def read(self, frame: Frame) -> np.ndarray:
+        return frame._contents.read_elements(frame._slot(self.name), self.start, self.stop)
+
+
+def spans(spec: TensorSpec, most: int) -> list[Span]:
+    size = math.prod(spec.shape)
+    return [Span(spec.name, at, min(at + most, size)) for at in range(0, size, most)]

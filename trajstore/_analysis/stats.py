@@ -1,0 +1,144 @@
+"""Summary figures of each tensor in each frame."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trajstore._analysis import selection
+from trajstore._analysis.meter import Meter, Reading
+from trajstore._base import moments, optional, text
+from trajstore._base import progress as progress_bar
+from trajstore._history.history import History
+from trajstore.errors import NotFoundError
+
+STORED = ("norm", "mean", "std", "min", "max", "zeros", "non_finite", "update", "update_ratio")
+FIGURES = (*STORED, "distance")
+
+
+def readings(
+    history: History, positions: Sequence[int], names: Collection[str] | None, progress: bool
+) -> Iterator[Reading]:
+    frames = progress_bar.if_slow(history.frames(positions), len(positions), "stats", progress)
+    return map(Meter(names).read, frames)
+
+
+def check_figures(title: str, figures: Iterable[str]) -> list[str]:
+    wanted = [figures] if isinstance(figures, str) else list(figures)
+    for figure in wanted:
+        if figure not in FIGURES:
+            raise NotFoundError(
+                f"{title}: there is no figure {figure!r}.{text.suggestion(figure, FIGURES)} "
+                f"Figures: {text.listing(FIGURES)}."
+            )
+    return wanted
+
+
+class Odometer:
+    """Each tensor's distance from where it first was in that shape."""
+
+    def __init__(self) -> None:
+        self._starts: dict[str, np.ndarray] = {}
+        self._last = np.empty(0)
+
+    def read(self, reading: Reading) -> np.ndarray:
+        names, distances = reading.roster.names, np.zeros(len(reading.places))
+        still = reading.update == 0
+        distances[still] = self._last[reading.places[still]]
+        others = np.flatnonzero(~still)
+        for i, values in zip(others, reading.frame._read([names[i] for i in others]), strict=True):
+            if reading.places[i] < 0:
+                self._starts[names[i]] = values
+            else:
+                distances[i] = moments.distance(self._starts[names[i]], values)
+        self._last = distances
+        return distances
+
+
+class Stats(Mapping[str, np.ndarray]):
+    """Maps a figure to an array with a row for each of `frames` and a column for each of `names`.
+
+    It is NaN where a frame lacks the tensor. "distance" reads every frame, when it is asked for.
+    """
+
+    def __init__(
+        self, history: History, positions: Sequence[int], names: selection.Patterns, progress: bool
+    ) -> None:
+        self._history, self._positions, self._progress = history, positions, progress
+        self.frames: list[str] = []
+        self._columns: dict[str, int] = {}
+        self._figures = {figure: np.empty((len(positions), 0)) for figure in STORED}
+        roster = None
+        chosen = selection.chosen(history.title, names, history.frames(positions))
+        for row, reading in enumerate(readings(history, positions, chosen, progress)):
+            if reading.roster is not roster:
+                roster = reading.roster
+                columns = self._columns_of(roster.names)
+            self.frames.append(reading.frame.label)
+            for figure, table in self._figures.items():
+                table[row, columns] = reading.figure(figure)
+
+    def _columns_of(self, names: list[str]) -> np.ndarray:
+        known = len(self._columns)
+        columns = [self._columns.setdefault(name, len(self._columns)) for name in names]
+        if more := len(self._columns) - known:
+            for figure, table in self._figures.items():
+                self._figures[figure] = np.pad(table, ((0, 0), (0, more)), constant_values=np.nan)
+        return np.array(columns, np.intp)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
+    def __getitem__(self, figure: str) -> np.ndarray:
+        check_figures(self._history.title, [figure])
+        if figure not in self._figures:
+            self._figures[figure] = self._distances()
+        return self._figures[figure]
+
+    def _distances(self) -> np.ndarray:
+        table, odometer = np.full_like(self["norm"], np.nan), Odometer()
+        every = readings(self._history.apart(), self._positions, self._columns, self._progress)
+        for row, reading in enumerate(every):
+            table[row, self._columns_of(reading.roster.names)] = odometer.read(reading)
+        return table
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(FIGURES)
+
+    def __len__(self) -> int:
+        return len(FIGURES)
+
+    def __contains__(self, figure: object) -> bool:
+        return figure in FIGURES
+
+    def to_pandas(self, figures: Iterable[str] = FIGURES) -> Any:
+        """A DataFrame with a row for each tensor of each frame."""
+        pandas = optional.load("pandas", "to_pandas")
+        wanted = check_figures(self._history.title, figures)
+        rows, columns = np.nonzero(~np.isnan(self["non_finite"]))
+        return pandas.DataFrame(
+            {
+                "index": np.array(self._positions, np.int64)[rows],
+                "frame": np.array(self.frames, object)[rows],
+                "tensor": np.array(self.names, object)[columns],
+                **{figure: self[figure][rows, columns] for figure in wanted},
+            }
+        )
+
+    def _table(self) -> tuple[str, Sequence[str], list[list[str]]]:
+        title = f"{self._history.title}: {text.plural(len(self.frames), 'frame')}"
+        title += f"; the last, {self.frames[-1]!r}" if self.frames else ""
+        rows = [
+            [name, *(f"{self[figure][-1, column]:.4g}" for figure in STORED)]
+            for name, column in self._columns.items()
+            if not np.isnan(self["non_finite"][-1, column])
+        ]
+        return title, ("tensor", *STORED), rows
+
+    def __repr__(self) -> str:
+        title, header, rows = self._table()
+        return f"{text.printable(title)}\n{text.table(header, rows)}"
+
+    def _repr_html_(self) -> str:
+        return text.html_table(*self._table())

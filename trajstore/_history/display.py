@@ -1,0 +1,35 @@
+"""Frames as tables for a notebook. No values are decoded."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from trajstore._base import text
+from trajstore._base.records import Entry, TensorSpec
+
+ENDS = 5
+_MOST_TENSORS = 60
+
+
+def frames_html(title: str, count: int, ends: Sequence[tuple[int, Entry]]) -> str:
+    """`ends` are the first and the last few of `count` frames, with their positions."""
+    metrics = list(dict.fromkeys(name for _, entry in ends for name in entry.metrics))
+    rows = [
+        [str(position), entry.label]
+        + [f"{entry.metrics[name]:.4g}" if name in entry.metrics else "" for name in metrics]
+        for position, entry in ends
+    ]
+    if count > len(rows):
+        rows.insert(ENDS, ["…"] * (2 + len(metrics)))
+    return text.html_table(
+        f"{title}: {text.plural(count, 'frame')}", ("#", "label", *metrics), rows
+    )
+
+
+def frame_html(title: str, entry: Entry, specs: Iterable[TensorSpec]) -> str:
+    every = list(specs)
+    values = sum(math.prod(spec.shape) for spec in every if spec.alias_of is None)
+    facts = [text.plural(values, "value"), *(f"{k} {v:.4g}" for k, v in entry.metrics.items())]
+    rows = [[spec.name, spec.dtype, text.shape(spec.shape)] for spec in every[:_MOST_TENSORS]]
+    if len(every) > len(rows):
+        rows.append([f"… and {len(every) - len(rows):,} more", "", ""])
+    return text.html_table(f"{title}: {', '.join(facts)}", ("tensor", "dtype", "shape"), rows)
