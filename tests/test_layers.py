@@ -10,8 +10,9 @@ PACKAGE = processes.ROOT / "trajstore"
 LAYERS = [
     {"__main__"},
     {"_cli"},
+    {"_viewer"},
     {"__init__"},
-    {"callbacks", "_transfer"},
+    {"callbacks", "plot", "_transfer"},
     {"_logging"},
     {"trajectory"},
     {"_frames", "_handle"},
@@ -55,7 +56,8 @@ def test_reading_diffing_and_the_command_import_no_framework(path, keras):
         from trajstore._cli import main
         run = trajstore.Trajectory(sys.argv[1])
         run.get_weights(), run.series("dense/bias"), run.best("loss"), str(run.diff(0, -1))
-        for command in ("info", "log", "diff"):
+        run.stats()["distance"], run.average(), run.pca()
+        for command in ("info", "log", "diff", "stats", "doctor"):
             assert main([command, sys.argv[1]]) == 0
         assert not {"keras", "tf_keras", "tensorflow", "torch", "jax"} & set(sys.modules)
         """,

@@ -13,17 +13,23 @@ from trajstore._cli import (
     convert,
     demo,
     diff,
+    doctor,
     export,
     import_,
     info,
     install_gtar,
     log,
     recover,
+    stats,
     verify,
+    view,
 )
 from trajstore.errors import TrajstoreError, TrajstoreWarning
 
-_COMMANDS = (demo, info, log, diff, import_, export, convert, verify, recover, install_gtar)
+_COMMANDS = (
+    *(demo, info, log, stats, diff, doctor, view),
+    *(import_, export, convert, verify, recover, install_gtar),
+)
 _FRAMES = """\
 Naming a frame:
   run.tar@5               the frame labelled 5

@@ -3,6 +3,7 @@
 trajstore diff run.tar                 the first frame against the last
 trajstore diff run.tar 3 17            two frames of one archive
 trajstore diff a.tar@5 b.tar           across archives; with no frame, the last
+trajstore diff run.tar@5 model.keras   against a checkpoint, of any kind that `import` takes
 """
 
 import argparse
@@ -10,66 +11,65 @@ import contextlib
 from typing import Any
 
 from trajstore._analysis.diff import FIGURES, Diff, compare
-from trajstore._base import text
+from trajstore._analysis.selection import matching
 from trajstore._cli import addresses, output
 from trajstore._history.frame import Frame
-from trajstore.errors import NotFoundError, UsageError
+from trajstore.errors import UsageError
 
 NAMES_FRAMES = True
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("frames", nargs="+", metavar="FRAME")
+    output.add_tensor(parser)
     parser.add_argument(
-        "--tensor",
-        action="append",
-        metavar="NAME",
-        help="only this tensor, or those that match a pattern such as '*/kernel'; repeatable",
+        "--sort", choices=(*FIGURES, "name"), help="by a figure, the largest change first"
     )
+    parser.add_argument("--exit-code", action="store_true", help="exit with 1 if they differ")
     output.add_json(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         a, b = _two_frames(arguments.frames, stack)
-        result = compare(a, b, arguments.tensor and _matching(arguments.tensor, a, b))
+        names = list(dict.fromkeys([*a, *b]))
+        result = compare(a, b, arguments.tensor and matching(a._title, arguments.tensor, names))
+    if arguments.sort:
+        result._sort(arguments.sort)
     if arguments.json:
         output.print_json({"a": a.label, "b": b.label, **_report(result)})
     else:
         print(result)
+    differ = result.changed or result.added or result.removed or result.reshaped
+    return int(arguments.exit_code and bool(differ))
 
 
 def _two_frames(typed: list[str], stack: contextlib.ExitStack) -> tuple[Frame, Frame]:
-    first = addresses.parse(typed[0])
-    run = stack.enter_context(first.open())
-    if len(typed) == 1 and first.frame is None:
-        return run[0], run[-1]
-    if len(typed) == 3 and first.frame is None:
-        a, b = (addresses.frame_of(run, one) for one in typed[1:])
+    if len(typed) == 2:
+        a, b = (_one_frame(one, stack) for one in typed)
+        if not (a._archive_id and b._archive_id):
+            from trajstore._transfer.single import named_like
+
+            return named_like(a, b), named_like(b, a)
         return a, b
-    if len(typed) != 2:
+    address = addresses.parse(typed[0])
+    run = stack.enter_context(address.open())
+    if address.frame is not None or len(typed) > 3:
         raise UsageError(
             f"expected two frames, as in 'run.tar@3 run.tar@17' or 'run.tar 3 17', found {typed}."
         )
-    second = addresses.parse(typed[1])
-    other = stack.enter_context(second.open())
-    return (
-        run[-1] if first.frame is None else addresses.frame_of(run, first.frame),
-        other[-1] if second.frame is None else addresses.frame_of(other, second.frame),
-    )
+    a, b = [addresses.frame_of(run, one) for one in typed[1:]] or (run[0], run[-1])
+    return a, b
 
 
-def _matching(patterns: list[str], a: Frame, b: Frame) -> list[str]:
-    names, found = list(dict.fromkeys([*a, *b])), []
-    for pattern in patterns:
-        matches = [name for name in names if text.matches(name, pattern)]
-        if not matches:
-            raise NotFoundError(
-                f"{a._title} has no tensor {pattern!r}.{text.suggestion(pattern, names)} "
-                f"It has: {text.listing(names)}."
-            )
-        found += matches
-    return found
+def _one_frame(typed: str, stack: contextlib.ExitStack) -> Frame:
+    from trajstore._transfer.single import read_checkpoint
+
+    if (checkpoint := read_checkpoint(typed)) is not None:
+        return checkpoint
+    address = addresses.parse(typed)
+    run = stack.enter_context(address.open())
+    return run[-1] if address.frame is None else addresses.frame_of(run, address.frame)
 
 
 def _report(result: Diff) -> dict[str, Any]:

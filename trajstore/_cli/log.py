@@ -12,7 +12,7 @@ _FIELDS = ("index", "label", "time", "fit", "epoch", "step", "parent", "toleranc
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("archive", metavar="ARCHIVE[::GROUP]")
-    output.add_json(parser)
+    output.add_json_and_csv(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -21,10 +21,23 @@ def run(arguments: argparse.Namespace) -> None:
         frames = [history.frame(i, entry) for i, entry in enumerate(history.group.entries())]
     if arguments.json:
         output.print_json([{name: getattr(frame, name) for name in _FIELDS} for frame in frames])
+    elif arguments.csv:
+        metrics = _metric_names(frames)
+        fields = [name for name in _FIELDS if name != "metrics"]
+        header = [*fields, *(f"metrics/{name}" if name in fields else name for name in metrics)]
+        rows = (
+            [*(getattr(frame, name) for name in fields), *map(frame.metrics.get, metrics)]
+            for frame in frames
+        )
+        output.print_csv(header, rows)
     elif not frames:
         print(f"{text.printable(history.title)}: no frames yet")
     else:
         print(_table(frames))
+
+
+def _metric_names(frames: list[Frame]) -> list[str]:
+    return list(dict.fromkeys(name for frame in frames for name in frame.metrics))
 
 
 def _table(frames: list[Frame]) -> str:
@@ -32,7 +45,7 @@ def _table(frames: list[Frame]) -> str:
         name for name in ("step", "parent") if any(getattr(f, name) is not None for f in frames)
     ]
     fields += [] if all(frame.exact for frame in frames) else ["tolerance"]
-    metrics = list(dict.fromkeys(name for frame in frames for name in frame.metrics))
+    metrics = _metric_names(frames)
     rows = (
         [str(frame.index), frame.label, output.clock(frame.time)]
         + [_cell(getattr(frame, name)) for name in fields]

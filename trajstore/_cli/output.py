@@ -1,8 +1,10 @@
 """What the commands print for programs, and the small formats that they share."""
 
 import argparse
+import csv
 import json
-import math
+import re
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,16 +17,38 @@ def add_json(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON (NaN and infinity as null)")
 
 
+def add_json_and_csv(parser: argparse.ArgumentParser) -> None:
+    either = parser.add_mutually_exclusive_group()
+    add_json(either)
+    either.add_argument("--csv", action="store_true", help="print CSV")
+
+
+def add_tensor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tensor",
+        action="append",
+        metavar="NAME",
+        help="only this tensor, or those that match a pattern such as '*/kernel'; repeatable",
+    )
+
+
+def print_csv(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(_cell, header))
+    writer.writerows(map(_cell, row) for row in rows)
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    value = text.printable(value)
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula and not re.fullmatch(r"-[0-9]+", value) else value
+
+
 def print_json(value: Any) -> None:
-    print(json.dumps(_finite(value), indent=2))
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    print(json.dumps(text.finite(value), indent=2))
 
 
 def clock(seconds: float | None) -> str:

@@ -76,6 +76,17 @@ def discover(sources: Iterable[str], ignore: str) -> tuple[list[Found], list[Pat
     return found, strays
 
 
+def single(name: str) -> Found | None:
+    """The one checkpoint that has this name, if it is one's."""
+    path = Path(os.path.expanduser(name))
+    if path.is_dir():
+        return _saved_model(path) or _only_checkpoint(path)
+    files = [one for one in (path, Path(f"{path}.index")) if one.is_file()][:1]
+    if files and (shard := _SHARD.fullmatch(path.name)):
+        files = sorted(path.parent.glob(f"{glob.escape(shard[1])}-*-of-{shard[3]}.safetensors"))
+    return next(iter(_sort_out(files, look_inside=False)[0]), None)
+
+
 def _sort_out(paths: list[Path], *, look_inside: bool) -> tuple[list[Found], list[Path]]:
     found, strays = [], []
     shards = defaultdict(list)

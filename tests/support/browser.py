@@ -1,0 +1,43 @@
+"""A real viewer process, and a real Chromium to look at it."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+from playwright.sync_api import sync_playwright
+
+from tests.support import processes
+
+_OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@contextlib.contextmanager
+def viewer(archive):
+    """Yields its address."""
+    command = [sys.executable, "-m", "trajstore", "view", str(archive), "--no-browser", "--port=0"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=processes.environment()
+    ) as server:
+        try:
+            yield re.search(r"http://\S+", server.stdout.readline())[0]
+        finally:
+            server.send_signal(signal.SIGINT)
+
+
+@contextlib.contextmanager
+def chromium():
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    found = next(filter(None, map(shutil.which, names)), None)  # or else Playwright's own
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=found, args=_OFFLINE)
+
+
+def settle(page):
+    """Wait until every panel has its answer."""
+    page.wait_for_function(
+        "() => state.run && !slow.wanted.size && !pictures.busy", timeout=120_000
+    )

@@ -1,0 +1,1 @@
+"""`trajstore view`: a page that asks questions, and a server or a file that answers them."""
