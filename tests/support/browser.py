@@ -38,6 +38,4 @@ def chromium():
 
 def settle(page):
     """Wait until every panel has its answer."""
-    page.wait_for_function(
-        "() => state.run && !slow.wanted.size && !pictures.busy", timeout=120_000
-    )
+    page.wait_for_function("() => state.run && !slow.wanted.size && !slow.urgent", timeout=120_000)

@@ -123,14 +123,14 @@ def diff(a: Frame, b: Frame, *, state: bool = False) -> Diff:
 
 
 def compare(a: Tensors, b: Tensors, only: Sequence[str] | None = None) -> Diff:
-    one_history, pairs = pairing.in_one_history(a, b), pairing.pair(a, b)
+    pairs = pairing.pair(a, b)
     paired_a, paired_b = {old.name for old, _ in pairs}, {new.name for _, new in pairs}
     removed = [name for name in a if name not in paired_a and (only is None or name in only)]
     added = [name for name in b if name not in paired_b and (only is None or name in only)]
     pairs = [(old, new) for old, new in pairs if only is None or {old.name, new.name} & {*only}]
     alike = [(old.name, new.name) for old, new in pairs if old.shape == new.shape]
     before, after = a._read([old for old, _ in alike]), b._read([new for _, new in alike])
-    target = f"frame {b._entry.label!r}" if one_history else b._title
+    target = f"frame {b._entry.label!r}" if b._origin.title == a._origin.title else b._title
     return Diff(
         f"{a._title} -> {target}",
         {name: TensorDiff(x, y) for (name, _), x, y in zip(alike, before, after, strict=True)},

@@ -12,7 +12,7 @@ Pair = tuple[TensorSpec, TensorSpec]
 _KERAS_FILES = (records.KERAS_STORE, records.BY_LAYER_H5, records.BY_LAYER)
 
 
-def in_one_history(a: Tensors, b: Tensors) -> bool:
+def _in_one_history(a: Tensors, b: Tensors) -> bool:
     return (a._archive_id, a._origin.title) == (b._archive_id, b._origin.title)
 
 
@@ -21,7 +21,7 @@ def pair(a: Tensors, b: Tensors) -> list[Pair]:
     old, new = a._specs(), b._specs()
     by_name = {spec.name: spec for spec in new}
     partners: dict[str, TensorSpec] = {}
-    if not in_one_history(a, b) and {spec.name for spec in old} != by_name.keys():
+    if not _in_one_history(a, b) and {spec.name for spec in old} != by_name.keys():
         trees = [side._contents.schema.tree for side in (a, b)]
         found = _by_key(old, new)
         if len(found) < min(len(old), len(new)) and trees[0] != trees[1]:

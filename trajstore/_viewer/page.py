@@ -35,14 +35,12 @@ def render(answers: dict[str, Any] | None = None) -> str:
     def script(code: str) -> str:
         return f'<script nonce="{nonce}">{code}</script>'
 
-    if answers is None:
-        library = f'<script nonce="{nonce}" src="plotly.js"></script>'
-    else:
-        library = script(chart_library().read_text("utf-8"))
     stored = to_json(answers).replace("<", "\\u003c")
-    first, *others = map(_static, _SCRIPTS)
-    # The first question goes out while the library is still being parsed.
-    scripts = script(f"const STORED = {stored};\n{first}") + library + script("\n".join(others))
+    scripts = script("\n".join([f"const STORED = {stored};", *map(_static, _SCRIPTS)]))
+    if answers is None:
+        scripts = f'<link rel="preload" as="script" nonce="{nonce}" href="plotly.js">{scripts}'
+    else:
+        scripts = script(chart_library().read_text("utf-8")) + scripts
     policy = (
         f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'unsafe-inline'; "
         f"img-src data: blob:; connect-src {'self' if answers is None else 'none'!r}"

@@ -18,7 +18,7 @@ try:
     from starlette.middleware import Middleware
     from starlette.middleware.trustedhost import TrustedHostMiddleware
     from starlette.requests import Request
-    from starlette.responses import FileResponse, HTMLResponse, Response
+    from starlette.responses import HTMLResponse, Response
     from starlette.routing import Route
 except ImportError as error:
     raise MissingPackageError(
@@ -27,7 +27,7 @@ except ImportError as error:
 
 _HOST = "127.0.0.1"
 # How long a slow answer may keep the others waiting.
-_SLICE_SECONDS = 0.03
+_SLICE_SECONDS = 0.04
 _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
@@ -36,14 +36,16 @@ _HEADERS = {
 
 
 def application(session: Session) -> Starlette:
-    library = page.chart_library()
+    library = page.chart_library().read_bytes()
 
     # Coroutines, so that all of them run on one thread.
     async def index(request: Request) -> Response:
         return HTMLResponse(page.render(), headers=_HEADERS)
 
     async def charts(request: Request) -> Response:
-        return FileResponse(library, media_type="text/javascript")
+        return Response(
+            library, headers={"Cache-Control": "max-age=3600"}, media_type="text/javascript"
+        )
 
     async def answer(request: Request) -> Response:
         try:

@@ -26,7 +26,8 @@ const charts = {
 };
 
 function say(panel, text, tone = "") {
-  Object.assign($(`#${panel} h2 .note`), { textContent: text, className: `note ${tone}` });
+  const note = $(`#${panel} h2 .note`);
+  if (note.textContent !== text) Object.assign(note, { textContent: text, className: `note ${tone}` });
 }
 
 const panels = {
@@ -218,6 +219,7 @@ async function show(run) {
     slow.wanted.clear();
     Object.values(charts).forEach((chart) => chart.clear());
     $("#findings").replaceChildren();
+    shown.curves.splice(0).forEach((one) => one.chart.clear());
     Object.assign(state, { base: 0, frame: Math.max(0, count - 1), tensor: null });
     $("#base").value = run.labels[0] ?? "";
   }
@@ -231,12 +233,18 @@ async function show(run) {
   for (const question of ["survey", "path"]) (fresh ? load : followUp)(question);
   if (!fresh && state.tensor !== null) followUp("histogram", { tensor: state.tensor });
   if (atEnd) choose(count - 1, state.tensor ?? first?.name);
-  await drawMetrics();
+  slow.urgent++;
+  try {
+    while (fresh && pictures.busy) await pause(10);
+    if (state.run === run) await drawMetrics();
+  } finally {
+    slow.urgent--;
+  }
 }
 
-async function refresh(answer) {
+async function refresh() {
   const picked = state.picked;
-  const run = await (answer ?? ask("overview", { ...picked, known: state.run?.version }));
+  const run = await ask("overview", { ...picked, known: state.run?.version });
   if (picked !== state.picked) return;
   $("#trouble").textContent = run.error ?? "";
   if (run.labels) await show(run);
@@ -291,7 +299,7 @@ matchMedia("(prefers-color-scheme: dark)").onchange = () => {
 };
 
 (async () => {
-  await refresh(firstOverview);
+  await refresh();
   while (!STORED) {
     await pause(POLL_MS);
     if (!document.hidden) await refresh();

@@ -17,6 +17,15 @@ function element(tag, properties = {}, ...children) {
   return made;
 }
 
+// Running the library takes a second or so, which the first paint need not wait for.
+const NONCE = document.currentScript.nonce;
+let library = STORED ? Promise.resolve() : null;
+
+function loadLibrary() {
+  library ??= new Promise((onload) => document.head.append(element("script", { src: "plotly.js", nonce: NONCE, onload })));
+  return library;
+}
+
 class Chart {
   constructor(box, cursor, onClick) {
     this.plot = element("div", { style: "height: 100%" });
@@ -27,6 +36,7 @@ class Chart {
 
   async draw(traces, { margin, xaxis, yaxis, ...rest }) {
     const axis = { gridcolor: color("line"), linecolor: color("line"), zeroline: false, exponentformat: "e" };
+    await loadLibrary();
     const isNew = !this.plot.layout;
     await Plotly.react(this.plot, traces, {
       paper_bgcolor: "transparent",
@@ -46,7 +56,7 @@ class Chart {
   }
 
   clear() {
-    Plotly.purge(this.plot);
+    if (this.plot.layout) Plotly.purge(this.plot);
     this.cursor.hidden = true;
   }
 

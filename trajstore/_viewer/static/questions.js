@@ -60,5 +60,3 @@ async function takeTurns() {
     slow.running = false;
   }
 }
-
-const firstOverview = ask("overview", {});
