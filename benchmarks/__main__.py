@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.common import Setup
 
-SECTIONS = ("size", "speed", "pause", "quality", "scale")
+SECTIONS = ("size", "speed", "pause", "quality", "scale", "analysis", "viewer")
 
 
 def main() -> None:
