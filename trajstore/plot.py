@@ -9,7 +9,7 @@ from trajstore._analysis import metrics as _metrics
 from trajstore._analysis import selection, stats
 from trajstore._analysis.change import real_values
 from trajstore._analysis.changes import ChangeMap
-from trajstore._analysis.losses import OwnLosses
+from trajstore._analysis.losses import OwnLosses, is_loss
 from trajstore._base import optional, text
 from trajstore._base import progress as progress_bar
 from trajstore._frames import Frames
@@ -26,7 +26,7 @@ def metrics(run: Frames, names: str | Iterable[str] | None = None, *, ax: Any = 
     """A curve a metric; by default the losses. Frames within an epoch also show their own loss."""
     (x, what), known, title = _axis(run), run.metrics, run._history.title
     wanted = [names] if isinstance(names, str) else list(names or ())
-    wanted = wanted or [name for name in known if name.endswith("loss")] or list(known)
+    wanted = wanted or [name for name in known if is_loss(name)] or list(known)
     if missing := [name for name in wanted if name not in known]:
         raise NotFoundError(
             f"{title}: no frame has the metric {missing[0]!r}. Metrics: {text.listing(known)}."

@@ -137,3 +137,40 @@ def test_plain_arrays_masks_and_empty_runs_are_quiet(path):
     run = trajstore.Trajectory(path)
     assert not run.doctor() and not run[:1].doctor() and not run[:0].doctor()
     assert "nothing wrong found" in run.doctor()._repr_html_()
+
+
+def test_running_statistics_do_not_hide_a_run_that_stopped(path, keras):
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 1e-3 * (epoch < 2))
+    model = network(keras, between=keras.layers.BatchNormalization())
+    assert gist(train(model, path, callbacks=[schedule])) == [("identical", "3", "hidden_0")]
+
+
+def test_accumulating_gradients_and_warming_up_are_healthy(path, keras):
+    rate = keras.optimizers.schedules.CosineDecay(0.0, 99, warmup_target=1e-3, warmup_steps=2)
+    optimizer = keras.optimizers.Adam(rate, gradient_accumulation_steps=7)
+    model = network(keras, optimizer, keras.layers.BatchNormalization())
+    assert not train(model, path, epochs=3, when="post_batch")
+
+
+@pytest.mark.parametrize(
+    ("growth", "name", "losses", "expected"),
+    [
+        (5, "loss", [1] * 9, [("exploding", "4")]),
+        (1.01, "train/loss", 1.9 ** np.arange(9), [("loss spike", "4")]),
+        (1.01, "train_loss", [2, 1e3, 1e6, 1e6], [("loss spike", "1")]),
+        (1.01, "val_loss", [1, np.nan, np.nan], [("non-finite", "1")]),
+    ],
+)
+def test_custom_loops_that_diverge(path, growth, name, losses, expected):
+    with trajstore.Trajectory(path, "w") as run:
+        for i, loss in enumerate(losses):
+            run.append({"w": np.ones((3, 3)) * float(growth) ** i}, metrics={name: loss})
+        assert [one[:2] for one in gist(run.doctor())] == expected
+
+
+def test_each_outbreak_of_nan_is_found_beside_a_mask(path):
+    values = (1, np.nan, 1.1, 1.2, np.nan)
+    arrays.write(path, [{"w": np.array([w]), "mask": np.array([0, -np.inf])} for w in values])
+    run = trajstore.Trajectory(path)
+    assert gist(run.doctor()) == [("non-finite", "1", "w"), ("non-finite", "4", "w")]
+    assert run.diff(0, 2).relative == pytest.approx(0.1)

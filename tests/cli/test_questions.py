@@ -84,3 +84,16 @@ def test_diff_against_each_kind_of_checkpoint(path, keras, package, tmp_path, as
             assert found["total"]["l2"] == pytest.approx(5), name
     trajstore.export(trajstore.Trajectory(path)[0], tmp_path / "m.safetensors")
     assert ask("diff", path, tmp_path / "m.safetensors", "--exit-code")[0] == 0
+
+
+@pytest.mark.parametrize("names", ["stem enc mid out", "block_0 block_1 block_2 block_3"])
+def test_layers_that_the_user_named_match_by_name_alone(tmp_path, keras, ask, names):
+    layers = [keras.layers.Dense(4, name=name) for name in names.split()]
+    a, b = (keras.Sequential([keras.Input((4,)), *some]) for some in (layers[1:], layers[:-1]))
+    arrays.write(tmp_path / "a.tar", [a])
+    arrays.write(tmp_path / "b.tar", [b])
+    b.save(tmp_path / "b.keras")
+    for other in ("b.tar", "b.keras"):
+        found = json.loads(ask("diff", tmp_path / "a.tar", tmp_path / other, "--json")[1])
+        assert found["total"]["changed"] == 0 and len(found["tensors"]) == 4
+        assert found["removed"][0] == f"{layers[-1].name}/kernel"

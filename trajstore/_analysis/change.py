@@ -44,6 +44,8 @@ class TensorDiff:
             delta = _integer_delta(raw_a, raw_b) if self._integers else _float_delta(a, b)
             differing += int(np.count_nonzero(delta))
             largest = np.maximum(largest, np.abs(delta).max())
+            if (masked := ~np.isfinite(a) & (delta == 0)).any():  # it would swallow the norms
+                a, b = np.where(masked, 0, a), np.where(masked, 0, b)
             if scale != 1:
                 a, b, delta = a / scale, b / scale, delta / scale
             sums += [np.vdot(x, y).real for x, y in ((delta, delta), (a, a), (b, b), (a, b))]

@@ -23,7 +23,10 @@ class ChangeMap:
             self._layers, self._places = layers, np.array(rows, np.intp)
         by_layer = reading.roster.by_layer
         with np.errstate(all="ignore"):
-            update, before = by_layer(reading.update), by_layer(reading.norm_before)
+            # Not a counter such as PyTorch's num_batches_tracked, unless the layer has no more.
+            floats = reading.roster.floats
+            counted = floats | (by_layer(floats) == 0)[reading.roster.layer_numbers]
+            update, before = (by_layer(x * counted) for x in (reading.update, reading.norm_before))
             # A layer that starts from zero has changed by all of its new norm.
             ratios = np.minimum(ratio(update, np.where(before == 0, update, before)), 1e38)
         spoiled = (reading.places >= 0) & ~np.isfinite(reading.update)

@@ -81,8 +81,10 @@ class Diff(Mapping[str, TensorDiff]):
         return optional.load("pandas", "to_pandas").DataFrame(rows, columns=["tensor", *FIGURES])
 
     def _rows(self) -> list[list[str]]:
+        shown = {old: f"{old} -> {new}" for new, old in self._other_names.items() if new != old}
         rows = [
-            [name, text.shape(one.shape), *_figures(one)] for name, one in self._tensors.items()
+            [shown.get(name, name), text.shape(one.shape), *_figures(one)]
+            for name, one in self._tensors.items()
         ]
         blank = [""] * (len(FIGURES) - 1)
         for name, (before, after) in self.reshaped.items():

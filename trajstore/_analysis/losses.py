@@ -1,8 +1,19 @@
 """Each batch's own loss, out of the running mean over the epoch that Keras logs."""
 
 import math
+import re
 
 from trajstore._base.records import Entry
+
+
+def is_loss(metric: str) -> bool:
+    return metric.lower().endswith("loss")
+
+
+def logged_loss(entry: Entry) -> float:
+    """The training loss, under Keras's name or a custom loop's."""
+    names = (name for name in entry.metrics if re.fullmatch(r"(train\w*\W?)?loss", name.lower()))
+    return entry.metrics.get("loss", entry.metrics.get(next(names, ""), math.nan))
 
 
 class OwnLosses:
@@ -17,7 +28,7 @@ class OwnLosses:
         self._so_far: tuple[bool, float, float] | None = None  # in samples?, how many, their mean
 
     def read(self, entry: Entry) -> float:
-        fields, mean = entry.fields, entry.metrics.get("loss", math.nan)
+        fields, mean = entry.fields, logged_loss(entry)
         counts = fields.get("counts")
         batches = _number(counts.get("batches", 0)) if isinstance(counts, dict) else None
         gap = None if batches is None or self._batches is None else batches - self._batches

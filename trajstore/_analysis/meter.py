@@ -37,6 +37,7 @@ class Roster:
             [math.prod(spec.shape) * (1 + spec.dtype.startswith("complex")) for spec in self.specs],
             np.float64,
         )
+        self.floats = np.array([dtypes.is_float(spec.dtype) for spec in self.specs], bool)
         layers = [layer_of(name) for name in self.names]
         numbers = {layer: number for number, layer in enumerate(dict.fromkeys(layers))}
         self.layers = list(numbers)

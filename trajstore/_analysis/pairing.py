@@ -3,13 +3,23 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import Any
 
 from trajstore._base import records
 from trajstore._base.records import TensorSpec
 from trajstore._history.frame import Tensors
 
+Specs = list[TensorSpec]
 Pair = tuple[TensorSpec, TensorSpec]
 _KERAS_FILES = (records.KERAS_STORE, records.BY_LAYER_H5, records.BY_LAYER)
+# Those inside a subclassed model are in no config.
+_COMMON_LAYERS = {
+    *("dense", "einsumdense", "embedding", "prelu", "sequential", "functional", "model"),
+    *("lstm", "gru", "simplernn", "rnn", "bidirectional", "timedistributed", "multiheadattention"),
+    *(f"{kind}normalization" for kind in ("", "batch", "layer", "group", "rms")),
+    *(f"{kind}conv{n}d" for kind in ("", "separable", "depthwise") for n in (1, 2, 3)),
+    *(f"conv{n}dtranspose" for n in (1, 2, 3)),
+}
 
 
 def _in_one_history(a: Tensors, b: Tensors) -> bool:
@@ -17,15 +27,20 @@ def _in_one_history(a: Tensors, b: Tensors) -> bool:
 
 
 def pair(a: Tensors, b: Tensors) -> list[Pair]:
-    """By name; but two runs number their layers differently, so there the place comes first."""
+    """By name; but two runs number Keras's own names differently, so those go by their place."""
     old, new = a._specs(), b._specs()
     by_name = {spec.name: spec for spec in new}
     partners: dict[str, TensorSpec] = {}
     if not _in_one_history(a, b) and {spec.name for spec in old} != by_name.keys():
+        automatic = _automatic_names(a, b)
+        given = by_name.keys() - automatic
+        found = [(spec, by_name[spec.name]) for spec in old if spec.name in given]
+        same_structure = {s.key for s in old} == {s.key for s in new}
+        same_structure &= all(ours.key == theirs.key for ours, theirs in found)
+        found += _by_key(*_left(old, new, found), automatic, same_structure)
         trees = [side._contents.schema.tree for side in (a, b)]
-        found = _by_key(old, new)
-        if len(found) < min(len(old), len(new)) and trees[0] != trees[1]:
-            found = _across_formats(a, b) or found
+        if trees[0] != trees[1]:
+            found += _across_formats(*_left(old, new, found), trees, automatic)
         partners = {ours.name: by_name.pop(theirs.name) for ours, theirs in found}
     for spec in old:
         if spec.name not in partners and spec.name in by_name:
@@ -33,43 +48,65 @@ def pair(a: Tensors, b: Tensors) -> list[Pair]:
     return [(spec, partners[spec.name]) for spec in old if spec.name in partners]
 
 
-def _by_key(old: list[TensorSpec], new: list[TensorSpec]) -> list[Pair]:
+def _automatic_names(a: Tensors, b: Tensors) -> set[str]:
+    """Those with a step that is a layer's class, as in "block/dense_7/kernel"."""
+    classes = set(_COMMON_LAYERS)
+    for part in (*a._contents.models(), *b._contents.models()):
+        if part.description:
+            found = re.findall(r'"class_name": ?"(\w+)"', part.description.config or "")
+            classes.update(name.lower() for name in found)
+    return {
+        name
+        for name in (*a, *b)
+        if classes.intersection(_unnumbered(name).replace("_", "").split("/")[:-1])
+    }
+
+
+def _left(old: Specs, new: Specs, found: list[Pair]) -> tuple[Specs, Specs]:
+    ours, theirs = ({one[side] for one in found} for side in (0, 1))
+    return [spec for spec in old if spec not in ours], [spec for spec in new if spec not in theirs]
+
+
+def _by_key(old: Specs, new: Specs, automatic: set[str], same_structure: bool) -> list[Pair]:
     by_key = {spec.key: spec for spec in new}
-    same_structure = {spec.key for spec in old} == by_key.keys()
     return [
-        (spec, by_key[spec.key])
+        (spec, other)
         for spec in old
-        if spec.key in by_key
-        and (same_structure or _unnumbered(spec.name) == _unnumbered(by_key[spec.key].name))
+        if (other := by_key.get(spec.key))
+        if same_structure
+        or (spec.name in automatic and _unnumbered(spec.name) == _unnumbered(other.name))
     ]
 
 
-def _across_formats(a: Tensors, b: Tensors) -> list[Pair]:
-    old, new = ([s for s in side._specs() if s.alias_of is None] for side in (a, b))
-    trees = [side._contents.schema.tree for side in (a, b)]
+def _across_formats(old: Specs, new: Specs, trees: list[Any], automatic: set[str]) -> list[Pair]:
+    old, new = ([spec for spec in specs if spec.alias_of is None] for specs in (old, new))
     found: list[Pair] = []
-    if any(tree in _KERAS_FILES for tree in trees):
-        ours, theirs = _by_layer(old), _by_layer(new)
+    if from_keras := any(tree in _KERAS_FILES for tree in trees):
+        ours, theirs = _by_layer(old, automatic), _by_layer(new, automatic)
         for layer, specs in ours.items():
             found += _within_layer(specs, theirs.get(layer, []))
-    if any(tree in (*_KERAS_FILES, records.IN_ORDER) for tree in trees):
-        ours_taken, theirs_taken = ({pair[side] for pair in found} for side in (0, 1))
-        ours_left = [spec for spec in old if spec not in ours_taken]
-        theirs_left = [spec for spec in new if spec not in theirs_taken]
-        if [spec.shape for spec in ours_left] == [spec.shape for spec in theirs_left]:
-            found += zip(ours_left, theirs_left, strict=True)
+    old, new = _left(old, new, found)
+    if [spec.shape for spec in old] == [spec.shape for spec in new]:
+        nameless = any(tree in (records.IN_ORDER, records.BY_LAYER) for tree in trees)
+        # Keras 2 names every layer in its files by its class.
+        found += [
+            one
+            for one in zip(old, new, strict=True)
+            if nameless or (from_keras and automatic & {spec.name for spec in one})
+        ]
     return found
 
 
-def _by_layer(specs: list[TensorSpec]) -> dict[Hashable, list[TensorSpec]]:
+def _by_layer(specs: Specs, automatic: set[str]) -> dict[Hashable, list[TensorSpec]]:
     """A layer is known by its path without Keras's numbers, and its rank among those alike."""
     layers: dict[str, list[TensorSpec]] = defaultdict(list)
     for spec in specs:
         layers[spec.name.rpartition("/")[0]].append(spec)
     alike: dict[str, list[str]] = defaultdict(list)
     for path in sorted(layers, key=_numbers):
+        plain = _unnumbered(path) if layers[path][0].name in automatic else path
         # Keras 2 files name an attention layer's parts by their attributes.
-        alike[re.sub(r"/_(\w+)_dense$", r"/\1", _unnumbered(path))].append(path)
+        alike[re.sub(r"/_(\w+)_dense$", r"/\1", plain)].append(path)
     return {
         (plain, len(paths), rank): layers[path]
         for plain, paths in alike.items()

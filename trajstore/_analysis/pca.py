@@ -68,10 +68,11 @@ def moving_spans(
 
 
 def _floats(frame: Frame, chosen: list[str] | None) -> dict[str, TensorSpec]:
-    own = (spec for spec in frame._specs() if dtypes.is_float(spec.dtype))
-    if chosen is None:
-        return {spec.name: spec for spec in own if spec.alias_of is None}
-    return {spec.name: spec for spec in own if spec.name in chosen}
+    own: dict[int, TensorSpec] = {}  # tied tensors count once
+    for slot, spec in zip(frame._slots.values(), frame._specs(), strict=True):
+        if dtypes.is_float(spec.dtype) and (chosen is None or spec.name in chosen):
+            own.setdefault(slot if spec.alias_of is None else spec.alias_of, spec)
+    return {spec.name: spec for spec in own.values()}
 
 
 def _check_alike(frame: Frame, first: dict[str, TensorSpec], found: dict[str, TensorSpec]) -> None:

@@ -70,6 +70,9 @@ class Group(Protocol):
 
     def tags(self) -> dict[str, int]: ...
 
+    def amendments(self) -> int:
+        """Grows whenever a frame that was there is changed, until the archive is opened anew."""
+
     def progress(self) -> Mapping[str, int]:
         """The last counts passed to `write_progress`."""
 

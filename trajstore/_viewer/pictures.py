@@ -28,7 +28,7 @@ def spec_of(frame: Frame, name: str) -> TensorSpec | None:
     return frame._contents.schema.tensors[frame._slot(name)] if name in frame else None
 
 
-def window(frame: Frame, name: str, first_row: int, most: int = WINDOW) -> dict[str, Any]:
+def window(frame: Frame, name: str, first_row: int, most: int) -> dict[str, Any]:
     """Some rows of the tensor as a matrix, whose columns are its last axis; a vector is wrapped."""
     answer: dict[str, Any] = {"index": frame.index}
     if (spec := spec_of(frame, name)) is None:

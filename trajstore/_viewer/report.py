@@ -9,7 +9,6 @@ from trajstore._transfer import outputs
 from trajstore._viewer import page, pictures
 from trajstore._viewer.session import Session
 from trajstore.errors import TrajstoreError
-from trajstore.trajectory import Trajectory
 
 _FRAMES = 6
 _TENSORS = 64
@@ -25,19 +24,19 @@ def write(session: Session, out: str, force: bool) -> int:
 
 
 def _answers(session: Session) -> dict[str, Any]:
-    overview = session.answer("overview", {})
-    count, group, tensors = len(overview["labels"]), overview["group"], overview["tensors"]
-    answers: dict[str, Any] = {"overview": overview | {"groups": [group]}}
-    if not count:
-        return answers
-
     def ask(question: str, **query: Any) -> dict[str, Any]:
         try:
             return session.answer(question, query)
         except TrajstoreError as error:
             return {"error": str(error)}
 
-    answers |= {"survey": ask("survey"), "path": ask("path")}
+    answers: dict[str, Any] = {"survey": ask("survey")}  # first, since it finds all the tensors
+    overview = session.answer("overview", {})
+    count, tensors = len(overview["labels"]), overview["tensors"]
+    answers["overview"] = overview | {"groups": [overview["group"]]}
+    if not count:
+        return answers
+    answers["path"] = ask("path")
     findings = answers["survey"].get("findings", [])[:3]
     frames = sorted({*selection.evenly(count, _FRAMES), *(one["index"] for one in findings)})
     shown = {tensors[i]["name"] for i in selection.evenly(len(tensors), _TENSORS)}
@@ -47,8 +46,7 @@ def _answers(session: Session) -> dict[str, Any]:
     answers |= {"frames": frames, "tensors": names, "histogram": [], "values": [], "difference": []}
     for name in progress_bar.if_slow(names, len(names), "histograms", True, "tensor"):
         answers["histogram"].append(ask("histogram", tensor=name))
-    with Trajectory(session.name, group=group) as run:
-        for at in progress_bar.if_slow(frames, len(frames), "values", True):
-            answers["values"].append([pictures.window(run[at], name, 0, most) for name in names])
-            answers["difference"].append(ask("difference", a=0, b=at))
+    for at in progress_bar.if_slow(frames, len(frames), "values", True):
+        answers["values"].append([ask("values", frame=at, tensor=one, most=most) for one in names])
+        answers["difference"].append(ask("difference", a=0, b=at))
     return answers

@@ -10,9 +10,10 @@ import numpy as np
 
 from trajstore._analysis import metrics
 from trajstore._analysis.losses import OwnLosses
-from trajstore._analysis.meter import Roster, layer_of
+from trajstore._analysis.meter import Roster
 from trajstore._base.progress import Steps
 from trajstore._base.records import Entry
+from trajstore._history import checks
 from trajstore._history.history import overview
 from trajstore._viewer import pictures, surveys
 from trajstore._viewer.surveys import Answer
@@ -51,9 +52,9 @@ class _Group:
         self.run, self._history = run, run._history
         self._edition = os.urandom(8).hex()  # a page that holds another must start over
         self._archive, self._size = self._history.archive, self._history.archive.size()
+        self._amendments = self._history.group.amendments()
         self._entries: list[Entry] = []
         self._own_losses, self._losses = OwnLosses(), np.empty(0)
-        self._tensors: dict[str, Answer] = {}
         self._jobs: dict[Hashable, Steps[Answer] | Answer] = {}
         self._survey = surveys.Survey(self._history.apart())
         self._pictures = self._history.apart()
@@ -62,13 +63,15 @@ class _Group:
     def follow(self) -> bool:
         """False if frames that were shown are no longer the same."""
         self.run.refresh()
-        archive, group, count = self._history.archive, self._history.group, len(self._entries)
-        if archive is not self._archive or len(group) < count:
-            return False
+        archive, group = self._history.archive, self._history.group
         grew, self._size = archive.size() != self._size, archive.size()
-        # Bytes but no frames: one may have been superseded.
-        if grew and len(group) == count:
-            return [entry.id for entry in group.entries()] == [entry.id for entry in self._entries]
+        if archive is not self._archive:  # keras_gtar's layout is opened anew each time
+            return archive.id == self._archive.id and not grew
+        if group.amendments() != self._amendments:
+            self._amendments = group.amendments()
+            now = group.entries(0, len(self._entries))
+            if [entry.id for entry in now] != [entry.id for entry in self._entries]:
+                return False
         self._take_in()
         return True
 
@@ -80,14 +83,12 @@ class _Group:
         self._losses = np.append(self._losses, list(map(self._own_losses.read, new)))
         labels = [entry.label for entry in self._entries]
         self._places, self._axis = metrics.axis(labels, range(len(labels)))
-        for position in (-1, 0) if new else ():
-            for spec in Roster(self.run[position]._contents.schema, None).specs:
-                about = {"shape": spec.shape, "dtype": spec.dtype, "layer": layer_of(spec.name)}
-                self._tensors.setdefault(spec.name, {"name": spec.name, **about})
+        for position in (-1, 0) if new else ():  # the survey finds those in between
+            self._survey.note_tensors(Roster(self.run[position]._contents.schema, None))
 
     def overview(self, query: Query) -> Answer:
         groups, count = self._archive.group_names(), len(self._entries)
-        version = f"{self._edition} {count} {len(groups)}"
+        version = f"{self._edition} {count} {len(groups)} {len(self._survey.tensors)}"
         if query.get("known") == version:
             return {"version": version}
         columns = metrics.columns(self._entries)
@@ -103,7 +104,7 @@ class _Group:
             "axis": self._axis,
             "metrics": [[name, self._marked(name, column)] for name, column in columns.items()],
             "losses": self._losses.tolist() if smeared else None,
-            "tensors": list(self._tensors.values()),
+            "tensors": list(self._survey.tensors.values()),
         }
 
     def _marked(self, name: str, column: np.ndarray) -> list[float | str]:
@@ -126,9 +127,11 @@ class _Group:
         if query.get("edition", self._edition) != self._edition:
             return {"notice": "The run has started over."}
         if question == "values":
-            row = query.get("row")
+            row = checks.whole_number(history.name, "row", query.get("row", 0), 0)
+            most = query.get("most", pictures.WINDOW)
+            most = checks.whole_number(history.name, "most", most, 64, pictures.WINDOW)
             frame = self._pictures.frame(position("frame"))
-            return pictures.window(frame, name, row if isinstance(row, int) else 0)
+            return pictures.window(frame, name, row, most)
         if question == "survey":
             places = self._places
             return self._job(

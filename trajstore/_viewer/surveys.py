@@ -11,7 +11,7 @@ from trajstore._analysis import metrics, pairing, pca, selection
 from trajstore._analysis.change import TensorDiff
 from trajstore._analysis.changes import ChangeMap
 from trajstore._analysis.doctor.examiner import Examiner
-from trajstore._analysis.meter import Meter
+from trajstore._analysis.meter import Meter, Roster, layer_of
 from trajstore._base import dtypes
 from trajstore._base.progress import Steps
 from trajstore._history.history import History
@@ -30,12 +30,21 @@ class Survey:
     def __init__(self, history: History) -> None:
         self._history, self._done = history, 0
         self._meter, self._map, self._examiner = Meter(), ChangeMap(), Examiner(history.title)
+        self._roster: Roster | None = None
+        self.tensors: dict[str, Answer] = {}
+
+    def note_tensors(self, roster: Roster) -> None:
+        for spec in () if roster is self._roster else roster.specs:
+            about = {"name": spec.name, "shape": spec.shape, "layer": layer_of(spec.name)}
+            self.tensors.setdefault(spec.name, about)
+        self._roster = roster
 
     def catch_up(self, places: np.ndarray) -> Steps[Answer]:
         for frame in self._history.frames(range(self._done, len(places))):
             reading = self._meter.read(frame)
             self._examiner.see(reading)
             self._map.add(reading)
+            self.note_tensors(reading.roster)
             self._done += 1
             yield self._done / len(places)
         edges, table = self._map.binned(_COLUMNS)

@@ -8,6 +8,7 @@ import numpy as np
 from trajstore._analysis.change import widen
 from trajstore._analysis.doctor.findings import Finding, and_others, finding
 from trajstore._analysis.doctor.step import Step
+from trajstore._analysis.losses import is_loss, logged_loss
 
 # An update is a spike if it is this many times the largest of the last few.
 _SPIKE, _SPIKE_AT_A_RESUME, _RECENT, _ENOUGH = 10, 5, 16, 3
@@ -17,33 +18,39 @@ _NOTICEABLE = 0.05
 class NonFinite:
     def __init__(self) -> None:
         self.findings: list[Finding] = []
-        self._weights_broken = self._loss_broken = False
+        self._masked = np.empty(0)  # how many infinities each tensor had from its start
+        self._weights_broken = False
+        self._broken_losses: set[str] = set()
 
     def see(self, step: Step) -> None:
         now = step.now
-        more = now.non_finite > step.non_finite_before
+        self._masked = masked = step.carry(self._masked, 0)
         for i in np.flatnonzero((now.places < 0) & (now.non_finite > 0)):
-            # Infinities that are there from the start are a mask.
-            with np.errstate(all="ignore"):
-                more[i] = np.isnan(widen(step.frame[now.roster.names[i]])).any()
-        if more.any() and not self._weights_broken:
-            first = int(np.argmax(more))
-            message = (
-                f"{now.non_finite[first]:,.0f} of its {now.roster.sizes[first]:,.0f} values are "
-                f"NaN or infinite.{and_others(int(more.sum()))}"
-            )
-            if step.previous is not None:
-                message += f" The last frame without any is {step.previous.label!r}."
-            self.findings.append(
-                finding("non-finite", step.frame, now.roster.names[first], message)
-            )
-        self._weights_broken = bool(more.any() or (self._weights_broken and now.non_finite.any()))
-        loss = step.frame._entry.metrics.get("loss")
-        if loss is not None:
-            if not (math.isfinite(loss) or self._loss_broken or self._weights_broken):
-                message = f"the loss is {loss}, though the weights are still finite."
-                self.findings.append(finding("non-finite", step.frame, step.most_moved, message))
-            self._loss_broken = not math.isfinite(loss)
+            masked[i] = np.isinf(widen(step.frame[now.roster.names[i]])).sum()
+        broken = now.non_finite > masked
+        if broken.any() and not self._weights_broken:
+            self._report(step, broken)
+        self._weights_broken = bool(broken.any())
+        for name, loss in step.frame._entry.metrics.items():
+            if math.isfinite(loss):
+                self._broken_losses.discard(name)
+            elif is_loss(name):
+                if not (self._broken_losses or self._weights_broken):
+                    message = f"{name!r} is {loss}, though the weights are finite."
+                    self.findings.append(
+                        finding("non-finite", step.frame, step.most_moved, message)
+                    )
+                self._broken_losses.add(name)
+
+    def _report(self, step: Step, broken: np.ndarray) -> None:
+        now, first = step.now, int(np.argmax(broken))
+        message = (
+            f"{now.non_finite[first]:,.0f} of its {now.roster.sizes[first]:,.0f} values are "
+            f"NaN or infinite.{and_others(int(broken.sum()))}"
+        )
+        if step.previous is not None:
+            message += f" The last frame without any is {step.previous.label!r}."
+        self.findings.append(finding("non-finite", step.frame, now.roster.names[first], message))
 
 
 class Leaps:
@@ -53,6 +60,7 @@ class Leaps:
         self.findings: list[Finding] = []
         self._recent = np.empty((0, _RECENT))  # each tensor's updates; NaN where it had none
         self._quiet_for = _RECENT
+        self._doublings = 0
 
     def see(self, step: Step) -> None:
         now = step.now
@@ -73,7 +81,9 @@ class Leaps:
         spiking = times > (_SPIKE_AT_A_RESUME if step.is_resume else _SPIKE)
         # Healthy steps add up like a random walk, and none is half the size of the weights.
         huge = step.size > (10 if step.count is None else max(1, math.sqrt(step.count) / 2))
-        if (hit := spiking | huge).any():
+        if not (hit := spiking | huge).any() and self._keeps_growing(step):
+            hit = step.size == step.size.max()
+        if hit.any():
             if self._quiet_for >= _ENOUGH:
                 self._report(step, hit, times)
             self._quiet_for = 0
@@ -81,6 +91,13 @@ class Leaps:
             self._quiet_for += 1
         recent[:, :-1] = recent[:, 1:]
         recent[:, -1] = np.where(step.is_sound, pace, math.nan)
+
+    def _keeps_growing(self, step: Step) -> bool:
+        """Whether the weights' norm has at least doubled in each of the last few frames."""
+        usable = step.is_sound & step.roles.learned
+        now, before = (math.hypot(*x[usable]) for x in (step.now.norm, step.now.norm_before))
+        self._doublings = self._doublings + 1 if now > 2 * before > 0 else 0
+        return self._doublings > _ENOUGH
 
     def _report(self, step: Step, hit: np.ndarray, times: np.ndarray) -> None:
         worst = int(np.argmax(np.where(hit, step.size, -1)))
@@ -110,15 +127,16 @@ class LossSpikes:
             return
         if not self._recent:
             self._first = loss
-        spike = False
-        if len(self._recent) >= _ENOUGH:
-            low, high = min(self._recent), max(self._recent)
-            # Late batches are noisy around almost nothing: it must undo much of the training too.
-            undoes = loss > self._first - abs(self._first) / 2
-            spike = undoes and loss - high > max(abs(high), 2 * (high - low)) > 0
+        low, high = min(self._recent, default=loss), max(self._recent, default=loss)
+        # Late batches are noisy around almost nothing: it must undo much of the training too.
+        undoes = loss > self._first - abs(self._first) / 2
+        leaps = len(self._recent) >= _ENOUGH and loss - high > max(abs(high), 2 * (high - low)) > 0
+        # A loss that climbs steadily takes the recent ones along.
+        runs_away = low > 0 and loss > _SPIKE * self._first >= high
+        spike = (undoes and leaps) or runs_away
         if spike and not self._spiking:
-            message = f"the loss is {loss:.4g}, and was at most {high:.4g} in recent frames."
-            if (logged := step.frame._entry.metrics["loss"]) != loss:
+            message = f"the loss is {loss:.4g}, and was from {low:.4g} to {high:.4g} before."
+            if (logged := logged_loss(step.frame._entry)) != loss:
                 message += f" Keras's running mean shows only {logged:.4g}."
             self.findings.append(finding("loss spike", step.frame, step.most_moved, message))
         self._spiking = spike

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from trajstore._analysis.meter import Reading, Roster, carried, ratio
-from trajstore._base import dtypes
 from trajstore._base.records import UNTRAINED
 from trajstore._history.frame import Frame
 
@@ -34,8 +33,7 @@ def roles_of(roster: Roster, frozen_by_model: list[tuple[str, Any]]) -> Roles:
                 own = spec.key[len(prefix) :]
                 frozen[i] = own.rpartition("/")[0] in layers
                 trainable[i] = learned[i] = not frozen[i] and own not in variables
-    floats = np.array([dtypes.is_float(spec.dtype) for spec in roster.specs], bool)
-    floats &= roster.sizes > 0
+    floats = roster.floats & (roster.sizes > 0)
     return Roles(trainable & floats, frozen & floats, learned & floats)
 
 
@@ -46,7 +44,6 @@ class Step:
         old = before.now if before else None
         self.previous = old.frame if old else None
         self.was_frozen = self.carry(before.roles.frozen if before else np.empty(0, bool), False)
-        self.non_finite_before = self.carry(old.non_finite if old else np.empty(0), math.nan)
         # The Logger's frames for weights that were swapped in, before a fit or after it.
         label = self.frame.label if self.frame.fit is not None else ""
         self.starts_elsewhere, self.is_swap = (
@@ -54,12 +51,16 @@ class Step:
             ".start" in label or ".end" in label,
         )
         self.is_resume, self.count = False, None  # of the optimizer's steps in it
+        self.may_rest = False
         if self.previous is not None:
             first, last = self.previous.step, self.frame.step
             went_back = first is not None and last is not None and last < first
             self.is_resume = went_back or self.previous.fit != self.frame.fit
             if first is not None and last is not None and max(first, last) < 2**63:
                 self.count = (last if went_back else last - first) or None
+                # Between batches, gradients may only be accumulating; and a warm-up starts from 0.
+                per_batch = "samples" in self.frame._entry.fields
+                self.may_rest = (per_batch and first == last) or (first, last) == (0, 1)
         self.is_sound = np.isfinite(now.update) & np.isfinite(now.norm_before)
         self.size = self._sizes()
 
@@ -78,6 +79,12 @@ class Step:
         typical = math.hypot(*now.norm_before[usable]) / math.sqrt(count[usable].sum() or 1)
         scale = np.maximum(now.norm_before, typical * np.sqrt(count))
         return np.where(usable & (scale > 0), ratio(now.update, scale), 0.0)
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether anything moved but running statistics and counters."""
+        learned = self.roles.learned
+        return bool((self.now.moved & learned if learned.any() else self.now.moved).any())
 
     @property
     def most_moved(self) -> str | None:

@@ -23,7 +23,9 @@ class Repeats:
 
     def see(self, step: Step) -> None:
         now, previous = step.now, step.previous
-        alike = now.places.size and step.is_sound.all() and not now.moved.any()
+        if step.may_rest:
+            return
+        alike = now.places.size and step.is_sound.all() and not step.has_learned
         # Weights that have all become NaN are another check's business.
         if (
             previous is None
@@ -33,11 +35,13 @@ class Repeats:
         ):
             self._twin = None
             return
-        same = "it and all other weights are those of frame {!r}"
+        but = ", but for running statistics," if now.moved.any() else ""
+        same = f"it and all other weights{but} are those of frame {{!r}}"
         if self._twin is None:
             self._twin = previous.label
             message = f"{same.format(self._twin)}."
-            self.findings.append(finding("identical", step.frame, now.roster.names[0], message))
+            tensor = now.roster.names[int(np.argmax(step.roles.learned))]
+            self.findings.append(finding("identical", step.frame, tensor, message))
         else:
             message = f"{same.format(self._twin)}, up to frame {step.frame.label!r}."
             self.findings[-1] = replace(self.findings[-1], message=message)
@@ -91,7 +95,7 @@ class Stalls:
         )
         self._top_rate = max(self._top_rate, rate or 0)
         decayed = rate is not None and rate < self._top_rate / 100
-        if not step.is_training or not now.moved.any() or not step.is_sound.all():
+        if not step.is_training or not step.has_learned or not step.is_sound.all():
             return
         learned = step.roles.learned
         moved, trainable = (

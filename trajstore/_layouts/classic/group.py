@@ -76,6 +76,9 @@ class ClassicGroup:
             tags = self._notes.get("tags", {}).items()
             return {tag: labels.index(label) for tag, label in tags if label in labels}
 
+    def amendments(self) -> int:
+        return 0
+
     def progress(self) -> Mapping[str, int]:
         with self._shelf.parsing(paths.NOTES):
             return dict(self._notes.get("counts", {}))
