@@ -172,9 +172,6 @@ class Logger(ArchiveCallback):
         finally:
             self.close()
 
-    def _param(self, name: str) -> int | None:
-        return (getattr(self, "params", None) or {}).get(name)
-
     def _do(self, log: FitLog, action: Callable[[Any], None]) -> None:
         if log is self._log and self._run is not None:
             # By itself, so that the report of an earlier frame's failure does not cost this one.

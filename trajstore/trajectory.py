@@ -41,6 +41,8 @@ class Trajectory(Frames):
     Frames are exact, unless a `tolerance` lets each weight be off by that much times the RMS of its
     tensor. A new `group` can branch from a `parent` frame. `include` and `exclude` are patterns
     over the names of the weights to store.
+
+    `filename` may be a URL, for reading; `storage_options` then go to fsspec.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Trajectory(Frames):
         parent: Frame | None = None,
         include: str | Iterable[str] | None = None,
         exclude: str | Iterable[str] = (),
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         name = checks.file_name(filename)
         if mode not in ("r", "a", "w", "x"):
@@ -71,7 +74,7 @@ class Trajectory(Frames):
                 f"for `parent`; found {group!r} and {parent!r}."
             )
         self.filename, self.mode = filename, mode
-        path = opening.locate(name)
+        path = opening.locate(name, storage_options)
         self._writer: Writer | None = None
         if mode == "r":
             super().__init__(History.open(path, name, group), None)

@@ -121,6 +121,7 @@ class NewFrame:
     tolerance: float | None = None
     # For values that came from a frame with an error of its own; `entry.tolerance` is that frame's.
     inherited_bounds: tuple[float, ...] = ()
+    compress: bool = True
     base: Entry | None = None  # another group's frame, for a branch's first to stand on
 
 
@@ -148,3 +149,7 @@ def weights_digest(specs: Iterable[TensorSpec], digests: Iterable[int]) -> int:
     pairs = zip(specs, digests, strict=True)
     ordered = sorted(digest for spec, digest in pairs if spec.role == WEIGHT)
     return checksum(np.array(ordered, np.uint64))
+
+
+def snapshot_digest(snapshot: Snapshot) -> int:
+    return weights_digest(snapshot.schema.tensors, tensor_digests(snapshot))

@@ -18,8 +18,12 @@ def thread_count() -> int:
     chosen = os.environ.get("TRAJSTORE_THREADS", "")
     if chosen.isdecimal() and int(chosen):
         return int(chosen)
+    return min(core_count(), 8)
+
+
+def core_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 8)
+    return cores or 1
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from trajstore._containers import urls
 from trajstore._history.frame import Frame
 from trajstore._history.history import overview
 from trajstore.errors import UsageError
@@ -23,11 +24,12 @@ class Address:
 def parse(typed: str, *, with_frame: bool = True) -> Address:
     """Any part may hold an @ itself, so the path is the longest start of it that exists."""
     cuts = [match.start() for match in re.finditer("(?=::|@)", typed)] + [len(typed)]
+    cuts = [cut for cut in cuts if cut >= urls.host_end(typed)]
     existing = [cut for cut in cuts if os.path.exists(os.path.expanduser(typed[:cut]))]
     cut = existing[-1] if existing else cuts[0]
     path, rest = typed[:cut], typed[cut:]
     if not rest.startswith("::"):
-        if rest and existing and not with_frame:
+        if rest and (existing or urls.host_end(path)) and not with_frame:
             raise UsageError(f"{typed}: this command takes a whole archive. Leave out {rest!r}.")
         return Address(path, None, rest[1:] if rest else None)
     rest = rest[2:]

@@ -92,8 +92,19 @@ class History:
     def apart(self) -> "History":
         """A reader with decoded values of its own, even once this one is closed. Just drop it."""
         if self.closed:
-            return _reopen(self.path, self.name, self.group_name, self._archive.id)
+            return self.reopened()
         return History(self.path, self.archive, self.archive.group(self.group_name))
+
+    def reopened(self) -> "History":
+        """A reader that closing this one does not close."""
+        open_files.settle(self.path)
+        return _reopen(self.path, self.name, self.group_name, self._archive.id)
+
+    def expected(self, position: int, frame_id: str) -> Frame:
+        """The frame that another reader saw there."""
+        if position >= len(self) or (frame := self.frame(position))._entry.id != frame_id:
+            raise UsageError(f"{self.title}: the frame at position {position} is not what it was.")
+        return frame
 
     def contents(self, entry: Entry, archive_id: str) -> Contents:
         group = self.group
@@ -194,5 +205,5 @@ def _reopen(path: str, name: str, group: str | None, archive_id: str) -> History
     archive = opening.open_for_reading(path, name)
     if archive.id != archive_id:
         archive.close()
-        raise UsageError(f"{name}: the file was replaced since this reader was pickled.")
+        raise UsageError(f"{name}: the file was replaced since this reader was opened.")
     return History(path, archive, archive.group(group))

@@ -49,14 +49,16 @@ class _Held(Contents):
 
 def frame_of(
     title: str,
-    label: str,
+    label: str | Entry,
     snapshot: Snapshot,
     metadata: Mapping[str, Any] | None = None,
     *,
     tolerance: float | None = None,
     bounds: Sequence[float] = (),
 ) -> Frame:
-    entry = Entry(os.urandom(8).hex(), label, tolerance=tolerance)
+    entry = (
+        Entry(os.urandom(8).hex(), label, tolerance=tolerance) if isinstance(label, str) else label
+    )
     return Frame(_Held(title, snapshot, metadata or {}, bounds), "", -1, entry)
 
 

@@ -75,7 +75,8 @@ class Writer:
         keep_states: int = 0,
         supersede: bool = False,
         store_models: bool = True,
-    ) -> None:
+        compress: bool = True,
+    ) -> Entry:
         """With `keep_states`, the snapshot also goes into one of so many state files."""
         with self._calls:
             self.check()
@@ -99,9 +100,13 @@ class Writer:
             )
             kept = whole.snapshot if store_state else memory.without_state(whole.snapshot)
             frame = replace(
-                whole, snapshot=kept, tolerance=None if exact else self._tolerance_for(kept)
+                whole,
+                snapshot=kept,
+                tolerance=None if exact else self._tolerance_for(kept),
+                compress=compress,
             )
             self._enqueue(frame, state=(whole, keep_states) if keep_states else None)
+            return entry
 
     def _branch(self, parent: Frame) -> tuple[dict[str, Any], Entry | None]:
         """What to record of a parent, and its entry if deltas can stand on it."""

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
+from typing import Any
 
-from trajstore._containers import file, gtar_package, kinds, tar
+from trajstore._containers import file, gtar_package, kinds, tar, urls
 from trajstore._containers.file import LocalFile, LockedFile, Source
 from trajstore._layouts.packed import commits
 from trajstore._layouts.packed.archive import PackedArchive, empty_archive
@@ -11,15 +13,23 @@ from trajstore._layouts.protocol import Archive
 from trajstore.errors import ExistingFileError, FormatError
 
 
-def locate(name: str) -> str:
-    """A path that still leads there after a change of directory."""
-    return os.path.realpath(os.path.expanduser(name))
+def locate(name: str, storage_options: Mapping[str, Any] | None = None) -> str:
+    """A URL, or a path that still leads there after a change of directory."""
+    return urls.parse(name, storage_options) or os.path.realpath(os.path.expanduser(name))
+
+
+def open_source(path: str, name: str) -> Source:
+    if isinstance(path, urls.Url):
+        from trajstore._containers.remote import RemoteFile
+
+        return RemoteFile(path)
+    return LocalFile(path, name)
 
 
 def is_packed(path: str, name: str) -> bool:
     if os.path.isdir(path):
         return False
-    with contextlib.closing(LocalFile(path, name)) as source:
+    with contextlib.closing(open_source(path, name)) as source:
         return _classic_kind(source) is None
 
 
@@ -29,9 +39,14 @@ def open_for_reading(path: str, name: str) -> Archive:
             raise FormatError(f"{name}: expected an archive, but the directory is empty.")
         return _classic(kinds.DIRECTORY, path, name, None)
     with contextlib.ExitStack() as undo:
-        source = LocalFile(path, name)
+        source = open_source(path, name)
         undo.callback(source.close)
         if kind := _classic_kind(source):
+            if isinstance(path, urls.Url):
+                raise FormatError(
+                    f"{source.name}: keras_gtar's layout cannot be read by byte ranges. Download "
+                    "it; 'trajstore convert' makes a .tar that can."
+                )
             return _classic(kind, path, name, None)
         archive = PackedArchive(source)
         undo.pop_all()
@@ -40,6 +55,7 @@ def open_for_reading(path: str, name: str) -> Archive:
 
 def open_for_writing(path: str, name: str, mode: str) -> Archive:
     """`mode` is "a", "w" or "x". Nothing is changed before the lock is held."""
+    urls.refuse_writing(path)
     if mode == "x" and os.path.lexists(path):
         raise ExistingFileError(f"{name}: the file exists. Use mode 'a' to append, 'w' to replace.")
     with contextlib.ExitStack() as undo:
@@ -70,6 +86,14 @@ def open_for_writing(path: str, name: str, mode: str) -> Archive:
         archive = _open_locked(kind, path, lock, clear=is_folder and mode == "w")
         undo.pop_all()
     return archive
+
+
+def cut_back(path: str, size: int) -> None:
+    """Make a packed archive again what it was at a flush, when it had this size."""
+    with contextlib.closing(LockedFile(path, path)) as locked:
+        locked.write(size - len(tar.END_MARKER), tar.END_MARKER)
+        locked.truncate(size)
+        locked.sync()
 
 
 def _create(kind: str | None, path: str, name: str, *, replace: bool) -> LockedFile:

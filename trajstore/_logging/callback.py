@@ -7,6 +7,7 @@ from typing import Any
 
 from trajstore._adapters.keras import fitting
 from trajstore._base import text
+from trajstore._containers import urls
 from trajstore._history import checks
 from trajstore.errors import MissingPackageError, StorageError, TrajstoreError, UsageError
 from trajstore.trajectory import Trajectory
@@ -44,6 +45,7 @@ class ArchiveCallback(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         name = checks.file_name(filename)
+        urls.refuse_writing(name)
         if when not in _WHEN:
             raise UsageError(
                 f"{name}: `when` must be one of {text.listing(_WHEN)}, found {when!r}."
@@ -88,6 +90,9 @@ class ArchiveCallback(keras.callbacks.Callback):
 
     def _overrides(self, hooks: tuple[str, ...]) -> bool:
         return any(getattr(type(self), one) is not getattr(ArchiveCallback, one) for one in hooks)
+
+    def _param(self, name: str) -> int | None:
+        return (getattr(self, "params", None) or {}).get(name)
 
     def _open(self, mode: str, **options: Any) -> Trajectory:
         self._close_quietly()

@@ -8,7 +8,7 @@ from typing import Any
 
 from trajstore._adapters.keras import fitting
 from trajstore._base import text
-from trajstore._base.records import Entry, Snapshot, tensor_digests, weights_digest
+from trajstore._base.records import Entry, Snapshot, snapshot_digest, weights_digest
 from trajstore._history import memory
 from trajstore._logging.counts import counts_at, stored_counts
 from trajstore._logging.policy import Policy
@@ -72,7 +72,7 @@ class FitLog:
 
     def begin(self, model: Any) -> None:
         snapshot, title = self._snapshot(model), self._run._history.title
-        digest = _digest(snapshot)
+        digest = snapshot_digest(snapshot)
         if not len(self._run):
             self._append(model, snapshot, "")
             parent = self._writer.parent
@@ -94,7 +94,7 @@ class FitLog:
     def log(self, model: Any, *, last: bool = False) -> None:
         """Store the model under its count, with the latest metrics."""
         if self._stored != self.count:
-            self._append(model, None, "", metrics=self._metrics(model), last=last)
+            self._append(model, None, "", metrics=fitting.metrics(model, self.logs), last=last)
 
     def log_last(self, model: Any) -> None:
         self._note_early_stop(model)
@@ -111,7 +111,7 @@ class FitLog:
         if self._stored != self.count and self._probe == fitting.probe(model):
             self.log_last(model)
         snapshot = self._snapshot(model, last=True)
-        if not self._is_last(digest := _digest(snapshot)):
+        if not self._is_last(digest := snapshot_digest(snapshot)):
             self._append(model, snapshot, ".end", parent=self._frame_with(digest), last=True)
         else:
             stored, with_state = self._run[-1], self._stores_state(last=True)
@@ -163,15 +163,6 @@ class FitLog:
         entries = reversed(self._run._history.group.entries())
         return next((entry for entry in entries if digest in entry.digests), None)
 
-    def _metrics(self, model: Any) -> dict[str, float]:
-        metrics = fitting.scalars(self.logs)
-        # A scheduler logs the rate that the epoch ran with, and may have changed it since.
-        if "learning_rate" not in metrics:
-            rate = metrics["lr"] if "lr" in metrics else fitting.learning_rate(model)
-            if rate is not None:
-                metrics["learning_rate"] = rate
-        return metrics
-
     def _append(
         self,
         model: Any,
@@ -207,7 +198,3 @@ class FitLog:
         self._stored = self.count
         self._noted, self._noted_at = counts, time.monotonic()
         return label
-
-
-def _digest(snapshot: Snapshot) -> int:
-    return weights_digest(snapshot.schema.tensors, tensor_digests(snapshot))

@@ -11,7 +11,13 @@ from trajstore._adapters.replay import LoadOptions, Player
 from trajstore._adapters.restore import Restorer
 from trajstore._base import progress as progress_bar
 from trajstore._base import text
-from trajstore._base.records import KERAS_STORE, WEIGHT, Snapshot, tensor_digests, weights_digest
+from trajstore._base.records import (
+    KERAS_STORE,
+    WEIGHT,
+    Snapshot,
+    snapshot_digest,
+    tensor_digests,
+)
 from trajstore._history import checks, memory
 from trajstore._layouts import opening
 from trajstore._transfer import csv_log, discovery
@@ -147,7 +153,7 @@ class _Importer:
             self._report.already_there.append(label)
             return
         checkpoint = found.read()
-        source["digest"] = _digest(checkpoint.snapshot)
+        source["digest"] = snapshot_digest(checkpoint.snapshot)
         snapshot = self._through_keras(found, checkpoint.snapshot)
         for array in snapshot.arrays:
             array.flags.writeable = False  # the check below needs them as they are
@@ -168,7 +174,7 @@ class _Importer:
         stored = entry.fields.get("source", {})
         if source.items() <= stored.items():
             return
-        if _digest(found.read().snapshot) not in (stored.get("digest"), *entry.digests):
+        if snapshot_digest(found.read().snapshot) not in (stored.get("digest"), *entry.digests):
             raise UsageError(
                 f"{self._run._history.title} has a frame {label!r} with other weights than "
                 f"{found.path}. If that is another run, import it into a group of its own."
@@ -191,7 +197,3 @@ class _Importer:
         pairs = zip(raw.schema.tensors, tensor_digests(raw), strict=True)
         lost = {digest for spec, digest in pairs if spec.role == WEIGHT} - {*tensor_digests(taken)}
         return raw if lost else taken
-
-
-def _digest(snapshot: Snapshot) -> int:
-    return weights_digest(snapshot.schema.tensors, tensor_digests(snapshot))

@@ -5,13 +5,15 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from trajstore._containers import file
+from trajstore._containers import file, urls
 from trajstore._layouts import opening
 from trajstore.errors import ExistingFileError, TrajstoreError, UsageError
 
 
 def refuse_same(source: str, out: str) -> None:
     a, b = opening.locate(source), opening.locate(out)
+    if isinstance(a, urls.Url) or isinstance(b, urls.Url):
+        return
     same = os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
     if same or os.path.commonpath([a, b]) in (a, b):
         raise UsageError(f"{out}: the output may not be, hold or lie in the input. Choose another.")
@@ -20,6 +22,7 @@ def refuse_same(source: str, out: str) -> None:
 @contextlib.contextmanager
 def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterator[str]:
     """Yields where to write. A folder is replaced only if it holds one of `folder_marks`."""
+    urls.refuse_writing(out)
     path = opening.locate(out)
     if os.path.lexists(path) and not force:
         raise ExistingFileError(f"{out}: it exists. Choose another name, or pass --force.")

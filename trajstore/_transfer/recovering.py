@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 from trajstore._base import progress as progress_bar
 from trajstore._base.records import Custom, ModelPart, Snapshot
-from trajstore._containers.file import LocalFile
 from trajstore._history import checks
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
@@ -60,7 +59,7 @@ def _open(path: str, name: str, progress: bool) -> Archive:
         foreign = error
     if foreign and os.path.isdir(path):
         raise foreign
-    file = LocalFile(path, name)
+    file = opening.open_source(path, name)
     with progress_bar.of_bytes(file.size(), "searching", progress) as advance:
         archive = PackedArchive.salvaged(file, advance)
     if foreign and not archive.group_names():

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trajstore._base import progress as progress_bar
-from trajstore._containers.file import LocalFile
 from trajstore._history import checks, open_files
 from trajstore._layouts import opening
 from trajstore._layouts.packed import audit, commits
@@ -67,7 +66,7 @@ def reason(error: DamageError) -> str:
 
 
 def _check_commits(path: str, name: str, report: VerifyReport, progress: bool) -> None:
-    with contextlib.closing(LocalFile(path, name)) as source:
+    with contextlib.closing(opening.open_source(path, name)) as source:
         log = commits.Log(source, commits.read_header(source))
         with progress_bar.of_bytes(source.size(), "checksums", progress) as advance:
             for finding in audit.audit(log, advance):

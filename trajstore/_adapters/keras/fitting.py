@@ -93,6 +93,16 @@ def scalars(logs: Mapping[str, Any] | None) -> dict[str, float]:
     return found
 
 
+def metrics(model: Any, logs: Mapping[str, Any] | None) -> dict[str, float]:
+    found = scalars(logs)
+    # A scheduler logs the rate that the epoch ran with, and may have changed it since.
+    if "learning_rate" not in found:
+        rate = found["lr"] if "lr" in found else learning_rate(model)
+        if rate is not None:
+            found["learning_rate"] = rate
+    return found
+
+
 def _optimizer(model: Any) -> Any:
     """The one in use: a GAN trains with optimizers of its own, and leaves the default idle."""
     default = getattr(model, "optimizer", None)

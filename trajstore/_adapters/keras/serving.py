@@ -2,10 +2,11 @@
 
 import contextlib
 import io
+import os
 from typing import Any
 
 from trajstore._adapters.keras import flavor
-from trajstore._base import optional
+from trajstore._base import optional, text
 from trajstore.errors import ModelError
 
 
@@ -73,3 +74,33 @@ def _own_signature(model: Any, tf: Any) -> Any:
             (None, *shape[1:]), model.input_dtype if hasattr(model, "input_dtype") else "float32"
         )
     return None
+
+
+def is_rebuilt(saved_model: str) -> bool:
+    """Only Keras 2 writes, and reads, a SavedModel with its layers in it."""
+    legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
+    return legacy and os.path.isfile(os.path.join(saved_model, "keras_metadata.pb"))
+
+
+def for_inference(saved_model: str) -> Any:
+    """A Keras 3 model that calls the SavedModel's graph."""
+    keras = flavor.load(flavor.KERAS_3, "a SavedModel")
+    # Keras 3's export; Keras 2's model, whose outputs are as it gave them; any other.
+    for endpoint in ("serve", "__call__", "serving_default"):
+        try:
+            layer = keras.layers.TFSMLayer(saved_model, endpoint, trainable=False)
+            break
+        except Exception as error:
+            problem = text.first_line(error)
+    else:
+        raise ModelError(f"{saved_model}: Keras cannot call this SavedModel ({problem}).")
+
+    class Served(keras.Model):  # type: ignore[name-defined]
+        def __init__(self) -> None:
+            super().__init__()
+            self.graph, self.built = layer, True
+
+        def call(self, inputs: Any) -> Any:
+            return self.graph(inputs)
+
+    return Served()

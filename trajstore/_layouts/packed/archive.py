@@ -27,7 +27,9 @@ class PackedArchive:
         self.source = source
         self._log = commits.Log(source, b"" if salvaged else commits.read_header(source))
         self.id = self._log.archive_id.hex()
-        self._last = commits.NO_TRAILER if salvaged else self._log.last_commit()
+        # An object was uploaded whole, and checking its last commits would download them.
+        trusted = source.size() if hasattr(source, "fetch") else 0
+        self._last = commits.NO_TRAILER if salvaged else self._log.last_commit(trusted)
         self._index = salvaged or Index(self._log)
         if not salvaged:
             self._index.load(self._last)

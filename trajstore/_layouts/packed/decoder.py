@@ -1,6 +1,7 @@
 """Records back into bytes, following each one's chain of bases only as far as needed."""
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from trajstore._layouts.packed.tables import Place, Tables
 _Key = tuple[int, int]
 # Tensors are decoded this much at a time, so that their old bases are freed along the way.
 _WAVE_BYTES = 16 << 20
+_FETCH_BYTES = 64 << 20
 
 
 class Request(NamedTuple):
@@ -35,12 +37,17 @@ class _Plan:
     last_use: dict[_Key, _Key] = field(default_factory=dict)
 
 
+_Task = tuple[_Plan, int]  # with the number of a chunk
+
+
 class Decoder:
     """Remembers each tensor's last two values, so reading frames in order decodes each once."""
 
     def __init__(self, all_tables: Tables) -> None:
         self._tables = all_tables
         self._source = all_tables.source
+        # A remote file's: each request is slow, so they are made many at once.
+        self._fetch = getattr(self._source, "fetch", None)
         # Entries are replaced whole, never changed, so threads need no lock.
         self._recent: dict[Hashable, tuple[range | None, dict[_Key, np.ndarray]]] = {}
 
@@ -52,7 +59,11 @@ class Decoder:
             key, record = request.place.key, request.place.record
             if key in found or key in wave:  # tied tensors
                 continue
-            if record.codec == tables.RAW and 0 < record.size <= record.chunk_bytes:
+            if (
+                not self._fetch
+                and record.codec == tables.RAW
+                and 0 < record.size <= record.chunk_bytes
+            ):
                 found[key] = self._read_raw(request.place)
             elif (known := self._known(request.lineage, request.chunks).get(key)) is not None:
                 found[key] = known
@@ -99,15 +110,31 @@ class Decoder:
 
     def _run(self, plans: dict[_Key, _Plan]) -> dict[_Key, np.ndarray]:
         tasks = [(plan, chunk) for plan in plans.values() for chunk in plan.chunks]
-        records = ((plan.request.place.record, chunk) for plan, chunk in tasks)
-        sizes = [min(r.chunk_bytes, r.size - chunk * r.chunk_bytes) for r, chunk in records]
-        for _ in threads.ordered_map(self._decode_chunk, tasks, sizes):
-            pass
+        for batch, source in self._fetched(tasks) if self._fetch else [(tasks, self._source)]:
+            records = ((plan.request.place.record, chunk) for plan, chunk in batch)
+            sizes = [min(r.chunk_bytes, r.size - chunk * r.chunk_bytes) for r, chunk in records]
+            for _ in threads.ordered_map(
+                functools.partial(self._decode_chunk, source), batch, sizes
+            ):
+                pass
         for plan in plans.values():
             self._check(plan)
             kept = {key: plan.arrays[key] for key in plan.kept}
             self._recent[plan.request.lineage] = (plan.request.chunks, kept)
         return {key: plan.arrays[key] for key, plan in plans.items()}
+
+    def _fetched(self, tasks: list[_Task]) -> Iterator[tuple[list[_Task], pages.Readable]]:
+        """Batches of tasks, each with all the stored bytes that it needs."""
+        assert self._fetch
+        start, size, ranges = 0, 0, []
+        for stop, (plan, number) in enumerate(tasks, 1):
+            for place, _ in plan.steps:
+                where = place.chunks[place.record.first_chunk + number]
+                ranges.append((where.offset, where.length))
+                size += where.length
+            if size >= _FETCH_BYTES or stop == len(tasks):
+                yield tasks[start:stop], self._fetch(ranges)
+                start, size, ranges = stop, 0, []
 
     def _plan(self, request: Request) -> _Plan:
         target = request.place.record
@@ -135,7 +162,7 @@ class Decoder:
                 plan.arrays[key] = np.empty(stop - plan.chunks.start * target.chunk_bytes, np.uint8)
         return plan
 
-    def _decode_chunk(self, task: tuple[_Plan, int]) -> None:
+    def _decode_chunk(self, source: pages.Readable, task: _Task) -> None:
         """One chunk through the whole chain, while it is in the processor's cache."""
         plan, number = task
         target = plan.request.place.record
@@ -146,19 +173,30 @@ class Decoder:
             if place.key not in values:
                 values[place.key] = np.empty(size, np.uint8)
             self._decode(
-                place, number, plan.request.dtype, [values[key] for key in bases], values[place.key]
+                source,
+                place,
+                number,
+                plan.request.dtype,
+                [values[key] for key in bases],
+                values[place.key],
             )
             for key in bases:
                 if plan.last_use[key] == place.key:
                     values.pop(key, None)
 
     def _decode(
-        self, place: Place, number: int, dtype: str, bases: list[np.ndarray], out: np.ndarray
+        self,
+        source: pages.Readable,
+        place: Place,
+        number: int,
+        dtype: str,
+        bases: list[np.ndarray],
+        out: np.ndarray,
     ) -> None:
         record = place.record
         where = place.chunks[record.first_chunk + number]
         try:
-            chunk = pages.read_bytes(self._source, where, "values")
+            chunk = pages.read_bytes(source, where, "values")
             if record.codec == tables.RAW:
                 out.data[:] = chunk
             else:

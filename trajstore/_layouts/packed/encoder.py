@@ -62,10 +62,14 @@ class FrameEncoder:
         self._tensors: list[_Tensor] = []
 
     def prepare(
-        self, snapshot: Snapshot, tolerance: float | None = None, inherited: Sequence[float] = ()
+        self,
+        snapshot: Snapshot,
+        tolerance: float | None = None,
+        inherited: Sequence[float] = (),
+        compress: bool = True,
     ) -> None:
         """Choose each tensor's record."""
-        self._schema = snapshot.schema
+        self._schema, self._compress = snapshot.schema, compress
         for slot, spec in enumerate(snapshot.schema.tensors):
             tensor = _Tensor(spec, Record(tables.ALIAS))
             if spec.alias_of is None:
@@ -94,7 +98,7 @@ class FrameEncoder:
         # The elements of a statistic or a table can differ by orders of magnitude.
         if tolerance and spec.role == WEIGHT and not UNTRAINED.search(spec.name):
             allowed = bounded.allowed_error(array, spec.dtype, tolerance)
-        codec = tables.RAW if data.size <= _RAW_BYTES else tables.LOSSLESS
+        codec = tables.RAW if data.size <= _RAW_BYTES or not self._compress else tables.LOSSLESS
         record = Record(
             tables.BOUNDED if allowed else codec,
             chunk_bytes=CHUNK_BYTES,

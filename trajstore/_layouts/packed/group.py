@@ -107,6 +107,9 @@ class PackedGroup:
         self._read_supplements()
         return dict(self._tags)
 
+    def amendments(self) -> int:
+        return self._index.count(self._supplements)
+
     def progress(self) -> Mapping[str, int]:
         with pages.parsing(self._source, "index row", None):
             rows = self._index.last(f"progress/{self.number}", 1)
@@ -188,7 +191,7 @@ class PackedGroup:
         entry, snapshot = frame.entry, frame.snapshot
         before = self.entry(len(self) - 1) if len(self) else frame.base
         encoder = self._encoder(before.location if before else None, frame.keyframe_interval)
-        encoder.prepare(snapshot, frame.tolerance, frame.inherited_bounds)
+        encoder.prepare(snapshot, frame.tolerance, frame.inherited_bounds, frame.compress)
         with self._commit("trajstore/g#/frames/{}/tensors.u8.uni") as commit:
             head: dict[str, Any] = {"id": entry.id, "label": entry.label, "group": self.number}
             if encoder.is_inexact:

@@ -25,6 +25,10 @@ class Named(Protocol):
     name: str
 
 
+class Readable(Named, Protocol):
+    def read(self, offset: int, length: int) -> bytes: ...
+
+
 class Kind(enum.IntEnum):
     NOTE = 1
     INDEX_ROOT = 2
@@ -123,7 +127,7 @@ def ref(value: Any, before: int) -> Ref:
     return found
 
 
-def read_bytes(source: Source, where: Ref, what: str) -> bytes:
+def read_bytes(source: Readable, where: Ref, what: str) -> bytes:
     data = source.read(where.offset, where.length)
     if len(data) != where.length or checksum(data) != where.checksum:
         raise Fault(source.name, f"checksum mismatch in the {what} at byte {where.offset}")
