@@ -1,6 +1,6 @@
 """A model's whole training history in one append-only archive.
 
-The public interface is what `__all__` lists here, `trajstore.errors` and `trajstore.plot`.
+The public interface is what `__all__` lists here, and the modules `errors`, `plot` and `ray`.
 """
 
 import importlib
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from trajstore._analysis.doctor.findings import Diagnosis, Finding
     from trajstore._analysis.pca import Projection
     from trajstore._analysis.stats import Stats
+    from trajstore._datasets.loading import load_dataset
+    from trajstore._datasets.saving import save_dataset
     from trajstore._transfer.converting import convert
     from trajstore._transfer.exporting import export
     from trajstore._transfer.importing import import_checkpoints
@@ -45,7 +47,9 @@ __all__ = [
     "diff",
     "export",
     "import_checkpoints",
+    "load_dataset",
     "recover",
+    "save_dataset",
     "verify",
 ]
 
@@ -61,13 +65,15 @@ _LAZY = {
     "convert": "_transfer.converting",
     "export": "_transfer.exporting",
     "import_checkpoints": "_transfer.importing",
+    "load_dataset": "_datasets.loading",
+    "save_dataset": "_datasets.saving",
     "recover": "_transfer.recovering",
     "verify": "_transfer.verifying",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("callbacks", "plot"):
+    if name in ("callbacks", "plot", "ray"):
         return importlib.import_module(f"trajstore.{name}")
     if name in _LAZY:
         return getattr(importlib.import_module(f"trajstore.{_LAZY[name]}"), name)

@@ -16,7 +16,7 @@ from trajstore._history import checks, display
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
 from trajstore._history.state_files import with_state
-from trajstore.errors import NotFoundError, UsageError
+from trajstore.errors import NotFoundError, UsageError, UsageTypeError
 
 if TYPE_CHECKING:
     from trajstore._analysis.doctor.findings import Diagnosis
@@ -56,7 +56,7 @@ class Frames:
         return len(self._positions)
 
     def __iter__(self) -> Iterator[Frame]:
-        return map(self._history.frame, self._positions)
+        return (self._history.frame(position) for position in self._positions)
 
     def __contains__(self, frame: object) -> bool:
         """Whether a label, a tag or a Frame is here."""
@@ -119,6 +119,10 @@ class Frames:
             return self[frames]
         many: Any = frames if _is_many(frames) else [frames]
         return [self._frame(one) for one in many]
+
+    def _view(self, frames: Selection) -> "Frames":
+        chosen = self._select(frames)
+        return chosen if isinstance(chosen, Frames) else self[chosen]
 
     @property
     def frames(self) -> list[str]:
@@ -279,6 +283,46 @@ class Frames:
 
         options = LoadOptions(extra_classes, safe_mode, compile, part, state)
         return replay(self._select(frames), model, options)
+
+    def map(
+        self,
+        fn: Callable[..., Any],
+        frames: Selection = None,
+        *,
+        executor: Any = None,
+        with_model: bool = False,
+        extra_classes: ExtraClasses = None,
+        safe_mode: bool = True,
+        compile: bool = True,
+        part: str | None = None,
+        ray_options: Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> list[Any]:
+        """`fn(frame)`, or `with_model` `fn(frame, model)`, for each frame, in order.
+
+        `executor` is None (this thread), "threads", "processes", "ray", or any
+        `concurrent.futures.Executor`. Each worker builds one model, with `load`'s options.
+        `ray_options` are those of each Ray task, such as {"num_gpus": 1}.
+        """
+        from trajstore._parallel.jobs import Job
+        from trajstore._parallel.mapping import map_frames
+
+        if not callable(fn):
+            raise UsageTypeError(f"{self._history.title}: expected a function, found {fn!r:.80}.")
+        view, options = self._view(frames), None
+        if with_model:
+            from trajstore._adapters.replay import LoadOptions
+
+            options = LoadOptions(extra_classes, safe_mode, compile, part)
+        job = Job(view._history, fn, options)
+        return map_frames(job, view._positions, executor, ray_options, progress)
+
+    def to_dataset(self, names: Patterns = None, frames: Selection = None) -> Any:
+        """A `tf.data.Dataset` with a dict of tensors for each frame. `names` may pick extras."""
+        from trajstore._tfdata import to_dataset
+
+        view = self._view(frames)
+        return to_dataset(view._history, view._positions, names)
 
     def __repr__(self) -> str:
         state = "closed" if self._history.closed else text.plural(len(self), "frame")

@@ -1,0 +1,1 @@
+"""Any `tf.data.Dataset`, stored as frames."""

@@ -1,0 +1,92 @@
+"""The worker's side: one reader and one model, kept from task to task."""
+
+import os
+import pickle
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trajstore._history.frame import Frame
+from trajstore._history.history import History
+
+if TYPE_CHECKING:
+    from trajstore._adapters.replay import LoadOptions
+
+# Keras names its layers from counters that all threads share.
+_building = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Task:
+    frames: Sequence[tuple[int, str]]  # ascending positions, each with its frame's id
+    decoded: Sequence[np.ndarray] | None = None  # every slot of its one frame, if that was done
+
+
+@dataclass
+class Job:
+    history: History
+    function: Callable[..., Any]
+    options: "LoadOptions | None"  # None if the function takes no model
+    id: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    def __post_init__(self) -> None:
+        self._own = threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Job, (self.history, self.function, self.options, self.id)
+
+    def run(self, task: Task) -> list[Any]:
+        own = vars(self._own)
+        if "history" not in own:
+            own["history"] = self.history.apart()
+        return [self._call(own["history"].expected(*one), task) for one in task.frames]
+
+    def _call(self, frame: Frame, task: Task) -> Any:
+        if task.decoded is not None:
+            frame._contents = _Decoded(frame._contents, task.decoded)
+        try:
+            if self.options is None:
+                return self.function(frame)
+            return self.function(frame, self._model(frame, self.options))
+        except Exception as error:
+            if hasattr(error, "add_note"):
+                error.add_note(f"In `map`, at {frame._title}.")
+            raise
+
+    def _model(self, frame: Frame, options: "LoadOptions") -> Any:
+        own = vars(self._own)
+        if "player" in own:
+            return own["player"].show(frame)
+        with _building:
+            from trajstore._adapters.replay import Player
+
+            return own.setdefault("player", Player(options)).show(frame)
+
+
+class _Decoded:
+    """A frame's contents, whose values came along."""
+
+    def __init__(self, contents: Any, arrays: Sequence[np.ndarray]) -> None:
+        self._contents, self._arrays = contents, arrays
+        for array in arrays:
+            array.flags.writeable = False
+
+    def read(self, slots: Sequence[int]) -> list[np.ndarray]:
+        return [self._arrays[slot] for slot in slots]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._contents, name)
+
+
+_last: dict[str, Job] = {}
+
+
+def run_pickled(job_id: str, pickled: bytes, task: Task) -> list[Any]:
+    """In another process, which keeps its latest job."""
+    if (job := _last.get(job_id)) is None:
+        _last.clear()
+        job = _last[job_id] = pickle.loads(pickled)
+    return job.run(task)
