@@ -1,0 +1,165 @@
+"""The Keras callback for Ray's workers. Importing this module imports Keras."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trajstore._adapters.capture import Capturer
+from trajstore._adapters.keras import fitting
+from trajstore._base.records import Snapshot
+from trajstore._containers import kinds
+from trajstore._history import checks
+from trajstore._history.frame import Frame
+from trajstore._logging import resume
+from trajstore._logging.callback import ArchiveCallback, Logs
+from trajstore.errors import LockedError, UsageError
+from trajstore.ray import _checkpoints, _worker
+from trajstore.ray._scribe import Course, Scribe
+from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
+
+# How long a worker that Ray has given up may go on holding the history.
+_LOCK_SECONDS = 60
+
+
+class Logger(ArchiveCallback):
+    """For every worker of a Ray Train run, or a Tune trial. Put it last among the callbacks.
+
+    Every `period` epochs rank 0 appends a frame to `filename`, in the run's storage, and all ranks
+    report the metrics, with a checkpoint of that frame and its training state. When Ray restarts
+    the function, the fit goes on from the last checkpoint. A trial's hyperparameters, and
+    `metadata`, become the archive's.
+    """
+
+    def __init__(
+        self,
+        filename: str | os.PathLike[str] = "history.tar",
+        period: int = 1,
+        *,
+        tolerance: float | None = None,
+        keyframe_interval: int = KEYFRAME_INTERVAL,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(filename, period, "post_epoch", True, 0, None)
+        name = self._name = checks.file_name(filename)
+        if kinds.by_name(name):
+            raise UsageError(f"{name}: resuming needs a .tar, not keras_gtar's layout.")
+        self._options = {
+            "tolerance": checks.tolerance(name, tolerance),
+            "keyframe_interval": keyframe_interval,
+        }
+        self._metadata = checks.metadata(name, metadata)
+        self._capturer = Capturer(name)
+        self._scribe: Scribe | None = None
+        self._fit = 0
+        self._skipped = False
+        self._epoch: int | None = None
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        worker, model = _worker.current(self._name), self.model
+        self.filename = worker.path_of(self._name)
+        self._fit = worker.fits[self._name] = worker.fits.get(self._name, -1) + 1
+        with _frame_in(worker.restarted_from) as resumed:
+            if resumed is None or resumed.fit == self._fit:
+                worker.restarted_from = None  # Ray may prune it from now on
+            self._epoch, self._skipped = None, resumed is not None and resumed.fit != self._fit
+            if resumed is not None:
+                self._resume(resumed)
+            if self._skipped:
+                return
+            self._scribe = self._open_history(worker, resumed) if worker.rank == 0 else None
+
+        def begin() -> None:
+            snapshot = self._snapshot()
+            if self._scribe:
+                self._scribe.begin(snapshot, self._fields(), resumed)
+
+        fitting.when_built(model, begin)
+
+    def _resume(self, frame: Frame) -> None:
+        """A fit before the checkpoint's is skipped; one that had ended gets its weights back."""
+        if not self._skipped:
+            self._epoch = frame.epoch
+            resume.take_up(resume.Plan(self._fit, frame, frame._entry.has_state), self.model)
+        ended = self._skipped or frame._entry.fields.get("stopped_early")
+        fitting.start_at(self.model, self._param("epochs") if ended else (frame.epoch or 0) + 1)
+
+    def _open_history(self, worker: _worker.Worker, resumed: Frame | None) -> Scribe:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while True:
+            try:
+                run = self._open("a", **self._options)
+                break
+            except LockedError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.5)
+        run.update_metadata(worker.config | self._metadata)
+        is_first = self._name not in worker.courses
+        scribe = Scribe(run, worker.folder, worker.courses.setdefault(self._name, Course()))
+        if is_first:
+            scribe.take_up(resumed)
+        return scribe
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        fitting.start_at(self.model, None)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._epoch, model = epoch, self.model
+        if self._scribe:
+            self._scribe.count_epoch()
+        last = epoch + 1 == self._param("epochs") or model.stop_training
+        if (epoch + 1) % self.period and not last:
+            return
+        # On every rank: reading a variable that is synced on read is a collective operation.
+        snapshot, metrics = self._snapshot(with_state=True), fitting.metrics(model, logs)
+        fields = self._fields() | {"stopped_early": model.stop_training or None}
+        folder = None
+        if scribe := self._scribe:
+            name = _checkpoints.FRAME_FILE
+            folder = _checkpoints.create(
+                lambda to: scribe.log(snapshot, fields, metrics, last, os.path.join(to, name)),
+                name,
+                None,
+                None,
+            ).path
+        try:
+            _worker.current(self._name).report({**metrics, "epoch": epoch + 1}, folder)
+        except BaseException:  # Tune ends a trial from in there
+            self._close_quietly()
+            raise
+        finally:
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        try:
+            fitting.start_at(self.model, None)
+            if not self._skipped:
+                snapshot = self._snapshot()
+                if self._scribe:
+                    self._scribe.end(snapshot, self._fields())
+        finally:
+            self.close()
+
+    def _before_close(self) -> None:
+        self._scribe = None
+
+    def _snapshot(self, *, with_state: bool = False) -> Snapshot:
+        return self._capturer.snapshot(self.model, None, with_state)
+
+    def _fields(self) -> dict[str, Any]:
+        return {"fit": self._fit, "epoch": self._epoch, "step": fitting.optimizer_step(self.model)}
+
+
+@contextlib.contextmanager
+def _frame_in(checkpoint: Any) -> Iterator[Frame | None]:
+    """None unless this callback reported it."""
+    name = _checkpoints.FRAME_FILE
+    if checkpoint is None or checkpoint.get_metadata().get(_checkpoints.MODEL_KEY) != name:
+        yield None
+        return
+    with checkpoint.as_directory() as folder, Trajectory(os.path.join(folder, name)) as run:
+        yield run[-1] if "run" in run[-1]._entry.fields else None

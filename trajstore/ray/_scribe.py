@@ -1,0 +1,109 @@
+"""Rank 0's part: the history, kept in step with the checkpoints that Ray restarts from.
+
+A frame is synced before its checkpoint is reported, so the history is never behind. It can be
+ahead, by reports that Ray had not yet taken when the worker died. Those epochs are run again, and
+their new frames supersede the old.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trajstore._base import text
+from trajstore._base.records import Entry, Snapshot, checksum, snapshot_digest
+from trajstore._history import memory
+from trajstore._history.frame import Frame
+from trajstore._logging.counts import counts_at
+from trajstore.trajectory import Trajectory
+
+# Ray holds a report or two in flight. A history that is further ahead is another run's.
+_MOST_AHEAD = 4
+
+
+@dataclass
+class Course:
+    """Where the function has come to, over all its fits."""
+
+    epochs: int = 0
+    last: Entry | None = None
+    digest: int | None = None
+
+
+class Scribe:
+    def __init__(self, run: Trajectory, folder: str, course: Course) -> None:
+        self._run, self._course = run, course
+        self._owner = f"{checksum(os.fsencode(folder)):016x}"
+
+    def take_up(self, resumed: Frame | None) -> None:
+        """Call once, when the function starts."""
+        entries, course = self._run._entries(), self._course
+        places = {entry.id: place for place, entry in enumerate(entries)}
+        place = None if resumed is None else places.get(resumed._entry.id)
+        ahead = entries if place is None else entries[place + 1 :]
+        ours = all(entry.fields.get("run") == self._owner for entry in ahead)
+        from_elsewhere = resumed is not None and place is None
+        if entries and (from_elsewhere or not ours or len(ahead) > _MOST_AHEAD):
+            course.last, course.epochs = entries[-1], max(counts_at(one).epochs for one in entries)
+        elif resumed is not None:
+            course.epochs = counts_at(resumed._entry).epochs
+            if place is not None:
+                course.last, course.digest = entries[place], entries[place].digests[-1]
+
+    def begin(self, snapshot: Snapshot, fields: Mapping[str, Any], resumed: Frame | None) -> None:
+        course = self._course
+        if course.last is None:
+            self._append(snapshot, "", fields, {})
+        elif snapshot_digest(snapshot) != course.digest:
+            parent = None if resumed is None else {"id": resumed._entry.id, "label": resumed.label}
+            label = self._append(snapshot, ".start", {**fields, "parent": parent}, {}).label
+            text.warn(
+                f"{self._run._history.title}: the history jumps. This fit does not start from its "
+                f"last frame; the weights are stored as {label!r}."
+            )
+
+    def count_epoch(self) -> None:
+        self._course.epochs += 1
+
+    def log(
+        self,
+        snapshot: Snapshot,
+        fields: Mapping[str, Any],
+        metrics: Mapping[str, float],
+        exact: bool,
+        checkpoint_file: str,
+    ) -> None:
+        entry = self._append(snapshot, "", fields, metrics, exact=exact)
+        with Trajectory(checkpoint_file, "x") as alone:
+            alone._writing().copy(memory.frame_of(checkpoint_file, entry, snapshot), snapshot)
+        self._run.flush()
+
+    def end(self, snapshot: Snapshot, fields: Mapping[str, Any]) -> None:
+        if snapshot_digest(snapshot) != self._course.digest:
+            self._append(snapshot, ".end", fields, {}, exact=True)
+
+    def _append(
+        self,
+        snapshot: Snapshot,
+        suffix: str,
+        fields: Mapping[str, Any],
+        metrics: Mapping[str, float],
+        exact: bool = False,
+    ) -> Entry:
+        course = self._course
+        for array in snapshot.arrays:
+            array.flags.writeable = False  # or a tolerance would change them, under the checkpoint
+        label = f"{course.epochs}{suffix}"
+        if course.last is not None and suffix and course.last.label.startswith(label):
+            label = f"{course.last.label}.2"  # two fits in a row that ran no epoch
+        noted = {**fields, "run": self._owner, "counts": {"epochs": course.epochs}}
+        course.digest = snapshot_digest(snapshot)
+        course.last = self._run._writing().append(
+            lambda: memory.without_state(snapshot),
+            label,
+            metrics=metrics,
+            fields={name: value for name, value in noted.items() if value is not None},
+            exact=exact,
+            supersede=True,
+        )
+        return course.last
