@@ -70,7 +70,7 @@ def _json(value: Any, status: int = 200) -> Response:
 
 def serve(session: Session, ports: list[int], *, open_browser: bool) -> None:
     """On the first of the ports that is free, until it is interrupted."""
-    config = uvicorn.Config(application(session), log_level="warning", lifespan="off", ws="none")
+    config = uvicorn.Config(application(session), log_config=None, lifespan="off", ws="none")
     with _listen(session.name, ports) as listener:
         address = f"http://{_HOST}:{listener.getsockname()[1]}/"
         print(f"{text.printable(session.name)} is at {address} (Ctrl-C stops it)", flush=True)
