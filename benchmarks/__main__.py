@@ -10,13 +10,13 @@ from pathlib import Path
 
 from benchmarks.common import Setup
 
-SECTIONS = ("size", "speed", "pause", "quality", "scale", "analysis", "viewer")
+SECTIONS = ("size", "speed", "pause", "quality", "scale", "analysis", "viewer", "parallel")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
-    parser.add_argument("--quick", action="store_true", help="short runs, to see that all works")
+    parser.add_argument("--quick", action="store_true", help="short runs, and no `parallel`")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--out", type=Path, default=Path("build/benchmarks"), help="cache and plots"
