@@ -70,7 +70,10 @@ print(step(everything))
 
 
 def test_tensorflow_objects_resume_in_a_fresh_process_with_other_shards(path):
-    first, second = (processes.python("-c", TENSORFLOW, path, shards).stdout for shards in (2, 3))
+    first, second = (
+        processes.python("-c", TENSORFLOW, path, shards, keras="tensorflow").stdout
+        for shards in (2, 3)
+    )
     assert first == second and "[4.0, 4.0], 4, 'éééé', b'xxxx', 4" in first
     (frame,) = trajstore.Trajectory(path)
     assert {"net/layers/0/w", "net/tied", "net/mirrored", "word"} <= set(frame)

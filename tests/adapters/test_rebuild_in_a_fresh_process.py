@@ -36,7 +36,7 @@ def rebuilt(tmp_path_factory):
         if setup not in results:
             package, backend, names = SETUPS[setup]
             folder = tmp_path_factory.mktemp(setup)
-            options = {"cwd": folder, "KERAS_BACKEND": backend}
+            options = {"cwd": folder, "keras": backend}
             results[setup] = None  # a failure is not worth repeating for each model
             trained = python(SUPPORT / "zoo.py", package, folder, *names, **options)
             assert "TrajstoreWarning" not in trained.stderr

@@ -91,6 +91,7 @@ def test_fit_in_a_new_process_continues_under_the_first_names(path, keras):
         fit(model, trajstore.Logger(sys.argv[1]), epochs=1)
         """,
         path,
+        keras="tensorflow",
     )
     with trajstore.Trajectory(path) as run, tarfile.open(path) as archive:
         assert run.frames == ["0", "1", "2", "3"]

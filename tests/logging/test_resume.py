@@ -30,8 +30,8 @@ def noisy_model(**adam):
     ("package", "backend", "kills", "epochs_left"),
     [
         ("keras", "tensorflow", ["epoch:3", "between:6"], 4),
-        ("keras", "jax", ["epoch:5"], 6),
-        ("keras", "torch", ["epoch:7"], 4),
+        pytest.param("keras", "jax", ["epoch:5"], 6, marks=pytest.mark.xdist_group("jax")),
+        pytest.param("keras", "torch", ["epoch:7"], 4, marks=pytest.mark.xdist_group("torch")),
         ("tf_keras", "tensorflow", ["epoch:6"], 5),
     ],
 )
@@ -39,7 +39,7 @@ def test_killed_script_run_again_ends_bit_for_bit_the_same(
     tmp_path, path, package, backend, kills, epochs_left
 ):
     def run(*arguments, **options):
-        return processes.python(SCRIPT, package, *arguments, KERAS_BACKEND=backend, **options)
+        return processes.python(SCRIPT, package, *arguments, keras=backend, **options)
 
     _, expected = run(tmp_path / "straight.tar").stdout.split()
     for kill in kills:

@@ -106,7 +106,10 @@ SAVING = """
 
 def test_killed_half_way_and_run_again(tmp_path):
     out, checkpoints = tmp_path / "out", tmp_path / "checkpoints"
-    assert processes.script(SAVING, out, checkpoints, check=False).returncode == -signal.SIGKILL
+    assert (
+        processes.script(SAVING, out, checkpoints, check=False, keras="tensorflow").returncode
+        == -signal.SIGKILL
+    )
     with pytest.raises(errors.UsageError, match="has not finished"):
         trajstore.load_dataset(out)
     early = {int(f.label): (f["value"], f.time) for f in trajstore.Trajectory(out / "shard_0.tar")}

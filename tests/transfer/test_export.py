@@ -73,7 +73,8 @@ def test_saved_model_serves_without_trajstore(keras):
             loaded = tf.saved_model.load(name)
             found = loaded.signatures["serving_default"](**inputs)[output]
             np.testing.assert_allclose(found, truth[name][:3], atol=1e-6)
-        """
+        """,
+        keras="tensorflow",
     )
 
 
