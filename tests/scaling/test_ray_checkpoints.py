@@ -101,7 +101,7 @@ def test_only_our_own_unreported_frames_are_superseded(path, tmp_path, folder, r
             return run._capturer.snapshot({"w": value})
 
         scribe = Scribe(run, folder, Course())
-        scribe.take_up(start)
+        scribe.take_up(0, start)
         scribe.begin(snapshot(0 if start is None else start["w"]), {}, start)
         for value in values:
             scribe.count_epoch()

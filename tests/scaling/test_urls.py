@@ -158,19 +158,20 @@ def test_damage_and_old_layouts_name_the_url(http, path):
         http.open("old.zip")
 
 
-def test_models_commands_and_datasets_from_a_url(http, path, keras, tmp_path):
-    import tensorflow as tf
-
+def test_models_and_commands_from_a_url(http, path, keras, tmp_path):
     seen = training.fit(training.small_model(keras), trajstore.Logger(path, group="fold"))
     http.put("run.tar", path.read_bytes())
     arrays.assert_same_list(http.open().load("2").get_weights(), seen[1])
     url = f"{http.base}run.tar"
     assert main(["diff", f"{url}::fold@2", f"{path}@2", "--exit-code"]) == 0
     assert main(["info", url]) == main(["convert", url, str(tmp_path / "copy.tar")]) == 0
-    trajstore.save_dataset(tf.data.Dataset.range(4), tmp_path / "data")
-    for file in (tmp_path / "data").iterdir():
-        http.put(f"data/{file.name}", file.read_bytes())
-    assert list(trajstore.load_dataset(f"{http.base}data").as_numpy_iterator()) == [0, 1, 2, 3]
+
+
+def test_dataset_from_a_url(s3):
+    for file in (processes.ROOT / "tests/golden/dataset-1").iterdir():
+        s3.put(f"data/{file.name}", file.read_bytes())
+    dataset = trajstore.load_dataset(f"{s3.base}data", storage_options=s3.options)
+    assert [int(number) for number, _ in dataset] == [0, 1, 2]
 
 
 def test_nothing_writes_to_a_url(http, path, monkeypatch, tmp_path):

@@ -6,6 +6,7 @@ import os
 import re
 from collections import OrderedDict
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from trajstore._base import limits
 from trajstore._containers import file
@@ -32,10 +33,16 @@ class Manifest:
         file.create(path, folder, content.encode(), replace=True).close()
 
 
+def _options(folder: str) -> Any:
+    return getattr(folder, "options", None)  # a URL's
+
+
 def read_manifest(folder: str) -> Manifest | None:
     name = os.path.join(folder, MANIFEST)
     try:
-        with contextlib.closing(opening.open_source(opening.locate(name), name)) as source:
+        with contextlib.closing(
+            opening.open_source(opening.locate(name, _options(folder)), name)
+        ) as source:
             stored = json.loads(source.read(0, limits.METADATA_BYTES))
         if stored["version"] != _VERSION:
             raise FormatError(f"{name}: it has version {stored['version']!r}. Upgrade trajstore.")
@@ -74,7 +81,12 @@ class Shards:
 
     def _open(self, number: int) -> Trajectory:
         # Each frame alone: a dataset's elements have nothing to do with their neighbours.
-        run = Trajectory(self.path(number), self._mode, keyframe_interval=1)
+        run = Trajectory(
+            self.path(number),
+            self._mode,
+            keyframe_interval=1,
+            storage_options=_options(self._folder),
+        )
         if self._mode != "r" and not run.metadata:
             spec = self.manifest.element_spec
             run.update_metadata({"dataset": self.manifest.id, "element_spec": spec})

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,15 @@ from trajstore._tfdata import indexed
 from trajstore.errors import DamageError, MissingFileError, UsageError
 
 
-def load_dataset(path: str | os.PathLike[str]) -> Any:
+def load_dataset(
+    path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+) -> Any:
     """The `tf.data.Dataset` that `save_dataset` stored in this folder, or at this URL."""
     name = checks.file_name(path)
-    folder, name = opening.locate(name), url.shown if (url := urls.parse(name)) else name
+    folder, name = (
+        opening.locate(name, storage_options),
+        url.shown if (url := urls.parse(name)) else name,
+    )
     if (manifest := read_manifest(folder)) is None:
         raise MissingFileError(
             f"{name}: there is no {MANIFEST}, so `save_dataset` wrote nothing here."

@@ -126,11 +126,10 @@ class _Saver:
         self._folder, self._counter = folder, arguments.get("step_counter")
         saved = {"iterator": iterator, "progress": progress}
         saved |= {} if self._counter is None else {"step_counter": self._counter}
-        self._checkpoint = tf.train.Checkpoint(**saved)
         given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in arguments.items()}
         with self._explaining("`checkpoint_args` are CheckpointManager's, without `checkpoint`"):
             self._manager = tf.train.CheckpointManager(
-                self._checkpoint, **{"max_to_keep": 1} | given
+                tf.train.Checkpoint(**saved), **{"max_to_keep": 1} | given
             )
 
     def latest(self) -> str | None:

@@ -60,7 +60,7 @@ class Logger(ArchiveCallback):
     def on_train_begin(self, logs: Logs = None) -> None:
         worker, model = _worker.current(self._name), self.model
         self.filename = worker.path_of(self._name)
-        self._fit = worker.fits[self._name] = worker.fits.get(self._name, -1) + 1
+        self._fit, worker.fits = worker.fits, worker.fits + 1
         with _frame_in(worker.restarted_from) as resumed:
             if resumed is None or resumed.fit == self._fit:
                 worker.restarted_from = None  # Ray may prune it from now on
@@ -100,7 +100,7 @@ class Logger(ArchiveCallback):
         is_first = self._name not in worker.courses
         scribe = Scribe(run, worker.folder, worker.courses.setdefault(self._name, Course()))
         if is_first:
-            scribe.take_up(resumed)
+            scribe.take_up(self._fit, resumed)
         return scribe
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:

@@ -35,20 +35,25 @@ class Scribe:
         self._run, self._course = run, course
         self._owner = f"{checksum(os.fsencode(folder)):016x}"
 
-    def take_up(self, resumed: Frame | None) -> None:
-        """Call once, when the function starts."""
+    def take_up(self, fit: int, resumed: Frame | None) -> None:
+        """Call before the function's first frame. `fit` counts its fits, the skipped ones too."""
         entries, course = self._run._entries(), self._course
-        places = {entry.id: place for place, entry in enumerate(entries)}
-        place = None if resumed is None else places.get(resumed._entry.id)
-        ahead = entries if place is None else entries[place + 1 :]
-        ours = all(entry.fields.get("run") == self._owner for entry in ahead)
-        from_elsewhere = resumed is not None and place is None
-        if entries and (from_elsewhere or not ours or len(ahead) > _MOST_AHEAD):
-            course.last, course.epochs = entries[-1], max(counts_at(one).epochs for one in entries)
-        elif resumed is not None:
+        ids = [entry.id for entry in entries]
+        if resumed is not None and not entries:
             course.epochs = counts_at(resumed._entry).epochs
-            if place is not None:
-                course.last, course.digest = entries[place], entries[place].digests[-1]
+        if not entries:
+            return
+        if resumed is None:
+            kept = sum(entry.fields.get("fit", 0) < fit for entry in entries)
+        else:
+            kept = ids.index(resumed._entry.id) + 1 if resumed._entry.id in ids else len(entries)
+        ahead = entries[kept:]
+        if len(ahead) > _MOST_AHEAD or any(e.fields.get("run") != self._owner for e in ahead):
+            kept = len(entries)
+        if kept:
+            course.last = entries[kept - 1]
+            course.digest = next(reversed(course.last.digests), None)
+            course.epochs = max(counts_at(entry).epochs for entry in entries[:kept])
 
     def begin(self, snapshot: Snapshot, fields: Mapping[str, Any], resumed: Frame | None) -> None:
         course = self._course

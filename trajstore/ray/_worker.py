@@ -22,9 +22,8 @@ class Worker:
     is_mounted: bool
     config: dict[str, Any]
     restarted_from: Any  # a checkpoint, or None
-    # For each history: the fits begun, and what they have come to.
-    fits: dict[str, int] = field(default_factory=dict)
-    courses: dict[str, Any] = field(default_factory=dict)
+    fits: int = 0  # that the function has begun
+    courses: dict[str, Any] = field(default_factory=dict)  # how far each history has come
 
     def path_of(self, name: str) -> str:
         if not (self.is_mounted or os.path.isabs(name)):

@@ -56,7 +56,11 @@ class Step:
             first, last = self.previous.step, self.frame.step
             went_back = first is not None and last is not None and last < first
             self.is_resume = went_back or self.previous.fit != self.frame.fit
-            if first is not None and last is not None and max(first, last) < 2**63:
+            if (
+                first is not None
+                and last is not None
+                and 0 <= min(first, last) <= max(first, last) < 2**63
+            ):
                 self.count = (last if went_back else last - first) or None
                 # Between batches, gradients may only be accumulating; and a warm-up starts from 0.
                 per_batch = "samples" in self.frame._entry.fields
