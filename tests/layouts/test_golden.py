@@ -1,11 +1,13 @@
 """What a release stored opens, whole, for ever."""
 
 import shutil
+from unittest import mock
 
 import numpy as np
 
 import trajstore
 from tests.support import arrays, processes, spec_reader, training
+from trajstore._layouts.packed.contents import PackedContents
 
 GOLDEN = processes.ROOT / "tests" / "golden" / "format-1.tar"
 TRUTH = dict(np.load(GOLDEN.with_suffix(".npz")))
@@ -35,3 +37,19 @@ def test_appending_goes_on(path):
     shutil.copyfile(GOLDEN, path)
     (frame,) = arrays.write(path, arrays.drifting(1, shapes={"w": (1100,)}), "a", group="lossless")
     arrays.assert_same_frame(trajstore.Trajectory(path, group="lossless")["5"], frame)
+
+
+def test_stored_measures():
+    run = trajstore.Trajectory(GOLDEN.with_name("format-1-measured.tar"))
+    values = run.series("w").astype("f8")
+    with mock.patch.object(PackedContents, "read", side_effect=AssertionError):
+        stats = run[1:].stats()
+    np.testing.assert_allclose(stats["std"][:, 0], values[1:].std(1))
+    np.testing.assert_allclose(stats["update"][1, 0], np.linalg.norm(values[2] - values[1]))
+    assert np.isfinite(stats["norm"]).all()
+
+
+def test_saved_dataset():
+    dataset = trajstore.load_dataset(GOLDEN.with_name("dataset-1"))
+    found = [(int(number), rest["rows"].to_list()) for number, rest in dataset]
+    assert found == [(i, [list(range(i)), [0]]) for i in range(3)]

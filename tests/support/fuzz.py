@@ -44,6 +44,9 @@ def read_all(data):
         for frame in run[:6]:
             _ = repr(frame), frame.metadata, frame.parent, frame.bounds, dict(frame.extras)
         _ = str(run.diff(0, -1)), run.series("w", 1)
+        for ask in (run[:6].doctor, run[:6].stats, run[:6].average, run[:6].pca):
+            with contextlib.suppress(trajstore.TrajstoreError):
+                repr(ask(progress=False))
 
 
 def recover(data):
