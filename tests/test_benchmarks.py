@@ -10,4 +10,6 @@ def test_quick_mode_runs_every_peer(tmp_path):
     sizes, pauses = (json.loads((tmp_path / f"{n}.json").read_text()) for n in ("size", "blocked"))
     assert sizes["trajstore, lossless"]["finetune"] > sizes["ZipNN"]["finetune"] > 1
     assert {"ModelCheckpoint", "OrbaxCheckpoint (async)", "Logger"} <= set(pauses)
+    findings = json.loads((tmp_path / "doctor.json").read_text())
+    assert [row["finetune"] for row in findings.values()] == [0, 0, 0]
     assert (tmp_path / "size.png").stat().st_size > 5000

@@ -4,6 +4,7 @@ import sys
 
 import nbformat
 import pytest
+from jupyter_client import KernelManager
 from nbclient import NotebookClient
 
 from tests.support import processes
@@ -19,13 +20,25 @@ EXPECTED = {
 }
 
 
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """One for all, since starting TensorFlow takes longer than any of them runs."""
+    manager = KernelManager(client_class="jupyter_client.asynchronous.AsyncKernelClient")
+    path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    scratch = str(tmp_path_factory.mktemp("notebooks"))
+    manager.start_kernel(env={**os.environ, "PATH": path, "TMPDIR": scratch})
+    yield manager
+    manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.xdist_group("notebooks")
 @pytest.mark.parametrize(
     "file", sorted(processes.ROOT.glob("notebooks/*.ipynb")), ids=lambda f: f.stem
 )
-def test_notebook_runs(file, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    notebook = NotebookClient(nbformat.read(file, 4), timeout=300).execute()
+def test_notebook_runs(file, kernel):
+    notebook = nbformat.read(file, 4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
+    NotebookClient(notebook, km=kernel, timeout=300).execute()
     outputs = [one for cell in notebook.cells for one in cell.get("outputs", ())]
     shown = "\n".join(one.get("text") or one.get("data", {})["text/plain"] for one in outputs)
     pattern, plots = EXPECTED[file.stem]

@@ -88,7 +88,9 @@ def test_error_is_one_line_and_a_failing_status(capsys, typed, said):
 
 
 def test_demo_trains_and_rebuilds():
-    printed = processes.python("-m", "trajstore", "demo", "demo.tar", "--epochs", "6").stdout
+    printed = processes.python(
+        "-m", "trajstore", "demo", "demo.tar", "--epochs", "6", keras="tensorflow"
+    ).stdout
     scores = [float(line.split()[-1][:-1]) for line in printed.splitlines() if "accuracy" in line]
     assert scores[0] < 30 and scores[0] < scores[1] < scores[2] and scores[2] > 85
     assert "hidden_1/kernel" in printed and "6 Keras checkpoints" in printed

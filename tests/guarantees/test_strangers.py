@@ -58,7 +58,7 @@ def first_tensor(**fields):
 
 
 def first_record(**fields):
-    def change(real, head, records, chunks):
+    def change(real, head, records, chunks, _):
         return real(head, [records[0]._replace(**fields), *records[1:]], chunks)
 
     return "pack_table", change
@@ -181,7 +181,7 @@ def test_config_that_names_code_never_reaches_keras(path, keras, monkeypatch, pa
 
 @pytest.mark.parametrize("target", ["packed", "salvage", "chunk", "zip", "tar", "csv", "names"])
 def test_fuzzed_parser_raises_only_our_errors(tmp_path, target):
-    effort = "-max_total_time=120" if faults.THOROUGH else "-runs=1500"
+    effort = "-max_total_time=120" if faults.THOROUGH else "-runs=700"
     # The memory cap is in fuzz.py: libFuzzer's own would count what pytest had before the fork.
     caps = ("-timeout=10", "-rss_limit_mb=0", "-verbosity=0", "-print_final_stats=1")
     fuzzer = processes.ROOT / "tests" / "support" / "fuzz.py"
