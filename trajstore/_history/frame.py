@@ -97,7 +97,7 @@ class Frame(Tensors):
 
     @property
     def index(self) -> int:
-        """Its position in its group."""
+        """Its position in its group; -1 for one that is in no archive, such as an average."""
         return self._index
 
     @property
@@ -182,7 +182,8 @@ class Frame(Tensors):
 
     def __repr__(self) -> str:
         metrics = "".join(f" {name}={value:.4g}" for name, value in self._entry.metrics.items())
-        return text.printable(f"<Frame {self.label!r} (#{self._index}){metrics}>")
+        position = f" (#{self._index})" if self._index >= 0 else ""
+        return text.printable(f"<Frame {self.label!r}{position}{metrics}>")
 
     def _repr_html_(self) -> str | None:
         if getattr(self._origin, "closed", False):
