@@ -90,6 +90,7 @@ def test_mistakes_are_clear_errors(tmp_path, keras):
     ("folder", "resumed", "labels"),
     [
         ("ours", "6", "0 1 2 3 4 5 6 7"),  # Ray never took report 7
+        ("ours", "1", "0 1 2 3 4 5 6 7"),
         ("ours", "7", "0 1 2 3 4 5 6 7 8"),
         ("ours", None, "0 1 2 3 4 5 6 7 7.start 8"),  # its checkpoints are gone
         ("theirs", "6", "0 1 2 3 4 5 6 7 7.start 8"),
@@ -100,7 +101,7 @@ def test_only_our_own_unreported_frames_are_superseded(path, tmp_path, folder, r
         def snapshot(value):
             return run._capturer.snapshot({"w": value})
 
-        scribe = Scribe(run, folder, Course())
+        scribe = Scribe(run, folder, Course(), {})
         scribe.take_up(0, start)
         scribe.begin(snapshot(0 if start is None else start["w"]), {}, start)
         for value in values:
@@ -111,4 +112,5 @@ def test_only_our_own_unreported_frames_are_superseded(path, tmp_path, folder, r
     with trajstore.Trajectory(path, "w") as run, warns:
         train(run, "ours", None, range(1, 8))
         train(run, folder, resumed and trajstore.Trajectory(tmp_path / resumed)[0], [99])
-        assert run.frames == labels.split() and run[-1]["w"] == 99
+        assert run.frames == labels.split()
+        assert run[-1 if ".start" in labels else int(resumed) + 1]["w"] == 99

@@ -1,14 +1,14 @@
 """The Keras callback for Ray's workers. Importing this module imports Keras."""
 
-import contextlib
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from trajstore._adapters.capture import Capturer
 from trajstore._adapters.keras import fitting
+from trajstore._base import text
 from trajstore._base.records import Snapshot
 from trajstore._containers import kinds
 from trajstore._history import checks
@@ -16,9 +16,9 @@ from trajstore._history.frame import Frame
 from trajstore._logging import resume
 from trajstore._logging.callback import ArchiveCallback, Logs
 from trajstore.errors import LockedError, UsageError
-from trajstore.ray import _checkpoints, _worker
+from trajstore.ray import _checkpoints, _restarts, _worker
 from trajstore.ray._scribe import Course, Scribe
-from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
+from trajstore.trajectory import KEYFRAME_INTERVAL
 
 # How long a worker that Ray has given up may go on holding the history.
 _LOCK_SECONDS = 60
@@ -54,17 +54,21 @@ class Logger(ArchiveCallback):
         self._capturer = Capturer(name)
         self._scribe: Scribe | None = None
         self._fit = 0
-        self._skipped = False
+        self._config: dict[str, Any] = {}
+        self._earlier: list[Frame] = []  # this fit's, from before a restart
+        self._skipped = self._was_over = False
         self._epoch: int | None = None
 
     def on_train_begin(self, logs: Logs = None) -> None:
         worker, model = _worker.current(self._name), self.model
-        self.filename = worker.path_of(self._name)
+        self.filename, self._config = worker.path_of(self._name), worker.config | self._metadata
         self._fit, worker.fits = worker.fits, worker.fits + 1
-        with _frame_in(worker.restarted_from) as resumed:
-            if resumed is None or resumed.fit == self._fit:
+        self._earlier = _restarts.earlier_frames(self.filename, worker.folder, self._fit)
+        with _restarts.frame_in(worker.restarted_from) as resumed:
+            self._skipped = resumed is not None and resumed.fit != self._fit
+            if not self._skipped:
                 worker.restarted_from = None  # Ray may prune it from now on
-            self._epoch, self._skipped = None, resumed is not None and resumed.fit != self._fit
+            self._epoch, self._was_over = None, False
             if resumed is not None:
                 self._resume(resumed)
             if self._skipped:
@@ -79,12 +83,16 @@ class Logger(ArchiveCallback):
         fitting.when_built(model, begin)
 
     def _resume(self, frame: Frame) -> None:
-        """A fit before the checkpoint's is skipped; one that had ended gets its weights back."""
+        """`frame` is the checkpoint's: of this fit, or of a later one."""
+        epochs = self._param("epochs") or 0
+        following = epochs if self._skipped else (frame.epoch or 0) + 1
         if not self._skipped:
             self._epoch = frame.epoch
-            resume.take_up(resume.Plan(self._fit, frame, frame._entry.has_state), self.model)
-        ended = self._skipped or frame._entry.fields.get("stopped_early")
-        fitting.start_at(self.model, self._param("epochs") if ended else (frame.epoch or 0) + 1)
+            _restarts.restore(frame, self.model, self._config)
+        self._was_over = following >= epochs or "stopped_early" in frame._entry.fields
+        done = [one for one in self._earlier if one.metrics and (one.epoch or 0) < following]
+        resume.fill_history(resume.Plan(0, logs=[one.metrics for one in done]), self.model)
+        fitting.start_at(self.model, epochs if self._was_over else following)
 
     def _open_history(self, worker: _worker.Worker, resumed: Frame | None) -> Scribe:
         deadline = time.monotonic() + _LOCK_SECONDS
@@ -96,9 +104,11 @@ class Logger(ArchiveCallback):
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.5)
-        run.update_metadata(worker.config | self._metadata)
+        run.update_metadata(self._config)
         is_first = self._name not in worker.courses
-        scribe = Scribe(run, worker.folder, worker.courses.setdefault(self._name, Course()))
+        scribe = Scribe(
+            run, worker.folder, worker.courses.setdefault(self._name, Course()), self._config
+        )
         if is_first:
             scribe.take_up(self._fit, resumed)
         return scribe
@@ -111,11 +121,13 @@ class Logger(ArchiveCallback):
         if self._scribe:
             self._scribe.count_epoch()
         last = epoch + 1 == self._param("epochs") or model.stop_training
-        if (epoch + 1) % self.period and not last:
+        # A frame whose report was lost is superseded, even if it would not be due this time.
+        if (epoch + 1) % self.period and not last and all(f.epoch != epoch for f in self._earlier):
             return
         # On every rank: reading a variable that is synced on read is a collective operation.
         snapshot, metrics = self._snapshot(with_state=True), fitting.metrics(model, logs)
         fields = self._fields() | {"stopped_early": model.stop_training or None}
+        fields["config"] = _restarts.config_digest(self._config)
         folder = None
         if scribe := self._scribe:
             name = _checkpoints.FRAME_FILE
@@ -137,12 +149,24 @@ class Logger(ArchiveCallback):
     def on_train_end(self, logs: Logs = None) -> None:
         try:
             fitting.start_at(self.model, None)
+            if self._was_over:
+                self._restore_outcome()
             if not self._skipped:
                 snapshot = self._snapshot()
                 if self._scribe:
                     self._scribe.end(snapshot, self._fields())
         finally:
             self.close()
+
+    def _restore_outcome(self) -> None:
+        """Only the history has what a fit ended with, and the rest of the function may need it."""
+        if self._earlier and (self._skipped or self._earlier[-1].epoch == self._epoch):
+            resume.take_up(resume.Plan(0, self._earlier[-1]), self.model)
+        elif self._skipped:
+            text.warn(
+                f"{self.filename}: fit {self._fit} is skipped, as the checkpoint is of a later "
+                "one, but its weights are not in this history. Its model stays as it was."
+            )
 
     def _before_close(self) -> None:
         self._scribe = None
@@ -152,14 +176,3 @@ class Logger(ArchiveCallback):
 
     def _fields(self) -> dict[str, Any]:
         return {"fit": self._fit, "epoch": self._epoch, "step": fitting.optimizer_step(self.model)}
-
-
-@contextlib.contextmanager
-def _frame_in(checkpoint: Any) -> Iterator[Frame | None]:
-    """None unless this callback reported it."""
-    name = _checkpoints.FRAME_FILE
-    if checkpoint is None or checkpoint.get_metadata().get(_checkpoints.MODEL_KEY) != name:
-        yield None
-        return
-    with checkpoint.as_directory() as folder, Trajectory(os.path.join(folder, name)) as run:
-        yield run[-1] if "run" in run[-1]._entry.fields else None

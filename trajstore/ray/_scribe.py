@@ -5,19 +5,19 @@ ahead, by reports that Ray had not yet taken when the worker died. Those epochs 
 their new frames supersede the old.
 """
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from trajstore._base import text
-from trajstore._base.records import Entry, Snapshot, checksum, snapshot_digest
+from trajstore._base.records import Entry, Snapshot, snapshot_digest
 from trajstore._history import memory
 from trajstore._history.frame import Frame
 from trajstore._logging.counts import counts_at
+from trajstore.ray._restarts import owner
 from trajstore.trajectory import Trajectory
 
-# Ray holds a report or two in flight. A history that is further ahead is another run's.
+# Ray holds a report or two in flight. With no checkpoint, a longer history has lost its own.
 _MOST_AHEAD = 4
 
 
@@ -31,9 +31,12 @@ class Course:
 
 
 class Scribe:
-    def __init__(self, run: Trajectory, folder: str, course: Course) -> None:
+    def __init__(
+        self, run: Trajectory, folder: str, course: Course, config: Mapping[str, Any]
+    ) -> None:
         self._run, self._course = run, course
-        self._owner = f"{checksum(os.fsencode(folder)):016x}"
+        self._owner = owner(folder)
+        self._config = config
 
     def take_up(self, fit: int, resumed: Frame | None) -> None:
         """Call before the function's first frame. `fit` counts its fits, the skipped ones too."""
@@ -48,7 +51,8 @@ class Scribe:
         else:
             kept = ids.index(resumed._entry.id) + 1 if resumed._entry.id in ids else len(entries)
         ahead = entries[kept:]
-        if len(ahead) > _MOST_AHEAD or any(e.fields.get("run") != self._owner for e in ahead):
+        too_far = resumed is None and len(ahead) > _MOST_AHEAD
+        if too_far or any(e.fields.get("run") != self._owner for e in ahead):
             kept = len(entries)
         if kept:
             course.last = entries[kept - 1]
@@ -107,6 +111,7 @@ class Scribe:
             lambda: memory.without_state(snapshot),
             label,
             metrics=metrics,
+            metadata=self._config if suffix == ".start" or course.last is None else None,
             fields={name: value for name, value in noted.items() if value is not None},
             exact=exact,
             supersede=True,

@@ -31,6 +31,9 @@ class Worker:
                 f"{name}: the run's storage, {self.folder}, is an object store, where nothing can "
                 "be appended to. Give an absolute `filename` on a disk that all nodes share."
             )
+        if os.path.isabs(name) and self.api.__name__ == "ray.tune":  # or trials would share it
+            parent, file = os.path.split(name)
+            return os.path.join(parent, os.path.basename(self.folder), file)
         return os.path.join(self.folder, name)
 
     def report(self, metrics: dict[str, Any], folder: str | None) -> None:
