@@ -115,9 +115,17 @@ def test_killed_half_way_and_run_again(tmp_path):
     early = {int(f.label): (f["value"], f.time) for f in trajstore.Trajectory(out / "shard_0.tar")}
     counter = tf.Variable(0, dtype=tf.int64)
     arguments = {"directory": checkpoints, "step_counter": counter, "checkpoint_interval": 10}
-    for _ in range(2):  # and once more, when it is finished
-        trajstore.save_dataset(Dataset.range(60).shuffle(60), out, None, lambda i: i % 3, arguments)
-        assert sorted(numbers(out)) == list(range(60)) and counter == 60
+
+    def save(count=60):
+        dataset = Dataset.range(count).shuffle(60)
+        trajstore.save_dataset(dataset, out, None, lambda i: i % 3, arguments)
+
+    save()
+    with pytest.warns(errors.TrajstoreWarning, match="nothing is written"):
+        save()
+    with pytest.raises(errors.ExistingFileError):
+        save(61)
+    assert sorted(numbers(out)) == list(range(60)) and counter == 60
     shard = trajstore.Trajectory(out / "shard_0.tar")
     assert all((shard.at(n)["value"], shard.at(n).time) == early[n] for n in early if n < 31)
     assert trajstore.verify(out / "shard_0.tar").ok and len(arguments) == 3
@@ -148,3 +156,22 @@ def test_mistakes_are_clear_errors(tmp_path):
         trajstore.load_dataset(tmp_path / "a")
     with pytest.raises(errors.DamageError, match="of another dataset"):
         trajstore.load_dataset(tmp_path / "b")
+
+
+def test_rows_of_a_ragged_tensor_still_batch(tmp_path):
+    dataset = Dataset.from_tensor_slices(tf.ragged.constant([[1], [], [2, 3]]))
+    trajstore.save_dataset(dataset, tmp_path)
+    assert_same(loaded := trajstore.load_dataset(tmp_path), dataset)
+    assert next(iter(loaded.batch(3))).to_list() == [[1], [], [2, 3]] and len(loaded) == 3
+
+
+def test_old_dataset_stays_until_the_new_one_is_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "_MOST_OPEN", 2)
+    trajstore.save_dataset(Dataset.range(5), tmp_path, shard_func=lambda i: i)
+    failing = Dataset.range(5).map(lambda i: i // (3 - i))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        trajstore.save_dataset(failing, tmp_path, force=True)
+    doubled = trajstore.load_dataset(tmp_path).map(lambda i: 2 * i)
+    trajstore.save_dataset(doubled, tmp_path, force=True)
+    assert numbers(tmp_path) == [0, 2, 4, 6, 8]
+    assert sorted(os.listdir(tmp_path)) == ["dataset.json", "shard_0.tar"]

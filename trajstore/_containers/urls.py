@@ -1,10 +1,12 @@
 """Telling a URL from a path."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
-from trajstore.errors import UsageError
+from trajstore.errors import UsageError, UsageTypeError
 
 # With fsspec's chains, such as simplecache::s3://, and up to the end of the host.
 _START = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]*::)*[a-zA-Z][a-zA-Z0-9+._-]+://[^/]*")
@@ -17,14 +19,16 @@ class Url(str):
 
     @property
     def shown(self) -> str:
-        """Without a password or a signature."""
-        return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", self).partition("?")[0]
+        """Without a user, a password or a signature."""
+        return re.sub(r"://([^/@]*|[^/:@]*:(?![0-9]+/)[^@]*)@", "://", self.partition("?")[0])
 
 
 def parse(name: str, options: Mapping[str, Any] | None = None) -> Url | None:
     if not host_end(name):
         return None
-    url = Url(name)
+    url = Url(unquote(name) if name.startswith("file://") else name)
+    if not isinstance(options, Mapping | None):
+        raise UsageTypeError(f"{url.shown}: expected a dict for `storage_options`.")
     url.options = dict(options or {})
     return url
 
@@ -34,8 +38,23 @@ def host_end(name: str) -> int:
     return found.end() if (found := _START.match(name)) else 0
 
 
+def join(folder: str, file: str) -> str:
+    """In a URL, the folder's name ends before a query, or the next link of a chain."""
+    if not host_end(folder):
+        return os.path.join(folder, file)
+    start = folder.index("://")
+    end = (
+        found.start() + start
+        if (found := re.search(r"\?|::(?![0-9a-f:]*\])", folder[start:]))
+        else len(folder)
+    )
+    return f"{folder[:end].removesuffix('/')}/{file}{folder[end:]}"
+
+
 def refuse_writing(name: str) -> None:
-    if url := parse(name):
+    # pathlib drops one of the two slashes.
+    whole = re.sub(r"^(s3|gs|gcs|az|abfss?|hdfs|https?):/(?!/)", r"\1://", name)
+    if url := parse(name if os.path.exists(name) else whole):
         raise UsageError(
             f"{url.shown}: a URL is read-only. Log to a local file, and upload it when closed."
         )

@@ -14,6 +14,8 @@ from trajstore.errors import DamageError, MissingPackageError, UsageTypeError
 try:
     import tensorflow as tf
     from tensorflow.core.protobuf import struct_pb2
+    from tensorflow.python.data.ops import dataset_ops
+    from tensorflow.python.data.util import structure
     from tensorflow.python.saved_model import nested_structure_coder
 except ImportError as error:
     raise MissingPackageError(
@@ -33,6 +35,10 @@ class Elements:
                 raise UsageTypeError(
                     f"{title}: cannot store {name!r}, which is no tensor. Turn nested "
                     "datasets into tensors first, as with `flat_map` and `batch`."
+                )
+            if one.dtype.is_quantized:
+                raise UsageTypeError(
+                    f"{title}: cannot store {name!r}, a {one.dtype.name}. Bitcast it."
                 )
         if not self.specs:
             raise UsageTypeError(f"{title}: the dataset's elements hold no tensors.")
@@ -59,8 +65,16 @@ class Elements:
         flat = tf.nest.flatten(element, expand_composites=True)
         return tuple(tensor for tensor in flat if tensor is not None)
 
-    def pack(self, *tensors: Any) -> Any:
-        return tf.nest.pack_sequence_as(self._spec, tensors, expand_composites=True)
+    def packed(self, flat: Any) -> Any:
+        """A dataset of flat tuples, as one of whole elements."""
+
+        def pack(*tensors: Any) -> Any:
+            element = tf.nest.pack_sequence_as(self._spec, tensors, expand_composites=True)
+            return tuple(structure.to_tensor_list(self._spec, element))
+
+        # `map` alone would turn the rows of a ragged tensor into plain ones, which do not batch.
+        encoded = flat.map(tf.autograph.experimental.do_not_convert(pack))
+        return dataset_ops._RestructuredDataset(encoded, self._spec)
 
     def snapshot(self, tensors: Sequence[Any]) -> Snapshot:
         arrays = [np.asarray(t.numpy(), object if t.dtype == tf.string else None) for t in tensors]

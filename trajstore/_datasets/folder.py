@@ -4,12 +4,13 @@ import contextlib
 import json
 import os
 import re
+import shutil
 from collections import OrderedDict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from trajstore._base import limits
-from trajstore._containers import file
+from trajstore._containers import file, urls
 from trajstore._layouts import opening
 from trajstore.errors import DamageError, FormatError, MissingFileError
 from trajstore.trajectory import Trajectory
@@ -38,7 +39,7 @@ def _options(folder: str) -> Any:
 
 
 def read_manifest(folder: str) -> Manifest | None:
-    name = os.path.join(folder, MANIFEST)
+    name = urls.join(folder, MANIFEST)
     try:
         with contextlib.closing(
             opening.open_source(opening.locate(name, _options(folder)), name)
@@ -58,18 +59,35 @@ def read_manifest(folder: str) -> Manifest | None:
         raise DamageError(f"{name}: this is not the manifest of a saved dataset.") from None
 
 
+def _shard_path(folder: str, number: int) -> str:
+    return urls.join(folder, f"shard_{number}.tar")
+
+
+def shard_numbers(folder: str) -> list[int]:
+    return sorted(int(found[1]) for found in map(_SHARD.fullmatch, os.listdir(folder)) if found)
+
+
+def move_into_place(finished: str, folder: str) -> None:
+    """Can be done again after a kill: the manifest moves last."""
+    manifest = read_manifest(finished)
+    assert manifest
+    for number in shard_numbers(finished):
+        os.replace(_shard_path(finished, number), _shard_path(folder, number))
+    for number in set(shard_numbers(folder)) - set(manifest.shards):
+        os.unlink(_shard_path(folder, number))
+    file.publish(os.path.join(finished, MANIFEST), os.path.join(folder, MANIFEST), replace=True)
+    shutil.rmtree(finished)
+
+
 class Shards:
     """The shards' archives, of which only so many are open at once."""
 
     def __init__(self, folder: str, mode: str, manifest: Manifest) -> None:
-        self._folder, self._mode, self.manifest = folder, mode, manifest
+        self.folder, self._mode, self.manifest = folder, mode, manifest
         self.open: OrderedDict[int, Trajectory] = OrderedDict()
 
     def path(self, number: int) -> str:
-        return os.path.join(self._folder, f"shard_{number}.tar")
-
-    def on_disk(self) -> list[int]:
-        return sorted(int(m[1]) for m in map(_SHARD.fullmatch, os.listdir(self._folder)) if m)
+        return _shard_path(self.folder, number)
 
     def __getitem__(self, number: int) -> Trajectory:
         if number not in self.open:
@@ -85,7 +103,7 @@ class Shards:
             self.path(number),
             self._mode,
             keyframe_interval=1,
-            storage_options=_options(self._folder),
+            storage_options=_options(self.folder),
         )
         if self._mode != "r" and not run.metadata:
             spec = self.manifest.element_spec

@@ -42,8 +42,7 @@ def load_dataset(
         with lock:
             return shards[shard][position]._read()
 
-    flat = indexed(tf, manifest.count, read, elements.specs)
-    return flat.map(tf.autograph.experimental.do_not_convert(elements.pack))
+    return elements.packed(indexed(tf, manifest.count, read, elements.specs))
 
 
 def _places(name: str, manifest: Manifest, shards: Shards) -> np.ndarray:

@@ -10,7 +10,13 @@ from trajstore._base import text
 from trajstore._base.records import Snapshot
 from trajstore._containers import file, urls
 from trajstore._datasets.elements import Elements, tf
-from trajstore._datasets.folder import Manifest, Shards, read_manifest
+from trajstore._datasets.folder import (
+    Manifest,
+    Shards,
+    move_into_place,
+    read_manifest,
+    shard_numbers,
+)
 from trajstore._history import checks
 from trajstore._layouts import opening
 from trajstore.errors import (
@@ -22,6 +28,7 @@ from trajstore.errors import (
 )
 
 _COMPRESSIONS = ("GZIP", "SNAPPY", "ZSTD", "AUTO")
+_NEXT = ".next"
 _PROGRESS_KEY = "progress/.ATTRIBUTES/py_state"
 
 
@@ -53,21 +60,28 @@ def save_dataset(
     elements, folder = Elements(folder, dataset.element_spec), opening.locate(folder)
     iterator = iter(_sharded(folder, dataset, elements, shard_func))
     with file.os_errors(folder, "write it"), contextlib.ExitStack() as stack:
-        manifest = Manifest(os.urandom(8).hex(), elements.text)
-        progress = _Progress(Shards(folder, "a", manifest))
-        saver = _Saver(folder, iterator, progress, checkpoint_args) if checkpoint_args else None
         os.makedirs(folder, exist_ok=True)
         stack.callback(file.lock_directory(folder, folder).close)
+        manifest, found = Manifest(os.urandom(8).hex(), elements.text), read_manifest(folder)
+        is_taken = found.count is not None if found else bool(shard_numbers(folder))
+        # The old dataset stays until the new one is whole, which may be made from it.
+        work = os.path.join(folder, _NEXT) if is_taken else folder
+        progress = _Progress(Shards(work, "a", manifest))
         stack.callback(progress.shards.close)
-        if not _begin(folder, progress, saver, force):
+        saver = _Saver(folder, iterator, progress, checkpoint_args) if checkpoint_args else None
+        if is_taken and not force:
+            _refuse_unless_done(folder, found, manifest, saver, int(dataset.cardinality()))
             return
-        for shard, tensors in iterator:
-            progress.append(int(shard), elements.snapshot(tensors), compress=named != "NONE")
-            if saver:
-                saver.count_one()
-        progress.shards.close()
-        manifest.count, manifest.shards = progress.count, progress.shards.on_disk()
-        manifest.write(folder)
+        if _begin(work, progress, saver, force):
+            for shard, tensors in iterator:
+                progress.append(int(shard), elements.snapshot(tensors), compress=named != "NONE")
+                if saver:
+                    saver.count_one()
+            progress.shards.close()
+            manifest.count, manifest.shards = progress.count, shard_numbers(work)
+            manifest.write(work)
+        if is_taken:
+            move_into_place(work, folder)
 
 
 def _sharded(folder: str, dataset: Any, elements: Elements, shard_func: Any) -> Any:
@@ -99,7 +113,8 @@ class _Progress(tf.train.experimental.PythonState):
         for run in self.shards.open.values():
             run.flush()
         sizes = {
-            number: os.path.getsize(self.shards.path(number)) for number in self.shards.on_disk()
+            number: os.path.getsize(self.shards.path(number))
+            for number in shard_numbers(self.shards.folder)
         }
         return json.dumps([self.shards.manifest.id, self.count, sizes])
 
@@ -109,7 +124,7 @@ class _Progress(tf.train.experimental.PythonState):
     def roll_back(self) -> None:
         """What came after the checkpoint may not come again: the dataset could be random."""
         sizes = {int(number): size for number, size in self._sizes.items()}
-        for number in {*sizes, *self.shards.on_disk()}:
+        for number in {*sizes, *shard_numbers(self.shards.folder)}:
             path = self.shards.path(number)
             if number not in sizes:
                 os.unlink(path)
@@ -159,21 +174,33 @@ class _Saver:
             raise UsageError(f"{self._folder}: {problem} ({text.first_line(error)}).") from None
 
 
+def _refuse_unless_done(
+    folder: str, found: Manifest | None, ours: Manifest, saver: _Saver | None, count: int
+) -> None:
+    """A script that is run again may have been killed after this call."""
+    alike = (
+        found and found.element_spec == ours.element_spec and (count < 0 or count == found.count)
+    )
+    if not (found and alike and saver and saver.latest() == found.id):
+        raise ExistingFileError(
+            f"{folder}: it holds a dataset. Choose another, or pass force=True."
+        )
+    text.warn(
+        f"{folder}: an earlier call with these checkpoints has finished, so nothing is written."
+    )
+
+
 def _begin(folder: str, progress: _Progress, saver: _Saver | None, force: bool) -> bool:
-    """False if an earlier call has finished the work."""
-    found, ours = read_manifest(folder), progress.shards.manifest
-    if saver and not force and (resumed := saver.latest()):
-        if not found or (found.id, found.element_spec) != (resumed, ours.element_spec):
-            raise UsageError(
-                f"{folder}: the checkpoint is of another dataset. Give each its own `directory`, "
-                "or pass force=True to start over."
-            )
+    """False if an earlier call has written it all."""
+    found, ours, resumed = read_manifest(folder), progress.shards.manifest, saver and saver.latest()
+    if saver and found and (found.id, found.element_spec) == (resumed, ours.element_spec):
         if found.count is not None:
             return False
         saver.restore()
-    elif not force and (found.count is not None if found else progress.shards.on_disk()):
-        raise ExistingFileError(
-            f"{folder}: it holds a dataset. Choose another, or pass force=True."
+    elif resumed and not force:
+        raise UsageError(
+            f"{folder}: the checkpoint is of another dataset. Give each its own `directory`, "
+            "or pass force=True to start over."
         )
     else:
         ours.write(folder)
