@@ -301,7 +301,8 @@ class Frames:
         """`fn(frame)`, or `with_model` `fn(frame, model)`, for each frame, in order.
 
         `executor` is None (this thread), "threads", "processes", "ray", or any
-        `concurrent.futures.Executor`. Each worker builds one model, with `load`'s options.
+        `concurrent.futures.Executor`. Each worker builds one model, with `load`'s options;
+        `fn` must not train it.
         `ray_options` are those of each Ray task, such as {"num_gpus": 1}.
         """
         from trajstore._parallel.jobs import Job

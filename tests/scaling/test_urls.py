@@ -2,8 +2,10 @@
 
 import contextlib
 import pickle
+import tarfile
 import threading
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import boto3
 import numpy as np
@@ -16,7 +18,7 @@ import trajstore
 from tests.support import arrays, processes, training
 from trajstore import errors
 from trajstore._cli import main
-from trajstore._containers import remote
+from trajstore._containers import remote, urls
 
 FRAMES = arrays.drifting(10, shapes={"a": (300, 500), "b": (600, 500), "bias": (9,)})
 
@@ -180,6 +182,7 @@ def test_nothing_writes_to_a_url(http, path, monkeypatch, tmp_path):
     url = f"{http.base}out.npz"
     for write in (
         *(lambda mode=mode: trajstore.Trajectory(url, mode) for mode in "awx"),
+        lambda: trajstore.Trajectory(Path(url), "w"),
         lambda: trajstore.Logger(url),
         lambda: trajstore.convert(path, url),
         lambda: trajstore.export(trajstore.Trajectory(path)[0], url),
@@ -188,3 +191,37 @@ def test_nothing_writes_to_a_url(http, path, monkeypatch, tmp_path):
         with pytest.raises(errors.UsageError, match="Log to a local file, and upload"):
             write()
     assert not http.sent and list(tmp_path.iterdir()) == [path]
+
+
+def test_object_replaced_by_one_of_the_same_size(http, path):
+    for value in (1, 2):
+        arrays.write(path, [{"w": FRAMES[0]["a"], "n": value}, {"n": value}])
+        http.put("run.tar", path.read_bytes())
+        if value == 1:
+            run = http.open()
+    run.refresh()
+    assert run[1]["n"] == 2
+    arrays.write(path, FRAMES)
+    http.put("run.tar", path.read_bytes())
+    with pytest.raises(errors.StorageError, match="it was replaced"):
+        run[0]["w"]
+
+
+def test_threads_on_a_file_system_with_one_cursor(path, tmp_path):
+    arrays.write(path, FRAMES, keyframe_interval=1)
+    with tarfile.open(tmp_path / "outer.tar", "w") as outer:
+        outer.add(path, "inner.tar")
+    run = trajstore.Trajectory(f"tar://inner.tar::{tmp_path}/outer.tar")
+    for _ in range(10):
+        found = run.map(lambda frame: frame["a"], executor="threads")
+        arrays.assert_same_list(found, [frame["a"] for frame in FRAMES])
+
+
+def test_secrets_are_hidden_and_names_joined_in_place():
+    for typed in ("TOKEN@h:1/a@b", "user:pa/ss@h:1/a@b", "h:1/a@b?key=x@y"):
+        assert urls.parse(f"ftp://{typed}").shown == "ftp://h:1/a@b"
+    for folder, joined in (
+        ("http://[::1]:8/data/?sig=x", "http://[::1]:8/data/f?sig=x"),
+        ("simplecache::zip://data::/x.zip", "simplecache::zip://data/f::/x.zip"),
+    ):
+        assert urls.join(folder, "f") == joined

@@ -5,8 +5,9 @@ import contextlib
 import errno
 import os
 import re
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -21,7 +22,23 @@ _HEAD_BYTES, _TAIL_BYTES = 1024, 128 << 10
 _REQUEST_BYTES = 8 << 20
 _AT_ONCE = 8
 RETRY_SECONDS = (0.2, 0.6, 2.0, 6.0)
-_VERSION = ("size", "ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified")
+# The file systems that are not asynchronous, such as FTP and tar, share one connection or cursor.
+_one_at_a_time = threading.Lock()
+os.register_at_fork(
+    before=_one_at_a_time.acquire,
+    after_in_parent=_one_at_a_time.release,
+    after_in_child=_one_at_a_time.release,
+)
+_VERSION = (
+    "size",
+    "created",
+    "ETag",
+    "etag",
+    "generation",
+    "mtime",
+    "LastModified",
+    "Last-Modified",
+)
 
 
 class Ranges:
@@ -57,13 +74,13 @@ class RemoteFile:
             self._system, self._key = core.url_to_fs(str(self._url), **self._url.options)
         except ImportError as error:
             raise MissingPackageError(f"{self.name}: {self._reason(error)}") from None
-        except (ValueError, TypeError) as error:
+        except OSError as error:
+            raise self._error("open it", error, 1) from None
+        except Exception as error:
             raise UsageError(
                 f"{self.name}: fsspec cannot use it ({self._reason(error)})."
             ) from None
-        except OSError as error:
-            raise self._error("open it", error, 1) from None
-        self._pid = os.getpid()
+        self._pid, self._is_parallel = os.getpid(), getattr(self._system, "async_impl", False)
 
     def _look(self) -> dict[str, Any]:
         self._system.invalidate_cache(self._key)
@@ -91,20 +108,13 @@ class RemoteFile:
             if runs and offset == runs[-1][1] and stop - runs[-1][0] <= _REQUEST_BYTES:
                 offset = runs.pop()[0]
             runs.append((offset, stop))
-        with self._mapper(len(runs)) as each:
-            parts = list(each(lambda run: self.read(run[0], run[1] - run[0]), runs))
-        return Ranges(
-            self.name, {start: part for (start, _), part in zip(runs, parts, strict=True)}
-        )
-
-    @contextlib.contextmanager
-    def _mapper(self, count: int) -> Iterator[Callable[..., Iterable[bytes]]]:
-        # The file systems that are not asynchronous, such as FTP, share one connection.
-        if count < 2 or not getattr(self._system, "async_impl", False):
-            yield map
+        starts, lengths = [start for start, _ in runs], [stop - start for start, stop in runs]
+        if self._is_parallel and len(runs) > 1:
+            with ThreadPoolExecutor(_AT_ONCE) as pool:
+                parts = list(pool.map(self.read, starts, lengths))
         else:
-            with ThreadPoolExecutor(min(count, _AT_ONCE)) as pool:
-                yield pool.map
+            parts = list(map(self.read, starts, lengths))
+        return Ranges(self.name, dict(zip(starts, parts, strict=True)))
 
     def _request(self, start: int, stop: int) -> bytes:
         def get() -> bytes:
@@ -126,7 +136,8 @@ class RemoteFile:
         waits = iter(RETRY_SECONDS)
         while True:
             try:
-                return attempt()
+                with contextlib.nullcontext() if self._is_parallel else _one_at_a_time:
+                    return attempt()
             except Exception as error:  # each file system has errors of its own
                 if not _may_pass(error):
                     raise self._error(action, error, 1) from None
@@ -150,8 +161,13 @@ class RemoteFile:
         return re.sub(r",? ?(url=)?(URL\()?'?\w+://\S+", "", text.first_line(error))
 
     def is_at(self, path: str) -> bool:
-        """Whether the object is still as it was."""
-        return path == self._url and self._look() == self._version
+        return path == self._url and self.is_unchanged()
+
+    def is_unchanged(self) -> bool:
+        # Not every store tells versions apart, but the last trailer does.
+        start = max(0, self._size - 2048)
+        same = self._look() == self._version
+        return same and self._request(start, self._size) == self.read(start, 2048)
 
     def close(self) -> None:
         self._closed = True
@@ -160,7 +176,9 @@ class RemoteFile:
 def _cause(error: BaseException) -> BaseException:
     """fsspec reports any failure to look at an HTTP file as a missing file."""
     cause = error.__cause__
-    from_http = type(cause).__module__.startswith("aiohttp") or isinstance(cause, OSError)
+    from_http = type(cause).__module__.startswith("aiohttp") or isinstance(
+        cause, OSError | TypeError
+    )
     return cause if isinstance(error, FileNotFoundError) and cause and from_http else error
 
 

@@ -55,7 +55,7 @@ def open_for_reading(path: str, name: str) -> Archive:
 
 def open_for_writing(path: str, name: str, mode: str) -> Archive:
     """`mode` is "a", "w" or "x". Nothing is changed before the lock is held."""
-    urls.refuse_writing(path)
+    urls.refuse_writing(name)
     if mode == "x" and os.path.lexists(path):
         raise ExistingFileError(f"{name}: the file exists. Use mode 'a' to append, 'w' to replace.")
     with contextlib.ExitStack() as undo:

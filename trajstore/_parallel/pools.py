@@ -71,4 +71,8 @@ def _ray_pool(job: Job, options: dict[str, Any]) -> Pool:
     cluster = ray.cluster_resources()
     needs = {"CPU": options["num_cpus"], "GPU": options.get("num_gpus")}
     workers = min((cluster.get(kind, 0) // n for kind, n in needs.items() if n), default=1)
+    if workers < 1:
+        text.warn(
+            f"{job.history.title}: the cluster has no room for {options}; waiting for it to grow."
+        )
     return Pool(lambda task: remote.remote(job.id, pickled, task).future(), max(1, int(workers)))

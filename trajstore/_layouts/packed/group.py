@@ -27,7 +27,7 @@ from trajstore._layouts.packed.index import GROUPS, Index
 from trajstore._layouts.packed.models import ModelStore
 from trajstore._layouts.packed.pages import Fault, Ref
 from trajstore._layouts.packed.tables import Table, Tables
-from trajstore.errors import DamageError
+from trajstore.errors import DamageError, StorageError
 
 
 def group_numbers(index: Index, tables: Tables) -> dict[str | None, int]:
@@ -143,6 +143,8 @@ class PackedGroup:
         return contents
 
     def _explain(self, entry: Entry, fault: Fault) -> DamageError:
+        if not getattr(self._source, "is_unchanged", lambda: True)():
+            raise StorageError(f"{self._source.name}: it was replaced. Call `refresh()` to see it.")
         nearby = [entry]
         with contextlib.suppress(DamageError):
             if fault.place:
