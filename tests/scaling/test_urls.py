@@ -195,7 +195,7 @@ def test_nothing_writes_to_a_url(http, path, monkeypatch, tmp_path):
 
 def test_object_replaced_by_one_of_the_same_size(http, path):
     for value in (1, 2):
-        arrays.write(path, [{"w": FRAMES[0]["a"], "n": value}, {"n": value}])
+        arrays.write(path, [{"w": FRAMES[1]["b"], "n": value}, {"n": value}])
         http.put("run.tar", path.read_bytes())
         if value == 1:
             run = http.open()

@@ -9,7 +9,8 @@ import numpy as np
 
 # In place of `zeros` where a tensor was not measured, and of `update` where it had no past.
 UNKNOWN = -1.0
-_PIECE = 1 << 16
+_PIECE, _ROW = 1 << 16, 1 << 13
+_ONES = np.ones(_PIECE)
 
 
 class Moments(NamedTuple):
@@ -70,26 +71,32 @@ def _real(values: np.ndarray) -> np.ndarray:
 def _piece(values: np.ndarray, before: np.ndarray | None) -> Piece:
     wide = values.astype(np.float64)
     update = UNKNOWN if before is None else _change(wide, before)
-    low, high = (float(wide.min()), float(wide.max())) if wide.size else (math.nan, math.nan)
+    # NumPy compares float32 fastest as it is, and has no quick way with shorter floats.
+    plain = values if values.dtype == np.float32 else wide
+    low, high = (float(plain.min()), float(plain.max())) if wide.size else (math.nan, math.nan)
     if not (math.isfinite(low) and math.isfinite(high)):
-        wide = wide[np.isfinite(wide)]
+        plain = wide = wide[np.isfinite(wide)]
         if not wide.size:
             return 0, Moments(zeros=0, non_finite=values.size, update=update)
         low, high = float(wide.min()), float(wide.max())
-    zeros = int(np.count_nonzero(wide == 0)) if low <= 0 <= high else 0
+    zeros = int(np.count_nonzero(plain == 0)) if low <= 0 <= high else 0
     # Sums of the largest float64 values overflow.
     scale = 1.0 if max(-low, high) < 1e300 else max(-low, high)
     if scale != 1:
         wide /= scale
-    mean = float(wide.sum()) / wide.size
-    wide -= mean
-    std = _norm(wide) / math.sqrt(wide.size)
+    root = math.sqrt(wide.size)
+    mean, rms = _dot(wide, _ONES[: wide.size]) / wide.size, _norm(wide) / root
+    if abs(mean) < rms / 2:
+        std = rms * math.sqrt(1 - (mean / rms) ** 2)
+    else:  # the short way would cancel
+        std = _norm(wide - mean) / root
     odd = values.size - wide.size
     return wide.size, Moments(mean * scale, std * scale, low, high, zeros, odd, update)
 
 
 def _change(wide: np.ndarray, other: np.ndarray) -> float:
-    delta = wide - other.astype(np.float64)
+    delta = other.astype(np.float64)
+    delta -= wide
     if math.isnan(norm := _norm(delta)):  # but a NaN or an infinity that stays is no change
         old = other.astype(np.float64)
         delta[(wide == old) | (np.isnan(wide) & np.isnan(old))] = 0
@@ -97,9 +104,17 @@ def _change(wide: np.ndarray, other: np.ndarray) -> float:
     return norm
 
 
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    """In rows too short for BLAS to start threads, which would compete with training."""
+    if a.size <= _ROW:
+        return float(a.dot(b))
+    whole = a.size - a.size % _ROW
+    rows = a[:whole].reshape(-1, 1, _ROW) @ b[:whole].reshape(-1, _ROW, 1)
+    return float(rows.sum() + a[whole:].dot(b[whole:]))
+
+
 def _norm(wide: np.ndarray) -> float:
-    # Not `dot`, whose BLAS threads would compete with training.
-    squares = float(np.einsum("i,i->", wide, wide))
+    squares = _dot(wide, wide)
     if 1e-280 < squares < math.inf or not wide.size:
         return math.sqrt(squares)
     top = float(np.abs(wide).max())
