@@ -82,9 +82,9 @@ def test_panels_show_the_archives_numbers(chromium, address, archive):
             cell = page.locator(f"#difference tbody tr:nth-child({row}) td:nth-child(2)")
             expect(cell).to_have_text(f"{one.l2:.3g}")
         page.select_option("#tensor", index=1)
-        page.fill("#row", "76")
-        expect(page.locator("#rows output")).to_have_text("76 to 599 of 600")
-        old, new = (frame[f"{HOSTILE}/kernel"][76:] for frame in FRAMES[::7])
+        page.fill("#row", "338")
+        expect(page.locator("#rows output")).to_have_text("338 to 599 of 600")
+        old, new = (frame[f"{HOSTILE}/kernel"][338:] for frame in FRAMES[::7])
         shown = page.inner_text("#image-delta .note").split()[-1]
         assert float(shown) == pytest.approx(np.sqrt(np.mean((new - old) ** 2)), 1e-3)
         assert HOSTILE in page.inner_text("#curves")

@@ -15,8 +15,8 @@ from trajstore._base.records import TensorSpec
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
 
-# About two chunks, each of which may stand on a whole chain of deltas.
-WINDOW = 1 << 18
+# About one chunk, which may stand on a whole chain of deltas.
+WINDOW = 1 << 17
 _WRAP = 64
 _BINS = 60
 _FRAMES = 100
@@ -75,7 +75,7 @@ def histogram(history: History, positions: Sequence[int], name: str) -> Steps[di
 
 
 def _some_spans(spec: TensorSpec) -> list[Span]:
-    spans = selection.spans(spec, WINDOW // 2)
+    spans = selection.spans(spec, WINDOW)
     return [spans[i] for i in selection.evenly(len(spans), _SPANS)]
 
 
