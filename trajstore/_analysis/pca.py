@@ -13,7 +13,7 @@ import numpy as np
 
 from trajstore._analysis import selection
 from trajstore._analysis.selection import Span
-from trajstore._base import dtypes, optional, text
+from trajstore._base import dtypes, moments, optional, text
 from trajstore._base.progress import Steps
 from trajstore._base.records import TensorSpec
 from trajstore._history.frame import Frame
@@ -157,8 +157,7 @@ def _add_block(
 
 
 def _vector(frame: Frame, block: list[Span]) -> np.ndarray:
-    parts = (span.read(frame) for span in block)
-    real = [part.view(part.real.dtype) if part.dtype.kind == "c" else part for part in parts]
+    real = [moments.real_parts(span.read(frame)) for span in block]
     with np.errstate(all="ignore"):
         return np.concatenate([part.astype(np.float64) for part in real])
 

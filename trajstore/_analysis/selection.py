@@ -51,9 +51,11 @@ def evenly(count: int, most: int) -> list[int]:
 def spread(history: History, positions: Sequence[int], most: int) -> list[int]:
     """Like `evenly`; but where that skips whole chains of deltas, it steps back to keyframes."""
     picked = [positions[i] for i in evenly(len(positions), most)]
+    if len(positions) <= 8 * most:
+        return picked
     for i in range(1, len(picked) - 1):
         keyframe = picked[i] - history.frame(picked[i])._contents.since_keyframe()
-        if keyframe > picked[i - 1] and len(positions) > 8 * most and keyframe in positions:
+        if keyframe > picked[i - 1] and keyframe in positions:
             picked[i] = keyframe
     return picked
 

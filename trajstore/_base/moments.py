@@ -45,7 +45,7 @@ def measure(values: np.ndarray, before: np.ndarray | None = None) -> Moments:
 
 
 def pieces(values: np.ndarray, before: np.ndarray | None) -> list[Piece]:
-    new, old = _real(values), None if before is None else _real(before)
+    new, old = real_parts(values), None if before is None else real_parts(before)
     with np.errstate(all="ignore"):
         return [
             _piece(new[at : at + _PIECE], None if old is None else old[at : at + _PIECE])
@@ -54,7 +54,7 @@ def pieces(values: np.ndarray, before: np.ndarray | None) -> list[Piece]:
 
 
 def distance(a: np.ndarray, b: np.ndarray) -> float:
-    a, b = _real(a), _real(b)
+    a, b = real_parts(a), real_parts(b)
     with np.errstate(all="ignore"):
         parts = (
             _change(a[at : at + _PIECE].astype(np.float64), b[at : at + _PIECE])
@@ -63,7 +63,7 @@ def distance(a: np.ndarray, b: np.ndarray) -> float:
         return math.hypot(*parts)
 
 
-def _real(values: np.ndarray) -> np.ndarray:
+def real_parts(values: np.ndarray) -> np.ndarray:
     flat = values.reshape(-1)
     return flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
 

@@ -101,8 +101,7 @@ class PackedContents:
         return self.place(slot).record.bound
 
     def given_digest(self, slot: int) -> int:
-        record = self.place(slot).record
-        return record.source_digest or record.digest
+        return self.place(slot).record.given_digest
 
     def since_keyframe(self) -> int:
         return self.table.since_keyframe

@@ -125,25 +125,25 @@ class FrameEncoder:
         ):
             return tensor
         request = Request(lineage(spec), old, spec.dtype)
-        given = old.record.source_digest or old.record.digest
-        if given == record.digest and old.record.bound <= record.bound:
+        if old.record.given_digest == record.digest and old.record.bound <= record.bound:
             self._decoder.read([request])  # at hand, except once after opening: is it still sound?
             same = _like(tables.SAME, old.record)._replace(bases=(old.address,))
             if not tensor.allowed:
                 same = same._replace(bound=record.bound)
             return _Tensor(spec, same)
-        if tensor.is_measured:
-            (tensor.before,) = self._decoder.read([request])
         if (
             record.codec == tables.RAW
             or self._since_keyframe == 0
             or old.record.depth + 1 >= self._interval
             or old.record.chunk_bytes != CHUNK_BYTES
         ):
+            if tensor.is_measured:
+                (tensor.before,) = self._decoder.read([request])
             return tensor
         bases = (old.address, *old.record.bases[:1])
         delta = record._replace(bases=bases, depth=old.record.depth + 1)
-        return replace(tensor, record=delta, bases=self._decoder.value_and_base(request))
+        values = self._decoder.value_and_base(request)
+        return replace(tensor, record=delta, bases=values, before=values[0])
 
     def write(self, commit: Commit, head: dict[str, Any]) -> Ref:
         for tensor in self._tensors:

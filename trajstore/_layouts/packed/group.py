@@ -208,7 +208,7 @@ class PackedGroup:
             row = records.entry_row(entry)
             written, specs = encoder.records, snapshot.schema.tensors
             decoded = weights_digest(specs, (one.digest for one in written))
-            given = weights_digest(specs, (one.source_digest or one.digest for one in written))
+            given = weights_digest(specs, (one.given_digest for one in written))
             row["digests"] = list(dict.fromkeys((decoded, given)))
             if "tolerance" in head:
                 row["tolerance"] = head["tolerance"]

@@ -37,6 +37,10 @@ class Record(NamedTuple):
     bound: float = 0.0
 
     @property
+    def given_digest(self) -> int:
+        return self.source_digest or self.digest
+
+    @property
     def chunk_count(self) -> int:
         return -(-self.size // self.chunk_bytes) if self.chunk_bytes else 0
 
