@@ -1,12 +1,14 @@
 """What a release stored opens, whole, for ever."""
 
+import json
 import shutil
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import trajstore
-from tests.support import arrays, processes, spec_reader, training
+from tests.support import arrays, golden, processes, spec_reader, training
 from trajstore._layouts.packed.contents import PackedContents
 
 GOLDEN = processes.ROOT / "tests" / "golden" / "format-1.tar"
@@ -53,3 +55,29 @@ def test_saved_dataset():
     dataset = trajstore.load_dataset(GOLDEN.with_name("dataset-1"))
     found = [(int(number), rest["rows"].to_list()) for number, rest in dataset]
     assert found == [(i, [list(range(i)), [0]]) for i in range(3)]
+
+
+FEATURES = GOLDEN.with_name("features-1")
+KNOWN = json.loads((FEATURES / "truth.json").read_text())
+
+
+@pytest.mark.parametrize("name", golden.ARCHIVES)
+def test_branches_tags_records_and_fields(name):
+    assert golden.contents(FEATURES / name) == KNOWN[name]
+    assert trajstore.verify(FEATURES / name).ok
+
+
+def test_interrupted_fit_resumes_from_its_state_file(tmp_path, keras):
+    path, model = shutil.copytree(FEATURES, tmp_path / "copy") / "resume.tar", training.small_model
+    *_, last = seen = training.fit(model(keras), trajstore.Logger(path, resume=True), epochs=5)
+    assert len(seen) == 2
+    for found, expected in zip(last, KNOWN["unbroken"], strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_pytorch_optimizer_goes_on():
+    parts = trajstore.Trajectory(FEATURES / "torch.tar").restore(golden.torch_parts())
+    golden.torch_step(parts)
+    for name in ("0.weight", "1.weight", "1.num_batches_tracked"):
+        found = parts["model"].state_dict()[name]
+        np.testing.assert_allclose(found, KNOWN["torch"][name], atol=1e-4)

@@ -1,0 +1,51 @@
+"""What the golden archives' makers and their tests share."""
+
+import hashlib
+import json
+
+import trajstore
+
+ARCHIVES = ["resume.tar", "torch.tar", "history.tar", "classic.zip"]
+FIELDS = ["label", "time", "metrics", "metadata", "epoch", "step", "fit", "parent", "tolerance"]
+
+
+def contents(path, group=None):
+    """All that an archive holds, as JSON. `group` is any one that it has."""
+    with trajstore.Trajectory(path, group=group) as run:
+        groups = run.groups
+        paths = [one.getPath() for one in run.handle.getRecordTypes() if one.getName() == "loss"]
+        found = {
+            "metadata": run.metadata,
+            "attachments": {name: data.decode() for name, data in run.attachments.items()},
+            "records": paths,
+        }
+    for name, group in groups.items():
+        with trajstore.Trajectory(path, group=name) as run:
+            best = run["best"].label if "best" in run else None
+            found[f"group {name}"] = [group.parent, best, *map(_frame, run)]
+    return json.loads(json.dumps(found))
+
+
+def _frame(frame):
+    tensors = [
+        (name, str(array.dtype), array.shape, array.tolist())
+        for role in (frame, frame.extras, frame.state)
+        for name, array in role.items()
+    ]
+    digest = hashlib.sha256(repr(tensors).encode()).hexdigest()[:16]
+    return [*(getattr(frame, name) for name in FIELDS), digest]
+
+
+def torch_parts():
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3))
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.1)}
+
+
+def torch_step(parts):
+    import torch
+
+    parts["optimizer"].zero_grad()
+    parts["model"](torch.arange(12.0).reshape(3, 4).sin()).pow(3).sum().backward()
+    parts["optimizer"].step()
