@@ -14,7 +14,7 @@ import numpy as np
 
 import trajstore
 from benchmarks.common import Setup, Table, seconds, size_of, write
-from trajstore._containers.file import LocalFile
+from trajstore._storage.local import LocalFile
 
 
 def measure(setup: Setup) -> Iterator[Table]:

@@ -6,8 +6,8 @@ The public interface is what `__all__` lists here, and the modules `errors`, `pl
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trajstore._analysis.change import TensorDiff
 from trajstore._analysis.diff import Diff, diff
+from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._frames import Frames
 from trajstore._history.frame import Frame
 from trajstore.errors import TrajstoreError
@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from trajstore._analysis.doctor.findings import Diagnosis, Finding
     from trajstore._analysis.pca import Projection
     from trajstore._analysis.stats import Stats
-    from trajstore._datasets.loading import load_dataset
-    from trajstore._datasets.saving import save_dataset
-    from trajstore._transfer.converting import convert
-    from trajstore._transfer.exporting import export
-    from trajstore._transfer.importing import import_checkpoints
-    from trajstore._transfer.recovering import recover
-    from trajstore._transfer.verifying import verify
+    from trajstore._import.importing import import_checkpoints
+    from trajstore._tfdata.loading import load_dataset
+    from trajstore._tfdata.saving import save_dataset
+    from trajstore._tools.converting import convert
+    from trajstore._tools.exporting import export
+    from trajstore._tools.recovering import recover
+    from trajstore._tools.verifying import verify
     from trajstore.callbacks import GTARLogger, Logger
 
 __version__ = "0.1.0"
@@ -62,13 +62,13 @@ _LAZY = {
     "Logger": "callbacks",
     "Projection": "_analysis.pca",
     "Stats": "_analysis.stats",
-    "convert": "_transfer.converting",
-    "export": "_transfer.exporting",
-    "import_checkpoints": "_transfer.importing",
-    "load_dataset": "_datasets.loading",
-    "save_dataset": "_datasets.saving",
-    "recover": "_transfer.recovering",
-    "verify": "_transfer.verifying",
+    "convert": "_tools.converting",
+    "export": "_tools.exporting",
+    "import_checkpoints": "_import.importing",
+    "load_dataset": "_tfdata.loading",
+    "save_dataset": "_tfdata.saving",
+    "recover": "_tools.recovering",
+    "verify": "_tools.verifying",
 }
 
 

@@ -11,7 +11,7 @@ from trajstore._analysis import metrics, series
 from trajstore._analysis.diff import Diff, diff
 from trajstore._base import progress as progress_bar
 from trajstore._base import text
-from trajstore._base.records import Entry
+from trajstore._base.types import Entry
 from trajstore._history import checks, display
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
@@ -320,7 +320,7 @@ class Frames:
 
     def to_dataset(self, names: Patterns = None, frames: Selection = None) -> Any:
         """A `tf.data.Dataset` with a dict of tensors for each frame. `names` may pick extras."""
-        from trajstore._tfdata import to_dataset
+        from trajstore._tfdata.frames import to_dataset
 
         view = self._view(frames)
         return to_dataset(view._history, view._positions, names)

@@ -7,10 +7,10 @@ from typing import Any
 from trajstore._adapters.keras import fitting
 from trajstore._history import checks
 from trajstore._history.frame import Frame
-from trajstore._logging import resume as resuming
-from trajstore._logging.callback import ArchiveCallback, Logs
-from trajstore._logging.fitlog import FitLog, Settings
-from trajstore._logging.policy import Policy, Rule
+from trajstore._keras_fit.callback import ArchiveCallback, Logs
+from trajstore._recording import resume as resuming
+from trajstore._recording.recorder import FitLog, Settings
+from trajstore._recording.schedule import Policy, Rule
 from trajstore.errors import UsageError, UsageTypeError
 from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from trajstore._analysis import metrics as _metrics
 from trajstore._analysis import selection, stats
-from trajstore._analysis.change import real_values
-from trajstore._analysis.changes import ChangeMap
+from trajstore._analysis.change_map import ChangeMap
 from trajstore._analysis.losses import OwnLosses, is_loss
+from trajstore._analysis.tensor_diff import real_values
 from trajstore._base import optional, text
 from trajstore._base import progress as progress_bar
 from trajstore._frames import Frames

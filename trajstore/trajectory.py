@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._adapters.keras import flavor
+from trajstore._adapters.keras import which_keras
 from trajstore._base import limits
+from trajstore._formats import opening
 from trajstore._frames import FrameKey, Frames
 from trajstore._handle import Handle
 from trajstore._history import attachments, checks
@@ -17,7 +18,6 @@ from trajstore._history.frame import Frame
 from trajstore._history.groups import Groups
 from trajstore._history.history import History
 from trajstore._history.writer import Writer
-from trajstore._layouts import opening
 from trajstore.errors import TrajstoreError, UsageError, UsageTypeError
 
 __all__ = ["Trajectory", "all_layers"]
@@ -28,7 +28,7 @@ KEYFRAME_INTERVAL = 32
 def all_layers(model: Any) -> Iterator[Any]:
     """A model's layers, with each nested model replaced by its own."""
     for layer in model.layers:
-        yield from all_layers(layer) if flavor.inherits(layer, "Model") else (layer,)
+        yield from all_layers(layer) if which_keras.inherits(layer, "Model") else (layer,)
 
 
 class Trajectory(Frames):

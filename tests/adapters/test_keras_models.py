@@ -9,7 +9,7 @@ import pytest
 import trajstore
 from tests.support import arrays
 from tests.support.training import X, Y, fit, small_model
-from trajstore._layouts.packed.group import PackedGroup
+from trajstore._formats.packed.group import PackedGroup
 from trajstore.errors import ModelError, TrajstoreWarning
 
 pytestmark = pytest.mark.usefixtures("keras")

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 import trajstore
 from tests.support import arrays
 from trajstore._analysis.losses import OwnLosses
-from trajstore._base.records import Entry
+from trajstore._base.types import Entry
 from trajstore._cli import main
 from trajstore.errors import TrajstoreWarning
 

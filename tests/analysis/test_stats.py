@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as npst
 import trajstore
 from tests.support import arrays, processes, training
 from trajstore._base import moments
-from trajstore._layouts.packed.contents import PackedContents
+from trajstore._formats.packed.frames.reader import PackedContents
 from trajstore.errors import NotFoundError
 
 STORED = ("norm", "mean", "std", "min", "max", "zeros", "non_finite", "update", "update_ratio")

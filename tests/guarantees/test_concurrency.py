@@ -14,7 +14,7 @@ import pytest
 
 import trajstore
 from tests.support import arrays, faults, processes
-from trajstore._containers.file import LocalFile
+from trajstore._storage.local import LocalFile
 from trajstore.errors import LockedError, TrajstoreWarning
 
 WRITER = """

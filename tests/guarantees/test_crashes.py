@@ -14,9 +14,9 @@ import pytest
 
 import trajstore
 from tests.support import arrays, faults, processes
-from trajstore._containers.file import LockedFile
+from trajstore._formats.packed.log.commits import FIRST_END
 from trajstore._history import queue
-from trajstore._layouts.packed.commits import FIRST_END
+from trajstore._storage.local import LockedFile
 
 SECTOR = 512
 

@@ -10,7 +10,7 @@ import pytest
 import trajstore
 from tests.support import arrays, faults, training
 from trajstore._cli import main
-from trajstore._containers import tar
+from trajstore._formats import tar
 from trajstore.errors import DamageError, UsageError
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import trajstore
 from tests.support import arrays, faults, processes, training
-from trajstore._containers.file import LockedFile
+from trajstore._storage.local import LockedFile
 from trajstore.errors import StorageError, TrajstoreWarning
 
 

@@ -14,7 +14,8 @@ import trajstore
 from tests.support import arrays, faults, processes, training
 from trajstore._base import limits
 from trajstore._cli import main
-from trajstore._layouts.packed import commits, encoder, pages, tables
+from trajstore._formats.packed.frames import encoder, tables
+from trajstore._formats.packed.log import commits, pages
 from trajstore.errors import DamageError, FormatError, ModelError, UsageError
 
 

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import trajstore
 from tests.support import arrays
-from trajstore._layouts.packed import appender, index
+from trajstore._formats.packed.log import appender, index
 
 GROUPS = st.sampled_from([None, "run1", "run10", "../é"])
 LABELS = st.one_of(st.sampled_from(["0", "1", "a/b", ""]), st.text(max_size=3))

@@ -4,7 +4,7 @@ import pytest
 import trajstore
 from tests.support import arrays
 from trajstore import errors
-from trajstore._codecs import lossless
+from trajstore._codec.reference import lossless
 
 FRAMES = arrays.drifting(12)
 LOSSES = [5, 4, np.nan, 1, 2, 1, 3, 3, 3, 3, 3]

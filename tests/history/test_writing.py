@@ -9,8 +9,8 @@ import pytest
 import trajstore
 from tests.support import arrays, processes
 from trajstore import errors
+from trajstore._formats.packed.group import PackedGroup
 from trajstore._history import queue
-from trajstore._layouts.packed.group import PackedGroup
 
 ONE = {"w": np.ones(3)}
 

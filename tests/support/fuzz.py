@@ -22,12 +22,14 @@ warnings.simplefilter("ignore")
 
 with atheris.instrument_imports(include=["trajstore"]):
     import trajstore
-    from trajstore._codecs import bounded, lossless
-    from trajstore._containers import zip as _zip  # noqa: F401
-    from trajstore._layouts import keras_files
-    from trajstore._layouts.classic import archive as _classic  # noqa: F401
-    from trajstore._layouts.packed import pages, salvage  # noqa: F401
-    from trajstore._transfer import csv_log, order, recovering, verifying
+    from trajstore._codec.reference import bounded, lossless
+    from trajstore._formats import keras_files
+    from trajstore._formats.gtar import archive as _classic  # noqa: F401
+    from trajstore._formats.gtar import zip as _zip  # noqa: F401
+    from trajstore._formats.packed import salvage  # noqa: F401
+    from trajstore._formats.packed.log import pages
+    from trajstore._import import csv_log, order
+    from trajstore._tools import recovering, verifying
 
 from tests.support import arrays, processes  # noqa: E402
 

@@ -11,7 +11,7 @@ import sys
 
 import trajstore
 from tests.support.training import X, Y
-from trajstore._layouts.packed.group import PackedGroup
+from trajstore._formats.packed.group import PackedGroup
 
 keras = importlib.import_module(sys.argv[1])
 if sys.argv[1] == "tf_keras":

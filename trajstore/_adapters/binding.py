@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import dtypes
-from trajstore._base.records import WEIGHT
+from trajstore._base.types import WEIGHT
 
 
 @dataclass

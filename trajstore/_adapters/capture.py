@@ -10,7 +10,7 @@ from trajstore._adapters.keras.describe import Describer
 from trajstore._adapters.keras.structure import Structure
 from trajstore._adapters.tree import Walk
 from trajstore._base import dtypes, limits, text
-from trajstore._base.records import EXTRA, WEIGHT, ModelPart, Schema, Snapshot, TensorSpec
+from trajstore._base.types import EXTRA, WEIGHT, ModelPart, Schema, Snapshot, TensorSpec
 from trajstore._history.naming import unique_names
 from trajstore.errors import ModelError, UsageError, UsageTypeError
 

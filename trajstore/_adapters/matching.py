@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trajstore._adapters.binding import Binding, Bundle, join
-from trajstore._adapters.keras import foreign
+from trajstore._adapters.keras import imported
 from trajstore._adapters.tree import Walk
-from trajstore._base.records import ASSET, EXTRA, STATE, WEIGHT, TensorSpec
+from trajstore._base.types import ASSET, EXTRA, STATE, WEIGHT, TensorSpec
 from trajstore._history.frame import Frame
 
 
@@ -35,7 +35,7 @@ class Matching:
             for slot, spec in enumerate(self._specs)
             if spec.role != EXTRA and (not prefix or spec.key.startswith(f"{prefix}/"))
         }
-        if "" in walk.models and (found := foreign.positional_keys(frame, walk.models[""])):
+        if "" in walk.models and (found := imported.positional_keys(frame, walk.models[""])):
             self._stored = {(WEIGHT, key): slot for key, slot in found.items()}
         self.pairs: list[tuple[Binding, int]] = []
         self.bundles: list[tuple[Bundle, dict[str, int]]] = []

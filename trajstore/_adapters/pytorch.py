@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._adapters.binding import Bundle, is_a, to_array, to_torch
-from trajstore._base.records import STATE
+from trajstore._base.types import STATE
 
 
 def state_of_module(value: Any) -> Mapping[str, Any] | None:

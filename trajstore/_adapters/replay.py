@@ -8,7 +8,7 @@ from trajstore._adapters import restore
 from trajstore._adapters.keras import rebuild, structure, training
 from trajstore._adapters.keras.resolve import Resolver
 from trajstore._adapters.tree import Walk
-from trajstore._base.records import ModelPart
+from trajstore._base.types import ModelPart
 from trajstore._history.frame import Frame
 from trajstore._history.state_files import with_state
 from trajstore.errors import ModelError, UsageError

@@ -3,12 +3,12 @@
 from typing import Any
 
 from trajstore._adapters.binding import escape, join
-from trajstore._adapters.keras import flavor, foreign, state
+from trajstore._adapters.keras import imported, state, which_keras
 from trajstore._adapters.keras.structure import Structure
 from trajstore._adapters.matching import Leftovers, Matching
 from trajstore._adapters.tree import Walk
 from trajstore._base import text
-from trajstore._base.records import TF_CHECKPOINT, WEIGHT, ModelPart
+from trajstore._base.types import TF_CHECKPOINT, WEIGHT, ModelPart
 from trajstore._history.frame import Frame
 from trajstore.errors import ModelError, NotFoundError
 
@@ -36,9 +36,9 @@ class Restorer:
         self._walks: dict[str, Walk] = {}
 
     def restore(self, frame: Frame) -> Leftovers:
-        target, is_model = self._target, flavor.is_layer(self._target)
+        target, is_model = self._target, which_keras.is_layer(self._target)
         if is_model and frame._contents.schema.tree == TF_CHECKPOINT:
-            foreign.load_through_file(frame, Structure(target), self._part)
+            imported.load_through_file(frame, Structure(target), self._part)
             return Leftovers(restored=target)
         if self._part is not None:
             prefix = self._prefix_of_part(frame, self._part)
@@ -71,7 +71,7 @@ class Restorer:
 
 
 def assign(walk: Walk, frame: Frame, prefix: str, strict: bool = True) -> Leftovers:
-    if "" in walk.models and foreign.load_through_file(frame, walk.models[""], None):
+    if "" in walk.models and imported.load_through_file(frame, walk.models[""], None):
         return Leftovers(restored=walk.result())
     matching = Matching(walk, frame, prefix, strict)
     if strict and matching.leftovers:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._adapters.binding import Binding, Bundle, escape, is_a, to_array
-from trajstore._base.records import ASSET, WEIGHT
+from trajstore._base.types import ASSET, WEIGHT
 
 # A variant, such as an iterator's position, has no array form; it is stored serialized.
 _VARIANT = ".variant"

@@ -9,9 +9,9 @@ from typing import Any
 
 from trajstore._adapters import jax_trees, pytorch, trackables
 from trajstore._adapters.binding import Binding, Bundle, bind, escape, join
-from trajstore._adapters.keras import flavor, state, structure
+from trajstore._adapters.keras import state, structure, which_keras
 from trajstore._base import limits, text
-from trajstore._base.records import WEIGHT
+from trajstore._base.types import WEIGHT
 from trajstore.errors import UsageError, UsageTypeError
 
 _Make = Callable[[], Any]
@@ -67,13 +67,13 @@ class Walk:
             self._above.pop()
 
     def _whole_object(self, value: Any, key: str, name: str) -> str | None:
-        if flavor.is_layer(value):
+        if which_keras.is_layer(value):
             model = self.models[key] = self._structure(value, key)
             self._adopt(
                 model.bindings + (state.of_model(model) if self._with_state else []), key, name
             )
             return "model"
-        if flavor.is_optimizer(value):
+        if which_keras.is_optimizer(value):
             self._adopt(state.of_optimizer(value), key, name)
             return "optimizer"
         if bundle := pytorch.optimizer_bundle(value, key, name):

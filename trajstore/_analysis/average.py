@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from trajstore._analysis import pairing
-from trajstore._analysis.change import widen
+from trajstore._analysis.tensor_diff import widen
 from trajstore._base import dtypes, text
 from trajstore._base import progress as progress_bar
-from trajstore._base.records import ASSET, WEIGHT, Snapshot, TensorSpec
+from trajstore._base.types import ASSET, WEIGHT, Snapshot, TensorSpec
 from trajstore._history import memory
 from trajstore._history.frame import Frame
 from trajstore.errors import UsageError

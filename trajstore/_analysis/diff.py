@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trajstore._analysis import pairing
-from trajstore._analysis.change import TensorDiff
+from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._base import optional, text
-from trajstore._base.records import STATE
+from trajstore._base.types import STATE
 from trajstore._history.frame import Frame, Tensors
 from trajstore._history.state_files import with_state
 from trajstore.errors import NotFoundError, UsageTypeError

@@ -3,7 +3,7 @@
 import math
 import re
 
-from trajstore._base.records import Entry
+from trajstore._base.types import Entry
 
 
 def is_loss(metric: str) -> bool:

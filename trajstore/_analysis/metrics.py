@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trajstore._base import text
-from trajstore._base.records import Entry
+from trajstore._base.types import Entry
 from trajstore.errors import NotFoundError, UsageError
 
 _LOWER_IS_BETTER = {

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from trajstore._base import records
-from trajstore._base.records import TensorSpec
+from trajstore._base import types
+from trajstore._base.types import TensorSpec
 from trajstore._history.frame import Tensors
 
 Specs = list[TensorSpec]
 Pair = tuple[TensorSpec, TensorSpec]
-_KERAS_FILES = (records.KERAS_STORE, records.BY_LAYER_H5, records.BY_LAYER)
+_KERAS_FILES = (types.KERAS_STORE, types.BY_LAYER_H5, types.BY_LAYER)
 # Those inside a subclassed model are in no config.
 _COMMON_LAYERS = {
     *("dense", "einsumdense", "embedding", "prelu", "sequential", "functional", "model"),
@@ -87,7 +87,7 @@ def _across_formats(old: Specs, new: Specs, trees: list[Any], automatic: set[str
             found += _within_layer(specs, theirs.get(layer, []))
     old, new = _left(old, new, found)
     if [spec.shape for spec in old] == [spec.shape for spec in new]:
-        nameless = any(tree in (records.IN_ORDER, records.BY_LAYER) for tree in trees)
+        nameless = any(tree in (types.IN_ORDER, types.BY_LAYER) for tree in trees)
         # Keras 2 names every layer in its files by its class.
         found += [
             one

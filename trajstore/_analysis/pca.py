@@ -15,7 +15,7 @@ from trajstore._analysis import selection
 from trajstore._analysis.selection import Span
 from trajstore._base import dtypes, moments, optional, text
 from trajstore._base.progress import Steps
-from trajstore._base.records import TensorSpec
+from trajstore._base.types import TensorSpec
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
 from trajstore.errors import UsageError

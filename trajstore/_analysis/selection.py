@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trajstore._base import text
-from trajstore._base.records import TensorSpec
+from trajstore._base.types import TensorSpec
 from trajstore._history import checks
 from trajstore._history.frame import Frame
 from trajstore._history.history import History

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import dtypes
-from trajstore._base.records import EXTRA
+from trajstore._base.types import EXTRA
 from trajstore._history.frame import Frame, Tensors
 from trajstore.errors import NotFoundError, PositionError, UsageError
 

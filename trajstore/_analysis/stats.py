@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._analysis import selection
-from trajstore._analysis.meter import Meter, Reading
+from trajstore._analysis.stats_reader import Meter, Reading
 from trajstore._base import moments, optional, text
 from trajstore._base import progress as progress_bar
 from trajstore._history.history import History

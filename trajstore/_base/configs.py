@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from trajstore._base.records import checksum
+from trajstore._base.types import checksum
 
 # What differs between two builds of one architecture, or has a record of its own.
 _INCIDENTAL = {"trainable", "compile_config", "build_config", "keras_version", "backend"}

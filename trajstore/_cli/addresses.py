@@ -4,9 +4,9 @@ import os
 import re
 from dataclasses import dataclass
 
-from trajstore._containers import urls
 from trajstore._history.frame import Frame
 from trajstore._history.history import overview
+from trajstore._storage import urls
 from trajstore.errors import UsageError
 from trajstore.trajectory import Trajectory
 

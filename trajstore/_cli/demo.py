@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import trajstore
-from trajstore._adapters.keras import flavor
+from trajstore._adapters.keras import which_keras
 from trajstore._base import text
 from trajstore._history import checks
 from trajstore.errors import ExistingFileError, MissingPackageError
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     if os.path.lexists(out) and not arguments.force:
         raise ExistingFileError(f"{out}: the file exists. Choose another name, or pass --force.")
     train, held_out = _digits()
-    keras = flavor.load(flavor.KERAS_3, "the demo")
+    keras = which_keras.load(which_keras.KERAS_3, "the demo")
     keras.utils.set_random_seed(0)
     model = _network(keras)
     print(f"Training on {len(train[0]):,} handwritten digits for {text.plural(epochs, 'epoch')}...")

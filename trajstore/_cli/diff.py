@@ -48,7 +48,7 @@ def _two_frames(typed: list[str], stack: contextlib.ExitStack) -> tuple[Frame, F
     if len(typed) == 2:
         a, b = (_one_frame(one, stack) for one in typed)
         if not (a._archive_id and b._archive_id):
-            from trajstore._transfer.single import named_like
+            from trajstore._import.single import named_like
 
             return named_like(a, b), named_like(b, a)
         return a, b
@@ -63,7 +63,7 @@ def _two_frames(typed: list[str], stack: contextlib.ExitStack) -> tuple[Frame, F
 
 
 def _one_frame(typed: str, stack: contextlib.ExitStack) -> Frame:
-    from trajstore._transfer.single import read_checkpoint
+    from trajstore._import.single import read_checkpoint
 
     if (checkpoint := read_checkpoint(typed)) is not None:
         return checkpoint

@@ -5,7 +5,7 @@ A plain `pip install gtar` does not import under NumPy 2. This takes a C++ compi
 
 import argparse
 
-from trajstore._containers import gtar_package
+from trajstore._formats.gtar import gtar_package
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

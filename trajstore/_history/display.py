@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from trajstore._base import text
-from trajstore._base.records import Entry, TensorSpec
+from trajstore._base.types import Entry, TensorSpec
 
 ENDS = 5
 _MOST_TENSORS = 60

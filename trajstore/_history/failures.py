@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable
 
 from trajstore._base import text
-from trajstore._containers.file import storage_error
+from trajstore._storage.local import storage_error
 from trajstore.errors import StorageError, TrajstoreError
 
 _Failure = tuple[str, Exception]  # what could not be done, and why

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from trajstore._base import text
-from trajstore._base.records import ASSET, EXTRA, STATE, WEIGHT, Entry, TensorSpec
+from trajstore._base.types import ASSET, EXTRA, STATE, WEIGHT, Entry, TensorSpec
+from trajstore._formats.protocol import Contents
 from trajstore._history import display
-from trajstore._layouts.protocol import Contents
 from trajstore.errors import NotFoundError
 
 _NOUNS = {WEIGHT: "tensor", EXTRA: "extra", ASSET: "asset"}

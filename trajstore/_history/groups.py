@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from trajstore._base import text
-from trajstore._layouts.protocol import Archive
+from trajstore._formats.protocol import Archive
 from trajstore.errors import NotFoundError
 
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trajstore._base import text
-from trajstore._base.records import Entry
+from trajstore._base.types import Entry
+from trajstore._formats import opening
+from trajstore._formats.protocol import Archive, Contents, Group
 from trajstore._history import open_files
 from trajstore._history.frame import Frame
-from trajstore._layouts import opening
-from trajstore._layouts.protocol import Archive, Contents, Group
 from trajstore.errors import NotFoundError, PositionError, UsageError, UsageTypeError
 
 _ROWS_AT_ONCE = 256

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import dtypes
-from trajstore._base.records import STATE, Entry, ModelPart, Schema, Snapshot, checksum
+from trajstore._base.types import STATE, Entry, ModelPart, Schema, Snapshot, checksum
+from trajstore._formats.protocol import Contents
 from trajstore._history.frame import Frame
-from trajstore._layouts.protocol import Contents
 
 
 class _Held(Contents):

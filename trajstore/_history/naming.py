@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
-from trajstore._base.records import EXTRA, STATE, Schema, Snapshot, TensorSpec, tensor_digests
-from trajstore._layouts.protocol import Contents
+from trajstore._base.types import EXTRA, STATE, Schema, Snapshot, TensorSpec, tensor_digests
+from trajstore._formats.protocol import Contents
 
 _Layer = list[int]
 

@@ -5,9 +5,9 @@ import os
 import threading
 from typing import Protocol
 
+from trajstore._formats import opening
+from trajstore._formats.protocol import Archive
 from trajstore._history.queue import WriteQueue
-from trajstore._layouts import opening
-from trajstore._layouts.protocol import Archive
 from trajstore.errors import LockedError
 
 

@@ -11,11 +11,11 @@ import os
 from dataclasses import replace
 
 from trajstore._base import text
-from trajstore._base.records import NewFrame, checksum
-from trajstore._containers import file
+from trajstore._base.types import NewFrame, checksum
+from trajstore._formats import opening
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
-from trajstore._layouts import opening
+from trajstore._storage import local
 from trajstore.errors import NotFoundError, TrajstoreError
 
 
@@ -37,18 +37,18 @@ class StateFiles:
         number = int(paths[-1][len(self._ours) :].partition("-")[0]) + 1 if paths else 0
         path = f"{self._ours}{number:09d}-{frame.entry.id}"
         temporary = f"{self._start}unfinished"  # one name, so that kills leave at most one
-        file.discard(temporary)
+        local.discard(temporary)
         with contextlib.closing(opening.open_for_writing(temporary, path, "x")) as archive:
             archive.group(None).write_frame(replace(frame, tolerance=None, base=None), None)
             archive.finish()
-        file.publish(temporary, path, replace=True)
+        local.publish(temporary, path, replace=True)
 
     def prune(self, keep: int) -> None:
         """Also those of an archive that this one has replaced."""
         kept = self._paths(self._ours)[-keep:] if keep else []
         for path in self._paths(self._start):
             if path not in kept:
-                file.discard(path)
+                local.discard(path)
 
     def frame_ids(self) -> set[str]:
         return {path.rpartition("-")[2] for path in self._paths(self._ours)}

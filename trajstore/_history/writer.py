@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from trajstore._base import text
-from trajstore._base.records import Entry, ModelPart, NewFrame, Snapshot
-from trajstore._containers import kinds
+from trajstore._base.types import Entry, ModelPart, NewFrame, Snapshot
+from trajstore._formats.gtar import containers
+from trajstore._formats.protocol import Group
 from trajstore._history import checks, memory, naming, open_files
 from trajstore._history.failures import Failures
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
 from trajstore._history.state_files import StateFiles
-from trajstore._layouts.protocol import Group
 from trajstore.errors import DamageError, UsageError, UsageTypeError
 
 _NO_TOLERANCE = "{}: keras_gtar's layout cannot hold a tolerance. Write a new .tar instead."
@@ -44,7 +44,7 @@ class Writer:
         self._closing = False
         # Set by an owner that can outlive its use: says whether it has, and closes if so.
         self.owner: open_files.Holder | None = None
-        if tolerance and kinds.by_name(name) and (mode != "a" or not os.path.exists(path)):
+        if tolerance and containers.by_name(name) and (mode != "a" or not os.path.exists(path)):
             raise UsageError(_NO_TOLERANCE.format(name))
         self._file = open_files.claim(path, name, mode, group, self)
         self._queue, archive = self._file.queue, self._file.archive

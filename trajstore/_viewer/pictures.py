@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from trajstore._analysis import selection
-from trajstore._analysis.change import real_values
 from trajstore._analysis.selection import Span
+from trajstore._analysis.tensor_diff import real_values
 from trajstore._base.progress import Steps
-from trajstore._base.records import TensorSpec
+from trajstore._base.types import TensorSpec
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from trajstore._analysis import selection
 from trajstore._base import progress as progress_bar
-from trajstore._transfer import outputs
+from trajstore._tools import outputs
 from trajstore._viewer import page, pictures
 from trajstore._viewer.session import Session
 from trajstore.errors import TrajstoreError

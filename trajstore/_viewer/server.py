@@ -7,7 +7,7 @@ import webbrowser
 from typing import Any
 
 from trajstore._base import text
-from trajstore._containers.file import storage_error
+from trajstore._storage.local import storage_error
 from trajstore._viewer import page
 from trajstore._viewer.session import Session
 from trajstore.errors import MissingPackageError, TrajstoreError

@@ -10,13 +10,13 @@ import numpy as np
 
 from trajstore._analysis import metrics
 from trajstore._analysis.losses import OwnLosses
-from trajstore._analysis.meter import Roster
+from trajstore._analysis.stats_reader import Roster
 from trajstore._base.progress import Steps
-from trajstore._base.records import Entry
+from trajstore._base.types import Entry
 from trajstore._history import checks
 from trajstore._history.history import overview
-from trajstore._viewer import pictures, surveys
-from trajstore._viewer.surveys import Answer
+from trajstore._viewer import background_jobs, pictures
+from trajstore._viewer.background_jobs import Answer
 from trajstore.errors import NotFoundError, UsageError
 from trajstore.trajectory import Trajectory
 
@@ -56,7 +56,7 @@ class _Group:
         self._entries: list[Entry] = []
         self._own_losses, self._losses = OwnLosses(), np.empty(0)
         self._jobs: dict[Hashable, Steps[Answer] | Answer] = {}
-        self._survey = surveys.Survey(self._history.apart())
+        self._survey = background_jobs.Survey(self._history.apart())
         self._pictures = self._history.apart()
         self._take_in()
 
@@ -139,7 +139,9 @@ class _Group:
             )
         if question == "path":
             return self._job(
-                (question, everything), lambda: surveys.path(history.apart(), everything), seconds
+                (question, everything),
+                lambda: background_jobs.path(history.apart(), everything),
+                seconds,
             )
         if question == "histogram":
             return self._job(
@@ -149,7 +151,9 @@ class _Group:
             )
         if question == "difference":
             a, b = position("a"), position("b")
-            return self._job((question, a, b), lambda: surveys.difference(history, a, b), seconds)
+            return self._job(
+                (question, a, b), lambda: background_jobs.difference(history, a, b), seconds
+            )
         raise NotFoundError(f"{history.name}: the viewer has no answer to {question!r}.")
 
     def _job(self, key: Hashable, start: Callable[[], Steps[Answer]], seconds: float) -> Answer:

@@ -9,12 +9,12 @@ from typing import Any
 from trajstore._adapters.capture import Capturer
 from trajstore._adapters.keras import fitting
 from trajstore._base import text
-from trajstore._base.records import Snapshot
-from trajstore._containers import kinds
+from trajstore._base.types import Snapshot
+from trajstore._formats.gtar import containers
 from trajstore._history import checks
 from trajstore._history.frame import Frame
-from trajstore._logging import resume
-from trajstore._logging.callback import ArchiveCallback, Logs
+from trajstore._keras_fit.callback import ArchiveCallback, Logs
+from trajstore._recording import resume
 from trajstore.errors import LockedError, UsageError
 from trajstore.ray import _checkpoints, _restarts, _worker
 from trajstore.ray._scribe import Course, Scribe
@@ -44,7 +44,7 @@ class Logger(ArchiveCallback):
     ) -> None:
         super().__init__(filename, period, "post_epoch", True, 0, None)
         name = self._name = checks.file_name(filename)
-        if kinds.by_name(name):
+        if containers.by_name(name):
             raise UsageError(f"{name}: resuming needs a .tar, not keras_gtar's layout.")
         self._options = {
             "tolerance": checks.tolerance(name, tolerance),

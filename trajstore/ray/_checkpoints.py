@@ -11,11 +11,11 @@ from typing import Any
 from trajstore._adapters.keras import serving
 from trajstore._adapters.replay import LoadOptions, Player
 from trajstore._base import optional, text
-from trajstore._containers import file
+from trajstore._formats import frame_json
 from trajstore._history import checks, memory
 from trajstore._history.frame import Frame
-from trajstore._layouts import records
-from trajstore._transfer import single
+from trajstore._import import single
+from trajstore._storage import local
 from trajstore.errors import (
     FormatError,
     MissingFileError,
@@ -96,7 +96,7 @@ def create(
             raise UsageTypeError(
                 f"cannot pickle the preprocessor: {text.first_line(error)}"
             ) from None
-    with file.os_errors("the checkpoint", "write it"), contextlib.ExitStack() as undo:
+    with local.os_errors("the checkpoint", "write it"), contextlib.ExitStack() as undo:
         folder = tempfile.mkdtemp(prefix="trajstore-")
         undo.callback(shutil.rmtree, folder, ignore_errors=True)
         write(folder)
@@ -117,7 +117,7 @@ def get_model(
 ) -> Any:
     """The model in a checkpoint of ours, or of `TensorflowCheckpoint`. Options are `load`'s."""
     name = _metadata(checkpoint, MODEL_KEY)[MODEL_KEY]
-    if name != "." and not (isinstance(name, str) and records.stays_inside(name)):
+    if name != "." and not (isinstance(name, str) and frame_json.stays_inside(name)):
         raise FormatError(f"{checkpoint.path}: its model, {name!r:.80}, is not inside it.")
     player = Player(LoadOptions(extra_classes, safe_mode, compile, part, state))
     with checkpoint.as_directory() as folder:

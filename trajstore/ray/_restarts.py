@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trajstore._adapters.keras import fitting, training
-from trajstore._base.records import checksum
+from trajstore._base.types import checksum
 from trajstore._history.frame import Frame
-from trajstore._logging import resume
+from trajstore._recording import resume
 from trajstore.ray import _checkpoints
 from trajstore.trajectory import Trajectory
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from trajstore._base import text
-from trajstore._base.records import Entry, Snapshot, snapshot_digest
+from trajstore._base.types import Entry, Snapshot, snapshot_digest
 from trajstore._history import memory
 from trajstore._history.frame import Frame
-from trajstore._logging.counts import counts_at
+from trajstore._recording.counts import counts_at
 from trajstore.ray._restarts import owner
 from trajstore.trajectory import Trajectory
 

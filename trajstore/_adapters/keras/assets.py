@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from trajstore._adapters.binding import Binding, bind, escape, is_a, to_array
-from trajstore._adapters.keras import flavor
-from trajstore._base.records import ASSET
+from trajstore._adapters.keras import which_keras
+from trajstore._base.types import ASSET
 from trajstore.errors import ModelError
 
 _Read = Callable[[Any], np.ndarray | None]
@@ -30,13 +30,13 @@ class DerivedState:
         self._changed = False
 
     def bindings(self, layer: Any) -> list[Binding]:
-        if flavor.inherits(layer, "Normalization"):
+        if which_keras.inherits(layer, "Normalization"):
             self._normalizers.append(layer)
         found = [self._bind(layer, *kind) for kind in _kinds(layer)]
-        if flavor.inherits(layer, "TorchModuleWrapper"):
+        if which_keras.inherits(layer, "TorchModuleWrapper"):
             buffers = layer.module.named_buffers()
             found += [bind(tensor, escape(name), name, ASSET) for name, tensor in buffers]
-        if hasattr(layer, "_trainable_variables") and not flavor.is_keras_own(type(layer)):
+        if hasattr(layer, "_trainable_variables") and not which_keras.is_keras_own(type(layer)):
             # Keras 3 does not count a plain tf.Variable among the weights.
             for name, value in sorted(vars(layer).items()):
                 if is_a(value, "tensorflow", "Variable"):
@@ -71,13 +71,13 @@ def _same(a: np.ndarray | None, b: np.ndarray) -> bool:
 
 def _kinds(layer: Any) -> list[tuple[str, _Read, _Write]]:
     kinds: list[tuple[str, _Read, _Write]] = []
-    if flavor.inherits(layer, "IndexLookup"):
+    if which_keras.inherits(layer, "IndexLookup"):
         kinds.append(("vocabulary", _read_vocabulary, _write_vocabulary))
         if layer.output_mode == "tf_idf":
             kinds.append(("idf", _read_idf, _write_idf))
-    elif flavor.inherits(layer, "Discretization"):
+    elif which_keras.inherits(layer, "Discretization"):
         kinds.append(("bins", _read_bins, _write_bins))
-    if not flavor.is_keras_own(type(layer)):
+    if not which_keras.is_keras_own(type(layer)):
         if _overrides(layer, "save_assets"):
             kinds.append(("files", _read_files, _write_files))
         if _overrides(layer, "save_own_variables") and layer.built:
@@ -87,7 +87,7 @@ def _kinds(layer: Any) -> list[tuple[str, _Read, _Write]]:
 
 def _overrides(layer: Any, method: str) -> bool:
     found = getattr(type(layer), method, None)
-    return found is not None and not flavor.is_keras_own(found)
+    return found is not None and not which_keras.is_keras_own(found)
 
 
 def _read_vocabulary(layer: Any) -> np.ndarray | None:

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from trajstore._adapters.binding import to_array
-from trajstore._adapters.keras import flavor
+from trajstore._adapters.keras import which_keras
 from trajstore._base import text
-from trajstore._base.records import Custom, checksum
+from trajstore._base.types import Custom, checksum
 
 PYTHON = f"{sys.implementation.name}-{sys.version_info.major}.{sys.version_info.minor}"
 _PLAIN = (bool, int, float, str, bytes, type(None))
@@ -49,7 +49,7 @@ def find(roots: Iterable[Any]) -> list[Any]:
         elif hasattr(type(value), "get_config"):
             found[id(type(value))] = type(value)
             waiting.extend(getattr(value, "__dict__", {}).values())
-    return [thing for thing in found.values() if not flavor.is_keras_own(thing)]
+    return [thing for thing in found.values() if not which_keras.is_keras_own(thing)]
 
 
 def namesakes(found: Iterable[tuple[str, Any]]) -> set[str]:
@@ -120,7 +120,9 @@ def _reachable(thing: Any) -> Iterator[Any]:
         seen.add(id(value))
         yield value
         for _, used in _members(value):
-            if isinstance(used, type | types.FunctionType) and _is_local(flavor.root_package(used)):
+            if isinstance(used, type | types.FunctionType) and _is_local(
+                which_keras.root_package(used)
+            ):
                 waiting.append(used)
 
 

@@ -7,10 +7,10 @@ import warnings
 from collections import Counter
 from typing import Any
 
-from trajstore._adapters.keras import customs, flavor, training
+from trajstore._adapters.keras import customs, training, which_keras
 from trajstore._adapters.keras.structure import Structure, outline
 from trajstore._base import configs, text
-from trajstore._base.records import Custom, Description, ModelPart, Training
+from trajstore._base.types import Custom, Description, ModelPart, Training
 
 _SETTING = frozenset((bool, int, float, str, types.FunctionType))
 
@@ -36,9 +36,9 @@ class Describer:
         return ModelPart(key, self._description, model.frozen(), self._training)
 
     def _describe(self, model: Structure) -> Description:
-        keras = flavor.package_of(model.root)
+        keras = which_keras.package_of(model.root)
         details: dict[str, Any] = {
-            "framework": flavor.name_of(keras),
+            "framework": which_keras.name_of(keras),
             "version": keras.__version__,
             "backend": keras.backend.backend(),
             "class": type(model.root).__name__,
@@ -71,7 +71,7 @@ class Describer:
         things = []
         for thing in customs.find(model.layers):
             name = keras.utils.get_registered_name(thing)
-            is_layer = isinstance(thing, type) and flavor.class_inherits(thing, "Layer")
+            is_layer = isinstance(thing, type) and which_keras.class_inherits(thing, "Layer")
             if thing.__name__ != "<lambda>" and (is_layer or {name, thing.__name__} & named):
                 things.append((name, thing))
         if twice := named & customs.namesakes(things):
@@ -79,7 +79,9 @@ class Describer:
                 f"different classes or functions in it are all named {text.listing(twice)}"
             )
         # Keras stores a lambda's bytecode without the globals that it uses.
-        lambdas = {id(one): one for one in model.layers if flavor.inherits(one, "Lambda")}.values()
+        lambdas = {
+            id(one): one for one in model.layers if which_keras.inherits(one, "Lambda")
+        }.values()
         names = Counter(layer.name for layer in lambdas)
         for layer in lambdas:
             for field, attribute in customs.LAMBDA_FIELDS.items():
@@ -103,7 +105,7 @@ def _settings(model: Structure) -> Any:
 
 def sharing_scope(keras: Any) -> contextlib.AbstractContextManager[Any]:
     """Keeps a layer that two submodels share one layer, as Keras's own files do."""
-    if flavor.name_of(keras) == flavor.KERAS_2:
+    if which_keras.name_of(keras) == which_keras.KERAS_2:
         return contextlib.nullcontext()
     from keras.src.saving.serialization_lib import ObjectSharingScope
 
@@ -113,7 +115,7 @@ def sharing_scope(keras: Any) -> contextlib.AbstractContextManager[Any]:
 def _config(model: Any, keras: Any) -> Any:
     with warnings.catch_warnings(), sharing_scope(keras):
         warnings.simplefilter("ignore")  # about lambdas, which `load` deals with
-        if flavor.name_of(keras) == flavor.KERAS_2 and hasattr(model, "to_json"):
+        if which_keras.name_of(keras) == which_keras.KERAS_2 and hasattr(model, "to_json"):
             config = json.loads(model.to_json())
         else:
             config = _serialize_uncompiled(model, keras)

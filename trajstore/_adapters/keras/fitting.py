@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from trajstore._adapters.binding import to_array
-from trajstore._adapters.keras import flavor, rebuild, state
+from trajstore._adapters.keras import rebuild, state, which_keras
 from trajstore._adapters.keras.structure import outline
 from trajstore._base import text
-from trajstore._base.records import checksum
+from trajstore._base.types import checksum
 
 
 def is_in_a_fit(callback: object) -> bool:
@@ -37,7 +37,7 @@ def when_built(model: Any, then: Callable[[], None]) -> None:
 
     On TensorFlow, `fit` creates the weights of an unbuilt model inside that very step.
     """
-    keras, step = flavor.package_of(model), model.train_function
+    keras, step = which_keras.package_of(model), model.train_function
     unbuilt = any(not layer.built for _, layer in outline(model))
     if not unbuilt or step is None or keras.backend.backend() != "tensorflow":
         then()
@@ -139,7 +139,7 @@ def probe(model: Any) -> int | None:
 
 def start_at(model: Any, epoch: int | None) -> None:
     """Set the first epoch of the fit that is beginning, as Keras's own backup does; or unset it."""
-    if flavor.name_of(flavor.package_of(model)) == flavor.KERAS_3:
+    if which_keras.name_of(which_keras.package_of(model)) == which_keras.KERAS_3:
         model._initial_epoch = epoch
     elif epoch is None:
         vars(model).pop("_maybe_load_initial_counters_from_ckpt", None)

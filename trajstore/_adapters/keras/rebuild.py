@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from trajstore._adapters.keras import flavor, upgrade
+from trajstore._adapters.keras import upgrade, which_keras
 from trajstore._adapters.keras.describe import sharing_scope
 from trajstore._adapters.keras.resolve import Resolver, UnresolvedError
 from trajstore._adapters.keras.structure import outline
 from trajstore._base import configs, text
-from trajstore._base.records import Description
+from trajstore._base.types import Description
 from trajstore.errors import ModelError, TrajstoreError
 
 _BUILD_IT = "Build the model yourself and call `restore(model, frame)`."
@@ -25,7 +25,7 @@ def build(title: str, description: Description, resolver: Resolver) -> Any:
         problem = text.printable(description.details.get("problem"))
         raise ModelError(f"{title}: the model had no usable config ({problem}). {_BUILD_IT}")
     framework = description.details.get("framework")
-    if framework not in (flavor.KERAS_3, flavor.KERAS_2):
+    if framework not in (which_keras.KERAS_3, which_keras.KERAS_2):
         raise ModelError(f"{title}: cannot rebuild a model of {framework!r}. Upgrade trajstore.")
     purpose = f"{title}: rebuilding the model"
     try:
@@ -34,13 +34,13 @@ def build(title: str, description: Description, resolver: Resolver) -> Any:
             configs.detach(config)
         if description.details.get("upgrade") and not _wants_keras_2(framework):
             try:
-                keras = flavor.load(flavor.KERAS_3, purpose)
+                keras = which_keras.load(which_keras.KERAS_3, purpose)
                 return _build(upgrade.to_keras_3(config, keras), description, resolver, keras)
             except Exception as error:
-                if framework != flavor.KERAS_2 or isinstance(error, UnresolvedError):
+                if framework != which_keras.KERAS_2 or isinstance(error, UnresolvedError):
                     raise
                 purpose += f", which Keras 3 cannot ({text.first_line(_root_cause(error))}),"
-        return _build(config, description, resolver, flavor.load(framework, purpose))
+        return _build(config, description, resolver, which_keras.load(framework, purpose))
     except ModelError as error:
         raise ModelError(f"{title}: cannot rebuild the model: {error}") from None
     except TrajstoreError:
@@ -55,7 +55,7 @@ def build(title: str, description: Description, resolver: Resolver) -> Any:
 
 def _wants_keras_2(framework: str) -> bool:
     legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
-    return legacy and framework == flavor.KERAS_2
+    return legacy and framework == which_keras.KERAS_2
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -75,11 +75,11 @@ def _build(config: Any, description: Description, resolver: Resolver, keras: Any
     ):
         # Where Keras cannot build a subclass, its layers are built one by one below.
         warnings.filterwarnings("ignore", message=".*(had a build config|unbuilt state)")
-        if flavor.name_of(keras) == flavor.KERAS_2:
+        if which_keras.name_of(keras) == which_keras.KERAS_2:
             model = keras.models.model_from_json(json.dumps(config), known)
         else:
             model = _deserialize(config, known, resolver.safe_mode, keras)
-        if not flavor.is_layer(model):
+        if not which_keras.is_layer(model):
             raise ModelError(f"expected a model in its JSON, found {type(model).__name__}.")
         for path, layer in outline(model):
             if path in layers:
@@ -97,7 +97,7 @@ def _deserialize(config: Any, known: dict[str, Any], safe_mode: bool, keras: Any
 
 def _complete(layer: Any, described: dict[str, Any], keras: Any) -> None:
     if layer.dtype_policy.name != described["policy"]:
-        if flavor.name_of(keras) == flavor.KERAS_2:
+        if which_keras.name_of(keras) == which_keras.KERAS_2:
             layer._set_dtype_policy(described["policy"])
         else:
             layer.dtype_policy = described["policy"]

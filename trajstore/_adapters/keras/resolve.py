@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from trajstore._adapters.keras import customs, flavor, safety
+from trajstore._adapters.keras import customs, safety, which_keras
 from trajstore._base import configs, text
-from trajstore._base.records import Custom
+from trajstore._base.types import Custom
 from trajstore.errors import ModelError, UsageTypeError
 
 _TRUST = "If you trust the archive, pass safe_mode=False."
@@ -64,7 +64,7 @@ class Resolver:
         name = str(node["config"] if kind == "function" else kind)
         names = [str(one) for one in (node.get("registered_name"), name) if one]
         custom = next((c for c in stored if c.name in names and module in (None, c.module)), None)
-        own = str(module).partition(".")[0] in (flavor.KERAS_3, flavor.KERAS_2)
+        own = str(module).partition(".")[0] in (which_keras.KERAS_3, which_keras.KERAS_2)
         if own or (module in (None, "builtins") and not custom and name not in known):
             found = safety.builtin(keras, module, name)
             if found is not None or own or (module is None and name in _KERAS_2_INTERNALS):

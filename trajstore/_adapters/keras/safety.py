@@ -4,7 +4,7 @@ import importlib
 import re
 from typing import Any
 
-from trajstore._adapters.keras import flavor
+from trajstore._adapters.keras import which_keras
 from trajstore._base import configs
 
 _MODELLING = (
@@ -84,6 +84,6 @@ def is_model_part(thing: Any) -> bool:
     kinds += ("Optimizer", "OptimizerV2", "LearningRateSchedule")  # type: ignore[assignment]
     return (
         isinstance(thing, type)
-        and flavor.class_inherits(thing, *kinds)
-        and not flavor.is_keras_own(thing)
+        and which_keras.class_inherits(thing, *kinds)
+        and not which_keras.is_keras_own(thing)
     )

@@ -5,7 +5,7 @@ import io
 import os
 from typing import Any
 
-from trajstore._adapters.keras import flavor
+from trajstore._adapters.keras import which_keras
 from trajstore._base import optional, text
 from trajstore.errors import ModelError
 
@@ -20,7 +20,7 @@ def save_whole(model: Any, path: str) -> None:
 
 def write_saved_model(title: str, model: Any, path: str, signature: Any) -> None:
     tf = optional.load("tensorflow", f"{title}: a SavedModel")
-    keras = flavor.package_of(model)
+    keras = which_keras.package_of(model)
     if keras.backend.backend() != "tensorflow":
         raise ModelError(f"{title}: a SavedModel needs KERAS_BACKEND=tensorflow.")
     own = _own_signature(model, tf)
@@ -46,7 +46,7 @@ def write_saved_model(title: str, model: Any, path: str, signature: Any) -> None
             return dict(outputs)
         flat = tf.nest.flatten(outputs)
         names = list(getattr(model, "output_names", None) or ())
-        if not names and flavor.inherits(model, "Sequential"):
+        if not names and which_keras.inherits(model, "Sequential"):
             names = [model.layers[-1].name]
         if len(set(names)) != len(flat):
             names = [f"output_{i}" for i in range(len(flat))]
@@ -84,7 +84,7 @@ def is_rebuilt(saved_model: str) -> bool:
 
 def for_inference(saved_model: str) -> Any:
     """A Keras 3 model that calls the SavedModel's graph."""
-    keras = flavor.load(flavor.KERAS_3, "a SavedModel")
+    keras = which_keras.load(which_keras.KERAS_3, "a SavedModel")
     # Keras 3's export; Keras 2's model, whose outputs are as it gave them; any other.
     for endpoint in ("serve", "__call__", "serving_default"):
         try:

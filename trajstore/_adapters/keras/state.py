@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from trajstore._adapters.binding import Binding, bind, escape, join, to_array, to_torch
-from trajstore._adapters.keras import flavor
+from trajstore._adapters.keras import which_keras
 from trajstore._adapters.keras.structure import Structure, outline, short_name
-from trajstore._base.records import STATE
+from trajstore._base.types import STATE
 
 _BUILT_ON = "trains"
 
@@ -20,7 +20,7 @@ def of_optimizer(optimizer: Any, prefix: str = "") -> list[Binding]:
     """Its step, rate, slots and loss scale."""
     variables = optimizer.variables
     variables = list(variables if isinstance(variables, list) else variables())
-    if flavor.name_of(flavor.package_of(optimizer)) == flavor.KERAS_2:
+    if which_keras.name_of(which_keras.package_of(optimizer)) == which_keras.KERAS_2:
         scale = getattr(optimizer, "_loss_scale", None)
         variables += getattr(scale, "_weights", {}).values()
         rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
@@ -51,7 +51,7 @@ def of_model(model: Structure) -> list[Binding]:
                 seen.add(id(variable))
                 key = join(join("random", path), f"w{i}")
                 found.append(bind(variable, key, f"{layer.name}/random_state", STATE))
-    if flavor.package_of(root).backend.backend() == "torch":
+    if which_keras.package_of(root).backend.backend() == "torch":
         found += _torch_generators()
     return found
 
@@ -81,7 +81,7 @@ def optimizers(root: Any) -> dict[str, Any]:
         if not name.startswith(("_self_", "_compile"))
     ]
     for path, value in waiting:
-        if flavor.is_optimizer(value):
+        if which_keras.is_optimizer(value):
             found.setdefault(id(value), (path, value))
         elif isinstance(value, Mapping | list | tuple) and path.count("/") < 3:
             items = value.items() if isinstance(value, Mapping) else enumerate(value[:100])
@@ -120,7 +120,7 @@ def _build(model: Any, optimizer: Any, variables: list[Any]) -> None:
     inner: Any = getattr(optimizer, "inner_optimizer", optimizer)
     strategy = getattr(model, "distribute_strategy", None)
     with strategy.scope() if strategy else contextlib.nullcontext():
-        if flavor.name_of(flavor.package_of(model)) == flavor.KERAS_3:
+        if which_keras.name_of(which_keras.package_of(model)) == which_keras.KERAS_3:
             optimizer.build(variables)
         elif hasattr(inner, "build"):
             inner.build(variables)

@@ -9,18 +9,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trajstore._adapters.binding import Binding, bind, escape, join
-from trajstore._adapters.keras import assets, flavor
-from trajstore._base.records import WEIGHT
+from trajstore._adapters.keras import assets, which_keras
+from trajstore._base.types import WEIGHT
 
 
 def children(layer: Any) -> list[Any]:
-    listed = layer.layers if flavor.inherits(layer, "Functional", "Sequential") else []
+    listed = layer.layers if which_keras.inherits(layer, "Functional", "Sequential") else []
     tracked = layer._flatten_layers(include_self=False, recursive=False)
     unique = {id(child): child for child in (*listed, *tracked)}
     return [
         child
         for child in unique.values()
-        if flavor.is_layer(child) and not flavor.inherits(child, "InputLayer")
+        if which_keras.is_layer(child) and not which_keras.inherits(child, "InputLayer")
     ]
 
 
@@ -42,7 +42,9 @@ def _own_variables(layer: Any) -> list[Any]:
 
 
 def _attribute_names(layer: Any) -> dict[int, str]:
-    if flavor.is_keras_own(type(layer)) or flavor.inherits(layer, "Functional", "Sequential"):
+    if which_keras.is_keras_own(type(layer)) or which_keras.inherits(
+        layer, "Functional", "Sequential"
+    ):
         return {}
     attributes = {**vars(layer), **vars(layer).get("_modules", {})}  # PyTorch keeps layers apart
     public = sorted((name for name in attributes if name[:1] != "_"), reverse=True)
@@ -160,7 +162,7 @@ class Structure:
 
 def _weights(layer: Any, order: str) -> list[Any]:
     if order == "keras 2" and hasattr(layer, "_trainable_variables"):
-        if not flavor.inherits(layer, "Model"):
+        if not which_keras.inherits(layer, "Model"):
             return sorted(layer.weights, key=lambda weight: not weight.trainable)
         inner = [weight for child in children(layer) for weight in _weights(child, order)]
         return list({id(weight): weight for weight in inner + _own_variables(layer)}.values())

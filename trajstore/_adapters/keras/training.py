@@ -7,16 +7,16 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from trajstore._adapters.keras import customs, flavor, upgrade
+from trajstore._adapters.keras import customs, upgrade, which_keras
 from trajstore._adapters.keras.resolve import Resolver
 from trajstore._base import configs, text
-from trajstore._base.records import Training
+from trajstore._base.types import Training
 
 _BY_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 
 def describe(title: str, model: Any) -> Training:
-    keras = flavor.package_of(model)
+    keras = which_keras.package_of(model)
     given = dict(model._compile_config.config)
     config = {}
     for part, serialize in _parts(model, given, keras):
@@ -56,7 +56,7 @@ def describe(title: str, model: Any) -> Training:
 
 
 def _parts(model: Any, given: dict[str, Any], keras: Any) -> Iterator[tuple[str, Any]]:
-    if not flavor.is_keras_own(type(model).get_compile_config):
+    if not which_keras.is_keras_own(type(model).get_compile_config):
         yield (
             "compile config",
             lambda: keras.utils.serialize_keras_object(model.get_compile_config()),
@@ -68,20 +68,23 @@ def _parts(model: Any, given: dict[str, Any], keras: Any) -> Iterator[tuple[str,
 
 def compile_model(title: str, model: Any, training: Training, resolver: Resolver) -> None:
     """A model that cannot be compiled still predicts, so this warns instead of raising."""
-    keras = flavor.package_of(model)
+    keras = which_keras.package_of(model)
     try:
         config = copy.deepcopy(training.details["config"])
-        if training.details.get("upgrade") and flavor.name_of(keras) == flavor.KERAS_3:
+        if training.details.get("upgrade") and which_keras.name_of(keras) == which_keras.KERAS_3:
             config = upgrade.to_keras_3(config, keras)
         _rename_outputs(config, training.details.get("outputs", ()), model)
         if training.details.get("backend") != keras.backend.backend():
             config.pop("jit_compile", None)
         known = resolver.custom_objects(config, training.customs, keras)
         with keras.utils.custom_object_scope(known):
-            if not flavor.is_keras_own(type(model).compile_from_config):
+            if not which_keras.is_keras_own(type(model).compile_from_config):
                 model.compile_from_config(config)
                 return
-            if training.details.get("upgrade") and flavor.name_of(keras) == flavor.KERAS_2:
+            if (
+                training.details.get("upgrade")
+                and which_keras.name_of(keras) == which_keras.KERAS_2
+            ):
                 for node in configs.nodes(config):
                     upgrade.name_module(node, keras)
             given = keras.utils.deserialize_keras_object(
@@ -92,7 +95,7 @@ def compile_model(title: str, model: Any, training: Training, resolver: Resolver
                 **{k: _named(v, known) if k in _BY_OUTPUT else v for k, v in given.items()}
             )
     except Exception as error:
-        reason = str(error) if flavor.root_package(type(error)) == "trajstore" else None
+        reason = str(error) if which_keras.root_package(type(error)) == "trajstore" else None
         text.warn(
             f"{title}: the model is loaded but not compiled: {reason or text.first_line(error)} "
             "Pass compile=False if you need no `evaluate` or `fit`."

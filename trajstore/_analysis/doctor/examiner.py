@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trajstore._analysis.doctor import faults, stillness
+from trajstore._analysis.doctor import faults, trends
 from trajstore._analysis.doctor.findings import Diagnosis, Finding
 from trajstore._analysis.doctor.step import Roles, Step, roles_of
 from trajstore._analysis.losses import OwnLosses
-from trajstore._analysis.meter import Reading
+from trajstore._analysis.stats_reader import Reading
 
 
 class _Check(Protocol):
@@ -27,9 +27,9 @@ class Examiner:
             faults.NonFinite(),
             faults.Leaps(),
             faults.LossSpikes(),
-            stillness.FrozenMoves(),
-            stillness.Repeats(),
-            stillness.Stalls(),
+            trends.FrozenMoves(),
+            trends.Repeats(),
+            trends.Stalls(),
         ]
         self._own_losses, self._losses = OwnLosses(), array("d")
         self._step: Step | None = None

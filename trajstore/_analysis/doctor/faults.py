@@ -5,10 +5,10 @@ from collections import deque
 
 import numpy as np
 
-from trajstore._analysis.change import widen
 from trajstore._analysis.doctor.findings import Finding, and_others, finding
 from trajstore._analysis.doctor.step import Step
 from trajstore._analysis.losses import is_loss, logged_loss
+from trajstore._analysis.tensor_diff import widen
 
 # An update is a spike if it is this many times the largest of the last few.
 _SPIKE, _SPIKE_AT_A_RESUME, _RECENT, _ENOUGH = 10, 5, 16, 3

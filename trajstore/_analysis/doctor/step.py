@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._analysis.meter import Reading, Roster, carried, ratio
-from trajstore._base.records import UNTRAINED
+from trajstore._analysis.stats_reader import Reading, Roster, carried, ratio
+from trajstore._base.types import UNTRAINED
 from trajstore._history.frame import Frame
 
 

@@ -1,0 +1,83 @@
+"""What a release stored opens, whole, for ever."""
+
+import json
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import trajstore
+from tests.support import arrays, golden, processes, spec_reader, training
+from trajstore._formats.packed.frames.reader import PackedContents
+
+GOLDEN = processes.ROOT / "tests" / "golden" / "format-1.tar"
+TRUTH = dict(np.load(GOLDEN.with_suffix(".npz")))
+
+
+def test_every_value_of_every_codec():
+    found, met = {}, set()
+    for group in spec_reader.read(GOLDEN, met):
+        for frame in trajstore.Trajectory(GOLDEN, group=group):
+            found |= {f"{group}/{frame.label}/{name}": array for name, array in frame.items()}
+    assert {("codec", number) for number in range(5)} <= met
+    assert found["lossless/4/text"].tolist() == ["é"]
+    for name in TRUTH.keys() - {"predicted"}:
+        assert found[name].tobytes() == TRUTH[name].tobytes()
+    assert trajstore.verify(GOLDEN).ok
+
+
+def test_model_state_and_records(keras):
+    with trajstore.Trajectory(GOLDEN) as run:
+        assert (run.frames, run.attachments["notes"]) == (["0", "4", "8"], b"mine")
+        model = run.load("good", state=True)
+    np.testing.assert_allclose(model(training.X), TRUTH["predicted"], atol=1e-6)
+    assert int(model.optimizer.iterations) == 8
+
+
+def test_appending_goes_on(path):
+    shutil.copyfile(GOLDEN, path)
+    (frame,) = arrays.write(path, arrays.drifting(1, shapes={"w": (1100,)}), "a", group="lossless")
+    arrays.assert_same_frame(trajstore.Trajectory(path, group="lossless")["5"], frame)
+
+
+def test_stored_measures():
+    run = trajstore.Trajectory(GOLDEN.with_name("format-1-measured.tar"))
+    values = run.series("w").astype("f8")
+    with mock.patch.object(PackedContents, "read", side_effect=AssertionError):
+        stats = run[1:].stats()
+    np.testing.assert_allclose(stats["std"][:, 0], values[1:].std(1))
+    np.testing.assert_allclose(stats["update"][1, 0], np.linalg.norm(values[2] - values[1]))
+    assert np.isfinite(stats["norm"]).all()
+
+
+def test_saved_dataset():
+    dataset = trajstore.load_dataset(GOLDEN.with_name("dataset-1"))
+    found = [(int(number), rest["rows"].to_list()) for number, rest in dataset]
+    assert found == [(i, [list(range(i)), [0]]) for i in range(3)]
+
+
+FEATURES = GOLDEN.with_name("features-1")
+KNOWN = json.loads((FEATURES / "truth.json").read_text())
+
+
+@pytest.mark.parametrize("name", golden.ARCHIVES)
+def test_branches_tags_records_and_fields(name):
+    assert golden.contents(FEATURES / name) == KNOWN[name]
+    assert trajstore.verify(FEATURES / name).ok
+
+
+def test_interrupted_fit_resumes_from_its_state_file(tmp_path, keras):
+    path, model = shutil.copytree(FEATURES, tmp_path / "copy") / "resume.tar", training.small_model
+    *_, last = seen = training.fit(model(keras), trajstore.Logger(path, resume=True), epochs=5)
+    assert len(seen) == 2
+    for found, expected in zip(last, KNOWN["unbroken"], strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_pytorch_optimizer_goes_on():
+    parts = trajstore.Trajectory(FEATURES / "torch.tar").restore(golden.torch_parts())
+    golden.torch_step(parts)
+    for name in ("0.weight", "1.weight", "1.num_batches_tracked"):
+        found = parts["model"].state_dict()[name]
+        np.testing.assert_allclose(found, KNOWN["torch"][name], atol=1e-4)

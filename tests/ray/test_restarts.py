@@ -1,0 +1,106 @@
+"""Restarts at awkward moments. Ray is stood in for here; test_cluster.py has the real one."""
+
+import shutil
+import types
+
+import pytest
+from ray.train import Checkpoint
+
+import trajstore
+from tests.support import arrays
+from tests.support.training import X, Y, fit, small_model
+from trajstore.ray import _worker
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.fixture
+def attempt(tmp_path, monkeypatch, keras):
+    """Runs a function as Ray would, from the last checkpoint, and dies before its n-th report."""
+    taken = []
+
+    def run(function, dies_at=None, **config):
+        def report(metrics, checkpoint):
+            if len(taken) + 1 == dies_at:
+                raise Killed
+            taken.append(Checkpoint(shutil.copytree(checkpoint.path, tmp_path / f"c{len(taken)}")))
+
+        api = types.SimpleNamespace(report=report, Checkpoint=Checkpoint)
+        worker = _worker.Worker(api, 0, str(tmp_path), True, config, taken[-1] if taken else None)
+        monkeypatch.setattr(_worker, "current", lambda name: worker)
+        keras.utils.set_random_seed(0)
+        if dies_at is None:
+            return function()
+        with pytest.raises(Killed):
+            function()
+
+    return run
+
+
+def test_a_skipped_fit_gets_its_weights_and_its_losses_back(attempt, keras, tmp_path):
+    def teacher_and_student():
+        teacher, student = small_model(keras), small_model(keras)
+        logger = trajstore.ray.Logger("teacher.tar")
+        losses = teacher.fit(X, Y, epochs=2, verbose=0, callbacks=[logger]).history["loss"]
+        fit(student, trajstore.ray.Logger())
+        return teacher.get_weights(), losses
+
+    attempt(teacher_and_student, dies_at=4)
+    weights, losses = attempt(teacher_and_student)
+    teacher = trajstore.Trajectory(tmp_path / "teacher.tar")
+    arrays.assert_same_list(weights, teacher.get_weights("2"))
+    assert losses == list(teacher.metrics["loss"][1:])
+    assert trajstore.Trajectory(tmp_path / "history.tar").frames == list("0123")
+
+
+def test_best_weights_outlive_a_kill_between_fits(attempt, keras, tmp_path):
+    def twice():
+        model = small_model(keras, "sgd")
+        worst = keras.callbacks.EarlyStopping(
+            "loss", patience=2, mode="max", restore_best_weights=True
+        )
+        fit(model, worst, trajstore.ray.Logger(), epochs=9)
+        start = model.get_weights()
+        fit(model, trajstore.ray.Logger(), epochs=1)
+        return start
+
+    attempt(twice, dies_at=4)
+    start, run = attempt(twice), trajstore.Trajectory(tmp_path / "history.tar")
+    assert run.frames == ["0", "1", "2", "3", "3.end", "4"]
+    arrays.assert_same_list(start, run.get_weights("1"))
+
+
+def test_an_unreported_early_stop_is_superseded(attempt, keras, tmp_path):
+    def train(stop_at):
+        model = small_model(keras)
+        stop = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda epoch, _: setattr(model, "stop_training", epoch == stop_at)
+        )
+        return fit(model, stop, trajstore.ray.Logger(period=3, tolerance=0.01), epochs=6)
+
+    attempt(lambda: train(3), dies_at=2)
+    first = trajstore.Trajectory(tmp_path / "history.tar")["4"]
+    attempt(lambda: train(None))
+    run = trajstore.Trajectory(tmp_path / "history.tar")
+    assert run.frames == list("0346") and run["4"] != first
+
+
+def test_a_changed_learning_rate_outlives_the_restored_optimizer(attempt, keras, tmp_path):
+    def train(rate):
+        fit(small_model(keras, keras.optimizers.Adam(rate)), trajstore.ray.Logger())
+
+    attempt(lambda: train(0.5), dies_at=2, rate=0.5)
+    attempt(lambda: train(0.25), rate=0.25)
+    run = trajstore.Trajectory(tmp_path / "history.tar")
+    assert list(run.metrics["learning_rate"][1:]) == [0.5, 0.25, 0.25] and run[-1].step == 12
+    assert (run[0].metadata, run.metadata) == ({"rate": 0.5}, {"rate": 0.25})
+
+
+def test_storage_that_cannot_be_appended_to():
+    tune = types.SimpleNamespace(__name__="ray.tune")
+    worker = _worker.Worker(tune, 0, "bucket/sweep/trial_7", False, {}, None)
+    assert worker.path_of("/shared/run.tar") == "/shared/trial_7/run.tar"
+    with pytest.raises(trajstore.TrajstoreError, match="absolute `filename`"):
+        worker.path_of("run.tar")

@@ -1,0 +1,137 @@
+"""Putting frames that another program wrote into a model. Their keys are that program's."""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trajstore._adapters.keras import which_keras
+from trajstore._adapters.keras.assets import unpack_files
+from trajstore._adapters.keras.structure import Structure
+from trajstore._base import optional, text, types
+from trajstore._base.types import ASSET, STATE, WEIGHT
+from trajstore._history.frame import Frame
+from trajstore.errors import ModelError, TrajstoreError
+
+OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+VARIABLE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+STORE_ASSETS = "assets"
+
+
+def positional_keys(frame: Frame, model: Structure) -> dict[str, int] | None:
+    """The frame's slot for each of the model's keys, if the frame goes by position."""
+    schema = frame._contents.schema
+    slots = list(frame._slots.values())
+    if schema.tree == types.IN_ORDER:
+        keys = [one.key for one in model.bindings if one.role == WEIGHT]
+    elif schema.tree in (types.BY_LAYER, types.BY_LAYER_H5):
+        parts = frame._contents.models()
+        native = bool(parts and parts[0].description and _is_keras_3(parts[0].description))
+        order = "h5" if schema.tree == types.BY_LAYER_H5 else "own" if native else "keras 2"
+        keys = [key for layer in model.by_layer(order) for key in layer]
+        if order == "h5":
+            keys += [key for key in model.variables if "/" not in key]
+        slots.sort(key=lambda slot: types.layer_place(schema.tensors[slot].key))
+    else:
+        return None
+    if len(keys) != len(slots):
+        raise ModelError(
+            f"{frame._title} has {len(slots)} weights, and the model has {len(keys)}. "
+            "It must be built, and have the same layers."
+        )
+    return dict(zip(keys, slots, strict=True))
+
+
+def _is_keras_3(description: types.Description) -> bool:
+    return description.details.get("framework") == which_keras.KERAS_3
+
+
+def load_through_file(frame: Frame, model: Structure, part: str | None) -> bool:
+    """Let the format's owner match the frame to the model. False if it is of no such format."""
+    tree = frame._contents.schema.tree
+    if tree not in (types.KERAS_STORE, types.TF_CHECKPOINT):
+        return False
+    before = [(one, one.read()) for one in model.bindings]
+    try:
+        with tempfile.TemporaryDirectory(prefix="trajstore-") as folder:
+            if tree == types.KERAS_STORE:
+                _load_store(frame, model.root, Path(folder))
+            else:
+                _load_checkpoint(frame, model, Path(folder), part)
+    except Exception as error:
+        for one, value in before:
+            if one.write and value is not None:
+                one.write(value)
+        if isinstance(error, TrajstoreError):
+            raise
+        raise ModelError(
+            f"{frame._title} does not fit the model, which is unchanged ({text.first_line(error)})."
+        ) from error
+    model.finalize()
+    return True
+
+
+def write_store(frame: Frame, path: Path | str) -> None:
+    """The frame as the .weights.h5 file that it came from."""
+    h5py = optional.load("h5py", "this frame")
+    with h5py.File(path, "w") as file:
+        file.require_group("vars")
+        state = frame._others(STATE)  # Keras 2 stores its metrics' sums, and wants them back
+        specs, arrays = frame._specs() + state._specs(), frame._read() + state._read()
+        for spec, array in zip(specs, arrays, strict=True):
+            if spec.dtype == "bfloat16":
+                file[spec.key] = array.view("V2")
+                file[spec.key].attrs["dtype"] = "bfloat16"
+            else:
+                file[spec.key] = array
+
+
+def _load_store(frame: Frame, model: Any, folder: Path) -> None:
+    write_store(frame, folder / "frame.weights.h5")
+    # The frame has no optimizer, and Keras would insist on one.
+    optimizer = vars(model).pop("optimizer", None)
+    try:
+        model.load_weights(str(folder / "frame.weights.h5"))
+    finally:
+        if optimizer is not None:
+            vars(model)["optimizer"] = optimizer
+    if STORE_ASSETS in (assets := frame._others(ASSET)):
+        unpack_files(assets[STORE_ASSETS], folder / "assets")
+        saving = sys.modules[f"{which_keras.package_of(model).__name__}.src.saving.saving_lib"]
+        store = saving.DiskIOStore(str(folder / "assets"), mode="r")
+        saving._load_state(model, None, store, "", False, set())
+
+
+def _load_checkpoint(frame: Frame, model: Structure, folder: Path, part: str | None) -> None:
+    tf = optional.load("tensorflow", "this frame")
+    values: dict[str, np.ndarray] = {}
+    for tensors in (frame, frame._others(STATE), frame._others(ASSET)):
+        for spec, array in zip(tensors._specs(), tensors._read(), strict=True):
+            whole = spec.key == OBJECT_GRAPH or "/.ATTRIBUTES/" in spec.key
+            values[spec.key if whole else spec.key + VARIABLE_SUFFIX] = array
+    prefix = str(folder / "frame")
+    tensors_in = [tf.constant(array) for array in values.values()]
+    tf.raw_ops.SaveV2(
+        prefix=prefix,
+        tensor_names=list(values),
+        shape_and_slices=[""] * len(values),
+        tensors=tensors_in,
+    )
+    part = part or ("model" if any(key.startswith("model/") for key in values) else None)
+    checkpoint = (
+        tf.train.Checkpoint(**{part: model.root}) if part else tf.train.Checkpoint(model.root)
+    )
+    checkpoint.read(prefix).expect_partial()
+    for layer in model.layers:  # or a later `compile` would look for its optimizer in this folder
+        layer._deferred_dependencies.clear()
+    stored = {types.checksum(array.tobytes()) for array in values.values() if array.dtype != object}
+    for one in model.bindings:
+        value = one.read()
+        if (
+            one.role == WEIGHT
+            and value is not None
+            and types.checksum(value.tobytes()) not in stored
+        ):
+            raise ValueError(f"the checkpoint has nothing for {one.name!r}")

@@ -1,0 +1,1 @@
+"""Tensors to chunks of bytes and back. Does no I/O."""

@@ -1,0 +1,1 @@
+"""The codecs in NumPy, a chunk at a time."""

@@ -1,1 +1,0 @@
-"""Arrays to bytes and back, a chunk at a time. Knows nothing of files or frames."""

@@ -1,1 +1,0 @@
-"""Named bytes in files. Knows nothing of models or frames."""

@@ -1,1 +1,0 @@
-"""Any `tf.data.Dataset`, stored as frames."""

@@ -1,0 +1,1 @@
+"""Frames and models as stored bytes, in each format."""

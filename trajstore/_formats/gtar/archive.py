@@ -1,0 +1,103 @@
+"""A classic archive, opened for reading or for appending."""
+
+import contextlib
+import os
+
+from trajstore._formats import frame_json
+from trajstore._formats.gtar import containers, gtar_package, paths
+from trajstore._formats.gtar.group import ClassicGroup
+from trajstore._formats.gtar.store import Store
+from trajstore._storage.local import LockedFile
+from trajstore.errors import FormatError, UsageError
+
+
+class ClassicArchive:
+    def __init__(self, kind: str, path: str, name: str, lock: LockedFile | None = None) -> None:
+        self.name, self.id = name, path
+        self._store = Store(kind, path, name, lock)
+        names = self._store.versions()
+        if names and not any(_is_a_record(name) for name in names):
+            self._store.forget()
+            what = "directory" if kind == containers.DIRECTORY else f"{kind[1:]} file"
+            raise FormatError(
+                f"{name}: this {what} is not an archive, and it was left untouched. If it holds "
+                "checkpoints, 'trajstore import' makes an archive of them."
+            )
+
+    def require_appendable(self) -> None:
+        if not getattr(self._store.members(), "was_closed", True):
+            raise UsageError(
+                f"{self.name}: its writer died before closing it, so gtar cannot append to it. "
+                f"'trajstore convert {self.name} new.tar' keeps every whole frame."
+            )
+        if self._store.kind != containers.TAR:
+            gtar_package.load(self.name)
+
+    def size(self) -> int:
+        items = self._store.members().items
+        if self._store.kind == containers.DIRECTORY:
+            return sum(item.size for item in items)
+        return os.path.getsize(self._store.path)
+
+    def group_names(self) -> list[str | None]:
+        matches = filter(None, map(paths.parse, self._store.versions()))
+        return list(dict.fromkeys(match["group"] for match in matches))
+
+    def group(self, name: str | None) -> ClassicGroup:
+        return ClassicGroup(self._store, name)
+
+    def restart_group(self, name: str | None) -> None:
+        if name in self.group_names():
+            self._store.keep_only(
+                lambda member: not (found := paths.parse(member)) or found["group"] != name
+            )
+
+    def clear(self) -> None:
+        """Take every group out of a directory. The user's other files are not ours to delete."""
+        self._store.keep_only(lambda member: not paths.parse(member))
+
+    def record_paths(self, *, own: bool) -> list[str]:
+        names = (name for name in self._store.versions() if name != paths.MARKER)
+        return [name for name in names if own or not paths.parse(name)]
+
+    def read_record(self, path: str) -> bytes | None:
+        return self._store.read(path)
+
+    def accept_record(self, path: str) -> None:
+        # As in keras_gtar, the layout's own paths are open to the user here.
+        too_long = self._store.kind == containers.TAR and len(path.encode(errors="ignore")) > 99
+        if too_long or not frame_json.stays_inside(path):
+            raise frame_json.bad_path(self.name, path)
+
+    def write_record(self, path: str, data: bytes) -> None:
+        self._store.write([(path, data)])
+
+    def is_at(self, path: str) -> bool:
+        return self._store.lock.is_at(path) if self._store.lock else path == self._store.path
+
+    def reader(self) -> "ClassicArchive":
+        return ClassicArchive(self._store.kind, self._store.path, self.name)
+
+    def refresh(self) -> bool:
+        return False
+
+    def expose(self) -> None:
+        with contextlib.suppress(OSError):  # the writer meets it again when it flushes
+            self._store.flush()
+
+    def flush(self) -> None:
+        self._store.flush()
+
+    finish = flush
+
+    def stop_writing(self) -> None:
+        if self._store.lock:
+            self._store.lock.close()
+
+    def close(self) -> None:
+        self.stop_writing()
+        self._store.forget()
+
+
+def _is_a_record(name: str) -> bool:
+    return bool(paths.parse(name)) or name == paths.MARKER or name.endswith((".uni", ".ind"))

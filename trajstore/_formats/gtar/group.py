@@ -1,0 +1,210 @@
+"""One history in the classic layout."""
+
+import bisect
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trajstore._base import dtypes
+from trajstore._base.types import (
+    Description,
+    Entry,
+    ModelPart,
+    NewFrame,
+    Snapshot,
+    checksum,
+    tensor_digests,
+    weights_digest,
+)
+from trajstore._formats import frame_json
+from trajstore._formats.gtar import limits, models, paths
+from trajstore._formats.gtar.group_members import Shelf
+from trajstore._formats.gtar.store import Store
+from trajstore._formats.packed.frames import tables
+from trajstore._formats.packed.log import pages
+from trajstore._formats.protocol import Contents
+from trajstore.errors import DamageError
+
+
+class ClassicGroup:
+    keeps_order = False
+
+    def __init__(self, store: Store, name: str | None) -> None:
+        self.name = name
+        self._store = store
+        self._shelf = Shelf(store, name)
+        self._entries: dict[str, Entry] = {}
+        self._pickled: set[Any] = set()
+        self._accepted: Description | None = None
+
+    @functools.cached_property
+    def _description(self) -> Description | None:
+        return models.read_description(self._shelf)
+
+    @functools.cached_property
+    def _notes(self) -> dict[str, Any]:
+        return self._shelf.json(paths.NOTES)
+
+    def __len__(self) -> int:
+        return len(self._shelf.labels)
+
+    def entry(self, position: int) -> Entry:
+        return self._entry(self._shelf.labels[position])
+
+    def entries(self, start: int = 0, stop: int | None = None) -> list[Entry]:
+        return [self._entry(label) for label in self._shelf.labels[start:stop]]
+
+    def _entry(self, label: str) -> Entry:
+        if label not in self._entries:
+            row = {"id": f"{self._shelf.prefix}{label}", "time": None, "digests": ()}
+            row |= self._shelf.json(paths.frame_notes(label)) | {"label": label}
+            with self._shelf.parsing(paths.frame_notes(label)):
+                self._entries[label] = frame_json.parse_entry(row, None)
+        return self._entries[label]
+
+    def newest(self) -> int:
+        times = [entry.time or 0 for entry in self.entries()]
+        return max(range(len(times)), key=lambda position: (times[position], position))
+
+    def open(self, entry: Entry, *, explain: bool = True) -> "ClassicContents":
+        return ClassicContents(self, entry.label)
+
+    def tags(self) -> dict[str, int]:
+        labels = self._shelf.labels
+        with self._shelf.parsing(paths.NOTES):
+            tags = self._notes.get("tags", {}).items()
+            return {tag: labels.index(label) for tag, label in tags if label in labels}
+
+    def amendments(self) -> int:
+        return 0
+
+    def progress(self) -> Mapping[str, int]:
+        with self._shelf.parsing(paths.NOTES):
+            return dict(self._notes.get("counts", {}))
+
+    def descriptions(self) -> list[Description]:
+        return [self._description] if self._description else []
+
+    def accept(self, frame: NewFrame) -> None:
+        shelf, snapshot = self._shelf, frame.snapshot
+        places = limits.places_of(shelf, frame)
+        if not shelf.places:
+            shelf.schema, shelf.places = snapshot.schema, places
+        limits.slots_in(shelf, snapshot, places)
+        if snapshot.models and frame.store_models:
+            self.accept_model(snapshot.models[0])
+            self._accepted = snapshot.models[0].description
+
+    def accept_model(self, part: ModelPart) -> None:
+        limits.check_path(self._shelf, f"the group {self.name!r}", paths.DESCRIPTION)
+        if len(self) or self._accepted:
+            stored = self._accepted or self._description
+            limits.check_model(self._store.name, stored, part.description)
+
+    def write_frame(self, frame: NewFrame, superseding: int | None) -> None:
+        shelf, snapshot, label = self._shelf, frame.snapshot, frame.entry.label
+        slots = limits.slots_in(shelf, snapshot, limits.places_of(shelf, frame))
+        digest = weights_digest(snapshot.schema.tensors, tensor_digests(snapshot))
+        notes = frame_json.entry_row(frame.entry) | {
+            "digests": [digest],
+            "metadata": frame.metadata,
+        }
+        members: list[tuple[str, bytes]] = []
+        for part in snapshot.models:
+            if frame.store_models:
+                self.write_model(part)
+            notes["frozen"] = part.frozen
+            if part.training:
+                customs = part.training.customs
+                notes["training"] = {
+                    "details": part.training.details,
+                    "customs": models.custom_rows(customs),
+                }
+                members += models.pickle_members(tuple(set(customs) - self._pickled))
+                self._pickled.update(customs)
+        tensors = list(zip(shelf.schema.tensors, shelf.places, slots, strict=True))
+        if not shelf.labels:
+            names = tables.schema_json(shelf.schema) | {"places": shelf.places}
+            members.append((paths.NAMES, pages.dump(names)))
+            for spec, places, _ in tensors:
+                members += [
+                    (paths.shape(at), np.array(spec.shape, "<u4").tobytes()) for at in places
+                ]
+        members.append((paths.frame_notes(label), pages.dump(notes)))
+        for place, dtype, slot in sorted((at, s.dtype, i) for s, many, i in tensors for at in many):
+            members.append((paths.weight(place, label, dtype), snapshot.arrays[slot].tobytes()))
+        self._write(members)
+        self._entries[label] = frame_json.parse_entry(notes, None)
+        shelf.last_written.pop(label, None)
+        if superseding is None:
+            bisect.insort(shelf.labels, label, key=paths.label_order)
+
+    def write_model(self, part: ModelPart) -> None:
+        new, old = part.description, self._description
+        if new and (old is None or (not len(self) and old.fingerprint != new.fingerprint)):
+            self._write(list(models.description_members(new)))
+            self._description = new
+
+    def write_values(self, position: int, snapshot: Snapshot) -> None:
+        raise limits.refusal(self._store.name, "anything added to a frame afterwards")
+
+    def write_tag(self, name: str, position: int) -> None:
+        self._note(tags={**self._notes.get("tags", {}), name: self._shelf.labels[position]})
+
+    def write_progress(self, counts: Mapping[str, int]) -> None:
+        self._note(counts=dict(counts))
+
+    def _note(self, **changes: Any) -> None:
+        self._write([(paths.NOTES, pages.dump(self._notes | changes))])
+        self._notes |= changes
+
+    def _write(self, members: list[tuple[str, bytes]]) -> None:
+        self._store.write([(self._shelf.prefix + name, data) for name, data in members])
+
+
+class ClassicContents(Contents):
+    def __init__(self, group: ClassicGroup, label: str) -> None:
+        self._group, self._shelf, self._label = group, group._shelf, label
+        self.schema = self._shelf.schema
+
+    @functools.cached_property
+    def _notes(self) -> dict[str, Any]:
+        return self._shelf.json(paths.frame_notes(self._label))
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        with self._shelf.parsing(paths.frame_notes(self._label)):
+            return pages.json_value(dict(self._notes.get("metadata", {})))
+
+    def _bytes(self, slot: int) -> bytes:
+        shelf, spec = self._shelf, self.schema.tensors[slot]
+        member = paths.weight(shelf.places[slot][0], self._label, spec.dtype)
+        data = shelf.read(member, shelf.written_before(self._label))
+        if data is None or len(data) != spec.nbytes:
+            raise DamageError(
+                f"{shelf.store.name}: frame {self._label!r}, {spec.name!r}: expected "
+                f"{spec.nbytes} bytes, found {len(data or b'')}."
+            )
+        return data
+
+    def read(self, slots: Sequence[int]) -> list[np.ndarray]:
+        specs = (self.schema.tensors[slot] for slot in slots)
+        return [
+            dtypes.from_bytes(np.frombuffer(self._bytes(slot), np.uint8), spec.dtype, spec.shape)
+            for slot, spec in zip(slots, specs, strict=True)
+        ]
+
+    def read_elements(self, slot: int, start: int, stop: int) -> np.ndarray:
+        return self.read([slot])[0].reshape(-1)[start:stop]
+
+    def digest(self, slot: int) -> int:
+        return checksum(self._bytes(slot))
+
+    def bound(self, slot: int) -> float:
+        return 0.0
+
+    def models(self) -> tuple[ModelPart, ...]:
+        description = self._group._description
+        return (models.read_part(self._shelf, description, self._notes),) if description else ()

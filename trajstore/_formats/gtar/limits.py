@@ -1,0 +1,96 @@
+"""What the classic layout can hold. The rest is refused before anything is queued."""
+
+from collections import Counter
+
+from trajstore._base import text
+from trajstore._base.types import (
+    BY_LAYER,
+    WEIGHT,
+    Description,
+    NewFrame,
+    Snapshot,
+    layer_place,
+)
+from trajstore._formats import frame_json, tar
+from trajstore._formats.gtar import containers, paths
+from trajstore._formats.gtar.group_members import Shelf
+from trajstore._formats.gtar.paths import Place
+from trajstore.errors import UsageError
+
+
+def refusal(name: str, what: str) -> UsageError:
+    return UsageError(
+        f"{name}: keras_gtar's layout cannot hold {what}. Write a new .tar instead; "
+        f"'trajstore convert {name} new.tar' carries the history over."
+    )
+
+
+def check_path(shelf: Shelf, what: str, member: str) -> None:
+    path = shelf.prefix + member
+    too_long = (
+        shelf.store.kind == containers.TAR and len(path.encode(errors="ignore")) > tar.MAX_NAME
+    )
+    if too_long or not frame_json.stays_inside(path):
+        raise refusal(shelf.store.name, f"{what}, because it becomes part of a path")
+
+
+def places_of(shelf: Shelf, frame: NewFrame) -> list[list[Place]]:
+    """Where each of the frame's tensors goes."""
+    name, label, snapshot = shelf.store.name, frame.entry.label, frame.snapshot
+    check_path(shelf, f"the label {label!r}", paths.weight((999, 99), label, "float32"))
+    if "/" in label:
+        raise refusal(name, f"the label {label!r}, because it becomes part of a path")
+    if len(snapshot.models) > 1 or any(model.key for model in snapshot.models):
+        raise refusal(name, "models inside a dict")
+    if frame.tolerance or frame.entry.tolerance:
+        raise refusal(name, "a tolerance")
+    if not snapshot.arrays:
+        raise refusal(name, "a frame without weights")
+    for spec in snapshot.schema.tensors:
+        if spec.role != WEIGHT:
+            raise refusal(name, f"{spec.name!r}, which is no weight but {spec.role} data")
+        if spec.dtype not in paths.TYPES:
+            raise refusal(name, f"{spec.name!r}, which is {spec.dtype}, not float32 or float64")
+    places = _places(snapshot)
+    if own := [s.name for s, at in zip(snapshot.schema.tensors, places, strict=True) if not at]:
+        raise refusal(name, f"weights that the model itself owns ({text.listing(own)})")
+    return places
+
+
+def _places(snapshot: Snapshot) -> list[list[Place]]:
+    specs = snapshot.schema.tensors
+    if snapshot.schema.tree == BY_LAYER:
+        return [[layer_place(spec.key)] for spec in specs]
+    description = snapshot.models[0].description if snapshot.models else None
+    if description is None or "by_layer" not in description.details:
+        return [[(slot, 0)] for slot in range(len(specs))]
+    found: dict[str, list[Place]] = {spec.key: [] for spec in specs}
+    for i, keys in enumerate(description.details["by_layer"]):
+        for j, key in enumerate(keys):
+            found[key].append((i, j))
+    return list(found.values())
+
+
+def slots_in(shelf: Shelf, snapshot: Snapshot, places: list[list[Place]]) -> list[int]:
+    """For each tensor that the group has, the snapshot's slot."""
+    specs, stored = snapshot.schema.tensors, shelf.schema.tensors
+    if shelf.schema.tree == BY_LAYER:
+        # Keras 3 and 2 number a model's layers alike, except for its inputs: go by rank.
+        ranked = sorted((place, slot) for slot, several in enumerate(places) for place in several)
+        slots = [slot for _, slot in ranked]
+        sizes = (Counter(at[0] for s in one for at in sorted(s)) for one in (places, shelf.places))
+        alike = len({tuple(sorted(counts.values())) for counts in sizes}) == 1
+    else:
+        by_key = {spec.key: slot for slot, spec in enumerate(specs)}
+        alike = by_key.keys() == {spec.key for spec in stored}
+        slots = [by_key[spec.key] for spec in stored] if alike else []
+    found = [(specs[slot].dtype, specs[slot].shape) for slot in slots]
+    if not alike or found != [(spec.dtype, spec.shape) for spec in stored]:
+        raise refusal(shelf.store.name, "a changed architecture: the weights' shapes differ")
+    return slots
+
+
+def check_model(name: str, stored: Description | None, new: Description | None) -> None:
+    # Of a model that keras_gtar wrote, only the shapes can be compared.
+    if stored and new and "by_layer" in stored.details and stored.fingerprint != new.fingerprint:
+        raise refusal(name, "a changed architecture")

@@ -1,0 +1,98 @@
+"""The group's one model: its JSON and its pickled classes."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from trajstore._base.types import Custom, Description, ModelPart, Training, checksum
+from trajstore._formats import frame_json, keras_files
+from trajstore._formats.gtar import paths
+from trajstore._formats.gtar.group_members import Shelf
+from trajstore._formats.packed.frames.models import IDENTITY
+from trajstore._formats.packed.log import pages
+
+
+def read_description(shelf: Shelf) -> Description | None:
+    config, ours = shelf.read(paths.MODEL), shelf.json(paths.DESCRIPTION)
+    with shelf.parsing(paths.MODEL):
+        if ours and ours["config"] == (config and checksum(config)):
+            details, customs = frame_json.details(ours["details"]), _customs(shelf, ours)
+            return Description(
+                str(ours["fingerprint"]), config.decode() if config else None, details, customs
+            )
+        return keras_files.describe(config.decode(), _their_classes(shelf)) if config else None
+
+
+def read_part(shelf: Shelf, description: Description, notes: dict[str, Any]) -> ModelPart:
+    with shelf.parsing(paths.DESCRIPTION):
+        stored = notes.get("training")
+        training = (
+            Training(frame_json.details(stored["details"]), _customs(shelf, stored))
+            if stored
+            else None
+        )
+        frozen = frame_json.frozen(notes.get("frozen", keras_files.AS_CONFIGURED))
+    return ModelPart("", description, frozen, training)
+
+
+def _customs(shelf: Shelf, stored: dict[str, Any]) -> tuple[Custom, ...]:
+    return tuple(
+        Custom(
+            pickle=functools.partial(shelf.read, _pickle_path(row["name"])),
+            **{field: pages.expect(row[field], str) for field in IDENTITY},
+        )
+        for row in stored["customs"]
+    )
+
+
+def _their_classes(shelf: Shelf) -> tuple[Custom, ...]:
+    found = keras_files.pickled_names(shelf.read(paths.CLASSES) or b"")
+    start = shelf.prefix + paths.ONE_CLASS
+    for name in (name[len(start) :] for name in shelf.store.versions() if name.startswith(start)):
+        own = keras_files.pickled_names(shelf.read(paths.ONE_CLASS + name) or b"", alone=name)
+        found[name] = own.get(name, ("__main__", name))
+    return tuple(
+        Custom(name, *where, "", "", functools.partial(shelf.read, paths.ONE_CLASS + name))
+        for name, where in found.items()
+        if where[0].partition(".")[0] not in ("keras", "tf_keras", "tensorflow")
+    )
+
+
+def _pickle_path(name: str) -> str:
+    return paths.ONE_CLASS + re.sub(r"[^A-Za-z0-9_]", "_", name)
+
+
+def custom_rows(customs: tuple[Custom, ...]) -> list[dict[str, str]]:
+    return [{field: getattr(custom, field) for field in IDENTITY} for custom in customs]
+
+
+def pickle_members(customs: tuple[Custom, ...]) -> Iterator[tuple[str, bytes]]:
+    for custom in customs:
+        if pickled := custom.pickle():
+            yield _pickle_path(custom.name), pickled
+
+
+def description_members(description: Description) -> Iterator[tuple[str, bytes]]:
+    config = description.config.encode() if description.config else None
+    if config:
+        yield paths.MODEL, config
+    yield paths.CLASSES, _classes_by_name(description.customs)
+    yield from pickle_members(description.customs)
+    ours = {
+        "config": config and checksum(config),
+        "fingerprint": description.fingerprint,
+        "details": description.details,
+        "customs": custom_rows(description.customs),
+    }
+    yield paths.DESCRIPTION, pages.dump(ours)
+
+
+def _classes_by_name(customs: tuple[Custom, ...]) -> bytes:
+    """The dict that keras_gtar unpickles, in pickle's text protocol: we have only the names."""
+    items = (
+        f"V{one.qualname}\nc{one.module}\n{one.qualname}\ns"
+        for one in customs
+        if one.qualname.isidentifier() and f"{one.module}{one.qualname}".isascii()
+    )
+    return f"(d{''.join(items)}.".encode()

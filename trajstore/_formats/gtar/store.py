@@ -1,0 +1,106 @@
+"""A classic container that is read and written at once."""
+
+import contextlib
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from trajstore._formats.gtar import containers, paths
+from trajstore._formats.gtar.members import Item, Members
+from trajstore._storage import local
+from trajstore._storage.local import LockedFile
+
+Versions = dict[
+    str, list[tuple[int, Item]]
+]  # each name's members, numbered in the order of writing
+
+
+class Store:
+    def __init__(self, kind: str, path: str, name: str, lock: LockedFile | None) -> None:
+        self.kind, self.path, self.name, self.lock = kind, path, name, lock
+        self._guard = threading.RLock()
+        self._sink: containers.Sink | None = None
+        self._members: Members | None = None
+        self._versions: Versions = {}
+
+    def members(self) -> Members:
+        with self._guard:
+            if self._members is None:
+                self.flush()  # gtar's zip cannot be read while it is open
+                self._members = containers.open_members(self.kind, self.path, self.name)
+                versions = defaultdict(list)
+                for number, item in enumerate(self._members.items):
+                    versions[item.name].append((number, item))
+                self._versions = dict(versions)
+            return self._members
+
+    def versions(self) -> Versions:
+        with self._guard:
+            self.members()
+            return self._versions
+
+    def read(self, name: str, before: float = float("inf")) -> bytes | None:
+        """The last member of that name, or the last that was written up to number `before`."""
+        with self._guard:
+            found = [item for number, item in self.versions().get(name, ()) if number <= before]
+            return self.members().read(found[-1]) if found else None
+
+    def write(self, members: Sequence[tuple[str, bytes]]) -> None:
+        assert self.lock
+        with self._guard:
+            self.forget()
+            self._sink = self._sink or containers.open_sink(self.kind, self.path, self.lock)
+            self._sink.write(members)
+
+    def flush(self) -> None:
+        with self._guard:
+            sink, self._sink = self._sink, None
+            if sink:
+                sink.close()
+
+    def forget(self) -> None:
+        """List the members anew at the next read."""
+        with self._guard:
+            if self._members:
+                self._members.close()
+            self._members = None
+
+    def keep_only(self, wanted: Callable[[str], bool]) -> None:
+        """No container can drop a member, so this writes a new one and puts it in place."""
+        with self._guard:
+            names = list(self.versions())
+            if self.kind == containers.DIRECTORY:
+                for name in (name for name in names if not wanted(name)):
+                    os.unlink(os.path.join(self.path, name))
+            else:
+                kept = ((name, self.read(name) or b"") for name in names if wanted(name))
+                old, self.lock = self.lock, create(self.kind, self.path, self.name, True, kept)
+                assert old
+                old.close()
+            self.forget()
+
+
+def create(
+    kind: str, path: str, name: str, replace: bool, members: Iterable[tuple[str, bytes]] = ()
+) -> LockedFile:
+    """A new container, locked, that appears whole or not at all."""
+    with local.os_errors(name, "create it"), contextlib.ExitStack() as undo:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if kind == containers.DIRECTORY:
+            os.makedirs(path, exist_ok=replace)
+            return local.lock_directory(path, name)
+        temporary = local.temporary_beside(path) + kind
+        lock = LockedFile(temporary, name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        undo.callback(lock.close)
+        undo.callback(local.discard, temporary)
+        with contextlib.closing(containers.open_sink(kind, temporary, lock)) as sink:
+            sink.write([(paths.MARKER, b"A GETAR archive in keras_gtar's layout.\n")])
+            sink.write(members)
+        if not lock.is_at(temporary):  # gtar makes an empty SQLite file anew
+            lock.close()
+            lock = LockedFile(temporary, name)
+            undo.callback(lock.close)
+        local.publish(temporary, path, replace=replace)
+        undo.pop_all()
+    return lock

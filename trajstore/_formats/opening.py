@@ -1,0 +1,141 @@
+"""Opening a path in a mode: telling its layout, and creating or replacing it safely."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from trajstore._formats import tar
+from trajstore._formats.gtar import containers, gtar_package
+from trajstore._formats.packed.archive import PackedArchive, empty_archive
+from trajstore._formats.packed.log import commits
+from trajstore._formats.protocol import Archive
+from trajstore._storage import local, urls
+from trajstore._storage.local import LocalFile, LockedFile, Source
+from trajstore.errors import ExistingFileError, FormatError
+
+
+def locate(name: str, storage_options: Mapping[str, Any] | None = None) -> str:
+    """A URL, or a path that still leads there after a change of directory."""
+    return urls.parse(name, storage_options) or os.path.realpath(os.path.expanduser(name))
+
+
+def open_source(path: str, name: str) -> Source:
+    if isinstance(path, urls.Url):
+        from trajstore._storage.remote import RemoteFile
+
+        return RemoteFile(path)
+    return LocalFile(path, name)
+
+
+def is_packed(path: str, name: str) -> bool:
+    if os.path.isdir(path):
+        return False
+    with contextlib.closing(open_source(path, name)) as source:
+        return _classic_kind(source) is None
+
+
+def open_for_reading(path: str, name: str) -> Archive:
+    if os.path.isdir(path):
+        if not os.listdir(path):
+            raise FormatError(f"{name}: expected an archive, but the directory is empty.")
+        return _classic(containers.DIRECTORY, path, name, None)
+    with contextlib.ExitStack() as undo:
+        source = open_source(path, name)
+        undo.callback(source.close)
+        if kind := _classic_kind(source):
+            if isinstance(path, urls.Url):
+                raise FormatError(
+                    f"{source.name}: keras_gtar's layout cannot be read by byte ranges. Download "
+                    "it; 'trajstore convert' makes a .tar that can."
+                )
+            return _classic(kind, path, name, None)
+        archive = PackedArchive(source)
+        undo.pop_all()
+    return archive
+
+
+def open_for_writing(path: str, name: str, mode: str) -> Archive:
+    """`mode` is "a", "w" or "x". Nothing is changed before the lock is held."""
+    urls.refuse_writing(name)
+    if mode == "x" and os.path.lexists(path):
+        raise ExistingFileError(f"{name}: the file exists. Use mode 'a' to append, 'w' to replace.")
+    with contextlib.ExitStack() as undo:
+        is_folder = os.path.isdir(path)
+        lock = local.lock_directory(path, name) if is_folder else local.lock_existing(path, name)
+        if lock:
+            undo.callback(lock.close)
+        kind, keep = containers.by_name(name), False
+        if lock and (is_folder or lock.size()):
+            found = containers.DIRECTORY if is_folder else _classic_kind(lock)
+            # Even a file that is to be replaced must be an archive, and of a format that we know.
+            if found:
+                _classic(found, path, name, None).close()
+            else:
+                commits.read_header(lock)
+            if keep := mode == "a" or is_folder:
+                kind = found
+        if not keep:
+            try:
+                lock = _create(kind, path, name, replace=bool(lock))
+            except ExistingFileError:
+                if mode == "x" or not os.path.exists(path):
+                    raise
+                return open_for_writing(path, name, mode)  # another writer was a moment faster
+            undo.close()
+            undo.callback(lock.close)
+        assert lock
+        archive = _open_locked(kind, path, lock, clear=is_folder and mode == "w")
+        undo.pop_all()
+    return archive
+
+
+def cut_back(path: str, size: int) -> None:
+    """Make a packed archive again what it was at a flush, when it had this size."""
+    with contextlib.closing(LockedFile(path, path)) as locked:
+        locked.write(size - len(tar.END_MARKER), tar.END_MARKER)
+        locked.truncate(size)
+        locked.sync()
+
+
+def _create(kind: str | None, path: str, name: str, *, replace: bool) -> LockedFile:
+    if kind is None:
+        return local.create(path, name, empty_archive(), replace=replace)
+    from trajstore._formats.gtar import store
+
+    gtar_package.load(name)
+    return store.create(kind, path, name, replace)
+
+
+def _open_locked(kind: str | None, path: str, lock: LockedFile, *, clear: bool) -> Archive:
+    if kind is None:
+        # Reads have a descriptor of their own, which a forked child may keep.
+        return PackedArchive(LocalFile(path, lock.name), lock)
+    from trajstore._formats.gtar.archive import ClassicArchive
+
+    archive = ClassicArchive(kind, path, lock.name, lock)
+    archive.require_appendable()
+    if clear:
+        archive.clear()
+    return archive
+
+
+def _classic(kind: str, path: str, name: str, lock: LockedFile | None) -> Archive:
+    from trajstore._formats.gtar.archive import ClassicArchive
+
+    return ClassicArchive(kind, path, name, lock)
+
+
+def _classic_kind(source: Source) -> str | None:
+    """The classic container that it is; None if it is packed."""
+    head = source.read(0, 2 * tar.BLOCK)
+    if not head:
+        raise FormatError(f"{source.name}: expected an archive, but the file is empty.")
+    if commits.is_packed(head):
+        return None
+    if kind := containers.by_content(head):
+        return kind
+    raise FormatError(
+        f"{source.name}: this is not a trajstore archive (it starts with {head[:8]!r}), and it was "
+        "left untouched. If it is a checkpoint, 'trajstore import' makes an archive of it."
+    )

@@ -1,0 +1,1 @@
+"""A frame's tensors and models as pages and chunks."""

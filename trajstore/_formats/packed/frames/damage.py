@@ -1,0 +1,54 @@
+"""Turning a fault in some bytes into a message about frames and tensors."""
+
+from collections.abc import Iterable
+
+from trajstore._base import text
+from trajstore._base.types import Entry
+from trajstore._formats.packed.frames.tables import Tables
+from trajstore._formats.packed.log.pages import Fault
+from trajstore.errors import DamageError
+
+# Finding what depends on the damage reads a table a frame, and an error should come quickly.
+MOST_FRAMES = 2000
+
+
+def explain(fault: Fault, asked: Entry, nearby: Iterable[Entry], tables: Tables) -> DamageError:
+    name = tables.source.name
+    where, hit = f"frame {asked.label!r}", []
+    if fault.place:
+        offset, slot = fault.place
+        broken = {fault.place}
+        for entry in sorted(nearby, key=lambda entry: entry.location):
+            if entry.location.offset == offset:
+                where = f"frame {entry.label!r}{_tensor(tables, entry, slot)}"
+                hit.append(entry.label)
+            elif entry.location.offset > offset and _spread(tables, entry, broken):
+                hit.append(entry.label)
+    lost = f" Frames that need these bytes: {text.listing(hit)}." if hit else ""
+    return DamageError(
+        f"{name}: {where}: {fault.reason}.{lost} "
+        f"'trajstore recover {name} OUT.tar' saves every frame that can still be read."
+    )
+
+
+def _tensor(tables: Tables, entry: Entry, slot: int | None) -> str:
+    if slot is None:
+        return ""
+    try:
+        return f", {tables.schema(tables.table(entry.location)).tensors[slot].name!r}"
+    except (Fault, IndexError):
+        return ""
+
+
+def _spread(tables: Tables, entry: Entry, broken: set[tuple[int, int | None]]) -> bool:
+    """Add the frame's records that stand on broken ones; whether there are any."""
+    count = len(broken)
+    try:
+        table = tables.table(entry.location)
+        for place in map(table.place, range(table.record_count)):
+            for where, slot in place.record.bases:
+                if (where.offset, slot) in broken or (where.offset, None) in broken:
+                    broken.add(place.key)
+    except Fault:
+        return False
+    return len(broken) > count

@@ -1,0 +1,135 @@
+"""One opened frame: its table, with whatever supplements add to it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trajstore._base import dtypes, limits
+from trajstore._base.moments import Measures
+from trajstore._base.types import WEIGHT, ModelPart, Schema
+from trajstore._formats.packed.frames.decoder import Decoder, Request
+from trajstore._formats.packed.frames.encoder import lineage
+from trajstore._formats.packed.frames.models import ModelStore
+from trajstore._formats.packed.frames.tables import SAME, Place, Table, Tables
+from trajstore._formats.packed.log import pages
+from trajstore._formats.packed.log.pages import Fault
+from trajstore.errors import DamageError
+
+
+class PackedContents:
+    def __init__(
+        self,
+        all_tables: Tables,
+        decoder: Decoder,
+        models: ModelStore,
+        own: Sequence[Table],
+        explain: Callable[[Fault], DamageError],
+    ) -> None:
+        self._tables = all_tables
+        self._decoder = decoder
+        self._models = models
+        self._explain = explain
+        self.table, *supplements = own
+        self.metadata: Mapping[str, Any] = self.table.metadata
+        self.schema = all_tables.schema(self.table)
+        self._moved: dict[int, Place] = {}
+        for supplement in supplements:
+            self._add(supplement)
+
+    def _add(self, table: Table) -> None:
+        specs = list(self.schema.tensors)
+        slots = {(spec.role, spec.key): slot for slot, spec in enumerate(specs)}
+        for own_slot, spec in enumerate(self._tables.schema(table).tensors):
+            slot = slots.get((spec.role, spec.key), len(specs))
+            if slot == len(specs):
+                specs.append(replace(spec, alias_of=None))
+            self._moved[slot] = table.place(own_slot if spec.alias_of is None else spec.alias_of)
+        self.schema = Schema(tuple(specs), self.schema.tree)
+
+    def place(self, slot: int) -> Place:
+        tied = self.schema.tensors[slot].alias_of
+        slot = slot if tied is None else tied
+        return self._moved.get(slot) or self.table.place(slot)
+
+    def request(self, slot: int) -> Request:
+        spec = self.schema.tensors[slot]
+        if spec.alias_of is not None:
+            spec = self.schema.tensors[spec.alias_of]
+        place = self._tables.origin(self.place(slot))
+        if place.record.codec <= SAME:
+            raise Fault(self._tables.source.name, f"{spec.name!r} refers to no values")
+        if place.record.size != spec.nbytes and spec.dtype not in dtypes.VARIABLE:
+            raise Fault(self._tables.source.name, f"{spec.name!r} has the wrong size for its shape")
+        return Request(lineage(spec), place, spec.dtype)
+
+    def read(self, slots: Sequence[int]) -> list[np.ndarray]:
+        try:
+            requests = [self.request(slot) for slot in slots]
+            sizes = {request.place.key: request.place.record.size for request in requests}
+            if sum(sizes.values()) > limits.EXPANSION * self._tables.source.size():
+                raise Fault(
+                    self._tables.source.name, "it claims more values than the file can hold"
+                )
+            data = self._decoder.read(requests)
+            with pages.parsing(self._tables.source, "values", self.table.ref.offset):
+                specs = map(self.schema.tensors.__getitem__, slots)
+                pairs = zip(data, specs, strict=True)
+                return [dtypes.from_bytes(one, spec.dtype, spec.shape) for one, spec in pairs]
+        except Fault as fault:
+            raise self._explain(fault) from None
+
+    def read_elements(self, slot: int, start: int, stop: int) -> np.ndarray:
+        dtype = dtypes.resolve(self.schema.tensors[slot].dtype)
+        if start >= stop:
+            return np.empty(0, dtype)
+        start, stop = start * dtype.itemsize, stop * dtype.itemsize
+        try:
+            request = self.request(slot)
+            size = request.place.record.chunk_bytes or 1
+            chunks = range(start // size, -(-stop // size))
+            (data,) = self._decoder.read([request._replace(chunks=chunks)])
+        except Fault as fault:
+            raise self._explain(fault) from None
+        return data[start - chunks.start * size : stop - chunks.start * size].view(dtype)
+
+    def digest(self, slot: int) -> int:
+        return self.place(slot).record.digest
+
+    def bound(self, slot: int) -> float:
+        return self.place(slot).record.bound
+
+    def given_digest(self, slot: int) -> int:
+        return self.place(slot).record.given_digest
+
+    def since_keyframe(self) -> int:
+        return self.table.since_keyframe
+
+    def measures(self) -> Measures | None:
+        table = self.table
+        try:
+            rows, (digests, given) = table.moments(), table.digests()
+        except Fault as fault:
+            raise self._explain(fault) from None
+        replaced = (slot for slot in self._moved if slot < table.record_count)
+        if rows is None or any(self.digest(slot) != digests[slot] for slot in replaced):
+            return None
+        if any(spec.role == WEIGHT for spec in self.schema.tensors[table.record_count :]):
+            return None
+        since = table.head["measured"]
+        return Measures(rows, digests, given, table.ref.offset, since, self._inherited)
+
+    def _inherited(self, slot: int) -> np.ndarray | None:
+        try:
+            place = self._tables.origin(self.place(slot))
+            rows = self._tables.table(place.table).moments()
+        except Fault as fault:
+            raise self._explain(fault) from None
+        return None if rows is None else rows[place.slot]
+
+    def models(self) -> tuple[ModelPart, ...]:
+        try:
+            return self._models.read(self.table.head.get("models", ()), self.table.ref)
+        except Fault as fault:
+            raise self._explain(fault) from None

@@ -1,0 +1,240 @@
+"""A frame's table of records, and the schema that says which tensor each record is."""
+
+import functools
+import json
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trajstore._base import limits
+from trajstore._base.moments import Moments
+from trajstore._base.types import ROLES, WEIGHT, Schema, TensorSpec
+from trajstore._formats.packed.log import pages
+from trajstore._formats.packed.log.pages import Fault, Kind, Ref
+from trajstore._storage.local import Source
+from trajstore.errors import FormatError
+
+ALIAS, SAME, RAW, LOSSLESS, BOUNDED = CODECS = range(5)
+_COUNTS = struct.Struct("<III")
+_RECORD = struct.Struct("<BBHIIIIIIQQQd")
+_CHUNK = struct.Struct("<QIQ")
+_DIGESTS = np.dtype(
+    {"names": ["own", "source"], "formats": ["<u8"] * 2, "offsets": [36, 44], "itemsize": 60}
+)
+
+
+class Record(NamedTuple):
+    codec: int
+    bases: tuple[tuple[Ref, int], ...] = ()  # (table, slot), newest first
+    depth: int = 0  # how many records stand under this one
+    chunk_bytes: int = 0
+    first_chunk: int = 0
+    size: int = 0
+    digest: int = 0  # of the decoded bytes
+    source_digest: int = 0  # of the bytes given to the writer, where those differ
+    bound: float = 0.0
+
+    @property
+    def given_digest(self) -> int:
+        return self.source_digest or self.digest
+
+    @property
+    def chunk_count(self) -> int:
+        return -(-self.size // self.chunk_bytes) if self.chunk_bytes else 0
+
+
+def pack_table(
+    head: dict[str, Any],
+    records: Sequence[Record],
+    chunks: Sequence[Ref],
+    measured: Sequence[Moments] = (),
+) -> bytes:
+    numbers: dict[Ref, int] = {}
+    packed = []
+    for record in records:
+        bases = [0, 0, 0, 0]
+        for i, (table, slot) in enumerate(record.bases):
+            bases[2 * i : 2 * i + 2] = numbers.setdefault(table, len(numbers)), slot
+        packed.append(
+            _RECORD.pack(record.codec, len(record.bases), record.depth, *bases, *record[3:])
+        )
+    text = pages.dump({**head, "bases": list(numbers)})
+    counts = _COUNTS.pack(len(text), len(records), len(chunks))
+    parts = [counts, text, *packed, *(_CHUNK.pack(*chunk) for chunk in chunks)]
+    parts.append(np.array(measured, "<f8").T.tobytes())  # a figure at a time compresses best
+    return pages.encode(Kind.TABLE, b"".join(parts))
+
+
+class Table:
+    def __init__(self, source: Source, where: Ref) -> None:
+        self.ref = where
+        self._source = source
+        self._data = pages.read(source, where, Kind.TABLE)
+        with pages.parsing(source, "table", where.offset):
+            length, self.record_count, self._chunk_count = _COUNTS.unpack_from(self._data)
+            self._records_at = _COUNTS.size + length
+            self._chunks_at = self._records_at + self.record_count * _RECORD.size
+            if len(self._data) < self._chunks_at + self._chunk_count * _CHUNK.size:
+                raise ValueError("it is shorter than its counts say")
+            self.head = pages.fields(json.loads(self._data[_COUNTS.size : self._records_at]))
+            self.schema_ref = pages.ref(self.head["schema"], where.offset)
+            self.since_keyframe = pages.natural(self.head["since_keyframe"])
+            self.metadata = pages.json_value(pages.expect(self.head.get("metadata", {}), dict))
+            self._bases = [pages.ref(base, where.offset) for base in self.head["bases"]]
+        listed = self._data[self._chunks_at : self._chunks_at + self._chunk_count * _CHUNK.size]
+        self.chunks = Chunks(source.name, listed, where.offset)
+        self._places: list[Place | None] = [None] * self.record_count
+
+    def digests(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each slot's: of its values as decoded, and as they were given."""
+        both = np.frombuffer(self._data, _DIGESTS, self.record_count, self._records_at)
+        return both["own"], np.where(both["source"], both["source"], both["own"])
+
+    def moments(self) -> np.ndarray | None:
+        """A row a slot, if the writer measured them."""
+        if "measured" not in self.head:
+            return None
+        start, width = self._chunks_at + self._chunk_count * _CHUNK.size, len(Moments._fields)
+        with pages.parsing(self._source, "table", self.ref.offset):
+            pages.natural(self.head["measured"])
+            flat = np.frombuffer(self._data, "<f8", width * self.record_count, start)
+        return flat.reshape(width, self.record_count).T
+
+    def place(self, slot: int) -> "Place":
+        try:
+            place = self._places[slot]
+            if place is None:
+                place = self._places[slot] = self._unpack(slot)
+        except (ValueError, IndexError):
+            with pages.parsing(self._source, "table", self.ref.offset):
+                raise
+        return place
+
+    def _unpack(self, slot: int) -> "Place":
+        values = _RECORD.unpack_from(self._data, self._records_at + slot * _RECORD.size)
+        codec, count, depth, table_1, slot_1, table_2, slot_2, chunk_bytes, first, size = values[
+            :10
+        ]
+        if codec not in CODECS:
+            raise FormatError(f"it uses codec {codec}, which needs a newer trajstore. Upgrade it.")
+        bases: tuple[tuple[Ref, int], ...] = ((self._bases[table_1], slot_1),) if count else ()
+        if count > 1:
+            bases += ((self._bases[table_2], slot_2),)
+        if count > 2 or (codec == SAME and count != 1):
+            raise ValueError(f"a record of codec {codec} with {count} bases")
+        if codec > SAME and (
+            not 0 < chunk_bytes <= limits.CHUNK_BYTES
+            or chunk_bytes % 16
+            or size > (self._chunk_count - first) * chunk_bytes
+            or size > limits.EXPANSION * self.ref.offset
+        ):
+            raise ValueError(f"{size} bytes in chunks of {chunk_bytes}")
+        record = Record(codec, bases, depth, *values[7:])
+        return Place(self.ref, slot, (self.ref.offset, slot), record, self.chunks)
+
+
+class Chunks:
+    """A table's list of chunks."""
+
+    def __init__(self, name: str, data: bytes, before: int) -> None:
+        self._name, self._data, self._before = name, data, before
+
+    def __len__(self) -> int:
+        return len(self._data) // _CHUNK.size
+
+    def __getitem__(self, number: int) -> Ref:
+        offset, length, digest = _CHUNK.unpack_from(self._data, number * _CHUNK.size)
+        if offset + length > self._before or length > 2 * limits.CHUNK_BYTES:
+            raise Fault(self._name, f"a chunk of the table at byte {self._before} strays")
+        return Ref(offset, length, digest)
+
+
+class Place(NamedTuple):
+    """One record of one table."""
+
+    table: Ref
+    slot: int
+    key: tuple[int, int]  # the table's offset, and the slot
+    record: Record
+    chunks: Chunks
+
+    @property
+    def address(self) -> tuple[Ref, int]:
+        return self.table, self.slot
+
+
+def schema_json(schema: Schema) -> dict[str, Any]:
+    tensors = []
+    for spec in schema.tensors:
+        stored: dict[str, Any] = {"key": spec.key, "dtype": spec.dtype, "shape": spec.shape}
+        if spec.name != spec.key:
+            stored["name"] = spec.name
+        if spec.role != WEIGHT:
+            stored["role"] = spec.role
+        if spec.alias_of is not None:
+            stored["alias_of"] = spec.alias_of
+        tensors.append(stored)
+    return {"tensors": tensors, "tree": schema.tree}
+
+
+def parse_schema(page: dict[str, Any]) -> Schema:
+    specs: list[TensorSpec] = []
+    pages.natural(len(page["tensors"]), limits.TENSORS)
+    for stored in map(pages.fields, page["tensors"]):
+        pages.natural(len(stored["shape"]), limits.RANK)
+        spec = TensorSpec(
+            pages.expect(stored["key"], str),
+            pages.expect(stored.get("name", stored["key"]), str),
+            pages.expect(stored["dtype"], str),
+            tuple(map(pages.natural, stored["shape"])),
+            pages.expect(stored.get("role", WEIGHT), str),
+            stored.get("alias_of"),
+        )
+        if spec.alias_of is not None:
+            tied = specs[pages.natural(spec.alias_of)]
+            if (tied.dtype, tied.shape, tied.alias_of) != (spec.dtype, spec.shape, None):
+                raise ValueError(f"{spec.name!r} is tied to a tensor that is not like it")
+        specs.append(spec)
+    known = [(spec.role, spec.name) for spec in specs if spec.role in ROLES]
+    if len(set(known)) != len(known):
+        raise ValueError("two tensors have one name")
+    return Schema(tuple(specs), pages.json_value(page.get("tree")))
+
+
+def _read_schema(source: Source, where: Ref) -> tuple[Schema, int]:
+    with pages.json_page(source, where, Kind.SCHEMA) as page:
+        schema = parse_schema(page)
+        return schema, sum(spec.nbytes for spec in schema.tensors if spec.alias_of is None)
+
+
+class Tables:
+    """The tables and schemas of one archive; the recently used stay parsed."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._table = functools.lru_cache(maxsize=256)(functools.partial(Table, source))
+        self._schema = functools.lru_cache(maxsize=16)(functools.partial(_read_schema, source))
+
+    def table(self, where: Ref) -> Table:
+        try:
+            return self._table(where)
+        except Fault as fault:
+            fault.place = (where.offset, None)
+            raise
+
+    def schema(self, table: Table) -> Schema:
+        schema, total = self._schema(table.schema_ref)
+        if len(schema.tensors) != table.record_count or total > limits.EXPANSION * table.ref.offset:
+            raise Fault(
+                self.source.name, f"the table at byte {table.ref.offset} cannot hold its schema"
+            )
+        return schema
+
+    def bases(self, place: Place) -> list[Place]:
+        return [self.table(where).place(slot) for where, slot in place.record.bases]
+
+    def origin(self, place: Place) -> Place:
+        """The record that holds the bytes: itself, unless it only says "same as that one"."""
+        return self.bases(place)[0] if place.record.codec == SAME else place

@@ -1,0 +1,1 @@
+"""Commits, pages and the index. Knows no tensor."""

@@ -1,0 +1,45 @@
+"""Reading a frame back from the file as soon as it is written, to compare it with its source."""
+
+import numpy as np
+
+from trajstore._analysis.tensor_diff import TensorDiff
+from trajstore._base import dtypes
+from trajstore._base.types import Snapshot
+from trajstore._history import memory
+from trajstore.errors import DamageError
+from trajstore.trajectory import Trajectory
+
+
+class ReadBack:
+    def __init__(self, writer: Trajectory) -> None:
+        self._writer = writer
+        self._reader: Trajectory | None = None
+
+    def check(self, label: str, source: Snapshot) -> None:
+        self._writer._writing().wait()
+        # A reader of its own, so that nothing comes from the writer's memory.
+        self._reader = self._reader or Trajectory(self._writer.filename, group=self._writer.group)
+        self._reader.refresh()
+        frame = self._reader.at(label)
+        stored = memory.snapshot_of(frame)
+        pairs = zip(stored.schema.tensors, stored.arrays, strict=True)
+        found = {(spec.role, spec.key): array for spec, array in pairs}
+        for slot, (spec, array) in enumerate(
+            zip(source.schema.tensors, source.arrays, strict=True)
+        ):
+            back = found.get((spec.role, spec.key), stored.arrays[slot])
+            if not _within(back, array, spec.dtype, frame._contents.bound(slot)):
+                raise DamageError(
+                    f"{frame._title}, {spec.name!r}: what was written differs from the source. "
+                    "Keep the checkpoints, and check the disk."
+                )
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+
+
+def _within(back: np.ndarray, source: np.ndarray, dtype: str, bound: float) -> bool:
+    if bound:
+        return TensorDiff(source, back).max_abs <= bound
+    return np.array_equal(dtypes.to_bytes(back, dtype), dtypes.to_bytes(source, dtype))

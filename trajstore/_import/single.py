@@ -1,0 +1,37 @@
+"""One checkpoint file as a frame, to compare with."""
+
+import contextlib
+import os
+
+from trajstore._base.types import TF_CHECKPOINT
+from trajstore._formats import opening
+from trajstore._history import memory
+from trajstore._history.frame import Frame
+from trajstore._import import discovery
+from trajstore.errors import FormatError
+
+
+def read_checkpoint(name: str) -> Frame | None:
+    """None if there is no checkpoint of that name."""
+    # An archive may have any name, such as run.ckpt.
+    with contextlib.suppress(FormatError):
+        if os.path.isfile(path := opening.locate(name)) and opening.is_packed(path, name):
+            return None
+    found = discovery.single(name)
+    return memory.frame_of(name, found.name, found.read().snapshot) if found else None
+
+
+def named_like(frame: Frame, other: Frame) -> Frame:
+    """Only a live model can tell what a TensorFlow checkpoint's keys mean: use the other's."""
+    if frame._contents.schema.tree != TF_CHECKPOINT or other._contents.schema.tree == TF_CHECKPOINT:
+        return frame
+    if not other._contents.models():
+        return frame
+    from trajstore._adapters.capture import Capturer
+    from trajstore._adapters.replay import LoadOptions, Player
+    from trajstore._adapters.restore import Restorer
+
+    model = Player(LoadOptions(compile=False)).show(other)
+    Restorer(model).restore(frame)
+    title = frame._origin.title
+    return memory.frame_of(title, frame.label, Capturer(title).snapshot(model))

@@ -1,0 +1,1 @@
+"""Keras's hooks, over the recorder."""

@@ -1,1 +1,0 @@
-"""Frames and models as the members of a container."""

@@ -1,1 +1,0 @@
-"""keras_gtar's own layout: one plain member a tensor."""

@@ -1,1 +1,0 @@
-"""What the Keras callbacks do, apart from being callbacks."""

@@ -1,0 +1,100 @@
+"""Whether a moment of training gets a frame."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trajstore._analysis.metrics import direction
+from trajstore._base import text
+from trajstore._base.types import Entry
+from trajstore._history import checks
+from trajstore.errors import UsageError, UsageTypeError
+
+Rule = Callable[[int, Mapping[str, float]], Any]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """With no rule, every moment that the period offers; else those that any rule wants."""
+
+    seconds: float | None
+    log_spaced: int | None
+    monitor: str | None
+    mode: str
+    rule: Rule | None
+
+    def check(self, title: str) -> None:
+        if self.seconds is not None and not (
+            isinstance(self.seconds, int | float) and self.seconds > 0
+        ):
+            raise UsageError(
+                f"{title}: `seconds` must be a number above 0, found {self.seconds!r}."
+            )
+        if self.log_spaced is not None:
+            checks.whole_number(title, "log_spaced", self.log_spaced, 1)
+        if self.rule is not None and not callable(self.rule):
+            raise UsageTypeError(f"{title}: `policy` is a function of (count, metrics).")
+        if self.monitor is not None and self._sign is None:
+            raise UsageError(
+                f"{title}: cannot tell whether {self.monitor!r} should be low or high. "
+                "Pass mode='min' or mode='max'."
+            )
+
+    @property
+    def _sign(self) -> int | None:
+        mode = direction(str(self.monitor)) if self.mode == "auto" else self.mode
+        return {"min": 1, "max": -1}.get(mode or "")
+
+    def rules(self, count: int, history: Callable[[], Iterable[Entry]]) -> list[Rule]:
+        """For one fit, which starts at `count`."""
+        rules = [self.rule] if self.rule else []
+        if self.seconds:
+            rules.append(_every(self.seconds))
+        if self.log_spaced:
+            rules.append(_log_spaced(self.log_spaced, count))
+        if self.monitor is not None:
+            rules.append(_on_improvement(self.monitor, self._sign or 1, history()))
+        return rules
+
+
+def _every(seconds: float) -> Rule:
+    last = time.monotonic()
+
+    def rule(count: int, metrics: Mapping[str, float]) -> bool:
+        nonlocal last
+        if due := time.monotonic() - last >= seconds:
+            last = time.monotonic()
+        return due
+
+    return rule
+
+
+def _log_spaced(per_decade: int, start: int) -> Rule:
+    def rung(count: int) -> int:
+        return math.floor(per_decade * math.log10(count) + 1e-9) if count > 0 else -1
+
+    reached = rung(start)
+
+    def rule(count: int, metrics: Mapping[str, float]) -> bool:
+        nonlocal reached
+        before, reached = reached, rung(count)
+        return reached > before
+
+    return rule
+
+
+def _on_improvement(metric: str, sign: int, history: Iterable[Entry]) -> Rule:
+    values = (sign * entry.metrics.get(metric, math.nan) for entry in history)
+    best = min((value for value in values if not math.isnan(value)), default=math.inf)
+
+    def rule(count: int, metrics: Mapping[str, float]) -> bool:
+        nonlocal best
+        if metric not in metrics:
+            text.warn(f"cannot monitor {metric!r}: the metrics are {text.listing(metrics)}.")
+        if better := sign * metrics.get(metric, math.nan) < best:
+            best = sign * metrics[metric]
+        return better
+
+    return rule

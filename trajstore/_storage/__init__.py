@@ -1,0 +1,1 @@
+"""Bytes in files and at URLs. Knows nothing of archives."""

@@ -1,0 +1,190 @@
+"""An object at a URL, read by byte ranges through fsspec."""
+
+import bisect
+import contextlib
+import errno
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from trajstore._base import optional, text
+from trajstore._storage.urls import Url
+from trajstore.errors import MissingFileError, MissingPackageError, StorageError, UsageError
+
+T = TypeVar("T")
+
+# Opening needs the header, and the last trailer with the index root before it.
+_HEAD_BYTES, _TAIL_BYTES = 1024, 128 << 10
+_REQUEST_BYTES = 8 << 20
+_AT_ONCE = 8
+RETRY_SECONDS = (0.2, 0.6, 2.0, 6.0)
+# The file systems that are not asynchronous, such as FTP and tar, share one connection or cursor.
+_one_at_a_time = threading.Lock()
+os.register_at_fork(
+    before=_one_at_a_time.acquire,
+    after_in_parent=_one_at_a_time.release,
+    after_in_child=_one_at_a_time.release,
+)
+_VERSION = (
+    "size",
+    "created",
+    "ETag",
+    "etag",
+    "generation",
+    "mtime",
+    "LastModified",
+    "Last-Modified",
+)
+
+
+class Ranges:
+    """Bytes that were fetched ahead."""
+
+    def __init__(self, name: str, parts: Mapping[int, bytes]) -> None:
+        self.name, self._parts, self._starts = name, parts, sorted(parts)
+
+    def find(self, offset: int, length: int) -> bytes | None:
+        if at := bisect.bisect_right(self._starts, offset):
+            start = self._starts[at - 1]
+            if offset + length <= start + len(part := self._parts[start]):
+                return part[offset - start : offset - start + length]
+        return None
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self.find(offset, length) or b""
+
+
+class RemoteFile:
+    def __init__(self, url: Url) -> None:
+        self._url, self.name, self._closed = url, url.shown, False
+        self._connect()
+        self._version = self._look()
+        self._size: int = self._version["size"]
+        self._ends, tail = Ranges(self.name, {}), max(0, self._size - _TAIL_BYTES)
+        tail = tail if tail > _HEAD_BYTES else 0
+        self._ends = self.fetch([(0, min(tail, _HEAD_BYTES)), (tail, self._size - tail)])
+
+    def _connect(self) -> None:
+        core = optional.load("fsspec.core", f"{self.name}: reading a URL")
+        try:
+            self._system, self._key = core.url_to_fs(str(self._url), **self._url.options)
+        except ImportError as error:
+            raise MissingPackageError(f"{self.name}: {self._reason(error)}") from None
+        except OSError as error:
+            raise self._error("open it", error, 1) from None
+        except Exception as error:
+            raise UsageError(
+                f"{self.name}: fsspec cannot use it ({self._reason(error)})."
+            ) from None
+        self._pid, self._is_parallel = os.getpid(), getattr(self._system, "async_impl", False)
+
+    def _look(self) -> dict[str, Any]:
+        self._system.invalidate_cache(self._key)
+        info = self._patiently("open it", lambda: self._system.info(self._key))
+        if info.get("type") == "directory" or not isinstance(info.get("size"), int):
+            raise StorageError(f"{self.name}: expected a file of a known size. Name one .tar.")
+        return {field: info.get(field) for field in _VERSION}
+
+    def size(self) -> int:
+        return self._size
+
+    def read(self, offset: int, length: int) -> bytes:
+        if self._closed:
+            raise UsageError(f"{self.name}: the archive is closed. Read inside the `with` block.")
+        if (length := min(length, self._size - offset)) <= 0:
+            return b""
+        return self._ends.find(offset, length) or self._request(offset, offset + length)
+
+    def fetch(self, ranges: Iterable[tuple[int, int]]) -> Ranges:
+        """Offsets and lengths: those that touch share a request, and several run at once."""
+        runs: list[tuple[int, int]] = []
+        for offset, length in sorted(set(ranges)):
+            if (stop := min(offset + length, self._size)) <= offset:
+                continue
+            if runs and offset == runs[-1][1] and stop - runs[-1][0] <= _REQUEST_BYTES:
+                offset = runs.pop()[0]
+            runs.append((offset, stop))
+        starts, lengths = [start for start, _ in runs], [stop - start for start, stop in runs]
+        if self._is_parallel and len(runs) > 1:
+            with ThreadPoolExecutor(_AT_ONCE) as pool:
+                parts = list(pool.map(self.read, starts, lengths))
+        else:
+            parts = list(map(self.read, starts, lengths))
+        return Ranges(self.name, dict(zip(starts, parts, strict=True)))
+
+    def _request(self, start: int, stop: int) -> bytes:
+        def get() -> bytes:
+            data = bytes(self._system.cat_file(self._key, start=start, end=stop))
+            if len(data) < stop - start:
+                raise OSError(f"expected {stop - start} bytes, got {len(data)}; was it replaced?")
+            return data
+
+        data = self._patiently(f"read byte {start}", get)
+        if len(data) > stop - start:
+            raise StorageError(
+                f"{self.name}: the server does not serve byte ranges. Download the archive first."
+            )
+        return data
+
+    def _patiently(self, action: str, attempt: Callable[[], T]) -> T:
+        if self._pid != os.getpid():  # a connection does not survive a fork
+            self._connect()
+        waits = iter(RETRY_SECONDS)
+        while True:
+            try:
+                with contextlib.nullcontext() if self._is_parallel else _one_at_a_time:
+                    return attempt()
+            except Exception as error:  # each file system has errors of its own
+                if not _may_pass(error):
+                    raise self._error(action, error, 1) from None
+                if (wait := next(waits, None)) is None:
+                    raise self._error(action, error, len(RETRY_SECONDS) + 1) from None
+            time.sleep(wait)
+
+    def _error(self, action: str, error: Exception, tries: int) -> StorageError:
+        cause = _cause(error)
+        if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) in (404, 410):
+            missing = MissingFileError(f"{self.name}: cannot {action}: there is no such object.")
+            missing.errno = errno.ENOENT
+            return missing
+        advice = (
+            f" Gave up after {tries} tries." if tries > 1 else " Check the URL and credentials."
+        )
+        return StorageError(f"{self.name}: cannot {action}: {self._reason(cause)}.{advice}")
+
+    def _reason(self, error: BaseException) -> str:
+        """The library's words, without the URL, which may hold a signature."""
+        return re.sub(r",? ?(url=)?(URL\()?'?\w+://\S+", "", text.first_line(error))
+
+    def is_at(self, path: str) -> bool:
+        return path == self._url and self.is_unchanged()
+
+    def is_unchanged(self) -> bool:
+        # Not every store tells versions apart, but the last trailer does.
+        start = max(0, self._size - 2048)
+        same = self._look() == self._version
+        return same and self._request(start, self._size) == self.read(start, 2048)
+
+    def close(self) -> None:
+        self._closed = True
+
+
+def _cause(error: BaseException) -> BaseException:
+    """fsspec reports any failure to look at an HTTP file as a missing file."""
+    cause = error.__cause__
+    from_http = type(cause).__module__.startswith("aiohttp") or isinstance(
+        cause, OSError | TypeError
+    )
+    return cause if isinstance(error, FileNotFoundError) and cause and from_http else error
+
+
+def _may_pass(error: BaseException) -> bool:
+    cause = _cause(error)
+    if isinstance(status := getattr(cause, "status", None), int):
+        return status in (408, 429) or status >= 500
+    lasting = (FileNotFoundError, PermissionError, IsADirectoryError, ValueError, TypeError)
+    return not isinstance(cause, lasting) and "Credentials" not in type(cause).__name__

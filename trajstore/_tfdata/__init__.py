@@ -1,0 +1,1 @@
+"""All that knows tf.data: frames as a dataset, and any dataset as frames."""

@@ -1,0 +1,119 @@
+"""A saved dataset's folder: a manifest, and an archive for each shard."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections import OrderedDict
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from trajstore._base import limits
+from trajstore._formats import opening
+from trajstore._storage import local, urls
+from trajstore.errors import DamageError, FormatError, MissingFileError
+from trajstore.trajectory import Trajectory
+
+MANIFEST = "dataset.json"
+_VERSION = 1
+_SHARD = re.compile(r"shard_(-?[0-9]+)\.tar")
+_MOST_OPEN = 64
+
+
+@dataclass
+class Manifest:
+    id: str
+    element_spec: str
+    count: int | None = None  # None until all is written
+    shards: list[int] = field(default_factory=list)
+    version: int = _VERSION
+
+    def write(self, folder: str) -> None:
+        path, content = opening.locate(os.path.join(folder, MANIFEST)), json.dumps(asdict(self))
+        local.create(path, folder, content.encode(), replace=True).close()
+
+
+def _options(folder: str) -> Any:
+    return getattr(folder, "options", None)  # a URL's
+
+
+def read_manifest(folder: str) -> Manifest | None:
+    name = urls.join(folder, MANIFEST)
+    try:
+        with contextlib.closing(
+            opening.open_source(opening.locate(name, _options(folder)), name)
+        ) as source:
+            stored = json.loads(source.read(0, limits.METADATA_BYTES))
+        if stored["version"] != _VERSION:
+            raise FormatError(f"{name}: it has version {stored['version']!r}. Upgrade trajstore.")
+        count, shards = stored["count"], [int(number) for number in stored["shards"]]
+        return Manifest(
+            str(stored["id"]), str(stored["element_spec"]), count and int(count), shards
+        )
+    except MissingFileError:
+        return None
+    except FormatError:
+        raise
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        raise DamageError(f"{name}: this is not the manifest of a saved dataset.") from None
+
+
+def _shard_path(folder: str, number: int) -> str:
+    return urls.join(folder, f"shard_{number}.tar")
+
+
+def shard_numbers(folder: str) -> list[int]:
+    return sorted(int(found[1]) for found in map(_SHARD.fullmatch, os.listdir(folder)) if found)
+
+
+def move_into_place(finished: str, folder: str) -> None:
+    """Can be done again after a kill: the manifest moves last."""
+    manifest = read_manifest(finished)
+    assert manifest
+    for number in shard_numbers(finished):
+        os.replace(_shard_path(finished, number), _shard_path(folder, number))
+    for number in set(shard_numbers(folder)) - set(manifest.shards):
+        os.unlink(_shard_path(folder, number))
+    local.publish(os.path.join(finished, MANIFEST), os.path.join(folder, MANIFEST), replace=True)
+    shutil.rmtree(finished)
+
+
+class Shards:
+    """The shards' archives, of which only so many are open at once."""
+
+    def __init__(self, folder: str, mode: str, manifest: Manifest) -> None:
+        self.folder, self._mode, self.manifest = folder, mode, manifest
+        self.open: OrderedDict[int, Trajectory] = OrderedDict()
+
+    def path(self, number: int) -> str:
+        return _shard_path(self.folder, number)
+
+    def __getitem__(self, number: int) -> Trajectory:
+        if number not in self.open:
+            if len(self.open) >= _MOST_OPEN:
+                self.open.popitem(last=False)[1].close()
+            self.open[number] = self._open(number)
+        self.open.move_to_end(number)
+        return self.open[number]
+
+    def _open(self, number: int) -> Trajectory:
+        # Each frame alone: a dataset's elements have nothing to do with their neighbours.
+        run = Trajectory(
+            self.path(number),
+            self._mode,
+            keyframe_interval=1,
+            storage_options=_options(self.folder),
+        )
+        if self._mode != "r" and not run.metadata:
+            spec = self.manifest.element_spec
+            run.update_metadata({"dataset": self.manifest.id, "element_spec": spec})
+        elif run.metadata.get("dataset") != self.manifest.id:
+            run.close()
+            raise DamageError(f"{run._history.name}: this shard is of another dataset.")
+        return run
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            while self.open:
+                stack.callback(self.open.popitem()[1].close)

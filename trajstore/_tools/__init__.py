@@ -1,0 +1,1 @@
+"""Whole archives: convert, export, verify and recover."""

@@ -1,0 +1,129 @@
+"""Rewriting an archive: into another container, or with fewer frames or groups."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from trajstore._analysis import metrics
+from trajstore._base import progress as progress_bar
+from trajstore._base.types import ModelPart
+from trajstore._history import checks, memory
+from trajstore._history.history import History, overview
+from trajstore._tools import outputs
+from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
+
+
+@dataclass(frozen=True)
+class ConvertReport:
+    frames: int
+    source_frames: int
+    archive_bytes: int
+    source_bytes: int
+
+
+def convert(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    groups: Iterable[str | None] | None = None,
+    every: int | None = None,
+    last: int | None = None,
+    best: int | None = None,
+    metric: str = "val_loss",
+    mode: str = "auto",
+    log_spaced: int | None = None,
+    tolerance: float | None = None,
+    keyframe_interval: int = KEYFRAME_INTERVAL,
+    force: bool = False,
+    progress: bool = False,
+) -> ConvertReport:
+    """Copy `source` to `out`, whose name picks the container.
+
+    `every`, `last`, `best` (by `metric`) and `log_spaced` each choose frames in each group; a frame
+    is kept if any of them chooses it, and all are kept if none is given.
+    """
+    source, out = checks.file_name(source), checks.file_name(out)
+    counts = {"every": every, "last": last, "best": best, "log_spaced": log_spaced}
+    rules = {k: checks.whole_number(source, k, n, 1) for k, n in counts.items() if n is not None}
+    names, source_bytes = overview(source)
+    chosen = names if groups is None else [groups] if isinstance(groups, str) else list(groups)
+    outputs.refuse_same(source, out)
+    kept = total = 0
+    with outputs.staged(out, force, ("keras",)) as staged:
+        for group in dict.fromkeys(chosen):
+            with (
+                Trajectory(source, group=group) as run,
+                Trajectory(
+                    staged,
+                    "a",
+                    run.group,
+                    tolerance=tolerance,
+                    keyframe_interval=keyframe_interval,
+                ) as copy,
+            ):
+                positions = _select(run, rules, metric, mode)
+                for at in progress_bar.track(positions, len(positions), "convert", progress):
+                    copy._writing().copy(run[at], memory.snapshot_of(run[at]))
+                copy_notes(run._history, copy)
+                kept, total = kept + len(positions), total + len(run)
+        with Trajectory(source, group=next(iter(names), None)) as run:
+            _copy_records(run, staged)
+    size = overview(out)[1] if os.path.isfile(out) or os.listdir(out) else 0
+    return ConvertReport(kept, total, size, source_bytes)
+
+
+def _select(run: Trajectory, rules: dict[str, int], metric: str, mode: str) -> list[int]:
+    everything = range(len(run))
+    if not rules or not everything:
+        return list(everything)
+    chosen: set[int] = set()
+    if "every" in rules:
+        chosen.update(everything[:: rules["every"]])
+    if "last" in rules:
+        chosen.update(everything[-rules["last"] :])
+    if "best" in rules:
+        chosen.update(
+            metrics.ranking(run._history.title, run._entries(), metric, mode)[: rules["best"]]
+        )
+    if "log_spaced" in rules:
+        chosen.update(_log_spaced(len(run), rules["log_spaced"]))
+    return sorted(chosen)
+
+
+def _log_spaced(length: int, count: int) -> list[int]:
+    """`count` positions from the first to the last, with gaps that grow by a steady factor."""
+    count = min(count, length)
+    if count == 1:
+        return [length - 1]
+    ideal = np.rint(np.geomspace(1, length, count)).astype(int) - 1
+    steps = np.arange(count)
+    return list((np.maximum.accumulate(np.maximum(ideal - steps, 0)) + steps).tolist())
+
+
+def copy_notes(history: History, copy: Trajectory) -> None:
+    """The tags of the frames that `copy` has, and how far the group's training has come."""
+    writer, group = copy._writing(), history.group
+    for tag, position in group.tags().items():
+        if (label := group.entry(position).label) in copy:
+            copy.tag(tag, label)
+    if not len(group):
+        for description in group.descriptions():
+            writer.write_model(ModelPart("", description, {}, None))
+    newest = group.entry(group.newest()).fields.get("counts") if len(group) else None
+    known = [counts for counts in (group.progress(), newest) if isinstance(counts, dict) and counts]
+    if known:
+        counts = {
+            name: max(one[name] for one in known if isinstance(one.get(name), int))
+            for name, count in known[0].items()
+            if isinstance(count, int)
+        }
+        writer.submit("note the progress", lambda: writer.group.write_progress(counts))
+
+
+def _copy_records(run: Trajectory, out: str) -> None:
+    archive = run._history.archive
+    with Trajectory(out, "a") as copy:
+        for path in archive.record_paths(own=False):
+            copy._writing().write_record(path, archive.read_record(path) or b"", copied=True)

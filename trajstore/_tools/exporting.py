@@ -1,0 +1,110 @@
+"""One frame as a file that needs no trajstore."""
+
+import os
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from trajstore._adapters.keras import imported, serving
+from trajstore._adapters.replay import LoadOptions, Player
+from trajstore._base import optional, text
+from trajstore._base.types import KERAS_STORE
+from trajstore._formats import frame_json
+from trajstore._history import checks
+from trajstore._history.frame import Frame
+from trajstore._tools import outputs
+from trajstore.errors import ModelError, TrajstoreError, UsageError, UsageTypeError
+
+_SUFFIXES = (".weights.h5", ".keras", ".h5", ".npz", ".safetensors")
+_SAVED_MODEL = "SavedModel"
+
+
+def export(
+    frame: Frame,
+    out: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    input_signature: Any = None,
+    extra_classes: Any = None,
+    safe_mode: bool = True,
+    part: str | None = None,
+) -> None:
+    """Write a frame as .keras, .weights.h5, .h5, .npz or .safetensors, as the name says.
+
+    A name without a suffix, or ending in "/", gives a SavedModel. `input_signature` is its list of
+    `tf.TensorSpec`s, where the model's own is not wanted. The other options are `load`'s.
+    """
+    if not isinstance(frame, Frame):
+        raise UsageTypeError(f"expected a Frame, such as run.at('17'), found {frame!r:.80}.")
+    out = checks.file_name(out)
+    kind = next((suffix for suffix in _SUFFIXES if out.endswith(suffix)), _SAVED_MODEL)
+    if kind == _SAVED_MODEL and os.path.splitext(out)[1]:
+        raise UsageError(
+            f"{out}: expected a name that ends in {text.listing(_SUFFIXES)}, or in '/' for a "
+            "SavedModel."
+        )
+    if source := getattr(frame._origin, "path", None):
+        outputs.refuse_same(source, out)
+    with outputs.staged(out, force, ("saved_model.pb",)) as staged:
+        if kind == ".npz":
+            _write_npz(_arrays(frame, part), staged, out)
+        elif kind == ".safetensors":
+            _write_safetensors(_arrays(frame, part), staged, out)
+        elif kind == ".weights.h5" and frame._contents.schema.tree == KERAS_STORE:
+            imported.write_store(frame, staged)
+        else:
+            whole = kind in (".keras", ".h5")
+            model = Player(LoadOptions(extra_classes, safe_mode, whole, part)).show(frame)
+            _write_model(frame, model, kind, staged, input_signature)
+
+
+def _write_model(frame: Frame, model: Any, kind: str, path: str, signature: Any) -> None:
+    if not model.built and not model.weights:
+        raise ModelError(f"{frame._title}: the model is not built, so it cannot be exported.")
+    try:
+        if kind == _SAVED_MODEL:
+            serving.write_saved_model(frame._title, model, path, signature)
+        elif kind == ".weights.h5":
+            model.save_weights(path)
+        else:
+            serving.save_whole(model, path)
+    except (TrajstoreError, OSError):
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"{frame._title}: Keras cannot write this model as {kind} ({text.first_line(error)})."
+        ) from error
+
+
+def _arrays(frame: Frame, part: str | None) -> dict[str, np.ndarray]:
+    prefix = "" if part is None else f"{part}/"
+    names = [name for name in frame if name.startswith(prefix)]
+    if part is not None and not names:
+        raise UsageError(f"{frame._title} has no part {part!r}. It has: {text.listing(frame)}.")
+    return {n[len(prefix) :]: array for n, array in zip(names, frame._read(names), strict=True)}
+
+
+def _write_npz(arrays: dict[str, np.ndarray], path: str, out: str) -> None:
+    """Not through `savez`, whose own arguments clash with names such as "file"."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            portable = array.dtype.type.__module__ == "numpy" and array.dtype != object
+            if not portable or not frame_json.stays_inside(f"{name}.npy"):
+                raise UsageError(
+                    f"{out}: .npz cannot hold {name!r} ({array.dtype}). Use .safetensors."
+                )
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def _write_safetensors(arrays: dict[str, np.ndarray], path: str, out: str) -> None:
+    library = optional.load("safetensors.numpy", f"{out}: writing it")
+    try:
+        library.save_file(arrays, path)
+    except Exception as error:
+        kinds = text.listing(sorted({str(array.dtype) for array in arrays.values()}))
+        raise UsageError(
+            f"{out}: safetensors cannot write the frame, which has {kinds} "
+            f"({text.first_line(error)})."
+        ) from None

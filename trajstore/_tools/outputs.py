@@ -1,0 +1,54 @@
+"""Writing an output so that it appears whole or not at all, and replaces nothing by surprise."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+
+from trajstore._formats import opening
+from trajstore._storage import local, urls
+from trajstore.errors import ExistingFileError, TrajstoreError, UsageError
+
+
+def refuse_same(source: str, out: str) -> None:
+    a, b = opening.locate(source), opening.locate(out)
+    if isinstance(a, urls.Url) or isinstance(b, urls.Url):
+        return
+    same = os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
+    if same or os.path.commonpath([a, b]) in (a, b):
+        raise UsageError(f"{out}: the output may not be, hold or lie in the input. Choose another.")
+
+
+@contextlib.contextmanager
+def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yields where to write. A folder is replaced only if it holds one of `folder_marks`."""
+    urls.refuse_writing(out)
+    path = opening.locate(out)
+    if os.path.lexists(path) and not force:
+        raise ExistingFileError(f"{out}: it exists. Choose another name, or pass --force.")
+    if os.path.isdir(path) and os.listdir(path) and not {*os.listdir(path)} & {*folder_marks}:
+        raise ExistingFileError(f"{out}: it is a folder of other things. Choose another name.")
+    stage = local.temporary_beside(path)
+    written = os.path.join(stage, os.path.basename(path))
+    with local.os_errors(out, "write it"), contextlib.ExitStack() as stack:
+        if os.path.isfile(path) and (lock := local.lock_existing(path, out)):
+            stack.callback(lock.close)  # nobody may be appending to what we replace
+        os.makedirs(stage)
+        stack.callback(shutil.rmtree, stage, ignore_errors=True)
+        try:
+            yield written + "/" * out.endswith("/")
+        except TrajstoreError as error:  # the user knows the output by its own name only
+            raise _renamed(error, written, out.rstrip("/")) from error.__cause__
+        if os.path.isfile(written):
+            with open(written, "rb") as finished:
+                os.fsync(finished.fileno())
+        if force and os.path.lexists(path) and (os.path.isdir(path) or os.path.isdir(written)):
+            os.rename(path, f"{written}.old")
+        local.publish(written, path, replace=force)
+
+
+def _renamed(error: TrajstoreError, old: str, new: str) -> TrajstoreError:
+    error.args = tuple(str(part).replace(old, new) for part in error.args)
+    if isinstance(error, ImportError):
+        error.msg = error.args[0]
+    return error

@@ -1,0 +1,116 @@
+"""Checking every byte of an archive."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from trajstore._base import progress as progress_bar
+from trajstore._formats import opening
+from trajstore._formats.packed.log import audit, commits
+from trajstore._formats.protocol import Archive, Contents, Group
+from trajstore._history import checks, open_files
+from trajstore.errors import DamageError
+
+
+@dataclass(frozen=True)
+class Damage:
+    message: str
+    group: str | None = None
+    frame: str | None = None  # its label; None where no frame's values are hit
+    tensors: tuple[str, ...] = ()
+
+
+@dataclass
+class VerifyReport:
+    frames: int = 0
+    damage: list[Damage] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what is odd, but no damage
+
+    @property
+    def ok(self) -> bool:
+        return not self.damage
+
+
+def verify(archive: str | os.PathLike[str], *, progress: bool = False) -> VerifyReport:
+    """Check every checksum, and decode every frame of every group. Never writes."""
+    name, report = checks.file_name(archive), VerifyReport()
+    path = opening.locate(name)
+    open_files.settle(path)
+    with _noting(report):
+        if opening.is_packed(path, name):
+            _check_commits(path, name, report, progress)
+        else:
+            report.notes.append("in keras_gtar's layout, only a .zip has checksums")
+    with _noting(report), contextlib.closing(opening.open_for_reading(path, name)) as opened:
+        for group in opened.group_names():
+            with _noting(report, group):
+                _check_group(opened.group(group), report, progress)
+        _check_records(opened, report)
+    report.damage = list(dict.fromkeys(report.damage))
+    return report
+
+
+@contextlib.contextmanager
+def _noting(
+    report: VerifyReport, group: str | None = None, frame: str | None = None
+) -> Iterator[None]:
+    try:
+        yield
+    except DamageError as error:
+        report.damage.append(Damage(reason(error), group, frame))
+
+
+def reason(error: DamageError) -> str:
+    return str(getattr(error, "reason", error))
+
+
+def _check_commits(path: str, name: str, report: VerifyReport, progress: bool) -> None:
+    with contextlib.closing(opening.open_source(path, name)) as source:
+        log = commits.Log(source, commits.read_header(source))
+        with progress_bar.of_bytes(source.size(), "checksums", progress) as advance:
+            for finding in audit.audit(log, advance):
+                if finding.is_damage:
+                    report.damage.append(Damage(finding.message))
+                else:
+                    report.notes.append(finding.message)
+
+
+def _check_group(group: Group, report: VerifyReport, progress: bool) -> None:
+    for position in progress_bar.track(range(len(group)), len(group), "frames", progress):
+        report.frames += 1
+        with _noting(report, group.name):
+            entry = group.entry(position)
+            with _noting(report, group.name, entry.label):
+                contents = group.open(entry, explain=False)
+                if hit := unreadable(contents):
+                    why = next(iter(hit.values()))
+                    report.damage.append(Damage(why, group.name, entry.label, tuple(hit)))
+                _ = contents.metadata
+                for part in contents.models():
+                    described = part.description.customs if part.description else ()
+                    for custom in described + (part.training.customs if part.training else ()):
+                        custom.pickle()
+    group.descriptions()
+    group.tags()
+    group.progress()
+
+
+def unreadable(contents: Contents) -> dict[str, str]:
+    """Each tensor that cannot be decoded, and why."""
+    specs, hit = contents.schema.tensors, {}
+    with contextlib.suppress(DamageError):
+        contents.read(range(len(specs)))
+        return {}
+    for slot, spec in enumerate(specs):
+        try:
+            contents.read([slot])
+        except DamageError as error:
+            hit[spec.name] = reason(error)
+    return hit
+
+
+def _check_records(archive: Archive, report: VerifyReport) -> None:
+    for path in archive.record_paths(own=False):
+        with _noting(report):
+            archive.read_record(path)

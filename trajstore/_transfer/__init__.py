@@ -1,1 +1,0 @@
-"""Histories in and out: import, export, convert, verify, recover."""
