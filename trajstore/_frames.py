@@ -11,7 +11,7 @@ from trajstore._analysis import metrics, series
 from trajstore._analysis.diff import Diff, diff
 from trajstore._base import progress as progress_bar
 from trajstore._base import text
-from trajstore._base.types import Entry
+from trajstore._base.types import FrameInfo
 from trajstore._history import checks, display
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
@@ -44,13 +44,13 @@ class Frames:
     def _positions(self) -> Sequence[int]:
         return range(len(self._history)) if self._chosen is None else self._chosen
 
-    def _entries(self) -> list[Entry]:
+    def _infos(self) -> list[FrameInfo]:
         positions, group = self._positions, self._history.group
         if len(positions) < 64:
-            return [group.entry(position) for position in positions]
+            return [group.info(position) for position in positions]
         first = min(positions)
-        entries = group.entries(first)
-        return [entries[position - first] for position in positions]
+        infos = group.infos(first)
+        return [infos[position - first] for position in positions]
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -133,14 +133,14 @@ class Frames:
     @property
     def metrics(self) -> dict[str, np.ndarray]:
         """Each metric across the frames, NaN where a frame lacks it."""
-        return metrics.columns(self._entries())
+        return metrics.columns(self._infos())
 
     @property
     def fits(self) -> list["Frames"]:
         """One view for each `fit` that logged any of these frames."""
         found = defaultdict(list)
-        for position, entry in zip(self._positions, self._entries(), strict=False):
-            if isinstance(fit := entry.fields.get("fit"), int):
+        for position, info in zip(self._positions, self._infos(), strict=False):
+            if isinstance(fit := info.fields.get("fit"), int):
                 found[fit].append(position)
         return [Frames(self._history, positions) for positions in found.values()]
 
@@ -150,7 +150,7 @@ class Frames:
 
     def best(self, metric: str, mode: str = "auto") -> Frame:
         """The frame where `metric` is lowest (mode "min") or highest ("max"), skipping NaN."""
-        return self._frame(metrics.ranking(self._history.title, self._entries(), metric, mode)[0])
+        return self._frame(metrics.ranking(self._history.title, self._infos(), metric, mode)[0])
 
     def get_weights(self, frame: FrameKey = -1) -> list[np.ndarray]:
         """Copies of a frame's weights, in the order of `model.get_weights()`."""
@@ -334,8 +334,8 @@ class Frames:
             return None
         positions, ends = self._positions, display.ENDS
         shown = [*positions[:ends], *positions[ends:][-ends:]]
-        entries = [(position, self._history.group.entry(position)) for position in shown]
-        return display.frames_html(self._history.title, len(positions), entries)
+        infos = [(position, self._history.group.info(position)) for position in shown]
+        return display.frames_html(self._history.title, len(positions), infos)
 
 
 def _is_many(which: Any) -> bool:

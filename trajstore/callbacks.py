@@ -9,8 +9,8 @@ from trajstore._history import checks
 from trajstore._history.frame import Frame
 from trajstore._keras_fit.callback import ArchiveCallback, Logs
 from trajstore._recording import resume as resuming
-from trajstore._recording.recorder import FitLog, Settings
-from trajstore._recording.schedule import Policy, Rule
+from trajstore._recording.recorder import Recorder, Settings
+from trajstore._recording.schedule import Rule, Schedule
 from trajstore.errors import UsageError, UsageTypeError
 from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
 
@@ -80,7 +80,7 @@ class Logger(ArchiveCallback):
             "batches" if when.endswith("batch") else "epochs",
             self.period,
             self.step_offset,
-            Policy(seconds, log_spaced, monitor, mode, policy),
+            Schedule(seconds, log_spaced, monitor, mode, policy),
             extras,
             state
             if state in (None, "last", "all")
@@ -98,7 +98,7 @@ class Logger(ArchiveCallback):
         self._metadata = checks.metadata(name, metadata)
         self._warns = on_error == "warn"
         self._mode = "a" if append else "w"
-        self._log: FitLog | None = None
+        self._log: Recorder | None = None
         self._plan: resuming.Plan | None = None
         self._epoch = self._batches_before = 0
 
@@ -110,12 +110,12 @@ class Logger(ArchiveCallback):
                 run.update_metadata(self._metadata)
             if self._settings.keep_states:
                 self._plan = resuming.plan(run, self.model, self._param("epochs") or 0)
-                resuming.take_up(self._plan, self.model)
+                resuming.restore(self._plan, self.model)
                 resuming.fill_history(self._plan, self.model)
                 fitting.start_at(self.model, self._plan.epoch)
                 if self._plan.complete:
                     return
-            log = self._log = FitLog(run, self._settings, self._plan)
+            log = self._log = Recorder(run, self._settings, self._plan)
             if self._plan is None or self._plan.frame is None:
                 fitting.when_built(self.model, lambda: self._do(log, log.begin))
 
@@ -167,12 +167,12 @@ class Logger(ArchiveCallback):
             if self._plan and self._run is not None:
                 fitting.start_at(self.model, None)
                 if self._plan.complete:  # Keras has since put an optimizer's averages in place
-                    resuming.take_up(self._plan, self.model)
+                    resuming.restore(self._plan, self.model)
                 resuming.fit_ended(self._run)
         finally:
             self.close()
 
-    def _do(self, log: FitLog, action: Callable[[Any], None]) -> None:
+    def _do(self, log: Recorder, action: Callable[[Any], None]) -> None:
         if log is self._log and self._run is not None:
             # By itself, so that the report of an earlier frame's failure does not cost this one.
             with self._tolerating():

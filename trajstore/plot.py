@@ -35,7 +35,7 @@ def metrics(run: Frames, names: str | Iterable[str] | None = None, *, ax: Any = 
         raise NotFoundError(f"{title}: no frame has a metric. `append` takes them as `metrics`.")
     ax = _axes(ax)
     if "loss" in wanted:
-        own = np.array(list(map(OwnLosses().read, run._entries())))
+        own = np.array(list(map(OwnLosses().read, run._infos())))
         if not np.array_equal(own, known["loss"], equal_nan=True):
             ax.plot(x, own, color="0.7", linewidth=0.8, label="loss of each frame's own batches")
     for name in wanted:

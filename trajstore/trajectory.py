@@ -90,8 +90,8 @@ class Trajectory(Frames):
     def _branch(self, parent: Frame | None) -> None:
         writer = self._writing()
         if parent is not None and len(self):
-            known = self[0]._entry.fields.get("parent")
-            if not isinstance(known, dict) or known.get("id") != parent._entry.id:
+            known = self[0]._info.fields.get("parent")
+            if not isinstance(known, dict) or known.get("id") != parent._info.id:
                 self.close()
                 raise UsageError(
                     f"{self._history.title} has frames already, and did not branch from "

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 import trajstore
 from tests.support import arrays
 from trajstore._analysis.losses import OwnLosses
-from trajstore._base.types import Entry
+from trajstore._base.types import FrameInfo
 from trajstore._cli import main
 from trajstore.errors import TrajstoreWarning
 
@@ -124,7 +124,9 @@ def test_each_batchs_own_loss_is_recovered(path, keras, package):
 
 def test_own_losses_without_stored_counts():
     def frame(epoch, batches, mean):
-        return Entry("", "", None, {"loss": mean}, {"epoch": epoch, "counts": {"batches": batches}})
+        return FrameInfo(
+            "", "", None, {"loss": mean}, {"epoch": epoch, "counts": {"batches": batches}}
+        )
 
     frames = [frame(None, 0, np.nan), frame(0, 1, 4), frame(0, 2, 3), frame(0, 4, 5)]
     frames += [frame(1, 7, 1), frame(1, 8, 2)]  # nothing tells where this epoch began

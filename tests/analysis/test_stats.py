@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as npst
 import trajstore
 from tests.support import arrays, processes, training
 from trajstore._base import moments
-from trajstore._formats.packed.frames.reader import PackedContents
+from trajstore._formats.packed.frames.reader import PackedFrame
 from trajstore.errors import NotFoundError
 
 STORED = ("norm", "mean", "std", "min", "max", "zeros", "non_finite", "update", "update_ratio")
@@ -66,7 +66,7 @@ def test_figures_agree_with_numpy_in_any_view(path, tolerance):
 
 def test_stored_figures_need_no_decoding(path):
     arrays.write(path, mixed(7), keyframe_interval=3)
-    with mock.patch.object(PackedContents, "read", side_effect=AssertionError):
+    with mock.patch.object(PackedFrame, "read", side_effect=AssertionError):
         stats = trajstore.Trajectory(path)[2:].stats()
     assert np.isfinite(stats["update"][1:]).all() and np.isfinite(stats["norm"]).all()
 

@@ -9,7 +9,7 @@ import pytest
 
 import trajstore
 from tests.support import arrays, golden, processes, spec_reader, training
-from trajstore._formats.packed.frames.reader import PackedContents
+from trajstore._formats.packed.frames.reader import PackedFrame
 
 GOLDEN = processes.ROOT / "tests" / "golden" / "format-1.tar"
 TRUTH = dict(np.load(GOLDEN.with_suffix(".npz")))
@@ -44,7 +44,7 @@ def test_appending_goes_on(path):
 def test_stored_measures():
     run = trajstore.Trajectory(GOLDEN.with_name("format-1-measured.tar"))
     values = run.series("w").astype("f8")
-    with mock.patch.object(PackedContents, "read", side_effect=AssertionError):
+    with mock.patch.object(PackedFrame, "read", side_effect=AssertionError):
         stats = run[1:].stats()
     np.testing.assert_allclose(stats["std"][:, 0], values[1:].std(1))
     np.testing.assert_allclose(stats["update"][1, 0], np.linalg.norm(values[2] - values[1]))

@@ -111,9 +111,9 @@ def test_damage_names_the_frame_the_tensor_and_what_depends_on_it(path):
 
 
 def test_unknown_field_is_ignored_unless_it_is_required(path, monkeypatch):
-    row = frame_json.entry_row
+    row = frame_json.info_row
     for field in ("later", "!later"):
-        monkeypatch.setattr(frame_json, "entry_row", lambda entry, f=field: {**row(entry), f: 1})
+        monkeypatch.setattr(frame_json, "info_row", lambda entry, f=field: {**row(entry), f: 1})
         with trajstore.Trajectory(path, "a") as run:
             run.append({"w": 1}, field)
     with trajstore.Trajectory(path) as run:

@@ -55,7 +55,7 @@ class Player:
             if self._options.compile and part.training:
                 training.compile_model(frame._title, self._model, part.training, self._resolver)
         if self._options.compile:
-            training.set_learning_rate(self._model, frame._entry.metrics.get("learning_rate"))
+            training.set_learning_rate(self._model, frame._info.metrics.get("learning_rate"))
         if self._options.state:
             restore.Restorer(self._model, part.key or None, state=True).restore(frame)
         self._part = part

@@ -18,19 +18,19 @@ class ChangeMap:
             self.add(reading)
 
     def add(self, reading: Reading) -> None:
-        if (layers := reading.roster.layers) is not self._layers:
+        if (layers := reading.weights.layers) is not self._layers:
             rows = [self._rows.setdefault(layer, len(self._rows)) for layer in layers]
             self._layers, self._places = layers, np.array(rows, np.intp)
-        by_layer = reading.roster.by_layer
+        by_layer = reading.weights.by_layer
         with np.errstate(all="ignore"):
             # Not a counter such as PyTorch's num_batches_tracked, unless the layer has no more.
-            floats = reading.roster.floats
-            counted = floats | (by_layer(floats) == 0)[reading.roster.layer_numbers]
+            floats = reading.weights.floats
+            counted = floats | (by_layer(floats) == 0)[reading.weights.layer_numbers]
             update, before = (by_layer(x * counted) for x in (reading.update, reading.norm_before))
             # A layer that starts from zero has changed by all of its new norm.
             ratios = np.minimum(ratio(update, np.where(before == 0, update, before)), 1e38)
         spoiled = (reading.places >= 0) & ~np.isfinite(reading.update)
-        spoiled |= reading.non_finite >= np.maximum(reading.roster.sizes, 1)
+        spoiled |= reading.non_finite >= np.maximum(reading.weights.sizes, 1)
         ratios[by_layer(spoiled) > 0] = np.inf
         self._columns.append((self._places, ratios.astype(np.float32)))
 

@@ -132,7 +132,7 @@ def compare(a: Tensors, b: Tensors, only: Sequence[str] | None = None) -> Diff:
     pairs = [(old, new) for old, new in pairs if only is None or {old.name, new.name} & {*only}]
     alike = [(old.name, new.name) for old, new in pairs if old.shape == new.shape]
     before, after = a._read([old for old, _ in alike]), b._read([new for _, new in alike])
-    target = f"frame {b._entry.label!r}" if b._origin.title == a._origin.title else b._title
+    target = f"frame {b._info.label!r}" if b._origin.title == a._origin.title else b._title
     return Diff(
         f"{a._title} -> {target}",
         {name: TensorDiff(x, y) for (name, _), x, y in zip(alike, before, after, strict=True)},

@@ -3,17 +3,17 @@
 import math
 import re
 
-from trajstore._base.types import Entry
+from trajstore._base.types import FrameInfo
 
 
 def is_loss(metric: str) -> bool:
     return metric.lower().endswith("loss")
 
 
-def logged_loss(entry: Entry) -> float:
+def logged_loss(info: FrameInfo) -> float:
     """The training loss, under Keras's name or a custom loop's."""
-    names = (name for name in entry.metrics if re.fullmatch(r"(train\w*\W?)?loss", name.lower()))
-    return entry.metrics.get("loss", entry.metrics.get(next(names, ""), math.nan))
+    names = (name for name in info.metrics if re.fullmatch(r"(train\w*\W?)?loss", name.lower()))
+    return info.metrics.get("loss", info.metrics.get(next(names, ""), math.nan))
 
 
 class OwnLosses:
@@ -27,8 +27,8 @@ class OwnLosses:
         self._batches: float | None = None
         self._so_far: tuple[bool, float, float] | None = None  # in samples?, how many, their mean
 
-    def read(self, entry: Entry) -> float:
-        fields, mean = entry.fields, logged_loss(entry)
+    def read(self, info: FrameInfo) -> float:
+        fields, mean = info.fields, logged_loss(info)
         counts = fields.get("counts")
         batches = _number(counts.get("batches", 0)) if isinstance(counts, dict) else None
         gap = None if batches is None or self._batches is None else batches - self._batches

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trajstore._base import text
-from trajstore._base.types import Entry
+from trajstore._base.types import FrameInfo
 from trajstore.errors import NotFoundError, UsageError
 
 _LOWER_IS_BETTER = {
@@ -19,12 +19,12 @@ _HIGHER_IS_BETTER = {
 }
 
 
-def columns(entries: Sequence[Entry]) -> dict[str, np.ndarray]:
+def columns(infos: Sequence[FrameInfo]) -> dict[str, np.ndarray]:
     found: dict[str, np.ndarray] = {}
-    for row, entry in enumerate(entries):
-        for name, value in entry.metrics.items():
+    for row, info in enumerate(infos):
+        for name, value in info.metrics.items():
             if name not in found:
-                found[name] = np.full(len(entries), np.nan)
+                found[name] = np.full(len(infos), np.nan)
             found[name][row] = value
     return found
 
@@ -38,11 +38,11 @@ def direction(metric: str) -> str | None:
     return "max" if higher and not lower else None
 
 
-def ranking(title: str, entries: Sequence[Entry], metric: str, mode: str) -> list[int]:
+def ranking(title: str, infos: Sequence[FrameInfo], metric: str, mode: str) -> list[int]:
     """The rows that have a value for the metric, best first; the earlier wins a tie."""
     if mode not in ("auto", "min", "max"):
         raise UsageError(f"{title}: `mode` must be 'auto', 'min' or 'max', found {mode!r}.")
-    known = columns(entries)
+    known = columns(infos)
     if metric not in known:
         raise NotFoundError(
             f"{title}: no frame has the metric {metric!r}. Metrics: {text.listing(known)}."

@@ -103,7 +103,9 @@ def project(
     blocks = _blocks(spans, block_values or BLOCK_BYTES // 8 // (len(marks) + _ROWS_AT_ONCE))
     for number, block in enumerate(blocks):
         # A reader of its own, so that the decoded values of the block before are freed.
-        for done in _add_block(history.apart(), positions, marks, block, products, squares):
+        for done in _add_block(
+            history.independent_reader(), positions, marks, block, products, squares
+        ):
             yield (number + done) / len(blocks)
     labels = [frame.label for frame in history.frames(positions)]
     return Projection(labels, *_components(products, squares, marks, components))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._analysis import selection
-from trajstore._analysis.stats_reader import Meter, Reading
+from trajstore._analysis.stats_reader import Reading, StatsReader
 from trajstore._base import moments, optional, text
 from trajstore._base import progress as progress_bar
 from trajstore._history.history import History
@@ -20,7 +20,7 @@ def readings(
     history: History, positions: Sequence[int], names: Collection[str] | None, progress: bool
 ) -> Iterator[Reading]:
     frames = progress_bar.if_slow(history.frames(positions), len(positions), "stats", progress)
-    return map(Meter(names).read, frames)
+    return map(StatsReader(names).read, frames)
 
 
 def check_figures(title: str, figures: Iterable[str]) -> list[str]:
@@ -34,7 +34,7 @@ def check_figures(title: str, figures: Iterable[str]) -> list[str]:
     return wanted
 
 
-class Odometer:
+class Distances:
     """Each tensor's distance from where it first was in that shape."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Odometer:
         self._last = np.empty(0)
 
     def read(self, reading: Reading) -> np.ndarray:
-        names, distances = reading.roster.names, np.zeros(len(reading.places))
+        names, distances = reading.weights.names, np.zeros(len(reading.places))
         still = reading.update == 0
         distances[still] = self._last[reading.places[still]]
         others = np.flatnonzero(~still)
@@ -68,12 +68,12 @@ class Stats(Mapping[str, np.ndarray]):
         self.frames: list[str] = []
         self._columns: dict[str, int] = {}
         self._figures = {figure: np.empty((len(positions), 0)) for figure in STORED}
-        roster = None
+        weights = None
         chosen = selection.chosen(history.title, names, history.frames(positions))
         for row, reading in enumerate(readings(history, positions, chosen, progress)):
-            if reading.roster is not roster:
-                roster = reading.roster
-                columns = self._columns_of(roster.names)
+            if reading.weights is not weights:
+                weights = reading.weights
+                columns = self._columns_of(weights.names)
             self.frames.append(reading.frame.label)
             for figure, table in self._figures.items():
                 table[row, columns] = reading.figure(figure)
@@ -97,10 +97,12 @@ class Stats(Mapping[str, np.ndarray]):
         return self._figures[figure]
 
     def _distances(self) -> np.ndarray:
-        table, odometer = np.full_like(self["norm"], np.nan), Odometer()
-        every = readings(self._history.apart(), self._positions, self._columns, self._progress)
+        table, distances = np.full_like(self["norm"], np.nan), Distances()
+        every = readings(
+            self._history.independent_reader(), self._positions, self._columns, self._progress
+        )
         for row, reading in enumerate(every):
-            table[row, self._columns_of(reading.roster.names)] = odometer.read(reading)
+            table[row, self._columns_of(reading.weights.names)] = distances.read(reading)
         return table
 
     def __iter__(self) -> Iterator[str]:

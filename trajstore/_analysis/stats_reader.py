@@ -20,7 +20,7 @@ def layer_of(name: str) -> str:
     return re.sub(r"(?<=.)[./][^./]*$", "", name)
 
 
-class Roster:
+class NumericWeights:
     """The numeric weights of a schema. Frames of one schema share one."""
 
     def __init__(self, schema: Schema, names: Collection[str] | None) -> None:
@@ -43,7 +43,7 @@ class Roster:
         self.layers = list(numbers)
         self.layer_numbers = np.array([numbers[layer] for layer in layers], np.intp)
 
-    def places_in(self, other: "Roster") -> np.ndarray:
+    def places_in(self, other: "NumericWeights") -> np.ndarray:
         """Where each tensor stands there; -1 if it has no like."""
         if other is self:
             return np.arange(len(self.specs))
@@ -67,10 +67,10 @@ class _Digests(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """Each array has an item for each tensor of the roster."""
+    """Each array has an item for each tensor of the weights."""
 
     frame: Frame
-    roster: Roster
+    weights: NumericWeights
     rows: np.ndarray  # `Moments`
     norm: np.ndarray
     norm_before: np.ndarray
@@ -93,7 +93,7 @@ class Reading:
 
     def figure(self, name: str) -> np.ndarray:
         if name == "zeros":
-            return ratio(self.rows[:, _ZEROS], self.roster.sizes)
+            return ratio(self.rows[:, _ZEROS], self.weights.sizes)
         if name in Moments._fields:
             return self.rows[:, Moments._fields.index(name)]
         found: np.ndarray = getattr(self, name)
@@ -111,7 +111,7 @@ def carried(values: np.ndarray, places: np.ndarray, missing: float = math.nan) -
     return np.concatenate([values, np.full((1, *values.shape[1:]), missing, values.dtype)])[places]
 
 
-class Meter:
+class StatsReader:
     def __init__(self, names: Collection[str] | None = None) -> None:
         self._names = names
         self._last: Reading | None = None
@@ -120,17 +120,17 @@ class Meter:
         """Updates are measured from the frame that was read before."""
         contents, last = frame._contents, self._last
         if last and (
-            last.roster.schema is contents.schema or last.roster.schema == contents.schema
+            last.weights.schema is contents.schema or last.weights.schema == contents.schema
         ):
-            roster = last.roster
+            weights = last.weights
         else:
-            roster = Roster(contents.schema, self._names)
-        stored, count = contents.measures(), len(roster.slots)
+            weights = NumericWeights(contents.schema, self._names)
+        stored, count = contents.measures(), len(weights.slots)
         if stored:
-            rows = stored.rows[roster.slots]
-            digests = _Digests(stored.digests[roster.slots], stored.given[roster.slots])
+            rows = stored.rows[weights.slots]
+            digests = _Digests(stored.digests[weights.slots], stored.given[weights.slots])
         else:
-            rows, slots = np.full((count, len(Moments._fields)), UNKNOWN), roster.slots.tolist()
+            rows, slots = np.full((count, len(Moments._fields)), UNKNOWN), weights.slots.tolist()
             digests = _Digests(
                 np.array([contents.digest(slot) for slot in slots], np.uint64),
                 np.array([contents.given_digest(slot) for slot in slots], np.uint64),
@@ -141,7 +141,7 @@ class Meter:
             np.full(count, np.nan),
         )
         if last:
-            places = roster.places_in(last.roster)
+            places = weights.places_in(last.weights)
             norm_before = carried(last.norm, places)
             moved = (places >= 0) & (carried(last.digests.given, places, 0) != digests.given)
             same = (places >= 0) & (carried(last.digests.read, places, 0) == digests.read)
@@ -150,28 +150,32 @@ class Meter:
             rows[same] = last.rows[places[same]]
             rows[same, _UPDATE] = 0
         rows[places < 0, _UPDATE] = np.nan
-        self._complete(frame, roster, rows, stored)
+        self._complete(frame, weights, rows, stored)
         with np.errstate(all="ignore"):
-            finite = roster.sizes - rows[:, _NON_FINITE]
+            finite = weights.sizes - rows[:, _NON_FINITE]
             norm = np.sqrt(finite) * np.hypot(rows[:, _MEAN], rows[:, _STD])
-        norm[roster.sizes == 0] = 0
-        self._last = Reading(frame, roster, rows, norm, norm_before, places, moved, digests, stored)
+        norm[weights.sizes == 0] = 0
+        self._last = Reading(
+            frame, weights, rows, norm, norm_before, places, moved, digests, stored
+        )
         return self._last
 
     def _complete(
-        self, frame: Frame, roster: Roster, rows: np.ndarray, stored: Measures | None
+        self, frame: Frame, weights: NumericWeights, rows: np.ndarray, stored: Measures | None
     ) -> None:
         for i in np.flatnonzero(rows[:, _ZEROS] == UNKNOWN):
-            if stored and (row := stored.inherited(int(roster.slots[i]))) is not None:
+            if stored and (row := stored.inherited(int(weights.slots[i]))) is not None:
                 rows[i, :_UPDATE] = row[:_UPDATE]
         lacking = np.flatnonzero((rows[:, _ZEROS] == UNKNOWN) | (rows[:, _UPDATE] == UNKNOWN))
         if not lacking.size:
             return
         # The older first: those are the values that the decoder still has.
-        changed = [roster.names[i] for i in lacking if rows[i, _UPDATE] == UNKNOWN]
+        changed = [weights.names[i] for i in lacking if rows[i, _UPDATE] == UNKNOWN]
         before = self._last.frame._read(changed) if self._last else []
         old = dict(zip(changed, before, strict=True))
-        for i, values in zip(lacking, frame._read([roster.names[i] for i in lacking]), strict=True):
-            measured = moments.measure(values, old.pop(roster.names[i], None))
+        for i, values in zip(
+            lacking, frame._read([weights.names[i] for i in lacking]), strict=True
+        ):
+            measured = moments.measure(values, old.pop(weights.names[i], None))
             known = rows[i, _UPDATE]
             rows[i] = measured if known == UNKNOWN else measured._replace(update=known)

@@ -97,7 +97,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Entry:
+class FrameInfo:
     """What the index knows of a frame, without reading it."""
 
     id: str
@@ -113,16 +113,16 @@ class Entry:
 
 @dataclass(frozen=True)
 class NewFrame:
-    entry: Entry
+    info: FrameInfo
     snapshot: Snapshot
     metadata: Mapping[str, Any]
     keyframe_interval: int
     store_models: bool = True
     tolerance: float | None = None
-    # For values that came from a frame with an error of its own; `entry.tolerance` is that frame's.
+    # For values that came from a frame with an error of its own; `info.tolerance` is that frame's.
     inherited_bounds: tuple[float, ...] = ()
     compress: bool = True
-    base: Entry | None = None  # another group's frame, for a branch's first to stand on
+    base: FrameInfo | None = None  # another group's frame, for a branch's first to stand on
 
 
 def layer_key(layer: int, weight: int) -> str:

@@ -49,13 +49,13 @@ def run(arguments: argparse.Namespace) -> None:
 def _rows(
     history: History, positions: list[int], names: list[str] | None, distance: bool, skipped: int
 ) -> Iterator[list[Any]]:
-    odometer = stats.Odometer()
+    distances = stats.Distances()
     for i, reading in enumerate(stats.readings(history, positions, names, True)):
         columns = [reading.figure(figure) for figure in stats.STORED]
-        columns += [odometer.read(reading)] if distance else []
+        columns += [distances.read(reading)] if distance else []
         if i >= skipped:
             frame = reading.frame
             for name, *row in zip(
-                reading.roster.names, *(c.tolist() for c in columns), strict=True
+                reading.weights.names, *(c.tolist() for c in columns), strict=True
             ):
                 yield [frame.index, frame.label, name, *row]

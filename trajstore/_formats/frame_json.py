@@ -2,23 +2,23 @@
 
 from typing import Any
 
-from trajstore._base.types import Entry
+from trajstore._base.types import FrameInfo
 from trajstore._formats.packed.log import pages
 from trajstore.errors import UsageError
 
 
-def entry_row(entry: Entry) -> dict[str, Any]:
-    row: dict[str, Any] = {"id": entry.id, "label": entry.label, "time": entry.time}
-    if entry.metrics:
-        row["metrics"] = dict(entry.metrics)
-    if entry.fields:
-        row["fields"] = dict(entry.fields)
+def info_row(info: FrameInfo) -> dict[str, Any]:
+    row: dict[str, Any] = {"id": info.id, "label": info.label, "time": info.time}
+    if info.metrics:
+        row["metrics"] = dict(info.metrics)
+    if info.fields:
+        row["fields"] = dict(info.fields)
     return row
 
 
-def parse_entry(stored: Any, location: Any) -> Entry:
+def parse_info(stored: Any, location: Any) -> FrameInfo:
     row = pages.fields(stored)
-    return Entry(
+    return FrameInfo(
         pages.expect(row["id"], str),
         pages.expect(row["label"], str),
         None if row["time"] is None else float(row["time"]),

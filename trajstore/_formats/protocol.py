@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from trajstore._base.moments import Measures
-from trajstore._base.types import Description, Entry, ModelPart, NewFrame, Schema, Snapshot
+from trajstore._base.types import Description, FrameInfo, ModelPart, NewFrame, Schema, Snapshot
 
 
-class Contents(Protocol):
+class FrameReader(Protocol):
     """One stored frame, opened. Arrays come back read-only."""
 
     schema: Schema
@@ -51,9 +51,9 @@ class Group(Protocol):
 
     def __len__(self) -> int: ...
 
-    def entry(self, position: int) -> Entry: ...
+    def info(self, position: int) -> FrameInfo: ...
 
-    def entries(self, start: int = 0, stop: int | None = None) -> list[Entry]: ...
+    def infos(self, start: int = 0, stop: int | None = None) -> list[FrameInfo]: ...
 
     def newest(self) -> int:
         """The position of the frame that was appended last."""
@@ -65,7 +65,7 @@ class Group(Protocol):
 
     def accept_model(self, part: ModelPart) -> None: ...
 
-    def open(self, entry: Entry, *, explain: bool = True) -> Contents:
+    def open(self, info: FrameInfo, *, explain: bool = True) -> FrameReader:
         """With `explain`, an error takes the time to find every frame that the damage hits."""
 
     def tags(self) -> dict[str, int]: ...

@@ -4,19 +4,19 @@ import math
 from collections.abc import Iterable, Sequence
 
 from trajstore._base import text
-from trajstore._base.types import Entry, TensorSpec
+from trajstore._base.types import FrameInfo, TensorSpec
 
 ENDS = 5
 _MOST_TENSORS = 60
 
 
-def frames_html(title: str, count: int, ends: Sequence[tuple[int, Entry]]) -> str:
+def frames_html(title: str, count: int, ends: Sequence[tuple[int, FrameInfo]]) -> str:
     """`ends` are the first and the last few of `count` frames, with their positions."""
-    metrics = list(dict.fromkeys(name for _, entry in ends for name in entry.metrics))
+    metrics = list(dict.fromkeys(name for _, info in ends for name in info.metrics))
     rows = [
-        [str(position), entry.label]
-        + [f"{entry.metrics[name]:.4g}" if name in entry.metrics else "" for name in metrics]
-        for position, entry in ends
+        [str(position), info.label]
+        + [f"{info.metrics[name]:.4g}" if name in info.metrics else "" for name in metrics]
+        for position, info in ends
     ]
     if count > len(rows):
         rows.insert(ENDS, ["…"] * (2 + len(metrics)))
@@ -25,10 +25,10 @@ def frames_html(title: str, count: int, ends: Sequence[tuple[int, Entry]]) -> st
     )
 
 
-def frame_html(title: str, entry: Entry, specs: Iterable[TensorSpec]) -> str:
+def frame_html(title: str, info: FrameInfo, specs: Iterable[TensorSpec]) -> str:
     every = list(specs)
     values = sum(math.prod(spec.shape) for spec in every if spec.alias_of is None)
-    facts = [text.plural(values, "value"), *(f"{k} {v:.4g}" for k, v in entry.metrics.items())]
+    facts = [text.plural(values, "value"), *(f"{k} {v:.4g}" for k, v in info.metrics.items())]
     rows = [[spec.name, spec.dtype, text.shape(spec.shape)] for spec in every[:_MOST_TENSORS]]
     if len(every) > len(rows):
         rows.append([f"… and {len(every) - len(rows):,} more", "", ""])

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from trajstore._base import text
-from trajstore._base.types import ASSET, EXTRA, STATE, WEIGHT, Entry, TensorSpec
-from trajstore._formats.protocol import Contents
+from trajstore._base.types import ASSET, EXTRA, STATE, WEIGHT, FrameInfo, TensorSpec
+from trajstore._formats.protocol import FrameReader
 from trajstore._history import display
 from trajstore.errors import NotFoundError
 
@@ -22,24 +22,24 @@ class Origin(Protocol):
     @property
     def title(self) -> str: ...
 
-    def contents(self, entry: Entry, archive_id: str) -> Contents: ...
+    def contents(self, info: FrameInfo, archive_id: str) -> FrameReader: ...
 
 
 class Tensors(Mapping[str, np.ndarray]):
     """A frame's tensors of one role. Each is decoded when it is asked for."""
 
-    def __init__(self, origin: Origin, archive_id: str, entry: Entry, role: str) -> None:
+    def __init__(self, origin: Origin, archive_id: str, info: FrameInfo, role: str) -> None:
         self._origin = origin
         self._archive_id = archive_id
-        self._entry = entry
+        self._info = info
         self._role = role
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_contents", "_slots")}
 
     @functools.cached_property
-    def _contents(self) -> Contents:
-        return self._origin.contents(self._entry, self._archive_id)
+    def _contents(self) -> FrameReader:
+        return self._origin.contents(self._info, self._archive_id)
 
     @functools.cached_property
     def _slots(self) -> dict[str, int]:
@@ -48,7 +48,7 @@ class Tensors(Mapping[str, np.ndarray]):
 
     @property
     def _title(self) -> str:
-        return f"{self._origin.title}: frame {self._entry.label!r}"
+        return f"{self._origin.title}: frame {self._info.label!r}"
 
     def _slot(self, name: str) -> int:
         if name not in self._slots:
@@ -85,14 +85,14 @@ class Tensors(Mapping[str, np.ndarray]):
         return dict(zip(self, self._read(), strict=True)).items()
 
     def __repr__(self) -> str:
-        return f"<{self._role} tensors of frame {self._entry.label!r}: {text.listing(self)}>"
+        return f"<{self._role} tensors of frame {self._info.label!r}: {text.listing(self)}>"
 
 
 class Frame(Tensors):
     """The weights at one moment of training. Two are equal if they are the same stored frame."""
 
-    def __init__(self, origin: Origin, archive_id: str, index: int, entry: Entry) -> None:
-        super().__init__(origin, archive_id, entry, WEIGHT)
+    def __init__(self, origin: Origin, archive_id: str, index: int, info: FrameInfo) -> None:
+        super().__init__(origin, archive_id, info, WEIGHT)
         self._index = index
 
     @property
@@ -102,16 +102,16 @@ class Frame(Tensors):
 
     @property
     def label(self) -> str:
-        return self._entry.label
+        return self._info.label
 
     @property
     def time(self) -> float | None:
         """When it was appended, in seconds since 1970."""
-        return self._entry.time
+        return self._info.time
 
     @property
     def metrics(self) -> dict[str, float]:
-        return dict(self._entry.metrics)
+        return dict(self._info.metrics)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -130,12 +130,12 @@ class Frame(Tensors):
     @property
     def exact(self) -> bool:
         """Whether every value is, bit for bit, what was appended."""
-        return self._entry.tolerance is None
+        return self._info.tolerance is None
 
     @property
     def tolerance(self) -> float:
         """No element is further off than this times its tensor's RMS; 0 if the frame is exact."""
-        return self._entry.tolerance or 0.0
+        return self._info.tolerance or 0.0
 
     @property
     def bounds(self) -> dict[str, float]:
@@ -160,32 +160,32 @@ class Frame(Tensors):
     @property
     def parent(self) -> str | None:
         """Where training jumped back or branched: the label of the frame that it went on from."""
-        parent = self._entry.fields.get("parent")
+        parent = self._info.fields.get("parent")
         return str(parent.get("label")) if isinstance(parent, dict) else None
 
     def _number(self, field: str) -> int | None:
-        value = self._entry.fields.get(field)
+        value = self._info.fields.get(field)
         return value if isinstance(value, int) else None
 
     def _others(self, role: str) -> Tensors:
-        others = Tensors(self._origin, self._archive_id, self._entry, role)
+        others = Tensors(self._origin, self._archive_id, self._info, role)
         others._contents = self._contents
         return others
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Frame):
             return NotImplemented
-        return (self._archive_id, self._entry.id) == (other._archive_id, other._entry.id)
+        return (self._archive_id, self._info.id) == (other._archive_id, other._info.id)
 
     def __hash__(self) -> int:
-        return hash(self._entry.id)
+        return hash(self._info.id)
 
     def __repr__(self) -> str:
-        metrics = "".join(f" {name}={value:.4g}" for name, value in self._entry.metrics.items())
+        metrics = "".join(f" {name}={value:.4g}" for name, value in self._info.metrics.items())
         position = f" (#{self._index})" if self._index >= 0 else ""
         return text.printable(f"<Frame {self.label!r}{position}{metrics}>")
 
     def _repr_html_(self) -> str | None:
         if getattr(self._origin, "closed", False):
             return None
-        return display.frame_html(self._title, self._entry, self._specs())
+        return display.frame_html(self._title, self._info, self._specs())

@@ -57,7 +57,7 @@ def _line(group: GroupInfo) -> str:
 
 def _info(archive: Archive, name: str | None) -> GroupInfo:
     group = archive.group(name)
-    parent = group.entry(0).fields.get("parent") if len(group) else None
+    parent = group.info(0).fields.get("parent") if len(group) else None
     if not isinstance(parent, dict) or not isinstance(parent.get("group", 0), str | None):
         return GroupInfo(name, len(group), None)
     return GroupInfo(name, len(group), (parent["group"], str(parent.get("label"))))

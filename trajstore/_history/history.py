@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trajstore._base import text
-from trajstore._base.types import Entry
+from trajstore._base.types import FrameInfo
 from trajstore._formats import opening
-from trajstore._formats.protocol import Archive, Contents, Group
+from trajstore._formats.protocol import Archive, FrameReader, Group
 from trajstore._history import open_files
 from trajstore._history.frame import Frame
 from trajstore.errors import NotFoundError, PositionError, UsageError, UsageTypeError
@@ -20,16 +20,16 @@ _ROWS_AT_ONCE = 256
 
 class History:
     def __init__(
-        self, path: str, archive: Archive, group: Group, settle: Callable[[], None] | None = None
+        self, path: str, archive: Archive, group: Group, drain: Callable[[], None] | None = None
     ) -> None:
-        """`settle` waits for a writer's queue, so that the writer reads its own frames."""
+        """`drain` waits for a writer's queue, so that the writer reads its own frames."""
         self.path = path
         self.name = archive.name
         self.closed = False
-        self._attach(archive, group, settle)
+        self._attach(archive, group, drain)
 
-    def _attach(self, archive: Archive, group: Group, settle: Callable[[], None] | None) -> None:
-        self._archive, self._group, self._settle = archive, group, settle
+    def _attach(self, archive: Archive, group: Group, drain: Callable[[], None] | None) -> None:
+        self._archive, self._group, self._drain = archive, group, drain
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._labels: list[str] = []
@@ -37,7 +37,7 @@ class History:
 
     @classmethod
     def open(cls, path: str, name: str, group: str | None) -> "History":
-        open_files.settle(path)
+        open_files.drain(path)
         archive = opening.open_for_reading(path, name)
         try:
             return cls(path, archive, archive.group(_choose_group(archive, group)))
@@ -56,8 +56,8 @@ class History:
             # A lock may have been held when the process forked, by a thread that is not here.
             archive = self._archive.reader()
             self._attach(archive, archive.group(self._group.name), None)
-        if self._settle:
-            self._settle()
+        if self._drain:
+            self._drain()
         return self._group
 
     @property
@@ -76,20 +76,20 @@ class History:
     def __len__(self) -> int:
         return len(self.group)
 
-    def frame(self, position: int, entry: Entry | None = None) -> Frame:
+    def frame(self, position: int, info: FrameInfo | None = None) -> Frame:
         group = self.group
-        return Frame(self, self._archive.id, position, entry or group.entry(position))
+        return Frame(self, self._archive.id, position, info or group.info(position))
 
     def frames(self, positions: Sequence[int]) -> Iterator[Frame]:
         """Quicker than one by one, where they follow each other."""
         for start in range(0, len(positions), _ROWS_AT_ONCE):
             some = positions[start : start + _ROWS_AT_ONCE]
             if some == range(some[0], some[-1] + 1):
-                yield from map(self.frame, some, self.group.entries(some[0], some[-1] + 1))
+                yield from map(self.frame, some, self.group.infos(some[0], some[-1] + 1))
             else:
                 yield from map(self.frame, some)
 
-    def apart(self) -> "History":
+    def independent_reader(self) -> "History":
         """A reader with decoded values of its own, even once this one is closed. Just drop it."""
         if self.closed:
             return self.reopened()
@@ -97,20 +97,20 @@ class History:
 
     def reopened(self) -> "History":
         """A reader that closing this one does not close."""
-        open_files.settle(self.path)
+        open_files.drain(self.path)
         return _reopen(self.path, self.name, self.group_name, self._archive.id)
 
     def expected(self, position: int, frame_id: str) -> Frame:
         """The frame that another reader saw there."""
-        if position >= len(self) or (frame := self.frame(position))._entry.id != frame_id:
+        if position >= len(self) or (frame := self.frame(position))._info.id != frame_id:
             raise UsageError(f"{self.title}: the frame at position {position} is not what it was.")
         return frame
 
-    def contents(self, entry: Entry, archive_id: str) -> Contents:
+    def contents(self, info: FrameInfo, archive_id: str) -> FrameReader:
         group = self.group
         if archive_id != self._archive.id:
-            raise UsageError(f"{self.name}: the file was replaced since frame {entry.label!r}.")
-        return group.open(entry)
+            raise UsageError(f"{self.name}: the file was replaced since frame {info.label!r}.")
+        return group.open(info)
 
     def labels(self) -> list[str]:
         _ = self.group
@@ -120,9 +120,9 @@ class History:
     def _learn_labels(self) -> None:
         with self._lock:
             if len(self._labels) < len(self._group):
-                new = [entry.label for entry in self._group.entries(len(self._labels))]
+                new = [info.label for info in self._group.infos(len(self._labels))]
                 if not self._group.keeps_order:
-                    new = [entry.label for entry in self._group.entries()]
+                    new = [info.label for info in self._group.infos()]
                     self._labels = []
                 self._positions.update((label, i) for i, label in enumerate(new, len(self._labels)))
                 self._labels += new
@@ -166,9 +166,9 @@ class History:
 
     def refresh(self) -> None:
         name = self.group.name
-        if self._settle:
+        if self._drain:
             return
-        open_files.settle(self.path)
+        open_files.drain(self.path)
         if not (self._archive.is_at(self.path) and self._archive.refresh()):
             archive = opening.open_for_reading(self.path, self.name)
             names = archive.group_names()
@@ -178,7 +178,7 @@ class History:
 
     def close(self) -> None:
         self.closed = True
-        if not self._settle:  # a writer's archive is for its open file to close
+        if not self._drain:  # a writer's archive is for its open file to close
             self._archive.close()
 
 

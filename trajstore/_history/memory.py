@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import dtypes
-from trajstore._base.types import STATE, Entry, ModelPart, Schema, Snapshot, checksum
-from trajstore._formats.protocol import Contents
+from trajstore._base.types import STATE, FrameInfo, ModelPart, Schema, Snapshot, checksum
+from trajstore._formats.protocol import FrameReader
 from trajstore._history.frame import Frame
 
 
-class _Held(Contents):
+class _Held(FrameReader):
     def __init__(
         self, title: str, snapshot: Snapshot, metadata: Mapping[str, Any], bounds: Sequence[float]
     ) -> None:
@@ -28,7 +28,7 @@ class _Held(Contents):
     def metadata(self) -> Mapping[str, Any]:
         return self._metadata
 
-    def contents(self, entry: Entry, archive_id: str) -> "_Held":
+    def contents(self, info: FrameInfo, archive_id: str) -> "_Held":
         return self
 
     def read(self, slots: Sequence[int]) -> list[np.ndarray]:
@@ -49,17 +49,19 @@ class _Held(Contents):
 
 def frame_of(
     title: str,
-    label: str | Entry,
+    label: str | FrameInfo,
     snapshot: Snapshot,
     metadata: Mapping[str, Any] | None = None,
     *,
     tolerance: float | None = None,
     bounds: Sequence[float] = (),
 ) -> Frame:
-    entry = (
-        Entry(os.urandom(8).hex(), label, tolerance=tolerance) if isinstance(label, str) else label
+    info = (
+        FrameInfo(os.urandom(8).hex(), label, tolerance=tolerance)
+        if isinstance(label, str)
+        else label
     )
-    return Frame(_Held(title, snapshot, metadata or {}, bounds), "", -1, entry)
+    return Frame(_Held(title, snapshot, metadata or {}, bounds), "", -1, info)
 
 
 def snapshot_of(frame: Frame) -> Snapshot:

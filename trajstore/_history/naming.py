@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from trajstore._base.types import EXTRA, STATE, Schema, Snapshot, TensorSpec, tensor_digests
-from trajstore._formats.protocol import Contents
+from trajstore._formats.protocol import FrameReader
 
 _Layer = list[int]
 
@@ -33,7 +33,7 @@ def unique_names(specs: Sequence[TensorSpec], settled: Iterable[int] = ()) -> li
     return result
 
 
-def carry_names(snapshot: Snapshot, previous: Contents) -> Snapshot:
+def carry_names(snapshot: Snapshot, previous: FrameReader) -> Snapshot:
     """The snapshot, with its models' tensors named as in the frame before."""
     specs, old = list(snapshot.schema.tensors), previous.schema.tensors
     if not snapshot.models or snapshot.schema.tensors == old:
@@ -67,7 +67,7 @@ def _places(specs: Sequence[TensorSpec], layers: list[_Layer]) -> set[Hashable]:
 
 
 def _match(
-    snapshot: Snapshot, layers: list[_Layer], previous: Contents, old_layers: list[_Layer]
+    snapshot: Snapshot, layers: list[_Layer], previous: FrameReader, old_layers: list[_Layer]
 ) -> dict[int, str]:
     """Pair new layers with old ones, by the surest sign first."""
     specs, old = snapshot.schema.tensors, previous.schema.tensors

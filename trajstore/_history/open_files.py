@@ -12,7 +12,7 @@ from trajstore.errors import LockedError
 
 
 class Holder(Protocol):
-    def give_way(self) -> None:
+    def close_if_idle(self) -> None:
         """Another writer wants the file: close, if nobody is using you any more."""
 
     def close_at_exit(self) -> None: ...
@@ -41,7 +41,7 @@ def _find(path: str) -> OpenFile | None:
         return next((one for one in _open if one.archive.is_at(path)), None)
 
 
-def settle(path: str) -> None:
+def drain(path: str) -> None:
     """Wait until what this process has appended to the file is in it."""
     if file := _find(path):
         file.queue.submit(file.archive.expose)
@@ -53,7 +53,7 @@ def claim(path: str, name: str, mode: str, group: str | None, holder: Holder) ->
         mode = "a"
     if mode != "x" and (file := _find(path)):
         for other in list(file.holders.values()):
-            other.give_way()
+            other.close_if_idle()
         file.queue.drain()
     with _lock:
         file = None if mode == "x" else _find(path)

@@ -35,7 +35,7 @@ class StateFiles:
     def write(self, frame: NewFrame) -> None:
         paths = self._paths(self._ours)
         number = int(paths[-1][len(self._ours) :].partition("-")[0]) + 1 if paths else 0
-        path = f"{self._ours}{number:09d}-{frame.entry.id}"
+        path = f"{self._ours}{number:09d}-{frame.info.id}"
         temporary = f"{self._start}unfinished"  # one name, so that kills leave at most one
         local.discard(temporary)
         with contextlib.closing(opening.open_for_writing(temporary, path, "x")) as archive:
@@ -70,18 +70,18 @@ class StateFiles:
 def with_state(frame: Frame) -> Frame:
     """The frame, or its twin in a state file. An error names the nearest frame that has state."""
     history = frame._origin
-    if frame._entry.has_state:
+    if frame._info.has_state:
         return frame
     nearest = "No frame has any: log with state='last', or append with state=True."
     if isinstance(history, History):
         files = StateFiles.of(history)
-        if (twin := files.read(frame._entry.id)) is not None:
+        if (twin := files.read(frame._info.id)) is not None:
             return twin
-        ids, entries = files.frame_ids(), history.group.entries()
-        having = [i for i, entry in enumerate(entries) if entry.has_state or entry.id in ids]
+        ids, infos = files.frame_ids(), history.group.infos()
+        having = [i for i, info in enumerate(infos) if info.has_state or info.id in ids]
         if having:
             position = min(having, key=lambda i: abs(i - frame.index))
-            nearest = f"The nearest that has is {entries[position].label!r}."
+            nearest = f"The nearest that has is {infos[position].label!r}."
     raise NotFoundError(
         f"{frame._title} has no training state. {nearest} Without state=True the weights are "
         "restored, and the optimizer starts afresh."

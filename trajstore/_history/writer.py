@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from trajstore._base import text
-from trajstore._base.types import Entry, ModelPart, NewFrame, Snapshot
+from trajstore._base.types import FrameInfo, ModelPart, NewFrame, Snapshot
 from trajstore._formats.gtar import containers
 from trajstore._formats.protocol import Group
 from trajstore._history import checks, memory, naming, open_files
@@ -76,7 +76,7 @@ class Writer:
         supersede: bool = False,
         store_models: bool = True,
         compress: bool = True,
-    ) -> Entry:
+    ) -> FrameInfo:
         """With `keep_states`, the snapshot also goes into one of so many state files."""
         with self._calls:
             self.check()
@@ -94,9 +94,9 @@ class Writer:
             if self.parent is not None and not self._queued_labels and not len(self.group):
                 fields["parent"], base = self._branch(self.parent)
             moment = round(when or time.time(), 6)
-            entry = Entry(os.urandom(8).hex(), label, moment, numbers, fields)
+            info = FrameInfo(os.urandom(8).hex(), label, moment, numbers, fields)
             whole = NewFrame(
-                entry, capture(), notes, self._keyframe_interval, store_models, base=base
+                info, capture(), notes, self._keyframe_interval, store_models, base=base
             )
             kept = whole.snapshot if store_state else memory.without_state(whole.snapshot)
             frame = replace(
@@ -106,15 +106,15 @@ class Writer:
                 compress=compress,
             )
             self._enqueue(frame, state=(whole, keep_states) if keep_states else None)
-            return entry
+            return info
 
-    def _branch(self, parent: Frame) -> tuple[dict[str, Any], Entry | None]:
-        """What to record of a parent, and its entry if deltas can stand on it."""
-        record: dict[str, Any] = {"id": parent._entry.id, "label": parent.label}
+    def _branch(self, parent: Frame) -> tuple[dict[str, Any], FrameInfo | None]:
+        """What to record of a parent, and its info if deltas can stand on it."""
+        record: dict[str, Any] = {"id": parent._info.id, "label": parent.label}
         if parent._archive_id != self._file.archive.id:
             return record, None
         record["group"] = getattr(parent._origin, "group_name", None)
-        return record, parent._entry if self.group.keeps_order else None
+        return record, parent._info if self.group.keeps_order else None
 
     def _tolerance_for(self, snapshot: Snapshot) -> float | None:
         """A frame that training can resume from stays exact."""
@@ -127,13 +127,13 @@ class Writer:
         bounds = tuple(map(frame._contents.bound, range(len(snapshot.arrays))))
         tolerance = self._tolerance_for(snapshot)
         new = NewFrame(
-            frame._entry, snapshot, frame.metadata, self._keyframe_interval, True, tolerance, bounds
+            frame._info, snapshot, frame.metadata, self._keyframe_interval, True, tolerance, bounds
         )
         self._enqueue(new, rename=False)
 
     def add_values(self, position: int, snapshot: Snapshot) -> None:
         def write() -> None:
-            named = naming.carry_names(snapshot, self.group.open(self.group.entry(position)))
+            named = naming.carry_names(snapshot, self.group.open(self.group.info(position)))
             self.group.write_values(position, named)
 
         self.submit("add to a frame", write, snapshot.nbytes)
@@ -142,7 +142,7 @@ class Writer:
         self, frame: NewFrame, *, rename: bool = True, state: tuple[NewFrame, int] | None = None
     ) -> None:
         self.group.accept(frame)
-        label, size = frame.entry.label, (state[0] if state else frame).snapshot.nbytes
+        label, size = frame.info.label, (state[0] if state else frame).snapshot.nbytes
         self._queued_labels.append(label)
         self._submit(f"write frame {label!r}", lambda: self._write(frame, rename, state), size)
 
@@ -180,7 +180,7 @@ class Writer:
         return str(number)
 
     def _write(self, frame: NewFrame, rename: bool, state: tuple[NewFrame, int] | None) -> None:
-        label, archive = frame.entry.label, self._file.archive
+        label, archive = frame.info.label, self._file.archive
         try:
             files = StateFiles(self.history.path, archive.id, self._group_name)
             if state:
@@ -200,7 +200,7 @@ class Writer:
         group = self.group
         if group.keeps_order and frame.snapshot.models:
             with contextlib.suppress(DamageError):
-                if before := group.entry(len(group) - 1) if len(group) else frame.base:
+                if before := group.info(len(group) - 1) if len(group) else frame.base:
                     return replace(
                         frame, snapshot=naming.carry_names(frame.snapshot, group.open(before))
                     )
@@ -271,9 +271,9 @@ class Writer:
             with contextlib.suppress(Warning):  # a filter may have made it an error
                 text.warn(str(self._failures.take()))
 
-    def give_way(self) -> None:
+    def close_if_idle(self) -> None:
         if self.owner:
-            self.owner.give_way()
+            self.owner.close_if_idle()
 
     def close_at_exit(self) -> None:
         if self.owner:

@@ -80,7 +80,7 @@ def import_checkpoints(
         Trajectory(out, "a", group, tolerance=tolerance) as run,
         contextlib.closing(ReadBack(run)) as readback,
     ):
-        sources_before = [entry.fields.get("source", {}) for entry in run._entries()]
+        sources_before = [info.fields.get("source", {}) for info in run._infos()]
         labelled = _labelled(found, order, [one["name"] for one in sources_before if one])
         by_label = _metrics_by_label([label for _, label in labelled] + run.frames, log, metrics)
         importer = _Importer(run, model, extra_classes, readback, report)
@@ -170,11 +170,11 @@ class _Importer:
         self._report.left_out_optimizer |= checkpoint.had_optimizer
 
     def _check_known(self, found: Found, label: str, source: dict[str, Any]) -> None:
-        entry = self._run.at(label)._entry
-        stored = entry.fields.get("source", {})
+        info = self._run.at(label)._info
+        stored = info.fields.get("source", {})
         if source.items() <= stored.items():
             return
-        if snapshot_digest(found.read().snapshot) not in (stored.get("digest"), *entry.digests):
+        if snapshot_digest(found.read().snapshot) not in (stored.get("digest"), *info.digests):
             raise UsageError(
                 f"{self._run._history.title} has a frame {label!r} with other weights than "
                 f"{found.path}. If that is another run, import it into a group of its own."

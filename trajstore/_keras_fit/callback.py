@@ -136,7 +136,7 @@ class _Owner:
     def __init__(self, callback: ArchiveCallback) -> None:
         self._callback = callback
 
-    def give_way(self) -> None:
+    def close_if_idle(self) -> None:
         if self._callback._in_keras_fit and not fitting.is_in_a_fit(self._callback):
             self._callback._close_quietly()
 

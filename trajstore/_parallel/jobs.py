@@ -41,7 +41,7 @@ class Job:
     def run(self, task: Task) -> list[Any]:
         own = vars(self._own)
         if "history" not in own:
-            own["history"] = self.history.apart()
+            own["history"] = self.history.independent_reader()
         return [self._call(own["history"].expected(*one), task) for one in task.frames]
 
     def _call(self, frame: Frame, task: Task) -> Any:

@@ -25,7 +25,9 @@ def map_frames(
     with pools.opened(executor, job, ray_options) as pool:
         # Too few keyframes would leave workers idle; and a model needs every tensor anyway.
         if executor is None or (job.options is not None and len(chains) < pool.workers):
-            tasks = _frame_by_frame(job.history.apart(), chains, decode=executor is not None)
+            tasks = _frame_by_frame(
+                job.history.independent_reader(), chains, decode=executor is not None
+            )
         else:
             tasks = map(Task, chains)
         results = dict(progress_bar.if_slow(_results(pool, tasks), len(unique), "map", progress))
@@ -36,9 +38,7 @@ def _chains(history: History, positions: Sequence[int]) -> list[list[tuple[int, 
     """The frames that stand on each keyframe."""
     chains = defaultdict(list)
     for frame in history.frames(positions):
-        chains[frame.index - frame._contents.since_keyframe()].append(
-            (frame.index, frame._entry.id)
-        )
+        chains[frame.index - frame._contents.since_keyframe()].append((frame.index, frame._info.id))
     return list(chains.values())
 
 

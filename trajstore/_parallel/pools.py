@@ -55,7 +55,7 @@ def _here(job: Job, task: Task) -> Future[list[Any]]:
 
 
 def _pickled(job: Job) -> bytes:
-    open_files.settle(job.history.path)
+    open_files.drain(job.history.path)
     try:
         return bytes(cloudpickle.dumps(job))
     except Exception as error:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trajstore._base.types import Entry
+from trajstore._base.types import FrameInfo
 from trajstore._formats.protocol import Group
 
 
@@ -18,13 +18,13 @@ class Counts:
     stopped: int = 0
 
 
-def counts_at(entry: Entry, unit: str = "epochs") -> Counts:
+def counts_at(info: FrameInfo, unit: str = "epochs") -> Counts:
     counts = Counts()
-    if isinstance(logged := entry.fields.get("counts"), dict):
+    if isinstance(logged := info.fields.get("counts"), dict):
         _raise_to(counts, logged)
     # A frame that was appended or imported has only its label to go by.
-    elif entry.label.isascii() and entry.label.isdigit() and len(entry.label) < 19:
-        _raise_to(counts, {unit: int(entry.label)})
+    elif info.label.isascii() and info.label.isdigit() and len(info.label) < 19:
+        _raise_to(counts, {unit: int(info.label)})
     return counts
 
 
@@ -33,9 +33,9 @@ def stored_counts(group: Group, unit: str) -> Counts:
     counts = Counts()
     _raise_to(counts, group.progress())
     for position in reversed(range(len(group))):
-        entry = group.entry(position)
-        _raise_to(counts, vars(counts_at(entry, unit)))
-        if "counts" in entry.fields and group.keeps_order:
+        info = group.info(position)
+        _raise_to(counts, vars(counts_at(info, unit)))
+        if "counts" in info.fields and group.keeps_order:
             break
     return counts
 

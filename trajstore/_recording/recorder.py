@@ -8,11 +8,11 @@ from typing import Any
 
 from trajstore._adapters.keras import fitting
 from trajstore._base import text
-from trajstore._base.types import Entry, Snapshot, snapshot_digest, weights_digest
+from trajstore._base.types import FrameInfo, Snapshot, snapshot_digest, weights_digest
 from trajstore._history import memory
 from trajstore._recording.counts import counts_at, stored_counts
 from trajstore._recording.resume import Plan
-from trajstore._recording.schedule import Policy
+from trajstore._recording.schedule import Schedule
 from trajstore.trajectory import Trajectory
 
 # Epochs without a frame are noted so that the count survives a kill, but a note takes a kilobyte.
@@ -24,13 +24,13 @@ class Settings:
     unit: str
     period: int
     step_offset: int
-    policy: Policy
+    policy: Schedule
     extras: Callable[[Any], Mapping[str, Any]] | None
     state: str | int | None
     keep_states: int  # 0 unless the fit can be resumed
 
 
-class FitLog:
+class Recorder:
     def __init__(self, run: Trajectory, settings: Settings, plan: Plan | None) -> None:
         self._run = run
         self._writer = run._writing()
@@ -39,7 +39,7 @@ class FitLog:
         self.counts = stored_counts(group, settings.unit)
         start = max(self.count, settings.step_offset) if len(group) else settings.step_offset
         if (parent := self._writer.parent) is not None and not len(group):
-            self.counts = counts_at(parent._entry, settings.unit)
+            self.counts = counts_at(parent._info, settings.unit)
             self.counts.fits = self.counts.finished = self.counts.stopped = 0
             start = max(self.count, settings.step_offset)
         self.epoch: int | None = None
@@ -52,7 +52,7 @@ class FitLog:
         self._resumable = plan.number if plan else None
         self._checked = self._stored = self.count
         self._noted, self._noted_at = asdict(self.counts), time.monotonic()
-        self._rules = settings.policy.rules(self.count, group.entries)
+        self._rules = settings.policy.rules(self.count, group.infos)
         self.logs: Mapping[str, Any] = {}
         self.samples: float | None = None  # those that a batch's `logs` are the mean of
         self._probe: int | None = None
@@ -76,7 +76,7 @@ class FitLog:
         if not len(self._run):
             self._append(model, snapshot, "")
             parent = self._writer.parent
-            if parent is not None and parent._entry.digests and digest not in parent._entry.digests:
+            if parent is not None and parent._info.digests and digest not in parent._info.digests:
                 text.warn(
                     f"{title}: the model's weights are not those of its parent, frame "
                     f"{parent.label!r}. `load` or `restore` that frame before the fit."
@@ -115,7 +115,7 @@ class FitLog:
             self._append(model, snapshot, ".end", parent=self._frame_with(digest), last=True)
         else:
             stored, with_state = self._run[-1], self._stores_state(last=True)
-            if not stored.exact or (with_state and not stored._entry.has_state):
+            if not stored.exact or (with_state and not stored._info.has_state):
                 kept = snapshot if with_state else memory.without_state(snapshot)
                 self._writer.add_values(stored.index, kept)
         if self._resumable is not None:
@@ -152,16 +152,16 @@ class FitLog:
         group = self._run._history.group
         if not len(group):
             return False
-        entry = group.entry(group.newest())
-        if entry.digests:
-            return digest in entry.digests
-        contents = group.open(entry)  # keras_gtar stored none
+        info = group.info(group.newest())
+        if info.digests:
+            return digest in info.digests
+        contents = group.open(info)  # keras_gtar stored none
         specs = contents.schema.tensors
         return digest == weights_digest(specs, map(contents.digest, range(len(specs))))
 
-    def _frame_with(self, digest: int) -> Entry | None:
-        entries = reversed(self._run._history.group.entries())
-        return next((entry for entry in entries if digest in entry.digests), None)
+    def _frame_with(self, digest: int) -> FrameInfo | None:
+        infos = reversed(self._run._history.group.infos())
+        return next((info for info in infos if digest in info.digests), None)
 
     def _append(
         self,
@@ -170,7 +170,7 @@ class FitLog:
         suffix: str,
         *,
         metrics: Mapping[str, float] | None = None,
-        parent: Entry | None = None,
+        parent: FrameInfo | None = None,
         last: bool = False,
     ) -> str:
         wanted = f"{self.count}{suffix}"

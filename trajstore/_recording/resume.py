@@ -49,9 +49,9 @@ def plan(run: Trajectory, model: Any, epochs: int) -> Plan:
         raise UsageError(f"{run._history.name}: `resume` needs a .tar, not keras_gtar's layout.")
     files = StateFiles.of(run._history)
     _add_frame_that_a_kill_cut_off(run, files)
-    entries = run._history.group.entries()
-    numbers = [entry.fields.get("resumable") for entry in entries]
-    own = [run._history.frame(i, entries[i]) for i, found in enumerate(numbers) if found == number]
+    infos = run._history.group.infos()
+    numbers = [info.fields.get("resumable") for info in infos]
+    own = [run._history.frame(i, infos[i]) for i, found in enumerate(numbers) if found == number]
     if not own:
         return Plan(number)
     stored = stored_counts(run._history.group, "epochs")
@@ -60,7 +60,7 @@ def plan(run: Trajectory, model: Any, epochs: int) -> Plan:
     complete = ended or stored.stopped > number or number + 1 in numbers
     # Training goes on from the last epoch, not from the averages that took its place at the end.
     last = own[-1] if complete else [frame for frame in own if ".end" not in frame.label][-1]
-    twin = last if last._entry.has_state else files.read(last._entry.id)
+    twin = last if last._info.has_state else files.read(last._info.id)
     if twin is None and not complete:
         text.warn(
             f"{last._title} has no training state, so the fit goes on from its weights alone, "
@@ -69,10 +69,10 @@ def plan(run: Trajectory, model: Any, epochs: int) -> Plan:
     frame = last if twin is None else twin
     logs = [frame.metrics for frame in own if frame.metrics]
     epoch = epochs if complete else epoch
-    return Plan(number, frame, twin is not None, counts_at(last._entry), epoch, complete, logs)
+    return Plan(number, frame, twin is not None, counts_at(last._info), epoch, complete, logs)
 
 
-def take_up(planned: Plan, model: Any) -> None:
+def restore(planned: Plan, model: Any) -> None:
     if planned.frame is None:
         return
     for part in planned.frame._contents.models():

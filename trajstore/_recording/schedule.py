@@ -8,7 +8,7 @@ from typing import Any
 
 from trajstore._analysis.metrics import direction
 from trajstore._base import text
-from trajstore._base.types import Entry
+from trajstore._base.types import FrameInfo
 from trajstore._history import checks
 from trajstore.errors import UsageError, UsageTypeError
 
@@ -16,7 +16,7 @@ Rule = Callable[[int, Mapping[str, float]], Any]
 
 
 @dataclass(frozen=True)
-class Policy:
+class Schedule:
     """With no rule, every moment that the period offers; else those that any rule wants."""
 
     seconds: float | None
@@ -47,7 +47,7 @@ class Policy:
         mode = direction(str(self.monitor)) if self.mode == "auto" else self.mode
         return {"min": 1, "max": -1}.get(mode or "")
 
-    def rules(self, count: int, history: Callable[[], Iterable[Entry]]) -> list[Rule]:
+    def rules(self, count: int, history: Callable[[], Iterable[FrameInfo]]) -> list[Rule]:
         """For one fit, which starts at `count`."""
         rules = [self.rule] if self.rule else []
         if self.seconds:
@@ -85,8 +85,8 @@ def _log_spaced(per_decade: int, start: int) -> Rule:
     return rule
 
 
-def _on_improvement(metric: str, sign: int, history: Iterable[Entry]) -> Rule:
-    values = (sign * entry.metrics.get(metric, math.nan) for entry in history)
+def _on_improvement(metric: str, sign: int, history: Iterable[FrameInfo]) -> Rule:
+    values = (sign * info.metrics.get(metric, math.nan) for info in history)
     best = min((value for value in values if not math.isnan(value)), default=math.inf)
 
     def rule(count: int, metrics: Mapping[str, float]) -> bool:

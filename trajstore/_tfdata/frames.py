@@ -18,7 +18,7 @@ def to_dataset(history: History, positions: Sequence[int], names: selection.Patt
     tf = optional.load("tensorflow", "to_dataset")
     if not positions and not len(history):
         raise UsageError(f"{history.title}: there are no frames, so their tensors are unknown.")
-    frames = [(frame.index, frame._entry.id) for frame in history.frames(positions)]
+    frames = [(frame.index, frame._info.id) for frame in history.frames(positions)]
     specs = _common_specs(tf, history, positions or [0], names)
     reader = history.reopened()  # the dataset outlives the `with` block
 

@@ -85,7 +85,7 @@ def _select(run: Trajectory, rules: dict[str, int], metric: str, mode: str) -> l
         chosen.update(everything[-rules["last"] :])
     if "best" in rules:
         chosen.update(
-            metrics.ranking(run._history.title, run._entries(), metric, mode)[: rules["best"]]
+            metrics.ranking(run._history.title, run._infos(), metric, mode)[: rules["best"]]
         )
     if "log_spaced" in rules:
         chosen.update(_log_spaced(len(run), rules["log_spaced"]))
@@ -106,12 +106,12 @@ def copy_notes(history: History, copy: Trajectory) -> None:
     """The tags of the frames that `copy` has, and how far the group's training has come."""
     writer, group = copy._writing(), history.group
     for tag, position in group.tags().items():
-        if (label := group.entry(position).label) in copy:
+        if (label := group.info(position).label) in copy:
             copy.tag(tag, label)
     if not len(group):
         for description in group.descriptions():
             writer.write_model(ModelPart("", description, {}, None))
-    newest = group.entry(group.newest()).fields.get("counts") if len(group) else None
+    newest = group.info(group.newest()).fields.get("counts") if len(group) else None
     known = [counts for counts in (group.progress(), newest) if isinstance(counts, dict) and counts]
     if known:
         counts = {

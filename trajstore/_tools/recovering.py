@@ -8,7 +8,7 @@ from trajstore._base import progress as progress_bar
 from trajstore._base.types import Custom, ModelPart, Snapshot
 from trajstore._formats import opening
 from trajstore._formats.packed.archive import PackedArchive
-from trajstore._formats.protocol import Archive, Contents
+from trajstore._formats.protocol import Archive, FrameReader
 from trajstore._history import checks
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
@@ -75,7 +75,7 @@ def _copy_group(history: History, copy: Trajectory, report: RecoverReport, progr
         try:
             frame = history.frame(position)
             label = frame.label
-            _copy_frame(frame, group.open(frame._entry, explain=False), copy, report)
+            _copy_frame(frame, group.open(frame._info, explain=False), copy, report)
         except DamageError as error:
             report.lost.append(Damage(reason(error), group.name, label))
     try:
@@ -84,7 +84,9 @@ def _copy_group(history: History, copy: Trajectory, report: RecoverReport, progr
         report.lost.append(Damage(f"tags or counts: {reason(error)}", group.name))
 
 
-def _copy_frame(frame: Frame, contents: Contents, copy: Trajectory, report: RecoverReport) -> None:
+def _copy_frame(
+    frame: Frame, contents: FrameReader, copy: Trajectory, report: RecoverReport
+) -> None:
     def lose(what: str, error: DamageError) -> None:
         damage = Damage(f"{what}, but not its frames' weights: {reason(error)}", copy.group)
         if damage not in report.lost:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from trajstore._base import progress as progress_bar
 from trajstore._formats import opening
 from trajstore._formats.packed.log import audit, commits
-from trajstore._formats.protocol import Archive, Contents, Group
+from trajstore._formats.protocol import Archive, FrameReader, Group
 from trajstore._history import checks, open_files
 from trajstore.errors import DamageError
 
@@ -36,7 +36,7 @@ def verify(archive: str | os.PathLike[str], *, progress: bool = False) -> Verify
     """Check every checksum, and decode every frame of every group. Never writes."""
     name, report = checks.file_name(archive), VerifyReport()
     path = opening.locate(name)
-    open_files.settle(path)
+    open_files.drain(path)
     with _noting(report):
         if opening.is_packed(path, name):
             _check_commits(path, name, report, progress)
@@ -80,12 +80,12 @@ def _check_group(group: Group, report: VerifyReport, progress: bool) -> None:
     for position in progress_bar.track(range(len(group)), len(group), "frames", progress):
         report.frames += 1
         with _noting(report, group.name):
-            entry = group.entry(position)
-            with _noting(report, group.name, entry.label):
-                contents = group.open(entry, explain=False)
+            info = group.info(position)
+            with _noting(report, group.name, info.label):
+                contents = group.open(info, explain=False)
                 if hit := unreadable(contents):
                     why = next(iter(hit.values()))
-                    report.damage.append(Damage(why, group.name, entry.label, tuple(hit)))
+                    report.damage.append(Damage(why, group.name, info.label, tuple(hit)))
                 _ = contents.metadata
                 for part in contents.models():
                     described = part.description.customs if part.description else ()
@@ -96,7 +96,7 @@ def _check_group(group: Group, report: VerifyReport, progress: bool) -> None:
     group.progress()
 
 
-def unreadable(contents: Contents) -> dict[str, str]:
+def unreadable(contents: FrameReader) -> dict[str, str]:
     """Each tensor that cannot be decoded, and why."""
     specs, hit = contents.schema.tensors, {}
     with contextlib.suppress(DamageError):

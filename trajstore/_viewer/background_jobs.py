@@ -10,7 +10,7 @@ import numpy as np
 from trajstore._analysis import metrics, pairing, pca, selection
 from trajstore._analysis.change_map import ChangeMap
 from trajstore._analysis.doctor.examiner import Examiner
-from trajstore._analysis.stats_reader import Meter, Roster, layer_of
+from trajstore._analysis.stats_reader import NumericWeights, StatsReader, layer_of
 from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._base import dtypes
 from trajstore._base.progress import Steps
@@ -29,22 +29,22 @@ class Survey:
 
     def __init__(self, history: History) -> None:
         self._history, self._done = history, 0
-        self._meter, self._map, self._examiner = Meter(), ChangeMap(), Examiner(history.title)
-        self._roster: Roster | None = None
+        self._stats, self._map, self._examiner = StatsReader(), ChangeMap(), Examiner(history.title)
+        self._weights: NumericWeights | None = None
         self.tensors: dict[str, Answer] = {}
 
-    def note_tensors(self, roster: Roster) -> None:
-        for spec in () if roster is self._roster else roster.specs:
+    def note_tensors(self, weights: NumericWeights) -> None:
+        for spec in () if weights is self._weights else weights.specs:
             about = {"name": spec.name, "shape": spec.shape, "layer": layer_of(spec.name)}
             self.tensors.setdefault(spec.name, about)
-        self._roster = roster
+        self._weights = weights
 
     def catch_up(self, places: np.ndarray) -> Steps[Answer]:
         for frame in self._history.frames(range(self._done, len(places))):
-            reading = self._meter.read(frame)
+            reading = self._stats.read(frame)
             self._examiner.see(reading)
             self._map.add(reading)
-            self.note_tensors(reading.roster)
+            self.note_tensors(reading.weights)
             self._done += 1
             yield self._done / len(places)
         edges, table = self._map.binned(_COLUMNS)
@@ -94,7 +94,7 @@ def _frames_decoded(history: History, picked: list[int]) -> int:
 
 def difference(history: History, a: int, b: int) -> Steps[Answer]:
     """`Diff`'s figures, but never more than a span of each frame at a time."""
-    old, new = history.apart().frame(a), history.apart().frame(b)
+    old, new = history.independent_reader().frame(a), history.independent_reader().frame(b)
     pairs = [
         (ours, theirs)
         for ours, theirs in pairing.pair(old, new)

@@ -10,9 +10,9 @@ import numpy as np
 
 from trajstore._analysis import metrics
 from trajstore._analysis.losses import OwnLosses
-from trajstore._analysis.stats_reader import Roster
+from trajstore._analysis.stats_reader import NumericWeights
 from trajstore._base.progress import Steps
-from trajstore._base.types import Entry
+from trajstore._base.types import FrameInfo
 from trajstore._history import checks
 from trajstore._history.history import overview
 from trajstore._viewer import background_jobs, pictures
@@ -53,11 +53,11 @@ class _Group:
         self._edition = os.urandom(8).hex()  # a page that holds another must start over
         self._archive, self._size = self._history.archive, self._history.archive.size()
         self._amendments = self._history.group.amendments()
-        self._entries: list[Entry] = []
+        self._infos: list[FrameInfo] = []
         self._own_losses, self._losses = OwnLosses(), np.empty(0)
         self._jobs: dict[Hashable, Steps[Answer] | Answer] = {}
-        self._survey = background_jobs.Survey(self._history.apart())
-        self._pictures = self._history.apart()
+        self._survey = background_jobs.Survey(self._history.independent_reader())
+        self._pictures = self._history.independent_reader()
         self._take_in()
 
     def follow(self) -> bool:
@@ -69,29 +69,29 @@ class _Group:
             return archive.id == self._archive.id and not grew
         if group.amendments() != self._amendments:
             self._amendments = group.amendments()
-            now = group.entries(0, len(self._entries))
-            if [entry.id for entry in now] != [entry.id for entry in self._entries]:
+            now = group.infos(0, len(self._infos))
+            if [info.id for info in now] != [info.id for info in self._infos]:
                 return False
         self._take_in()
         return True
 
     def _take_in(self) -> None:
-        new = self._history.group.entries(len(self._entries))
-        if self._entries and not new:
+        new = self._history.group.infos(len(self._infos))
+        if self._infos and not new:
             return
-        self._entries += new
+        self._infos += new
         self._losses = np.append(self._losses, list(map(self._own_losses.read, new)))
-        labels = [entry.label for entry in self._entries]
+        labels = [info.label for info in self._infos]
         self._places, self._axis = metrics.axis(labels, range(len(labels)))
         for position in (-1, 0) if new else ():  # the survey finds those in between
-            self._survey.note_tensors(Roster(self.run[position]._contents.schema, None))
+            self._survey.note_tensors(NumericWeights(self.run[position]._contents.schema, None))
 
     def overview(self, query: Query) -> Answer:
-        groups, count = self._archive.group_names(), len(self._entries)
+        groups, count = self._archive.group_names(), len(self._infos)
         version = f"{self._edition} {count} {len(groups)} {len(self._survey.tensors)}"
         if query.get("known") == version:
             return {"version": version}
-        columns = metrics.columns(self._entries)
+        columns = metrics.columns(self._infos)
         smeared = "loss" in columns and not np.array_equal(self._losses, columns["loss"], True)
         return {
             "version": version,
@@ -99,7 +99,7 @@ class _Group:
             "title": os.path.basename(self._history.name.rstrip("/")),
             "groups": groups,
             "group": self.run.group,
-            "labels": [entry.label for entry in self._entries],
+            "labels": [info.label for info in self._infos],
             "places": self._places.tolist(),
             "axis": self._axis,
             "metrics": [[name, self._marked(name, column)] for name, column in columns.items()],
@@ -111,14 +111,14 @@ class _Group:
         """A value that is not finite goes as text, since null stands for none."""
         values = column.tolist()
         for row in np.flatnonzero(~np.isfinite(column)):
-            if name in self._entries[row].metrics:
+            if name in self._infos[row].metrics:
                 values[row] = str(values[row])
         return list(values)
 
     def answer(self, question: str, query: Query, seconds: float) -> Answer:
         history, count = self._history, query.get("count")
         # A slow answer keeps the count that it began with, or a growing run would starve it.
-        everything = range(len(self._entries))[: count if isinstance(count, int) else None]
+        everything = range(len(self._infos))[: count if isinstance(count, int) else None]
 
         def position(key: str) -> int:
             return history.index_in(query.get(key), len(everything))
@@ -140,13 +140,13 @@ class _Group:
         if question == "path":
             return self._job(
                 (question, everything),
-                lambda: background_jobs.path(history.apart(), everything),
+                lambda: background_jobs.path(history.independent_reader(), everything),
                 seconds,
             )
         if question == "histogram":
             return self._job(
                 (question, name, everything),
-                lambda: pictures.histogram(history.apart(), everything, name),
+                lambda: pictures.histogram(history.independent_reader(), everything, name),
                 seconds,
             )
         if question == "difference":

@@ -89,7 +89,7 @@ class Logger(ArchiveCallback):
         if not self._skipped:
             self._epoch = frame.epoch
             _restarts.restore(frame, self.model, self._config)
-        self._was_over = following >= epochs or "stopped_early" in frame._entry.fields
+        self._was_over = following >= epochs or "stopped_early" in frame._info.fields
         done = [one for one in self._earlier if one.metrics and (one.epoch or 0) < following]
         resume.fill_history(resume.Plan(0, logs=[one.metrics for one in done]), self.model)
         fitting.start_at(self.model, epochs if self._was_over else following)
@@ -161,7 +161,7 @@ class Logger(ArchiveCallback):
     def _restore_outcome(self) -> None:
         """Only the history has what a fit ended with, and the rest of the function may need it."""
         if self._earlier and (self._skipped or self._earlier[-1].epoch == self._epoch):
-            resume.take_up(resume.Plan(0, self._earlier[-1]), self.model)
+            resume.restore(resume.Plan(0, self._earlier[-1]), self.model)
         elif self._skipped:
             text.warn(
                 f"{self.filename}: fit {self._fit} is skipped, as the checkpoint is of a later "

@@ -31,7 +31,7 @@ def frame_in(checkpoint: Any) -> Iterator[Frame | None]:
         yield None
         return
     with checkpoint.as_directory() as folder, Trajectory(os.path.join(folder, name)) as run:
-        yield run[-1] if "run" in run[-1]._entry.fields else None
+        yield run[-1] if "run" in run[-1]._info.fields else None
 
 
 def earlier_frames(path: str | os.PathLike[str], folder: str, fit: int) -> list[Frame]:
@@ -40,12 +40,12 @@ def earlier_frames(path: str | os.PathLike[str], folder: str, fit: int) -> list[
         return []
     run, ours = Trajectory(path), owner(folder)
     frames = run._history.frames(range(len(run)))
-    return [one for one in frames if (one.fit, one._entry.fields.get("run")) == (fit, ours)]
+    return [one for one in frames if (one.fit, one._info.fields.get("run")) == (fit, ours)]
 
 
 def restore(frame: Frame, model: Any, config: Mapping[str, Any]) -> None:
     rate = fitting.learning_rate(model)
-    resume.take_up(resume.Plan(0, frame, frame._entry.has_state), model)
+    resume.restore(resume.Plan(0, frame, frame._info.has_state), model)
     # Tune has changed the hyperparameters, and the optimizer's state must not undo that.
-    if frame._entry.fields.get("config") != config_digest(config):
+    if frame._info.fields.get("config") != config_digest(config):
         training.set_learning_rate(model, rate)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trajstore._base import text
-from trajstore._base.types import Entry, Snapshot, snapshot_digest
+from trajstore._base.types import FrameInfo, Snapshot, snapshot_digest
 from trajstore._history import memory
 from trajstore._history.frame import Frame
 from trajstore._recording.counts import counts_at
@@ -26,7 +26,7 @@ class Course:
     """Where the function has come to, over all its fits."""
 
     epochs: int = 0
-    last: Entry | None = None
+    last: FrameInfo | None = None
     digest: int | None = None
 
 
@@ -40,31 +40,31 @@ class Scribe:
 
     def take_up(self, fit: int, resumed: Frame | None) -> None:
         """Call before the function's first frame. `fit` counts its fits, the skipped ones too."""
-        entries, course = self._run._entries(), self._course
-        ids = [entry.id for entry in entries]
-        if resumed is not None and not entries:
-            course.epochs = counts_at(resumed._entry).epochs
-        if not entries:
+        infos, course = self._run._infos(), self._course
+        ids = [info.id for info in infos]
+        if resumed is not None and not infos:
+            course.epochs = counts_at(resumed._info).epochs
+        if not infos:
             return
         if resumed is None:
-            kept = sum(entry.fields.get("fit", 0) < fit for entry in entries)
+            kept = sum(info.fields.get("fit", 0) < fit for info in infos)
         else:
-            kept = ids.index(resumed._entry.id) + 1 if resumed._entry.id in ids else len(entries)
-        ahead = entries[kept:]
+            kept = ids.index(resumed._info.id) + 1 if resumed._info.id in ids else len(infos)
+        ahead = infos[kept:]
         too_far = resumed is None and len(ahead) > _MOST_AHEAD
         if too_far or any(e.fields.get("run") != self._owner for e in ahead):
-            kept = len(entries)
+            kept = len(infos)
         if kept:
-            course.last = entries[kept - 1]
+            course.last = infos[kept - 1]
             course.digest = next(reversed(course.last.digests), None)
-            course.epochs = max(counts_at(entry).epochs for entry in entries[:kept])
+            course.epochs = max(counts_at(info).epochs for info in infos[:kept])
 
     def begin(self, snapshot: Snapshot, fields: Mapping[str, Any], resumed: Frame | None) -> None:
         course = self._course
         if course.last is None:
             self._append(snapshot, "", fields, {})
         elif snapshot_digest(snapshot) != course.digest:
-            parent = None if resumed is None else {"id": resumed._entry.id, "label": resumed.label}
+            parent = None if resumed is None else {"id": resumed._info.id, "label": resumed.label}
             label = self._append(snapshot, ".start", {**fields, "parent": parent}, {}).label
             text.warn(
                 f"{self._run._history.title}: the history jumps. This fit does not start from its "
@@ -82,9 +82,9 @@ class Scribe:
         exact: bool,
         checkpoint_file: str,
     ) -> None:
-        entry = self._append(snapshot, "", fields, metrics, exact=exact)
+        info = self._append(snapshot, "", fields, metrics, exact=exact)
         with Trajectory(checkpoint_file, "x") as alone:
-            alone._writing().copy(memory.frame_of(checkpoint_file, entry, snapshot), snapshot)
+            alone._writing().copy(memory.frame_of(checkpoint_file, info, snapshot), snapshot)
         self._run.flush()
 
     def end(self, snapshot: Snapshot, fields: Mapping[str, Any]) -> None:
@@ -98,7 +98,7 @@ class Scribe:
         fields: Mapping[str, Any],
         metrics: Mapping[str, float],
         exact: bool = False,
-    ) -> Entry:
+    ) -> FrameInfo:
         course = self._course
         for array in snapshot.arrays:
             array.flags.writeable = False  # or a tolerance would change them, under the checkpoint

@@ -36,7 +36,7 @@ class Examiner:
         self._roles_from: Any = None
 
     def see(self, reading: Reading) -> None:
-        self._losses.append(self._own_losses.read(reading.frame._entry))
+        self._losses.append(self._own_losses.read(reading.frame._info))
         with np.errstate(all="ignore"):
             self._step = Step(self._step, reading, self._roles(reading), self._losses[-1])
             for check in self._checks:
@@ -44,10 +44,10 @@ class Examiner:
 
     def _roles(self, reading: Reading) -> Roles:
         frozen = [(part.key, part.frozen) for part in reading.frame._contents.models()]
-        if self._step and self._roles_from == (reading.roster, frozen):
+        if self._step and self._roles_from == (reading.weights, frozen):
             return self._step.roles
-        self._roles_from = (reading.roster, frozen)
-        return roles_of(reading.roster, frozen)
+        self._roles_from = (reading.weights, frozen)
+        return roles_of(reading.weights, frozen)
 
     def diagnosis(self) -> Diagnosis:
         found = [one for check in self._checks for one in check.findings]

@@ -26,12 +26,12 @@ class NonFinite:
         now = step.now
         self._masked = masked = step.carry(self._masked, 0)
         for i in np.flatnonzero((now.places < 0) & (now.non_finite > 0)):
-            masked[i] = np.isinf(widen(step.frame[now.roster.names[i]])).sum()
+            masked[i] = np.isinf(widen(step.frame[now.weights.names[i]])).sum()
         broken = now.non_finite > masked
         if broken.any() and not self._weights_broken:
             self._report(step, broken)
         self._weights_broken = bool(broken.any())
-        for name, loss in step.frame._entry.metrics.items():
+        for name, loss in step.frame._info.metrics.items():
             if math.isfinite(loss):
                 self._broken_losses.discard(name)
             elif is_loss(name):
@@ -45,12 +45,12 @@ class NonFinite:
     def _report(self, step: Step, broken: np.ndarray) -> None:
         now, first = step.now, int(np.argmax(broken))
         message = (
-            f"{now.non_finite[first]:,.0f} of its {now.roster.sizes[first]:,.0f} values are "
+            f"{now.non_finite[first]:,.0f} of its {now.weights.sizes[first]:,.0f} values are "
             f"NaN or infinite.{and_others(int(broken.sum()))}"
         )
         if step.previous is not None:
             message += f" The last frame without any is {step.previous.label!r}."
-        self.findings.append(finding("non-finite", step.frame, now.roster.names[first], message))
+        self.findings.append(finding("non-finite", step.frame, now.weights.names[first], message))
 
 
 class Leaps:
@@ -110,7 +110,7 @@ class Leaps:
         else:
             message += " Is the learning rate too high, or a batch bad?"
         kind = "jump" if step.is_resume else "exploding"
-        self.findings.append(finding(kind, step.frame, step.now.roster.names[worst], message))
+        self.findings.append(finding(kind, step.frame, step.now.weights.names[worst], message))
 
 
 class LossSpikes:
@@ -136,7 +136,7 @@ class LossSpikes:
         spike = (undoes and leaps) or runs_away
         if spike and not self._spiking:
             message = f"the loss is {loss:.4g}, and was from {low:.4g} to {high:.4g} before."
-            if (logged := logged_loss(step.frame._entry)) != loss:
+            if (logged := logged_loss(step.frame._info)) != loss:
                 message += f" Keras's running mean shows only {logged:.4g}."
             self.findings.append(finding("loss spike", step.frame, step.most_moved, message))
         self._spiking = spike

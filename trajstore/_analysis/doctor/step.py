@@ -6,34 +6,34 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._analysis.stats_reader import Reading, Roster, carried, ratio
+from trajstore._analysis.stats_reader import NumericWeights, Reading, carried, ratio
 from trajstore._base.types import UNTRAINED
 from trajstore._history.frame import Frame
 
 
 @dataclass(frozen=True)
 class Roles:
-    """Masks over a roster. Plain arrays are neither `trainable` nor `frozen`: nobody said."""
+    """Masks over a weights. Plain arrays are neither `trainable` nor `frozen`: nobody said."""
 
     trainable: np.ndarray
     frozen: np.ndarray
     learned: np.ndarray  # floats that an optimizer may be moving, unlike a running statistic
 
 
-def roles_of(roster: Roster, frozen_by_model: list[tuple[str, Any]]) -> Roles:
-    trainable, frozen = np.zeros((2, len(roster.specs)), bool)
-    learned = np.array([not UNTRAINED.search(name) for name in roster.names], bool)
+def roles_of(weights: NumericWeights, frozen_by_model: list[tuple[str, Any]]) -> Roles:
+    trainable, frozen = np.zeros((2, len(weights.specs)), bool)
+    learned = np.array([not UNTRAINED.search(name) for name in weights.names], bool)
     for key, record in frozen_by_model:
         if record.get("as_configured"):
             continue
         layers, variables = set(record.get("layers", ())), set(record.get("variables", ()))
         prefix = f"{key}/" if key else ""
-        for i, spec in enumerate(roster.specs):
+        for i, spec in enumerate(weights.specs):
             if spec.key.startswith(prefix):
                 own = spec.key[len(prefix) :]
                 frozen[i] = own.rpartition("/")[0] in layers
                 trainable[i] = learned[i] = not frozen[i] and own not in variables
-    floats = roster.floats & (roster.sizes > 0)
+    floats = weights.floats & (weights.sizes > 0)
     return Roles(trainable & floats, frozen & floats, learned & floats)
 
 
@@ -63,7 +63,7 @@ class Step:
             ):
                 self.count = (last if went_back else last - first) or None
                 # Between batches, gradients may only be accumulating; and a warm-up starts from 0.
-                per_batch = "samples" in self.frame._entry.fields
+                per_batch = "samples" in self.frame._info.fields
                 self.may_rest = (per_batch and first == last) or (first, last) == (0, 1)
         self.is_sound = np.isfinite(now.update) & np.isfinite(now.norm_before)
         self.size = self._sizes()
@@ -79,7 +79,7 @@ class Step:
     def _sizes(self) -> np.ndarray:
         """Each update over its tensor; or over a typical weight, since a bias starts from 0."""
         now, usable = self.now, self.is_sound & self.roles.learned
-        count = now.roster.sizes
+        count = now.weights.sizes
         typical = math.hypot(*now.norm_before[usable]) / math.sqrt(count[usable].sum() or 1)
         scale = np.maximum(now.norm_before, typical * np.sqrt(count))
         return np.where(usable & (scale > 0), ratio(now.update, scale), 0.0)
@@ -92,6 +92,6 @@ class Step:
 
     @property
     def most_moved(self) -> str | None:
-        names = self.now.roster.names
+        names = self.now.weights.names
         scores = self.size if self.size.any() else np.nan_to_num(self.now.update, nan=math.inf)
         return names[int(np.argmax(scores))] if names else None

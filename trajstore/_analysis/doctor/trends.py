@@ -40,7 +40,7 @@ class Repeats:
         if self._twin is None:
             self._twin = previous.label
             message = f"{same.format(self._twin)}."
-            tensor = now.roster.names[int(np.argmax(step.roles.learned))]
+            tensor = now.weights.names[int(np.argmax(step.roles.learned))]
             self.findings.append(finding("identical", step.frame, tensor, message))
         else:
             message = f"{same.format(self._twin)}, up to frame {step.frame.label!r}."
@@ -55,15 +55,15 @@ class FrozenMoves:
     def see(self, step: Step) -> None:
         now = step.now
         moving = np.flatnonzero(step.roles.frozen & step.was_frozen & now.moved)
-        new = [i for i in moving if now.roster.names[i] not in self._reported]
+        new = [i for i in moving if now.weights.names[i] not in self._reported]
         if new and step.is_training:
-            self._reported.update(now.roster.names[i] for i in new)
+            self._reported.update(now.weights.names[i] for i in new)
             message = (
                 f"its layer is frozen, yet it changed by {now.update_ratio[new[0]]:.3g} of its "
                 f"norm.{and_others(len(new))} Was the model compiled again after freezing?"
             )
             self.findings.append(
-                finding("frozen moves", step.frame, now.roster.names[new[0]], message)
+                finding("frozen moves", step.frame, now.weights.names[new[0]], message)
             )
 
 
@@ -88,10 +88,10 @@ class Stalls:
         self._top_rate = 0.0
 
     def see(self, step: Step) -> None:
-        now, roster, rate = (
+        now, weights, rate = (
             step.now,
-            step.now.roster,
-            step.frame._entry.metrics.get("learning_rate"),
+            step.now.weights,
+            step.frame._info.metrics.get("learning_rate"),
         )
         self._top_rate = max(self._top_rate, rate or 0)
         decayed = rate is not None and rate < self._top_rate / 100
@@ -99,28 +99,28 @@ class Stalls:
             return
         learned = step.roles.learned
         moved, trainable = (
-            roster.by_layer(mask) > 0 for mask in (now.moved & learned, step.roles.trainable)
+            weights.by_layer(mask) > 0 for mask in (now.moved & learned, step.roles.trainable)
         )
         size = ratio(
-            roster.by_layer(now.update * learned), roster.by_layer(now.norm_before * learned)
+            weights.by_layer(now.update * learned), weights.by_layer(now.norm_before * learned)
         )
         # A tolerance can hide a small update, and plain arrays may be frozen on purpose.
         stalled = np.where(moved, (size < _VANISHED) & step.frame.exact, trainable)
         going_on = {}
         for number in np.flatnonzero(stalled):
-            layer = roster.layers[number]
+            layer = weights.layers[number]
             if decayed and (moved[number] or layer in self._ever_moved):
                 continue
             if (stall := self._current.get(layer)) is None:
-                tensor = roster.names[int(np.argmax((roster.layer_numbers == number) & learned))]
+                tensor = weights.names[int(np.argmax((weights.layer_numbers == number) & learned))]
                 stall = _Stall(step.frame.label, step.frame.index, tensor)
             stall.frames, stall.largest = stall.frames + 1, max(stall.largest, size[number])
             going_on[layer] = stall
             if stall.frames >= _STREAK:
                 self._first_long.setdefault(layer, stall)
         self._current = going_on
-        if len(self._ever_moved) < len(roster.layers) or (now.places < 0).any():
-            self._ever_moved.update(roster.layers[number] for number in np.flatnonzero(moved))
+        if len(self._ever_moved) < len(weights.layers) or (now.places < 0).any():
+            self._ever_moved.update(weights.layers[number] for number in np.flatnonzero(moved))
 
     @property
     def findings(self) -> list[Finding]:

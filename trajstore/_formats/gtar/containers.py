@@ -41,18 +41,18 @@ def open_members(kind: str, path: str, name: str) -> Members:
     return TarMembers(path, name) if kind == TAR else DirectoryMembers(path, name)
 
 
-class Sink(Protocol):
+class MemberWriter(Protocol):
     def write(self, members: Iterable[tuple[str, bytes]]) -> None: ...
 
     def close(self) -> None:
         """Afterwards all that was written is readable, and on disk."""
 
 
-def open_sink(kind: str, path: str, lock: LockedFile) -> Sink:
-    return _TarSink(path, lock) if kind == TAR else _GtarSink(kind, path, lock)
+def open_writer(kind: str, path: str, lock: LockedFile) -> MemberWriter:
+    return _TarWriter(path, lock) if kind == TAR else _GtarWriter(kind, path, lock)
 
 
-class _TarSink:
+class _TarWriter:
     """gtar's own tar writer would bury a torn member under zeros, and reports no full disk."""
 
     def __init__(self, path: str, lock: LockedFile) -> None:
@@ -73,7 +73,7 @@ class _TarSink:
         self._file.sync()
 
 
-class _GtarSink:
+class _GtarWriter:
     def __init__(self, kind: str, path: str, lock: LockedFile) -> None:
         gtar = gtar_package.load(lock.name)
         self._kind, self._path, self._file = kind, path, lock

@@ -10,7 +10,7 @@ import numpy as np
 from trajstore._base import dtypes
 from trajstore._base.types import (
     Description,
-    Entry,
+    FrameInfo,
     ModelPart,
     NewFrame,
     Snapshot,
@@ -20,11 +20,11 @@ from trajstore._base.types import (
 )
 from trajstore._formats import frame_json
 from trajstore._formats.gtar import limits, models, paths
-from trajstore._formats.gtar.group_members import Shelf
+from trajstore._formats.gtar.group_members import GroupMembers
 from trajstore._formats.gtar.store import Store
 from trajstore._formats.packed.frames import tables
 from trajstore._formats.packed.log import pages
-from trajstore._formats.protocol import Contents
+from trajstore._formats.protocol import FrameReader
 from trajstore.errors import DamageError
 
 
@@ -34,46 +34,46 @@ class ClassicGroup:
     def __init__(self, store: Store, name: str | None) -> None:
         self.name = name
         self._store = store
-        self._shelf = Shelf(store, name)
-        self._entries: dict[str, Entry] = {}
+        self._members = GroupMembers(store, name)
+        self._infos: dict[str, FrameInfo] = {}
         self._pickled: set[Any] = set()
         self._accepted: Description | None = None
 
     @functools.cached_property
     def _description(self) -> Description | None:
-        return models.read_description(self._shelf)
+        return models.read_description(self._members)
 
     @functools.cached_property
     def _notes(self) -> dict[str, Any]:
-        return self._shelf.json(paths.NOTES)
+        return self._members.json(paths.NOTES)
 
     def __len__(self) -> int:
-        return len(self._shelf.labels)
+        return len(self._members.labels)
 
-    def entry(self, position: int) -> Entry:
-        return self._entry(self._shelf.labels[position])
+    def info(self, position: int) -> FrameInfo:
+        return self._info(self._members.labels[position])
 
-    def entries(self, start: int = 0, stop: int | None = None) -> list[Entry]:
-        return [self._entry(label) for label in self._shelf.labels[start:stop]]
+    def infos(self, start: int = 0, stop: int | None = None) -> list[FrameInfo]:
+        return [self._info(label) for label in self._members.labels[start:stop]]
 
-    def _entry(self, label: str) -> Entry:
-        if label not in self._entries:
-            row = {"id": f"{self._shelf.prefix}{label}", "time": None, "digests": ()}
-            row |= self._shelf.json(paths.frame_notes(label)) | {"label": label}
-            with self._shelf.parsing(paths.frame_notes(label)):
-                self._entries[label] = frame_json.parse_entry(row, None)
-        return self._entries[label]
+    def _info(self, label: str) -> FrameInfo:
+        if label not in self._infos:
+            row = {"id": f"{self._members.prefix}{label}", "time": None, "digests": ()}
+            row |= self._members.json(paths.frame_notes(label)) | {"label": label}
+            with self._members.parsing(paths.frame_notes(label)):
+                self._infos[label] = frame_json.parse_info(row, None)
+        return self._infos[label]
 
     def newest(self) -> int:
-        times = [entry.time or 0 for entry in self.entries()]
+        times = [info.time or 0 for info in self.infos()]
         return max(range(len(times)), key=lambda position: (times[position], position))
 
-    def open(self, entry: Entry, *, explain: bool = True) -> "ClassicContents":
-        return ClassicContents(self, entry.label)
+    def open(self, info: FrameInfo, *, explain: bool = True) -> "ClassicFrame":
+        return ClassicFrame(self, info.label)
 
     def tags(self) -> dict[str, int]:
-        labels = self._shelf.labels
-        with self._shelf.parsing(paths.NOTES):
+        labels = self._members.labels
+        with self._members.parsing(paths.NOTES):
             tags = self._notes.get("tags", {}).items()
             return {tag: labels.index(label) for tag, label in tags if label in labels}
 
@@ -81,33 +81,33 @@ class ClassicGroup:
         return 0
 
     def progress(self) -> Mapping[str, int]:
-        with self._shelf.parsing(paths.NOTES):
+        with self._members.parsing(paths.NOTES):
             return dict(self._notes.get("counts", {}))
 
     def descriptions(self) -> list[Description]:
         return [self._description] if self._description else []
 
     def accept(self, frame: NewFrame) -> None:
-        shelf, snapshot = self._shelf, frame.snapshot
-        places = limits.places_of(shelf, frame)
-        if not shelf.places:
-            shelf.schema, shelf.places = snapshot.schema, places
-        limits.slots_in(shelf, snapshot, places)
+        stored, snapshot = self._members, frame.snapshot
+        places = limits.places_of(stored, frame)
+        if not stored.places:
+            stored.schema, stored.places = snapshot.schema, places
+        limits.slots_in(stored, snapshot, places)
         if snapshot.models and frame.store_models:
             self.accept_model(snapshot.models[0])
             self._accepted = snapshot.models[0].description
 
     def accept_model(self, part: ModelPart) -> None:
-        limits.check_path(self._shelf, f"the group {self.name!r}", paths.DESCRIPTION)
+        limits.check_path(self._members, f"the group {self.name!r}", paths.DESCRIPTION)
         if len(self) or self._accepted:
             stored = self._accepted or self._description
             limits.check_model(self._store.name, stored, part.description)
 
     def write_frame(self, frame: NewFrame, superseding: int | None) -> None:
-        shelf, snapshot, label = self._shelf, frame.snapshot, frame.entry.label
-        slots = limits.slots_in(shelf, snapshot, limits.places_of(shelf, frame))
+        stored, snapshot, label = self._members, frame.snapshot, frame.info.label
+        slots = limits.slots_in(stored, snapshot, limits.places_of(stored, frame))
         digest = weights_digest(snapshot.schema.tensors, tensor_digests(snapshot))
-        notes = frame_json.entry_row(frame.entry) | {
+        notes = frame_json.info_row(frame.info) | {
             "digests": [digest],
             "metadata": frame.metadata,
         }
@@ -124,9 +124,9 @@ class ClassicGroup:
                 }
                 members += models.pickle_members(tuple(set(customs) - self._pickled))
                 self._pickled.update(customs)
-        tensors = list(zip(shelf.schema.tensors, shelf.places, slots, strict=True))
-        if not shelf.labels:
-            names = tables.schema_json(shelf.schema) | {"places": shelf.places}
+        tensors = list(zip(stored.schema.tensors, stored.places, slots, strict=True))
+        if not stored.labels:
+            names = tables.schema_json(stored.schema) | {"places": stored.places}
             members.append((paths.NAMES, pages.dump(names)))
             for spec, places, _ in tensors:
                 members += [
@@ -136,10 +136,10 @@ class ClassicGroup:
         for place, dtype, slot in sorted((at, s.dtype, i) for s, many, i in tensors for at in many):
             members.append((paths.weight(place, label, dtype), snapshot.arrays[slot].tobytes()))
         self._write(members)
-        self._entries[label] = frame_json.parse_entry(notes, None)
-        shelf.last_written.pop(label, None)
+        self._infos[label] = frame_json.parse_info(notes, None)
+        stored.last_written.pop(label, None)
         if superseding is None:
-            bisect.insort(shelf.labels, label, key=paths.label_order)
+            bisect.insort(stored.labels, label, key=paths.label_order)
 
     def write_model(self, part: ModelPart) -> None:
         new, old = part.description, self._description
@@ -151,7 +151,7 @@ class ClassicGroup:
         raise limits.refusal(self._store.name, "anything added to a frame afterwards")
 
     def write_tag(self, name: str, position: int) -> None:
-        self._note(tags={**self._notes.get("tags", {}), name: self._shelf.labels[position]})
+        self._note(tags={**self._notes.get("tags", {}), name: self._members.labels[position]})
 
     def write_progress(self, counts: Mapping[str, int]) -> None:
         self._note(counts=dict(counts))
@@ -161,30 +161,30 @@ class ClassicGroup:
         self._notes |= changes
 
     def _write(self, members: list[tuple[str, bytes]]) -> None:
-        self._store.write([(self._shelf.prefix + name, data) for name, data in members])
+        self._store.write([(self._members.prefix + name, data) for name, data in members])
 
 
-class ClassicContents(Contents):
+class ClassicFrame(FrameReader):
     def __init__(self, group: ClassicGroup, label: str) -> None:
-        self._group, self._shelf, self._label = group, group._shelf, label
-        self.schema = self._shelf.schema
+        self._group, self._members, self._label = group, group._members, label
+        self.schema = self._members.schema
 
     @functools.cached_property
     def _notes(self) -> dict[str, Any]:
-        return self._shelf.json(paths.frame_notes(self._label))
+        return self._members.json(paths.frame_notes(self._label))
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        with self._shelf.parsing(paths.frame_notes(self._label)):
+        with self._members.parsing(paths.frame_notes(self._label)):
             return pages.json_value(dict(self._notes.get("metadata", {})))
 
     def _bytes(self, slot: int) -> bytes:
-        shelf, spec = self._shelf, self.schema.tensors[slot]
-        member = paths.weight(shelf.places[slot][0], self._label, spec.dtype)
-        data = shelf.read(member, shelf.written_before(self._label))
+        stored, spec = self._members, self.schema.tensors[slot]
+        member = paths.weight(stored.places[slot][0], self._label, spec.dtype)
+        data = stored.read(member, stored.written_before(self._label))
         if data is None or len(data) != spec.nbytes:
             raise DamageError(
-                f"{shelf.store.name}: frame {self._label!r}, {spec.name!r}: expected "
+                f"{stored.store.name}: frame {self._label!r}, {spec.name!r}: expected "
                 f"{spec.nbytes} bytes, found {len(data or b'')}."
             )
         return data
@@ -207,4 +207,4 @@ class ClassicContents(Contents):
 
     def models(self) -> tuple[ModelPart, ...]:
         description = self._group._description
-        return (models.read_part(self._shelf, description, self._notes),) if description else ()
+        return (models.read_part(self._members, description, self._notes),) if description else ()

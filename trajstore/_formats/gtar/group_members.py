@@ -19,7 +19,7 @@ from trajstore._formats.packed.log import pages
 _DTYPES = {short: dtype for dtype, short in paths.TYPES.items()}
 
 
-class Shelf:
+class GroupMembers:
     def __init__(self, store: Store, group: str | None) -> None:
         self.store = store
         self.group = group

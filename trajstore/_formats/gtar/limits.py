@@ -13,7 +13,7 @@ from trajstore._base.types import (
 )
 from trajstore._formats import frame_json, tar
 from trajstore._formats.gtar import containers, paths
-from trajstore._formats.gtar.group_members import Shelf
+from trajstore._formats.gtar.group_members import GroupMembers
 from trajstore._formats.gtar.paths import Place
 from trajstore.errors import UsageError
 
@@ -25,24 +25,24 @@ def refusal(name: str, what: str) -> UsageError:
     )
 
 
-def check_path(shelf: Shelf, what: str, member: str) -> None:
-    path = shelf.prefix + member
+def check_path(group: GroupMembers, what: str, member: str) -> None:
+    path = group.prefix + member
     too_long = (
-        shelf.store.kind == containers.TAR and len(path.encode(errors="ignore")) > tar.MAX_NAME
+        group.store.kind == containers.TAR and len(path.encode(errors="ignore")) > tar.MAX_NAME
     )
     if too_long or not frame_json.stays_inside(path):
-        raise refusal(shelf.store.name, f"{what}, because it becomes part of a path")
+        raise refusal(group.store.name, f"{what}, because it becomes part of a path")
 
 
-def places_of(shelf: Shelf, frame: NewFrame) -> list[list[Place]]:
+def places_of(group: GroupMembers, frame: NewFrame) -> list[list[Place]]:
     """Where each of the frame's tensors goes."""
-    name, label, snapshot = shelf.store.name, frame.entry.label, frame.snapshot
-    check_path(shelf, f"the label {label!r}", paths.weight((999, 99), label, "float32"))
+    name, label, snapshot = group.store.name, frame.info.label, frame.snapshot
+    check_path(group, f"the label {label!r}", paths.weight((999, 99), label, "float32"))
     if "/" in label:
         raise refusal(name, f"the label {label!r}, because it becomes part of a path")
     if len(snapshot.models) > 1 or any(model.key for model in snapshot.models):
         raise refusal(name, "models inside a dict")
-    if frame.tolerance or frame.entry.tolerance:
+    if frame.tolerance or frame.info.tolerance:
         raise refusal(name, "a tolerance")
     if not snapshot.arrays:
         raise refusal(name, "a frame without weights")
@@ -71,14 +71,14 @@ def _places(snapshot: Snapshot) -> list[list[Place]]:
     return list(found.values())
 
 
-def slots_in(shelf: Shelf, snapshot: Snapshot, places: list[list[Place]]) -> list[int]:
+def slots_in(group: GroupMembers, snapshot: Snapshot, places: list[list[Place]]) -> list[int]:
     """For each tensor that the group has, the snapshot's slot."""
-    specs, stored = snapshot.schema.tensors, shelf.schema.tensors
-    if shelf.schema.tree == BY_LAYER:
+    specs, stored = snapshot.schema.tensors, group.schema.tensors
+    if group.schema.tree == BY_LAYER:
         # Keras 3 and 2 number a model's layers alike, except for its inputs: go by rank.
         ranked = sorted((place, slot) for slot, several in enumerate(places) for place in several)
         slots = [slot for _, slot in ranked]
-        sizes = (Counter(at[0] for s in one for at in sorted(s)) for one in (places, shelf.places))
+        sizes = (Counter(at[0] for s in one for at in sorted(s)) for one in (places, group.places))
         alike = len({tuple(sorted(counts.values())) for counts in sizes}) == 1
     else:
         by_key = {spec.key: slot for slot, spec in enumerate(specs)}
@@ -86,7 +86,7 @@ def slots_in(shelf: Shelf, snapshot: Snapshot, places: list[list[Place]]) -> lis
         slots = [by_key[spec.key] for spec in stored] if alike else []
     found = [(specs[slot].dtype, specs[slot].shape) for slot in slots]
     if not alike or found != [(spec.dtype, spec.shape) for spec in stored]:
-        raise refusal(shelf.store.name, "a changed architecture: the weights' shapes differ")
+        raise refusal(group.store.name, "a changed architecture: the weights' shapes differ")
     return slots
 
 

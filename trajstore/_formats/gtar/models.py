@@ -8,27 +8,27 @@ from typing import Any
 from trajstore._base.types import Custom, Description, ModelPart, Training, checksum
 from trajstore._formats import frame_json, keras_files
 from trajstore._formats.gtar import paths
-from trajstore._formats.gtar.group_members import Shelf
+from trajstore._formats.gtar.group_members import GroupMembers
 from trajstore._formats.packed.frames.models import IDENTITY
 from trajstore._formats.packed.log import pages
 
 
-def read_description(shelf: Shelf) -> Description | None:
-    config, ours = shelf.read(paths.MODEL), shelf.json(paths.DESCRIPTION)
-    with shelf.parsing(paths.MODEL):
+def read_description(group: GroupMembers) -> Description | None:
+    config, ours = group.read(paths.MODEL), group.json(paths.DESCRIPTION)
+    with group.parsing(paths.MODEL):
         if ours and ours["config"] == (config and checksum(config)):
-            details, customs = frame_json.details(ours["details"]), _customs(shelf, ours)
+            details, customs = frame_json.details(ours["details"]), _customs(group, ours)
             return Description(
                 str(ours["fingerprint"]), config.decode() if config else None, details, customs
             )
-        return keras_files.describe(config.decode(), _their_classes(shelf)) if config else None
+        return keras_files.describe(config.decode(), _their_classes(group)) if config else None
 
 
-def read_part(shelf: Shelf, description: Description, notes: dict[str, Any]) -> ModelPart:
-    with shelf.parsing(paths.DESCRIPTION):
+def read_part(group: GroupMembers, description: Description, notes: dict[str, Any]) -> ModelPart:
+    with group.parsing(paths.DESCRIPTION):
         stored = notes.get("training")
         training = (
-            Training(frame_json.details(stored["details"]), _customs(shelf, stored))
+            Training(frame_json.details(stored["details"]), _customs(group, stored))
             if stored
             else None
         )
@@ -36,24 +36,24 @@ def read_part(shelf: Shelf, description: Description, notes: dict[str, Any]) -> 
     return ModelPart("", description, frozen, training)
 
 
-def _customs(shelf: Shelf, stored: dict[str, Any]) -> tuple[Custom, ...]:
+def _customs(group: GroupMembers, stored: dict[str, Any]) -> tuple[Custom, ...]:
     return tuple(
         Custom(
-            pickle=functools.partial(shelf.read, _pickle_path(row["name"])),
+            pickle=functools.partial(group.read, _pickle_path(row["name"])),
             **{field: pages.expect(row[field], str) for field in IDENTITY},
         )
         for row in stored["customs"]
     )
 
 
-def _their_classes(shelf: Shelf) -> tuple[Custom, ...]:
-    found = keras_files.pickled_names(shelf.read(paths.CLASSES) or b"")
-    start = shelf.prefix + paths.ONE_CLASS
-    for name in (name[len(start) :] for name in shelf.store.versions() if name.startswith(start)):
-        own = keras_files.pickled_names(shelf.read(paths.ONE_CLASS + name) or b"", alone=name)
+def _their_classes(group: GroupMembers) -> tuple[Custom, ...]:
+    found = keras_files.pickled_names(group.read(paths.CLASSES) or b"")
+    start = group.prefix + paths.ONE_CLASS
+    for name in (name[len(start) :] for name in group.store.versions() if name.startswith(start)):
+        own = keras_files.pickled_names(group.read(paths.ONE_CLASS + name) or b"", alone=name)
         found[name] = own.get(name, ("__main__", name))
     return tuple(
-        Custom(name, *where, "", "", functools.partial(shelf.read, paths.ONE_CLASS + name))
+        Custom(name, *where, "", "", functools.partial(group.read, paths.ONE_CLASS + name))
         for name, where in found.items()
         if where[0].partition(".")[0] not in ("keras", "tf_keras", "tensorflow")
     )

@@ -20,7 +20,7 @@ class Store:
     def __init__(self, kind: str, path: str, name: str, lock: LockedFile | None) -> None:
         self.kind, self.path, self.name, self.lock = kind, path, name, lock
         self._guard = threading.RLock()
-        self._sink: containers.Sink | None = None
+        self._writer: containers.MemberWriter | None = None
         self._members: Members | None = None
         self._versions: Versions = {}
 
@@ -50,14 +50,14 @@ class Store:
         assert self.lock
         with self._guard:
             self.forget()
-            self._sink = self._sink or containers.open_sink(self.kind, self.path, self.lock)
-            self._sink.write(members)
+            self._writer = self._writer or containers.open_writer(self.kind, self.path, self.lock)
+            self._writer.write(members)
 
     def flush(self) -> None:
         with self._guard:
-            sink, self._sink = self._sink, None
-            if sink:
-                sink.close()
+            writer, self._writer = self._writer, None
+            if writer:
+                writer.close()
 
     def forget(self) -> None:
         """List the members anew at the next read."""
@@ -94,9 +94,9 @@ def create(
         lock = LockedFile(temporary, name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
         undo.callback(lock.close)
         undo.callback(local.discard, temporary)
-        with contextlib.closing(containers.open_sink(kind, temporary, lock)) as sink:
-            sink.write([(paths.MARKER, b"A GETAR archive in keras_gtar's layout.\n")])
-            sink.write(members)
+        with contextlib.closing(containers.open_writer(kind, temporary, lock)) as writer:
+            writer.write([(paths.MARKER, b"A GETAR archive in keras_gtar's layout.\n")])
+            writer.write(members)
         if not lock.is_at(temporary):  # gtar makes an empty SQLite file anew
             lock.close()
             lock = LockedFile(temporary, name)

@@ -10,7 +10,7 @@ from trajstore._formats.packed.group import PackedGroup, group_numbers
 from trajstore._formats.packed.log import commits
 from trajstore._formats.packed.log.appender import Appender, first_commit
 from trajstore._formats.packed.log.index import Index
-from trajstore._formats.packed.user_files import Files
+from trajstore._formats.packed.user_files import UserFiles
 from trajstore._storage.local import LockedFile, Source
 from trajstore.errors import DamageError
 
@@ -37,7 +37,7 @@ class PackedArchive:
         self._appender = (
             Appender(writable, self._log, self._index, self._last) if writable else None
         )
-        self._files = Files(self._log, self._index)
+        self._files = UserFiles(self._log, self._index)
         self._lock = threading.Lock()
 
     @classmethod

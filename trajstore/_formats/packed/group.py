@@ -11,7 +11,7 @@ from typing import Any
 from trajstore._base import limits
 from trajstore._base.types import (
     Description,
-    Entry,
+    FrameInfo,
     ModelPart,
     NewFrame,
     Snapshot,
@@ -22,7 +22,7 @@ from trajstore._formats.packed.frames import damage
 from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.encoder import FrameEncoder, lineage
 from trajstore._formats.packed.frames.models import ModelStore
-from trajstore._formats.packed.frames.reader import PackedContents
+from trajstore._formats.packed.frames.reader import PackedFrame
 from trajstore._formats.packed.frames.tables import Table, Tables
 from trajstore._formats.packed.log import pages
 from trajstore._formats.packed.log.appender import NOTE_MEMBER, Appender, Commit
@@ -56,7 +56,7 @@ class PackedGroup:
         self._opened_schema: Ref | None = None
         self._lock = threading.Lock()
         self._supplements_read = 0
-        self._superseded: dict[int, Entry] = {}
+        self._superseded: dict[int, FrameInfo] = {}
         self._values: dict[str, list[Ref]] = defaultdict(list)
         self._amended: dict[str, dict[str, Any]] = defaultdict(dict)
         self._tags: dict[str, int] = {}
@@ -70,19 +70,19 @@ class PackedGroup:
     def __len__(self) -> int:
         return self._index.count(self._frames)
 
-    def entry(self, position: int) -> Entry:
-        return self.entries(position, position + 1)[0]
+    def info(self, position: int) -> FrameInfo:
+        return self.infos(position, position + 1)[0]
 
-    def entries(self, start: int = 0, stop: int | None = None) -> list[Entry]:
+    def infos(self, start: int = 0, stop: int | None = None) -> list[FrameInfo]:
         self._read_supplements()
         rows = self._index.rows(self._frames, start, stop)
         size = self._source.size()
         with pages.parsing(self._source, "index row", None):
-            entries = [
-                self._superseded.get(position) or parse_entry(row, size)
+            infos = [
+                self._superseded.get(position) or parse_info(row, size)
                 for position, row in enumerate(rows, start)
             ]
-        return [replace(e, **self._amended[e.id]) if e.id in self._amended else e for e in entries]
+        return [replace(e, **self._amended[e.id]) if e.id in self._amended else e for e in infos]
 
     def _read_supplements(self) -> None:
         if self._supplements_read == self._index.count(self._supplements):
@@ -93,7 +93,7 @@ class PackedGroup:
             for row in map(pages.fields, rows):
                 position = pages.natural(row["position"], last)
                 if row["kind"] == "supersede":
-                    self._superseded[position] = parse_entry(row["frame"], size)
+                    self._superseded[position] = parse_info(row["frame"], size)
                 elif row["kind"] == "values":
                     self._values[row["id"]].append(pages.ref(row["table"], size))
                     if row.get("exact"):
@@ -128,14 +128,12 @@ class PackedGroup:
     def accept_model(self, part: ModelPart) -> None:
         pass
 
-    def open(self, entry: Entry, *, explain: bool = True) -> PackedContents:
+    def open(self, info: FrameInfo, *, explain: bool = True) -> PackedFrame:
         self._read_supplements()
-        report = functools.partial(self._explain, entry) if explain else _as_it_is
+        report = functools.partial(self._explain, info) if explain else _as_it_is
         try:
-            own = [
-                self._tables.table(at) for at in (entry.location, *self._values.get(entry.id, ()))
-            ]
-            contents = PackedContents(self._tables, self._decoder, self._models, own, report)
+            own = [self._tables.table(at) for at in (info.location, *self._values.get(info.id, ()))]
+            contents = PackedFrame(self._tables, self._decoder, self._models, own, report)
         except Fault as fault:
             raise report(fault) from None
         if own[0].schema_ref != self._opened_schema:
@@ -143,21 +141,21 @@ class PackedGroup:
             self._decoder.keep_only({lineage(spec) for spec in contents.schema.tensors})
         return contents
 
-    def _explain(self, entry: Entry, fault: Fault) -> DamageError:
+    def _explain(self, info: FrameInfo, fault: Fault) -> DamageError:
         if not getattr(self._source, "is_unchanged", lambda: True)():
             raise StorageError(f"{self._source.name}: it was replaced. Call `refresh()` to see it.")
-        nearby = [entry]
+        nearby = [info]
         with contextlib.suppress(DamageError):
             if fault.place:
                 start = max(0, self._first_at_or_after(fault.place[0]) - 1)
-                nearby = self.entries(start, start + damage.MOST_FRAMES)
-        return damage.explain(fault, entry, nearby, self._tables)
+                nearby = self.infos(start, start + damage.MOST_FRAMES)
+        return damage.explain(fault, info, nearby, self._tables)
 
     def _first_at_or_after(self, offset: int) -> int:
         low, high = 0, len(self)
         while low < high:
             middle = (low + high) // 2
-            if self.entry(middle).location.offset < offset:
+            if self.info(middle).location.offset < offset:
                 low = middle + 1
             else:
                 high = middle
@@ -191,22 +189,22 @@ class PackedGroup:
         return FrameEncoder(self._tables, self._decoder, previous, interval)
 
     def write_frame(self, frame: NewFrame, superseding: int | None) -> None:
-        entry, snapshot = frame.entry, frame.snapshot
-        before = self.entry(len(self) - 1) if len(self) else frame.base
+        info, snapshot = frame.info, frame.snapshot
+        before = self.info(len(self) - 1) if len(self) else frame.base
         encoder = self._encoder(before.location if before else None, frame.keyframe_interval)
         encoder.prepare(snapshot, frame.tolerance, frame.inherited_bounds, frame.compress)
         with self._commit("trajstore/g#/frames/{}/tensors.u8.uni") as commit:
-            head: dict[str, Any] = {"id": entry.id, "label": entry.label, "group": self.number}
+            head: dict[str, Any] = {"id": info.id, "label": info.label, "group": self.number}
             if encoder.is_inexact:
                 # Each error is relative to the values that it was made on.
-                first, second = entry.tolerance or 0, frame.tolerance or 0
+                first, second = info.tolerance or 0, frame.tolerance or 0
                 head["tolerance"] = first + second + first * second
             if frame.metadata:
                 head["metadata"] = frame.metadata
             if snapshot.models:
                 head["models"] = self._models.write(commit, snapshot.models, frame.store_models)
             table = encoder.write(commit, head)
-            row = frame_json.entry_row(entry)
+            row = frame_json.info_row(info)
             written, specs = encoder.records, snapshot.schema.tensors
             decoded = weights_digest(specs, (one.digest for one in written))
             given = weights_digest(specs, (one.given_digest for one in written))
@@ -223,25 +221,25 @@ class PackedGroup:
         encoder.committed(table)
 
     def write_values(self, position: int, snapshot: Snapshot) -> None:
-        entry = self.entry(position)
-        encoder = self._encoder(entry.location, limits.KEYFRAME_INTERVAL)
+        info = self.info(position)
+        encoder = self._encoder(info.location, limits.KEYFRAME_INTERVAL)
         encoder.prepare(snapshot)
         with self._commit("trajstore/g#/frames/{}/supplement.u8.uni") as commit:
-            table = encoder.write(commit, {"id": entry.id})
+            table = encoder.write(commit, {"id": info.id})
             exact = weights_digest(snapshot.schema.tensors, (r.digest for r in encoder.records))
             self._supplement(
                 commit,
                 "values",
                 position,
-                id=entry.id,
+                id=info.id,
                 table=list(table),
-                exact=exact in entry.digests,
+                exact=exact in info.digests,
                 state=snapshot.schema.has_state,
             )
 
     def write_tag(self, name: str, position: int) -> None:
         with self._commit(NOTE_MEMBER) as commit:
-            self._supplement(commit, "tag", position, id=self.entry(position).id, name=name)
+            self._supplement(commit, "tag", position, id=self.info(position).id, name=name)
 
     def _supplement(self, commit: Commit, kind: str, position: int, **rest: Any) -> None:
         commit.rows.append((self._supplements, {"kind": kind, "position": position, **rest}))
@@ -255,8 +253,8 @@ class PackedGroup:
             commit.rows.append((f"progress/{self.number}", {"counts": dict(counts)}))
 
 
-def parse_entry(row: Any, size: int) -> Entry:
-    return frame_json.parse_entry(row, pages.ref(pages.fields(row)["table"], size))
+def parse_info(row: Any, size: int) -> FrameInfo:
+    return frame_json.parse_info(row, pages.ref(pages.fields(row)["table"], size))
 
 
 def _as_it_is(fault: Fault) -> DamageError:

@@ -15,7 +15,7 @@ from trajstore.errors import UsageError
 _RESERVED = re.compile(r"(trajstore|keras)(/|$)|.*/keras/(layer/|model\.json$|layer_classes\.pkl$)")
 
 
-class Files:
+class UserFiles:
     def __init__(self, log: Log, index: Index) -> None:
         self._log = log
         self._index = index

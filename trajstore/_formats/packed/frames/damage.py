@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from trajstore._base import text
-from trajstore._base.types import Entry
+from trajstore._base.types import FrameInfo
 from trajstore._formats.packed.frames.tables import Tables
 from trajstore._formats.packed.log.pages import Fault
 from trajstore.errors import DamageError
@@ -12,18 +12,20 @@ from trajstore.errors import DamageError
 MOST_FRAMES = 2000
 
 
-def explain(fault: Fault, asked: Entry, nearby: Iterable[Entry], tables: Tables) -> DamageError:
+def explain(
+    fault: Fault, asked: FrameInfo, nearby: Iterable[FrameInfo], tables: Tables
+) -> DamageError:
     name = tables.source.name
     where, hit = f"frame {asked.label!r}", []
     if fault.place:
         offset, slot = fault.place
         broken = {fault.place}
-        for entry in sorted(nearby, key=lambda entry: entry.location):
-            if entry.location.offset == offset:
-                where = f"frame {entry.label!r}{_tensor(tables, entry, slot)}"
-                hit.append(entry.label)
-            elif entry.location.offset > offset and _spread(tables, entry, broken):
-                hit.append(entry.label)
+        for info in sorted(nearby, key=lambda info: info.location):
+            if info.location.offset == offset:
+                where = f"frame {info.label!r}{_tensor(tables, info, slot)}"
+                hit.append(info.label)
+            elif info.location.offset > offset and _spread(tables, info, broken):
+                hit.append(info.label)
     lost = f" Frames that need these bytes: {text.listing(hit)}." if hit else ""
     return DamageError(
         f"{name}: {where}: {fault.reason}.{lost} "
@@ -31,20 +33,20 @@ def explain(fault: Fault, asked: Entry, nearby: Iterable[Entry], tables: Tables)
     )
 
 
-def _tensor(tables: Tables, entry: Entry, slot: int | None) -> str:
+def _tensor(tables: Tables, info: FrameInfo, slot: int | None) -> str:
     if slot is None:
         return ""
     try:
-        return f", {tables.schema(tables.table(entry.location)).tensors[slot].name!r}"
+        return f", {tables.schema(tables.table(info.location)).tensors[slot].name!r}"
     except (Fault, IndexError):
         return ""
 
 
-def _spread(tables: Tables, entry: Entry, broken: set[tuple[int, int | None]]) -> bool:
+def _spread(tables: Tables, info: FrameInfo, broken: set[tuple[int, int | None]]) -> bool:
     """Add the frame's records that stand on broken ones; whether there are any."""
     count = len(broken)
     try:
-        table = tables.table(entry.location)
+        table = tables.table(info.location)
         for place in map(table.place, range(table.record_count)):
             for where, slot in place.record.bases:
                 if (where.offset, slot) in broken or (where.offset, None) in broken:

@@ -11,7 +11,7 @@ from trajstore._base.types import UNTRAINED, WEIGHT, Snapshot, TensorSpec, check
 from trajstore._codec.reference import bounded, lossless
 from trajstore._formats.packed.frames import tables
 from trajstore._formats.packed.frames.decoder import Decoder, Request
-from trajstore._formats.packed.frames.tables import Record, Table, Tables
+from trajstore._formats.packed.frames.tables import Table, Tables, TensorRecord
 from trajstore._formats.packed.log.appender import Commit
 from trajstore._formats.packed.log.pages import Kind, Ref
 from trajstore.errors import DamageError
@@ -28,7 +28,7 @@ def lineage(spec: TensorSpec) -> tuple[str, str]:
 @dataclass
 class _Tensor:
     spec: TensorSpec
-    record: Record
+    record: TensorRecord
     data: np.ndarray | None = None  # None if there is nothing to store
     bases: list[np.ndarray] = field(default_factory=list)
     allowed: float = 0.0
@@ -71,14 +71,14 @@ class FrameEncoder:
         """Choose each tensor's record."""
         self._schema, self._compress = snapshot.schema, compress
         for slot, spec in enumerate(snapshot.schema.tensors):
-            tensor = _Tensor(spec, Record(tables.ALIAS))
+            tensor = _Tensor(spec, TensorRecord(tables.ALIAS))
             if spec.alias_of is None:
                 bound = inherited[slot] if inherited else 0.0
                 tensor = self._choose(spec, snapshot.arrays[slot], tolerance, bound)
             self._tensors.append(tensor)
 
     @property
-    def records(self) -> list[Record]:
+    def records(self) -> list[TensorRecord]:
         """Each slot's, once written. An alias has the digests of the slot that it is tied to."""
         records = [tensor.record for tensor in self._tensors]
         for slot, spec in enumerate(self._schema.tensors):
@@ -99,7 +99,7 @@ class FrameEncoder:
         if tolerance and spec.role == WEIGHT and not UNTRAINED.search(spec.name):
             allowed = bounded.allowed_error(array, spec.dtype, tolerance)
         codec = tables.RAW if data.size <= _RAW_BYTES or not self._compress else tables.LOSSLESS
-        record = Record(
+        record = TensorRecord(
             tables.BOUNDED if allowed else codec,
             chunk_bytes=CHUNK_BYTES,
             size=data.size,
@@ -108,11 +108,11 @@ class FrameEncoder:
         )
         tensor = _Tensor(spec, record, data, allowed=allowed)
         try:
-            return self._lean_on_past(tensor)
+            return self._choose_bases(tensor)
         except DamageError:
             return tensor  # old damage must not spread to new frames
 
-    def _lean_on_past(self, tensor: _Tensor) -> _Tensor:
+    def _choose_bases(self, tensor: _Tensor) -> _Tensor:
         spec, record = tensor.spec, tensor.record
         old_spec, slot = self._old.get(lineage(spec), (None, 0))
         if not (self._previous and old_spec):
@@ -196,9 +196,9 @@ class FrameEncoder:
             self._decoder.keep_only({lineage(spec) for spec in self._schema.tensors})
 
 
-def _like(codec: int, other: Record) -> Record:
+def _like(codec: int, other: TensorRecord) -> TensorRecord:
     """A record without chunks, for the same values as another."""
-    return Record(
+    return TensorRecord(
         codec,
         size=other.size,
         digest=other.digest,

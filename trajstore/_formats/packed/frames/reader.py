@@ -18,7 +18,7 @@ from trajstore._formats.packed.log.pages import Fault
 from trajstore.errors import DamageError
 
 
-class PackedContents:
+class PackedFrame:
     def __init__(
         self,
         all_tables: Tables,

@@ -25,7 +25,7 @@ _DIGESTS = np.dtype(
 )
 
 
-class Record(NamedTuple):
+class TensorRecord(NamedTuple):
     codec: int
     bases: tuple[tuple[Ref, int], ...] = ()  # (table, slot), newest first
     depth: int = 0  # how many records stand under this one
@@ -47,7 +47,7 @@ class Record(NamedTuple):
 
 def pack_table(
     head: dict[str, Any],
-    records: Sequence[Record],
+    records: Sequence[TensorRecord],
     chunks: Sequence[Ref],
     measured: Sequence[Moments] = (),
 ) -> bytes:
@@ -131,7 +131,7 @@ class Table:
             or size > limits.EXPANSION * self.ref.offset
         ):
             raise ValueError(f"{size} bytes in chunks of {chunk_bytes}")
-        record = Record(codec, bases, depth, *values[7:])
+        record = TensorRecord(codec, bases, depth, *values[7:])
         return Place(self.ref, slot, (self.ref.offset, slot), record, self.chunks)
 
 
@@ -157,7 +157,7 @@ class Place(NamedTuple):
     table: Ref
     slot: int
     key: tuple[int, int]  # the table's offset, and the slot
-    record: Record
+    record: TensorRecord
     chunks: Chunks
 
     @property
