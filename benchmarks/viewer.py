@@ -12,6 +12,7 @@ import numpy as np
 import trajstore
 from benchmarks.common import Setup, Table, seconds
 from tests.support import browser
+from trajstore._history.requests import About
 
 # From the event to the frame that is painted after the images are drawn.
 _STEP = """async (frame) => {
@@ -59,7 +60,7 @@ def _write(path: Path, frames: int, moving: int, width: int) -> Path:
             # Past `append`, which would copy the frozen layers ten thousand times.
             snapshot = replace(snapshot, arrays=tuple(arrays))
             metrics = {"loss": 9 / (9 + i) + rng.random() / 99, "accuracy": i / frames}
-            run._writing().append(lambda taken=snapshot: taken, None, metrics=metrics)
+            run._writing().append(lambda taken=snapshot: taken, About(metrics=metrics))
     return path
 
 

@@ -2,6 +2,8 @@
 
 import ast
 
+import pytest
+
 import trajstore
 from tests.support import processes, training
 
@@ -13,15 +15,15 @@ LAYERS = [
     {"_viewer"},
     {"__init__"},
     {"ray"},
-    {"callbacks", "plot", "_transfer", "_datasets"},
-    {"_logging"},
+    {"callbacks", "plot", "_import", "_tools"},
+    {"_keras_fit"},
     {"trajectory"},
-    {"_frames", "_handle"},
+    {"_frames", "_handle", "_recording"},
     {"_parallel", "_tfdata"},
     {"_analysis", "_adapters"},
     {"_history"},
-    {"_layouts"},
-    {"_codecs", "_containers"},
+    {"_formats"},
+    {"_codec", "_storage"},
     {"_base"},
     {"errors"},
 ]
@@ -48,6 +50,22 @@ def test_imports_point_down():
     }
     assert ("trajectory", "_history") in edges
     assert not [(a, b) for a, b in edges if a != b and DEPTH[a] >= DEPTH[b]]
+
+
+@pytest.mark.parametrize(
+    ("folder", "unknown"),
+    [
+        ("_formats/gtar", "_formats.packed"),
+        ("_formats/packed", "_formats.gtar"),
+        ("_formats/packed/log", "_formats.packed.frames"),
+        ("_history", "_formats.gtar"),
+        ("_history", "_formats.packed"),
+        ("_recording", "_adapters"),
+    ],
+)
+def test_folder_knows_nothing_of(folder, unknown):
+    files = list((PACKAGE / folder).rglob("*.py"))
+    assert files and not [file for file in files if f"trajstore.{unknown}" in file.read_text()]
 
 
 def test_reading_diffing_and_the_command_import_no_framework(path, keras):

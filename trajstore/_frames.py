@@ -13,9 +13,10 @@ from trajstore._base import progress as progress_bar
 from trajstore._base import text
 from trajstore._base.types import FrameInfo
 from trajstore._history import checks, display
-from trajstore._history.frame import Frame
+from trajstore._history.frame import Frame, unwrap
 from trajstore._history.history import History
 from trajstore._history.state_files import with_state
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import NotFoundError, UsageError, UsageTypeError
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class Frames:
         return len(self._positions)
 
     def __iter__(self) -> Iterator[Frame]:
-        return (self._history.frame(position) for position in self._positions)
+        return (Frame(self._history.frame(position)) for position in self._positions)
 
     def __contains__(self, frame: object) -> bool:
         """Whether a label, a tag or a Frame is here."""
@@ -91,12 +92,12 @@ class Frames:
             which = np.flatnonzero(which)
         if _is_many(which):
             return Frames(self._history, [self._position(one) for one in which])
-        return self._frame(which)
+        return which if isinstance(which, Frame) else Frame(self._stored(which))
 
     def _position(self, frame: FrameKey) -> int:
         history, positions = self._history, self._positions
         if isinstance(frame, Frame):
-            if frame.index in positions and history.frame(frame.index) == frame:
+            if frame.index in positions and Frame(history.frame(frame.index)) == frame:
                 return frame.index
             raise UsageError(f"{history.title}: {frame!r} is not one of these frames.")
         if not isinstance(frame, str):
@@ -109,8 +110,10 @@ class Frames:
             )
         return position
 
-    def _frame(self, frame: FrameKey) -> Frame:
-        return frame if isinstance(frame, Frame) else self._history.frame(self._position(frame))
+    def _stored(self, frame: FrameKey) -> StoredFrame:
+        if isinstance(frame, Frame):
+            return unwrap(frame)
+        return self._history.frame(self._position(frame))
 
     def _select(self, frames: Selection) -> "Frames | list[Frame]":
         if frames is None or isinstance(frames, Frames):
@@ -118,7 +121,7 @@ class Frames:
         if isinstance(frames, slice | np.ndarray):
             return self[frames]
         many: Any = frames if _is_many(frames) else [frames]
-        return [self._frame(one) for one in many]
+        return [Frame(self._stored(one)) for one in many]
 
     def _view(self, frames: Selection) -> "Frames":
         chosen = self._select(frames)
@@ -140,25 +143,25 @@ class Frames:
         """One view for each `fit` that logged any of these frames."""
         found = defaultdict(list)
         for position, info in zip(self._positions, self._infos(), strict=False):
-            if isinstance(fit := info.fields.get("fit"), int):
-                found[fit].append(position)
+            if info.fields.fit is not None:
+                found[info.fields.fit].append(position)
         return [Frames(self._history, positions) for positions in found.values()]
 
     def at(self, label: str) -> Frame:
         """The frame with this label or tag."""
-        return self._frame(str(label))
+        return self[str(label)]
 
     def best(self, metric: str, mode: str = "auto") -> Frame:
         """The frame where `metric` is lowest (mode "min") or highest ("max"), skipping NaN."""
-        return self._frame(metrics.ranking(self._history.title, self._infos(), metric, mode)[0])
+        return self[metrics.ranking(self._history.title, self._infos(), metric, mode)[0]]
 
     def get_weights(self, frame: FrameKey = -1) -> list[np.ndarray]:
         """Copies of a frame's weights, in the order of `model.get_weights()`."""
-        found = self._frame(frame)
+        found = self._stored(frame)
         copies: dict[int, np.ndarray] = {}  # tied tensors stay one array
         weights = []
         for slot, spec, array in zip(
-            found._slots.values(), found._specs(), found._read(), strict=True
+            found.slots.values(), found.specs(), found.read(), strict=True
         ):
             own = slot if spec.alias_of is None else spec.alias_of
             weights.append(copies[own] if own in copies else copies.setdefault(own, array.copy()))
@@ -166,12 +169,12 @@ class Frames:
 
     def series(self, name: str, index: Any = ...) -> np.ndarray:
         """`frame[name][index]` for each frame, stacked. `name` is a weight or an extra."""
-        fixed = self[:]
-        return series.series(fixed, len(fixed), name, index)
+        positions = self._positions
+        return series.series(self._history.frames(positions), len(positions), name, index)
 
     def diff(self, a: FrameKey, b: FrameKey, *, state: bool = False) -> Diff:
         """What changed from frame `a` to frame `b`: in the weights, or in the training `state`."""
-        return diff(self._frame(a), self._frame(b), state=state)
+        return diff(Frame(self._stored(a)), Frame(self._stored(b)), state=state)
 
     def stats(self, names: Patterns = None, *, progress: bool = True) -> "Stats":
         """Summary figures of each tensor in each frame. `names` are patterns such as "*/kernel".
@@ -194,7 +197,8 @@ class Frames:
         chosen, title = self._select(frames), self._history.title
         if not len(chosen):
             raise UsageError(f"{title}: there are no frames to average.")
-        return average(title, chosen, len(chosen), chosen[-1], decay, progress)
+        last = unwrap(chosen[-1])
+        return Frame(average(title, map(unwrap, chosen), len(chosen), last, decay, progress))
 
     def pca(
         self, components: int = 2, names: Patterns = None, *, progress: bool = True
@@ -212,8 +216,8 @@ class Frames:
         None if it does not hold for the last frame.
         """
         positions, frame = self._positions, self._history.frame
-        at = bisect_left(positions, True, key=lambda one: bool(predicate(frame(one))))
-        return frame(positions[at]) if at < len(positions) else None
+        at = bisect_left(positions, True, key=lambda one: bool(predicate(Frame(frame(one)))))
+        return Frame(frame(positions[at])) if at < len(positions) else None
 
     def doctor(self, *, progress: bool = True) -> "Diagnosis":
         """Look for signs that training went wrong, as `trajstore doctor` does."""
@@ -241,9 +245,8 @@ class Frames:
         """
         from trajstore._adapters.replay import LoadOptions, Player
 
-        return Player(LoadOptions(extra_classes, safe_mode, compile, part, state)).show(
-            self._frame(frame)
-        )
+        options = LoadOptions(extra_classes, safe_mode, compile, part, state)
+        return Player(options).show(self._stored(frame))
 
     def restore(
         self,
@@ -263,7 +266,7 @@ class Frames:
         """
         from trajstore._adapters.restore import Restorer
 
-        found = with_state(self._frame(frame)) if state else self._frame(frame)
+        found = with_state(self._stored(frame)) if state else self._stored(frame)
         leftovers = Restorer(target, part, state=state, strict=strict).restore(found)
         return leftovers.restored if strict else leftovers
 
@@ -282,7 +285,8 @@ class Frames:
         from trajstore._adapters.replay import LoadOptions, replay
 
         options = LoadOptions(extra_classes, safe_mode, compile, part, state)
-        return replay(self._select(frames), model, options)
+        shown = replay(map(unwrap, self._select(frames)), model, options)
+        return ((Frame(frame), one) for frame, one in shown)
 
     def map(
         self,

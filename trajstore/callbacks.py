@@ -4,12 +4,14 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from trajstore._adapters.keras import fitting
 from trajstore._history import checks
 from trajstore._history.frame import Frame
+from trajstore._history.requests import About, Storing
+from trajstore._keras_fit import fitting, loop
 from trajstore._keras_fit.callback import ArchiveCallback, Logs
+from trajstore._keras_fit.loop import KerasLoop
 from trajstore._recording import resume as resuming
-from trajstore._recording.recorder import Recorder, Settings
+from trajstore._recording.recorder import Recorder, Settings, next_fit
 from trajstore._recording.schedule import Rule, Schedule
 from trajstore.errors import UsageError, UsageTypeError
 from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
@@ -76,18 +78,16 @@ class Logger(ArchiveCallback):
                 f"{name}: `resume` goes on from the whole model at the end of an epoch, so it "
                 "cannot go with another `when`, append=False, `include` or `exclude`."
             )
+        if state not in (None, "last", "all"):
+            state = checks.whole_number(name, "state", state, 1)
         self._settings = Settings(
             "batches" if when.endswith("batch") else "epochs",
-            self.period,
-            self.step_offset,
-            Schedule(seconds, log_spaced, monitor, mode, policy),
-            extras,
-            state
-            if state in (None, "last", "all")
-            else checks.whole_number(name, "state", state, 1),
+            Schedule(self.period, seconds, log_spaced, monitor, mode, policy),
+            state,
             checks.whole_number(name, "keep_states", keep_states, 1) if resume else 0,
+            " To keep runs apart, give each a `group`.",
         )
-        self._settings.policy.check(name)
+        self._settings.schedule.check(name)
         self._options = {
             "tolerance": checks.tolerance(name, tolerance),
             "keyframe_interval": keyframe_interval,
@@ -98,92 +98,93 @@ class Logger(ArchiveCallback):
         self._metadata = checks.metadata(name, metadata)
         self._warns = on_error == "warn"
         self._mode = "a" if append else "w"
-        self._log: Recorder | None = None
+        self._extras = extras
+        self._recorder: Recorder | None = None
         self._plan: resuming.Plan | None = None
-        self._epoch = self._batches_before = 0
+        self._epoch = self._batches = 0  # Keras's number, and how many of its batches are counted
 
     def on_train_begin(self, logs: Logs = None) -> None:
         with self._tolerating():
             run = self._open(self._mode, **self._options)
-            self._mode, self._plan = "a", None
+            self._mode, self._plan, writer = "a", None, run._writing()
+            self._loop = KerasLoop(self, run._capturer, self._extras)
             if self._metadata:
                 run.update_metadata(self._metadata)
             if self._settings.keep_states:
-                self._plan = resuming.plan(run, self.model, self._param("epochs") or 0)
-                resuming.restore(self._plan, self.model)
-                resuming.fill_history(self._plan, self.model)
-                fitting.start_at(self.model, self._plan.epoch)
-                if self._plan.complete:
-                    return
-            log = self._log = Recorder(run, self._settings, self._plan)
-            if self._plan is None or self._plan.frame is None:
-                fitting.when_built(self.model, lambda: self._do(log, log.begin))
+                self._plan = resuming.plan(writer, self.model, self._param("epochs") or 0)
+            at, plan = next_fit(writer, self._settings.unit, self.step_offset), self._plan
+            at.resumable = plan.number if plan else None
+            if plan and plan.frame is not None:
+                loop.restore(self.model, plan.frame)
+                loop.skip_to(self.model, plan.epoch, plan.logs)
+                at.counts, at.fit = plan.counts, plan.counts.fits - 1
+                self._loop.epoch = plan.epoch and plan.epoch - 1
+            if not (plan and plan.complete):
+                recorder = self._recorder = Recorder(writer, self._loop, self._settings, at)
+                if plan is None or plan.frame is None:
+                    fitting.when_built(self.model, lambda: self._do(recorder, recorder.begin))
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if self._plan:
             fitting.start_at(self.model, None)
-        if log := self._log:
-            self._epoch, self._batches_before = epoch, log.counts.batches
-            if self.when == "pre_epoch" and log.is_due():
-                self._do(log, log.log)
+        self._epoch, self._batches = epoch, 0
+        self._log_if("pre_epoch")
 
     def _batch_begin(self, batch: int) -> None:
-        if (log := self._log) and self.when == "pre_batch" and log.is_due():
-            self._do(log, log.log)
+        self._log_if("pre_batch")
 
     def _batch_end(self, batch: int, logs: Logs) -> None:
-        if log := self._log:
+        if recorder := self._recorder:
             # With steps_per_execution, `batch` moves several at once and can overshoot the epoch.
-            done, before = min(batch + 1, self._param("steps") or batch + 1), log.count
-            log.counts.batches, log.epoch, log.logs = (
-                self._batches_before + done,
-                self._epoch,
-                logs or {},
-            )
+            done, before = min(batch + 1, self._param("steps") or batch + 1), recorder.count
+            recorder.advance(batches=done - self._batches)
+            self._batches, self._loop.epoch, self._loop.latest = done, self._epoch, logs or {}
             # Only where it may be needed: with JAX, reading the model syncs its state.
-            due = log.count // self.period > before // self.period or done == self._param("steps")
-            log.samples = fitting.loss_samples(self.model) if due else None
-            if self.when == "post_batch" and log.is_due():
-                self._do(log, log.log)
+            due = recorder.count // self.period > before // self.period
+            needed = due or done == self._param("steps")
+            self._loop.samples = fitting.loss_samples(self.model) if needed else None
+            self._log_if("post_batch")
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if log := self._log:
-            log.counts.epochs += 1
-            if self.when.endswith("epoch"):
-                log.counts.batches += self._param("steps") or 0
-            log.epoch, log.logs = epoch, dict(logs or {})
+        if recorder := self._recorder:
+            steps = self._param("steps") if self.when.endswith("epoch") else 0
+            recorder.advance(epochs=1, batches=steps or 0)
+            self._loop.epoch, self._loop.latest = epoch, dict(logs or {})
             # The last epoch is stored now: by the end of the fit its weights may have been swapped.
-            last = epoch + 1 == self._param("epochs") or self.model.stop_training
-            if last:
-                self._do(log, log.log_last)
-            elif self.when == "post_epoch" and log.is_due():
-                self._do(log, log.log)
-            self._do(log, log.skip)
+            if epoch + 1 == self._param("epochs") or self.model.stop_training:
+                self._do(recorder, lambda: recorder.log(last=True))
+            else:
+                self._log_if("post_epoch")
+            self._do(recorder, recorder.epoch_ended)
 
     def on_train_end(self, logs: Logs = None) -> None:
         try:
-            if log := self._log:
-                self._do(log, log.end)
-            if self._plan and self._run is not None:
+            if recorder := self._recorder:
+                self._do(recorder, recorder.end)
+            if (plan := self._plan) and self._run is not None:
                 fitting.start_at(self.model, None)
-                if self._plan.complete:  # Keras has since put an optimizer's averages in place
-                    resuming.restore(self._plan, self.model)
-                resuming.fit_ended(self._run)
+                if plan.complete and plan.frame is not None:
+                    loop.restore(self.model, plan.frame)  # Keras has put averages in place since
+                resuming.fit_ended(self._run._history)
         finally:
             self.close()
 
-    def _do(self, log: Recorder, action: Callable[[Any], None]) -> None:
-        if log is self._log and self._run is not None:
+    def _log_if(self, when: str) -> None:
+        if (recorder := self._recorder) and when == self.when:
+            self._do(recorder, recorder.log_if_due)
+
+    def _do(self, recorder: Recorder, action: Callable[[], object]) -> None:
+        if recorder is self._recorder and self._run is not None:
             # By itself, so that the report of an earlier frame's failure does not cost this one.
             with self._tolerating():
                 self._run._writing().raise_failures()
             with self._tolerating():
-                action(self.model)
+                action()
 
     def _before_close(self) -> None:
-        log, self._log = self._log, None
-        if log:
-            log.note_progress()
+        recorder, self._recorder = self._recorder, None
+        if recorder:
+            recorder.note_progress()
 
 
 class GTARLogger(ArchiveCallback):
@@ -226,10 +227,9 @@ class GTARLogger(ArchiveCallback):
         if not self._built:
             self._waiting.append(str(index))
             return
-        run, metrics = self.trajectory, fitting.scalars(logs)
-        run._writing().append(
-            lambda: run._capturer.snapshot(self.model), str(index), metrics=metrics, supersede=True
-        )
+        run, about = self.trajectory, About(str(index), fitting.scalars(logs))
+        how = Storing(supersede=True)
+        run._writing().append(lambda: run._capturer.snapshot(self.model), about, how)
 
     def _batch_begin(self, batch: int) -> None:
         self._save(self.batches, "pre_batch")

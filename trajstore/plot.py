@@ -13,6 +13,7 @@ from trajstore._analysis.tensor_diff import real_values
 from trajstore._base import optional, text
 from trajstore._base import progress as progress_bar
 from trajstore._frames import Frames
+from trajstore._history.frame import unwrap
 from trajstore.errors import NotFoundError, UsageError, UsageTypeError
 
 __all__ = ["changes", "distribution", "metrics", "pca"]
@@ -49,7 +50,7 @@ def metrics(run: Frames, names: str | Iterable[str] | None = None, *, ax: Any = 
 def changes(run: Frames, names: str | Iterable[str] | None = None, *, ax: Any = None) -> Any:
     """Each layer's update over its norm, in each frame. Grey is no change, and red not finite."""
     (x, what), history = _axis(run), run._history
-    chosen = selection.chosen(history.title, names, run)
+    chosen = selection.chosen(history.title, names, history.frames(run._positions))
     found = ChangeMap(stats.readings(history, run._positions, chosen, True))
     edges, table = found.binned(_BINS)
     ax, colors = _axes(ax), optional.load("matplotlib.colors", "plotting")
@@ -78,7 +79,7 @@ def distribution(run: Frames, name: str, *, ax: Any = None) -> Any:
     having = [row for row, frame in enumerate(run[rows]) if name in frame]
     for row, frame in enumerate(frames):
         if row in having or not having:
-            values = real_values(frame._title, name, frame[name])
+            values = real_values(unwrap(frame).title, name, frame[name])
             if (finite := values[np.isfinite(values)]).size:
                 table[row] = np.percentile(finite, levels)
     ax = _axes(ax)

@@ -10,14 +10,16 @@ import numpy as np
 
 from trajstore._adapters.keras import which_keras
 from trajstore._base import limits
-from trajstore._formats import opening
 from trajstore._frames import FrameKey, Frames
 from trajstore._handle import Handle
 from trajstore._history import attachments, checks
-from trajstore._history.frame import Frame
+from trajstore._history.frame import Frame, unwrap
 from trajstore._history.groups import Groups
 from trajstore._history.history import History
+from trajstore._history.requests import About, Storing
+from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
+from trajstore._storage import locations
 from trajstore.errors import TrajstoreError, UsageError, UsageTypeError
 
 __all__ = ["Trajectory", "all_layers"]
@@ -36,7 +38,8 @@ class Trajectory(Frames):
 
     Modes: "r" reads; "a" appends, creating the file if need be; "w" replaces the file or, with a
     `group`, starts only that group anew; "x" creates and never replaces. Every
-    `keyframe_interval`-th frame stands alone, which bounds the cost of reading any one frame.
+    `keyframe_interval`-th frame is a keyframe, which holds no differences from earlier frames;
+    that bounds the cost of reading any one frame.
 
     Frames are exact, unless a `tolerance` lets each weight be off by that much times the RMS of its
     tensor. A new `group` can branch from a `parent` frame. `include` and `exclude` are patterns
@@ -74,24 +77,24 @@ class Trajectory(Frames):
                 f"for `parent`; found {group!r} and {parent!r}."
             )
         self.filename, self.mode = filename, mode
-        path = opening.locate(name, storage_options)
+        path = locations.locate(name, storage_options)
         self._writer: Writer | None = None
         if mode == "r":
             super().__init__(History.open(path, name, group), None)
         else:
             from trajstore._adapters.capture import Capturer  # readers need none of it
 
-            self._writer = Writer(path, name, mode, group, interval, tolerance)
+            self._writer = Writer(name, mode, group, interval, tolerance)
             weakref.finalize(self, self._writer.abandon).atexit = False
             super().__init__(self._writer.history, None)
             self._capturer = Capturer(self._history.title, included, excluded)
-            self._branch(parent)
+            self._branch(None if parent is None else unwrap(parent))
 
-    def _branch(self, parent: Frame | None) -> None:
+    def _branch(self, parent: StoredFrame | None) -> None:
         writer = self._writing()
         if parent is not None and len(self):
-            known = self[0]._info.fields.get("parent")
-            if not isinstance(known, dict) or known.get("id") != parent._info.id:
+            known = self._history.frame(0).info.fields.parent
+            if known is None or known.id != parent.info.id:
                 self.close()
                 raise UsageError(
                     f"{self._history.title} has frames already, and did not branch from "
@@ -159,13 +162,8 @@ class Trajectory(Frames):
                 f"{self._history.title}: a label is a str, found {label!r}. An int would read as "
                 f"a position later on, so pass {str(label)!r}."
             )
-        writer.append(
-            lambda: self._capturer.snapshot(source, extras, state),
-            label,
-            metrics=metrics,
-            metadata=metadata,
-            exact=exact,
-        )
+        about, how = About(label, metrics, metadata), Storing(exact)
+        writer.append(lambda: self._capturer.snapshot(source, extras, state), about, how)
 
     def save(self, model: Any, frame: str | int | None = None, only_weights: bool = False) -> None:
         """Store the model's architecture and, given a label as `frame`, its weights.
@@ -181,12 +179,8 @@ class Trajectory(Frames):
             return
         if isinstance(frame, bool) or not isinstance(frame, str | int | np.integer):
             raise UsageTypeError(f"{title}: a label is a str or an int, found {frame!r}.")
-        writer.append(
-            lambda: self._capturer.snapshot(model),
-            str(frame),
-            supersede=True,
-            store_models=not only_weights,
-        )
+        how = Storing(supersede=True, models=not only_weights)
+        writer.append(lambda: self._capturer.snapshot(model), About(str(frame)), how)
 
     def save_model(self, model: Any) -> None:
         """Store only the model's architecture."""

@@ -9,7 +9,7 @@ import pytest
 import trajstore
 from tests.support import arrays
 from tests.support.training import X, Y, fit, small_model
-from trajstore._formats.packed.group import PackedGroup
+from trajstore._formats.packed.writer import PackedGroupWriter
 from trajstore.errors import ModelError, TrajstoreWarning
 
 pytestmark = pytest.mark.usefixtures("keras")
@@ -205,8 +205,8 @@ def test_values_in_the_queue_are_safe_from_training_and_assigning(path, monkeypa
     spare = np.ones(9 * 64 + 16, "f4")
     mine = spare[-spare.ctypes.data % 64 // 4 :][: 9 * 64].reshape(9, 64)  # aligned, so shareable
     model.weights[0].assign(mine)
-    gate, write, seen = threading.Event(), PackedGroup.write_frame, []
-    monkeypatch.setattr(PackedGroup, "write_frame", lambda *a: gate.wait(60) and write(*a))
+    gate, write, seen = threading.Event(), PackedGroupWriter.write_frame, []
+    monkeypatch.setattr(PackedGroupWriter, "write_frame", lambda *a: gate.wait(60) and write(*a))
     with trajstore.Trajectory(path, "w") as run:
         for _ in range(3):
             seen.append(model.get_weights())

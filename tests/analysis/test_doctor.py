@@ -9,6 +9,7 @@ from sklearn.datasets import load_digits
 import trajstore
 from tests.support import arrays
 from trajstore._analysis.losses import OwnLosses
+from trajstore._base.fields import Counts, FrameFields
 from trajstore._base.types import FrameInfo
 from trajstore._cli import main
 from trajstore.errors import TrajstoreWarning
@@ -125,7 +126,7 @@ def test_each_batchs_own_loss_is_recovered(path, keras, package):
 def test_own_losses_without_stored_counts():
     def frame(epoch, batches, mean):
         return FrameInfo(
-            "", "", None, {"loss": mean}, {"epoch": epoch, "counts": {"batches": batches}}
+            "", "", None, {"loss": mean}, FrameFields(epoch=epoch, counts=Counts(batches=batches))
         )
 
     frames = [frame(None, 0, np.nan), frame(0, 1, 4), frame(0, 2, 3), frame(0, 4, 5)]

@@ -89,15 +89,16 @@ def test_supplement_adds_and_replaces_but_is_no_base(path):
     )
     with trajstore.Trajectory(path, "w") as run:
         run.append(frames[0])
-        run._history.group.write_values(0, Snapshot(Schema(specs), (kernel, slots)))
+        len(run)
+        run._writer.group.write_values(0, Snapshot(Schema(specs), (kernel, slots)))
         run.append(frames[1])
     arrays.assert_holds(path, [{**frames[0], "kernel": kernel}, frames[1]])
-    arrays.assert_same_frame(trajstore.Trajectory(path)[0]._others(STATE), {"m": slots})
+    arrays.assert_same_frame(trajstore.Trajectory(path)[0].state, {"m": slots})
 
 
 def test_damage_names_the_frame_the_tensor_and_what_depends_on_it(path):
     frames = arrays.write(path, arrays.drifting(8), keyframe_interval=4)
-    offset = trajstore.Trajectory(path)[1]._contents.table.chunks[0].offset
+    offset = trajstore.Trajectory(path)[1]._stored.reader.table.chunks[0].offset
     data = bytearray(path.read_bytes())
     data[offset + 50] ^= 1
     path.write_bytes(data)
@@ -113,7 +114,7 @@ def test_damage_names_the_frame_the_tensor_and_what_depends_on_it(path):
 def test_unknown_field_is_ignored_unless_it_is_required(path, monkeypatch):
     row = frame_json.info_row
     for field in ("later", "!later"):
-        monkeypatch.setattr(frame_json, "info_row", lambda entry, f=field: {**row(entry), f: 1})
+        monkeypatch.setattr(frame_json, "info_row", lambda info, f=field: {**row(info), f: 1})
         with trajstore.Trajectory(path, "a") as run:
             run.append({"w": 1}, field)
     with trajstore.Trajectory(path) as run:

@@ -126,7 +126,7 @@ def test_commands(path, story, capsys):
     out = str(path.with_name("out.tar"))
     assert main(["verify", str(path)]) == 0
     assert "5 frames, no damage" in capsys.readouterr().out
-    offset = trajstore.Trajectory(path)[1]._contents.table.chunks[0].offset
+    offset = trajstore.Trajectory(path)[1]._stored.reader.table.chunks[0].offset
     path.write_bytes(story[:offset] + b"?" + story[offset + 1 :])
     assert main(["verify", str(path)]) == 1
     assert "frames '1', '2'; tensors 'w': checksum mismatch" in capsys.readouterr().out

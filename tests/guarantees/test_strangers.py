@@ -14,8 +14,10 @@ import trajstore
 from tests.support import arrays, faults, processes, training
 from trajstore._base import limits
 from trajstore._cli import main
+from trajstore._formats import frame_json
 from trajstore._formats.packed.frames import encoder, tables
 from trajstore._formats.packed.log import commits, pages
+from trajstore._history.requests import About
 from trajstore.errors import DamageError, FormatError, ModelError, UsageError
 
 
@@ -41,10 +43,11 @@ def test_what_is_no_archive_of_ours_is_refused_untouched(path, monkeypatch, mode
 
 
 def forge(path, monkeypatch, name, change, frames=faults.FRAMES[:2]):
-    """An archive with good checksums, in which `change` has altered what `tables.name` got."""
-    real = getattr(tables, name)
+    """An archive with good checksums, in which `change` has altered the input of `name`."""
+    module = frame_json if name == "schema_json" else tables
+    real = getattr(module, name)
     with monkeypatch.context() as patch:
-        patch.setattr(tables, name, lambda *given: change(real, *given))
+        patch.setattr(module, name, lambda *given: change(real, *given))
         patch.setattr(encoder.FrameEncoder, "committed", lambda *_: None)
         arrays.write(path, frames)
 
@@ -171,7 +174,7 @@ def test_config_that_names_code_never_reaches_keras(path, keras, monkeypatch, pa
         config["config"]["layers"].append(CONFIGS[what])
         description = dataclasses.replace(part.description, config=json.dumps(config))
         models = (dataclasses.replace(part, description=description),)
-        run._writer.append(lambda: dataclasses.replace(snapshot, models=models), "0")
+        run._writer.append(lambda: dataclasses.replace(snapshot, models=models), About("0"))
     (path.parent / "canary.py").write_text("")
     monkeypatch.syspath_prepend(path.parent)
     monkeypatch.setattr(owner.Sequential, "from_config", lambda *_, **__: pytest.fail("it did"))

@@ -9,7 +9,7 @@ import pytest
 import trajstore
 from tests.support import arrays, processes
 from trajstore import errors
-from trajstore._formats.packed.group import PackedGroup
+from trajstore._formats.packed.writer import PackedGroupWriter
 from trajstore._history import queue
 
 ONE = {"w": np.ones(3)}
@@ -94,8 +94,8 @@ def test_tag_works_as_a_label_and_can_move(path):
 
 
 def test_append_returns_before_writing_until_the_queue_is_full(path, monkeypatch):
-    gate, write = threading.Event(), PackedGroup.write_frame
-    monkeypatch.setattr(PackedGroup, "write_frame", lambda *a: gate.wait(60) and write(*a))
+    gate, write = threading.Event(), PackedGroupWriter.write_frame
+    monkeypatch.setattr(PackedGroupWriter, "write_frame", lambda *a: gate.wait(60) and write(*a))
     with trajstore.Trajectory(path, "w") as run:
         for _ in range(queue.MOST_FRAMES):
             run.append(ONE)
@@ -111,7 +111,7 @@ def test_append_returns_before_writing_until_the_queue_is_full(path, monkeypatch
 def test_background_failure_is_raised_by_the_next_call(path, monkeypatch):
     with trajstore.Trajectory(path, "w") as run:
         with monkeypatch.context() as patch:
-            patch.setattr(PackedGroup, "write_frame", lambda *_: 1 / 0)
+            patch.setattr(PackedGroupWriter, "write_frame", lambda *_: 1 / 0)
             run.append(ONE, "lost")
             run._writer._queue.drain()
         with pytest.raises(errors.StorageError, match="frame 'lost': ZeroDivisionError"):

@@ -10,20 +10,20 @@ import pytest
 import trajstore
 from tests.support import arrays, training
 from trajstore._adapters.keras import rebuild
-from trajstore._formats.packed.frames.decoder import Decoder
+from trajstore._formats.packed.frames import decoder
 from trajstore.errors import UsageError, UsageTypeError
 
 
 @pytest.fixture
 def decoded():
     """How often each record is decoded."""
-    counts, decode = Counter(), Decoder._decode
+    counts, decode = Counter(), decoder.decode_frame
 
-    def counting(self, source, place, *rest):
-        counts[place.key] += 1
-        decode(self, source, place, *rest)
+    def counting(chains):
+        counts.update(step.key for chain in chains for step in chain.steps)
+        decode(chains)
 
-    with mock.patch.object(Decoder, "_decode", counting):
+    with mock.patch.object(decoder, "decode_frame", counting):
         yield counts
 
 

@@ -1,4 +1,3 @@
-import contextlib
 import tempfile
 
 import numpy as np
@@ -9,7 +8,6 @@ import trajstore
 from tests.support import arrays, training
 from trajstore import errors
 from trajstore.ray import from_h5, from_saved_model, get_model, get_preprocessor, to_checkpoint
-from trajstore.ray._scribe import Course, Scribe
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|legacy)")
 
@@ -84,33 +82,3 @@ def test_mistakes_are_clear_errors(tmp_path, keras):
         with pytest.raises(trajstore.TrajstoreError, match=message):
             call()
     assert len(list(tmp_path.glob("trajstore-*"))) == 2
-
-
-@pytest.mark.parametrize(
-    ("folder", "resumed", "labels"),
-    [
-        ("ours", "6", "0 1 2 3 4 5 6 7"),  # Ray never took report 7
-        ("ours", "1", "0 1 2 3 4 5 6 7"),
-        ("ours", "7", "0 1 2 3 4 5 6 7 8"),
-        ("ours", None, "0 1 2 3 4 5 6 7 7.start 8"),  # its checkpoints are gone
-        ("theirs", "6", "0 1 2 3 4 5 6 7 7.start 8"),
-    ],
-)
-def test_only_our_own_unreported_frames_are_superseded(path, tmp_path, folder, resumed, labels):
-    def train(run, folder, start, values):
-        def snapshot(value):
-            return run._capturer.snapshot({"w": value})
-
-        scribe = Scribe(run, folder, Course(), {})
-        scribe.take_up(0, start)
-        scribe.begin(snapshot(0 if start is None else start["w"]), {}, start)
-        for value in values:
-            scribe.count_epoch()
-            scribe.log(snapshot(value), {}, {}, False, str(tmp_path / str(value)))
-
-    warns = pytest.warns(match="jumps") if ".start" in labels else contextlib.nullcontext()
-    with trajstore.Trajectory(path, "w") as run, warns:
-        train(run, "ours", None, range(1, 8))
-        train(run, folder, resumed and trajstore.Trajectory(tmp_path / resumed)[0], [99])
-        assert run.frames == labels.split()
-        assert run[-1 if ".start" in labels else int(resumed) + 1]["w"] == 99

@@ -96,7 +96,7 @@ def test_opening_takes_three_requests_and_a_tensor_only_its_records(store, path)
     store.sent.clear()
     arrays.assert_same_bits(run[6]["a"], FRAMES[6]["a"])
     local = trajstore.Trajectory(path)
-    places = [local[i]._contents.place(0) for i in (4, 5, 6)]
+    places = [local[i]._stored.reader.place(0) for i in (4, 5, 6)]
     own = sum(
         place.table.length + place.chunks[0].length + place.chunks[1].length for place in places
     )

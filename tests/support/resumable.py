@@ -11,17 +11,17 @@ import sys
 
 import trajstore
 from tests.support.training import X, Y
-from trajstore._formats.packed.group import PackedGroup
+from trajstore._formats.packed.writer import PackedGroupWriter
 
 keras = importlib.import_module(sys.argv[1])
 if sys.argv[1] == "tf_keras":
     keras.backend.experimental.enable_tf_random_generator()
 kind, _, moment = "".join(sys.argv[3:]).partition(":")
-write_frame, epochs = PackedGroup.write_frame, []
+write_frame, epochs = PackedGroupWriter.write_frame, []
 
 
 def write_or_die(group, frame, superseding):
-    if kind == "between" and frame.entry.label == moment and len(group):
+    if kind == "between" and frame.info.label == moment and len(group):
         os.kill(os.getpid(), 9)
     write_frame(group, frame, superseding)
 
@@ -33,7 +33,7 @@ def count_or_die(epoch, logs):
         os.kill(os.getpid(), 9)
 
 
-PackedGroup.write_frame = write_or_die
+PackedGroupWriter.write_frame = write_or_die
 keras.utils.set_random_seed(0)
 layers = keras.layers
 model = keras.Sequential(

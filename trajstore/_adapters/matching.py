@@ -10,7 +10,7 @@ from trajstore._adapters.binding import Binding, Bundle, join
 from trajstore._adapters.keras import imported
 from trajstore._adapters.tree import Walk
 from trajstore._base.types import ASSET, EXTRA, STATE, WEIGHT, TensorSpec
-from trajstore._history.frame import Frame
+from trajstore._history.stored import StoredFrame
 
 
 @dataclass
@@ -27,9 +27,9 @@ class Leftovers:
 
 
 class Matching:
-    def __init__(self, walk: Walk, frame: Frame, prefix: str, strict: bool) -> None:
+    def __init__(self, walk: Walk, frame: StoredFrame, prefix: str, strict: bool) -> None:
         self._frame = frame
-        self._specs = frame._contents.schema.tensors
+        self._specs = frame.schema.tensors
         self._stored = {
             (spec.role, spec.key): slot
             for slot, spec in enumerate(self._specs)
@@ -66,7 +66,7 @@ class Matching:
         """Keras can rebuild a layer that two submodels share as two; both then get its values."""
         return {
             join(model.key, second): join(model.key, first)
-            for model in self._frame._contents.models()
+            for model in self._frame.reader.models()
             if model.description
             for second, first in model.description.details.get("tied", {}).items()
         }
@@ -111,7 +111,7 @@ class Matching:
             if role == bundle.role and key.startswith(start) and key not in taken
         }
         self._used.update(slots.values())
-        arrays = dict(zip(slots, self._frame._contents.read(list(slots.values())), strict=True))
+        arrays = dict(zip(slots, self._frame.reader.read(list(slots.values())), strict=True))
         if not slots:
             self.leftovers.missing.append(bundle.name)
         elif misfit := bundle.misfit(arrays):

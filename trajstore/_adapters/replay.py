@@ -9,8 +9,8 @@ from trajstore._adapters.keras import rebuild, structure, training
 from trajstore._adapters.keras.resolve import Resolver
 from trajstore._adapters.tree import Walk
 from trajstore._base.types import ModelPart
-from trajstore._history.frame import Frame
 from trajstore._history.state_files import with_state
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError, UsageError
 
 
@@ -32,30 +32,30 @@ class Player:
         self._part: ModelPart | None = None
         self._model: Any = None
 
-    def show(self, frame: Frame) -> Any:
+    def show(self, frame: StoredFrame) -> Any:
         if self._options.state:
             if not self._options.compile:
                 raise UsageError(
-                    f"{frame._title}: state=True needs the optimizer: leave compile on."
+                    f"{frame.title}: state=True needs the optimizer: leave compile on."
                 )
             frame = with_state(frame)
         part, before = restore.find_part(frame, self._options.part), self._part
         if part is None or part.description is None:
             raise ModelError(
-                f"{frame._title} has weights but no model. Read them with `get_weights`, or build "
+                f"{frame.title} has weights but no model. Read them with `get_weights`, or build "
                 "the model yourself and call `restore(model, frame)`."
             )
         self._part = None
         if before is None or (before.description, before.key) != (part.description, part.key):
-            self._model = rebuild.build(frame._title, part.description, self._resolver)
-            self._walk, before = Walk(frame._title, self._model, key=part.key), None
+            self._model = rebuild.build(frame.title, part.description, self._resolver)
+            self._walk, before = Walk(frame.title, self._model, key=part.key), None
         restore.assign(self._walk, frame, part.key)
         if before is None or (before.frozen, before.training) != (part.frozen, part.training):
             structure.freeze(self._walk.models[part.key], part.frozen)
             if self._options.compile and part.training:
-                training.compile_model(frame._title, self._model, part.training, self._resolver)
+                training.compile_model(frame.title, self._model, part.training, self._resolver)
         if self._options.compile:
-            training.set_learning_rate(self._model, frame._info.metrics.get("learning_rate"))
+            training.set_learning_rate(self._model, frame.info.metrics.get("learning_rate"))
         if self._options.state:
             restore.Restorer(self._model, part.key or None, state=True).restore(frame)
         self._part = part
@@ -63,8 +63,8 @@ class Player:
 
 
 def replay(
-    frames: Iterable[Frame], model: Any, options: LoadOptions
-) -> Iterator[tuple[Frame, Any]]:
+    frames: Iterable[StoredFrame], model: Any, options: LoadOptions
+) -> Iterator[tuple[StoredFrame, Any]]:
     player, restorer = Player(options), restore.Restorer(model, options.part, state=options.state)
     for frame in frames:
         if model is None:

@@ -8,14 +8,14 @@ from trajstore._adapters.keras.structure import Structure
 from trajstore._adapters.matching import Leftovers, Matching
 from trajstore._adapters.tree import Walk
 from trajstore._base import text
-from trajstore._base.types import TF_CHECKPOINT, WEIGHT, ModelPart
-from trajstore._history.frame import Frame
+from trajstore._base.types import STATE, TF_CHECKPOINT, WEIGHT, ModelPart
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError, NotFoundError
 
 
-def find_part(frame: Frame, part: str | None) -> ModelPart | None:
+def find_part(frame: StoredFrame, part: str | None) -> ModelPart | None:
     """The frame's model of that name; without a name, its only one, or None if it has none."""
-    models = {model.key: model for model in frame._contents.models()}
+    models = {model.key: model for model in frame.reader.models()}
     if part is None and len(models) <= 1:
         return next(iter(models.values()), None)
     for key in (part, escape(part)):
@@ -23,7 +23,7 @@ def find_part(frame: Frame, part: str | None) -> ModelPart | None:
             return models[key]
     wanted = "choose one with `part=`" if part is None else f"none is called {part!r}"
     found = text.listing(key for key in models if key)
-    raise NotFoundError(f"{frame._title} holds these named models: {found}; {wanted}.")
+    raise NotFoundError(f"{frame.title} holds these named models: {found}; {wanted}.")
 
 
 class Restorer:
@@ -35,9 +35,9 @@ class Restorer:
         self._target, self._part, self._state, self._strict = target, part, state, strict
         self._walks: dict[str, Walk] = {}
 
-    def restore(self, frame: Frame) -> Leftovers:
+    def restore(self, frame: StoredFrame) -> Leftovers:
         target, is_model = self._target, which_keras.is_layer(self._target)
-        if is_model and frame._contents.schema.tree == TF_CHECKPOINT:
+        if is_model and frame.schema.tree == TF_CHECKPOINT:
             imported.load_through_file(frame, Structure(target), self._part)
             return Leftovers(restored=target)
         if self._part is not None:
@@ -46,20 +46,20 @@ class Restorer:
             prefix = (model.key if (model := find_part(frame, None)) else "") if is_model else ""
         if prefix not in self._walks:
             if self._state:
-                for key, one in Walk(frame._title, target, key=prefix).models.items():
-                    state.build_optimizers(one.root, frame.state, key)
-            self._walks[prefix] = Walk(frame._title, target, key=prefix, with_state=self._state)
+                for key, one in Walk(frame.title, target, key=prefix).models.items():
+                    state.build_optimizers(one.root, frame.of_role(STATE), key)
+            self._walks[prefix] = Walk(frame.title, target, key=prefix, with_state=self._state)
         return assign(self._walks[prefix], frame, prefix, self._strict)
 
-    def _prefix_of_part(self, frame: Frame, part: str) -> str:
+    def _prefix_of_part(self, frame: StoredFrame, part: str) -> str:
         """`part` is a path of keys in the dict that was appended, or of layers' names."""
-        specs = [spec for spec in frame._contents.schema.tensors if spec.role == WEIGHT]
+        specs = [spec for spec in frame.schema.tensors if spec.role == WEIGHT]
         for prefix in ("/".join(map(escape, part.split("/"))), escape(part)):
-            if any(spec.key.startswith(f"{prefix}/") for spec in frame._contents.schema.tensors):
+            if any(spec.key.startswith(f"{prefix}/") for spec in frame.schema.tensors):
                 return prefix
         keys = {spec.key for spec in specs}
         for spec in (spec for spec in specs if f"/{part}/" in f"/{spec.name}"):
-            own = Walk(frame._title, self._target).bindings
+            own = Walk(frame.title, self._target).bindings
             for one in own:
                 prefix = spec.key.removesuffix(f"/{one.key}")
                 if all(join(prefix, other.key) in keys for other in own if other.role == WEIGHT):
@@ -67,17 +67,17 @@ class Restorer:
             steps_below = spec.name.rpartition(f"{part}/")[2].count("/") + 1
             return "/".join(spec.key.split("/")[:-steps_below])
         parts = dict.fromkeys(spec.name.partition("/")[0] for spec in specs)
-        raise NotFoundError(f"{frame._title} has no part {part!r}. It has: {text.listing(parts)}.")
+        raise NotFoundError(f"{frame.title} has no part {part!r}. It has: {text.listing(parts)}.")
 
 
-def assign(walk: Walk, frame: Frame, prefix: str, strict: bool = True) -> Leftovers:
+def assign(walk: Walk, frame: StoredFrame, prefix: str, strict: bool = True) -> Leftovers:
     if "" in walk.models and imported.load_through_file(frame, walk.models[""], None):
         return Leftovers(restored=walk.result())
     matching = Matching(walk, frame, prefix, strict)
     if strict and matching.leftovers:
         raise _error(frame, walk, matching.leftovers)
-    arrays = frame._contents.read([slot for _, slot in matching.pairs])
-    bundled = [frame._contents.read(list(slots.values())) for _, slots in matching.bundles]
+    arrays = frame.reader.read([slot for _, slot in matching.pairs])
+    bundled = [frame.reader.read(list(slots.values())) for _, slots in matching.bundles]
     for (one, _), array in zip(matching.pairs, arrays, strict=True):
         assert one.write
         one.write(array)
@@ -89,7 +89,7 @@ def assign(walk: Walk, frame: Frame, prefix: str, strict: bool = True) -> Leftov
     return matching.leftovers
 
 
-def _error(frame: Frame, walk: Walk, left: Leftovers) -> ModelError:
+def _error(frame: StoredFrame, walk: Walk, left: Leftovers) -> ModelError:
     problems = {
         "Not alike": [f"{name}: {how}" for name, how in left.mismatched.items()],
         "Not in the frame": left.missing,
@@ -101,6 +101,6 @@ def _error(frame: Frame, walk: Walk, left: Leftovers) -> ModelError:
     if any(not layer.built for model in walk.models.values() for layer in model.layers):
         details += " The model is not fully built: call it on a batch first."
     return ModelError(
-        f"{frame._title} does not fit the target, which is unchanged. {details} "
+        f"{frame.title} does not fit the target, which is unchanged. {details} "
         "With strict=False, what matches is restored."
     )

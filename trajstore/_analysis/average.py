@@ -10,9 +10,9 @@ from trajstore._analysis import pairing
 from trajstore._analysis.tensor_diff import widen
 from trajstore._base import dtypes, text
 from trajstore._base import progress as progress_bar
-from trajstore._base.types import ASSET, WEIGHT, Snapshot, TensorSpec
+from trajstore._base.types import ASSET, WEIGHT, Snapshot, TensorSpec, new_info
 from trajstore._history import memory
-from trajstore._history.frame import Frame
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import UsageError
 
 _PIECE = 1 << 16
@@ -20,23 +20,28 @@ _CHOOSE = " Average frames of one architecture, such as run[-10:] or run.fits[-1
 
 
 def average(
-    title: str, frames: Iterable[Frame], count: int, last: Frame, decay: float | None, shown: bool
-) -> Frame:
+    title: str,
+    frames: Iterable[StoredFrame],
+    count: int,
+    last: StoredFrame,
+    decay: float | None,
+    shown: bool,
+) -> StoredFrame:
     """Only floats are averaged; the rest, and the model, are the `last` frame's."""
     shares = _shares(title, count, decay)
-    sums = {spec.name: _Sum(spec) for spec in last._specs() if _is_averaged(spec)}
+    sums = {spec.name: _Sum(spec) for spec in last.specs() if _is_averaged(spec)}
     tolerance, first = 0.0, last
     for i, frame in enumerate(progress_bar.if_slow(frames, count, "average", shown)):
         first, names = first if i else frame, _names_in(frame, last)
-        for total, values in zip(sums.values(), frame._read([names[n] for n in sums]), strict=True):
+        for total, values in zip(sums.values(), frame.read([names[n] for n in sums]), strict=True):
             total.add(frame, names[total.spec.name], values, shares[i])
-        tolerance = max(tolerance, frame.tolerance)
+        tolerance = max(tolerance, frame.info.tolerance or 0)
     if spoiled := [one for one in sums.values() if one.spoiled_by and len(one.digests) > 1]:
         text.warn(
             f"{spoiled[0].spoiled_by} has NaN or infinity in {spoiled[0].spec.name!r}, and so has "
             "the average. Leave such frames out."
         )
-    kept = memory.with_roles(memory.snapshot_of(last), (WEIGHT, ASSET))
+    kept = last.snapshot().with_roles((WEIGHT, ASSET))
     arrays, bounds = list(kept.arrays), [0.0] * len(kept.arrays)
     for slot, spec in enumerate(kept.schema.tensors):
         if spec.alias_of is not None:
@@ -46,10 +51,8 @@ def average(
             arrays[slot], bounds[slot] = total.result(arrays[slot]), total.bound
     averaged: Snapshot = replace(kept, arrays=tuple(arrays))
     notes = {"averaged": count, "first": first.label, "last": last.label, "decay": decay}
-    label = f"average of {first.label} to {last.label}"
-    return memory.frame_of(
-        title, label, averaged, notes, tolerance=tolerance or None, bounds=bounds
-    )
+    info = new_info(f"average of {first.label} to {last.label}", tolerance=tolerance or None)
+    return memory.frame_of(title, info, averaged, notes, bounds)
 
 
 def _shares(title: str, count: int, decay: float | None) -> np.ndarray:
@@ -67,7 +70,7 @@ def _is_averaged(spec: TensorSpec) -> bool:
     return spec.alias_of is None and dtypes.is_float(spec.dtype)
 
 
-def _names_in(frame: Frame, last: Frame) -> dict[str, str]:
+def _names_in(frame: StoredFrame, last: StoredFrame) -> dict[str, str]:
     """What `frame` calls each of the last one's tensors."""
     pairs = pairing.pair(last, frame)
     for ours, theirs in pairs:
@@ -75,13 +78,13 @@ def _names_in(frame: Frame, last: Frame) -> dict[str, str]:
             theirs.dtype
         ):
             raise UsageError(
-                f"{frame._title}: expected {theirs.name!r} to be {ours.dtype} {ours.shape}, as in "
+                f"{frame.title}: expected {theirs.name!r} to be {ours.dtype} {ours.shape}, as in "
                 f"frame {last.label!r}; found {theirs.dtype} {theirs.shape}.{_CHOOSE}"
             )
     names = {ours.name: theirs.name for ours, theirs in pairs}
     if odd := [*(last.keys() - names.keys()), *(frame.keys() - {*names.values()})]:
         raise UsageError(
-            f"{frame._title} and frame {last.label!r} do not both have "
+            f"{frame.title} and frame {last.label!r} do not both have "
             f"{text.listing(sorted(odd))}.{_CHOOSE}"
         )
     return names
@@ -95,8 +98,8 @@ class _Sum:
         wide = np.complex128 if spec.dtype.startswith("complex") else np.float64
         self._total = np.zeros(math.prod(spec.shape), wide)
 
-    def add(self, frame: Frame, name: str, values: np.ndarray, share: float) -> None:
-        contents, slot, flat = frame._contents, frame._slot(name), values.reshape(-1)
+    def add(self, frame: StoredFrame, name: str, values: np.ndarray, share: float) -> None:
+        contents, slot, flat = frame.reader, frame.slot(name), values.reshape(-1)
         if len(self.digests) < 2:
             self.digests.add(contents.digest(slot))
         self.bound += share * contents.bound(slot)
@@ -105,7 +108,7 @@ class _Sum:
                 piece = widen(flat[at : at + _PIECE]) * share
                 self._total[at : at + _PIECE] += piece
                 if not self.spoiled_by and not np.isfinite(piece).all():
-                    self.spoiled_by = frame._title
+                    self.spoiled_by = frame.title
 
     def result(self, last: np.ndarray) -> np.ndarray:
         """A tensor that never changed keeps its very bits."""

@@ -8,8 +8,9 @@ from trajstore._analysis import pairing
 from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._base import optional, text
 from trajstore._base.types import STATE
-from trajstore._history.frame import Frame, Tensors
+from trajstore._history.frame import Frame, unwrap
 from trajstore._history.state_files import with_state
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import NotFoundError, UsageTypeError
 
 FIGURES = ("l2", "relative", "max_abs", "cosine", "changed")
@@ -119,22 +120,21 @@ def diff(a: Frame, b: Frame, *, state: bool = False) -> Diff:
                 f"expected two Frames, such as run[0] and run.at('5'), found {frame!r:.80}. "
                 "`run.diff(a, b)` takes positions and labels too."
             )
-    if state:
-        return compare(with_state(a)._others(STATE), with_state(b)._others(STATE))
-    return compare(a, b)
+    old, new = (with_state(one).of_role(STATE) if state else one for one in map(unwrap, (a, b)))
+    return compare(old, new)
 
 
-def compare(a: Tensors, b: Tensors, only: Sequence[str] | None = None) -> Diff:
+def compare(a: StoredFrame, b: StoredFrame, only: Sequence[str] | None = None) -> Diff:
     pairs = pairing.pair(a, b)
     paired_a, paired_b = {old.name for old, _ in pairs}, {new.name for _, new in pairs}
     removed = [name for name in a if name not in paired_a and (only is None or name in only)]
     added = [name for name in b if name not in paired_b and (only is None or name in only)]
     pairs = [(old, new) for old, new in pairs if only is None or {old.name, new.name} & {*only}]
     alike = [(old.name, new.name) for old, new in pairs if old.shape == new.shape]
-    before, after = a._read([old for old, _ in alike]), b._read([new for _, new in alike])
-    target = f"frame {b._info.label!r}" if b._origin.title == a._origin.title else b._title
+    before, after = a.read([old for old, _ in alike]), b.read([new for _, new in alike])
+    target = f"frame {b.label!r}" if b.origin.title == a.origin.title else b.title
     return Diff(
-        f"{a._title} -> {target}",
+        f"{a.title} -> {target}",
         {name: TensorDiff(x, y) for (name, _), x, y in zip(alike, before, after, strict=True)},
         added,
         removed,

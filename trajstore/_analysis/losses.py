@@ -29,12 +29,11 @@ class OwnLosses:
 
     def read(self, info: FrameInfo) -> float:
         fields, mean = info.fields, logged_loss(info)
-        counts = fields.get("counts")
-        batches = _number(counts.get("batches", 0)) if isinstance(counts, dict) else None
+        batches = _number(fields.counts.batches) if fields.counts else None
         gap = None if batches is None or self._batches is None else batches - self._batches
-        epoch = (fields.get("fit"), fields.get("epoch"))
+        epoch = (fields.fit, fields.epoch)
         before = self._so_far if epoch == self._epoch else None
-        if samples := _number(fields.get("samples")):
+        if samples := _number(fields.samples):
             now: tuple[bool, float, float] | None = (True, samples, mean)
         elif before and not before[0] and gap:  # no count was stored: take the batches as equal
             now = (False, before[1] + gap, mean)

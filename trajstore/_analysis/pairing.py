@@ -7,7 +7,7 @@ from typing import Any
 
 from trajstore._base import types
 from trajstore._base.types import TensorSpec
-from trajstore._history.frame import Tensors
+from trajstore._history.stored import StoredFrame
 
 Specs = list[TensorSpec]
 Pair = tuple[TensorSpec, TensorSpec]
@@ -22,13 +22,13 @@ _COMMON_LAYERS = {
 }
 
 
-def _in_one_history(a: Tensors, b: Tensors) -> bool:
-    return (a._archive_id, a._origin.title) == (b._archive_id, b._origin.title)
+def _in_one_history(a: StoredFrame, b: StoredFrame) -> bool:
+    return (a.archive_id, a.origin.title) == (b.archive_id, b.origin.title)
 
 
-def pair(a: Tensors, b: Tensors) -> list[Pair]:
+def pair(a: StoredFrame, b: StoredFrame) -> list[Pair]:
     """By name; but two runs number Keras's own names differently, so those go by their place."""
-    old, new = a._specs(), b._specs()
+    old, new = a.specs(), b.specs()
     by_name = {spec.name: spec for spec in new}
     partners: dict[str, TensorSpec] = {}
     if not _in_one_history(a, b) and {spec.name for spec in old} != by_name.keys():
@@ -38,7 +38,7 @@ def pair(a: Tensors, b: Tensors) -> list[Pair]:
         same_structure = {s.key for s in old} == {s.key for s in new}
         same_structure &= all(ours.key == theirs.key for ours, theirs in found)
         found += _by_key(*_left(old, new, found), automatic, same_structure)
-        trees = [side._contents.schema.tree for side in (a, b)]
+        trees = [side.schema.tree for side in (a, b)]
         if trees[0] != trees[1]:
             found += _across_formats(*_left(old, new, found), trees, automatic)
         partners = {ours.name: by_name.pop(theirs.name) for ours, theirs in found}
@@ -48,10 +48,10 @@ def pair(a: Tensors, b: Tensors) -> list[Pair]:
     return [(spec, partners[spec.name]) for spec in old if spec.name in partners]
 
 
-def _automatic_names(a: Tensors, b: Tensors) -> set[str]:
+def _automatic_names(a: StoredFrame, b: StoredFrame) -> set[str]:
     """Those with a step that is a layer's class, as in "block/dense_7/kernel"."""
     classes = set(_COMMON_LAYERS)
-    for part in (*a._contents.models(), *b._contents.models()):
+    for part in (*a.reader.models(), *b.reader.models()):
         if part.description:
             found = re.findall(r'"class_name": ?"(\w+)"', part.description.config or "")
             classes.update(name.lower() for name in found)

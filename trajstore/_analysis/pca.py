@@ -16,8 +16,8 @@ from trajstore._analysis.selection import Span
 from trajstore._base import dtypes, moments, optional, text
 from trajstore._base.progress import Steps
 from trajstore._base.types import TensorSpec
-from trajstore._history.frame import Frame
 from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import UsageError
 
 LANDMARKS = 128
@@ -53,33 +53,35 @@ def moving_spans(
     still: dict[str, int] = {}
     schema = None
     for frame in history.frames(positions):
-        if frame._contents.schema is not schema:
+        if frame.schema is not schema:
             found = _floats(frame, chosen)
             if schema is None:
                 specs = found
-                still = {name: frame._contents.digest(frame._slot(name)) for name in specs}
+                still = {name: frame.reader.digest(frame.slot(name)) for name in specs}
             _check_alike(frame, specs, found)
-            schema = frame._contents.schema
-        digest = frame._contents.digest
-        still = {name: old for name, old in still.items() if digest(frame._slot(name)) == old}
+            schema = frame.schema
+        digest = frame.reader.digest
+        still = {name: old for name, old in still.items() if digest(frame.slot(name)) == old}
         yield 0.0
     moving = [spec for name, spec in specs.items() if name not in still]
     return [span for spec in moving for span in selection.spans(spec, SPAN)]
 
 
-def _floats(frame: Frame, chosen: list[str] | None) -> dict[str, TensorSpec]:
+def _floats(frame: StoredFrame, chosen: list[str] | None) -> dict[str, TensorSpec]:
     own: dict[int, TensorSpec] = {}  # tied tensors count once
-    for slot, spec in zip(frame._slots.values(), frame._specs(), strict=True):
+    for slot, spec in zip(frame.slots.values(), frame.specs(), strict=True):
         if dtypes.is_float(spec.dtype) and (chosen is None or spec.name in chosen):
             own.setdefault(slot if spec.alias_of is None else spec.alias_of, spec)
     return {spec.name: spec for spec in own.values()}
 
 
-def _check_alike(frame: Frame, first: dict[str, TensorSpec], found: dict[str, TensorSpec]) -> None:
+def _check_alike(
+    frame: StoredFrame, first: dict[str, TensorSpec], found: dict[str, TensorSpec]
+) -> None:
     old, new = ({(name, spec.shape) for name, spec in one.items()} for one in (first, found))
     if odd := sorted({name for name, _ in old ^ new}):
         raise UsageError(
-            f"{frame._title} differs from the first frame in having, or in the shape of, "
+            f"{frame.title} differs from the first frame in having, or in the shape of, "
             f"{text.listing(odd)}. Take a slice of the run, or pass the `names` that all share."
         )
 
@@ -158,7 +160,7 @@ def _add_block(
         yield min(1.0, (len(marks) + start) / reads)
 
 
-def _vector(frame: Frame, block: list[Span]) -> np.ndarray:
+def _vector(frame: StoredFrame, block: list[Span]) -> np.ndarray:
     real = [moments.real_parts(span.read(frame)) for span in block]
     with np.errstate(all="ignore"):
         return np.concatenate([part.astype(np.float64) for part in real])

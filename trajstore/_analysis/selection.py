@@ -9,8 +9,8 @@ import numpy as np
 from trajstore._base import text
 from trajstore._base.types import TensorSpec
 from trajstore._history import checks
-from trajstore._history.frame import Frame
 from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import NotFoundError
 
 Patterns = str | Iterable[str] | None
@@ -30,15 +30,15 @@ def matching(title: str, patterns: Iterable[str], names: Sequence[str]) -> list[
     return [name for name in names if name in found]
 
 
-def chosen(title: str, patterns: Patterns, frames: Iterable[Frame]) -> list[str] | None:
+def chosen(title: str, patterns: Patterns, frames: Iterable[StoredFrame]) -> list[str] | None:
     """The weights of these frames that fit; None if there are no patterns."""
     if patterns is None:
         return None
     names: dict[str, None] = {}
     schema = None
     for frame in frames:
-        if frame._contents.schema is not schema:
-            schema = frame._contents.schema
+        if frame.schema is not schema:
+            schema = frame.schema
             names.update(dict.fromkeys(frame))
     return matching(title, checks.patterns(title, "names", patterns), list(names))
 
@@ -54,7 +54,7 @@ def spread(history: History, positions: Sequence[int], most: int) -> list[int]:
     if len(positions) <= 8 * most:
         return picked
     for i in range(1, len(picked) - 1):
-        keyframe = picked[i] - history.frame(picked[i])._contents.since_keyframe()
+        keyframe = picked[i] - history.frame(picked[i]).reader.since_keyframe()
         if keyframe > picked[i - 1] and keyframe in positions:
             picked[i] = keyframe
     return picked
@@ -71,8 +71,8 @@ class Span(NamedTuple):
     def size(self) -> int:
         return self.stop - self.start
 
-    def read(self, frame: Frame) -> np.ndarray:
-        return frame._contents.read_elements(frame._slot(self.name), self.start, self.stop)
+    def read(self, frame: StoredFrame) -> np.ndarray:
+        return frame.reader.read_elements(frame.slot(self.name), self.start, self.stop)
 
 
 def spans(spec: TensorSpec, most: int) -> list[Span]:

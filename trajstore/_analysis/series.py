@@ -8,16 +8,17 @@ import numpy as np
 
 from trajstore._base import dtypes
 from trajstore._base.types import EXTRA
-from trajstore._history.frame import Frame, Tensors
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import NotFoundError, PositionError, UsageError
 
 _CHOOSE = " Take the series of a slice of the run, such as run[5:], that leaves such frames out."
 
 
-def series(frames: Iterable[Frame], count: int, name: str, index: Any) -> np.ndarray:
+def series(frames: Iterable[StoredFrame], count: int, name: str, index: Any) -> np.ndarray:
     result = np.empty((0,))
     for row, frame in enumerate(frames):
-        tensors = frame._others(EXTRA) if name not in frame and name in frame.extras else frame
+        extras = frame.of_role(EXTRA)
+        tensors = extras if name not in frame and name in extras else frame
         try:
             value = _part(tensors, name, index)
         except NotFoundError as error:
@@ -26,7 +27,7 @@ def series(frames: Iterable[Frame], count: int, name: str, index: Any) -> np.nda
             result = np.empty((count, *value.shape), value.dtype)
         elif value.shape != result.shape[1:]:
             raise UsageError(
-                f"{frame._title}: expected {name!r} to give the shape {result.shape[1:]} as "
+                f"{frame.title}: expected {name!r} to give the shape {result.shape[1:]} as "
                 f"before, found {value.shape}.{_CHOOSE}"
             )
         elif value.dtype != result.dtype:
@@ -42,9 +43,9 @@ def _common_type(a: np.dtype, b: np.dtype) -> np.dtype:
         return np.dtype(np.float64)
 
 
-def _part(tensors: Tensors, name: str, index: Any) -> np.ndarray:
-    slot = tensors._slot(name)
-    spec = tensors._contents.schema.tensors[slot]
+def _part(tensors: StoredFrame, name: str, index: Any) -> np.ndarray:
+    slot = tensors.slot(name)
+    spec = tensors.schema.tensors[slot]
     first, *rest = index if isinstance(index, tuple) and index else (index,)
     try:
         by_rows = isinstance(first, int | np.integer | slice) and not isinstance(first, bool)
@@ -59,12 +60,12 @@ def _part(tensors: Tensors, name: str, index: Any) -> np.ndarray:
         return np.asarray(array[index], array.dtype)
     except IndexError:
         raise PositionError(
-            f"{tensors._title}: the index {index!r} does not fit {name!r}, of shape {spec.shape}."
+            f"{tensors.title}: the index {index!r} does not fit {name!r}, of shape {spec.shape}."
         ) from None
 
 
-def _rows(tensors: Tensors, slot: int, start: int, stop: int) -> np.ndarray:
-    shape = tensors._contents.schema.tensors[slot].shape[1:]
+def _rows(tensors: StoredFrame, slot: int, start: int, stop: int) -> np.ndarray:
+    shape = tensors.schema.tensors[slot].shape[1:]
     width = math.prod(shape)
-    flat = tensors._contents.read_elements(slot, start * width, stop * width)
+    flat = tensors.reader.read_elements(slot, start * width, stop * width)
     return flat.reshape(stop - start, *shape)

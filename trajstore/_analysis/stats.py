@@ -46,7 +46,7 @@ class Distances:
         still = reading.update == 0
         distances[still] = self._last[reading.places[still]]
         others = np.flatnonzero(~still)
-        for i, values in zip(others, reading.frame._read([names[i] for i in others]), strict=True):
+        for i, values in zip(others, reading.frame.read([names[i] for i in others]), strict=True):
             if reading.places[i] < 0:
                 self._starts[names[i]] = values
             else:

@@ -11,7 +11,7 @@ import numpy as np
 from trajstore._base import dtypes, moments
 from trajstore._base.moments import UNKNOWN, Measures, Moments
 from trajstore._base.types import WEIGHT, Schema
-from trajstore._history.frame import Frame
+from trajstore._history.stored import StoredFrame
 
 _MEAN, _STD, _MIN, _MAX, _ZEROS, _NON_FINITE, _UPDATE = range(len(Moments._fields))
 
@@ -67,9 +67,9 @@ class _Digests(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """Each array has an item for each tensor of the weights."""
+    """Each array has an item for each of the `weights`."""
 
-    frame: Frame
+    frame: StoredFrame
     weights: NumericWeights
     rows: np.ndarray  # `Moments`
     norm: np.ndarray
@@ -116,9 +116,9 @@ class StatsReader:
         self._names = names
         self._last: Reading | None = None
 
-    def read(self, frame: Frame) -> Reading:
+    def read(self, frame: StoredFrame) -> Reading:
         """Updates are measured from the frame that was read before."""
-        contents, last = frame._contents, self._last
+        contents, last = frame.reader, self._last
         if last and (
             last.weights.schema is contents.schema or last.weights.schema == contents.schema
         ):
@@ -161,7 +161,7 @@ class StatsReader:
         return self._last
 
     def _complete(
-        self, frame: Frame, weights: NumericWeights, rows: np.ndarray, stored: Measures | None
+        self, frame: StoredFrame, weights: NumericWeights, rows: np.ndarray, stored: Measures | None
     ) -> None:
         for i in np.flatnonzero(rows[:, _ZEROS] == UNKNOWN):
             if stored and (row := stored.inherited(int(weights.slots[i]))) is not None:
@@ -171,11 +171,9 @@ class StatsReader:
             return
         # The older first: those are the values that the decoder still has.
         changed = [weights.names[i] for i in lacking if rows[i, _UPDATE] == UNKNOWN]
-        before = self._last.frame._read(changed) if self._last else []
+        before = self._last.frame.read(changed) if self._last else []
         old = dict(zip(changed, before, strict=True))
-        for i, values in zip(
-            lacking, frame._read([weights.names[i] for i in lacking]), strict=True
-        ):
+        for i, values in zip(lacking, frame.read([weights.names[i] for i in lacking]), strict=True):
             measured = moments.measure(values, old.pop(weights.names[i], None))
             known = rows[i, _UPDATE]
             rows[i] = measured if known == UNKNOWN else measured._replace(update=known)

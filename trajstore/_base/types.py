@@ -1,15 +1,17 @@
 """What the layers hand to each other: frames and models as plain data, free of any framework."""
 
 import functools
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from trajstore._base import dtypes
+from trajstore._base.fields import FrameFields
 
 WEIGHT, STATE, ASSET, EXTRA = ROLES = ("weight", "state", "asset", "extra")
 # In place of a schema's tree: the keys are another program's, and mean what it means by them.
@@ -95,6 +97,25 @@ class Snapshot:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays)
 
+    def with_roles(self, roles: Collection[str]) -> "Snapshot":
+        specs = self.schema.tensors
+        kept = [slot for slot, spec in enumerate(specs) if spec.role in roles]
+        moved: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
+        tensors = tuple(replace(specs[i], alias_of=moved.get(specs[i].alias_of)) for i in kept)
+        arrays = tuple(self.arrays[slot] for slot in kept)
+        return Snapshot(Schema(tensors, self.schema.tree), arrays, self.models)
+
+    def without_state(self) -> "Snapshot":
+        if not self.schema.has_state:
+            return self
+        return self.with_roles({spec.role for spec in self.schema.tensors} - {STATE})
+
+    def read_only(self) -> "Snapshot":
+        """So that no tolerance changes its arrays."""
+        for array in self.arrays:
+            array.flags.writeable = False
+        return self
+
 
 @dataclass(frozen=True)
 class FrameInfo:
@@ -104,11 +125,11 @@ class FrameInfo:
     label: str
     time: float | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
-    fields: Mapping[str, Any] = field(default_factory=dict)  # epoch, step, fit, parent, progress
+    fields: FrameFields = field(default_factory=FrameFields)
     digests: tuple[int, ...] = ()  # of its weights
     tolerance: float | None = None  # None if every value is exact
     has_state: bool = False
-    location: Any = None  # the layout's own business
+    location: Any = None  # the format's own business
 
 
 @dataclass(frozen=True)
@@ -123,6 +144,10 @@ class NewFrame:
     inherited_bounds: tuple[float, ...] = ()
     compress: bool = True
     base: FrameInfo | None = None  # another group's frame, for a branch's first to stand on
+
+
+def new_info(label: str, **rest: Any) -> FrameInfo:
+    return FrameInfo(os.urandom(8).hex(), label, **rest)
 
 
 def layer_key(layer: int, weight: int) -> str:

@@ -13,7 +13,8 @@ from typing import Any
 from trajstore._analysis.diff import FIGURES, Diff, compare
 from trajstore._analysis.selection import matching
 from trajstore._cli import addresses, output
-from trajstore._history.frame import Frame
+from trajstore._history.frame import unwrap
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import UsageError
 
 NAMES_FRAMES = True
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         a, b = _two_frames(arguments.frames, stack)
         names = list(dict.fromkeys([*a, *b]))
-        result = compare(a, b, arguments.tensor and matching(a._title, arguments.tensor, names))
+        result = compare(a, b, arguments.tensor and matching(a.title, arguments.tensor, names))
     if arguments.sort:
         result._sort(arguments.sort)
     if arguments.json:
@@ -44,10 +45,10 @@ def run(arguments: argparse.Namespace) -> int:
     return int(arguments.exit_code and bool(differ))
 
 
-def _two_frames(typed: list[str], stack: contextlib.ExitStack) -> tuple[Frame, Frame]:
+def _two_frames(typed: list[str], stack: contextlib.ExitStack) -> tuple[StoredFrame, StoredFrame]:
     if len(typed) == 2:
         a, b = (_one_frame(one, stack) for one in typed)
-        if not (a._archive_id and b._archive_id):
+        if not (a.archive_id and b.archive_id):
             from trajstore._import.single import named_like
 
             return named_like(a, b), named_like(b, a)
@@ -58,18 +59,18 @@ def _two_frames(typed: list[str], stack: contextlib.ExitStack) -> tuple[Frame, F
         raise UsageError(
             f"expected two frames, as in 'run.tar@3 run.tar@17' or 'run.tar 3 17', found {typed}."
         )
-    a, b = [addresses.frame_of(run, one) for one in typed[1:]] or (run[0], run[-1])
-    return a, b
+    first, last = [addresses.frame_of(run, one) for one in typed[1:]] or (run[0], run[-1])
+    return unwrap(first), unwrap(last)
 
 
-def _one_frame(typed: str, stack: contextlib.ExitStack) -> Frame:
+def _one_frame(typed: str, stack: contextlib.ExitStack) -> StoredFrame:
     from trajstore._import.single import read_checkpoint
 
     if (checkpoint := read_checkpoint(typed)) is not None:
         return checkpoint
     address = addresses.parse(typed)
     run = stack.enter_context(address.open())
-    return run[-1] if address.frame is None else addresses.frame_of(run, address.frame)
+    return unwrap(run[-1] if address.frame is None else addresses.frame_of(run, address.frame))
 
 
 def _report(result: Diff) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from trajstore._base import text
 from trajstore._cli import addresses, output
+from trajstore._history.frame import unwrap
 from trajstore._history.history import overview
 from trajstore.trajectory import Trajectory
 
@@ -47,10 +48,10 @@ def run(arguments: argparse.Namespace) -> None:
 def _group(path: str, name: str | None) -> dict[str, Any]:
     with Trajectory(path, group=name) as run:
         report: dict[str, Any] = {"name": name, "frames": len(run)}
-        last = run[-1] if len(run) else None
-        specs = [] if last is None else last._specs()
+        last = unwrap(run[-1]) if len(run) else None
+        specs = [] if last is None else last.specs()
         own = [spec for spec in specs if spec.alias_of is None]
-        models = () if last is None else last._contents.models()
+        models = () if last is None else last.reader.models()
         return report | {
             "first": None if last is None else run[0].label,
             "last": None if last is None else last.label,

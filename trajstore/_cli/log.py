@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     with addresses.parse(arguments.archive, with_frame=False).open() as archive:
         history = archive._history
-        frames = list(history.frames(range(len(history))))
+        frames = list(map(Frame, history.frames(range(len(history)))))
     if arguments.json:
         output.print_json([{name: getattr(frame, name) for name in _FIELDS} for frame in frames])
     elif arguments.csv:

@@ -1,29 +1,35 @@
-"""What both layouts store alike: a frame's row, and the paths of a user's own records."""
+"""The JSON that both formats store alike: a frame's row, its schema, and its models' details."""
 
 from typing import Any
 
-from trajstore._base.types import FrameInfo
-from trajstore._formats.packed.log import pages
-from trajstore.errors import UsageError
+from trajstore._base import limits
+from trajstore._base.fields import Counts, FrameFields, Parent
+from trajstore._base.types import ROLES, WEIGHT, FrameInfo, Schema, TensorSpec
+from trajstore._formats import checked
+
+IDENTITY = ("name", "module", "qualname", "code", "python")  # of a `Custom`
+_FIELDS: dict[str, Any] = dict.fromkeys(("fit", "resumable", "epoch", "step"), int)
+_FIELDS |= dict.fromkeys(("counts", "parent", "source"), dict)
+_FIELDS |= {"samples": int | float, "run": str, "config": str, "stopped_early": bool}
 
 
 def info_row(info: FrameInfo) -> dict[str, Any]:
     row: dict[str, Any] = {"id": info.id, "label": info.label, "time": info.time}
     if info.metrics:
         row["metrics"] = dict(info.metrics)
-    if info.fields:
-        row["fields"] = dict(info.fields)
+    if fields := _fields_json(info.fields):
+        row["fields"] = fields
     return row
 
 
 def parse_info(stored: Any, location: Any) -> FrameInfo:
-    row = pages.fields(stored)
+    row = checked.fields(stored)
     return FrameInfo(
-        pages.expect(row["id"], str),
-        pages.expect(row["label"], str),
+        checked.expect(row["id"], str),
+        checked.expect(row["label"], str),
         None if row["time"] is None else float(row["time"]),
         {name: float(value) for name, value in row.get("metrics", {}).items()},
-        pages.json_value(pages.expect(row["fields"], dict)) if "fields" in row else {},
+        _parse_fields(checked.json_value(checked.expect(row.get("fields", {}), dict))),
         tuple(map(int, row["digests"])),
         float(row["tolerance"]) if "tolerance" in row else None,
         bool(row.get("state")),
@@ -31,13 +37,77 @@ def parse_info(stored: Any, location: Any) -> FrameInfo:
     )
 
 
+def _fields_json(fields: FrameFields) -> dict[str, Any]:
+    stored = {name: value for name in _FIELDS if (value := getattr(fields, name)) is not None}
+    if fields.counts:
+        stored["counts"] = {name: n for name, n in fields.counts._asdict().items() if n}
+    if parent := fields.parent:
+        stored["parent"] = {"id": parent.id, "label": parent.label}
+        stored["parent"] |= {"group": parent.group} if parent.is_branch else {}
+    return {**fields.unknown, **stored}
+
+
+def _parse_fields(stored: dict[str, Any]) -> FrameFields:
+    """A field of the wrong type counts as absent."""
+    known = {k: v for k, v in stored.items() if isinstance(v, _FIELDS.get(k, ()))}
+    if "counts" in known:
+        known["counts"] = parse_counts(known["counts"])
+    if (parent := known.get("parent")) is not None:
+        in_group = isinstance(group := parent.get("group", 0), str | None)
+        ids = str(parent.get("id")), str(parent.get("label"))
+        known["parent"] = Parent(*ids, in_group, group if in_group else None)
+    return FrameFields(**known, unknown={k: v for k, v in stored.items() if k not in _FIELDS})
+
+
+def parse_counts(stored: dict[str, Any]) -> Counts:
+    return Counts(*(n if isinstance(n := stored.get(name), int) else 0 for name in Counts._fields))
+
+
+def schema_json(schema: Schema) -> dict[str, Any]:
+    tensors = []
+    for spec in schema.tensors:
+        stored: dict[str, Any] = {"key": spec.key, "dtype": spec.dtype, "shape": spec.shape}
+        if spec.name != spec.key:
+            stored["name"] = spec.name
+        if spec.role != WEIGHT:
+            stored["role"] = spec.role
+        if spec.alias_of is not None:
+            stored["alias_of"] = spec.alias_of
+        tensors.append(stored)
+    return {"tensors": tensors, "tree": schema.tree}
+
+
+def parse_schema(page: dict[str, Any]) -> Schema:
+    specs: list[TensorSpec] = []
+    checked.natural(len(page["tensors"]), limits.TENSORS)
+    for stored in map(checked.fields, page["tensors"]):
+        checked.natural(len(stored["shape"]), limits.RANK)
+        spec = TensorSpec(
+            checked.expect(stored["key"], str),
+            checked.expect(stored.get("name", stored["key"]), str),
+            checked.expect(stored["dtype"], str),
+            tuple(map(checked.natural, stored["shape"])),
+            checked.expect(stored.get("role", WEIGHT), str),
+            stored.get("alias_of"),
+        )
+        if spec.alias_of is not None:
+            tied = specs[checked.natural(spec.alias_of)]
+            if (tied.dtype, tied.shape, tied.alias_of) != (spec.dtype, spec.shape, None):
+                raise ValueError(f"{spec.name!r} is tied to a tensor that is not like it")
+        specs.append(spec)
+    known = [(spec.role, spec.name) for spec in specs if spec.role in ROLES]
+    if len(set(known)) != len(known):
+        raise ValueError("two tensors have one name")
+    return Schema(tuple(specs), checked.json_value(page.get("tree")))
+
+
 def details(stored: Any) -> dict[str, Any]:
     """Of a description or a training config: checked where trajstore itself walks them."""
-    found = pages.json_value(pages.expect(stored, dict))
-    _texts(pages.expect(found.get("tied", {}), dict).values())
-    for layer in pages.expect(found.get("layers", []), list):
+    found = checked.json_value(checked.expect(stored, dict))
+    _texts(checked.expect(found.get("tied", {}), dict).values())
+    for layer in checked.expect(found.get("layers", []), list):
         _texts([layer["path"], layer["policy"]])
-    for keys in pages.expect(found.get("by_layer", []), list):
+    for keys in checked.expect(found.get("by_layer", []), list):
         _texts(keys)
     return found
 
@@ -50,18 +120,4 @@ def frozen(stored: Any) -> dict[str, Any]:
 
 def _texts(values: Any) -> None:
     for value in values:
-        pages.expect(value, str)
-
-
-def stays_inside(path: str) -> bool:
-    """Whether it is a plain relative path, which no tool would unpack outside its folder."""
-    steps = path.split("/")
-    plain = path.isprintable() and "\\" not in path and len(path) < 4096
-    return plain and all(step not in ("", ".", "..") and len(step.encode()) < 256 for step in steps)
-
-
-def bad_path(name: str, path: str) -> UsageError:
-    return UsageError(
-        f"{name}: expected a relative path for a record, such as 'notes/run.json', with no '..' "
-        f"(and under 100 bytes in a keras_gtar .tar); found {path!r:.200}."
-    )
+        checked.expect(value, str)

@@ -1,47 +1,41 @@
-"""Opening a path in a mode: telling its layout, and creating or replacing it safely."""
+"""Opening a path in a mode: telling its format, and creating or replacing it safely."""
 
 import contextlib
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from trajstore._formats import tar
-from trajstore._formats.gtar import containers, gtar_package
-from trajstore._formats.packed.archive import PackedArchive, empty_archive
+from trajstore._formats.gtar import containers
+from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.log import commits
-from trajstore._formats.protocol import Archive
-from trajstore._storage import local, urls
-from trajstore._storage.local import LocalFile, LockedFile, Source
+from trajstore._formats.packed.log.appender import empty_archive
+from trajstore._formats.packed.writer import PackedWriter
+from trajstore._formats.protocol import GTAR, PACKED, ArchiveReader, ArchiveWriter, Features
+from trajstore._storage import local, locations, urls
+from trajstore._storage.local import LocalFile, LockedFile
+from trajstore._storage.protocol import Source
 from trajstore.errors import ExistingFileError, FormatError
 
 
-def locate(name: str, storage_options: Mapping[str, Any] | None = None) -> str:
-    """A URL, or a path that still leads there after a change of directory."""
-    return urls.parse(name, storage_options) or os.path.realpath(os.path.expanduser(name))
-
-
-def open_source(path: str, name: str) -> Source:
-    if isinstance(path, urls.Url):
-        from trajstore._storage.remote import RemoteFile
-
-        return RemoteFile(path)
-    return LocalFile(path, name)
+def features_by_name(name: str) -> Features:
+    """Those of a new archive."""
+    return GTAR if containers.by_name(name) else PACKED
 
 
 def is_packed(path: str, name: str) -> bool:
     if os.path.isdir(path):
         return False
-    with contextlib.closing(open_source(path, name)) as source:
+    with contextlib.closing(locations.open_source(path, name)) as source:
         return _classic_kind(source) is None
 
 
-def open_for_reading(path: str, name: str) -> Archive:
+def open_for_reading(path: str, name: str) -> ArchiveReader:
     if os.path.isdir(path):
         if not os.listdir(path):
             raise FormatError(f"{name}: expected an archive, but the directory is empty.")
-        return _classic(containers.DIRECTORY, path, name, None)
+        return _gtar().ClassicArchive(containers.DIRECTORY, path, name)
     with contextlib.ExitStack() as undo:
-        source = open_source(path, name)
+        source = locations.open_source(path, name)
         undo.callback(source.close)
         if kind := _classic_kind(source):
             if isinstance(path, urls.Url):
@@ -49,13 +43,13 @@ def open_for_reading(path: str, name: str) -> Archive:
                     f"{source.name}: keras_gtar's layout cannot be read by byte ranges. Download "
                     "it; 'trajstore convert' makes a .tar that can."
                 )
-            return _classic(kind, path, name, None)
+            return _gtar().ClassicArchive(kind, path, name)
         archive = PackedArchive(source)
         undo.pop_all()
     return archive
 
 
-def open_for_writing(path: str, name: str, mode: str) -> Archive:
+def open_for_writing(path: str, name: str, mode: str) -> ArchiveWriter:
     """`mode` is "a", "w" or "x". Nothing is changed before the lock is held."""
     urls.refuse_writing(name)
     if mode == "x" and os.path.lexists(path):
@@ -70,14 +64,17 @@ def open_for_writing(path: str, name: str, mode: str) -> Archive:
             found = containers.DIRECTORY if is_folder else _classic_kind(lock)
             # Even a file that is to be replaced must be an archive, and of a format that we know.
             if found:
-                _classic(found, path, name, None).close()
+                _gtar().ClassicArchive(found, path, name).close()
             else:
                 commits.read_header(lock)
             if keep := mode == "a" or is_folder:
                 kind = found
         if not keep:
             try:
-                lock = _create(kind, path, name, replace=bool(lock))
+                if kind:
+                    lock = _gtar().create(kind, path, name, bool(lock))
+                else:
+                    lock = local.create(path, name, empty_archive(), replace=bool(lock))
             except ExistingFileError:
                 if mode == "x" or not os.path.exists(path):
                     raise
@@ -85,7 +82,11 @@ def open_for_writing(path: str, name: str, mode: str) -> Archive:
             undo.close()
             undo.callback(lock.close)
         assert lock
-        archive = _open_locked(kind, path, lock, clear=is_folder and mode == "w")
+        archive: ArchiveWriter
+        if kind:
+            archive = _gtar().open_locked(kind, path, lock, clear=is_folder and mode == "w")
+        else:  # reads have a descriptor of their own, which a forked child may keep
+            archive = PackedWriter(LocalFile(path, name), lock)
         undo.pop_all()
     return archive
 
@@ -98,32 +99,10 @@ def cut_back(path: str, size: int) -> None:
         locked.sync()
 
 
-def _create(kind: str | None, path: str, name: str, *, replace: bool) -> LockedFile:
-    if kind is None:
-        return local.create(path, name, empty_archive(), replace=replace)
-    from trajstore._formats.gtar import store
+def _gtar() -> Any:
+    from trajstore._formats.gtar import archive  # most programs never meet one
 
-    gtar_package.load(name)
-    return store.create(kind, path, name, replace)
-
-
-def _open_locked(kind: str | None, path: str, lock: LockedFile, *, clear: bool) -> Archive:
-    if kind is None:
-        # Reads have a descriptor of their own, which a forked child may keep.
-        return PackedArchive(LocalFile(path, lock.name), lock)
-    from trajstore._formats.gtar.archive import ClassicArchive
-
-    archive = ClassicArchive(kind, path, lock.name, lock)
-    archive.require_appendable()
-    if clear:
-        archive.clear()
     return archive
-
-
-def _classic(kind: str, path: str, name: str, lock: LockedFile | None) -> Archive:
-    from trajstore._formats.gtar.archive import ClassicArchive
-
-    return ClassicArchive(kind, path, name, lock)
 
 
 def _classic_kind(source: Source) -> str | None:

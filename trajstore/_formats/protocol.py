@@ -1,12 +1,34 @@
-"""What a layout offers the layers above it."""
+"""What a format offers the layers above it: readers, and apart from them, writers."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
+from trajstore._base import dtypes
+from trajstore._base.fields import Counts
 from trajstore._base.moments import Measures
-from trajstore._base.types import Description, FrameInfo, ModelPart, NewFrame, Schema, Snapshot
+from trajstore._base.types import (
+    Description,
+    FrameInfo,
+    ModelPart,
+    NewFrame,
+    Schema,
+    Snapshot,
+    checksum,
+)
+
+
+@dataclass(frozen=True)
+class Features:
+    in_order: bool  # a new frame always comes last
+    own_schemas: bool  # each frame has tensors and names of its own
+    tolerance: bool
+    state: bool
+
+
+PACKED, GTAR = Features(True, True, True, True), Features(False, False, False, False)
 
 
 class FrameReader(Protocol):
@@ -21,12 +43,15 @@ class FrameReader(Protocol):
 
     def read_elements(self, slot: int, start: int, stop: int) -> np.ndarray:
         """A run of a flattened numeric tensor, decoding as little else as possible."""
+        return self.read([slot])[0].reshape(-1)[start:stop]
 
     def digest(self, slot: int) -> int:
         """Equal for equal bytes."""
+        return checksum(dtypes.to_bytes(self.read([slot])[0], self.schema.tensors[slot].dtype))
 
     def bound(self, slot: int) -> float:
         """The most that any element is off from what was appended."""
+        return 0.0
 
     def given_digest(self, slot: int) -> int:
         """The digest of what was appended, before any tolerance."""
@@ -43,27 +68,23 @@ class FrameReader(Protocol):
     def models(self) -> tuple[ModelPart, ...]: ...
 
 
-class Group(Protocol):
-    """One history. Reading is thread-safe; all writing comes from one thread at a time."""
+class GroupReader(Protocol):
+    """One history, for any number of threads."""
 
     name: str | None
-    keeps_order: bool  # whether a new frame always comes last, with names of its own
 
     def __len__(self) -> int: ...
 
-    def info(self, position: int) -> FrameInfo: ...
+    def info(self, position: int) -> FrameInfo:
+        return self.infos(position, position + 1)[0]
 
     def infos(self, start: int = 0, stop: int | None = None) -> list[FrameInfo]: ...
 
     def newest(self) -> int:
         """The position of the frame that was appended last."""
+        return len(self) - 1
 
     def descriptions(self) -> list[Description]: ...
-
-    def accept(self, frame: NewFrame) -> None:
-        """Refuse what this layout cannot hold. Called before the frame is queued."""
-
-    def accept_model(self, part: ModelPart) -> None: ...
 
     def open(self, info: FrameInfo, *, explain: bool = True) -> FrameReader:
         """With `explain`, an error takes the time to find every frame that the damage hits."""
@@ -72,9 +93,49 @@ class Group(Protocol):
 
     def amendments(self) -> int:
         """Grows whenever a frame that was there is changed, until the archive is opened anew."""
+        return 0
 
-    def progress(self) -> Mapping[str, int]:
+    def progress(self) -> Counts:
         """The last counts passed to `write_progress`."""
+
+
+class ArchiveReader(Protocol):
+    name: str  # the file's name, for messages
+    id: str
+    features: Features
+
+    def size(self) -> int: ...
+
+    def group_names(self) -> list[str | None]: ...
+
+    def group(self, name: str | None) -> GroupReader:
+        """The group of that name; an empty one if there is none yet."""
+
+    def record_paths(self, *, own: bool) -> list[str]:
+        """The user's records; with `own`, also those of the format that gtar's users may read."""
+
+    def read_record(self, path: str) -> bytes | None: ...
+
+    def is_at(self, path: str) -> bool: ...
+
+    def reopen(self) -> "ArchiveReader":
+        """The same archive, sharing no state with this object."""
+
+    def refresh(self) -> bool:
+        """Take in what was appended. False if that cannot be done without opening it anew."""
+        return False
+
+    def close(self) -> None: ...
+
+
+class GroupWriter(Protocol):
+    """All writing to an archive comes from one thread at a time."""
+
+    reader: GroupReader
+
+    def accept(self, frame: NewFrame | ModelPart) -> None:
+        """Refuse what this format cannot hold. Called before it is queued."""
+        return
 
     def write_frame(self, frame: NewFrame, superseding: int | None) -> None: ...
 
@@ -85,48 +146,25 @@ class Group(Protocol):
 
     def write_tag(self, name: str, position: int) -> None: ...
 
-    def write_progress(self, counts: Mapping[str, int]) -> None: ...
+    def write_progress(self, counts: Counts) -> None: ...
 
 
-class Archive(Protocol):
-    name: str  # the file's name, for messages
-    id: str
+class ArchiveWriter(Protocol):
+    reader: ArchiveReader  # sees all that is written, and goes on working after `unlock`
 
-    def size(self) -> int: ...
-
-    def group_names(self) -> list[str | None]: ...
-
-    def group(self, name: str | None) -> Group:
-        """The group of that name; an empty one if there is none yet."""
+    def group(self, name: str | None) -> GroupWriter: ...
 
     def restart_group(self, name: str | None) -> None: ...
 
-    def record_paths(self, *, own: bool) -> list[str]:
-        """The user's records; with `own`, also those of the layout that gtar's users may read."""
-
-    def read_record(self, path: str) -> bytes | None: ...
-
-    def accept_record(self, path: str) -> None: ...
+    def accept_record(self, path: str, *, copied: bool) -> None:
+        """A `copied` record is trajstore's own, or another archive's."""
 
     def write_record(self, path: str, data: bytes) -> None: ...
 
-    def is_at(self, path: str) -> bool: ...
-
-    def reader(self) -> "Archive":
-        """The same archive, read-only and sharing no state with this object."""
-
-    def refresh(self) -> bool:
-        """Take in what was appended. False if that cannot be done without opening it anew."""
-
     def expose(self) -> None:
         """Let other readers see what is written. Must not raise."""
+        return
 
-    def flush(self) -> None: ...
+    def flush(self, *, final: bool = False) -> None: ...
 
-    def finish(self) -> None:
-        """A writer's last flush."""
-
-    def stop_writing(self) -> None:
-        """Drop the lock. Reading goes on for as long as anyone holds this object."""
-
-    def close(self) -> None: ...
+    def unlock(self) -> None: ...

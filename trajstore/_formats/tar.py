@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trajstore._storage.local import Source
+from trajstore._storage.protocol import Source
 
 BLOCK = 512
 END_MARKER = bytes(2 * BLOCK)

@@ -1,10 +1,11 @@
 """Frames as tables for a notebook. No values are decoded."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from trajstore._base import text
-from trajstore._base.types import FrameInfo, TensorSpec
+from trajstore._base.types import FrameInfo
+from trajstore._history.stored import StoredFrame
 
 ENDS = 5
 _MOST_TENSORS = 60
@@ -25,8 +26,8 @@ def frames_html(title: str, count: int, ends: Sequence[tuple[int, FrameInfo]]) -
     )
 
 
-def frame_html(title: str, info: FrameInfo, specs: Iterable[TensorSpec]) -> str:
-    every = list(specs)
+def frame_html(frame: StoredFrame) -> str:
+    title, info, every = frame.title, frame.info, frame.specs()
     values = sum(math.prod(spec.shape) for spec in every if spec.alias_of is None)
     facts = [text.plural(values, "value"), *(f"{k} {v:.4g}" for k, v in info.metrics.items())]
     rows = [[spec.name, spec.dtype, text.shape(spec.shape)] for spec in every[:_MOST_TENSORS]]

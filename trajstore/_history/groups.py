@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from trajstore._base import text
-from trajstore._formats.protocol import Archive
+from trajstore._formats.protocol import ArchiveReader
 from trajstore.errors import NotFoundError
 
 
@@ -18,7 +18,7 @@ class GroupInfo:
 class Groups(Mapping[str | None, GroupInfo]):
     """By name; None is the unnamed group. Prints as a tree."""
 
-    def __init__(self, archive: Archive) -> None:
+    def __init__(self, archive: ArchiveReader) -> None:
         self._name = archive.name
         self._groups = {name: _info(archive, name) for name in archive.group_names()}
 
@@ -55,9 +55,8 @@ def _line(group: GroupInfo) -> str:
     return f"{name}: {text.plural(group.frames, 'frame')}{start}"
 
 
-def _info(archive: Archive, name: str | None) -> GroupInfo:
+def _info(archive: ArchiveReader, name: str | None) -> GroupInfo:
     group = archive.group(name)
-    parent = group.info(0).fields.get("parent") if len(group) else None
-    if not isinstance(parent, dict) or not isinstance(parent.get("group", 0), str | None):
-        return GroupInfo(name, len(group), None)
-    return GroupInfo(name, len(group), (parent["group"], str(parent.get("label"))))
+    parent = group.info(0).fields.parent if len(group) else None
+    start = (parent.group, parent.label) if parent and parent.is_branch else None
+    return GroupInfo(name, len(group), start)

@@ -10,25 +10,31 @@ from typing import Any
 from trajstore._base import text
 from trajstore._base.types import FrameInfo
 from trajstore._formats import opening
-from trajstore._formats.protocol import Archive, FrameReader, Group
+from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
 from trajstore._history import open_files
-from trajstore._history.frame import Frame
+from trajstore._history.stored import Origin, StoredFrame
+from trajstore._storage import locations
 from trajstore.errors import NotFoundError, PositionError, UsageError, UsageTypeError
 
 _ROWS_AT_ONCE = 256
 
 
-class History:
+class History(Origin):
     def __init__(
-        self, path: str, archive: Archive, group: Group, drain: Callable[[], None] | None = None
+        self,
+        path: str,
+        archive: ArchiveReader,
+        group: GroupReader,
+        drain: Callable[[], None] | None = None,
     ) -> None:
         """`drain` waits for a writer's queue, so that the writer reads its own frames."""
         self.path = path
         self.name = archive.name
-        self.closed = False
         self._attach(archive, group, drain)
 
-    def _attach(self, archive: Archive, group: Group, drain: Callable[[], None] | None) -> None:
+    def _attach(
+        self, archive: ArchiveReader, group: GroupReader, drain: Callable[[], None] | None
+    ) -> None:
         self._archive, self._group, self._drain = archive, group, drain
         self._pid = os.getpid()
         self._lock = threading.Lock()
@@ -49,19 +55,19 @@ class History:
         return _reopen, (self.path, self.name, self.group.name, self.archive.id)
 
     @property
-    def group(self) -> Group:
+    def group(self) -> GroupReader:
         if self.closed:
             raise UsageError(f"{self.name}: the archive is closed. Read inside the `with` block.")
         if self._pid != os.getpid():
             # A lock may have been held when the process forked, by a thread that is not here.
-            archive = self._archive.reader()
+            archive = self._archive.reopen()
             self._attach(archive, archive.group(self._group.name), None)
         if self._drain:
             self._drain()
         return self._group
 
     @property
-    def archive(self) -> Archive:
+    def archive(self) -> ArchiveReader:
         _ = self.group
         return self._archive
 
@@ -76,11 +82,11 @@ class History:
     def __len__(self) -> int:
         return len(self.group)
 
-    def frame(self, position: int, info: FrameInfo | None = None) -> Frame:
+    def frame(self, position: int, info: FrameInfo | None = None) -> StoredFrame:
         group = self.group
-        return Frame(self, self._archive.id, position, info or group.info(position))
+        return StoredFrame(self, self._archive.id, position, info or group.info(position))
 
-    def frames(self, positions: Sequence[int]) -> Iterator[Frame]:
+    def frames(self, positions: Sequence[int]) -> Iterator[StoredFrame]:
         """Quicker than one by one, where they follow each other."""
         for start in range(0, len(positions), _ROWS_AT_ONCE):
             some = positions[start : start + _ROWS_AT_ONCE]
@@ -100,17 +106,17 @@ class History:
         open_files.drain(self.path)
         return _reopen(self.path, self.name, self.group_name, self._archive.id)
 
-    def expected(self, position: int, frame_id: str) -> Frame:
+    def expected(self, position: int, frame_id: str) -> StoredFrame:
         """The frame that another reader saw there."""
-        if position >= len(self) or (frame := self.frame(position))._info.id != frame_id:
+        if position >= len(self) or (frame := self.frame(position)).info.id != frame_id:
             raise UsageError(f"{self.title}: the frame at position {position} is not what it was.")
         return frame
 
-    def contents(self, info: FrameInfo, archive_id: str) -> FrameReader:
+    def open_frame(self, frame: StoredFrame) -> FrameReader:
         group = self.group
-        if archive_id != self._archive.id:
-            raise UsageError(f"{self.name}: the file was replaced since frame {info.label!r}.")
-        return group.open(info)
+        if frame.archive_id != self._archive.id:
+            raise UsageError(f"{self.name}: the file was replaced since frame {frame.label!r}.")
+        return group.open(frame.info)
 
     def labels(self) -> list[str]:
         _ = self.group
@@ -121,7 +127,7 @@ class History:
         with self._lock:
             if len(self._labels) < len(self._group):
                 new = [info.label for info in self._group.infos(len(self._labels))]
-                if not self._group.keeps_order:
+                if not self._archive.features.in_order:
                     new = [info.label for info in self._group.infos()]
                     self._labels = []
                 self._positions.update((label, i) for i, label in enumerate(new, len(self._labels)))
@@ -184,11 +190,11 @@ class History:
 
 def overview(name: str) -> tuple[list[str | None], int]:
     """The archive's groups, and its size in bytes."""
-    with contextlib.closing(opening.open_for_reading(opening.locate(name), name)) as archive:
+    with contextlib.closing(opening.open_for_reading(locations.locate(name), name)) as archive:
         return archive.group_names(), archive.size()
 
 
-def _choose_group(archive: Archive, group: str | None) -> str | None:
+def _choose_group(archive: ArchiveReader, group: str | None) -> str | None:
     names = archive.group_names()
     if group in names or (group is None and not names):
         return group

@@ -6,7 +6,7 @@ import threading
 from typing import Protocol
 
 from trajstore._formats import opening
-from trajstore._formats.protocol import Archive
+from trajstore._formats.protocol import ArchiveWriter
 from trajstore._history.queue import WriteQueue
 from trajstore.errors import LockedError
 
@@ -19,7 +19,7 @@ class Holder(Protocol):
 
 
 class OpenFile:
-    def __init__(self, archive: Archive) -> None:
+    def __init__(self, archive: ArchiveWriter) -> None:
         self.archive = archive
         self.queue = WriteQueue()
         self.holders: dict[str | None, Holder] = {}
@@ -29,7 +29,7 @@ class OpenFile:
             del self.holders[group]
             if not self.holders:
                 _open.remove(self)
-                self.archive.stop_writing()
+                self.archive.unlock()
 
 
 _lock = threading.RLock()
@@ -38,7 +38,7 @@ _open: list[OpenFile] = []
 
 def _find(path: str) -> OpenFile | None:
     with _lock:
-        return next((one for one in _open if one.archive.is_at(path)), None)
+        return next((one for one in _open if one.archive.reader.is_at(path)), None)
 
 
 def drain(path: str) -> None:

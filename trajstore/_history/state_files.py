@@ -5,7 +5,6 @@ every frame would triple a history. Each file is a small archive with one exact 
 id of the frame that it belongs to; its name has the archive's id too.
 """
 
-import contextlib
 import glob
 import os
 from dataclasses import replace
@@ -13,8 +12,8 @@ from dataclasses import replace
 from trajstore._base import text
 from trajstore._base.types import NewFrame, checksum
 from trajstore._formats import opening
-from trajstore._history.frame import Frame
 from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
 from trajstore._storage import local
 from trajstore.errors import NotFoundError, TrajstoreError
 
@@ -38,9 +37,13 @@ class StateFiles:
         path = f"{self._ours}{number:09d}-{frame.info.id}"
         temporary = f"{self._start}unfinished"  # one name, so that kills leave at most one
         local.discard(temporary)
-        with contextlib.closing(opening.open_for_writing(temporary, path, "x")) as archive:
+        archive = opening.open_for_writing(temporary, path, "x")
+        try:
             archive.group(None).write_frame(replace(frame, tolerance=None, base=None), None)
-            archive.finish()
+            archive.flush(final=True)
+        finally:
+            archive.unlock()
+            archive.reader.close()
         local.publish(temporary, path, replace=True)
 
     def prune(self, keep: int) -> None:
@@ -53,13 +56,13 @@ class StateFiles:
     def frame_ids(self) -> set[str]:
         return {path.rpartition("-")[2] for path in self._paths(self._ours)}
 
-    def read(self, frame_id: str | None = None) -> Frame | None:
+    def read(self, frame_id: str | None = None) -> StoredFrame | None:
         """That frame's, or the newest. One that is damaged is passed over, with a warning."""
         for path in reversed(self._paths(self._ours)):
             if frame_id is None or path.endswith(f"-{frame_id}"):
                 try:
                     frame = History.open(path, os.path.basename(path), None).frame(0)
-                    frame._contents.read(range(len(frame._contents.schema.tensors)))
+                    frame.snapshot()
                 except (TrajstoreError, IndexError) as error:
                     text.warn(f"passing over a training state that cannot be read: {error}")
                 else:
@@ -67,15 +70,15 @@ class StateFiles:
         return None
 
 
-def with_state(frame: Frame) -> Frame:
+def with_state(frame: StoredFrame) -> StoredFrame:
     """The frame, or its twin in a state file. An error names the nearest frame that has state."""
-    history = frame._origin
-    if frame._info.has_state:
+    history = frame.origin
+    if frame.info.has_state:
         return frame
     nearest = "No frame has any: log with state='last', or append with state=True."
     if isinstance(history, History):
         files = StateFiles.of(history)
-        if (twin := files.read(frame._info.id)) is not None:
+        if (twin := files.read(frame.info.id)) is not None:
             return twin
         ids, infos = files.frame_ids(), history.group.infos()
         having = [i for i, info in enumerate(infos) if info.has_state or info.id in ids]
@@ -83,6 +86,6 @@ def with_state(frame: Frame) -> Frame:
             position = min(having, key=lambda i: abs(i - frame.index))
             nearest = f"The nearest that has is {infos[position].label!r}."
     raise NotFoundError(
-        f"{frame._title} has no training state. {nearest} Without state=True the weights are "
+        f"{frame.title} has no training state. {nearest} Without state=True the weights are "
         "restored, and the optimizer starts afresh."
     )

@@ -4,19 +4,20 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from trajstore._base import text
-from trajstore._base.types import FrameInfo, ModelPart, NewFrame, Snapshot
-from trajstore._formats.gtar import containers
-from trajstore._formats.protocol import Group
-from trajstore._history import checks, memory, naming, open_files
+from trajstore._base.fields import Counts, Parent
+from trajstore._base.types import FrameInfo, ModelPart, NewFrame, Snapshot, new_info
+from trajstore._formats import opening
+from trajstore._history import checks, naming, open_files
 from trajstore._history.failures import Failures
-from trajstore._history.frame import Frame
 from trajstore._history.history import History
+from trajstore._history.requests import PLAINLY, About, Storing
 from trajstore._history.state_files import StateFiles
+from trajstore._history.stored import StoredFrame
+from trajstore._storage import locations
 from trajstore.errors import DamageError, UsageError, UsageTypeError
 
 _NO_TOLERANCE = "{}: keras_gtar's layout cannot hold a tolerance. Write a new .tar instead."
@@ -24,19 +25,11 @@ _NO_TOLERANCE = "{}: keras_gtar's layout cannot hold a tolerance. Write a new .t
 
 class Writer:
     def __init__(
-        self,
-        path: str,
-        name: str,
-        mode: str,
-        group: str | None,
-        keyframe_interval: int,
-        tolerance: float | None,
+        self, name: str, mode: str, group: str | None, interval: int, tolerance: float | None = None
     ) -> None:
-        self._name = name
-        self._group_name = group
-        self._keyframe_interval = keyframe_interval
-        self._tolerance = tolerance
-        self.parent: Frame | None = None  # what a new group branches from
+        self._name, self._group_name, path = name, group, locations.locate(name)
+        self._interval, self._tolerance = interval, tolerance
+        self.parent: StoredFrame | None = None  # what a new group branches from
         self._pid = os.getpid()
         self._calls = threading.RLock()
         self._queued_labels: list[str] = []
@@ -44,97 +37,75 @@ class Writer:
         self._closing = False
         # Set by an owner that can outlive its use: says whether it has, and closes if so.
         self.owner: open_files.Holder | None = None
-        if tolerance and containers.by_name(name) and (mode != "a" or not os.path.exists(path)):
+        is_new = mode != "a" or not os.path.exists(path)
+        if tolerance and is_new and not opening.features_by_name(name).tolerance:
             raise UsageError(_NO_TOLERANCE.format(name))
         self._file = open_files.claim(path, name, mode, group, self)
         self._queue, archive = self._file.queue, self._file.archive
         try:
             if mode == "w" and group is not None:
                 self._submit("start the group anew", lambda: archive.restart_group(group))
-                StateFiles(path, archive.id, group).prune(0)
+                StateFiles(path, archive.reader.id, group).prune(0)
                 self.wait()
-            self.group: Group = archive.group(group)
-            if tolerance and not self.group.keeps_order:
+            self.group = archive.group(group)
+            if tolerance and not archive.reader.features.tolerance:
                 raise UsageError(_NO_TOLERANCE.format(name))
         except BaseException:
             self._file.release(group)
             raise
-        self.history = History(path, archive, self.group, self.wait)
+        self.history = History(path, archive.reader, self.group.reader, self.wait)
 
     def append(
-        self,
-        capture: Callable[[], Snapshot],
-        label: str | None,
-        *,
-        metrics: Mapping[str, Any] | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        fields: Mapping[str, Any] | None = None,
-        when: float | None = None,
-        exact: bool = False,
-        store_state: bool = True,
-        keep_states: int = 0,
-        supersede: bool = False,
-        store_models: bool = True,
-        compress: bool = True,
+        self, capture: Callable[[], Snapshot], about: About, how: Storing = PLAINLY
     ) -> FrameInfo:
-        """With `keep_states`, the snapshot also goes into one of so many state files."""
         with self._calls:
             self.check()
             title = self.history.title
-            label = self._next_number() if label is None else label
-            if not supersede and self.is_used(label):
+            label = self._next_number() if about.label is None else about.label
+            if not how.supersede and self.is_used(label):
                 raise UsageError(
                     f"{title}: the label {label!r} is taken. Choose another, or use "
                     "`save_weights` to supersede that frame."
                 )
-            numbers, notes = checks.metrics(title, metrics), checks.metadata(title, metadata)
-            checks.fits_in_row(title, "a frame's label and metrics", (label, numbers))
+            metrics = checks.metrics(title, about.metrics)
+            metadata = checks.metadata(title, about.metadata)
+            checks.fits_in_row(title, "a frame's label and metrics", (label, metrics))
             self._queue.wait_for_room()
-            fields, base = dict(fields or {}), None
-            if self.parent is not None and not self._queued_labels and not len(self.group):
-                fields["parent"], base = self._branch(self.parent)
-            moment = round(when or time.time(), 6)
-            info = FrameInfo(os.urandom(8).hex(), label, moment, numbers, fields)
-            whole = NewFrame(
-                info, capture(), notes, self._keyframe_interval, store_models, base=base
-            )
-            kept = whole.snapshot if store_state else memory.without_state(whole.snapshot)
-            frame = replace(
-                whole,
-                snapshot=kept,
-                tolerance=None if exact else self._tolerance_for(kept),
-                compress=compress,
-            )
-            self._enqueue(frame, state=(whole, keep_states) if keep_states else None)
+            fields, base, parent = about.fields, None, self.parent
+            if parent is not None and not self._queued_labels and not len(self.group.reader):
+                link = Parent(parent.info.id, parent.label)
+                if parent.archive_id == self._file.archive.reader.id:
+                    assert isinstance(parent.origin, History)
+                    link = link._replace(is_branch=True, group=parent.origin.group_name)
+                    base = parent.info
+                fields = replace(fields, parent=link)
+            moment = round(about.time or time.time(), 6)
+            info = new_info(label, time=moment, metrics=metrics, fields=fields)
+            whole = NewFrame(info, capture(), metadata, self._interval, how.models, base=base)
+            kept = whole.snapshot if how.state else whole.snapshot.without_state()
+            tolerance = None if how.exact else self._tolerance_for(kept)
+            frame = replace(whole, snapshot=kept, tolerance=tolerance, compress=how.compress)
+            self._enqueue(frame, state=(whole, how.state_files) if how.state_files else None)
             return info
-
-    def _branch(self, parent: Frame) -> tuple[dict[str, Any], FrameInfo | None]:
-        """What to record of a parent, and its info if deltas can stand on it."""
-        record: dict[str, Any] = {"id": parent._info.id, "label": parent.label}
-        if parent._archive_id != self._file.archive.id:
-            return record, None
-        record["group"] = getattr(parent._origin, "group_name", None)
-        return record, parent._info if self.group.keeps_order else None
 
     def _tolerance_for(self, snapshot: Snapshot) -> float | None:
         """A frame that training can resume from stays exact."""
         return None if snapshot.schema.has_state else self._tolerance
 
-    def copy(self, frame: Frame, snapshot: Snapshot) -> None:
+    def copy(self, frame: StoredFrame, snapshot: Snapshot) -> None:
         """Add a frame of another archive, with its id, time, names and error."""
         self.check()
         self._queue.wait_for_room()
-        bounds = tuple(map(frame._contents.bound, range(len(snapshot.arrays))))
+        bounds = tuple(map(frame.reader.bound, range(len(snapshot.arrays))))
         tolerance = self._tolerance_for(snapshot)
-        new = NewFrame(
-            frame._info, snapshot, frame.metadata, self._keyframe_interval, True, tolerance, bounds
-        )
+        metadata = frame.reader.metadata
+        new = NewFrame(frame.info, snapshot, metadata, self._interval, True, tolerance, bounds)
         self._enqueue(new, rename=False)
 
     def add_values(self, position: int, snapshot: Snapshot) -> None:
         def write() -> None:
-            named = naming.carry_names(snapshot, self.group.open(self.group.info(position)))
-            self.group.write_values(position, named)
+            stored = self.group.reader.open(self.group.reader.info(position))
+            self.group.write_values(position, naming.carry_names(snapshot, stored))
 
         self.submit("add to a frame", write, snapshot.nbytes)
 
@@ -147,21 +118,22 @@ class Writer:
         self._submit(f"write frame {label!r}", lambda: self._write(frame, rename, state), size)
 
     def write_model(self, part: ModelPart) -> None:
-        self.group.accept_model(part)
+        self.group.accept(part)
         self.submit("write the model", lambda: self.group.write_model(part))
 
     def write_record(self, path: str, data: bytes, *, copied: bool = False) -> None:
         archive = self._file.archive
-        # A record that another archive held comes along, even under a path that is ours here.
-        if not (copied and self.group.keeps_order):
-            archive.accept_record(path)
+        archive.accept_record(path, copied=copied)
         self.submit(f"write {path!r}", lambda: archive.write_record(path, data), len(data))
+
+    def write_progress(self, counts: Counts) -> None:
+        self.submit("note the progress", lambda: self.group.write_progress(counts))
 
     def is_used(self, label: str) -> bool:
         return (
             label in self._queued_labels
             or self.history.committed_position(label) is not None
-            or label in self.group.tags()
+            or label in self.group.reader.tags()
         )
 
     def _next_number(self) -> str:
@@ -182,7 +154,7 @@ class Writer:
     def _write(self, frame: NewFrame, rename: bool, state: tuple[NewFrame, int] | None) -> None:
         label, archive = frame.info.label, self._file.archive
         try:
-            files = StateFiles(self.history.path, archive.id, self._group_name)
+            files = StateFiles(self.history.path, archive.reader.id, self._group_name)
             if state:
                 # The state file goes first, since the frame can be made again from it. The frames
                 # before it cannot, so they must be on disk.
@@ -197,13 +169,12 @@ class Writer:
             self._queued_labels.remove(label)
 
     def _renamed(self, frame: NewFrame) -> NewFrame:
-        group = self.group
-        if group.keeps_order and frame.snapshot.models:
+        group = self.group.reader
+        if self._file.archive.reader.features.own_schemas and frame.snapshot.models:
             with contextlib.suppress(DamageError):
                 if before := group.info(len(group) - 1) if len(group) else frame.base:
-                    return replace(
-                        frame, snapshot=naming.carry_names(frame.snapshot, group.open(before))
-                    )
+                    named = naming.carry_names(frame.snapshot, group.open(before))
+                    return replace(frame, snapshot=named)
         return frame
 
     def tag(self, name: str, position: int) -> None:
@@ -261,7 +232,7 @@ class Writer:
         if self._closing or self._pid != os.getpid():
             return
         self._closing = True
-        self._submit("sync", self._file.archive.finish)
+        self._submit("sync", lambda: self._file.archive.flush(final=True))
         self._submit("close", lambda: self._file.release(self._group_name))
         if report:
             self._queue.submit(self._warn_of_failures)

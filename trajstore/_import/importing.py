@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from trajstore._adapters.replay import LoadOptions, Player
 from trajstore._adapters.restore import Restorer
 from trajstore._base import progress as progress_bar
 from trajstore._base import text
+from trajstore._base.fields import FrameFields
 from trajstore._base.types import (
     KERAS_STORE,
     WEIGHT,
@@ -18,12 +19,14 @@ from trajstore._base.types import (
     snapshot_digest,
     tensor_digests,
 )
-from trajstore._formats import opening
 from trajstore._history import checks, memory
+from trajstore._history.frame import unwrap
+from trajstore._history.requests import About
 from trajstore._import import csv_log, discovery
 from trajstore._import import order as ordering
 from trajstore._import.discovery import Found
 from trajstore._import.readback import ReadBack
+from trajstore._storage import locations
 from trajstore.errors import MissingPackageError, ModelError, UsageError
 from trajstore.trajectory import Trajectory
 
@@ -59,7 +62,7 @@ def import_checkpoints(
     """
     name = checks.file_name(out)
     given = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
-    found, strays = discovery.discover(map(checks.file_name, given), opening.locate(name))
+    found, strays = discovery.discover(map(checks.file_name, given), locations.locate(name))
     log = csv_log.read(Path(metrics)) if metrics else {}
     strays = [path for path in strays if not (metrics and path.samefile(metrics))]
     if order == "number" and any(ordering.is_numbered(one.name) for one in found):
@@ -80,7 +83,7 @@ def import_checkpoints(
         Trajectory(out, "a", group, tolerance=tolerance) as run,
         contextlib.closing(ReadBack(run)) as readback,
     ):
-        sources_before = [info.fields.get("source", {}) for info in run._infos()]
+        sources_before = [info.fields.source or {} for info in run._infos()]
         labelled = _labelled(found, order, [one["name"] for one in sources_before if one])
         by_label = _metrics_by_label([label for _, label in labelled] + run.frames, log, metrics)
         importer = _Importer(run, model, extra_classes, readback, report)
@@ -91,7 +94,9 @@ def import_checkpoints(
             importer.add(one, label, by_label.get(label, {}))
         run.flush()
         size = run._history.archive.size
-    report.archive_bytes = size() if os.path.isdir(name) else os.path.getsize(opening.locate(name))
+    report.archive_bytes = (
+        size() if os.path.isdir(name) else os.path.getsize(locations.locate(name))
+    )
     return report
 
 
@@ -154,24 +159,17 @@ class _Importer:
             return
         checkpoint = found.read()
         source["digest"] = snapshot_digest(checkpoint.snapshot)
-        snapshot = self._through_keras(found, checkpoint.snapshot)
-        for array in snapshot.arrays:
-            array.flags.writeable = False  # the check below needs them as they are
-        self._run._writing().append(
-            lambda: snapshot,
-            label,
-            metrics={**checkpoint.metrics, **metrics},
-            metadata=checkpoint.metadata,
-            fields={"source": source},
-            when=modified,
-        )
+        snapshot = self._through_keras(found, checkpoint.snapshot).read_only()  # for the check
+        about = About(label, {**checkpoint.metrics, **metrics}, checkpoint.metadata)
+        about = replace(about, fields=FrameFields(source=source), time=modified)
+        self._run._writing().append(lambda: snapshot, about)
         self._readback.check(label, snapshot)
         self._report.added.append(label)
         self._report.left_out_optimizer |= checkpoint.had_optimizer
 
     def _check_known(self, found: Found, label: str, source: dict[str, Any]) -> None:
-        info = self._run.at(label)._info
-        stored = info.fields.get("source", {})
+        info = unwrap(self._run.at(label)).info
+        stored = info.fields.source or {}
         if source.items() <= stored.items():
             return
         if snapshot_digest(found.read().snapshot) not in (stored.get("digest"), *info.digests):

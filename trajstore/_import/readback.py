@@ -5,7 +5,7 @@ import numpy as np
 from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._base import dtypes
 from trajstore._base.types import Snapshot
-from trajstore._history import memory
+from trajstore._history.frame import unwrap
 from trajstore.errors import DamageError
 from trajstore.trajectory import Trajectory
 
@@ -20,17 +20,17 @@ class ReadBack:
         # A reader of its own, so that nothing comes from the writer's memory.
         self._reader = self._reader or Trajectory(self._writer.filename, group=self._writer.group)
         self._reader.refresh()
-        frame = self._reader.at(label)
-        stored = memory.snapshot_of(frame)
+        frame = unwrap(self._reader.at(label))
+        stored = frame.snapshot()
         pairs = zip(stored.schema.tensors, stored.arrays, strict=True)
         found = {(spec.role, spec.key): array for spec, array in pairs}
         for slot, (spec, array) in enumerate(
             zip(source.schema.tensors, source.arrays, strict=True)
         ):
             back = found.get((spec.role, spec.key), stored.arrays[slot])
-            if not _within(back, array, spec.dtype, frame._contents.bound(slot)):
+            if not _within(back, array, spec.dtype, frame.reader.bound(slot)):
                 raise DamageError(
-                    f"{frame._title}, {spec.name!r}: what was written differs from the source. "
+                    f"{frame.title}, {spec.name!r}: what was written differs from the source. "
                     "Keep the checkpoints, and check the disk."
                 )
 

@@ -6,26 +6,27 @@ import os
 from trajstore._base.types import TF_CHECKPOINT
 from trajstore._formats import opening
 from trajstore._history import memory
-from trajstore._history.frame import Frame
+from trajstore._history.stored import StoredFrame
 from trajstore._import import discovery
+from trajstore._storage import locations
 from trajstore.errors import FormatError
 
 
-def read_checkpoint(name: str) -> Frame | None:
+def read_checkpoint(name: str) -> StoredFrame | None:
     """None if there is no checkpoint of that name."""
     # An archive may have any name, such as run.ckpt.
     with contextlib.suppress(FormatError):
-        if os.path.isfile(path := opening.locate(name)) and opening.is_packed(path, name):
+        if os.path.isfile(path := locations.locate(name)) and opening.is_packed(path, name):
             return None
     found = discovery.single(name)
     return memory.frame_of(name, found.name, found.read().snapshot) if found else None
 
 
-def named_like(frame: Frame, other: Frame) -> Frame:
+def named_like(frame: StoredFrame, other: StoredFrame) -> StoredFrame:
     """Only a live model can tell what a TensorFlow checkpoint's keys mean: use the other's."""
-    if frame._contents.schema.tree != TF_CHECKPOINT or other._contents.schema.tree == TF_CHECKPOINT:
+    if frame.schema.tree != TF_CHECKPOINT or other.schema.tree == TF_CHECKPOINT:
         return frame
-    if not other._contents.models():
+    if not other.reader.models():
         return frame
     from trajstore._adapters.capture import Capturer
     from trajstore._adapters.replay import LoadOptions, Player
@@ -33,5 +34,5 @@ def named_like(frame: Frame, other: Frame) -> Frame:
 
     model = Player(LoadOptions(compile=False)).show(other)
     Restorer(model).restore(frame)
-    title = frame._origin.title
+    title = frame.origin.title
     return memory.frame_of(title, frame.label, Capturer(title).snapshot(model))

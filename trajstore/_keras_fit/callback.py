@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trajstore._adapters.keras import fitting
 from trajstore._base import text
 from trajstore._history import checks
+from trajstore._keras_fit import fitting
 from trajstore._storage import urls
 from trajstore.errors import MissingPackageError, StorageError, TrajstoreError, UsageError
 from trajstore.trajectory import Trajectory

@@ -5,12 +5,13 @@ import pickle
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
 
 if TYPE_CHECKING:
     from trajstore._adapters.replay import LoadOptions
@@ -44,19 +45,19 @@ class Job:
             own["history"] = self.history.independent_reader()
         return [self._call(own["history"].expected(*one), task) for one in task.frames]
 
-    def _call(self, frame: Frame, task: Task) -> Any:
+    def _call(self, frame: StoredFrame, task: Task) -> Any:
         if task.decoded is not None:
-            frame._contents = _Decoded(frame._contents, task.decoded)
+            frame.reader = cast(Any, _Decoded(frame.reader, task.decoded))
         try:
             if self.options is None:
-                return self.function(frame)
-            return self.function(frame, self._model(frame, self.options))
+                return self.function(Frame(frame))
+            return self.function(Frame(frame), self._model(frame, self.options))
         except Exception as error:
             if hasattr(error, "add_note"):
-                error.add_note(f"In `map`, at {frame._title}.")
+                error.add_note(f"In `map`, at {frame.title}.")
             raise
 
-    def _model(self, frame: Frame, options: "LoadOptions") -> Any:
+    def _model(self, frame: StoredFrame, options: "LoadOptions") -> Any:
         own = vars(self._own)
         if "player" in own:
             return own["player"].show(frame)

@@ -6,7 +6,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from trajstore._base import progress as progress_bar
-from trajstore._history import memory
 from trajstore._history.history import History
 from trajstore._parallel import pools
 from trajstore._parallel.jobs import Job, Task
@@ -38,7 +37,7 @@ def _chains(history: History, positions: Sequence[int]) -> list[list[tuple[int, 
     """The frames that stand on each keyframe."""
     chains = defaultdict(list)
     for frame in history.frames(positions):
-        chains[frame.index - frame._contents.since_keyframe()].append((frame.index, frame._info.id))
+        chains[frame.index - frame.reader.since_keyframe()].append((frame.index, frame.info.id))
     return list(chains.values())
 
 
@@ -46,7 +45,7 @@ def _frame_by_frame(
     history: History, chains: list[list[tuple[int, str]]], decode: bool
 ) -> Iterator[Task]:
     for one in (one for chain in chains for one in chain):
-        yield Task([one], memory.snapshot_of(history.expected(*one)).arrays if decode else None)
+        yield Task([one], history.expected(*one).snapshot().arrays if decode else None)
 
 
 def _results(pool: pools.Pool, tasks: Iterator[Task]) -> Iterator[tuple[int, Any]]:

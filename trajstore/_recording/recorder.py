@@ -1,19 +1,20 @@
-"""The frames of one `fit`: which are stored, and under what labels."""
+"""The frames of one fit: which are stored, and under what labels."""
 
 import itertools
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trajstore._adapters.keras import fitting
 from trajstore._base import text
+from trajstore._base.fields import Counts, Parent
 from trajstore._base.types import FrameInfo, Snapshot, snapshot_digest, weights_digest
-from trajstore._history import memory
+from trajstore._history.requests import About, Storing
+from trajstore._history.stored import StoredFrame
+from trajstore._history.writer import Writer
 from trajstore._recording.counts import counts_at, stored_counts
-from trajstore._recording.resume import Plan
+from trajstore._recording.loop import Loop
 from trajstore._recording.schedule import Schedule
-from trajstore.trajectory import Trajectory
 
 # Epochs without a frame are noted so that the count survives a kill, but a note takes a kilobyte.
 _NOTE_SECONDS = 1.0
@@ -21,180 +22,171 @@ _NOTE_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Settings:
-    unit: str
-    period: int
-    step_offset: int
-    policy: Schedule
-    extras: Callable[[Any], Mapping[str, Any]] | None
-    state: str | int | None
-    keep_states: int  # 0 unless the fit can be resumed
+    unit: str = "epochs"  # the count that labels go by
+    schedule: Schedule = field(default_factory=Schedule)
+    state: str | int | None = None
+    keep_states: int = 0  # 0 unless the fit can be resumed
+    advice: str = ""  # on how to avoid a jump
+
+
+@dataclass
+class Position:
+    """Where a history goes on. The recorder moves it along."""
+
+    counts: Counts = field(default_factory=Counts)
+    fit: int = 0
+    last: str | None = None  # the label of the frame before the next
+    resumable: int | None = None  # the fit's number among those that can be resumed
+    undone: set[str] = field(default_factory=set)  # labels whose training is to be done again
+
+
+def next_fit(writer: Writer, unit: str, offset: int) -> Position:
+    """After the group's last frame, or its parent; the count starts no lower than `offset`."""
+    group, counts = writer.history.group, stored_counts(writer.history, unit)
+    last = group.info(group.newest()).label if len(group) else None
+    if last is None and writer.parent is not None:
+        counts = Counts(*counts_at(writer.parent.info, unit)[:2])
+    if last is not None or writer.parent is not None:
+        offset = max(getattr(counts, unit), offset)
+    return Position(counts._replace(**{unit: offset, "fits": counts.fits + 1}), counts.fits, last)
 
 
 class Recorder:
-    def __init__(self, run: Trajectory, settings: Settings, plan: Plan | None) -> None:
-        self._run = run
-        self._writer = run._writing()
-        self._settings = settings
-        group = run._history.group
-        self.counts = stored_counts(group, settings.unit)
-        start = max(self.count, settings.step_offset) if len(group) else settings.step_offset
-        if (parent := self._writer.parent) is not None and not len(group):
-            self.counts = counts_at(parent._info, settings.unit)
-            self.counts.fits = self.counts.finished = self.counts.stopped = 0
-            start = max(self.count, settings.step_offset)
-        self.epoch: int | None = None
-        if plan and plan.counts:
-            self.counts, self.epoch = plan.counts, plan.epoch and plan.epoch - 1
-        else:
-            setattr(self.counts, settings.unit, start)
-            self.counts.fits += 1
-        self._fit = self.counts.fits - 1
-        self._resumable = plan.number if plan else None
+    def __init__(self, writer: Writer, loop: Loop, settings: Settings, at: Position) -> None:
+        self._writer, self._history = writer, writer.history
+        self._loop, self._settings, self._at = loop, settings, at
         self._checked = self._stored = self.count
-        self._noted, self._noted_at = asdict(self.counts), time.monotonic()
-        self._rules = settings.policy.rules(self.count, group.infos)
-        self.logs: Mapping[str, Any] = {}
-        self.samples: float | None = None  # those that a batch's `logs` are the mean of
-        self._probe: int | None = None
+        self._noted = (self.count, time.monotonic())
+        self._rules = settings.schedule.rules(self.count, self._history.group.infos)
+        self._probe: object = None
 
     @property
     def count(self) -> int:
-        return int(getattr(self.counts, self._settings.unit))
+        return int(getattr(self._at.counts, self._settings.unit))
 
-    def is_due(self) -> bool:
-        """Whether the count has reached a multiple of the period; it may move several at once."""
-        before, self._checked, period = self._checked, self.count, self._settings.period
-        if self.count // period <= before // period:
-            return False
-        # Every rule is asked, since each keeps track of something.
-        wanted = [rule(self.count, fitting.scalars(self.logs)) for rule in self._rules]
-        return any(wanted) or not wanted
+    def advance(self, *, epochs: int = 0, batches: int = 0) -> None:
+        old = self._at.counts
+        self._at.counts = old._replace(epochs=old.epochs + epochs, batches=old.batches + batches)
 
-    def begin(self, model: Any) -> None:
-        snapshot, title = self._snapshot(model), self._run._history.title
+    def begin(
+        self, parent: Parent | None = None, metadata: Mapping[str, Any] | None = None
+    ) -> None:
+        """Store the starting weights, unless they are the last frame's."""
+        snapshot, title, branched = self._snapshot(), self._history.title, self._writer.parent
         digest = snapshot_digest(snapshot)
-        if not len(self._run):
-            self._append(model, snapshot, "")
-            parent = self._writer.parent
-            if parent is not None and parent._info.digests and digest not in parent._info.digests:
+        if self._at.last is None:
+            self._append(snapshot, "", About(metadata=metadata))
+            if branched is not None and digest not in (branched.info.digests or [digest]):
                 text.warn(
                     f"{title}: the model's weights are not those of its parent, frame "
-                    f"{parent.label!r}. `load` or `restore` that frame before the fit."
+                    f"{branched.label!r}. `load` or `restore` that frame before the fit."
                 )
         elif not self._is_last(digest):
-            match = self._frame_with(digest)
-            label = self._append(model, snapshot, ".start", parent=match)
-            source = f"those of frame {match.label!r}" if match else "new to it"
+            parent = parent or self._frame_with(digest)
+            label = self._append(snapshot, ".start", About(metadata=metadata), parent).label
+            source = f"those of frame {parent.label!r}" if parent else "new to it"
             text.warn(
                 f"{title}: the history jumps. This fit starts from weights that are {source}, not "
-                f"from its last frame; they are stored as {label!r}. To keep runs apart, give each "
-                "a `group`."
+                f"from its last frame; they are stored as {label!r}.{self._settings.advice}"
             )
 
-    def log(self, model: Any, *, last: bool = False) -> None:
+    def log_if_due(self) -> None:
+        """Once the count has reached a multiple of the period; it may move several at once."""
+        before, self._checked, period = self._checked, self.count, self._settings.schedule.period
+        if self.count // period > before // period:
+            # Every rule is asked, since each keeps track of something.
+            wanted = [rule(self.count, self._loop.logs()) for rule in self._rules]
+            if any(wanted) or not wanted:
+                self.log()
+
+    def log(self, *, last: bool = False) -> FrameInfo | None:
         """Store the model under its count, with the latest metrics."""
-        if self._stored != self.count:
-            self._append(model, None, "", metrics=fitting.metrics(model, self.logs), last=last)
+        if last:
+            self._note_early_stop()
+        if self._stored == self.count:
+            return None
+        return self._append(None, "", About(metrics=self._loop.metrics()), last=last)
 
-    def log_last(self, model: Any) -> None:
-        self._note_early_stop(model)
-        self.log(model, last=True)
-
-    def skip(self, model: Any) -> None:
-        """An epoch has ended. Call last, whether it got a frame or not."""
+    def epoch_ended(self) -> None:
+        """Call last, whether it got a frame or not."""
         if self._stored != self.count:
-            self._probe = fitting.probe(model)
-        if time.monotonic() - self._noted_at >= _NOTE_SECONDS:
+            self._probe = self._loop.probe()
+        if time.monotonic() - self._noted[1] >= _NOTE_SECONDS:
             self.note_progress()
 
-    def end(self, model: Any) -> None:
-        if self._stored != self.count and self._probe == fitting.probe(model):
-            self.log_last(model)
-        snapshot = self._snapshot(model, last=True)
+    def end(self) -> None:
+        """Leave the final weights as the last frame, and exact."""
+        if self._stored != self.count and self._probe == self._loop.probe():
+            self.log(last=True)
+        snapshot, with_state = self._snapshot(last=True), self._stores_state(last=True)
         if not self._is_last(digest := snapshot_digest(snapshot)):
-            self._append(model, snapshot, ".end", parent=self._frame_with(digest), last=True)
-        else:
-            stored, with_state = self._run[-1], self._stores_state(last=True)
-            if not stored.exact or (with_state and not stored._info.has_state):
-                kept = snapshot if with_state else memory.without_state(snapshot)
-                self._writer.add_values(stored.index, kept)
-        if self._resumable is not None:
-            self.counts.finished = self._resumable + 1
-            self._note_early_stop(model)
-            self._write_progress()
+            self._append(snapshot, ".end", About(), self._frame_with(digest), last=True)
+        elif (final := self._last()).info.tolerance or (with_state and not final.info.has_state):
+            kept = snapshot if with_state else snapshot.without_state()
+            self._writer.add_values(final.index, kept)
+        if self._at.resumable is not None:
+            self._at.counts = self._at.counts._replace(finished=self._at.resumable + 1)
+            self._note_early_stop()
+            self._writer.write_progress(self._at.counts)
 
-    def _note_early_stop(self, model: Any) -> None:
-        if self._resumable is not None and model.stop_training:
-            self.counts.stopped = self._resumable + 1
+    def _note_early_stop(self) -> None:
+        if self._at.resumable is not None and self._loop.stopped_early():
+            self._at.counts = self._at.counts._replace(stopped=self._at.resumable + 1)
 
     def note_progress(self) -> None:
         # A fit that is resumed goes back to its last frame, and does the epochs since again.
-        if not self._settings.keep_states and self.count != self._noted[self._settings.unit]:
-            self._write_progress()
-
-    def _write_progress(self) -> None:
-        counts, group = asdict(self.counts), self._writer.group
-        self._writer.submit("note the progress", lambda: group.write_progress(counts))
-        self._noted, self._noted_at = counts, time.monotonic()
+        if not self._settings.keep_states and self.count != self._noted[0]:
+            self._writer.write_progress(self._at.counts)
+            self._noted = (self.count, time.monotonic())
 
     def _stores_state(self, *, last: bool) -> bool:
         state = self._settings.state
         if isinstance(state, int):
-            return self.count // self._settings.period % state == 0
+            return self.count // self._settings.schedule.period % state == 0
         return state == "all" or (state == "last" and last)
 
-    def _snapshot(self, model: Any, *, last: bool = False) -> Snapshot:
-        extras = self._settings.extras
-        with_state = bool(self._settings.keep_states) or self._stores_state(last=last)
-        return self._run._capturer.snapshot(model, extras(model) if extras else None, with_state)
+    def _snapshot(self, *, last: bool = False) -> Snapshot:
+        return self._loop.snapshot(
+            bool(self._settings.keep_states) or self._stores_state(last=last)
+        )
+
+    def _last(self) -> StoredFrame:
+        group, found = self._history.group, self._history.committed_position(self._at.last or "")
+        return self._history.frame(group.newest() if found is None else found)  # a write may fail
 
     def _is_last(self, digest: int) -> bool:
-        group = self._run._history.group
-        if not len(group):
+        if not len(self._history):
             return False
-        info = group.info(group.newest())
-        if info.digests:
-            return digest in info.digests
-        contents = group.open(info)  # keras_gtar stored none
-        specs = contents.schema.tensors
-        return digest == weights_digest(specs, map(contents.digest, range(len(specs))))
+        if (frame := self._last()).info.digests:
+            return digest in frame.info.digests
+        specs = frame.schema.tensors  # keras_gtar stored none
+        return digest == weights_digest(specs, map(frame.reader.digest, range(len(specs))))
 
-    def _frame_with(self, digest: int) -> FrameInfo | None:
-        infos = reversed(self._run._history.group.infos())
-        return next((info for info in infos if digest in info.digests), None)
+    def _frame_with(self, digest: int) -> Parent | None:
+        infos = (one for one in self._history.group.infos()[::-1] if digest in one.digests)
+        return next((Parent(i.id, i.label) for i in infos if i.label not in self._at.undone), None)
 
     def _append(
         self,
-        model: Any,
         taken: Snapshot | None,
         suffix: str,
-        *,
-        metrics: Mapping[str, float] | None = None,
-        parent: FrameInfo | None = None,
+        about: About,
+        parent: Parent | None = None,
         last: bool = False,
-    ) -> str:
-        wanted = f"{self.count}{suffix}"
+    ) -> FrameInfo:
+        at, wanted, keep = self._at, f"{self.count}{suffix}", self._settings.keep_states
         labels = itertools.chain([wanted], (f"{wanted}.{n}" for n in itertools.count(2)))
-        label = next(label for label in labels if not self._writer.is_used(label))
-        counts, keep = asdict(self.counts), self._settings.keep_states
-        fields = {
-            "fit": self._fit,
-            "resumable": self._resumable,
-            "epoch": self.epoch,
-            "step": fitting.optimizer_step(model),
-            "samples": self.samples if metrics else None,
-            "counts": {name: count for name, count in counts.items() if count},
-            "parent": parent and {"id": parent.id, "label": parent.label},
-        }
-        self._writer.append(
-            lambda: taken or self._snapshot(model, last=last),
-            label,
-            metrics=metrics,
-            fields={name: value for name, value in fields.items() if value is not None},
-            exact=last,
-            store_state=self._stores_state(last=last),
-            keep_states=keep + (suffix == ".end") if keep else 0,
+        label = next(one for one in labels if one in at.undone or not self._writer.is_used(one))
+        fields = self._loop.fields(bool(about.metrics))
+        fields = replace(
+            fields, fit=at.fit, resumable=at.resumable, counts=at.counts, parent=parent
         )
-        self._stored = self.count
-        self._noted, self._noted_at = counts, time.monotonic()
-        return label
+        how = Storing(last, label in at.undone, state=self._stores_state(last=last))
+        info = self._writer.append(
+            lambda: taken or self._snapshot(last=last),
+            replace(about, label=label, fields=fields),
+            replace(how, state_files=keep and keep + (suffix == ".end")),
+        )
+        at.undone.discard(label)
+        at.last, self._stored, self._noted = label, self.count, (self.count, time.monotonic())
+        return info

@@ -19,11 +19,12 @@ Rule = Callable[[int, Mapping[str, float]], Any]
 class Schedule:
     """With no rule, every moment that the period offers; else those that any rule wants."""
 
-    seconds: float | None
-    log_spaced: int | None
-    monitor: str | None
-    mode: str
-    rule: Rule | None
+    period: int = 1
+    seconds: float | None = None
+    log_spaced: int | None = None
+    monitor: str | None = None
+    mode: str = "auto"
+    rule: Rule | None = None
 
     def check(self, title: str) -> None:
         if self.seconds is not None and not (

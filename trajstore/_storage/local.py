@@ -7,9 +7,9 @@ import os
 import stat
 import weakref
 from collections.abc import Iterator
-from typing import Protocol
 
 from trajstore._base import text
+from trajstore._storage.protocol import Features, Source
 from trajstore.errors import (
     ExistingFileError,
     LockedError,
@@ -18,21 +18,6 @@ from trajstore.errors import (
     TrajstoreError,
     UsageError,
 )
-
-
-class Source(Protocol):
-    """Bytes that any number of threads may read at once."""
-
-    name: str
-
-    def size(self) -> int: ...
-
-    def read(self, offset: int, length: int) -> bytes:
-        """Fewer than `length` bytes only at the end."""
-
-    def is_at(self, path: str) -> bool: ...
-
-    def close(self) -> None: ...
 
 
 @contextlib.contextmanager
@@ -54,7 +39,9 @@ def storage_error(name: str, action: str, error: OSError, advice: str = "") -> S
     return ours
 
 
-class LocalFile:
+class LocalFile(Source):
+    features = Features(grows=True, slow_requests=False)
+
     def __init__(self, path: str, name: str, flags: int = os.O_RDONLY) -> None:
         self.name = name
         with os_errors(name, "open it"):
@@ -88,7 +75,6 @@ class LocalFile:
         return data
 
     def is_at(self, path: str) -> bool:
-        """Whether `path` still leads to this file."""
         try:
             return os.path.samestat(self._identity, os.stat(path))
         except OSError:

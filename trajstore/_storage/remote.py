@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from trajstore._base import optional, text
+from trajstore._storage.protocol import Features, Source
 from trajstore._storage.urls import Url
 from trajstore.errors import MissingFileError, MissingPackageError, StorageError, UsageError
 
@@ -29,16 +30,8 @@ os.register_at_fork(
     after_in_parent=_one_at_a_time.release,
     after_in_child=_one_at_a_time.release,
 )
-_VERSION = (
-    "size",
-    "created",
-    "ETag",
-    "etag",
-    "generation",
-    "mtime",
-    "LastModified",
-    "Last-Modified",
-)
+_VERSION: tuple[str, ...] = ("size", "created", "ETag", "etag", "generation", "mtime")
+_VERSION += ("LastModified", "Last-Modified")
 
 
 class Ranges:
@@ -58,7 +51,9 @@ class Ranges:
         return self.find(offset, length) or b""
 
 
-class RemoteFile:
+class RemoteFile(Source):
+    features = Features(grows=False, slow_requests=True)
+
     def __init__(self, url: Url) -> None:
         self._url, self.name, self._closed = url, url.shown, False
         self._connect()
@@ -105,8 +100,9 @@ class RemoteFile:
         for offset, length in sorted(set(ranges)):
             if (stop := min(offset + length, self._size)) <= offset:
                 continue
-            if runs and offset == runs[-1][1] and stop - runs[-1][0] <= _REQUEST_BYTES:
-                offset = runs.pop()[0]
+            start, end = runs[-1] if runs else (-1, -1)
+            if offset < end or (offset == end and stop - start <= _REQUEST_BYTES):
+                offset, stop = start, max(stop, runs.pop()[1])
             runs.append((offset, stop))
         starts, lengths = [start for start, _ in runs], [stop - start for start, stop in runs]
         if self._is_parallel and len(runs) > 1:
@@ -161,13 +157,13 @@ class RemoteFile:
         return re.sub(r",? ?(url=)?(URL\()?'?\w+://\S+", "", text.first_line(error))
 
     def is_at(self, path: str) -> bool:
-        return path == self._url and self.is_unchanged()
+        return path == self._url and not self.is_stale()
 
-    def is_unchanged(self) -> bool:
+    def is_stale(self) -> bool:
         # Not every store tells versions apart, but the last trailer does.
         start = max(0, self._size - 2048)
         same = self._look() == self._version
-        return same and self._request(start, self._size) == self.read(start, 2048)
+        return not same or self._request(start, self._size) != self.read(start, 2048)
 
     def close(self) -> None:
         self._closed = True

@@ -10,10 +10,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from trajstore._base import limits
-from trajstore._formats import opening
-from trajstore._storage import local, urls
+from trajstore._history import attachments
+from trajstore._history.history import History
+from trajstore._history.writer import Writer
+from trajstore._storage import local, locations, urls
 from trajstore.errors import DamageError, FormatError, MissingFileError
-from trajstore.trajectory import Trajectory
 
 MANIFEST = "dataset.json"
 _VERSION = 1
@@ -30,7 +31,7 @@ class Manifest:
     version: int = _VERSION
 
     def write(self, folder: str) -> None:
-        path, content = opening.locate(os.path.join(folder, MANIFEST)), json.dumps(asdict(self))
+        path, content = locations.locate(os.path.join(folder, MANIFEST)), json.dumps(asdict(self))
         local.create(path, folder, content.encode(), replace=True).close()
 
 
@@ -42,7 +43,7 @@ def read_manifest(folder: str) -> Manifest | None:
     name = urls.join(folder, MANIFEST)
     try:
         with contextlib.closing(
-            opening.open_source(opening.locate(name, _options(folder)), name)
+            locations.open_source(locations.locate(name, _options(folder)), name)
         ) as source:
             stored = json.loads(source.read(0, limits.METADATA_BYTES))
         if stored["version"] != _VERSION:
@@ -82,38 +83,43 @@ def move_into_place(finished: str, folder: str) -> None:
 class Shards:
     """The shards' archives, of which only so many are open at once."""
 
-    def __init__(self, folder: str, mode: str, manifest: Manifest) -> None:
-        self.folder, self._mode, self.manifest = folder, mode, manifest
-        self.open: OrderedDict[int, Trajectory] = OrderedDict()
+    def __init__(self, folder: str, manifest: Manifest, *, write: bool) -> None:
+        self.folder, self.manifest, self._write = folder, manifest, write
+        self._open: OrderedDict[int, History] = OrderedDict()
+        self.writers: dict[int, Writer] = {}
 
     def path(self, number: int) -> str:
         return _shard_path(self.folder, number)
 
-    def __getitem__(self, number: int) -> Trajectory:
-        if number not in self.open:
-            if len(self.open) >= _MOST_OPEN:
-                self.open.popitem(last=False)[1].close()
-            self.open[number] = self._open(number)
-        self.open.move_to_end(number)
-        return self.open[number]
+    def __getitem__(self, number: int) -> History:
+        if number not in self._open:
+            if len(self._open) >= _MOST_OPEN:
+                self._close(next(iter(self._open)))
+            self._add(number, self.path(number))
+        self._open.move_to_end(number)
+        return self._open[number]
 
-    def _open(self, number: int) -> Trajectory:
-        # Each frame alone: a dataset's elements have nothing to do with their neighbours.
-        run = Trajectory(
-            self.path(number),
-            self._mode,
-            keyframe_interval=1,
-            storage_options=_options(self.folder),
-        )
-        if self._mode != "r" and not run.metadata:
-            spec = self.manifest.element_spec
-            run.update_metadata({"dataset": self.manifest.id, "element_spec": spec})
-        elif run.metadata.get("dataset") != self.manifest.id:
-            run.close()
-            raise DamageError(f"{run._history.name}: this shard is of another dataset.")
-        return run
+    def _add(self, number: int, name: str) -> None:
+        if self._write:
+            # Only keyframes: a dataset's elements have nothing to do with their neighbours.
+            self.writers[number] = Writer(name, "a", None, interval=1)
+            history = self._open[number] = self.writers[number].history
+        else:
+            path = locations.locate(name, _options(self.folder))
+            history = self._open[number] = History.open(path, name, None)
+        if self._write and not attachments.metadata(history):
+            about = {"dataset": self.manifest.id, "element_spec": self.manifest.element_spec}
+            attachments.update_metadata(self.writers[number], about)
+        elif attachments.metadata(history).get("dataset") != self.manifest.id:
+            self._close(number)
+            raise DamageError(f"{history.name}: this shard is of another dataset.")
+
+    def _close(self, number: int) -> None:
+        with contextlib.closing(self._open.pop(number)):
+            if self._write:
+                self.writers.pop(number).close()
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            while self.open:
-                stack.callback(self.open.popitem()[1].close)
+            for number in self._open:
+                stack.callback(self._close, number)

@@ -9,8 +9,8 @@ from trajstore._analysis import selection
 from trajstore._base import dtypes, optional, text
 from trajstore._base.types import EXTRA, WEIGHT, TensorSpec
 from trajstore._history import checks
-from trajstore._history.frame import Frame
 from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import UsageError
 
 
@@ -18,14 +18,14 @@ def to_dataset(history: History, positions: Sequence[int], names: selection.Patt
     tf = optional.load("tensorflow", "to_dataset")
     if not positions and not len(history):
         raise UsageError(f"{history.title}: there are no frames, so their tensors are unknown.")
-    frames = [(frame.index, frame._info.id) for frame in history.frames(positions)]
+    frames = [(frame.index, frame.info.id) for frame in history.frames(positions)]
     specs = _common_specs(tf, history, positions or [0], names)
     reader = history.reopened()  # the dataset outlives the `with` block
 
     def read(row: int) -> list[np.ndarray]:
         frame = reader.expected(*frames[row])
         slots = _slots(frame)
-        return frame._contents.read([slots[name] for name in specs])
+        return frame.reader.read([slots[name] for name in specs])
 
     flat = indexed(tf, len(frames), read, list(specs.values()))
     return flat.map(lambda *tensors: dict(zip(specs, tensors, strict=True)))
@@ -46,18 +46,18 @@ def indexed(tf: Any, count: int, read: Callable[[int], list[np.ndarray]], specs:
     return tf.data.Dataset.range(count).map(tf.autograph.experimental.do_not_convert(element))
 
 
-def _slots(frame: Frame) -> dict[str, int]:
-    return frame._others(EXTRA)._slots | frame._slots
+def _slots(frame: StoredFrame) -> dict[str, int]:
+    return frame.of_role(EXTRA).slots | frame.slots
 
 
 def _common_specs(
     tf: Any, history: History, positions: Sequence[int], patterns: selection.Patterns
 ) -> dict[str, Any]:
     """An axis whose size changes is None."""
-    schemas: list[tuple[Frame, dict[str, TensorSpec]]] = []
+    schemas: list[tuple[StoredFrame, dict[str, TensorSpec]]] = []
     for frame in history.frames(positions):
-        tensors = frame._contents.schema.tensors
-        if not schemas or schemas[-1][0]._contents.schema.tensors is not tensors:
+        tensors = frame.schema.tensors
+        if not schemas or schemas[-1][0].schema.tensors is not tensors:
             schemas.append((frame, {name: tensors[slot] for name, slot in _slots(frame).items()}))
     every = {name: spec for _, specs in schemas for name, spec in specs.items()}
     if patterns is None:
@@ -71,9 +71,9 @@ def _common_specs(
     for name in names:
         dtype, shape = _dtype(tf, history.title, every[name]), tf.TensorShape(every[name].shape)
         for frame, specs in schemas:
-            if name not in specs or _dtype(tf, frame._title, specs[name]) != dtype:
+            if name not in specs or _dtype(tf, frame.title, specs[name]) != dtype:
                 raise UsageError(
-                    f"{frame._title} has no {name!r} of type {dtype.name}, as other frames do. "
+                    f"{frame.title} has no {name!r} of type {dtype.name}, as other frames do. "
                     "Choose `frames` or `names` that agree."
                 )
             shape = shape.most_specific_compatible_shape(specs[name].shape)

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._formats import opening
 from trajstore._history import checks
-from trajstore._storage import urls
+from trajstore._storage import locations, urls
 from trajstore._tfdata.elements import Elements, tf
 from trajstore._tfdata.folder import MANIFEST, Manifest, Shards, read_manifest
 from trajstore._tfdata.frames import indexed
@@ -22,7 +21,7 @@ def load_dataset(
     """The `tf.data.Dataset` that `save_dataset` stored in this folder, or at this URL."""
     name = checks.file_name(path)
     folder, name = (
-        opening.locate(name, storage_options),
+        locations.locate(name, storage_options),
         url.shown if (url := urls.parse(name)) else name,
     )
     if (manifest := read_manifest(folder)) is None:
@@ -33,14 +32,14 @@ def load_dataset(
         raise UsageError(f"{name}: saving this dataset has not finished. Run `save_dataset` again.")
     elements, shards = (
         Elements.from_text(name, manifest.element_spec),
-        Shards(folder, "r", manifest),
+        Shards(folder, manifest, write=False),
     )
     places, lock = _places(name, manifest, shards), threading.Lock()
 
     def read(number: int) -> list[np.ndarray]:
         shard, position = places[number].tolist()
         with lock:
-            return shards[shard][position]._read()
+            return shards[shard].frame(position).read()
 
     return elements.packed(indexed(tf, manifest.count, read, elements.specs))
 
@@ -49,7 +48,7 @@ def _places(name: str, manifest: Manifest, shards: Shards) -> np.ndarray:
     """Each element's shard, and its position there."""
     found = [np.empty((0, 3), np.int64)]
     for shard in manifest.shards:
-        labels = enumerate(shards[shard].frames)
+        labels = enumerate(shards[shard].labels())
         rows = [(int(n) if n.isdecimal() and len(n) < 19 else -1, shard, at) for at, n in labels]
         found.append(np.array(rows, np.int64).reshape(-1, 3))
     table = np.concatenate(found)

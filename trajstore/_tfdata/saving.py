@@ -10,7 +10,8 @@ from trajstore._base import text
 from trajstore._base.types import Snapshot
 from trajstore._formats import opening
 from trajstore._history import checks
-from trajstore._storage import local, urls
+from trajstore._history.requests import About, Storing
+from trajstore._storage import local, locations, urls
 from trajstore._tfdata.elements import Elements, tf
 from trajstore._tfdata.folder import (
     Manifest,
@@ -57,7 +58,7 @@ def save_dataset(
         )
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise UsageError(f"{folder}: the dataset never ends. Save a `take` of it.")
-    elements, folder = Elements(folder, dataset.element_spec), opening.locate(folder)
+    elements, folder = Elements(folder, dataset.element_spec), locations.locate(folder)
     iterator = iter(_sharded(folder, dataset, elements, shard_func))
     with local.os_errors(folder, "write it"), contextlib.ExitStack() as stack:
         os.makedirs(folder, exist_ok=True)
@@ -66,7 +67,7 @@ def save_dataset(
         is_taken = found.count is not None if found else bool(shard_numbers(folder))
         # The old dataset stays until the new one is whole, which may be made from it.
         work = os.path.join(folder, _NEXT) if is_taken else folder
-        progress = _Progress(Shards(work, "a", manifest))
+        progress = _Progress(Shards(work, manifest, write=True))
         stack.callback(progress.shards.close)
         saver = _Saver(folder, iterator, progress, checkpoint_args) if checkpoint_args else None
         if is_taken and not force:
@@ -106,12 +107,13 @@ class _Progress(tf.train.experimental.PythonState):
         self._sizes: dict[str, int] = {}
 
     def append(self, shard: int, snapshot: Snapshot, *, compress: bool) -> None:
-        self.shards[shard]._writing().append(lambda: snapshot, str(self.count), compress=compress)
+        _, about = self.shards[shard], About(str(self.count))
+        self.shards.writers[shard].append(lambda: snapshot, about, Storing(compress=compress))
         self.count += 1
 
     def serialize(self) -> str:
-        for run in self.shards.open.values():
-            run.flush()
+        for writer in self.shards.writers.values():
+            writer.flush()
         sizes = {
             number: os.path.getsize(self.shards.path(number))
             for number in shard_numbers(self.shards.folder)

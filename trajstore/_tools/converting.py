@@ -9,7 +9,7 @@ import numpy as np
 from trajstore._analysis import metrics
 from trajstore._base import progress as progress_bar
 from trajstore._base.types import ModelPart
-from trajstore._history import checks, memory
+from trajstore._history import checks
 from trajstore._history.history import History, overview
 from trajstore._tools import outputs
 from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
@@ -65,7 +65,7 @@ def convert(
             ):
                 positions = _select(run, rules, metric, mode)
                 for at in progress_bar.track(positions, len(positions), "convert", progress):
-                    copy._writing().copy(run[at], memory.snapshot_of(run[at]))
+                    copy._writing().copy(frame := run._history.frame(at), frame.snapshot())
                 copy_notes(run._history, copy)
                 kept, total = kept + len(positions), total + len(run)
         with Trajectory(source, group=next(iter(names), None)) as run:
@@ -111,15 +111,9 @@ def copy_notes(history: History, copy: Trajectory) -> None:
     if not len(group):
         for description in group.descriptions():
             writer.write_model(ModelPart("", description, {}, None))
-    newest = group.info(group.newest()).fields.get("counts") if len(group) else None
-    known = [counts for counts in (group.progress(), newest) if isinstance(counts, dict) and counts]
-    if known:
-        counts = {
-            name: max(one[name] for one in known if isinstance(one.get(name), int))
-            for name, count in known[0].items()
-            if isinstance(count, int)
-        }
-        writer.submit("note the progress", lambda: writer.group.write_progress(counts))
+    newest = group.info(group.newest()).fields.counts if len(group) else None
+    if any(counts := group.progress().at_least(newest)):
+        writer.write_progress(counts)
 
 
 def _copy_records(run: Trajectory, out: str) -> None:

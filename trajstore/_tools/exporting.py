@@ -9,10 +9,12 @@ import numpy as np
 from trajstore._adapters.keras import imported, serving
 from trajstore._adapters.replay import LoadOptions, Player
 from trajstore._base import optional, text
+from trajstore._base.paths import stays_inside
 from trajstore._base.types import KERAS_STORE
-from trajstore._formats import frame_json
 from trajstore._history import checks
-from trajstore._history.frame import Frame
+from trajstore._history.frame import Frame, unwrap
+from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
 from trajstore._tools import outputs
 from trajstore.errors import ModelError, TrajstoreError, UsageError, UsageTypeError
 
@@ -37,34 +39,34 @@ def export(
     """
     if not isinstance(frame, Frame):
         raise UsageTypeError(f"expected a Frame, such as run.at('17'), found {frame!r:.80}.")
-    out = checks.file_name(out)
+    out, stored = checks.file_name(out), unwrap(frame)
     kind = next((suffix for suffix in _SUFFIXES if out.endswith(suffix)), _SAVED_MODEL)
     if kind == _SAVED_MODEL and os.path.splitext(out)[1]:
         raise UsageError(
             f"{out}: expected a name that ends in {text.listing(_SUFFIXES)}, or in '/' for a "
             "SavedModel."
         )
-    if source := getattr(frame._origin, "path", None):
-        outputs.refuse_same(source, out)
+    if isinstance(stored.origin, History):
+        outputs.refuse_same(stored.origin.path, out)
     with outputs.staged(out, force, ("saved_model.pb",)) as staged:
         if kind == ".npz":
-            _write_npz(_arrays(frame, part), staged, out)
+            _write_npz(_arrays(stored, part), staged, out)
         elif kind == ".safetensors":
-            _write_safetensors(_arrays(frame, part), staged, out)
-        elif kind == ".weights.h5" and frame._contents.schema.tree == KERAS_STORE:
-            imported.write_store(frame, staged)
+            _write_safetensors(_arrays(stored, part), staged, out)
+        elif kind == ".weights.h5" and stored.schema.tree == KERAS_STORE:
+            imported.write_store(stored, staged)
         else:
             whole = kind in (".keras", ".h5")
-            model = Player(LoadOptions(extra_classes, safe_mode, whole, part)).show(frame)
-            _write_model(frame, model, kind, staged, input_signature)
+            model = Player(LoadOptions(extra_classes, safe_mode, whole, part)).show(stored)
+            _write_model(stored, model, kind, staged, input_signature)
 
 
-def _write_model(frame: Frame, model: Any, kind: str, path: str, signature: Any) -> None:
+def _write_model(frame: StoredFrame, model: Any, kind: str, path: str, signature: Any) -> None:
     if not model.built and not model.weights:
-        raise ModelError(f"{frame._title}: the model is not built, so it cannot be exported.")
+        raise ModelError(f"{frame.title}: the model is not built, so it cannot be exported.")
     try:
         if kind == _SAVED_MODEL:
-            serving.write_saved_model(frame._title, model, path, signature)
+            serving.write_saved_model(frame.title, model, path, signature)
         elif kind == ".weights.h5":
             model.save_weights(path)
         else:
@@ -73,16 +75,16 @@ def _write_model(frame: Frame, model: Any, kind: str, path: str, signature: Any)
         raise
     except Exception as error:
         raise ModelError(
-            f"{frame._title}: Keras cannot write this model as {kind} ({text.first_line(error)})."
+            f"{frame.title}: Keras cannot write this model as {kind} ({text.first_line(error)})."
         ) from error
 
 
-def _arrays(frame: Frame, part: str | None) -> dict[str, np.ndarray]:
+def _arrays(frame: StoredFrame, part: str | None) -> dict[str, np.ndarray]:
     prefix = "" if part is None else f"{part}/"
     names = [name for name in frame if name.startswith(prefix)]
     if part is not None and not names:
-        raise UsageError(f"{frame._title} has no part {part!r}. It has: {text.listing(frame)}.")
-    return {n[len(prefix) :]: array for n, array in zip(names, frame._read(names), strict=True)}
+        raise UsageError(f"{frame.title} has no part {part!r}. It has: {text.listing(frame)}.")
+    return {n[len(prefix) :]: array for n, array in zip(names, frame.read(names), strict=True)}
 
 
 def _write_npz(arrays: dict[str, np.ndarray], path: str, out: str) -> None:
@@ -90,7 +92,7 @@ def _write_npz(arrays: dict[str, np.ndarray], path: str, out: str) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             portable = array.dtype.type.__module__ == "numpy" and array.dtype != object
-            if not portable or not frame_json.stays_inside(f"{name}.npy"):
+            if not portable or not stays_inside(f"{name}.npy"):
                 raise UsageError(
                     f"{out}: .npz cannot hold {name!r} ({array.dtype}). Use .safetensors."
                 )

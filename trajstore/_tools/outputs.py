@@ -5,13 +5,12 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from trajstore._formats import opening
-from trajstore._storage import local, urls
+from trajstore._storage import local, locations, urls
 from trajstore.errors import ExistingFileError, TrajstoreError, UsageError
 
 
 def refuse_same(source: str, out: str) -> None:
-    a, b = opening.locate(source), opening.locate(out)
+    a, b = locations.locate(source), locations.locate(out)
     if isinstance(a, urls.Url) or isinstance(b, urls.Url):
         return
     same = os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
@@ -23,7 +22,7 @@ def refuse_same(source: str, out: str) -> None:
 def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterator[str]:
     """Yields where to write. A folder is replaced only if it holds one of `folder_marks`."""
     urls.refuse_writing(out)
-    path = opening.locate(out)
+    path = locations.locate(out)
     if os.path.lexists(path) and not force:
         raise ExistingFileError(f"{out}: it exists. Choose another name, or pass --force.")
     if os.path.isdir(path) and os.listdir(path) and not {*os.listdir(path)} & {*folder_marks}:

@@ -8,10 +8,11 @@ from trajstore._base import progress as progress_bar
 from trajstore._base.types import Custom, ModelPart, Snapshot
 from trajstore._formats import opening
 from trajstore._formats.packed.archive import PackedArchive
-from trajstore._formats.protocol import Archive, FrameReader
+from trajstore._formats.protocol import ArchiveReader, FrameReader
 from trajstore._history import checks
-from trajstore._history.frame import Frame
 from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
+from trajstore._storage import locations
 from trajstore._tools import converting, outputs
 from trajstore._tools.verifying import Damage, reason, unreadable
 from trajstore.errors import DamageError, FormatError
@@ -37,7 +38,7 @@ def recover(
     """
     name, out, report = checks.file_name(source), checks.file_name(out), RecoverReport()
     outputs.refuse_same(name, out)
-    path = opening.locate(name)
+    path = locations.locate(name)
     with (
         outputs.staged(out, force, ("keras",)) as staged,
         contextlib.closing(_open(path, name, progress)) as archive,
@@ -50,7 +51,7 @@ def recover(
     return report
 
 
-def _open(path: str, name: str, progress: bool) -> Archive:
+def _open(path: str, name: str, progress: bool) -> ArchiveReader:
     foreign = None
     try:
         if not opening.is_packed(path, name):
@@ -59,7 +60,7 @@ def _open(path: str, name: str, progress: bool) -> Archive:
         foreign = error
     if foreign and os.path.isdir(path):
         raise foreign
-    file = opening.open_source(path, name)
+    file = locations.open_source(path, name)
     with progress_bar.of_bytes(file.size(), "searching", progress) as advance:
         archive = PackedArchive.salvaged(file, advance)
     if foreign and not archive.group_names():
@@ -75,7 +76,7 @@ def _copy_group(history: History, copy: Trajectory, report: RecoverReport, progr
         try:
             frame = history.frame(position)
             label = frame.label
-            _copy_frame(frame, group.open(frame._info, explain=False), copy, report)
+            _copy_frame(frame, group.open(frame.info, explain=False), copy, report)
         except DamageError as error:
             report.lost.append(Damage(reason(error), group.name, label))
     try:
@@ -85,7 +86,7 @@ def _copy_group(history: History, copy: Trajectory, report: RecoverReport, progr
 
 
 def _copy_frame(
-    frame: Frame, contents: FrameReader, copy: Trajectory, report: RecoverReport
+    frame: StoredFrame, contents: FrameReader, copy: Trajectory, report: RecoverReport
 ) -> None:
     def lose(what: str, error: DamageError) -> None:
         damage = Damage(f"{what}, but not its frames' weights: {reason(error)}", copy.group)
@@ -118,7 +119,7 @@ def _copy_frame(
     report.frames += 1
 
 
-def _copy_records(archive: Archive, copy: Trajectory, report: RecoverReport) -> None:
+def _copy_records(archive: ArchiveReader, copy: Trajectory, report: RecoverReport) -> None:
     paths: list[str] = []
     try:
         paths = archive.record_paths(own=False)

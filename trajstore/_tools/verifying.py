@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from trajstore._base import progress as progress_bar
 from trajstore._formats import opening
 from trajstore._formats.packed.log import audit, commits
-from trajstore._formats.protocol import Archive, FrameReader, Group
+from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
 from trajstore._history import checks, open_files
+from trajstore._storage import locations
 from trajstore.errors import DamageError
 
 
@@ -35,7 +36,7 @@ class VerifyReport:
 def verify(archive: str | os.PathLike[str], *, progress: bool = False) -> VerifyReport:
     """Check every checksum, and decode every frame of every group. Never writes."""
     name, report = checks.file_name(archive), VerifyReport()
-    path = opening.locate(name)
+    path = locations.locate(name)
     open_files.drain(path)
     with _noting(report):
         if opening.is_packed(path, name):
@@ -66,7 +67,7 @@ def reason(error: DamageError) -> str:
 
 
 def _check_commits(path: str, name: str, report: VerifyReport, progress: bool) -> None:
-    with contextlib.closing(opening.open_source(path, name)) as source:
+    with contextlib.closing(locations.open_source(path, name)) as source:
         log = commits.Log(source, commits.read_header(source))
         with progress_bar.of_bytes(source.size(), "checksums", progress) as advance:
             for finding in audit.audit(log, advance):
@@ -76,7 +77,7 @@ def _check_commits(path: str, name: str, report: VerifyReport, progress: bool) -
                     report.notes.append(finding.message)
 
 
-def _check_group(group: Group, report: VerifyReport, progress: bool) -> None:
+def _check_group(group: GroupReader, report: VerifyReport, progress: bool) -> None:
     for position in progress_bar.track(range(len(group)), len(group), "frames", progress):
         report.frames += 1
         with _noting(report, group.name):
@@ -110,7 +111,7 @@ def unreadable(contents: FrameReader) -> dict[str, str]:
     return hit
 
 
-def _check_records(archive: Archive, report: VerifyReport) -> None:
+def _check_records(archive: ArchiveReader, report: VerifyReport) -> None:
     for path in archive.record_paths(own=False):
         with _noting(report):
             archive.read_record(path)

@@ -82,13 +82,13 @@ def path(history: History, positions: Sequence[int]) -> Steps[Answer]:
 def _since_last_change(history: History, picked: list[int]) -> int:
     """Where the last architecture begins."""
     shapes = [
-        {(s.name, s.shape, s.dtype) for s in frame._specs()} for frame in history.frames(picked)
+        {(s.name, s.shape, s.dtype) for s in frame.specs()} for frame in history.frames(picked)
     ]
     return max((i + 1 for i, one in enumerate(shapes) if one != shapes[-1]), default=0)
 
 
 def _frames_decoded(history: History, picked: list[int]) -> int:
-    chains = (frame._contents.since_keyframe() + 1 for frame in history.frames(picked))
+    chains = (frame.reader.since_keyframe() + 1 for frame in history.frames(picked))
     return sum(map(min, chains, np.diff(picked, prepend=-(2**62)).tolist()))
 
 
@@ -104,7 +104,7 @@ def difference(history: History, a: int, b: int) -> Steps[Answer]:
     for spec, other in pairs:
         l2 = norm = changed = 0.0
         largest, size = np.float64(0), math.prod(spec.shape)
-        digests = {side._contents.digest(side._slot(spec.name)) for side in (old, new)}
+        digests = {side.reader.digest(side.slot(spec.name)) for side in (old, new)}
         same = len(digests) == 1 and spec.dtype == other.dtype
         for span in () if same else selection.spans(spec, pca.SPAN):
             part = TensorDiff(span.read(old), span.read(new))

@@ -12,8 +12,8 @@ from trajstore._analysis.selection import Span
 from trajstore._analysis.tensor_diff import real_values
 from trajstore._base.progress import Steps
 from trajstore._base.types import TensorSpec
-from trajstore._history.frame import Frame
 from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
 
 # About one chunk, which may stand on a whole chain of deltas.
 WINDOW = 1 << 17
@@ -24,11 +24,11 @@ _SAMPLE = 1 << 14
 _SPANS = 4
 
 
-def spec_of(frame: Frame, name: str) -> TensorSpec | None:
-    return frame._contents.schema.tensors[frame._slot(name)] if name in frame else None
+def spec_of(frame: StoredFrame, name: str) -> TensorSpec | None:
+    return frame.schema.tensors[frame.slot(name)] if name in frame else None
 
 
-def window(frame: Frame, name: str, first_row: int, most: int) -> dict[str, Any]:
+def window(frame: StoredFrame, name: str, first_row: int, most: int) -> dict[str, Any]:
     """Some rows of the tensor as a matrix, whose columns are its last axis; a vector is wrapped."""
     answer: dict[str, Any] = {"index": frame.index}
     if (spec := spec_of(frame, name)) is None:
@@ -40,7 +40,7 @@ def window(frame: Frame, name: str, first_row: int, most: int) -> dict[str, Any]
     rows = min(total, most // width)
     first = max(0, min(first_row, total - rows))
     span = Span(name, first * width, min(size, (first + rows) * width))
-    values, limit = real_values(frame._title, name, span.read(frame)), np.finfo(np.float32).max
+    values, limit = real_values(frame.title, name, span.read(frame)), np.finfo(np.float32).max
     short = np.where(np.isinf(values), values, values.clip(-limit, limit)).astype("<f4")
     place = {"width": width, "rows": rows, "first": first, "total": total, "shape": spec.shape}
     return answer | place | {"values": base64.b64encode(short.data).decode()}
@@ -56,7 +56,7 @@ def histogram(history: History, positions: Sequence[int], name: str) -> Steps[di
     for turn in range(turns := max(map(len, parts), default=0)):
         for i, frame in enumerate(history.frames(picked)):
             if turn < len(parts[i]):
-                values = real_values(frame._title, name, parts[i][turn].read(frame))
+                values = real_values(frame.title, name, parts[i][turn].read(frame))
                 if values.size > (most := _SAMPLE // len(parts[i])):
                     values = values[np.random.default_rng(turn).integers(0, values.size, most)]
                 samples[i].append(values[np.isfinite(values)])

@@ -84,7 +84,9 @@ class _Group:
         labels = [info.label for info in self._infos]
         self._places, self._axis = metrics.axis(labels, range(len(labels)))
         for position in (-1, 0) if new else ():  # the survey finds those in between
-            self._survey.note_tensors(NumericWeights(self.run[position]._contents.schema, None))
+            self._survey.note_tensors(
+                NumericWeights(self._history.frame(position % len(labels)).schema, None)
+            )
 
     def overview(self, query: Query) -> Answer:
         groups, count = self._archive.group_names(), len(self._infos)

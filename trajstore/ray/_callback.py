@@ -1,27 +1,47 @@
-"""The Keras callback for Ray's workers. Importing this module imports Keras."""
+"""The Keras callback for Ray's workers. Importing this module imports Keras.
+
+A frame is synced before its checkpoint is reported, so the history is never behind the checkpoint
+that Ray restarts from.
+"""
 
 import os
 import shutil
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from trajstore._adapters.capture import Capturer
-from trajstore._adapters.keras import fitting
+from trajstore._adapters.keras import training
 from trajstore._base import text
+from trajstore._base.fields import FrameFields, Parent
 from trajstore._base.types import Snapshot
-from trajstore._formats.gtar import containers
-from trajstore._history import checks
-from trajstore._history.frame import Frame
+from trajstore._formats import opening
+from trajstore._history import checks, memory
+from trajstore._history.stored import StoredFrame
+from trajstore._keras_fit import fitting, loop
 from trajstore._keras_fit.callback import ArchiveCallback, Logs
 from trajstore._recording import resume
+from trajstore._recording.recorder import Recorder, Settings
 from trajstore.errors import LockedError, UsageError
-from trajstore.ray import _checkpoints, _restarts, _worker
-from trajstore.ray._scribe import Course, Scribe
-from trajstore.trajectory import KEYFRAME_INTERVAL
+from trajstore.ray import _checkpoints, _worker
+from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
 
 # How long a worker that Ray has given up may go on holding the history.
 _LOCK_SECONDS = 60
+
+
+class _RankLoop(loop.KerasLoop):
+    """Every rank takes each snapshot: reading a variable can be a collective operation."""
+
+    def take(self, about: FrameFields, *, with_state: bool = False) -> None:
+        self._about, self.taken = about, super().snapshot(with_state).read_only()
+
+    def snapshot(self, with_state: bool) -> Snapshot:
+        return self.taken
+
+    def fields(self, with_metrics: bool) -> FrameFields:
+        return replace(self._about, epoch=self.epoch, step=super().fields(False).step)
 
 
 class Logger(ArchiveCallback):
@@ -44,57 +64,62 @@ class Logger(ArchiveCallback):
     ) -> None:
         super().__init__(filename, period, "post_epoch", True, 0, None)
         name = self._name = checks.file_name(filename)
-        if containers.by_name(name):
+        if not opening.features_by_name(name).state:
             raise UsageError(f"{name}: resuming needs a .tar, not keras_gtar's layout.")
         self._options = {
             "tolerance": checks.tolerance(name, tolerance),
             "keyframe_interval": keyframe_interval,
         }
         self._metadata = checks.metadata(name, metadata)
-        self._capturer = Capturer(name)
-        self._scribe: Scribe | None = None
-        self._fit = 0
-        self._config: dict[str, Any] = {}
-        self._earlier: list[Frame] = []  # this fit's, from before a restart
-        self._skipped = self._was_over = False
-        self._epoch: int | None = None
+        self._recorder: Recorder | None = None  # rank 0's
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        worker, model = _worker.current(self._name), self.model
+        worker, self._loop = _worker.current(self._name), _RankLoop(self, Capturer(self._name))
         self.filename, self._config = worker.path_of(self._name), worker.config | self._metadata
         self._fit, worker.fits = worker.fits, worker.fits + 1
-        self._earlier = _restarts.earlier_frames(self.filename, worker.folder, self._fit)
-        with _restarts.frame_in(worker.restarted_from) as resumed:
-            self._skipped = resumed is not None and resumed.fit != self._fit
-            if not self._skipped:
-                worker.restarted_from = None  # Ray may prune it from now on
-            self._epoch, self._was_over = None, False
-            if resumed is not None:
-                self._resume(resumed)
-            if self._skipped:
-                return
-            self._scribe = self._open_history(worker, resumed) if worker.rank == 0 else None
+        self._about = FrameFields(run=_worker.digest(os.fsencode(worker.folder)))
+        self._earlier = self._frames_before_the_restart()
+        with _checkpoints.reported_frame(worker.restarted_from) as resumed:
+            self._skipped = resumed is not None and resumed.info.fields.fit != self._fit
+            self._was_over = resumed is not None and self._resume(resumed)
+        if self._skipped:
+            return
+        worker.restarted_from = None  # Ray may prune it from now on
+        if worker.rank == 0:
+            self._recorder = self._open_history(worker, resumed)
 
         def begin() -> None:
-            snapshot = self._snapshot()
-            if self._scribe:
-                self._scribe.begin(snapshot, self._fields(), resumed)
+            self._loop.take(self._about)
+            if self._recorder:
+                parent = None if resumed is None else Parent(resumed.info.id, resumed.label)
+                self._recorder.begin(parent, self._config)
+            del self._loop.taken
 
-        fitting.when_built(model, begin)
+        fitting.when_built(self.model, begin)
 
-    def _resume(self, frame: Frame) -> None:
-        """`frame` is the checkpoint's: of this fit, or of a later one."""
-        epochs = self._param("epochs") or 0
-        following = epochs if self._skipped else (frame.epoch or 0) + 1
+    def _frames_before_the_restart(self) -> list[StoredFrame]:
+        if not os.path.exists(self.filename):
+            return []
+        history, ours = Trajectory(self.filename)._history, (self._fit, self._about.run)
+        frames = history.frames(range(len(history)))
+        return [one for one in frames if (one.info.fields.fit, one.info.fields.run) == ours]
+
+    def _resume(self, frame: StoredFrame) -> bool:
+        """From the checkpoint's frame, of this fit or a later one. Whether this one is over."""
+        epochs, fields = self._param("epochs") or 0, frame.info.fields
+        following = epochs if self._skipped else (fields.epoch or 0) + 1
         if not self._skipped:
-            self._epoch = frame.epoch
-            _restarts.restore(frame, self.model, self._config)
-        self._was_over = following >= epochs or "stopped_early" in frame._info.fields
-        done = [one for one in self._earlier if one.metrics and (one.epoch or 0) < following]
-        resume.fill_history(resume.Plan(0, logs=[one.metrics for one in done]), self.model)
-        fitting.start_at(self.model, epochs if self._was_over else following)
+            self._loop.epoch, rate = fields.epoch, fitting.learning_rate(self.model)
+            loop.restore(self.model, frame)
+            # Tune has changed the hyperparameters, and the optimizer's state must not undo that.
+            if fields.config != _worker.config_digest(self._config):
+                training.set_learning_rate(self.model, rate)
+        is_over = following >= epochs or bool(fields.stopped_early)
+        done = (one.info for one in self._earlier if (one.info.fields.epoch or 0) < following)
+        loop.skip_to(self.model, epochs if is_over else following, (one.metrics for one in done))
+        return is_over
 
-    def _open_history(self, worker: _worker.Worker, resumed: Frame | None) -> Scribe:
+    def _open_history(self, worker: _worker.Worker, resumed: StoredFrame | None) -> Recorder:
         deadline = time.monotonic() + _LOCK_SECONDS
         while True:
             try:
@@ -105,44 +130,39 @@ class Logger(ArchiveCallback):
                     raise
                 time.sleep(0.5)
         run.update_metadata(self._config)
-        is_first = self._name not in worker.courses
-        scribe = Scribe(
-            run, worker.folder, worker.courses.setdefault(self._name, Course()), self._config
-        )
-        if is_first:
-            scribe.take_up(self._fit, resumed)
-        return scribe
+        if (at := worker.positions.get(self._name)) is None:
+            info = None if resumed is None else resumed.info
+            at = resume.wind_back(run._history, str(self._about.run), self._fit, info)
+        worker.positions[self._name], at.fit = at, self._fit
+        return Recorder(run._writing(), self._loop, Settings(), at)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         fitting.start_at(self.model, None)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        self._epoch, model = epoch, self.model
-        if self._scribe:
-            self._scribe.count_epoch()
-        last = epoch + 1 == self._param("epochs") or model.stop_training
+        self._loop.epoch, self._loop.latest, stopped = epoch, logs or {}, self.model.stop_training
+        if self._recorder:
+            self._recorder.advance(epochs=1)
+        last = epoch + 1 == self._param("epochs") or stopped
         # A frame whose report was lost is superseded, even if it would not be due this time.
-        if (epoch + 1) % self.period and not last and all(f.epoch != epoch for f in self._earlier):
+        again = any(one.info.fields.epoch == epoch for one in self._earlier)
+        if (epoch + 1) % self.period and not last and not again:
             return
-        # On every rank: reading a variable that is synced on read is a collective operation.
-        snapshot, metrics = self._snapshot(with_state=True), fitting.metrics(model, logs)
-        fields = self._fields() | {"stopped_early": model.stop_training or None}
-        fields["config"] = _restarts.config_digest(self._config)
-        folder = None
-        if scribe := self._scribe:
-            name = _checkpoints.FRAME_FILE
-            folder = _checkpoints.create(
-                lambda to: scribe.log(snapshot, fields, metrics, last, os.path.join(to, name)),
-                name,
-                None,
-                None,
-            ).path
+        config = _worker.config_digest(self._config)
+        about = replace(self._about, config=config, stopped_early=stopped or None)
+        self._loop.take(about, with_state=True)
+        metrics, folder = self._loop.metrics(), None
+        if self._recorder and self._run is not None and (info := self._recorder.log(last=last)):
+            folder = _checkpoints.of_frame(memory.frame_of(self._name, info, self._loop.taken)).path
         try:
+            if self._run is not None:
+                self._run.flush()
             _worker.current(self._name).report({**metrics, "epoch": epoch + 1}, folder)
         except BaseException:  # Tune ends a trial from in there
             self._close_quietly()
             raise
         finally:
+            del self._loop.taken
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
 
@@ -152,16 +172,18 @@ class Logger(ArchiveCallback):
             if self._was_over:
                 self._restore_outcome()
             if not self._skipped:
-                snapshot = self._snapshot()
-                if self._scribe:
-                    self._scribe.end(snapshot, self._fields())
+                self._loop.take(self._about)
+                if self._recorder:
+                    self._recorder.end()
+                del self._loop.taken
         finally:
             self.close()
 
     def _restore_outcome(self) -> None:
         """Only the history has what a fit ended with, and the rest of the function may need it."""
-        if self._earlier and (self._skipped or self._earlier[-1].epoch == self._epoch):
-            resume.restore(resume.Plan(0, self._earlier[-1]), self.model)
+        earlier = self._earlier
+        if earlier and (self._skipped or earlier[-1].info.fields.epoch == self._loop.epoch):
+            loop.restore(self.model, earlier[-1], state=False)
         elif self._skipped:
             text.warn(
                 f"{self.filename}: fit {self._fit} is skipped, as the checkpoint is of a later "
@@ -169,10 +191,4 @@ class Logger(ArchiveCallback):
             )
 
     def _before_close(self) -> None:
-        self._scribe = None
-
-    def _snapshot(self, *, with_state: bool = False) -> Snapshot:
-        return self._capturer.snapshot(self.model, None, with_state)
-
-    def _fields(self) -> dict[str, Any]:
-        return {"fit": self._fit, "epoch": self._epoch, "step": fitting.optimizer_step(self.model)}
+        self._recorder = None

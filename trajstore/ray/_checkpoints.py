@@ -5,15 +5,16 @@ import os
 import pickle
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trajstore._adapters.keras import serving
 from trajstore._adapters.replay import LoadOptions, Player
 from trajstore._base import optional, text
-from trajstore._formats import frame_json
-from trajstore._history import checks, memory
-from trajstore._history.frame import Frame
+from trajstore._base.paths import stays_inside
+from trajstore._history import checks
+from trajstore._history.frame import Frame, unwrap
+from trajstore._history.stored import StoredFrame
 from trajstore._import import single
 from trajstore._storage import local
 from trajstore.errors import (
@@ -38,11 +39,25 @@ def to_checkpoint(source: Any, preprocessor: Any = None, metadata: Metadata = No
     def write(folder: str) -> None:
         with Trajectory(os.path.join(folder, FRAME_FILE), "x") as run:
             if isinstance(source, Frame):
-                run._writing().copy(source, memory.snapshot_of(source))
+                run._writing().copy(stored := unwrap(source), stored.snapshot())
             else:
                 run.append(source)
 
     return create(write, FRAME_FILE, preprocessor, metadata)
+
+
+def of_frame(frame: StoredFrame) -> Any:
+    return to_checkpoint(Frame(frame))
+
+
+@contextlib.contextmanager
+def reported_frame(checkpoint: Any) -> Iterator[StoredFrame | None]:
+    """None unless the callback reported it."""
+    if checkpoint is None or checkpoint.get_metadata().get(MODEL_KEY) != FRAME_FILE:
+        yield None
+        return
+    with checkpoint.as_directory() as folder, Trajectory(os.path.join(folder, FRAME_FILE)) as run:
+        yield frame if (frame := unwrap(run[-1])).info.fields.run else None
 
 
 def from_h5(path: PathName, preprocessor: Any = None, metadata: Metadata = None) -> Any:
@@ -117,7 +132,7 @@ def get_model(
 ) -> Any:
     """The model in a checkpoint of ours, or of `TensorflowCheckpoint`. Options are `load`'s."""
     name = _metadata(checkpoint, MODEL_KEY)[MODEL_KEY]
-    if name != "." and not (isinstance(name, str) and frame_json.stays_inside(name)):
+    if name != "." and not (isinstance(name, str) and stays_inside(name)):
         raise FormatError(f"{checkpoint.path}: its model, {name!r:.80}, is not inside it.")
     player = Player(LoadOptions(extra_classes, safe_mode, compile, part, state))
     with checkpoint.as_directory() as folder:
@@ -129,7 +144,7 @@ def get_model(
         if (frame := single.read_checkpoint(path)) is not None:
             return player.show(frame)
         with Trajectory(path) as run:
-            return player.show(run[-1])
+            return player.show(unwrap(run[-1]))
 
 
 def get_preprocessor(checkpoint: Any, *, safe_mode: bool = True) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trajstore._base import optional, text
+from trajstore._base.types import checksum
 from trajstore.errors import UsageError
 
 _current = threading.local()
@@ -23,7 +24,7 @@ class Worker:
     config: dict[str, Any]
     restarted_from: Any  # a checkpoint, or None
     fits: int = 0  # that the function has begun
-    courses: dict[str, Any] = field(default_factory=dict)  # how far each history has come
+    positions: dict[str, Any] = field(default_factory=dict)  # how far each history has come
 
     def path_of(self, name: str) -> str:
         if not (self.is_mounted or os.path.isabs(name)):
@@ -38,6 +39,14 @@ class Worker:
 
     def report(self, metrics: dict[str, Any], folder: str | None) -> None:
         self.api.report(metrics, checkpoint=folder and self.api.Checkpoint.from_directory(folder))
+
+
+def digest(data: bytes) -> str:
+    return f"{checksum(data):016x}"
+
+
+def config_digest(config: dict[str, Any]) -> str:
+    return digest(json.dumps(config, sort_keys=True).encode())
 
 
 def current(name: str) -> Worker:

@@ -12,7 +12,7 @@ from trajstore._adapters.keras.assets import unpack_files
 from trajstore._adapters.keras.structure import Structure
 from trajstore._base import optional, text, types
 from trajstore._base.types import ASSET, STATE, WEIGHT
-from trajstore._history.frame import Frame
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError, TrajstoreError
 
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -20,14 +20,14 @@ VARIABLE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 STORE_ASSETS = "assets"
 
 
-def positional_keys(frame: Frame, model: Structure) -> dict[str, int] | None:
+def positional_keys(frame: StoredFrame, model: Structure) -> dict[str, int] | None:
     """The frame's slot for each of the model's keys, if the frame goes by position."""
-    schema = frame._contents.schema
-    slots = list(frame._slots.values())
+    schema = frame.schema
+    slots = list(frame.slots.values())
     if schema.tree == types.IN_ORDER:
         keys = [one.key for one in model.bindings if one.role == WEIGHT]
     elif schema.tree in (types.BY_LAYER, types.BY_LAYER_H5):
-        parts = frame._contents.models()
+        parts = frame.reader.models()
         native = bool(parts and parts[0].description and _is_keras_3(parts[0].description))
         order = "h5" if schema.tree == types.BY_LAYER_H5 else "own" if native else "keras 2"
         keys = [key for layer in model.by_layer(order) for key in layer]
@@ -38,7 +38,7 @@ def positional_keys(frame: Frame, model: Structure) -> dict[str, int] | None:
         return None
     if len(keys) != len(slots):
         raise ModelError(
-            f"{frame._title} has {len(slots)} weights, and the model has {len(keys)}. "
+            f"{frame.title} has {len(slots)} weights, and the model has {len(keys)}. "
             "It must be built, and have the same layers."
         )
     return dict(zip(keys, slots, strict=True))
@@ -48,9 +48,9 @@ def _is_keras_3(description: types.Description) -> bool:
     return description.details.get("framework") == which_keras.KERAS_3
 
 
-def load_through_file(frame: Frame, model: Structure, part: str | None) -> bool:
+def load_through_file(frame: StoredFrame, model: Structure, part: str | None) -> bool:
     """Let the format's owner match the frame to the model. False if it is of no such format."""
-    tree = frame._contents.schema.tree
+    tree = frame.schema.tree
     if tree not in (types.KERAS_STORE, types.TF_CHECKPOINT):
         return False
     before = [(one, one.read()) for one in model.bindings]
@@ -67,19 +67,19 @@ def load_through_file(frame: Frame, model: Structure, part: str | None) -> bool:
         if isinstance(error, TrajstoreError):
             raise
         raise ModelError(
-            f"{frame._title} does not fit the model, which is unchanged ({text.first_line(error)})."
+            f"{frame.title} does not fit the model, which is unchanged ({text.first_line(error)})."
         ) from error
     model.finalize()
     return True
 
 
-def write_store(frame: Frame, path: Path | str) -> None:
+def write_store(frame: StoredFrame, path: Path | str) -> None:
     """The frame as the .weights.h5 file that it came from."""
     h5py = optional.load("h5py", "this frame")
     with h5py.File(path, "w") as file:
         file.require_group("vars")
-        state = frame._others(STATE)  # Keras 2 stores its metrics' sums, and wants them back
-        specs, arrays = frame._specs() + state._specs(), frame._read() + state._read()
+        state = frame.of_role(STATE)  # Keras 2 stores its metrics' sums, and wants them back
+        specs, arrays = frame.specs() + state.specs(), frame.read() + state.read()
         for spec, array in zip(specs, arrays, strict=True):
             if spec.dtype == "bfloat16":
                 file[spec.key] = array.view("V2")
@@ -88,7 +88,7 @@ def write_store(frame: Frame, path: Path | str) -> None:
                 file[spec.key] = array
 
 
-def _load_store(frame: Frame, model: Any, folder: Path) -> None:
+def _load_store(frame: StoredFrame, model: Any, folder: Path) -> None:
     write_store(frame, folder / "frame.weights.h5")
     # The frame has no optimizer, and Keras would insist on one.
     optimizer = vars(model).pop("optimizer", None)
@@ -97,18 +97,18 @@ def _load_store(frame: Frame, model: Any, folder: Path) -> None:
     finally:
         if optimizer is not None:
             vars(model)["optimizer"] = optimizer
-    if STORE_ASSETS in (assets := frame._others(ASSET)):
+    if STORE_ASSETS in (assets := frame.of_role(ASSET)):
         unpack_files(assets[STORE_ASSETS], folder / "assets")
         saving = sys.modules[f"{which_keras.package_of(model).__name__}.src.saving.saving_lib"]
         store = saving.DiskIOStore(str(folder / "assets"), mode="r")
         saving._load_state(model, None, store, "", False, set())
 
 
-def _load_checkpoint(frame: Frame, model: Structure, folder: Path, part: str | None) -> None:
+def _load_checkpoint(frame: StoredFrame, model: Structure, folder: Path, part: str | None) -> None:
     tf = optional.load("tensorflow", "this frame")
     values: dict[str, np.ndarray] = {}
-    for tensors in (frame, frame._others(STATE), frame._others(ASSET)):
-        for spec, array in zip(tensors._specs(), tensors._read(), strict=True):
+    for tensors in (frame, frame.of_role(STATE), frame.of_role(ASSET)):
+        for spec, array in zip(tensors.specs(), tensors.read(), strict=True):
             whole = spec.key == OBJECT_GRAPH or "/.ATTRIBUTES/" in spec.key
             values[spec.key if whole else spec.key + VARIABLE_SUFFIX] = array
     prefix = str(folder / "frame")

@@ -36,14 +36,14 @@ class Examiner:
         self._roles_from: Any = None
 
     def see(self, reading: Reading) -> None:
-        self._losses.append(self._own_losses.read(reading.frame._info))
+        self._losses.append(self._own_losses.read(reading.frame.info))
         with np.errstate(all="ignore"):
             self._step = Step(self._step, reading, self._roles(reading), self._losses[-1])
             for check in self._checks:
                 check.see(self._step)
 
     def _roles(self, reading: Reading) -> Roles:
-        frozen = [(part.key, part.frozen) for part in reading.frame._contents.models()]
+        frozen = [(part.key, part.frozen) for part in reading.frame.reader.models()]
         if self._step and self._roles_from == (reading.weights, frozen):
             return self._step.roles
         self._roles_from = (reading.weights, frozen)

@@ -31,7 +31,7 @@ class NonFinite:
         if broken.any() and not self._weights_broken:
             self._report(step, broken)
         self._weights_broken = bool(broken.any())
-        for name, loss in step.frame._info.metrics.items():
+        for name, loss in step.frame.info.metrics.items():
             if math.isfinite(loss):
                 self._broken_losses.discard(name)
             elif is_loss(name):
@@ -66,8 +66,8 @@ class Leaps:
         now = step.now
         self._recent = recent = step.carry(self._recent, math.nan)
         if step.starts_elsewhere and step.previous is not None:
-            parent = step.frame.parent
-            source = "weights new to this history" if parent is None else f"frame {parent!r}"
+            parent = step.frame.info.fields.parent
+            source = "weights new to this history" if parent is None else f"frame {parent.label!r}"
             message = f"this fit starts from {source}, not from frame {step.previous.label!r}."
             self.findings.append(finding("jump", step.frame, step.most_moved, message))
             recent[:] = math.nan
@@ -136,7 +136,7 @@ class LossSpikes:
         spike = (undoes and leaps) or runs_away
         if spike and not self._spiking:
             message = f"the loss is {loss:.4g}, and was from {low:.4g} to {high:.4g} before."
-            if (logged := logged_loss(step.frame._info)) != loss:
+            if (logged := logged_loss(step.frame.info)) != loss:
                 message += f" Keras's running mean shows only {logged:.4g}."
             self.findings.append(finding("loss spike", step.frame, step.most_moved, message))
         self._spiking = spike

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import optional, text
-from trajstore._history.frame import Frame
+from trajstore._history.stored import StoredFrame
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Finding:
         return text.printable(f"frame {self.frame!r}{tensor}: {self.kind}: {self.message}")
 
 
-def finding(kind: str, frame: Frame, tensor: str | None, message: str) -> Finding:
+def finding(kind: str, frame: StoredFrame, tensor: str | None, message: str) -> Finding:
     return Finding(kind, frame.label, frame.index, tensor, message)
 
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from trajstore._analysis.stats_reader import NumericWeights, Reading, carried, ratio
 from trajstore._base.types import UNTRAINED
-from trajstore._history.frame import Frame
+from trajstore._history.stored import StoredFrame
 
 
 @dataclass(frozen=True)
 class Roles:
-    """Masks over a weights. Plain arrays are neither `trainable` nor `frozen`: nobody said."""
+    """Masks over the weights. Plain arrays are neither `trainable` nor `frozen`: nobody said."""
 
     trainable: np.ndarray
     frozen: np.ndarray
@@ -40,31 +40,27 @@ def roles_of(weights: NumericWeights, frozen_by_model: list[tuple[str, Any]]) ->
 class Step:
     def __init__(self, before: "Step | None", now: Reading, roles: Roles, loss: float) -> None:
         self.now, self.roles, self.loss = now, roles, loss
-        self.frame: Frame = now.frame
+        self.frame: StoredFrame = now.frame
         old = before.now if before else None
         self.previous = old.frame if old else None
         self.was_frozen = self.carry(before.roles.frozen if before else np.empty(0, bool), False)
         # The Logger's frames for weights that were swapped in, before a fit or after it.
-        label = self.frame.label if self.frame.fit is not None else ""
-        self.starts_elsewhere, self.is_swap = (
-            ".start" in label,
-            ".start" in label or ".end" in label,
-        )
+        fields = self.frame.info.fields
+        label = self.frame.label if fields.fit is not None else ""
+        self.starts_elsewhere = ".start" in label
+        self.is_swap = self.starts_elsewhere or ".end" in label
         self.is_resume, self.count = False, None  # of the optimizer's steps in it
         self.may_rest = False
         if self.previous is not None:
-            first, last = self.previous.step, self.frame.step
-            went_back = first is not None and last is not None and last < first
-            self.is_resume = went_back or self.previous.fit != self.frame.fit
-            if (
-                first is not None
-                and last is not None
-                and 0 <= min(first, last) <= max(first, last) < 2**63
-            ):
-                self.count = (last if went_back else last - first) or None
-                # Between batches, gradients may only be accumulating; and a warm-up starts from 0.
-                per_batch = "samples" in self.frame._info.fields
-                self.may_rest = (per_batch and first == last) or (first, last) == (0, 1)
+            first, last = self.previous.info.fields.step, fields.step
+            self.is_resume = self.previous.info.fields.fit != fields.fit
+            if first is not None and last is not None:
+                self.is_resume |= last < first
+                if min(first, last) >= 0 and max(first, last) < 2**63:
+                    self.count = (last if last < first else last - first) or None
+                    # Between batches, gradients may be accumulating; and a warm-up starts from 0.
+                    per_batch = fields.samples is not None
+                    self.may_rest = (per_batch and first == last) or (first, last) == (0, 1)
         self.is_sound = np.isfinite(now.update) & np.isfinite(now.norm_before)
         self.size = self._sizes()
 

@@ -91,7 +91,7 @@ class Stalls:
         now, weights, rate = (
             step.now,
             step.now.weights,
-            step.frame._info.metrics.get("learning_rate"),
+            step.frame.info.metrics.get("learning_rate"),
         )
         self._top_rate = max(self._top_rate, rate or 0)
         decayed = rate is not None and rate < self._top_rate / 100
@@ -105,7 +105,9 @@ class Stalls:
             weights.by_layer(now.update * learned), weights.by_layer(now.norm_before * learned)
         )
         # A tolerance can hide a small update, and plain arrays may be frozen on purpose.
-        stalled = np.where(moved, (size < _VANISHED) & step.frame.exact, trainable)
+        stalled = np.where(
+            moved, (size < _VANISHED) & (step.frame.info.tolerance is None), trainable
+        )
         going_on = {}
         for number in np.flatnonzero(stalled):
             layer = weights.layers[number]

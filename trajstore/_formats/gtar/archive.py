@@ -3,17 +3,22 @@
 import contextlib
 import os
 
-from trajstore._formats import frame_json
-from trajstore._formats.gtar import containers, gtar_package, paths
+from trajstore._base.paths import bad_path, stays_inside
+from trajstore._formats.gtar import containers, gtar_package, paths, store
 from trajstore._formats.gtar.group import ClassicGroup
 from trajstore._formats.gtar.store import Store
+from trajstore._formats.protocol import GTAR, ArchiveReader, ArchiveWriter
 from trajstore._storage.local import LockedFile
 from trajstore.errors import FormatError, UsageError
 
 
-class ClassicArchive:
+class ClassicArchive(ArchiveReader, ArchiveWriter):
+    """Its container cannot be read while it is written, so one object does both."""
+
+    features = GTAR
+
     def __init__(self, kind: str, path: str, name: str, lock: LockedFile | None = None) -> None:
-        self.name, self.id = name, path
+        self.name, self.id, self.reader = name, path, self
         self._store = Store(kind, path, name, lock)
         names = self._store.versions()
         if names and not any(_is_a_record(name) for name in names):
@@ -23,15 +28,6 @@ class ClassicArchive:
                 f"{name}: this {what} is not an archive, and it was left untouched. If it holds "
                 "checkpoints, 'trajstore import' makes an archive of them."
             )
-
-    def require_appendable(self) -> None:
-        if not getattr(self._store.members(), "was_closed", True):
-            raise UsageError(
-                f"{self.name}: its writer died before closing it, so gtar cannot append to it. "
-                f"'trajstore convert {self.name} new.tar' keeps every whole frame."
-            )
-        if self._store.kind != containers.TAR:
-            gtar_package.load(self.name)
 
     def size(self) -> int:
         items = self._store.members().items
@@ -52,10 +48,6 @@ class ClassicArchive:
                 lambda member: not (found := paths.parse(member)) or found["group"] != name
             )
 
-    def clear(self) -> None:
-        """Take every group out of a directory. The user's other files are not ours to delete."""
-        self._store.keep_only(lambda member: not paths.parse(member))
-
     def record_paths(self, *, own: bool) -> list[str]:
         names = (name for name in self._store.versions() if name != paths.MARKER)
         return [name for name in names if own or not paths.parse(name)]
@@ -63,11 +55,11 @@ class ClassicArchive:
     def read_record(self, path: str) -> bytes | None:
         return self._store.read(path)
 
-    def accept_record(self, path: str) -> None:
+    def accept_record(self, path: str, *, copied: bool) -> None:
         # As in keras_gtar, the layout's own paths are open to the user here.
         too_long = self._store.kind == containers.TAR and len(path.encode(errors="ignore")) > 99
-        if too_long or not frame_json.stays_inside(path):
-            raise frame_json.bad_path(self.name, path)
+        if too_long or not stays_inside(path):
+            raise bad_path(self.name, path)
 
     def write_record(self, path: str, data: bytes) -> None:
         self._store.write([(path, data)])
@@ -75,28 +67,43 @@ class ClassicArchive:
     def is_at(self, path: str) -> bool:
         return self._store.lock.is_at(path) if self._store.lock else path == self._store.path
 
-    def reader(self) -> "ClassicArchive":
+    def reopen(self) -> "ClassicArchive":
         return ClassicArchive(self._store.kind, self._store.path, self.name)
-
-    def refresh(self) -> bool:
-        return False
 
     def expose(self) -> None:
         with contextlib.suppress(OSError):  # the writer meets it again when it flushes
             self._store.flush()
 
-    def flush(self) -> None:
+    def flush(self, *, final: bool = False) -> None:
         self._store.flush()
 
-    finish = flush
-
-    def stop_writing(self) -> None:
+    def unlock(self) -> None:
         if self._store.lock:
             self._store.lock.close()
 
     def close(self) -> None:
-        self.stop_writing()
+        self.unlock()
         self._store.forget()
+
+
+def open_locked(kind: str, path: str, lock: LockedFile, *, clear: bool) -> ClassicArchive:
+    """`clear` takes every group out of a directory; the user's other files stay."""
+    archive, name = ClassicArchive(kind, path, lock.name, lock), lock.name
+    if not archive._store.members().was_closed:
+        raise UsageError(
+            f"{name}: its writer died before closing it, so gtar cannot append to it. "
+            f"'trajstore convert {name} new.tar' keeps every whole frame."
+        )
+    if kind != containers.TAR:
+        gtar_package.load(name)
+    if clear:
+        archive._store.keep_only(lambda member: not paths.parse(member))
+    return archive
+
+
+def create(kind: str, path: str, name: str, replace: bool) -> LockedFile:
+    gtar_package.load(name)
+    return store.create(kind, path, name, replace)
 
 
 def _is_a_record(name: str) -> bool:

@@ -8,31 +8,27 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import dtypes
+from trajstore._base.fields import Counts
 from trajstore._base.types import (
     Description,
     FrameInfo,
     ModelPart,
     NewFrame,
     Snapshot,
-    checksum,
     tensor_digests,
     weights_digest,
 )
-from trajstore._formats import frame_json
+from trajstore._formats import checked, frame_json
 from trajstore._formats.gtar import limits, models, paths
 from trajstore._formats.gtar.group_members import GroupMembers
 from trajstore._formats.gtar.store import Store
-from trajstore._formats.packed.frames import tables
-from trajstore._formats.packed.log import pages
-from trajstore._formats.protocol import FrameReader
+from trajstore._formats.protocol import FrameReader, GroupReader, GroupWriter
 from trajstore.errors import DamageError
 
 
-class ClassicGroup:
-    keeps_order = False
-
+class ClassicGroup(GroupReader, GroupWriter):
     def __init__(self, store: Store, name: str | None) -> None:
-        self.name = name
+        self.name, self.reader = name, self
         self._store = store
         self._members = GroupMembers(store, name)
         self._infos: dict[str, FrameInfo] = {}
@@ -49,9 +45,6 @@ class ClassicGroup:
 
     def __len__(self) -> int:
         return len(self._members.labels)
-
-    def info(self, position: int) -> FrameInfo:
-        return self._info(self._members.labels[position])
 
     def infos(self, start: int = 0, stop: int | None = None) -> list[FrameInfo]:
         return [self._info(label) for label in self._members.labels[start:stop]]
@@ -77,27 +70,26 @@ class ClassicGroup:
             tags = self._notes.get("tags", {}).items()
             return {tag: labels.index(label) for tag, label in tags if label in labels}
 
-    def amendments(self) -> int:
-        return 0
-
-    def progress(self) -> Mapping[str, int]:
+    def progress(self) -> Counts:
         with self._members.parsing(paths.NOTES):
-            return dict(self._notes.get("counts", {}))
+            return frame_json.parse_counts(self._notes.get("counts", {}))
 
     def descriptions(self) -> list[Description]:
         return [self._description] if self._description else []
 
-    def accept(self, frame: NewFrame) -> None:
+    def accept(self, frame: NewFrame | ModelPart) -> None:
+        if isinstance(frame, ModelPart):
+            return self._accept_model(frame)
         stored, snapshot = self._members, frame.snapshot
         places = limits.places_of(stored, frame)
         if not stored.places:
             stored.schema, stored.places = snapshot.schema, places
         limits.slots_in(stored, snapshot, places)
         if snapshot.models and frame.store_models:
-            self.accept_model(snapshot.models[0])
+            self._accept_model(snapshot.models[0])
             self._accepted = snapshot.models[0].description
 
-    def accept_model(self, part: ModelPart) -> None:
+    def _accept_model(self, part: ModelPart) -> None:
         limits.check_path(self._members, f"the group {self.name!r}", paths.DESCRIPTION)
         if len(self) or self._accepted:
             stored = self._accepted or self._description
@@ -126,13 +118,13 @@ class ClassicGroup:
                 self._pickled.update(customs)
         tensors = list(zip(stored.schema.tensors, stored.places, slots, strict=True))
         if not stored.labels:
-            names = tables.schema_json(stored.schema) | {"places": stored.places}
-            members.append((paths.NAMES, pages.dump(names)))
+            names = frame_json.schema_json(stored.schema) | {"places": stored.places}
+            members.append((paths.NAMES, checked.dump(names)))
             for spec, places, _ in tensors:
                 members += [
                     (paths.shape(at), np.array(spec.shape, "<u4").tobytes()) for at in places
                 ]
-        members.append((paths.frame_notes(label), pages.dump(notes)))
+        members.append((paths.frame_notes(label), checked.dump(notes)))
         for place, dtype, slot in sorted((at, s.dtype, i) for s, many, i in tensors for at in many):
             members.append((paths.weight(place, label, dtype), snapshot.arrays[slot].tobytes()))
         self._write(members)
@@ -153,11 +145,11 @@ class ClassicGroup:
     def write_tag(self, name: str, position: int) -> None:
         self._note(tags={**self._notes.get("tags", {}), name: self._members.labels[position]})
 
-    def write_progress(self, counts: Mapping[str, int]) -> None:
-        self._note(counts=dict(counts))
+    def write_progress(self, counts: Counts) -> None:
+        self._note(counts=counts._asdict())
 
     def _note(self, **changes: Any) -> None:
-        self._write([(paths.NOTES, pages.dump(self._notes | changes))])
+        self._write([(paths.NOTES, checked.dump(self._notes | changes))])
         self._notes |= changes
 
     def _write(self, members: list[tuple[str, bytes]]) -> None:
@@ -176,7 +168,7 @@ class ClassicFrame(FrameReader):
     @property
     def metadata(self) -> Mapping[str, Any]:
         with self._members.parsing(paths.frame_notes(self._label)):
-            return pages.json_value(dict(self._notes.get("metadata", {})))
+            return checked.json_value(dict(self._notes.get("metadata", {})))
 
     def _bytes(self, slot: int) -> bytes:
         stored, spec = self._members, self.schema.tensors[slot]
@@ -195,15 +187,6 @@ class ClassicFrame(FrameReader):
             dtypes.from_bytes(np.frombuffer(self._bytes(slot), np.uint8), spec.dtype, spec.shape)
             for slot, spec in zip(slots, specs, strict=True)
         ]
-
-    def read_elements(self, slot: int, start: int, stop: int) -> np.ndarray:
-        return self.read([slot])[0].reshape(-1)[start:stop]
-
-    def digest(self, slot: int) -> int:
-        return checksum(self._bytes(slot))
-
-    def bound(self, slot: int) -> float:
-        return 0.0
 
     def models(self) -> tuple[ModelPart, ...]:
         description = self._group._description

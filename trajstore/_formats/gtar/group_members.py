@@ -9,12 +9,10 @@ import numpy as np
 
 from trajstore._base import limits, text
 from trajstore._base.types import BY_LAYER, Schema, TensorSpec, layer_key
-from trajstore._formats import keras_files
+from trajstore._formats import checked, frame_json, keras_files
 from trajstore._formats.gtar import paths
 from trajstore._formats.gtar.paths import Place
 from trajstore._formats.gtar.store import Store
-from trajstore._formats.packed.frames import tables
-from trajstore._formats.packed.log import pages
 
 _DTYPES = {short: dtype for dtype, short in paths.TYPES.items()}
 
@@ -36,10 +34,10 @@ class GroupMembers:
     def json(self, name: str) -> dict[str, Any]:
         data = self.read(name)
         with self.parsing(name):
-            return pages.fields(json.loads(data)) if data else {}
+            return checked.fields(json.loads(data)) if data else {}
 
     def parsing(self, name: str) -> Any:
-        return pages.parsing(self.store, repr(self.prefix + name), None)
+        return checked.parsing(self.store, repr(self.prefix + name), None)
 
     def scan(self) -> None:
         frames: dict[str, dict[Place, tuple[str, int, int]]] = defaultdict(dict)
@@ -55,7 +53,7 @@ class GroupMembers:
         shapes = {place: self._shape(place) for place in sorted(newest)}
         tensors = {p: (newest[p][0], shape) for p, shape in shapes.items() if shape is not None}
         with self.parsing(paths.NAMES):
-            pages.natural(len(tensors), limits.TENSORS)
+            checked.natural(len(tensors), limits.TENSORS)
             self._name_tensors(tensors)
         wanted = {
             place: (spec.dtype, spec.nbytes)
@@ -80,12 +78,12 @@ class GroupMembers:
     def _shape(self, place: Place) -> tuple[int, ...] | None:
         data = self.read(paths.shape(place))
         with self.parsing(paths.shape(place)):
-            pages.natural(len(data or b""), 4 * limits.RANK)
+            checked.natural(len(data or b""), 4 * limits.RANK)
             return None if data is None else tuple(np.frombuffer(data, "<u4").tolist())
 
     def _name_tensors(self, tensors: dict[Place, tuple[str, tuple[int, ...]]]) -> None:
         if ours := self.json(paths.NAMES):
-            schema = tables.parse_schema(ours)
+            schema = frame_json.parse_schema(ours)
             places = [[(i, j) for i, j in several] for several in ours["places"]]
             stated = {
                 place: (spec.dtype, spec.shape)

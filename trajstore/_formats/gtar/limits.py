@@ -3,6 +3,7 @@
 from collections import Counter
 
 from trajstore._base import text
+from trajstore._base.paths import stays_inside
 from trajstore._base.types import (
     BY_LAYER,
     WEIGHT,
@@ -11,7 +12,7 @@ from trajstore._base.types import (
     Snapshot,
     layer_place,
 )
-from trajstore._formats import frame_json, tar
+from trajstore._formats import tar
 from trajstore._formats.gtar import containers, paths
 from trajstore._formats.gtar.group_members import GroupMembers
 from trajstore._formats.gtar.paths import Place
@@ -30,7 +31,7 @@ def check_path(group: GroupMembers, what: str, member: str) -> None:
     too_long = (
         group.store.kind == containers.TAR and len(path.encode(errors="ignore")) > tar.MAX_NAME
     )
-    if too_long or not frame_json.stays_inside(path):
+    if too_long or not stays_inside(path):
         raise refusal(group.store.name, f"{what}, because it becomes part of a path")
 
 

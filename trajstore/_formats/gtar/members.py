@@ -18,6 +18,7 @@ class Item:
 
 class Members(Protocol):
     items: list[Item]  # whole members only, in the order of writing where that is known
+    was_closed: bool = True  # by its writer, where that matters
 
     def read(self, item: Item) -> bytes: ...
 
@@ -32,7 +33,7 @@ def checked(name: str, item: Item, data: bytes) -> bytes:
     return data
 
 
-class TarMembers:
+class TarMembers(Members):
     def __init__(self, path: str, name: str) -> None:
         self._file = LocalFile(path, name)
         found = list(tar.members(self._file))
@@ -54,7 +55,7 @@ class TarMembers:
         self._file.close()
 
 
-class DirectoryMembers:
+class DirectoryMembers(Members):
     def __init__(self, path: str, name: str) -> None:
         self._path, self._name = path, name
         self.items = []

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from trajstore._base.types import Custom, Description, ModelPart, Training, checksum
-from trajstore._formats import frame_json, keras_files
+from trajstore._formats import checked, frame_json, keras_files
+from trajstore._formats.frame_json import IDENTITY
 from trajstore._formats.gtar import paths
 from trajstore._formats.gtar.group_members import GroupMembers
-from trajstore._formats.packed.frames.models import IDENTITY
-from trajstore._formats.packed.log import pages
 
 
 def read_description(group: GroupMembers) -> Description | None:
@@ -40,7 +39,7 @@ def _customs(group: GroupMembers, stored: dict[str, Any]) -> tuple[Custom, ...]:
     return tuple(
         Custom(
             pickle=functools.partial(group.read, _pickle_path(row["name"])),
-            **{field: pages.expect(row[field], str) for field in IDENTITY},
+            **{field: checked.expect(row[field], str) for field in IDENTITY},
         )
         for row in stored["customs"]
     )
@@ -85,7 +84,7 @@ def description_members(description: Description) -> Iterator[tuple[str, bytes]]
         "details": description.details,
         "customs": custom_rows(description.customs),
     }
-    yield paths.DESCRIPTION, pages.dump(ours)
+    yield paths.DESCRIPTION, checked.dump(ours)
 
 
 def _classes_by_name(customs: tuple[Custom, ...]) -> bytes:

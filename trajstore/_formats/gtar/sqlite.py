@@ -9,14 +9,14 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from trajstore._formats.gtar.members import Item, checked
+from trajstore._formats.gtar.members import Item, Members, checked
 from trajstore._storage.local import os_errors
 from trajstore.errors import DamageError, FormatError
 
 _LZ4_EXPANSION = 255
 
 
-class SqliteMembers:
+class SqliteMembers(Members):
     def __init__(self, path: str, name: str) -> None:
         self._name = name
         self._lock = threading.Lock()

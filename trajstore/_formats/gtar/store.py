@@ -11,9 +11,8 @@ from trajstore._formats.gtar.members import Item, Members
 from trajstore._storage import local
 from trajstore._storage.local import LockedFile
 
-Versions = dict[
-    str, list[tuple[int, Item]]
-]  # each name's members, numbered in the order of writing
+# Each name's members, numbered in the order of writing.
+Versions = dict[str, list[tuple[int, Item]]]
 
 
 class Store:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from trajstore._formats.gtar.members import Item, checked
+from trajstore._formats.gtar.members import Item, Members, checked
 from trajstore._storage.local import LocalFile
 from trajstore.errors import DamageError
 
@@ -25,10 +25,9 @@ class _Where(NamedTuple):
     crc: int
 
 
-class ZipMembers:
+class ZipMembers(Members):
     def __init__(self, path: str, name: str) -> None:
         self._file = LocalFile(path, name)
-        self.was_closed = True
         try:
             with zipfile.ZipFile(path) as archive:
                 infos = archive.infolist()

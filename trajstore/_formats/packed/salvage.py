@@ -14,12 +14,13 @@ import zstandard
 
 from trajstore._base import limits
 from trajstore._base.types import checksum
+from trajstore._formats import checked
 from trajstore._formats.packed.frames.tables import Table
 from trajstore._formats.packed.log import commits, pages
 from trajstore._formats.packed.log.appender import FILES
 from trajstore._formats.packed.log.index import GROUPS, Index, NewRow, Row, note_rows
 from trajstore._formats.packed.log.pages import Kind, Ref
-from trajstore._storage.local import Source
+from trajstore._storage.protocol import Source
 from trajstore.errors import DamageError
 
 _PAGE = re.compile(rb"[\x01\x04]\x01\x00\x00....\x28\xb5\x2f\xfd", re.DOTALL)
@@ -107,23 +108,23 @@ class _Findings:
         row = {"id": head["id"], "label": head["label"], "time": None, "digests": []}
         if "tolerance" in head:
             row["tolerance"] = head["tolerance"]
-        self._add_frame(pages.natural(head["group"]), {**row, "table": list(table.ref)})
+        self._add_frame(checked.natural(head["group"]), {**row, "table": list(table.ref)})
 
     def _add_frame(self, group: int, row: Row) -> None:
-        pages.natural(row["table"][0])
-        pages.expect(row["label"], str)
-        self._frames[group][pages.expect(row["id"], str)] = row
+        checked.natural(row["table"][0])
+        checked.expect(row["label"], str)
+        self._frames[group][checked.expect(row["id"], str)] = row
 
     def add_row(self, name: str, row: Row) -> None:
         kind, _, group = name.partition("/")
         if name == GROUPS:
-            named = None if row["name"] is None else pages.expect(row["name"], str)
-            self._names[pages.natural(row["number"])] = named
+            named = None if row["name"] is None else checked.expect(row["name"], str)
+            self._names[checked.natural(row["number"])] = named
         elif kind == "frames" or (kind == "supplements" and row["kind"] == "supersede"):
-            self._add_frame(pages.natural(int(group)), row.get("frame", row))
+            self._add_frame(checked.natural(int(group)), row.get("frame", row))
         else:
             # Taken out first, so that a row that stands twice keeps its later place.
-            self._others[name].pop(key := pages.dump(row), None)
+            self._others[name].pop(key := checked.dump(row), None)
             self._others[name][key] = row
 
     def rows(self) -> Iterator[NewRow]:

@@ -3,10 +3,11 @@
 import re
 import threading
 
-from trajstore._formats import frame_json, tar
+from trajstore._base.paths import bad_path, stays_inside
+from trajstore._formats import checked, tar
 from trajstore._formats.packed.log import pages
 from trajstore._formats.packed.log.appender import FILES, NOTE_MEMBER, Appender, foreign_members
-from trajstore._formats.packed.log.commits import Log, Trailer
+from trajstore._formats.packed.log.commits import Log
 from trajstore._formats.packed.log.index import Index
 from trajstore._formats.packed.log.pages import Ref
 from trajstore.errors import UsageError
@@ -25,20 +26,22 @@ class UserFiles:
 
     def _listed(self) -> dict[str, Ref]:
         source = self._log.source
-        with self._lock, pages.parsing(source, "list of records", None):
-            for row in map(pages.fields, self._index.rows(FILES, self._rows_read)):
-                self._known[pages.expect(row["path"], str)] = pages.ref(row["bytes"], source.size())
+        with self._lock, checked.parsing(source, "list of records", None):
+            for row in map(checked.fields, self._index.rows(FILES, self._rows_read)):
+                self._known[checked.expect(row["path"], str)] = pages.ref(
+                    row["bytes"], source.size()
+                )
                 self._rows_read += 1
         return self._known
 
-    def _appended(self, last: Trailer) -> dict[str, tar.Member]:
-        return {one.name: one for one in foreign_members(self._log, last) if one.regular}
+    def _appended(self) -> dict[str, tar.Member]:
+        return {one.name: one for one in foreign_members(self._log) if one.regular}
 
-    def paths(self, last: Trailer) -> list[str]:
-        return list({**self._listed(), **self._appended(last)})
+    def paths(self) -> list[str]:
+        return list({**self._listed(), **self._appended()})
 
-    def read(self, path: str, last: Trailer) -> bytes | None:
-        if member := self._appended(last).get(path):
+    def read(self, path: str) -> bytes | None:
+        if member := self._appended().get(path):
             return self._log.source.read(member.offset, member.size)
         where = self._listed().get(path)
         return (
@@ -47,8 +50,8 @@ class UserFiles:
 
     def accept(self, path: str) -> None:
         name = self._log.source.name
-        if not frame_json.stays_inside(path):
-            raise frame_json.bad_path(name, path)
+        if not stays_inside(path):
+            raise bad_path(name, path)
         if _RESERVED.match(path):
             raise UsageError(
                 f"{name}: {path!r} is one of trajstore's own paths. Keep your records outside "
@@ -58,6 +61,6 @@ class UserFiles:
     def write(self, appender: Appender, path: str, data: bytes) -> None:
         with appender.commit(NOTE_MEMBER) as commit:
             plain = path.isascii() and len(path) <= tar.MAX_NAME
-            plain = plain and frame_json.stays_inside(path) and not _RESERVED.match(path)
+            plain = plain and stays_inside(path) and not _RESERVED.match(path)
             member = path if plain else f"trajstore/records/{self._index.count(FILES)}"
             commit.rows.append((FILES, {"path": path, "bytes": list(commit.member(member, data))}))

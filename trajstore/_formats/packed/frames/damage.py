@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from trajstore._base import text
 from trajstore._base.types import FrameInfo
+from trajstore._formats.checked import Fault
 from trajstore._formats.packed.frames.tables import Tables
-from trajstore._formats.packed.log.pages import Fault
 from trajstore.errors import DamageError
 
 # Finding what depends on the damage reads a table a frame, and an error should come quickly.

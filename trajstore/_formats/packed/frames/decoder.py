@@ -1,24 +1,28 @@
 """Records back into bytes, following each one's chain of bases only as far as needed."""
 
-import functools
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trajstore._base import limits, threads
-from trajstore._base.types import checksum
-from trajstore._codec.reference import bounded, lossless
+from trajstore._base import limits
+from trajstore._base.types import TensorSpec, checksum
+from trajstore._codec.decoding import Chain, MalformedChunk, Step, decode_frame
+from trajstore._codec.encoding import RAW
+from trajstore._formats.checked import Fault
 from trajstore._formats.packed.frames import tables
 from trajstore._formats.packed.frames.tables import Place, Tables
 from trajstore._formats.packed.log import pages
-from trajstore._formats.packed.log.pages import Fault
+from trajstore._storage.protocol import Readable
 
 _Key = tuple[int, int]
 # Tensors are decoded this much at a time, so that their old bases are freed along the way.
 _WAVE_BYTES = 16 << 20
-_FETCH_BYTES = 64 << 20
+_BATCH_BYTES, _SLOW_BATCH_BYTES = 8 << 20, 64 << 20  # of stored chunks in memory at once
+
+
+def lineage(spec: TensorSpec) -> tuple[str, str]:
+    return spec.role, spec.name
 
 
 class Request(NamedTuple):
@@ -28,17 +32,13 @@ class Request(NamedTuple):
     chunks: range | None = None  # None for all
 
 
-@dataclass
-class _Plan:
+class _Plan(NamedTuple):
     request: Request
     chunks: range
-    steps: list[tuple[Place, list[_Key]]] = field(default_factory=list)  # oldest first
-    arrays: dict[_Key, np.ndarray] = field(default_factory=dict)  # at hand, or to be filled
-    kept: list[_Key] = field(default_factory=list)
-    last_use: dict[_Key, _Key] = field(default_factory=dict)
-
-
-_Task = tuple[_Plan, int]  # with the number of a chunk
+    places: list[Place]  # to be decoded, oldest first
+    steps: list[Step]
+    arrays: dict[_Key, np.ndarray]  # at hand, or to be filled
+    kept: list[_Key]
 
 
 class Decoder:
@@ -47,8 +47,7 @@ class Decoder:
     def __init__(self, all_tables: Tables) -> None:
         self._tables = all_tables
         self._source = all_tables.source
-        # A remote file's: each request is slow, so they are made many at once.
-        self._fetch = getattr(self._source, "fetch", None)
+        self._is_slow = self._source.features.slow_requests
         # Entries are replaced whole, never changed, so threads need no lock.
         self._recent: dict[Hashable, tuple[range | None, dict[_Key, np.ndarray]]] = {}
 
@@ -60,11 +59,7 @@ class Decoder:
             key, record = request.place.key, request.place.record
             if key in found or key in wave:  # tied tensors
                 continue
-            if (
-                not self._fetch
-                and record.codec == tables.RAW
-                and 0 < record.size <= record.chunk_bytes
-            ):
+            if record.codec == RAW and 0 < record.size <= record.chunk_bytes and not self._is_slow:
                 found[key] = self._read_raw(request.place)
             elif (known := self._known(request.lineage, request.chunks).get(key)) is not None:
                 found[key] = known
@@ -78,10 +73,9 @@ class Decoder:
         return [found[request.place.key] for request in requests]
 
     def _read_raw(self, place: Place) -> np.ndarray:
-        where, record = place.chunks[place.record.first_chunk], place.record
-        data = self._source.read(where.offset, where.length)
-        if len(data) != record.size or not checksum(data) == where.checksum == record.digest:
-            raise self._fault(place, f"checksum mismatch in the values at byte {where.offset}")
+        data, record = self._chunk(self._source, place, 0), place.record
+        if len(data) != record.size or place.chunk(0).checksum != record.digest:
+            raise self._fault(place, "the values do not match their digest")
         return np.frombuffer(data, np.uint8)
 
     def remember(self, lineage: Hashable, place: Place, data: np.ndarray) -> None:
@@ -110,43 +104,30 @@ class Decoder:
         return arrays if known_chunks == chunks else {}
 
     def _run(self, plans: dict[_Key, _Plan]) -> dict[_Key, np.ndarray]:
-        tasks = [(plan, chunk) for plan in plans.values() for chunk in plan.chunks]
-        for batch, source in self._fetched(tasks) if self._fetch else [(tasks, self._source)]:
-            records = ((plan.request.place.record, chunk) for plan, chunk in batch)
-            sizes = [min(r.chunk_bytes, r.size - chunk * r.chunk_bytes) for r, chunk in records]
-            for _ in threads.ordered_map(
-                functools.partial(self._decode_chunk, source), batch, sizes
-            ):
-                pass
+        most, batch, size = _SLOW_BATCH_BYTES if self._is_slow else _BATCH_BYTES, [], 0
+        for plan in plans.values():
+            for number in plan.chunks:
+                batch.append((plan, number))
+                if (size := size + sum(one.chunk(number).length for one in plan.places)) >= most:
+                    self._decode(batch)
+                    batch, size = [], 0
+        self._decode(batch)
         for plan in plans.values():
             self._check(plan)
             kept = {key: plan.arrays[key] for key in plan.kept}
             self._recent[plan.request.lineage] = (plan.request.chunks, kept)
         return {key: plan.arrays[key] for key, plan in plans.items()}
 
-    def _fetched(self, tasks: list[_Task]) -> Iterator[tuple[list[_Task], pages.Readable]]:
-        """Batches of tasks, each with all the stored bytes that it needs."""
-        assert self._fetch
-        start, size, ranges = 0, 0, []
-        for stop, (plan, number) in enumerate(tasks, 1):
-            for place, _ in plan.steps:
-                where = place.chunks[place.record.first_chunk + number]
-                ranges.append((where.offset, where.length))
-                size += where.length
-            if size >= _FETCH_BYTES or stop == len(tasks):
-                yield tasks[start:stop], self._fetch(ranges)
-                start, size, ranges = stop, 0, []
-
     def _plan(self, request: Request) -> _Plan:
         target = request.place.record
-        plan = _Plan(request, request.chunks or range(target.chunk_count))
-        plan.arrays = dict(self._known(request.lineage, request.chunks))
+        chunks = request.chunks or range(target.chunk_count)
+        arrays = dict(self._known(request.lineage, request.chunks))
         wanted = [request.place, *self._tables.bases(request.place)[:1]]
-        plan.kept = [place.key for place in wanted]
+        kept = [place.key for place in wanted]
         found: dict[_Key, tuple[Place, list[_Key]]] = {}
         while wanted:
             place = wanted.pop()
-            if place.key in found or place.key in plan.arrays:
+            if place.key in found or place.key in arrays:
                 continue
             record = place.record
             alike = (record.size, record.chunk_bytes) == (target.size, target.chunk_bytes)
@@ -155,65 +136,49 @@ class Decoder:
             bases = self._tables.bases(place)
             found[place.key] = (place, [base.key for base in bases])
             wanted += bases
-        plan.steps = [found[key] for key in sorted(found)]
-        plan.last_use = {base: place.key for place, bases in plan.steps for base in bases}
-        stop = min(plan.chunks.stop * target.chunk_bytes, target.size)
-        for key in plan.kept:
-            if key in found:
-                plan.arrays[key] = np.empty(stop - plan.chunks.start * target.chunk_bytes, np.uint8)
-        return plan
+        chain = [found[key] for key in sorted(found)]
+        last_use = {base: place.key for place, keys in chain for base in keys}
+        steps = [
+            Step(one.key, one.record.codec, keys, [key for key in keys if last_use[key] == one.key])
+            for one, keys in chain
+        ]
+        start, stop = (
+            min(n * target.chunk_bytes, target.size) for n in (chunks.start, chunks.stop)
+        )
+        arrays |= {key: np.empty(stop - start, np.uint8) for key in kept if key in found}
+        return _Plan(request, chunks, [place for place, _ in chain], steps, arrays, kept)
 
-    def _decode_chunk(self, source: pages.Readable, task: _Task) -> None:
-        """One chunk through the whole chain, while it is in the processor's cache."""
-        plan, number = task
-        target = plan.request.place.record
-        start = (number - plan.chunks.start) * target.chunk_bytes
-        size = min(target.chunk_bytes, target.size - number * target.chunk_bytes)
-        values = {key: array[start : start + size] for key, array in plan.arrays.items()}
-        for place, bases in plan.steps:
-            if place.key not in values:
-                values[place.key] = np.empty(size, np.uint8)
-            self._decode(
-                source,
-                place,
-                number,
-                plan.request.dtype,
-                [values[key] for key in bases],
-                values[place.key],
-            )
-            for key in bases:
-                if plan.last_use[key] == place.key:
-                    values.pop(key, None)
-
-    def _decode(
-        self,
-        source: pages.Readable,
-        place: Place,
-        number: int,
-        dtype: str,
-        bases: list[np.ndarray],
-        out: np.ndarray,
-    ) -> None:
-        record = place.record
-        where = place.chunks[record.first_chunk + number]
+    def _decode(self, batch: list[tuple[_Plan, int]]) -> None:
+        """Each plan comes with the number of a chunk."""
+        source = self._source.fetch(one.chunk(n)[:2] for plan, n in batch for one in plan.places)
+        chains = []
+        for plan, number in batch:
+            target = plan.request.place.record
+            start = (number - plan.chunks.start) * target.chunk_bytes
+            size = min(target.chunk_bytes, target.size - number * target.chunk_bytes)
+            values: Any = {key: array[start : start + size] for key, array in plan.arrays.items()}
+            chunks = [self._chunk(source, place, number) for place in plan.places]
+            chains.append(Chain(plan.request.dtype, size, plan.steps, chunks, values))
         try:
-            chunk = pages.read_bytes(source, where, "values")
-            if record.codec == tables.RAW:
-                out.data[:] = chunk
-            else:
-                codec = lossless if record.codec == tables.LOSSLESS else bounded
-                codec.decode(chunk, dtype, bases, out)
+            decode_frame(chains)
+        except MalformedChunk as error:
+            chain, step, reason = error.args
+            plan, number = batch[list(map(id, chains)).index(id(chain))]
+            where = f"at byte {plan.places[step].chunk(number).offset}"
+            raise self._fault(plan.places[step], f"malformed values {where} ({reason})") from None
+
+    def _chunk(self, source: Readable, place: Place, number: int) -> bytes:
+        try:
+            return pages.read_bytes(source, place.chunk(number), "values")
         except Fault as fault:
             raise self._fault(place, fault.reason) from None
-        except ValueError as error:
-            raise self._fault(place, f"malformed values at byte {where.offset} ({error})") from None
 
     def _check(self, plan: _Plan) -> None:
         place = plan.request.place
         for key in plan.kept:
             plan.arrays[key].flags.writeable = False
         if len(plan.chunks) == place.record.chunk_count:
-            for step, _ in plan.steps:
+            for step in plan.places:
                 if step.key in plan.kept and checksum(plan.arrays[step.key]) != step.record.digest:
                     raise self._fault(step, "the decoded values do not match their digest")
 

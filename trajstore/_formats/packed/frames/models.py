@@ -5,15 +5,15 @@ import re
 from typing import Any
 
 from trajstore._base.types import Custom, Description, ModelPart, Training
-from trajstore._formats import frame_json
+from trajstore._formats import checked, frame_json
+from trajstore._formats.frame_json import IDENTITY
 from trajstore._formats.packed.log import pages
 from trajstore._formats.packed.log.appender import Commit
 from trajstore._formats.packed.log.index import Index
 from trajstore._formats.packed.log.pages import Kind, Ref
-from trajstore._storage.local import Source
+from trajstore._storage.protocol import Source
 
 _ALL = 2**62
-IDENTITY = ("name", "module", "qualname", "code", "python")
 
 
 class ModelStore:
@@ -90,8 +90,8 @@ class ModelStore:
         return row
 
     def read(self, stored: Any, table: Ref) -> tuple[ModelPart, ...]:
-        with pages.parsing(self._source, "table", table.offset):
-            return tuple(self._read_part(pages.fields(part), table.offset) for part in stored)
+        with checked.parsing(self._source, "table", table.offset):
+            return tuple(self._read_part(checked.fields(part), table.offset) for part in stored)
 
     def _read_part(self, part: dict[str, Any], before: int) -> ModelPart:
         frozen, training = {}, None
@@ -104,7 +104,7 @@ class ModelStore:
             with pages.json_page(self._source, where, Kind.TRAINING) as page:
                 customs = _read_customs(self._source, page, where)
                 training = Training(frame_json.details(page["details"]), customs)
-        return ModelPart(pages.expect(part["key"], str), self._find(part), frozen, training)
+        return ModelPart(checked.expect(part["key"], str), self._find(part), frozen, training)
 
     def _find(self, part: dict[str, Any]) -> Description | None:
         rows = self._index.rows(self._descriptions)
@@ -116,10 +116,10 @@ class ModelStore:
         return self._of_row(rows[-1]) if rows else None
 
     def _of_row(self, row: Any) -> Description:
-        return self._description(pages.ref(pages.fields(row)["page"], self._source.size()))
+        return self._description(pages.ref(checked.fields(row)["page"], self._source.size()))
 
     def descriptions(self) -> list[Description]:
-        with pages.parsing(self._source, "list of descriptions", None):
+        with checked.parsing(self._source, "list of descriptions", None):
             return [self._of_row(row) for row in self._index.rows(self._descriptions)]
 
 
@@ -130,7 +130,7 @@ def _read_description(source: Source, where: Ref) -> Description:
             at = pages.ref(page["config"], where.offset)
             config = pages.read_bytes(source, at, "model's JSON").decode()
         return Description(
-            pages.expect(page["fingerprint"], str),
+            checked.expect(page["fingerprint"], str),
             config,
             frame_json.details(page["details"]),
             _read_customs(source, page, where),
@@ -139,9 +139,9 @@ def _read_description(source: Source, where: Ref) -> Description:
 
 def _read_customs(source: Source, page: dict[str, Any], where: Ref) -> tuple[Custom, ...]:
     customs = []
-    for row in map(pages.fields, page["customs"]):
+    for row in map(checked.fields, page["customs"]):
         at = pages.ref(row["pickle"], where.offset) if row["pickle"] else None
-        identity: list[Any] = [pages.expect(row[field], str) for field in IDENTITY]
+        identity: list[Any] = [checked.expect(row[field], str) for field in IDENTITY]
         customs.append(Custom(*identity, functools.partial(_read_pickle, source, at)))  # type: ignore[call-arg]
     return tuple(customs)
 

@@ -9,12 +9,11 @@ import numpy as np
 from trajstore._base import dtypes, limits
 from trajstore._base.moments import Measures
 from trajstore._base.types import WEIGHT, ModelPart, Schema
-from trajstore._formats.packed.frames.decoder import Decoder, Request
-from trajstore._formats.packed.frames.encoder import lineage
+from trajstore._formats import checked
+from trajstore._formats.checked import Fault
+from trajstore._formats.packed.frames.decoder import Decoder, Request, lineage
 from trajstore._formats.packed.frames.models import ModelStore
 from trajstore._formats.packed.frames.tables import SAME, Place, Table, Tables
-from trajstore._formats.packed.log import pages
-from trajstore._formats.packed.log.pages import Fault
 from trajstore.errors import DamageError
 
 
@@ -73,7 +72,7 @@ class PackedFrame:
                     self._tables.source.name, "it claims more values than the file can hold"
                 )
             data = self._decoder.read(requests)
-            with pages.parsing(self._tables.source, "values", self.table.ref.offset):
+            with checked.parsing(self._tables.source, "values", self.table.ref.offset):
                 specs = map(self.schema.tensors.__getitem__, slots)
                 pairs = zip(data, specs, strict=True)
                 return [dtypes.from_bytes(one, spec.dtype, spec.shape) for one, spec in pairs]

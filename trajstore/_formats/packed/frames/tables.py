@@ -10,13 +10,17 @@ import numpy as np
 
 from trajstore._base import limits
 from trajstore._base.moments import Moments
-from trajstore._base.types import ROLES, WEIGHT, Schema, TensorSpec
+from trajstore._base.types import Schema
+from trajstore._codec.encoding import BOUNDED, LOSSLESS, RAW
+from trajstore._formats import checked, frame_json
+from trajstore._formats.checked import Fault
 from trajstore._formats.packed.log import pages
-from trajstore._formats.packed.log.pages import Fault, Kind, Ref
-from trajstore._storage.local import Source
+from trajstore._formats.packed.log.pages import Kind, Ref
+from trajstore._storage.protocol import Source
 from trajstore.errors import FormatError
 
-ALIAS, SAME, RAW, LOSSLESS, BOUNDED = CODECS = range(5)
+ALIAS, SAME = 0, 1  # in place of a codec: a record without chunks
+CODECS = (ALIAS, SAME, RAW, LOSSLESS, BOUNDED)
 _COUNTS = struct.Struct("<III")
 _RECORD = struct.Struct("<BBHIIIIIIQQQd")
 _CHUNK = struct.Struct("<QIQ")
@@ -44,6 +48,10 @@ class TensorRecord(NamedTuple):
     def chunk_count(self) -> int:
         return -(-self.size // self.chunk_bytes) if self.chunk_bytes else 0
 
+    def without_chunks(self, codec: int) -> "TensorRecord":
+        """For the same values."""
+        return self._replace(codec=codec, bases=(), depth=0, chunk_bytes=0, first_chunk=0)
+
 
 def pack_table(
     head: dict[str, Any],
@@ -60,7 +68,7 @@ def pack_table(
         packed.append(
             _RECORD.pack(record.codec, len(record.bases), record.depth, *bases, *record[3:])
         )
-    text = pages.dump({**head, "bases": list(numbers)})
+    text = checked.dump({**head, "bases": list(numbers)})
     counts = _COUNTS.pack(len(text), len(records), len(chunks))
     parts = [counts, text, *packed, *(_CHUNK.pack(*chunk) for chunk in chunks)]
     parts.append(np.array(measured, "<f8").T.tobytes())  # a figure at a time compresses best
@@ -72,16 +80,16 @@ class Table:
         self.ref = where
         self._source = source
         self._data = pages.read(source, where, Kind.TABLE)
-        with pages.parsing(source, "table", where.offset):
+        with checked.parsing(source, "table", where.offset):
             length, self.record_count, self._chunk_count = _COUNTS.unpack_from(self._data)
             self._records_at = _COUNTS.size + length
             self._chunks_at = self._records_at + self.record_count * _RECORD.size
             if len(self._data) < self._chunks_at + self._chunk_count * _CHUNK.size:
                 raise ValueError("it is shorter than its counts say")
-            self.head = pages.fields(json.loads(self._data[_COUNTS.size : self._records_at]))
+            self.head = checked.fields(json.loads(self._data[_COUNTS.size : self._records_at]))
             self.schema_ref = pages.ref(self.head["schema"], where.offset)
-            self.since_keyframe = pages.natural(self.head["since_keyframe"])
-            self.metadata = pages.json_value(pages.expect(self.head.get("metadata", {}), dict))
+            self.since_keyframe = checked.natural(self.head["since_keyframe"])
+            self.metadata = checked.json_value(checked.expect(self.head.get("metadata", {}), dict))
             self._bases = [pages.ref(base, where.offset) for base in self.head["bases"]]
         listed = self._data[self._chunks_at : self._chunks_at + self._chunk_count * _CHUNK.size]
         self.chunks = Chunks(source.name, listed, where.offset)
@@ -97,8 +105,8 @@ class Table:
         if "measured" not in self.head:
             return None
         start, width = self._chunks_at + self._chunk_count * _CHUNK.size, len(Moments._fields)
-        with pages.parsing(self._source, "table", self.ref.offset):
-            pages.natural(self.head["measured"])
+        with checked.parsing(self._source, "table", self.ref.offset):
+            checked.natural(self.head["measured"])
             flat = np.frombuffer(self._data, "<f8", width * self.record_count, start)
         return flat.reshape(width, self.record_count).T
 
@@ -108,15 +116,14 @@ class Table:
             if place is None:
                 place = self._places[slot] = self._unpack(slot)
         except (ValueError, IndexError):
-            with pages.parsing(self._source, "table", self.ref.offset):
+            with checked.parsing(self._source, "table", self.ref.offset):
                 raise
         return place
 
     def _unpack(self, slot: int) -> "Place":
         values = _RECORD.unpack_from(self._data, self._records_at + slot * _RECORD.size)
-        codec, count, depth, table_1, slot_1, table_2, slot_2, chunk_bytes, first, size = values[
-            :10
-        ]
+        codec, count, depth, table_1, slot_1, table_2, slot_2 = values[:7]
+        chunk_bytes, first, size = values[7:10]
         if codec not in CODECS:
             raise FormatError(f"it uses codec {codec}, which needs a newer trajstore. Upgrade it.")
         bases: tuple[tuple[Ref, int], ...] = ((self._bases[table_1], slot_1),) if count else ()
@@ -141,9 +148,6 @@ class Chunks:
     def __init__(self, name: str, data: bytes, before: int) -> None:
         self._name, self._data, self._before = name, data, before
 
-    def __len__(self) -> int:
-        return len(self._data) // _CHUNK.size
-
     def __getitem__(self, number: int) -> Ref:
         offset, length, digest = _CHUNK.unpack_from(self._data, number * _CHUNK.size)
         if offset + length > self._before or length > 2 * limits.CHUNK_BYTES:
@@ -164,48 +168,13 @@ class Place(NamedTuple):
     def address(self) -> tuple[Ref, int]:
         return self.table, self.slot
 
-
-def schema_json(schema: Schema) -> dict[str, Any]:
-    tensors = []
-    for spec in schema.tensors:
-        stored: dict[str, Any] = {"key": spec.key, "dtype": spec.dtype, "shape": spec.shape}
-        if spec.name != spec.key:
-            stored["name"] = spec.name
-        if spec.role != WEIGHT:
-            stored["role"] = spec.role
-        if spec.alias_of is not None:
-            stored["alias_of"] = spec.alias_of
-        tensors.append(stored)
-    return {"tensors": tensors, "tree": schema.tree}
-
-
-def parse_schema(page: dict[str, Any]) -> Schema:
-    specs: list[TensorSpec] = []
-    pages.natural(len(page["tensors"]), limits.TENSORS)
-    for stored in map(pages.fields, page["tensors"]):
-        pages.natural(len(stored["shape"]), limits.RANK)
-        spec = TensorSpec(
-            pages.expect(stored["key"], str),
-            pages.expect(stored.get("name", stored["key"]), str),
-            pages.expect(stored["dtype"], str),
-            tuple(map(pages.natural, stored["shape"])),
-            pages.expect(stored.get("role", WEIGHT), str),
-            stored.get("alias_of"),
-        )
-        if spec.alias_of is not None:
-            tied = specs[pages.natural(spec.alias_of)]
-            if (tied.dtype, tied.shape, tied.alias_of) != (spec.dtype, spec.shape, None):
-                raise ValueError(f"{spec.name!r} is tied to a tensor that is not like it")
-        specs.append(spec)
-    known = [(spec.role, spec.name) for spec in specs if spec.role in ROLES]
-    if len(set(known)) != len(known):
-        raise ValueError("two tensors have one name")
-    return Schema(tuple(specs), pages.json_value(page.get("tree")))
+    def chunk(self, number: int) -> Ref:
+        return self.chunks[self.record.first_chunk + number]
 
 
 def _read_schema(source: Source, where: Ref) -> tuple[Schema, int]:
     with pages.json_page(source, where, Kind.SCHEMA) as page:
-        schema = parse_schema(page)
+        schema = frame_json.parse_schema(page)
         return schema, sum(spec.nbytes for spec in schema.tensors if spec.alias_of is None)
 
 

@@ -1,6 +1,7 @@
 """Writing commits so that each is whole or absent, wherever the writer is stopped."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 import xxhash
 
 from trajstore._base.types import checksum
-from trajstore._formats import tar
+from trajstore._formats import checked, tar
+from trajstore._formats.checked import Fault
 from trajstore._formats.packed.log import commits, pages
 from trajstore._formats.packed.log.commits import Log, Trailer
 from trajstore._formats.packed.log.index import Index, NewRow, Row
-from trajstore._formats.packed.log.pages import NO_REF, Fault, Kind, Ref
-from trajstore._storage.local import LockedFile
+from trajstore._formats.packed.log.pages import NO_REF, Kind, Ref
+from trajstore._storage.protocol import Sink, Source
 
 FILES = "files"
 NOTE_MEMBER = "trajstore/notes/{}/note.u8.uni"
@@ -25,8 +27,8 @@ _SYNC_BYTES, _SYNC_COMMITS, _SYNC_SECONDS = 128 << 20, 256, 30.0
 _ADOPTED_PER_COMMIT = 10_000
 
 
-def first_commit(archive_id: bytes) -> bytes:
-    """A whole archive with nothing in it."""
+def empty_archive() -> bytes:
+    archive_id = os.urandom(16)
     header = tar.header(commits.FIRST_MEMBER, tar.BLOCK, int(time.time()))
     body = commits.pack_header(archive_id).ljust(tar.BLOCK - commits.TRAILER_SIZE, b"\0")
     offset = tar.BLOCK + len(body)
@@ -34,9 +36,9 @@ def first_commit(archive_id: bytes) -> bytes:
     return header + body + trailer.pack(archive_id) + tar.END_MARKER
 
 
-def foreign_members(log: Log, last: Trailer) -> list[tar.Member]:
+def foreign_members(log: Log) -> list[tar.Member]:
     """Whole members that another program appended after the last commit."""
-    return [member for member in tar.members(log.source, last.end) if not member.ours]
+    return [member for member in tar.members(log.source, log.last.end) if not member.ours]
 
 
 class Commit:
@@ -46,8 +48,8 @@ class Commit:
     readers never meet a half-written member.
     """
 
-    def __init__(self, file: LockedFile, start: int, name: str, index: Index) -> None:
-        self._file = file
+    def __init__(self, sink: Sink, source: Source, start: int, name: str, index: Index) -> None:
+        self._sink, self._source = sink, source
         self._name = name
         self._index = index
         self._digest = xxhash.xxh3_64()
@@ -78,7 +80,7 @@ class Commit:
         return where
 
     def page(self, kind: Kind, value: Any) -> Ref:
-        return self.add(pages.encode(kind, pages.dump(value)))
+        return self.add(pages.encode(kind, checked.dump(value)))
 
     def recent_rows(self, name: str, count: int) -> list[Row]:
         """The last rows of a list, as it will be after this commit."""
@@ -86,13 +88,13 @@ class Commit:
 
     def shared_page(self, kind: Kind, value: Any) -> Ref:
         """A page that many frames point to, written only if it is not there yet."""
-        data = pages.encode(kind, pages.dump(value))
+        data = pages.encode(kind, checked.dump(value))
         for row in self.recent_rows("shared", 64):
-            with pages.parsing(self._file, "index row", self._header_at):
+            with checked.parsing(self._source, "index row", self._header_at):
                 known = pages.ref(row["page"], self._offset)
             unwritten = ("shared", row) in self.rows
             if known[1:] == (len(data), checksum(data)) and (
-                unwritten or self._file.read(known.offset, known.length) == data
+                unwritten or self._source.read(known.offset, known.length) == data
             ):
                 return known
         where = self.add(data)
@@ -109,7 +111,7 @@ class Commit:
 
     def _drain(self, tail: bytes = b"") -> None:
         parts = [*self._buffer, tail] if tail else self._buffer
-        self._file.write(self._offset - self._buffered, b"".join(parts))
+        self._sink.write(self._offset - self._buffered, b"".join(parts))
         self._buffer, self._buffered = [], 0
 
     def _header(self, name: str, size: int) -> bytes:
@@ -125,7 +127,7 @@ class Commit:
         size = self._size
         self._put(bytes(tar.padded(size) - size))
         self._drain(tar.END_MARKER)
-        self._file.write(self._header_at, self._header(name, size))
+        self._sink.write(self._header_at, self._header(name, size))
         self._header_at, self._size = self._offset, 0
 
     def finish(self, archive_id: bytes, **fields: Any) -> Trailer:
@@ -134,17 +136,16 @@ class Commit:
         header = self._header(self._name, size)
         trailer = Trailer(self._offset, body_checksum=self._digest.intdigest(), **fields)
         self._drain(trailer.pack(archive_id) + tar.END_MARKER)
-        self._file.write(self._header_at, header)
+        self._sink.write(self._header_at, header)
         return trailer
 
 
 class Appender:
-    def __init__(self, file: LockedFile, log: Log, index: Index, last: Trailer) -> None:
-        self.file = file
-        self.last = last
+    def __init__(self, sink: Sink, log: Log, index: Index) -> None:
+        self._sink, self._source, last = sink, log.source, log.last
         self._log = log
         self._index = index
-        self._foreign = foreign_members(log, last)
+        self._foreign = foreign_members(log)
         self._end = self._foreign[-1].end if self._foreign else last.end
         self._synced = last.synced
         self._synced_at = (last.sequence, time.monotonic())
@@ -162,7 +163,7 @@ class Appender:
         sequence, moment = self._synced_at
         if (
             self._end - self._synced > _SYNC_BYTES
-            or self.last.sequence - sequence >= _SYNC_COMMITS
+            or self._log.last.sequence - sequence >= _SYNC_COMMITS
             or time.monotonic() - moment > _SYNC_SECONDS
         ):
             self._sync()
@@ -171,19 +172,19 @@ class Appender:
     def _commit(self, name: str, *, seal: bool = False, root: bool = False) -> Iterator[Commit]:
         if not self._tail_is_known:
             self._trim()
-        sequence = self.last.sequence + 1
-        commit = Commit(self.file, self._end, name.format(sequence), self._index)
+        sequence = self._log.last.sequence + 1
+        commit = Commit(self._sink, self._source, self._end, name.format(sequence), self._index)
         self._tail_is_known = False
         try:
             yield commit
             note = commit.page(Kind.NOTE, {"rows": commit.rows}) if commit.rows else NO_REF
-            index, adopt = self.last.index, None
+            index, adopt = self._log.last.index, None
             if root or self._index.commits_since_root >= ROOT_EVERY:
                 index, adopt = self._index.write_root(commit.rows, commit.page)
-            self.last = commit.finish(
+            self._log.last = commit.finish(
                 self._log.archive_id,
                 start=self._end,
-                previous=self.last.offset,
+                previous=self._log.last.offset,
                 synced=self._synced,
                 sequence=sequence,
                 note=note,
@@ -194,7 +195,7 @@ class Appender:
             with contextlib.suppress(OSError):
                 self._trim()
             raise
-        self._end, self._tail_is_known, self._wrote = self.last.end, True, True
+        self._end, self._tail_is_known, self._wrote = self._log.last.end, True, True
         if adopt:
             adopt()
         else:
@@ -205,16 +206,16 @@ class Appender:
         with self._commit(NOTE_MEMBER) as commit:
             for member in self._foreign[:_ADOPTED_PER_COMMIT]:
                 if member.regular:
-                    digest = checksum(self.file.read(member.offset, member.size))
+                    digest = checksum(self._source.read(member.offset, member.size))
                     row = {"path": member.name, "bytes": [member.offset, member.size, digest]}
                     commit.rows.append((FILES, row))
         del self._foreign[:_ADOPTED_PER_COMMIT]
 
     def _trim(self) -> None:
         """Leave nothing after the last commit but the end marker."""
-        if self.file.read(self._end, len(tar.END_MARKER) + 1) != tar.END_MARKER:
-            self.file.truncate(self._end)
-            self.file.truncate(self._end + len(tar.END_MARKER))
+        if self._source.read(self._end, len(tar.END_MARKER) + 1) != tar.END_MARKER:
+            self._sink.truncate(self._end)
+            self._sink.truncate(self._end + len(tar.END_MARKER))
             # Or a power cut could bring the torn tail back, behind newer commits.
             self._sync()
         self._tail_is_known = True
@@ -223,23 +224,27 @@ class Appender:
         if self._sync_failed:
             self._rewrite_unsynced()
         self._sync_failed = True
-        self.file.sync()
+        self._sink.sync()
         self._sync_failed = False
-        self._synced, self._synced_at = self._end, (self.last.sequence, time.monotonic())
+        self._synced, self._synced_at = self._end, (self._log.last.sequence, time.monotonic())
 
     def _rewrite_unsynced(self) -> None:
         """After a failed sync Linux counts the lost pages as clean, and the next sync succeeds."""
         for offset in range(self._synced, self._end, _BUFFER_BYTES):
-            self.file.write(offset, self.file.read(offset, min(_BUFFER_BYTES, self._end - offset)))
-        if self._log.last_commit(self._synced) != self.last:
-            raise Fault(self.file.name, "frames were lost in a failed sync; open the archive again")
+            self._sink.write(
+                offset, self._source.read(offset, min(_BUFFER_BYTES, self._end - offset))
+            )
+        if self._log.last_commit(self._synced) != self._log.last:
+            raise Fault(
+                self._source.name, "frames were lost in a failed sync; open the archive again"
+            )
 
     def seal(self, *, final: bool) -> None:
         """Make every commit durable, and say so in the file."""
         if not self._wrote:
             return
         root = final and self._index.commits_since_root > 0
-        if root or not self.last.seal:
+        if root or not self._log.last.seal:
             self._sync()
             with self._commit("trajstore/notes/{}/seal.u8.uni", seal=True, root=root):
                 pass

@@ -8,8 +8,9 @@ import xxhash
 
 from trajstore._base.types import checksum
 from trajstore._formats import tar
-from trajstore._formats.packed.log.pages import NO_REF, Fault, Ref
-from trajstore._storage.local import Source
+from trajstore._formats.checked import Fault
+from trajstore._formats.packed.log.pages import NO_REF, Ref
+from trajstore._storage.protocol import Source
 from trajstore.errors import FormatError
 
 VERSION = 1
@@ -87,6 +88,7 @@ class Log:
     def __init__(self, source: Source, archive_id: bytes) -> None:
         self.source = source
         self.archive_id = archive_id
+        self.last = NO_TRAILER  # the newest commit that its reader or its writer knows
 
     def trailer_at(self, offset: int) -> Trailer | None:
         return self._unpack(self.source.read(offset, TRAILER_SIZE), offset)

@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from trajstore._formats import checked
+from trajstore._formats.checked import Fault
 from trajstore._formats.packed.log import pages
 from trajstore._formats.packed.log.commits import Log, Trailer
-from trajstore._formats.packed.log.pages import Fault, Kind, Ref
-from trajstore._storage.local import Source
+from trajstore._formats.packed.log.pages import Kind, Ref
+from trajstore._storage.protocol import Source
 
 Row = dict[str, Any]
 NewRow = tuple[str, Row]
@@ -73,12 +75,12 @@ class Index:
     def _read_root(self, where: Ref) -> dict[str, _List]:
         lists = {}
         with pages.json_page(self._source, where, Kind.INDEX_ROOT) as root:
-            for name, stored in pages.fields(root["lists"]).items():
-                nodes = _nodes(pages.fields(stored)["nodes"], where, _MAX_LEVEL)
-                loose = [pages.expect(row, dict) for row in stored["rows"]]
+            for name, stored in checked.fields(root["lists"]).items():
+                nodes = _nodes(checked.fields(stored)["nodes"], where, _MAX_LEVEL)
+                loose = [checked.expect(row, dict) for row in stored["rows"]]
                 lists[name] = _List(nodes, sum(node.rows for node in nodes), loose)
             # Nodes could share pages, and so claim more rows than a file of this size can hold.
-            pages.natural(sum(one.paged for one in lists.values()), where.offset // _MIN_ROW_COST)
+            checked.natural(sum(one.paged for one in lists.values()), where.offset // _MIN_ROW_COST)
         return lists
 
     def add(self, rows: Iterable[NewRow]) -> None:
@@ -181,21 +183,25 @@ class Index:
 
 def note_rows(source: Source, where: Ref) -> list[NewRow]:
     with pages.json_page(source, where, Kind.NOTE) as note:
-        rows = [(pages.expect(name, str), pages.expect(row, dict)) for name, row in note["rows"]]
-        pages.fields(dict(rows))
+        rows = [
+            (checked.expect(name, str), checked.expect(row, dict)) for name, row in note["rows"]
+        ]
+        checked.fields(dict(rows))
         return rows
 
 
 def _nodes(stored: Any, parent: Ref, top_level: int) -> list[_Node]:
     return [
-        _Node(pages.natural(level, top_level), pages.natural(rows), pages.ref(page, parent.offset))
+        _Node(
+            checked.natural(level, top_level), checked.natural(rows), pages.ref(page, parent.offset)
+        )
         for level, rows, page in stored
     ]
 
 
 def _read_node(log: Log, node: _Node) -> tuple[list[_Node], list[Row]]:
     with pages.json_page(log.source, node.page, Kind.INDEX_NODE) as page:
-        rows = [pages.expect(row, dict) for row in page.get("rows", ())]
+        rows = [checked.expect(row, dict) for row in page.get("rows", ())]
         children = [] if rows else _nodes(page["nodes"], node.page, node.level - 1)
         if len(rows) + sum(child.rows for child in children) != node.rows:
             raise ValueError(f"expected {node.rows} rows")

@@ -1,0 +1,54 @@
+"""Chunks back into a frame's tensors, on as many threads as are worth it."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trajstore._base import threads
+from trajstore._codec.encoding import LOSSLESS, RAW
+from trajstore._codec.reference import bounded, lossless
+
+
+class Step(NamedTuple):
+    key: Hashable  # names the values that it gives
+    codec: int
+    bases: Sequence[Hashable]
+    frees: Sequence[Hashable]  # the bases that no later step needs
+
+
+class Chain(NamedTuple):
+    """One chunk of one tensor, through the frames that it stands on."""
+
+    dtype: str
+    size: int
+    steps: Sequence[Step]  # oldest first
+    chunks: Sequence[bytes]  # one a step
+    values: Mapping[Hashable, np.ndarray]  # bases that are at hand, and results to be filled
+
+
+class MalformedChunk(Exception):
+    """Its arguments are the chain, the step's number and the reason."""
+
+
+def decode_frame(chains: Sequence[Chain]) -> None:
+    for _ in threads.ordered_map(_decode_chain, chains, [chain.size for chain in chains]):
+        pass
+
+
+def _decode_chain(chain: Chain) -> None:
+    """All steps at once, while the chunk is in the processor's cache."""
+    values = dict(chain.values)
+    for number, (step, chunk) in enumerate(zip(chain.steps, chain.chunks, strict=True)):
+        if (out := values.get(step.key)) is None:
+            out = values[step.key] = np.empty(chain.size, np.uint8)
+        try:
+            if step.codec == RAW:
+                out.data[:] = chunk
+            else:
+                codec = lossless if step.codec == LOSSLESS else bounded
+                codec.decode(chunk, chain.dtype, [values[key] for key in step.bases], out)
+        except ValueError as error:
+            raise MalformedChunk(chain, number, error) from None
+        for key in step.frees:
+            values.pop(key, None)

@@ -1,0 +1,125 @@
+"""Appending to a packed archive: each call is one commit."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from trajstore._base import limits
+from trajstore._base.fields import Counts
+from trajstore._base.types import ModelPart, NewFrame, Snapshot, weights_digest
+from trajstore._formats import frame_json
+from trajstore._formats.packed.archive import PackedArchive
+from trajstore._formats.packed.frames.encoder import FrameEncoder
+from trajstore._formats.packed.group import PackedGroup
+from trajstore._formats.packed.log.appender import NOTE_MEMBER, Appender, Commit
+from trajstore._formats.packed.log.index import GROUPS
+from trajstore._formats.protocol import ArchiveWriter, GroupWriter
+from trajstore._storage.protocol import Sink, Source
+
+
+class PackedWriter(ArchiveWriter):
+    reader: PackedArchive
+
+    def __init__(self, source: Source, sink: Sink) -> None:
+        """`source` reads what `sink` writes."""
+        self.reader, self._sink = PackedArchive(source), sink
+        self._appender = Appender(sink, self.reader.log, self.reader.index)
+
+    def group(self, name: str | None) -> "PackedGroupWriter":
+        return PackedGroupWriter(self.reader, name, self._appender)
+
+    def restart_group(self, name: str | None) -> None:
+        if (group := self.group(name)).reader.number is not None:
+            group.start()
+
+    def accept_record(self, path: str, *, copied: bool) -> None:
+        if not copied:
+            self.reader.files.accept(path)
+
+    def write_record(self, path: str, data: bytes) -> None:
+        self.reader.files.write(self._appender, path, data)
+
+    def flush(self, *, final: bool = False) -> None:
+        self._appender.seal(final=final)
+
+    def unlock(self) -> None:
+        self._sink.close()
+
+
+class PackedGroupWriter(GroupWriter):
+    reader: PackedGroup
+
+    def __init__(self, archive: PackedArchive, name: str | None, appender: Appender) -> None:
+        self._archive, self._appender, self.reader = archive, appender, archive.group(name)
+
+    @contextlib.contextmanager
+    def _commit(self, member: str) -> Iterator[Commit]:
+        if self.reader.number is None:
+            self.start()
+        with self._appender.commit(member.replace("#", str(self.reader.number))) as commit:
+            yield commit
+
+    def start(self) -> None:
+        """Give the name a new number, and so an empty history."""
+        number = self._archive.index.count(GROUPS)
+        try:
+            with self._appender.commit(NOTE_MEMBER) as commit:
+                commit.rows.append((GROUPS, {"name": self.reader.name, "number": number}))
+        finally:
+            if self._archive.index.count(GROUPS) > number:  # also if only the sync after it failed
+                self.reader.bind(number)
+
+    def write_frame(self, frame: NewFrame, superseding: int | None) -> None:
+        info, snapshot, group = frame.info, frame.snapshot, self.reader
+        before = group.info(len(group) - 1) if len(group) else frame.base
+        base = before.location if before else None
+        encoder = FrameEncoder(self._archive.tables, group.decoder, base, frame)
+        with self._commit("trajstore/g#/frames/{}/tensors.u8.uni") as commit:
+            head: dict[str, Any] = {"id": info.id, "label": info.label, "group": group.number}
+            row = frame_json.info_row(info)
+            if any(record.bound for record in encoder.records):
+                # Each error is relative to the values that it was made on.
+                first, second = info.tolerance or 0, frame.tolerance or 0
+                row["tolerance"] = head["tolerance"] = first + second + first * second
+            if frame.metadata:
+                head["metadata"] = frame.metadata
+            if snapshot.models:
+                head["models"] = group.models.write(commit, snapshot.models, frame.store_models)
+            row["table"] = list(table := encoder.write(commit, head))
+            written, specs = encoder.records, snapshot.schema.tensors
+            decoded = weights_digest(specs, (one.digest for one in written))
+            given = weights_digest(specs, (one.given_digest for one in written))
+            row["digests"] = list(dict.fromkeys((decoded, given)))
+            if snapshot.schema.has_state:
+                row["state"] = True
+            if superseding is None:
+                commit.rows.append((f"frames/{group.number}", row))
+            else:
+                self._supplement(commit, "supersede", superseding, frame=row)
+        encoder.committed(table)
+
+    def write_values(self, position: int, snapshot: Snapshot) -> None:
+        info = self.reader.info(position)
+        frame = NewFrame(info, snapshot, {}, limits.KEYFRAME_INTERVAL)
+        encoder = FrameEncoder(self._archive.tables, self.reader.decoder, info.location, frame)
+        with self._commit("trajstore/g#/frames/{}/supplement.u8.uni") as commit:
+            table = list(encoder.write(commit, {"id": info.id}))
+            digest = weights_digest(snapshot.schema.tensors, (r.digest for r in encoder.records))
+            flags = {"exact": digest in info.digests, "state": snapshot.schema.has_state}
+            self._supplement(commit, "values", position, id=info.id, table=table, **flags)
+
+    def write_tag(self, name: str, position: int) -> None:
+        with self._commit(NOTE_MEMBER) as commit:
+            self._supplement(commit, "tag", position, id=self.reader.info(position).id, name=name)
+
+    def _supplement(self, commit: Commit, kind: str, position: int, **rest: Any) -> None:
+        row = {"kind": kind, "position": position, **rest}
+        commit.rows.append((f"supplements/{self.reader.number}", row))
+
+    def write_model(self, part: ModelPart) -> None:
+        with self._commit(NOTE_MEMBER) as commit:
+            self.reader.models.write(commit, (part,), True)
+
+    def write_progress(self, counts: Counts) -> None:
+        with self._commit(NOTE_MEMBER) as commit:
+            commit.rows.append((f"progress/{self.reader.number}", {"counts": counts._asdict()}))

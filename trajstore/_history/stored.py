@@ -1,0 +1,98 @@
+"""A frame as the inner layers see it. Users get it wrapped in a `Frame`."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from trajstore._base import text
+from trajstore._base.types import ASSET, EXTRA, WEIGHT, FrameInfo, Schema, Snapshot, TensorSpec
+from trajstore._formats.protocol import FrameReader
+from trajstore.errors import NotFoundError
+
+_NOUNS = {EXTRA: "extra", ASSET: "asset"}
+
+
+class Origin(Protocol):
+    """Where a frame's values are to be had."""
+
+    closed: bool = False
+
+    @property
+    def title(self) -> str: ...
+
+    def open_frame(self, frame: "StoredFrame") -> FrameReader: ...
+
+
+@dataclass(eq=False, repr=False)
+class StoredFrame(Mapping[str, np.ndarray]):
+    """Its tensors of one role, by name. Nothing is read before it is asked for."""
+
+    origin: Origin
+    archive_id: str  # "" for a frame in memory
+    index: int
+    info: FrameInfo
+    role: str = WEIGHT
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("reader", "slots")}
+
+    @functools.cached_property
+    def reader(self) -> FrameReader:
+        return self.origin.open_frame(self)
+
+    @functools.cached_property
+    def slots(self) -> dict[str, int]:
+        return {one.name: i for i, one in enumerate(self.schema.tensors) if one.role == self.role}
+
+    @property
+    def schema(self) -> Schema:
+        return self.reader.schema
+
+    @property
+    def label(self) -> str:
+        return self.info.label
+
+    @property
+    def title(self) -> str:
+        return f"{self.origin.title}: frame {self.label!r}"
+
+    def slot(self, name: str) -> int:
+        if name not in self.slots:
+            noun, names = _NOUNS.get(self.role, "tensor"), list(self.slots)
+            raise NotFoundError(
+                f"{self.title} has no {noun} {name!r}.{text.suggestion(name, names)} "
+                f"It has: {text.listing(names)}."
+            )
+        return self.slots[name]
+
+    def specs(self) -> list[TensorSpec]:
+        return [self.schema.tensors[slot] for slot in self.slots.values()]
+
+    def read(self, names: Sequence[str] | None = None) -> list[np.ndarray]:
+        """Several at once, which lets threads share the work."""
+        return self.reader.read([self.slot(name) for name in (self if names is None else names)])
+
+    def snapshot(self) -> Snapshot:
+        """All that it holds, of every role."""
+        arrays = self.reader.read(range(len(self.schema.tensors)))
+        return Snapshot(self.schema, tuple(arrays), self.reader.models())
+
+    def of_role(self, role: str) -> "StoredFrame":
+        others = replace(self, role=role)
+        others.reader = self.reader
+        return others
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.read([name])[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.slots)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.slots

@@ -1,0 +1,52 @@
+"""What a back end offers. tests/storage/test_contract.py holds each one to it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Features:
+    grows: bool  # a writer may be adding to it; else it was stored whole, and can only be replaced
+    slow_requests: bool  # so `fetch` many ranges at once
+
+
+class Readable(Protocol):
+    name: str  # for messages
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Fewer than `length` bytes only at the end."""
+
+
+class Source(Readable, Protocol):
+    """Bytes that any number of threads may read at once."""
+
+    features: Features
+
+    def size(self) -> int: ...
+
+    def fetch(self, ranges: Iterable[tuple[int, int]]) -> Readable:
+        """Something that reads these offsets and lengths without delay."""
+        return self
+
+    def is_at(self, path: str) -> bool:
+        """Whether `path` still leads to these bytes."""
+
+    def is_stale(self) -> bool:
+        """Whether reads now give the bytes of something that replaced it."""
+        return False
+
+    def close(self) -> None: ...
+
+
+class Sink(Protocol):
+    """Bytes that one writer alone changes, until it closes them."""
+
+    def write(self, offset: int, data: bytes) -> None: ...
+
+    def truncate(self, size: int) -> None: ...
+
+    def sync(self) -> None:
+        """Return once all that was written would survive a power cut."""
+
+    def close(self) -> None: ...
