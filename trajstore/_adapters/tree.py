@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from trajstore._adapters import jax_trees, pytorch, trackables
-from trajstore._adapters.binding import Binding, Bundle, bind, escape, join
-from trajstore._adapters.keras import state, structure, which_keras
+from trajstore._adapters import registry
+from trajstore._adapters.binding import Binding, Bundle, Found, Place, escape, join
 from trajstore._base import limits, text
 from trajstore._base.types import WEIGHT
 from trajstore.errors import UsageError, UsageTypeError
@@ -31,7 +30,7 @@ class Walk:
         role: str = WEIGHT,
         key: str = "",
         with_state: bool = False,
-        known: Mapping[str, structure.Structure] | None = None,
+        known: Mapping[str, Any] | None = None,
     ) -> None:
         self._title = title
         self._role = role
@@ -41,13 +40,13 @@ class Walk:
         self._plain_names: list[tuple[str, str]] = []
         self.bindings: list[Binding] = []
         self.bundles: list[Bundle] = []
-        self.models: dict[str, structure.Structure] = {}
+        self.models: dict[str, Any] = {}
         self.shape, self.result = self._visit(root, key, None, tracked=False)
         if twice := [name for (_, name), n in Counter(self._plain_names).items() if n > 1]:
             raise UsageError(f"{title}: two variables have one name: {text.listing(twice)}.")
 
     def _visit(self, value: Any, key: str, name: str | None, tracked: bool) -> tuple[Any, _Make]:
-        """`name` is None at the root. Under a `tracked` object only what it tracks counts."""
+        """`name` is None at the root."""
         if len(self._above) > limits.NESTING:
             raise UsageError(
                 f"{self._title}: {name!r:.80} nests over {limits.NESTING} levels deep."
@@ -56,47 +55,31 @@ class Walk:
             return None, lambda: value
         self._above.append(id(value))
         try:
-            if kind := self._whole_object(value, key, name or ""):
-                return kind, lambda: value
-            if trackables.is_trackable(value) or (
-                tracked and isinstance(value, Mapping | list | tuple)
-            ):
-                return self._trackable(value, key, name), lambda: value
+            place = Place(key, name or "", tracked, self._with_state, self._known.get(key))
+            if found := registry.ask("find", value, place):
+                return self._add(found, key, name), lambda: value
             return self._container(value, key, name) or self._leaf(value, key, name)
         finally:
             self._above.pop()
 
-    def _whole_object(self, value: Any, key: str, name: str) -> str | None:
-        if which_keras.is_layer(value):
-            model = self.models[key] = self._structure(value, key)
-            self._adopt(
-                model.bindings + (state.of_model(model) if self._with_state else []), key, name
-            )
-            return "model"
-        if which_keras.is_optimizer(value):
-            self._adopt(state.of_optimizer(value), key, name)
-            return "optimizer"
-        if bundle := pytorch.optimizer_bundle(value, key, name):
-            self.bundles.append(bundle)
-            return "optimizer"
-        if (tensors := pytorch.state_of_module(value)) is not None:
-            self._adopt([bind(one, escape(step), step) for step, one in tensors.items()], key, name)
-            return "module"
-        return None
-
-    def _trackable(self, value: Any, key: str, name: str | None) -> str:
-        own = trackables.own_values(value, key, name or "")
-        if isinstance(own, Bundle):
-            self.bundles.append(own)
-        elif own:
-            self.bindings.append(own)
-            return "tensor"
-        for step, child in trackables.children(value):
-            if step is None:
-                self._visit(child, key, name, tracked=True)
-            else:
-                self._visit(child, join(key, escape(step)), _below(name, step), tracked=True)
-        return "module"
+    def _add(self, found: Found, key: str, name: str | None) -> str:
+        if found.model:
+            self.models[key] = found.model
+        for one in found.below:
+            if key or self._role != WEIGHT:
+                role = one.role if self._role == WEIGHT else self._role
+                one = replace(
+                    one, key=join(key, one.key), name=join(name or "", one.name), role=role
+                )
+            self.bindings.append(one)
+        if isinstance(found.own, Bundle):
+            self.bundles.append(found.own)
+        elif found.own:
+            self.bindings.append(found.own)
+        for step, child in found.children:
+            where = (key, name) if step is None else (join(key, escape(step)), _below(name, step))
+            self._visit(child, *where, tracked=True)
+        return found.kind
 
     def _container(self, value: Any, key: str, name: str | None) -> tuple[Any, _Make] | None:
         steps: list[tuple[Any, Any]]
@@ -106,7 +89,7 @@ class Walk:
             if name is not None and _is_numbers(value):
                 return None
             kind, steps = "tuple" if isinstance(value, tuple) else "list", list(enumerate(value))
-        elif found := jax_trees.node(value):
+        elif found := registry.ask("node", value):
             kind, steps = "dict", found[0]
         else:
             return None
@@ -134,31 +117,12 @@ class Walk:
                 f"{self._title}: expected a model, or a dict of arrays, models and optimizers, "
                 f"found {type(value).__name__}. Give an array a name: {{'w': array}}."
             )
-        binding, current = bind(jax_trees.plain(value), key, name, self._role), [value]
+        binding, current = registry.bind(value, key, name, self._role), [value]
         if binding.write is None:
-            binding.write = lambda array: current.__setitem__(0, jax_trees.like(value, array))
-        if jax_trees.is_key(value):
-            binding.identity = None
+            binding.write = lambda array: current.__setitem__(0, registry.like(value, array))
         self.bindings.append(binding)
         self._plain_names.append((self._role, name))
         return "tensor", lambda: current[-1]
-
-    def _structure(self, model: Any, key: str) -> structure.Structure:
-        known = self._known.get(key)
-        return known if known and known.still_is(model) else structure.Structure(model)
-
-    def _adopt(self, bindings: list[Binding], key: str, name: str) -> None:
-        if key or self._role != WEIGHT:
-            bindings = [
-                replace(
-                    one,
-                    key=join(key, one.key),
-                    name=join(name, one.name),
-                    role=one.role if self._role == WEIGHT else self._role,
-                )
-                for one in bindings
-            ]
-        self.bindings += bindings
 
 
 def _below(name: str | None, step: Any) -> str:
@@ -178,9 +142,7 @@ def _with_children(old: Any, new: list[Any]) -> Any:
         return type(old)(dict(zip(old, new, strict=True)))  # type: ignore[call-arg]
     if isinstance(old, list | tuple):
         return type(old)(*new) if hasattr(old, "_fields") else type(old)(new)
-    found = jax_trees.node(old)
-    assert found
-    return found[1](new)
+    return registry.ask("node", old)[1](new)
 
 
 def _is_numbers(value: Any) -> bool:

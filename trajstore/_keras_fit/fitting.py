@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._adapters.binding import to_array
 from trajstore._adapters.keras import rebuild, state, which_keras
 from trajstore._adapters.keras.structure import outline
+from trajstore._adapters.registry import to_array
 from trajstore._base import text
 from trajstore._base.types import checksum
 

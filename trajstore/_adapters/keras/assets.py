@@ -1,6 +1,7 @@
 """State that layers keep outside their weights: vocabularies, bins, files, derived constants."""
 
 import io
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -9,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._adapters.binding import Binding, bind, escape, is_a, to_array
+from trajstore._adapters.binding import Binding, escape
 from trajstore._adapters.keras import which_keras
+from trajstore._adapters.registry import bind, to_array
 from trajstore._base.types import ASSET
 from trajstore.errors import ModelError
 
@@ -39,7 +41,7 @@ class DerivedState:
         if hasattr(layer, "_trainable_variables") and not which_keras.is_keras_own(type(layer)):
             # Keras 3 does not count a plain tf.Variable among the weights.
             for name, value in sorted(vars(layer).items()):
-                if is_a(value, "tensorflow", "Variable"):
+                if isinstance(value, getattr(sys.modules.get("tensorflow"), "Variable", ())):
                     found.append(bind(value, escape(name), name, ASSET))
         return found
 

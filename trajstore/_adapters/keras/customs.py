@@ -14,8 +14,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trajstore._adapters.binding import to_array
 from trajstore._adapters.keras import which_keras
+from trajstore._adapters.registry import to_array
 from trajstore._base import text
 from trajstore._base.types import Custom, checksum
 

@@ -1,16 +1,16 @@
 """What training needs to go on, apart from the weights: optimizers, and the state of dropout."""
 
 import contextlib
-import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from trajstore._adapters.binding import Binding, bind, escape, join, to_array, to_torch
+from trajstore._adapters.binding import Binding, escape, join
 from trajstore._adapters.keras import which_keras
 from trajstore._adapters.keras.structure import Structure, outline, short_name
+from trajstore._adapters.registry import bind
 from trajstore._base.types import STATE
 
 _BUILT_ON = "trains"
@@ -52,24 +52,10 @@ def of_model(model: Structure) -> list[Binding]:
                 key = join(join("random", path), f"w{i}")
                 found.append(bind(variable, key, f"{layer.name}/random_state", STATE))
     if which_keras.package_of(root).backend.backend() == "torch":
-        found += _torch_generators()
+        from trajstore._adapters.torch import generators
+
+        found += generators()  # a dropout layer without a seed of its own draws from these
     return found
-
-
-def _torch_generators() -> list[Binding]:
-    """On PyTorch, a dropout layer without a seed of its own draws from these."""
-    torch = sys.modules["torch"]
-    devices = {"cpu": torch} | ({"cuda": torch.cuda} if torch.cuda.is_available() else {})
-    return [
-        Binding(
-            f"random/{name}",
-            f"torch/{name}/random_state",
-            lambda device=device: to_array(device.get_rng_state()),  # type: ignore[misc]
-            lambda array, device=device: device.set_rng_state(to_torch(array)),  # type: ignore[misc]
-            STATE,
-        )
-        for name, device in devices.items()
-    ]
 
 
 def optimizers(root: Any) -> dict[str, Any]:

@@ -5,16 +5,60 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from trajstore._adapters.binding import Binding, Bundle, escape, is_a, to_array
+from trajstore._adapters.binding import (
+    Adapter,
+    Binding,
+    Bundle,
+    Found,
+    Place,
+    escape,
+    without_value,
+)
+from trajstore._adapters.registry import to_array
 from trajstore._base.types import ASSET, WEIGHT
 
 # A variant, such as an iterator's position, has no array form; it is stored serialized.
 _VARIANT = ".variant"
+_SAVE_NOTHING = ("Trackable", "AutoTrackable")
 
 
-def _tf() -> Any:
-    return sys.modules["tensorflow"]
+class _TensorFlow(Adapter):
+    def find(self, value: Any, place: Place) -> Found | None:
+        if isinstance(value, Mapping | list | tuple):
+            if not place.tracked:  # under a trackable, only what it tracks counts
+                return None
+        elif _is_variable(value) or not _inherits(value, "Trackable", "PartitionedVariable"):
+            return None
+        own = _own_values(value, place.key, place.name)
+        kind = "tensor" if isinstance(own, Binding) else "module"
+        return Found(kind, own=own, children=_children(value))
+
+    def to_array(self, value: Any) -> np.ndarray | None:
+        if isinstance(value, tf.Variable):
+            # Under Keras 2's mixed precision a variable may read as rounded; its dtype is true.
+            plain = type(value).__name__ == "ResourceVariable"
+            value = value.value() if plain else tf.convert_to_tensor(value, dtype=value.dtype)
+            if plain and value.shape.rank and value.dtype.name != "string":
+                # No copy is needed: while this tensor lives, TensorFlow updates a copy of its own.
+                array: np.ndarray = value._numpy()
+                array.flags.writeable = False
+                return array
+        if not isinstance(value, tf.Tensor):
+            return None
+        copied = value.numpy()
+        return np.asarray(copied, object if isinstance(copied, bytes) else None)
+
+    def bind(self, value: Any, plain: Binding) -> Binding | None:
+        empty = type(value).__name__ == "UninitializedVariable" and not value.is_initialized()
+        return without_value(plain) if empty else None
+
+    def like(self, old: Any, array: np.ndarray) -> Any:
+        return tf.constant(array, old.dtype) if isinstance(old, tf.Tensor) else None
+
+
+ADAPTER = _TensorFlow()
 
 
 def _inherits(value: Any, *names: str) -> bool:
@@ -22,19 +66,16 @@ def _inherits(value: Any, *names: str) -> bool:
     return any(base.__name__ in names for base in bases)
 
 
-def is_trackable(value: Any) -> bool:
-    if "tensorflow" not in sys.modules or isinstance(value, Mapping | list | tuple):
-        return False
-    variable = is_a(value, "tensorflow", "Variable") or is_a(value, "keras", "Variable")
-    return not variable and _inherits(value, "Trackable", "PartitionedVariable")
+def _is_variable(value: Any) -> bool:
+    return isinstance(value, (tf.Variable, getattr(sys.modules.get("keras"), "Variable", ())))
 
 
-def children(value: Any) -> Iterator[tuple[str | None, Any]]:
+def _children(value: Any) -> Iterator[tuple[str | None, Any]]:
     """What it tracks. The step is None for a checkpoint's root, whose children are its own."""
     if _is_sharded(value):
         return
     checkpoint = _inherits(value, "Checkpoint", "CheckpointV1")
-    for step, child in _tf().train.TrackableView.children(value).items():
+    for step, child in tf.train.TrackableView.children(value).items():
         if checkpoint and step == "root":
             yield None, child
         elif not (checkpoint and step == "save_counter") and not _inherits(child, "Function"):
@@ -45,23 +86,21 @@ def _is_sharded(value: Any) -> bool:
     return _inherits(value, "ShardedVariableMixin", "PartitionedVariable")
 
 
-def own_values(value: Any, key: str, name: str) -> Binding | Bundle | None:
+def _own_values(value: Any, key: str, name: str) -> Binding | Bundle | None:
     """What it saves itself, apart from its children."""
     if _is_sharded(value):
         shape, dtype = tuple(value.shape), value.dtype.base_dtype.name
 
         def whole() -> np.ndarray:
-            return to_array(_tf().convert_to_tensor(value))
+            return to_array(tf.convert_to_tensor(value))
 
         return Binding(key, name, whole, value.assign, WEIGHT, id(value), shape, dtype)
     if _inherits(value, "PythonState"):
-        return Bundle(
-            key,
-            name,
-            ASSET,
-            lambda: {"state": to_array(value.serialize())},
-            lambda found: value.deserialize(found["state"].item()),
-        )
+
+        def write(found: Mapping[str, np.ndarray]) -> None:
+            value.deserialize(found["state"].item())
+
+        return Bundle(key, name, ASSET, lambda: {"state": to_array(value.serialize())}, write)
     if _inherits(value, "StaticHashTable"):
         return _static_table(value, key, name)
     serialize = getattr(type(value), "_serialize_to_tensors", None)
@@ -71,21 +110,18 @@ def own_values(value: Any, key: str, name: str) -> Binding | Bundle | None:
     return Bundle(key, name, role, lambda: _save(value), lambda found: _load(value, found))
 
 
-_SAVE_NOTHING = ("Trackable", "AutoTrackable")
-
-
 def _save(value: Any) -> dict[str, np.ndarray]:
     found = {}
     for part, tensor in value._serialize_to_tensors().items():
         tensor = tensor() if callable(tensor) else tensor
-        if getattr(tensor, "dtype", None) == _tf().variant:
-            part, tensor = part + _VARIANT, _tf().io.serialize_tensor(tensor)
+        if getattr(tensor, "dtype", None) == tf.variant:
+            part, tensor = part + _VARIANT, tf.io.serialize_tensor(tensor)
         found[escape(part)] = to_array(tensor)
     return found
 
 
 def _load(value: Any, found: Mapping[str, np.ndarray]) -> None:
-    tf, tensors = _tf(), {}
+    tensors = {}
     for step, array in found.items():
         part = step.replace("%2F", "/").replace("%25", "%") if step != "%" else ""
         if part.endswith(_VARIANT):

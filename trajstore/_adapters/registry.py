@@ -1,0 +1,68 @@
+"""The adapters, and any framework's tensor as an array or a binding."""
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from trajstore._adapters.binding import Adapter, Binding
+from trajstore._base import dtypes
+from trajstore._base.types import WEIGHT
+
+# A framework's package, and its adapter's module. Keras is first: its objects are others' too.
+_MODULES = {"keras": "keras.adapter", "tf_keras": "keras.adapter"}
+_MODULES |= {name: name for name in ("torch", "tensorflow", "jax")}
+
+
+@functools.cache
+def _load(module: str) -> Adapter:
+    adapter: Adapter = importlib.import_module(f"trajstore._adapters.{module}").ADAPTER
+    return adapter
+
+
+def ask(question: str, *arguments: Any) -> Any:
+    """The first answer from an adapter. Only a framework that is imported can have objects."""
+    for package, module in _MODULES.items():
+        if sys.modules.get(package):
+            answer = getattr(_load(module), question)(*arguments)
+            if answer is not None:
+                return answer
+    return None
+
+
+def bind(value: Any, key: str, name: str, role: str = WEIGHT) -> Binding:
+    """A binding for any array, tensor or variable."""
+    binding = Binding(key, name, lambda: to_array(value), None, role)
+    if not hasattr(value, "dtype") or isinstance(value, np.generic):
+        return binding
+    binding.identity, binding.write = id(value), getattr(value, "assign", None)
+    if isinstance(value, np.ndarray):
+        binding.shape = value.shape
+        binding.dtype = None if value.dtype.kind in "OSUT" else value.dtype.name
+        binding.write = functools.partial(np.copyto, value) if value.flags.writeable else None
+        return binding
+    dtype = str(getattr(value.dtype, "name", value.dtype))
+    binding.dtype = "bytes" if dtype == "string" else dtype
+    found: Binding = ask("bind", value, binding) or binding
+    if found.shape is None and not found.problem and hasattr(value, "shape"):
+        found.shape = None if getattr(value.shape, "rank", 0) is None else tuple(value.shape)
+    return found
+
+
+def to_array(value: Any) -> np.ndarray:
+    """The values on the host, in memory that nothing else will change."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask; store the data and mask apart")
+    if isinstance(value, bytes | str):
+        return np.array(value, object)
+    array = None if isinstance(value, np.ndarray) else ask("to_array", value)
+    return dtypes.own_copy(np.asarray(value)) if array is None else array
+
+
+def like(old: Any, array: np.ndarray) -> Any:
+    """`array` as the kind of thing that `old` is."""
+    if isinstance(old, np.ndarray | np.generic):
+        return array.copy()[()] if isinstance(old, np.generic) else array.copy()
+    return array.tolist() if (made := ask("like", old, array)) is None else made
