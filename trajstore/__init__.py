@@ -1,6 +1,7 @@
 """A model's whole training history in one append-only archive.
 
-The public interface is what `__all__` lists here, and the modules `errors`, `plot` and `ray`.
+The public interface is what `__all__` lists here, and the modules `callbacks`, `errors`, `plot`,
+`ray` and `trajectory`.
 """
 
 import importlib
@@ -55,26 +56,24 @@ __all__ = [
 
 # These import a framework, or are seldom needed, so they wait until they are asked for.
 _LAZY = {
-    "Diagnosis": "_analysis.doctor.findings",
-    "Finding": "_analysis.doctor.findings",
-    "GTARLogger": "callbacks",
-    "Leftovers": "_adapters.matching",
-    "Logger": "callbacks",
-    "Projection": "_analysis.pca",
-    "Stats": "_analysis.stats",
-    "convert": "_tools.converting",
-    "export": "_tools.exporting",
-    "import_checkpoints": "_import.importing",
-    "load_dataset": "_tfdata.loading",
-    "save_dataset": "_tfdata.saving",
-    "recover": "_tools.recovering",
-    "verify": "_tools.verifying",
+    "_adapters.matching": ["Leftovers"],
+    "_analysis.doctor.findings": ["Diagnosis", "Finding"],
+    "_analysis.pca": ["Projection"],
+    "_analysis.stats": ["Stats"],
+    "_import.importing": ["import_checkpoints"],
+    "_tfdata.loading": ["load_dataset"],
+    "_tfdata.saving": ["save_dataset"],
+    "_tools.converting": ["convert"],
+    "_tools.exporting": ["export"],
+    "_tools.recovering": ["recover"],
+    "_tools.verifying": ["verify"],
+    "callbacks": ["GTARLogger", "Logger"],
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in ("callbacks", "plot", "ray"):
         return importlib.import_module(f"trajstore.{name}")
-    if name in _LAZY:
-        return getattr(importlib.import_module(f"trajstore.{_LAZY[name]}"), name)
+    if module := next((module for module, names in _LAZY.items() if name in names), None):
+        return getattr(importlib.import_module(f"trajstore.{module}"), name)
     raise AttributeError(f"module 'trajstore' has no attribute {name!r}")

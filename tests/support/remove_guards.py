@@ -10,28 +10,27 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PACKED = "_layouts/packed"
+PACKED = "_formats/packed"
 # The file, the guard, what takes its place, and the test that must then fail.
 GUARDS = [
-    (f"{PACKED}/commits.py", "if self.is_whole(trailer) else None", "", "power_cut_at"),
-    (f"{PACKED}/appender.py", "            self._sync()\n            with self", "            with self", "failed_sync"),
-    (f"{PACKED}/appender.py", "        self.file.sync()\n", "", "power_cut_at"),
-    (f"{PACKED}/appender.py", "len(tar.END_MARKER) + 1) != tar.END_MARKER:", "0):", "power_cut"),
-    (f"{PACKED}/appender.py", "            self._rewrite_unsynced()\n", "            pass\n", "failed_sync"),
-    (f"{PACKED}/commits.py", "max(trusted, trailer.synced)", "trusted", "takes_damage"),
-    (f"{PACKED}/decoder.py", "not checksum(data) == where.checksum == record.digest", "False", "flip_every"),
-    (f"{PACKED}/decoder.py", "!= step.record.digest", "is None", "forged_claims"),
-    (f"{PACKED}/decoder.py", " or len(found) > limits.CHAIN", "", "overlong_chain"),
-    (f"{PACKED}/pages.py", " or checksum(data) != where.checksum", "", "flip_every"),
-    (f"{PACKED}/pages.py", " or least_length(size) > len(data)", "", "page_bomb"),
-    (f"{PACKED}/pages.py", "if found.end > before:", "if False:", "form_a_cycle"),
-    (f"{PACKED}/audit.py", "if not log.is_whole(trailer):", "if False:", "verify_sees"),
+    (f"{PACKED}/log/commits.py", "if self.is_whole(trailer) else None", "", "power_cut_at"),
+    (f"{PACKED}/log/appender.py", "            self._sync()\n            with self", "            with self", "failed_sync"),
+    (f"{PACKED}/log/appender.py", "        self._sink.sync()\n", "", "power_cut_at"),
+    (f"{PACKED}/log/appender.py", "len(tar.END_MARKER) + 1) != tar.END_MARKER:", "0):", "power_cut"),
+    (f"{PACKED}/log/appender.py", "            self._rewrite_unsynced()\n", "            pass\n", "failed_sync"),
+    (f"{PACKED}/log/commits.py", "max(trusted, trailer.synced)", "trusted", "takes_damage"),
+    (f"{PACKED}/frames/decoder.py", "!= step.record.digest", "is None", "forged_claims"),
+    (f"{PACKED}/frames/decoder.py", " or len(found) > limits.CHAIN", "", "overlong_chain"),
+    (f"{PACKED}/log/pages.py", " or checksum(data) != where.checksum", "", "flip_every"),
+    (f"{PACKED}/log/pages.py", " or least_length(size) > len(data)", "", "page_bomb"),
+    (f"{PACKED}/log/pages.py", "if found.end > before:", "if False:", "form_a_cycle"),
+    (f"{PACKED}/log/audit.py", "if not log.is_whole(trailer):", "if False:", "verify_sees"),
     (f"{PACKED}/archive.py", "last_commit(trusted=known.end)", "last_commit() and known", "refresh_costs"),
-    ("_containers/file.py", "fcntl.LOCK_EX", "fcntl.LOCK_SH", "second_writer_changes"),
-    ("_containers/file.py", "os.register_at_fork(after_in_child=_drop_inherited_locks)", "", "forked"),
+    ("_storage/local.py", "fcntl.LOCK_EX", "fcntl.LOCK_SH", "second_writer_changes"),
+    ("_storage/local.py", "os.register_at_fork(after_in_child=_drop_inherited_locks)", "", "forked"),
     ("_history/failures.py", "            self._unreported.append((action, error))\n", "", "raised_by_close"),
     ("_history/writer.py", "if repeat and (", "if False and (", "raised_by_close"),
-    ("_layouts/opening.py", "commits.read_header(lock)", "pass", "refused_untouched"),
+    ("_formats/opening.py", "commits.read_header(lock)", "pass", "refused_untouched"),
     ("_adapters/keras/resolve.py", "if self.safe_mode and not safety.is_model_part(thing):", "if False:", "names_code"),
     ("_base/text.py", "if text.isprintable():", "if True:", "terminal_escapes"),
 ]  # fmt: skip

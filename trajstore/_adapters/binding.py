@@ -35,16 +35,9 @@ class Bundle:
     misfit: Callable[[Mapping[str, np.ndarray]], str | None] = lambda found: None
 
     def bindings(self) -> list[Binding]:
-        return [
-            Binding(
-                join(self.key, step),
-                join(self.name, step),
-                partial(np.asarray, array),
-                None,
-                self.role,
-            )
-            for step, array in self.read().items()
-        ]
+        key, name = partial(join, self.key), partial(join, self.name)
+        found = ((step, partial(np.asarray, array)) for step, array in self.read().items())
+        return [Binding(key(step), name(step), read, None, self.role) for step, read in found]
 
 
 @dataclass

@@ -74,11 +74,11 @@ def generators() -> list[Binding]:
     """The global random states."""
 
     def of(name: str, device: Any) -> Binding:
-        read, write = (
-            lambda: to_array(device.get_rng_state()),
-            lambda a: device.set_rng_state(to_torch(a)),
-        )
-        return Binding(f"random/{name}", f"torch/{name}/random_state", read, write, STATE)
+        def write(array: np.ndarray) -> None:
+            device.set_rng_state(to_torch(array))
+
+        key, name = f"random/{name}", f"torch/{name}/random_state"
+        return Binding(key, name, lambda: to_array(device.get_rng_state()), write, STATE)
 
     return [of("cpu", torch), *([of("cuda", torch.cuda)] if torch.cuda.is_available() else [])]
 

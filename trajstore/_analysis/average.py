@@ -52,7 +52,7 @@ def average(
     averaged: Snapshot = replace(kept, arrays=tuple(arrays))
     notes = {"averaged": count, "first": first.label, "last": last.label, "decay": decay}
     info = new_info(f"average of {first.label} to {last.label}", tolerance=tolerance or None)
-    return memory.frame_of(title, info, averaged, notes, bounds)
+    return memory.frame_of(title, info, averaged, metadata=notes, bounds=bounds)
 
 
 def _shares(title: str, count: int, decay: float | None) -> np.ndarray:

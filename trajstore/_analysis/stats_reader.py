@@ -135,11 +135,9 @@ class StatsReader:
                 np.array([contents.digest(slot) for slot in slots], np.uint64),
                 np.array([contents.given_digest(slot) for slot in slots], np.uint64),
             )
-        places, moved, norm_before = (
-            np.full(count, -1),
-            np.zeros(count, bool),
-            np.full(count, np.nan),
-        )
+        places = np.full(count, -1)
+        moved = np.zeros(count, bool)
+        norm_before = np.full(count, np.nan)
         if last:
             places = weights.places_in(last.weights)
             norm_before = carried(last.norm, places)

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 from trajstore._base import text
@@ -13,10 +13,8 @@ Steps = Generator[float, None, T]
 _SLOW_SECONDS = 2
 
 
-def track(
-    items: Iterable[T], total: int, what: str, shown: bool, unit: str = "frame"
-) -> Iterable[T]:
-    return _bar(items, total, what, unit=unit) if shown else items
+def track(items: Collection[T], what: str, shown: bool, unit: str = "frame") -> Iterable[T]:
+    return _bar(items, len(items), what, unit=unit) if shown else items
 
 
 def if_slow(
@@ -41,10 +39,7 @@ def finish(steps: Steps[T], what: str, shown: bool) -> T:
 @contextlib.contextmanager
 def of_bytes(total: int, what: str, shown: bool) -> Iterator[Callable[[int], None]]:
     """Yields what to call with each number of bytes done."""
-    if not shown:
-        yield lambda count: None
-        return
-    with _bar(None, total, what, unit="B", unit_scale=True) as bar:
+    with _bar(None, total, what, unit="B", unit_scale=True, disable=not shown) as bar:
         yield bar.update
 
 

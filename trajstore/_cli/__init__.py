@@ -1,6 +1,7 @@
 """The `trajstore` command."""
 
 import argparse
+import importlib
 import os
 import sys
 import warnings
@@ -9,27 +10,10 @@ from typing import Any
 
 import trajstore
 from trajstore._base import text
-from trajstore._cli import (
-    convert,
-    demo,
-    diff,
-    doctor,
-    export,
-    import_,
-    info,
-    install_gtar,
-    log,
-    recover,
-    stats,
-    verify,
-    view,
-)
 from trajstore.errors import TrajstoreError, TrajstoreWarning
 
-_COMMANDS = (
-    *(demo, info, log, stats, diff, doctor, view),
-    *(import_, export, convert, verify, recover, install_gtar),
-)
+_COMMANDS = ["demo", "info", "log", "stats", "diff", "doctor", "view"]
+_COMMANDS += ["import_", "export", "convert", "verify", "recover", "install_gtar"]
 _FRAMES = """\
 Naming a frame:
   run.tar@5               the frame labelled 5
@@ -51,9 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=trajstore.__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in _COMMANDS:
-        name, about = module.__name__.rpartition(".")[2].rstrip("_"), module.__doc__ or ""
-        name = name.replace("_", "-")
+    for name in _COMMANDS:
+        module = importlib.import_module(f"trajstore._cli.{name}")
+        name, about = name.rstrip("_").replace("_", "-"), module.__doc__ or ""
         epilog = _FRAMES if getattr(module, "NAMES_FRAMES", False) else None
         command = commands.add_parser(
             name, help=about.splitlines()[0], description=about, epilog=epilog, **style

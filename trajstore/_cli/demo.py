@@ -8,9 +8,9 @@ from typing import Any
 
 import trajstore
 from trajstore._adapters.keras import which_keras
-from trajstore._base import text
+from trajstore._base import optional, text
 from trajstore._history import checks
-from trajstore.errors import ExistingFileError, MissingPackageError
+from trajstore.errors import ExistingFileError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,13 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _digits() -> tuple[tuple[Any, Any], tuple[Any, Any]]:
     """The UCI handwritten digits (Alpaydin and Kaynak), which scikit-learn ships."""
-    try:
-        from sklearn.datasets import load_digits
-    except ImportError:
-        raise MissingPackageError(
-            "the demo needs TensorFlow and scikit-learn. Run: pip install tensorflow scikit-learn"
-        ) from None
-    x, y = load_digits(return_X_y=True)
+    datasets = optional.load("sklearn.datasets", "the demo", "scikit-learn")
+    x, y = datasets.load_digits(return_X_y=True)
     x = (x / 16).astype("float32")
     return (x[:1500], y[:1500]), (x[1500:], y[1500:])
 

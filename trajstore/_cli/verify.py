@@ -14,10 +14,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report, name = (
-        trajstore.verify(arguments.archive, progress=True),
-        text.printable(arguments.archive),
-    )
+    report = trajstore.verify(arguments.archive, progress=True)
+    name = text.printable(arguments.archive)
     if arguments.json:
         output.print_json({"ok": report.ok, **asdict(report)})
         return int(not report.ok)

@@ -33,10 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     from trajstore._viewer import server
 
-    chosen = arguments.port is not None
-    ports = (
-        [checks.whole_number(address.path, "--port", arguments.port, 0, 65535)]
-        if chosen
-        else [_PORT, 0]
-    )
+    ports = [_PORT, 0]
+    if arguments.port is not None:
+        ports = [checks.whole_number(address.path, "--port", arguments.port, 0, 65535)]
     server.serve(session, ports, open_browser=not arguments.no_browser)

@@ -35,9 +35,7 @@ class FrameReader(Protocol):
     """One stored frame, opened. Arrays come back read-only."""
 
     schema: Schema
-
-    @property
-    def metadata(self) -> Mapping[str, Any]: ...
+    metadata: Mapping[str, Any]
 
     def read(self, slots: Sequence[int]) -> list[np.ndarray]: ...
 

@@ -108,13 +108,7 @@ def tolerance(title: str, value: Any) -> float | None:
 
 
 def patterns(title: str, name: str, given: Any) -> list[str]:
-    found = (
-        [given]
-        if isinstance(given, str)
-        else list(given)
-        if isinstance(given, Iterable)
-        else [given]
-    )
+    found = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(one, str) for one in found):
         raise UsageTypeError(f"{title}: `{name}` takes patterns such as 'head/*', found {given!r}.")
     return found

@@ -3,19 +3,15 @@
 import atexit
 import os
 import threading
-from typing import Protocol
+from collections.abc import Callable
 
 from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveWriter
 from trajstore._history.queue import WriteQueue
 from trajstore.errors import LockedError
 
-
-class Holder(Protocol):
-    def close_if_idle(self) -> None:
-        """Another writer wants the file: close, if nobody is using you any more."""
-
-    def close_at_exit(self) -> None: ...
+# Told whether the process is exiting; else another writer wants the file, and an idle one closes.
+Holder = Callable[[bool], None]
 
 
 class OpenFile:
@@ -53,7 +49,7 @@ def claim(path: str, name: str, mode: str, group: str | None, holder: Holder) ->
         mode = "a"
     if mode != "x" and (file := _find(path)):
         for other in list(file.holders.values()):
-            other.close_if_idle()
+            other(False)
         file.queue.drain()
     with _lock:
         file = None if mode == "x" else _find(path)
@@ -74,7 +70,7 @@ def _close_all() -> None:
     for file in list(_open):
         file.queue.drain()
         for holder in list(file.holders.values()):
-            holder.close_at_exit()
+            holder(True)
 
 
 def _forget_parents_files() -> None:

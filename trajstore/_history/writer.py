@@ -35,12 +35,12 @@ class Writer:
         self._queued_labels: list[str] = []
         self._failures = Failures(name)
         self._closing = False
-        # Set by an owner that can outlive its use: says whether it has, and closes if so.
+        # Set by an owner that can outlive its use, and then closes this writer.
         self.owner: open_files.Holder | None = None
         is_new = mode != "a" or not os.path.exists(path)
         if tolerance and is_new and not opening.features_by_name(name).tolerance:
             raise UsageError(_NO_TOLERANCE.format(name))
-        self._file = open_files.claim(path, name, mode, group, self)
+        self._file = open_files.claim(path, name, mode, group, self._close_if_idle)
         self._queue, archive = self._file.queue, self._file.archive
         try:
             if mode == "w" and group is not None:
@@ -242,12 +242,9 @@ class Writer:
             with contextlib.suppress(Warning):  # a filter may have made it an error
                 text.warn(str(self._failures.take()))
 
-    def close_if_idle(self) -> None:
+    def _close_if_idle(self, exiting: bool) -> None:
         if self.owner:
-            self.owner.close_if_idle()
-
-    def close_at_exit(self) -> None:
-        if self.owner:
-            self.owner.close_at_exit()
-        self.abandon()
-        self._queue.drain()
+            self.owner(exiting)
+        if exiting:
+            self.abandon()
+            self._queue.drain()

@@ -12,13 +12,7 @@ from trajstore._adapters.restore import Restorer
 from trajstore._base import progress as progress_bar
 from trajstore._base import text
 from trajstore._base.fields import FrameFields
-from trajstore._base.types import (
-    KERAS_STORE,
-    WEIGHT,
-    Snapshot,
-    snapshot_digest,
-    tensor_digests,
-)
+from trajstore._base.types import KERAS_STORE, WEIGHT, Snapshot, snapshot_digest, tensor_digests
 from trajstore._history import checks, memory
 from trajstore._history.frame import unwrap
 from trajstore._history.requests import About
@@ -90,7 +84,7 @@ def import_checkpoints(
         known = [i for i, (_, label) in enumerate(labelled) if label in run]
         if known and len(known) <= known[-1]:
             text.warn(f"{name}: some new checkpoints are older than its last frame, and follow it.")
-        for one, label in progress_bar.track(labelled, len(found), "import", progress, "file"):
+        for one, label in progress_bar.track(labelled, "import", progress, "file"):
             importer.add(one, label, by_label.get(label, {}))
         run.flush()
         size = run._history.archive.size

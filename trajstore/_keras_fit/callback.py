@@ -97,7 +97,7 @@ class ArchiveCallback(keras.callbacks.Callback):
     def _open(self, mode: str, **options: Any) -> Trajectory:
         self._close_quietly()
         self._run = Trajectory(self.filename, mode, self.group, **options)
-        self._run._writing().owner = _Owner(self)
+        self._run._writing().owner = self._close_if_idle
         self._in_keras_fit = fitting.is_in_a_fit(self)
         return self._run
 
@@ -131,14 +131,6 @@ class ArchiveCallback(keras.callbacks.Callback):
         except TrajstoreError as error:
             text.warn(str(error))
 
-
-class _Owner:
-    def __init__(self, callback: ArchiveCallback) -> None:
-        self._callback = callback
-
-    def close_if_idle(self) -> None:
-        if self._callback._in_keras_fit and not fitting.is_in_a_fit(self._callback):
-            self._callback._close_quietly()
-
-    def close_at_exit(self) -> None:
-        self._callback._close_quietly()
+    def _close_if_idle(self, exiting: bool) -> None:
+        if exiting or (self._in_keras_fit and not fitting.is_in_a_fit(self)):
+            self._close_quietly()

@@ -5,12 +5,14 @@ import pickle
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trajstore._base.types import Snapshot
 from trajstore._history.frame import Frame
 from trajstore._history.history import History
+from trajstore._history.memory import Held
 from trajstore._history.stored import StoredFrame
 
 if TYPE_CHECKING:
@@ -47,7 +49,9 @@ class Job:
 
     def _call(self, frame: StoredFrame, task: Task) -> Any:
         if task.decoded is not None:
-            frame.reader = cast(Any, _Decoded(frame.reader, task.decoded))
+            stored, slots = frame.reader, range(len(task.decoded))
+            snapshot = Snapshot(stored.schema, tuple(task.decoded), stored.models())
+            frame.reader = Held(snapshot, stored.metadata, [*map(stored.bound, slots)])
         try:
             if self.options is None:
                 return self.function(Frame(frame))
@@ -65,21 +69,6 @@ class Job:
             from trajstore._adapters.replay import Player
 
             return own.setdefault("player", Player(options)).show(frame)
-
-
-class _Decoded:
-    """A frame's contents, whose values came along."""
-
-    def __init__(self, contents: Any, arrays: Sequence[np.ndarray]) -> None:
-        self._contents, self._arrays = contents, arrays
-        for array in arrays:
-            array.flags.writeable = False
-
-    def read(self, slots: Sequence[int]) -> list[np.ndarray]:
-        return [self._arrays[slot] for slot in slots]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._contents, name)
 
 
 _last: dict[str, Job] = {}

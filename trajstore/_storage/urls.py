@@ -43,11 +43,8 @@ def join(folder: str, file: str) -> str:
     if not host_end(folder):
         return os.path.join(folder, file)
     start = folder.index("://")
-    end = (
-        found.start() + start
-        if (found := re.search(r"\?|::(?![0-9a-f:]*\])", folder[start:]))
-        else len(folder)
-    )
+    found = re.compile(r"\?|::(?![0-9a-f:]*\])").search(folder, start)
+    end = found.start() if found else len(folder)
     return f"{folder[:end].removesuffix('/')}/{file}{folder[end:]}"
 
 

@@ -30,10 +30,8 @@ def load_dataset(
         )
     if manifest.count is None:
         raise UsageError(f"{name}: saving this dataset has not finished. Run `save_dataset` again.")
-    elements, shards = (
-        Elements.from_text(name, manifest.element_spec),
-        Shards(folder, manifest, write=False),
-    )
+    elements = Elements.from_text(name, manifest.element_spec)
+    shards = Shards(folder, manifest, write=False)
     places, lock = _places(name, manifest, shards), threading.Lock()
 
     def read(number: int) -> list[np.ndarray]:

@@ -13,13 +13,7 @@ from trajstore._history import checks
 from trajstore._history.requests import About, Storing
 from trajstore._storage import local, locations, urls
 from trajstore._tfdata.elements import Elements, tf
-from trajstore._tfdata.folder import (
-    Manifest,
-    Shards,
-    move_into_place,
-    read_manifest,
-    shard_numbers,
-)
+from trajstore._tfdata.folder import Manifest, Shards, move_into_place, read_manifest, shard_numbers
 from trajstore.errors import (
     DamageError,
     ExistingFileError,

@@ -56,15 +56,11 @@ def convert(
             with (
                 Trajectory(source, group=group) as run,
                 Trajectory(
-                    staged,
-                    "a",
-                    run.group,
-                    tolerance=tolerance,
-                    keyframe_interval=keyframe_interval,
+                    staged, "a", run.group, tolerance=tolerance, keyframe_interval=keyframe_interval
                 ) as copy,
             ):
                 positions = _select(run, rules, metric, mode)
-                for at in progress_bar.track(positions, len(positions), "convert", progress):
+                for at in progress_bar.track(positions, "convert", progress):
                     copy._writing().copy(frame := run._history.frame(at), frame.snapshot())
                 copy_notes(run._history, copy)
                 kept, total = kept + len(positions), total + len(run)

@@ -71,7 +71,7 @@ def _open(path: str, name: str, progress: bool) -> ArchiveReader:
 
 def _copy_group(history: History, copy: Trajectory, report: RecoverReport, progress: bool) -> None:
     group = history.group
-    for position in progress_bar.track(range(len(group)), len(group), "frames", progress):
+    for position in progress_bar.track(range(len(group)), "frames", progress):
         label = None
         try:
             frame = history.frame(position)

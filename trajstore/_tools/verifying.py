@@ -78,7 +78,7 @@ def _check_commits(path: str, name: str, report: VerifyReport, progress: bool) -
 
 
 def _check_group(group: GroupReader, report: VerifyReport, progress: bool) -> None:
-    for position in progress_bar.track(range(len(group)), len(group), "frames", progress):
+    for position in progress_bar.track(range(len(group)), "frames", progress):
         report.frames += 1
         with _noting(report, group.name):
             info = group.info(position)

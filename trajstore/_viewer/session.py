@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -134,32 +134,23 @@ class _Group:
             most = checks.whole_number(history.name, "most", most, 64, pictures.WINDOW)
             frame = self._pictures.frame(position("frame"))
             return pictures.window(frame, name, row, most)
+        own, places = history.independent_reader, self._places
         if question == "survey":
-            places = self._places
-            return self._job(
-                (question, len(places)), lambda: self._survey.catch_up(places), seconds
-            )
+            return self._job((question, len(places)), seconds, self._survey.catch_up(places))
         if question == "path":
             return self._job(
-                (question, everything),
-                lambda: background_jobs.path(history.independent_reader(), everything),
-                seconds,
+                (question, everything), seconds, background_jobs.path(own(), everything)
             )
         if question == "histogram":
-            return self._job(
-                (question, name, everything),
-                lambda: pictures.histogram(history.independent_reader(), everything, name),
-                seconds,
-            )
+            steps = pictures.histogram(own(), everything, name)
+            return self._job((question, name, everything), seconds, steps)
         if question == "difference":
             a, b = position("a"), position("b")
-            return self._job(
-                (question, a, b), lambda: background_jobs.difference(history, a, b), seconds
-            )
+            return self._job((question, a, b), seconds, background_jobs.difference(history, a, b))
         raise NotFoundError(f"{history.name}: the viewer has no answer to {question!r}.")
 
-    def _job(self, key: Hashable, start: Callable[[], Steps[Answer]], seconds: float) -> Answer:
-        job = self._jobs.pop(key, None) or start()
+    def _job(self, key: Hashable, seconds: float, steps: Steps[Answer]) -> Answer:
+        job = self._jobs.pop(key, None) or steps
         deadline, done = time.monotonic() + seconds, 0.0
         try:
             while not isinstance(job, dict):

@@ -6,15 +6,8 @@ from typing import Any
 from trajstore._base import configs
 
 _MODELS = {"Sequential": "keras", "Functional": "keras.src.models.functional"}
-_SPACES = (
-    "layers",
-    "initializers",
-    "regularizers",
-    "constraints",
-    "optimizers",
-    "losses",
-    "metrics",
-)
+_SPACES = ["layers", "initializers", "regularizers", "constraints"]
+_SPACES += ["optimizers", "losses", "metrics"]
 _CONVOLUTION_LEFTOVERS = ("groups", "kernel_initializer", "kernel_regularizer", "kernel_constraint")
 # Arguments that Keras 3 dropped, and that say nothing about what the layer computes.
 _DROPPED = {
@@ -67,10 +60,8 @@ def _upgrade(node: dict[str, Any], keras: Any) -> None:
         arguments["dtype"] = dtype["config"]["name"]
     shape = arguments.pop("batch_input_shape", None)
     if kind in _MODELS:
-        node["module"], node["registered_name"] = (
-            _MODELS[kind],
-            kind if kind != "Sequential" else None,
-        )
+        node["module"] = _MODELS[kind]
+        node["registered_name"] = kind if kind != "Sequential" else None
     elif name_module(node, keras):
         _upgrade_arguments(node["class_name"], arguments, shape)
 

@@ -88,11 +88,9 @@ class Stalls:
         self._top_rate = 0.0
 
     def see(self, step: Step) -> None:
-        now, weights, rate = (
-            step.now,
-            step.now.weights,
-            step.frame.info.metrics.get("learning_rate"),
-        )
+        now = step.now
+        weights = step.now.weights
+        rate = step.frame.info.metrics.get("learning_rate")
         self._top_rate = max(self._top_rate, rate or 0)
         decayed = rate is not None and rate < self._top_rate / 100
         if not step.is_training or not step.has_learned or not step.is_sound.all():

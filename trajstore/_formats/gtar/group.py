@@ -15,8 +15,7 @@ from trajstore._base.types import (
     ModelPart,
     NewFrame,
     Snapshot,
-    tensor_digests,
-    weights_digest,
+    snapshot_digest,
 )
 from trajstore._formats import checked, frame_json
 from trajstore._formats.gtar import limits, models, paths
@@ -98,11 +97,8 @@ class ClassicGroup(GroupReader, GroupWriter):
     def write_frame(self, frame: NewFrame, superseding: int | None) -> None:
         stored, snapshot, label = self._members, frame.snapshot, frame.info.label
         slots = limits.slots_in(stored, snapshot, limits.places_of(stored, frame))
-        digest = weights_digest(snapshot.schema.tensors, tensor_digests(snapshot))
-        notes = frame_json.info_row(frame.info) | {
-            "digests": [digest],
-            "metadata": frame.metadata,
-        }
+        digest = snapshot_digest(snapshot)
+        notes = frame_json.info_row(frame.info) | {"digests": [digest], "metadata": frame.metadata}
         members: list[tuple[str, bytes]] = []
         for part in snapshot.models:
             if frame.store_models:
@@ -165,12 +161,12 @@ class ClassicFrame(FrameReader):
     def _notes(self) -> dict[str, Any]:
         return self._members.json(paths.frame_notes(self._label))
 
-    @property
-    def metadata(self) -> Mapping[str, Any]:
+    @functools.cached_property
+    def metadata(self) -> Mapping[str, Any]:  # type: ignore[override]
         with self._members.parsing(paths.frame_notes(self._label)):
             return checked.json_value(dict(self._notes.get("metadata", {})))
 
-    def _bytes(self, slot: int) -> bytes:
+    def _array(self, slot: int) -> np.ndarray:
         stored, spec = self._members, self.schema.tensors[slot]
         member = paths.weight(stored.places[slot][0], self._label, spec.dtype)
         data = stored.read(member, stored.written_before(self._label))
@@ -179,14 +175,10 @@ class ClassicFrame(FrameReader):
                 f"{stored.store.name}: frame {self._label!r}, {spec.name!r}: expected "
                 f"{spec.nbytes} bytes, found {len(data or b'')}."
             )
-        return data
+        return dtypes.from_bytes(np.frombuffer(data, np.uint8), spec.dtype, spec.shape)
 
     def read(self, slots: Sequence[int]) -> list[np.ndarray]:
-        specs = (self.schema.tensors[slot] for slot in slots)
-        return [
-            dtypes.from_bytes(np.frombuffer(self._bytes(slot), np.uint8), spec.dtype, spec.shape)
-            for slot, spec in zip(slots, specs, strict=True)
-        ]
+        return [self._array(slot) for slot in slots]
 
     def models(self) -> tuple[ModelPart, ...]:
         description = self._group._description

@@ -4,14 +4,7 @@ from collections import Counter
 
 from trajstore._base import text
 from trajstore._base.paths import stays_inside
-from trajstore._base.types import (
-    BY_LAYER,
-    WEIGHT,
-    Description,
-    NewFrame,
-    Snapshot,
-    layer_place,
-)
+from trajstore._base.types import BY_LAYER, WEIGHT, Description, NewFrame, Snapshot, layer_place
 from trajstore._formats import tar
 from trajstore._formats.gtar import containers, paths
 from trajstore._formats.gtar.group_members import GroupMembers

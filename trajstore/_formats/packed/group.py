@@ -9,10 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from trajstore._base.fields import Counts
-from trajstore._base.types import (
-    Description,
-    FrameInfo,
-)
+from trajstore._base.types import Description, FrameInfo
 from trajstore._formats import checked, frame_json
 from trajstore._formats.checked import Fault
 from trajstore._formats.packed.frames import damage

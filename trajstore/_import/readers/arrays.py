@@ -45,10 +45,8 @@ def read_safetensors(files: Sequence[Path]) -> Checkpoint:
         for name, tensor in library.deserialize(file.read_bytes()):
             if name in arrays:
                 raise ValueError(f"two shards hold {name!r}")
-            data, dtype = (
-                np.frombuffer(tensor["data"], np.uint8),
-                _SAFETENSORS_TYPES[tensor["dtype"]],
-            )
+            data = np.frombuffer(tensor["data"], np.uint8)
+            dtype = _SAFETENSORS_TYPES[tensor["dtype"]]
             arrays[name] = dtypes.from_bytes(data, dtype, tuple(tensor["shape"]))
     ordered = {name: arrays[name] for name in sorted(arrays, key=natural_order)}
     return Checkpoint(Capturer(str(files[0])).snapshot(ordered), metadata=metadata)

@@ -94,10 +94,8 @@ class FrameEncoder:
             # The decoded values take the given ones' place, to be the next frame's base.
             if tensor.allowed and not tensor.data.flags.writeable:
                 self._tensors[slot] = tensor._replace(data=np.copy(tensor.data))
-        coded, measured = (
-            encode_frame([*self._tensors.values()]),
-            [moments.Moments()] * len(self.records),
-        )
+        coded = encode_frame([*self._tensors.values()])
+        measured = [moments.Moments()] * len(self.records)
         chunks: list[Ref] = []
         for slot, tensor in self._tensors.items():
             record, used, pieces = self.records[slot]._replace(first_chunk=len(chunks)), 0, []
