@@ -61,11 +61,13 @@ class Frames:
 
     def __contains__(self, frame: object) -> bool:
         """Whether a label, a tag or a Frame is here."""
-        if not isinstance(frame, str | Frame):
+        if isinstance(frame, str):
+            return (at := self._history.find(frame)) is not None and at in self._positions
+        if not isinstance(frame, Frame):
             return False
         try:
             self._position(frame)
-        except (NotFoundError, UsageError):
+        except UsageError:
             return False
         return True
 

@@ -32,7 +32,7 @@ class Logger(ArchiveCallback):
     thin those moments out: a frame is stored if any of them wants it. `state` ("last", "all" or
     every n-th frame) also stores what training needs to go on. With `resume`, a script that is run
     again goes on where it stopped, from the newest of `keep_states` files beside the archive.
-    `parent`, `include` and `exclude` are `Trajectory`'s, and `metadata` is the archive's.
+    `parent`, `include`, `exclude` and `parity` are `Trajectory`'s, and `metadata` is the archive's.
 
     Put it last among the callbacks, so that it sees what the others did.
     """
@@ -62,6 +62,7 @@ class Logger(ArchiveCallback):
         include: str | Iterable[str] | None = None,
         exclude: str | Iterable[str] = (),
         metadata: Mapping[str, Any] | None = None,
+        parity: bool = True,
     ) -> None:
         super().__init__(filename, period, when, append, step_offset, group)
         name = checks.file_name(filename)
@@ -94,11 +95,12 @@ class Logger(ArchiveCallback):
             "parent": parent,
             "include": include,
             "exclude": exclude,
+            "parity": checks.flag(name, "parity", parity),
         }
         self._metadata = checks.metadata(name, metadata)
         self._warns = on_error == "warn"
         self._mode = "a" if append else "w"
-        self._extras = extras
+        self._loop = KerasLoop(self, extras)
         self._recorder: Recorder | None = None
         self._plan: resuming.Plan | None = None
         self._epoch = self._batches = 0  # Keras's number, and how many of its batches are counted
@@ -107,7 +109,7 @@ class Logger(ArchiveCallback):
         with self._tolerating():
             run = self._open(self._mode, **self._options)
             self._mode, self._plan, writer = "a", None, run._writing()
-            self._loop = KerasLoop(self, run._capturer, self._extras)
+            self._loop.begin(run._capturer)
             if self._metadata:
                 run.update_metadata(self._metadata)
             if self._settings.keep_states:
@@ -170,8 +172,8 @@ class Logger(ArchiveCallback):
             self.close()
 
     def _log_if(self, when: str) -> None:
-        if (recorder := self._recorder) and when == self.when:
-            self._do(recorder, recorder.log_if_due)
+        if (recorder := self._recorder) and when == self.when and recorder.is_due():
+            self._do(recorder, recorder.log)
 
     def _do(self, recorder: Recorder, action: Callable[[], object]) -> None:
         if recorder is self._recorder and self._run is not None:
@@ -183,6 +185,7 @@ class Logger(ArchiveCallback):
 
     def _before_close(self) -> None:
         recorder, self._recorder = self._recorder, None
+        self._loop.release()
         if recorder:
             recorder.note_progress()
 
@@ -202,14 +205,17 @@ class GTARLogger(ArchiveCallback):
         append: bool = True,
         step_offset: int = 0,
         group: str | None = None,
+        *,
+        parity: bool = True,
     ) -> None:
         super().__init__(filename, period, when, append, step_offset, group)
+        self._parity = checks.flag(checks.file_name(filename), "parity", parity)
         self.batches = 0
         self._built = False
         self._waiting: list[str] = []
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        run = self.trajectory = self._open("a" if self.append else "w")
+        run = self.trajectory = self._open("a" if self.append else "w", parity=self._parity)
         self._built, self._waiting = False, []
         fitting.when_built(self.model, lambda: self._begin(run))
 

@@ -45,6 +45,8 @@ class Trajectory(Frames):
     tensor. A new `group` can branch from a `parent` frame. `include` and `exclude` are patterns
     over the names of the weights to store.
 
+    With `parity`, which takes about 1% more room, readers mend small damage by themselves.
+
     `filename` may be a URL, for reading; `storage_options` then go to fsspec.
     """
 
@@ -60,6 +62,7 @@ class Trajectory(Frames):
         include: str | Iterable[str] | None = None,
         exclude: str | Iterable[str] = (),
         storage_options: Mapping[str, Any] | None = None,
+        parity: bool = True,
     ) -> None:
         name = checks.file_name(filename)
         if mode not in ("r", "a", "w", "x"):
@@ -69,6 +72,7 @@ class Trajectory(Frames):
             name, "keyframe_interval", keyframe_interval, 1, limits.KEYFRAME_INTERVAL
         )
         tolerance = checks.tolerance(name, tolerance)
+        parity = checks.flag(name, "parity", parity)
         included = None if include is None else checks.patterns(name, "include", include)
         excluded = checks.patterns(name, "exclude", exclude)
         if parent is not None and (not isinstance(parent, Frame) or group is None):
@@ -84,7 +88,7 @@ class Trajectory(Frames):
         else:
             from trajstore._adapters.capture import Capturer  # readers need none of it
 
-            self._writer = Writer(name, mode, group, interval, tolerance)
+            self._writer = Writer(name, mode, group, interval, tolerance, parity)
             weakref.finalize(self, self._writer.abandon).atexit = False
             super().__init__(self._writer.history, None)
             self._capturer = Capturer(self._history.title, included, excluded)

@@ -10,7 +10,7 @@ from tests.support import arrays, training
 from trajstore._base.types import STATE, Schema, Snapshot, TensorSpec
 from trajstore._formats import frame_json
 from trajstore._formats.packed.frames import encoder, tables
-from trajstore._formats.packed.log import appender
+from trajstore._formats.packed.log import commit_writer
 from trajstore._storage.local import LocalFile
 from trajstore.errors import DamageError, FormatError
 
@@ -59,7 +59,7 @@ def test_torn_frame_that_gtar_filled_with_zeros_stays_absent(path):
 
 
 def test_huge_frame_spans_members(path, monkeypatch):
-    monkeypatch.setattr(appender, "MEMBER_BYTES", 600_000)
+    monkeypatch.setattr(commit_writer, "MEMBER_BYTES", 600_000)
     arrays.assert_holds(path, arrays.write(path, arrays.drifting(2, shapes={"w": (500_000,)})))
     with tarfile.open(path) as archive:
         assert "trajstore/g0/frames/2/part1.u8.uni" in archive.getnames()

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import trajstore
 from tests.support import arrays
-from trajstore._formats.packed.log import appender, index
+from trajstore._formats.packed.log import appender, commit_writer, index, lists, tree
 
 GROUPS = st.sampled_from([None, "run1", "run10", "../é"])
 LABELS = st.one_of(st.sampled_from(["0", "1", "a/b", ""]), st.text(max_size=3))
@@ -28,9 +28,13 @@ class Archive(RuleBasedStateMachine):
         self.patch = pytest.MonkeyPatch()
         # Small pages, so that short histories reach every level of the index.
         self.patch.setattr(appender, "ROOT_EVERY", 3)
-        self.patch.setattr(appender, "MEMBER_BYTES", 2000)
-        self.patch.setattr(index, "_FAN_OUT", 2)
-        self.patch.setattr(index, "_LEAF_ROWS", 3)
+        self.patch.setattr(commit_writer, "MEMBER_BYTES", 2000)
+        self.patch.setattr(lists, "_FAN_OUT", 2)
+        self.patch.setattr(lists, "_LEAF_ROWS", 3)
+        for name in ("_LISTS_IN_ROOT", "_KEYS_IN_ROOT", "_GROUPS_IN_ROOT"):
+            self.patch.setattr(index, name, 2)
+        for name in ("_LEAF_KEYS", "_CHILDREN"):
+            self.patch.setattr(tree, name, 3)
         self.rng = np.random.default_rng(0)
         self.live, self.truth, self.group = {}, {None: {}}, None
         self.run = trajstore.Trajectory(self.path, "x", keyframe_interval=3)

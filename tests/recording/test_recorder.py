@@ -38,7 +38,8 @@ def train(loop, at, values, period=1):
     recorder.begin()
     for loop.value in values:
         recorder.advance(epochs=1)
-        recorder.log_if_due()
+        if recorder.is_due():
+            recorder.log()
         recorder.epoch_ended()
     recorder.end()
 

@@ -97,7 +97,7 @@ def test_missing_and_closed_are_named(place):
 def sink(tmp_path):
     """With the place where its bytes are read."""
     place = Local(tmp_path)
-    return local.create(place.path, "object", b"start", replace=False), place
+    return local.create(place.path, "object", [b"start"], replace=False), place
 
 
 def test_source_sees_what_a_sink_writes_as_it_grows(sink):

@@ -26,7 +26,6 @@ with atheris.instrument_imports(include=["trajstore"]):
     from trajstore._formats import keras_files
     from trajstore._formats.gtar import archive as _classic  # noqa: F401
     from trajstore._formats.gtar import zip as _zip  # noqa: F401
-    from trajstore._formats.packed import salvage  # noqa: F401
     from trajstore._formats.packed.log import pages
     from trajstore._import import csv_log, order
     from trajstore._tools import recovering, verifying

@@ -1,6 +1,5 @@
 """Which of a frame's tensors goes into which of a target's, and what is left over on each side."""
 
-import functools
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 from trajstore._adapters.binding import Binding, Bundle, join
 from trajstore._adapters.keras import imported
 from trajstore._adapters.tree import Walk
+from trajstore._base.cached import cached
 from trajstore._base.types import ASSET, EXTRA, STATE, WEIGHT, TensorSpec
 from trajstore._history.stored import StoredFrame
 
@@ -61,7 +61,7 @@ class Matching:
             return self._stored.get((one.role, first))
         return slot
 
-    @functools.cached_property
+    @cached
     def _tied(self) -> dict[str, str]:
         """Keras can rebuild a layer that two submodels share as two; both then get its values."""
         return {

@@ -39,7 +39,10 @@ def finish(steps: Steps[T], what: str, shown: bool) -> T:
 @contextlib.contextmanager
 def of_bytes(total: int, what: str, shown: bool) -> Iterator[Callable[[int], None]]:
     """Yields what to call with each number of bytes done."""
-    with _bar(None, total, what, unit="B", unit_scale=True, disable=not shown) as bar:
+    if not shown:  # even a disabled bar starts a thread
+        yield lambda count: None
+        return
+    with _bar(None, total, what, unit="B", unit_scale=True) as bar:
         yield bar.update
 
 

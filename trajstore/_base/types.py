@@ -1,6 +1,5 @@
 """What the layers hand to each other: frames and models as plain data, free of any framework."""
 
-import functools
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -11,6 +10,7 @@ import numpy as np
 import xxhash
 
 from trajstore._base import dtypes
+from trajstore._base.cached import cached
 from trajstore._base.fields import FrameFields
 
 WEIGHT, STATE, ASSET, EXTRA = ROLES = ("weight", "state", "asset", "extra")
@@ -30,7 +30,7 @@ class TensorSpec:
     role: str = WEIGHT
     alias_of: int | None = None  # the earlier slot that holds this tied tensor's values
 
-    @functools.cached_property
+    @cached
     def nbytes(self) -> int:
         return dtypes.byte_size(self.dtype, self.shape)
 

@@ -21,11 +21,16 @@ def run(arguments: argparse.Namespace) -> int:
         return int(not report.ok)
     for note in report.notes:
         print(f"note: {text.printable(note)}")
-    for line in output.damage_lines(report.damage):
+    for line in output.damage_lines(one for one in report.damage if one.mendable):
+        print(f"mendable: {line}")
+    for line in output.damage_lines(one for one in report.damage if not one.mendable):
         print(f"damaged: {line}")
     if report.ok:
         print(f"{name}: {text.plural(report.frames, 'frame')}, no damage.")
         return 0
+    if all(one.mendable for one in report.damage):
+        print(f"{name}: nothing is lost. 'trajstore recover {name} OUT.tar' writes a clean copy.")
+        return 1
     hit = len({(one.group, one.frame) for one in report.damage if one.frame is not None})
     counts = f", in {hit:,} of {text.plural(report.frames, 'frame')}" if hit else ""
     print(f"{name}: damaged{counts}. 'trajstore recover {name} OUT.tar' saves what can be read.")

@@ -1,6 +1,6 @@
 """Chunks back into a frame's tensors, on as many threads as are worth it."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ class Chain(NamedTuple):
     dtype: str
     size: int
     steps: Sequence[Step]  # oldest first
-    chunks: Sequence[bytes]  # one a step
+    chunks: Iterable[bytes]  # one a step, each taken only when its turn comes
     values: Mapping[Hashable, np.ndarray]  # bases that are at hand, and results to be filled
 
 

@@ -9,10 +9,12 @@ from trajstore._formats.gtar import containers
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.log import commits
 from trajstore._formats.packed.log.appender import empty_archive
+from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.writer import PackedWriter
 from trajstore._formats.protocol import GTAR, PACKED, ArchiveReader, ArchiveWriter, Features
 from trajstore._storage import local, locations, urls
-from trajstore._storage.local import LocalFile, LockedFile
+from trajstore._storage.local import LockedFile
+from trajstore._storage.owned import OwnedFile
 from trajstore._storage.protocol import Source
 from trajstore.errors import ExistingFileError, FormatError
 
@@ -44,7 +46,7 @@ def open_for_reading(path: str, name: str) -> ArchiveReader:
                     "it; 'trajstore convert' makes a .tar that can."
                 )
             return _gtar().ClassicArchive(kind, path, name)
-        archive = PackedArchive(source)
+        archive = PackedArchive(MendingSource(source))
         undo.pop_all()
     return archive
 
@@ -66,7 +68,7 @@ def open_for_writing(path: str, name: str, mode: str) -> ArchiveWriter:
             if found:
                 _gtar().ClassicArchive(found, path, name).close()
             else:
-                commits.read_header(lock)
+                commits.read_header(MendingSource(lock, warn=False))
             if keep := mode == "a" or is_folder:
                 kind = found
         if not keep:
@@ -74,7 +76,7 @@ def open_for_writing(path: str, name: str, mode: str) -> ArchiveWriter:
                 if kind:
                     lock = _gtar().create(kind, path, name, bool(lock))
                 else:
-                    lock = local.create(path, name, empty_archive(), replace=bool(lock))
+                    lock = local.create(path, name, [empty_archive()], replace=bool(lock))
             except ExistingFileError:
                 if mode == "x" or not os.path.exists(path):
                     raise
@@ -85,8 +87,8 @@ def open_for_writing(path: str, name: str, mode: str) -> ArchiveWriter:
         archive: ArchiveWriter
         if kind:
             archive = _gtar().open_locked(kind, path, lock, clear=is_folder and mode == "w")
-        else:  # reads have a descriptor of their own, which a forked child may keep
-            archive = PackedWriter(LocalFile(path, name), lock)
+        else:
+            archive = PackedWriter(OwnedFile(path, lock))
         undo.pop_all()
     return archive
 
@@ -114,6 +116,8 @@ def _classic_kind(source: Source) -> str | None:
         return None
     if kind := containers.by_content(head):
         return kind
+    if commits.ends_like_an_archive(source):  # its start is damaged
+        return None
     raise FormatError(
         f"{source.name}: this is not a trajstore archive (it starts with {head[:8]!r}), and it was "
         "left untouched. If it is a checkpoint, 'trajstore import' makes an archive of it."

@@ -87,6 +87,11 @@ class GroupReader(Protocol):
     def open(self, info: FrameInfo, *, explain: bool = True) -> FrameReader:
         """With `explain`, an error takes the time to find every frame that the damage hits."""
 
+    def labelled(self, label: str) -> int | None: ...
+
+    def tagged(self, name: str) -> int | None:
+        return self.tags().get(name)
+
     def tags(self) -> dict[str, int]: ...
 
     def amendments(self) -> int:
@@ -105,6 +110,9 @@ class ArchiveReader(Protocol):
     def size(self) -> int: ...
 
     def group_names(self) -> list[str | None]: ...
+
+    def has_group(self, name: str | None) -> bool:
+        return name in self.group_names()
 
     def group(self, name: str | None) -> GroupReader:
         """The group of that name; an empty one if there is none yet."""
@@ -158,6 +166,14 @@ class ArchiveWriter(Protocol):
         """A `copied` record is trajstore's own, or another archive's."""
 
     def write_record(self, path: str, data: bytes) -> None: ...
+
+    def use_parity(self) -> None:
+        """From now on, if the format has any."""
+        return
+
+    def notice(self) -> str | None:
+        """What the user must be told, if writing has had to go to another file."""
+        return None
 
     def expose(self) -> None:
         """Let other readers see what is written. Must not raise."""

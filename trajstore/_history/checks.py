@@ -85,6 +85,12 @@ def file_name(given: Any) -> str:
     return name
 
 
+def flag(title: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise UsageTypeError(f"{title}: expected True or False for `{name}`, found {value!r:.80}.")
+    return bool(value)
+
+
 def group_name(title: str, group: Any) -> None:
     if group is not None and not isinstance(group, str):
         raise UsageTypeError(f"{title}: a group's name is a str, found {group!r}.")

@@ -1,5 +1,6 @@
 """An archive's groups, and which branched from which."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -34,7 +35,10 @@ class Groups(Mapping[str | None, GroupInfo]):
         return len(self._groups)
 
     def __repr__(self) -> str:
-        lines, shown = [], set()
+        lines, shown, branches = [], set(), defaultdict(list)
+        for one in self.values():
+            if one.parent:
+                branches[one.parent[0]].append(one)
         for root in sorted(
             self.values(), key=lambda one: bool(one.parent and one.parent[0] in self)
         ):
@@ -44,8 +48,7 @@ class Groups(Mapping[str | None, GroupInfo]):
                 if group.name not in shown:
                     shown.add(group.name)
                     lines.append("  " * depth + _line(group))
-                    branches = [g for g in self.values() if g.parent and g.parent[0] == group.name]
-                    waiting += [(branch, depth + 1) for branch in reversed(branches)]
+                    waiting += [(branch, depth + 1) for branch in reversed(branches[group.name])]
         return "\n".join(lines) or "no groups"
 
 

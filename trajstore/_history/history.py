@@ -3,7 +3,6 @@
 import contextlib
 import operator
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -37,9 +36,7 @@ class History(Origin):
     ) -> None:
         self._archive, self._group, self._drain = archive, group, drain
         self._pid = os.getpid()
-        self._lock = threading.Lock()
         self._labels: list[str] = []
-        self._positions: dict[str, int] = {}
 
     @classmethod
     def open(cls, path: str, name: str, group: str | None) -> "History":
@@ -119,38 +116,28 @@ class History(Origin):
         return group.open(frame.info)
 
     def labels(self) -> list[str]:
-        _ = self.group
-        self._learn_labels()
-        return list(self._labels)
-
-    def _learn_labels(self) -> None:
-        with self._lock:
-            if len(self._labels) < len(self._group):
-                new = [info.label for info in self._group.infos(len(self._labels))]
-                if not self._archive.features.in_order:
-                    new = [info.label for info in self._group.infos()]
-                    self._labels = []
-                self._positions.update((label, i) for i, label in enumerate(new, len(self._labels)))
-                self._labels += new
+        group, known = self.group, self._labels
+        if len(known) < len(group):
+            known = known if self._archive.features.in_order else []
+            self._labels = known = known + [info.label for info in group.infos(len(known))]
+        return list(known)
 
     def committed_position(self, label: str) -> int | None:
         """Does not wait for the queue."""
-        self._learn_labels()
-        return self._positions.get(label)
+        return self._group.labelled(label)
 
-    def committed_count(self) -> int:
-        return len(self._group)
+    def find(self, name: str) -> int | None:
+        """The position of a label, or else of a tag."""
+        group = self.group
+        return group.tagged(name) if (position := group.labelled(name)) is None else position
 
     def position_of(self, label: str) -> int:
-        group = self.group
-        position = self.committed_position(label)
-        if position is None:
-            position = group.tags().get(label)
-        if position is None:
+        if (position := self.find(label)) is None:
+            group = self.group
             tags = f" Tags: {text.listing(group.tags())}." if group.tags() else ""
             raise NotFoundError(
                 f"{self.title}: no frame is labelled {label!r}. "
-                f"Labels: {text.listing(self._labels)}.{tags}"
+                f"Labels: {text.listing(self.labels())}.{tags}"
             )
         return position
 
@@ -195,11 +182,11 @@ def overview(name: str) -> tuple[list[str | None], int]:
 
 
 def _choose_group(archive: ArchiveReader, group: str | None) -> str | None:
-    names = archive.group_names()
-    if group in names or (group is None and not names):
+    if archive.has_group(group):
         return group
-    if group is None and len(names) == 1:
-        return names[0]
+    names = archive.group_names()
+    if group is None and len(names) <= 1:
+        return next(iter(names), None)
     found = text.listing(name for name in names if name is not None)
     if group is None:
         raise NotFoundError(f"{archive.name}: choose a group, one of {found}.")

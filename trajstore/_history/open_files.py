@@ -1,13 +1,13 @@
 """The archives that this process writes: one lock and one queue a file, one writer a group."""
 
 import atexit
-import os
 import threading
 from collections.abc import Callable
 
+from trajstore._base import system
 from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveWriter
-from trajstore._history.queue import WriteQueue
+from trajstore._history.queue import Job, WriteQueue
 from trajstore.errors import LockedError
 
 # Told whether the process is exiting; else another writer wants the file, and an idle one closes.
@@ -21,26 +21,26 @@ class OpenFile:
         self.holders: dict[str | None, Holder] = {}
 
     def release(self, group: str | None) -> None:
-        with _lock:
-            del self.holders[group]
-            if not self.holders:
-                _open.remove(self)
-                self.archive.unlock()
+        """On the queue's thread."""
+        del self.holders[group]
+        if not self.holders:
+            _open.remove(self)
+            self.archive.unlock()
 
 
+# Keeps claims apart. The queues' threads never take it, so a signal's handler can wait for them.
 _lock = threading.RLock()
 _open: list[OpenFile] = []
 
 
 def _find(path: str) -> OpenFile | None:
-    with _lock:
-        return next((one for one in _open if one.archive.reader.is_at(path)), None)
+    return next((one for one in _open.copy() if one.archive.reader.is_at(path)), None)
 
 
 def drain(path: str) -> None:
     """Wait until what this process has appended to the file is in it."""
     if file := _find(path):
-        file.queue.submit(file.archive.expose)
+        file.queue.submit(Job(file.archive.expose))
         file.queue.drain()
 
 
@@ -52,16 +52,18 @@ def claim(path: str, name: str, mode: str, group: str | None, holder: Holder) ->
             other(False)
         file.queue.drain()
     with _lock:
-        file = None if mode == "x" else _find(path)
-        if file is None:
-            file = OpenFile(opening.open_for_writing(path, name, mode))
-            _open.append(file)
-        elif mode == "w" or group in file.holders:
-            raise LockedError(
-                f"{name}: another writer in this process has this archive open. Close it first, or "
-                "give each writer a `group` of its own."
-            )
+        while file := None if mode == "x" else _find(path):
+            if mode == "w" or file.holders.setdefault(group, holder) is not holder:
+                raise LockedError(
+                    f"{name}: another writer in this process has this archive open. Close it "
+                    "first, or give each writer a `group` of its own."
+                )
+            file.queue.drain()  # its last holder may have been giving it up
+            if file in _open:
+                return file
+        file = OpenFile(opening.open_for_writing(path, name, mode))
         file.holders[group] = holder
+        _open.append(file)
         return file
 
 
@@ -79,4 +81,4 @@ def _forget_parents_files() -> None:
     _open.clear()
 
 
-os.register_at_fork(after_in_child=_forget_parents_files)
+system.after_fork(_forget_parents_files)

@@ -7,6 +7,8 @@ id of the frame that it belongs to; its name has the archive's id too.
 
 import glob
 import os
+import shutil
+from collections.abc import Collection
 from dataclasses import replace
 
 from trajstore._base import text
@@ -31,7 +33,7 @@ class StateFiles:
         """Oldest first."""
         return sorted(glob.glob(f"{glob.escape(start)}*"))
 
-    def write(self, frame: NewFrame) -> None:
+    def write(self, frame: NewFrame, parity: bool) -> None:
         paths = self._paths(self._ours)
         number = int(paths[-1][len(self._ours) :].partition("-")[0]) + 1 if paths else 0
         path = f"{self._ours}{number:09d}-{frame.info.id}"
@@ -39,6 +41,8 @@ class StateFiles:
         local.discard(temporary)
         archive = opening.open_for_writing(temporary, path, "x")
         try:
+            if parity:
+                archive.use_parity()
             archive.group(None).write_frame(replace(frame, tolerance=None, base=None), None)
             archive.flush(final=True)
         finally:
@@ -68,6 +72,11 @@ class StateFiles:
                 else:
                     return frame
         return None
+
+    def copy_to(self, other: "StateFiles", frame_ids: Collection[str]) -> None:
+        for path in self._paths(self._ours):
+            if path.rpartition("-")[2] in frame_ids:
+                shutil.copyfile(path, other._ours + path.removeprefix(self._ours))
 
 
 def with_state(frame: StoredFrame) -> StoredFrame:

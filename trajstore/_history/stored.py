@@ -1,6 +1,5 @@
 """A frame as the inner layers see it. Users get it wrapped in a `Frame`."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -8,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from trajstore._base import text
+from trajstore._base.cached import cached
 from trajstore._base.types import ASSET, EXTRA, WEIGHT, FrameInfo, Schema, Snapshot, TensorSpec
 from trajstore._formats.protocol import FrameReader
 from trajstore.errors import NotFoundError
@@ -39,11 +39,11 @@ class StoredFrame(Mapping[str, np.ndarray]):
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("reader", "slots")}
 
-    @functools.cached_property
+    @cached
     def reader(self) -> FrameReader:
         return self.origin.open_frame(self)
 
-    @functools.cached_property
+    @cached
     def slots(self) -> dict[str, int]:
         return {one.name: i for i, one in enumerate(self.schema.tensors) if one.role == self.role}
 

@@ -1,6 +1,7 @@
 """Appending to one group: checks and copies now, encoding and writing in the background."""
 
 import contextlib
+import itertools
 import os
 import threading
 import time
@@ -14,27 +15,37 @@ from trajstore._formats import opening
 from trajstore._history import checks, naming, open_files
 from trajstore._history.failures import Failures
 from trajstore._history.history import History
+from trajstore._history.labels import Labels, taken
+from trajstore._history.queue import Job
 from trajstore._history.requests import PLAINLY, About, Storing
 from trajstore._history.state_files import StateFiles
 from trajstore._history.stored import StoredFrame
 from trajstore._storage import locations
-from trajstore.errors import DamageError, UsageError, UsageTypeError
+from trajstore.errors import DamageError, StorageError, TrajstoreError, UsageError, UsageTypeError
 
 _NO_TOLERANCE = "{}: keras_gtar's layout cannot hold a tolerance. Write a new .tar instead."
+_CLOSED = "{}: the archive is closed. Open it again with mode 'a'."
 
 
 class Writer:
     def __init__(
-        self, name: str, mode: str, group: str | None, interval: int, tolerance: float | None = None
+        self,
+        name: str,
+        mode: str,
+        group: str | None,
+        interval: int,
+        tolerance: float | None = None,
+        parity: bool = True,
     ) -> None:
         self._name, self._group_name, path = name, group, locations.locate(name)
-        self._interval, self._tolerance = interval, tolerance
+        self._interval, self._tolerance, self._parity = interval, tolerance, parity
         self.parent: StoredFrame | None = None  # what a new group branches from
         self._pid = os.getpid()
         self._calls = threading.RLock()
-        self._queued_labels: list[str] = []
         self._failures = Failures(name)
-        self._closing = False
+        # `close` was called; its job has run; it has returned.
+        self._closing = self._released = self._closed = False
+        self._told_of_notice = False
         # Set by an owner that can outlive its use, and then closes this writer.
         self.owner: open_files.Holder | None = None
         is_new = mode != "a" or not os.path.exists(path)
@@ -43,6 +54,8 @@ class Writer:
         self._file = open_files.claim(path, name, mode, group, self._close_if_idle)
         self._queue, archive = self._file.queue, self._file.archive
         try:
+            if parity:
+                self._queue.submit(Job(archive.use_parity))
             if mode == "w" and group is not None:
                 self._submit("start the group anew", lambda: archive.restart_group(group))
                 StateFiles(path, archive.reader.id, group).prune(0)
@@ -51,8 +64,10 @@ class Writer:
             if tolerance and not archive.reader.features.tolerance:
                 raise UsageError(_NO_TOLERANCE.format(name))
         except BaseException:
-            self._file.release(group)
+            self._queue.submit(Job(lambda: self._file.release(group)))
+            self._queue.drain()
             raise
+        self._labels = Labels(self.group.reader, self._queue)
         self.history = History(path, archive.reader, self.group.reader, self.wait)
 
     def append(
@@ -61,18 +76,15 @@ class Writer:
         with self._calls:
             self.check()
             title = self.history.title
-            label = self._next_number() if about.label is None else about.label
-            if not how.supersede and self.is_used(label):
-                raise UsageError(
-                    f"{title}: the label {label!r} is taken. Choose another, or use "
-                    "`save_weights` to supersede that frame."
-                )
+            label = self._labels.next_number() if about.label is None else about.label
+            if about.label is not None:
+                self._labels.check_new(title, label, how.supersede)
             metrics = checks.metrics(title, about.metrics)
             metadata = checks.metadata(title, about.metadata)
             checks.fits_in_row(title, "a frame's label and metrics", (label, metrics))
             self._queue.wait_for_room()
             fields, base, parent = about.fields, None, self.parent
-            if parent is not None and not self._queued_labels and not len(self.group.reader):
+            if parent is not None and not self._labels.any():
                 link = Parent(parent.info.id, parent.label)
                 if parent.archive_id == self._file.archive.reader.id:
                     assert isinstance(parent.origin, History)
@@ -85,7 +97,8 @@ class Writer:
             kept = whole.snapshot if how.state else whole.snapshot.without_state()
             tolerance = None if how.exact else self._tolerance_for(kept)
             frame = replace(whole, snapshot=kept, tolerance=tolerance, compress=how.compress)
-            self._enqueue(frame, state=(whole, how.state_files) if how.state_files else None)
+            size, numbered = whole.snapshot.nbytes, about.label is None
+            self._enqueue(frame, size, lambda: self._write(frame, whole, how, numbered))
             return info
 
     def _tolerance_for(self, snapshot: Snapshot) -> float | None:
@@ -100,7 +113,7 @@ class Writer:
         tolerance = self._tolerance_for(snapshot)
         metadata = frame.reader.metadata
         new = NewFrame(frame.info, snapshot, metadata, self._interval, True, tolerance, bounds)
-        self._enqueue(new, rename=False)
+        self._enqueue(new, snapshot.nbytes, lambda: self._write_frame(new))
 
     def add_values(self, position: int, snapshot: Snapshot) -> None:
         def write() -> None:
@@ -109,13 +122,9 @@ class Writer:
 
         self.submit("add to a frame", write, snapshot.nbytes)
 
-    def _enqueue(
-        self, frame: NewFrame, *, rename: bool = True, state: tuple[NewFrame, int] | None = None
-    ) -> None:
+    def _enqueue(self, frame: NewFrame, size: int, write: Callable[[], None]) -> None:
         self.group.accept(frame)
-        label, size = frame.info.label, (state[0] if state else frame).snapshot.nbytes
-        self._queued_labels.append(label)
-        self._submit(f"write frame {label!r}", lambda: self._write(frame, rename, state), size)
+        self._submit(f"write frame {frame.info.label!r}", write, size, frame.info.label)
 
     def write_model(self, part: ModelPart) -> None:
         self.group.accept(part)
@@ -130,43 +139,31 @@ class Writer:
         self.submit("note the progress", lambda: self.group.write_progress(counts))
 
     def is_used(self, label: str) -> bool:
-        return (
-            label in self._queued_labels
-            or self.history.committed_position(label) is not None
-            or label in self.group.reader.tags()
-        )
+        return self._labels.is_used(label)
 
-    def _next_number(self) -> str:
-        while True:
-            count = self.history.committed_count()
-            queued = [
-                label
-                for label in list(self._queued_labels)
-                if self.history.committed_position(label) is None
-            ]
-            if count == self.history.committed_count():  # or one landed while we counted
-                break
-        number = count + len(set(queued))
-        while self.is_used(str(number)):
-            number += 1
-        return str(number)
+    def _write(self, frame: NewFrame, whole: NewFrame, how: Storing, numbered: bool) -> None:
+        # A signal's handler may have appended between the choice of this label and its job.
+        if not how.supersede and self._labels.is_stored(frame.info.label):
+            if not numbered:
+                raise taken(self._name, frame.info.label)
+            number = next(
+                n for n in itertools.count(len(self.group.reader)) if not self.is_used(str(n))
+            )
+            frame = replace(frame, info=replace(frame.info, label=str(number)))
+        archive = self._file.archive
+        files = StateFiles(self.history.path, archive.reader.id, self._group_name)
+        if how.state_files:
+            # The state file goes first, since the frame can be made again from it. The frames
+            # before it cannot, so they must be on disk.
+            archive.flush()
+            files.write(self._renamed(replace(whole, info=frame.info)), self._parity)
+        self._write_frame(self._renamed(frame))
+        if how.state_files:
+            files.prune(how.state_files)
 
-    def _write(self, frame: NewFrame, rename: bool, state: tuple[NewFrame, int] | None) -> None:
-        label, archive = frame.info.label, self._file.archive
-        try:
-            files = StateFiles(self.history.path, archive.reader.id, self._group_name)
-            if state:
-                # The state file goes first, since the frame can be made again from it. The frames
-                # before it cannot, so they must be on disk.
-                archive.flush()
-                files.write(self._renamed(state[0]))
-            frame = self._renamed(frame) if rename else frame
-            self.group.write_frame(frame, self.history.committed_position(label))
-            if state:
-                files.prune(state[1])
-            self._failures.writing_works()
-        finally:
-            self._queued_labels.remove(label)
+    def _write_frame(self, frame: NewFrame) -> None:
+        self.group.write_frame(frame, self.group.reader.labelled(frame.info.label))
+        self._failures.writing_works()
 
     def _renamed(self, frame: NewFrame) -> NewFrame:
         group = self.group.reader
@@ -182,8 +179,11 @@ class Writer:
         if not isinstance(name, str):
             raise UsageTypeError(f"{title}: a tag is a str, found {name!r}.")
         checks.fits_in_row(title, "a tag", name)
-        if self.history.committed_position(name) is not None:
+        if self.history.group.labelled(name) is not None:
             raise UsageError(f"{title}: {name!r} is a frame's label. Choose another tag.")
+        self.write_tag(name, position)
+
+    def write_tag(self, name: str, position: int) -> None:
         self.submit(f"write the tag {name!r}", lambda: self.group.write_tag(name, position))
         self.wait()
 
@@ -193,12 +193,22 @@ class Writer:
         self._queue.wait_for_room()
         self._submit(action, job, size)
 
-    def _submit(self, action: str, job: Callable[[], None], size: int = 0) -> None:
-        self._queue.submit(lambda: self._failures.run(action, job), size)
+    def _submit(
+        self, action: str, job: Callable[[], None], size: int = 0, label: str | None = None
+    ) -> None:
+        def run() -> None:
+            if self._released:
+                raise UsageError(_CLOSED.format(self._name))
+            job()
+
+        frame = None if label is None else (self._group_name, label)
+        self._queue.submit(Job(lambda: self._failures.run(action, run), size, frame))
+        if self._closing:  # by a signal's handler, since the check
+            self.wait()
 
     def check(self) -> None:
         if self._closing:
-            raise UsageError(f"{self._name}: the archive is closed. Open it again with mode 'a'.")
+            raise UsageError(_CLOSED.format(self._name))
         if self._pid != os.getpid():
             raise UsageError(
                 f"{self._name}: a forked process may read, but only its parent writes."
@@ -206,9 +216,18 @@ class Writer:
         self.raise_failures()
 
     def raise_failures(self) -> None:
-        if self._failures and self._pid == os.getpid():
+        if self._pid != os.getpid():
+            return
+        if self._failures:
             self._queue.drain()  # what is queued behind a failure is likely to share it
             raise self._failures.take()
+        if not self._told_of_notice:
+            self._raise_notice()
+
+    def _raise_notice(self) -> None:
+        if notice := self._file.archive.notice():
+            self._told_of_notice = True
+            raise StorageError(notice)
 
     def wait(self) -> None:
         self._queue.drain()
@@ -217,30 +236,40 @@ class Writer:
     def flush(self) -> None:
         self.submit("sync", self._file.archive.flush)
         self.wait()
+        self._raise_notice()
 
     def close(self, *, repeat: bool = True) -> None:
         """With `repeat`, raises also for a reported failure that no frame has followed since."""
-        if self._closing or self._pid != os.getpid():
+        if self._closed or self._pid != os.getpid():
             return
         self.abandon(report=False)
-        self.wait()
-        if repeat and (standing := self._failures.standing()):
-            raise standing
+        self._queue.drain()
+        self._closed = True
+        self.raise_failures()
+        if repeat:
+            if standing := self._failures.standing():
+                raise standing
+            self._raise_notice()
 
     def abandon(self, report: bool = True) -> None:
         """Close without waiting: the garbage collector calls this, from who knows where."""
-        if self._closing or self._pid != os.getpid():
-            return
-        self._closing = True
-        self._submit("sync", lambda: self._file.archive.flush(final=True))
-        self._submit("close", lambda: self._file.release(self._group_name))
-        if report:
-            self._queue.submit(self._warn_of_failures)
+        if not self._closed and self._pid == os.getpid():
+            self._closing = True
+            self._queue.submit(Job(lambda: self._finish(report)))
 
-    def _warn_of_failures(self) -> None:
-        if self._failures:
-            with contextlib.suppress(Warning):  # a filter may have made it an error
-                text.warn(str(self._failures.take()))
+    def _finish(self, report: bool) -> None:
+        """May be queued twice, since a close can be interrupted."""
+        if self._released:
+            return
+        self._failures.run("sync", lambda: self._file.archive.flush(final=True))
+        self._released = True
+        self._failures.run("close", lambda: self._file.release(self._group_name))
+        if report:
+            try:
+                self.raise_failures()
+            except TrajstoreError as error:
+                with contextlib.suppress(Warning):  # a filter may have made it an error
+                    text.warn(str(error))
 
     def _close_if_idle(self, exiting: bool) -> None:
         if self.owner:

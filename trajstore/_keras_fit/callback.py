@@ -118,11 +118,13 @@ class ArchiveCallback(keras.callbacks.Callback):
         self._close(repeat=True)
 
     def _close(self, *, repeat: bool) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            with self._tolerating(), run:
-                self._before_close()
-                run._writing().close(repeat=repeat)
+        if (run := self._run) is not None:
+            try:
+                with self._tolerating(), run:
+                    self._before_close()
+                    run._writing().close(repeat=repeat)
+            finally:  # only now: a signal's handler may call this again, and must wait too
+                self._run = None
 
     def _close_quietly(self) -> None:
         """What an earlier fit failed to write is no reason to stop the next."""

@@ -12,11 +12,18 @@ from trajstore._keras_fit import fitting
 
 
 class KerasLoop:
-    def __init__(
-        self, callback: Any, capturer: Capturer, extras: Callable[[Any], Any] | None = None
-    ) -> None:
+    def __init__(self, callback: Any, extras: Callable[[Any], Any] | None = None) -> None:
         # Not its model: with JAX, each read of `callback.model` syncs the weights.
-        self._callback, self._capturer, self._extras = callback, capturer, extras
+        self._callback, self._extras = callback, extras
+        self.release()
+
+    def begin(self, capturer: Capturer) -> None:
+        self.release()
+        self._capturer = capturer
+
+    def release(self) -> None:
+        """Between fits it holds nothing of the model."""
+        self._capturer = Capturer("")
         self.epoch: int | None = None
         self.latest: Mapping[str, Any] = {}  # Keras's logs
         self.samples: float | None = None  # those that a batch's logs are the mean of

@@ -90,14 +90,14 @@ class Recorder:
                 f"from its last frame; they are stored as {label!r}.{self._settings.advice}"
             )
 
-    def log_if_due(self) -> None:
-        """Once the count has reached a multiple of the period; it may move several at once."""
+    def is_due(self) -> bool:
+        """Whether the count has reached a multiple of the period; it may move several at once."""
         before, self._checked, period = self._checked, self.count, self._settings.schedule.period
-        if self.count // period > before // period:
-            # Every rule is asked, since each keeps track of something.
-            wanted = [rule(self.count, self._loop.logs()) for rule in self._rules]
-            if any(wanted) or not wanted:
-                self.log()
+        if self.count // period <= before // period:
+            return False
+        # Every rule is asked, since each keeps track of something.
+        wanted = [rule(self.count, self._loop.logs()) for rule in self._rules]
+        return any(wanted) or not wanted
 
     def log(self, *, last: bool = False) -> FrameInfo | None:
         """Store the model under its count, with the latest metrics."""

@@ -6,7 +6,7 @@ import fcntl
 import os
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from trajstore._base import text
 from trajstore._storage.protocol import Features, Source
@@ -71,7 +71,14 @@ class LocalFile(Source):
                     break
                 data += more
         except OSError as error:
-            raise storage_error(self.name, f"read byte {offset}", error) from None
+            advice = ""
+            if error.errno == errno.EACCES:  # on SMB, only the descriptor with the lock may read
+                for other in list(_locked):
+                    same = os.path.samestat(other._identity, self._identity)
+                    if same and other is not self and other._closer.alive:
+                        return other.read(offset, length)
+                advice = " On an SMB share, an archive can be read only once its writer has closed."
+            raise storage_error(self.name, f"read byte {offset}", error, advice) from None
         return data
 
     def is_at(self, path: str) -> bool:
@@ -150,7 +157,7 @@ def lock_directory(path: str, name: str) -> LockedFile:
     return LockedFile(path, name, os.O_RDONLY | os.O_DIRECTORY)
 
 
-def create(path: str, name: str, content: bytes, *, replace: bool) -> LockedFile:
+def create(path: str, name: str, pieces: Iterable[bytes], *, replace: bool) -> LockedFile:
     """A locked file that appears at `path` whole or not at all."""
     folder = os.path.dirname(path)
     with os_errors(name, "create it"):
@@ -158,7 +165,8 @@ def create(path: str, name: str, content: bytes, *, replace: bool) -> LockedFile
         temporary = temporary_beside(path)
         file = LockedFile(temporary, name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
         try:
-            file.write(0, content)
+            for piece in pieces:
+                file.write(file.size(), piece)
             file.sync()
             if replace:
                 with contextlib.suppress(OSError):

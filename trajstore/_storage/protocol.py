@@ -36,6 +36,10 @@ class Source(Readable, Protocol):
         """Whether reads now give the bytes of something that replaced it."""
         return False
 
+    def mend(self, offset: int, length: int) -> bool:
+        """For bytes that failed a check. Whether reading them again may give others."""
+        return False
+
     def close(self) -> None: ...
 
 
@@ -50,3 +54,18 @@ class Sink(Protocol):
         """Return once all that was written would survive a power cut."""
 
     def close(self) -> None: ...
+
+
+class Appendable(Source, Sink, Protocol):
+    """The bytes of an archive that is being appended to."""
+
+    notice: str | None  # what the user must be told, if writing has had to go elsewhere
+
+    def lost(self) -> str | None:
+        """Why they are no longer this writer's own, if they are not."""
+
+    def go_on_in_a_copy(self, why: str, size: int) -> None:
+        """From now on read and write a copy of the first `size` bytes."""
+
+    def unlock(self) -> None:
+        """Stop writing, and go on reading."""

@@ -32,7 +32,7 @@ class Manifest:
 
     def write(self, folder: str) -> None:
         path, content = locations.locate(os.path.join(folder, MANIFEST)), json.dumps(asdict(self))
-        local.create(path, folder, content.encode(), replace=True).close()
+        local.create(path, folder, [content.encode()], replace=True).close()
 
 
 def _options(folder: str) -> Any:

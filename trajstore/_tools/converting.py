@@ -1,5 +1,7 @@
 """Rewriting an archive: into another container, or with fewer frames or groups."""
 
+import contextlib
+import glob
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,9 +10,12 @@ import numpy as np
 
 from trajstore._analysis import metrics
 from trajstore._base import progress as progress_bar
-from trajstore._base.types import ModelPart
+from trajstore._base.types import Description, ModelPart
+from trajstore._formats import opening
 from trajstore._history import checks
 from trajstore._history.history import History, overview
+from trajstore._history.state_files import StateFiles
+from trajstore._storage import local, locations
 from trajstore._tools import outputs
 from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
 
@@ -63,6 +68,8 @@ def convert(
                 for at in progress_bar.track(positions, "convert", progress):
                     copy._writing().copy(frame := run._history.frame(at), frame.snapshot())
                 copy_notes(run._history, copy)
+                models = run._history.group.descriptions()
+                copy_models(models[-1:] if len(run) else models, copy)
                 kept, total = kept + len(positions), total + len(run)
         with Trajectory(source, group=next(iter(names), None)) as run:
             _copy_records(run, staged)
@@ -98,18 +105,38 @@ def _log_spaced(length: int, count: int) -> list[int]:
     return list((np.maximum.accumulate(np.maximum(ideal - steps, 0)) + steps).tolist())
 
 
-def copy_notes(history: History, copy: Trajectory) -> None:
-    """The tags of the frames that `copy` has, and how far the group's training has come."""
-    writer, group = copy._writing(), history.group
+def copy_notes(history: History, copy: Trajectory) -> list[str]:
+    """Tags, and how far the group's training has come. Returns the tags whose frames it lacks."""
+    writer, group, left_out = copy._writing(), history.group, []
     for tag, position in group.tags().items():
-        if (label := group.info(position).label) in copy:
-            copy.tag(tag, label)
-    if not len(group):
-        for description in group.descriptions():
-            writer.write_model(ModelPart("", description, {}, None))
+        if (at := copy._history.group.labelled(group.info(position).label)) is None:
+            left_out.append(tag)
+        else:
+            writer.write_tag(tag, at)  # even one that a later label hides
     newest = group.info(group.newest()).fields.counts if len(group) else None
     if any(counts := group.progress().at_least(newest)):
         writer.write_progress(counts)
+    return left_out
+
+
+def copy_models(descriptions: list[Description], copy: Trajectory) -> None:
+    """Those that no frame has brought along."""
+    known = {one.fingerprint for one in copy._history.group.descriptions()}
+    if not len(copy) or copy._history.archive.features.own_schemas:
+        for one in (one for one in descriptions if one.fingerprint not in known):
+            copy._writing().write_model(ModelPart("", one, {}, None))
+
+
+def copy_state_files(source: str, source_id: str, out: str) -> None:
+    """Those of the frames that `out` has, so that a fit can resume from it."""
+    path = locations.locate(out)
+    if not os.path.isfile(path) or not glob.glob(f"{glob.escape(source)}.state-*"):
+        return
+    with contextlib.closing(opening.open_for_reading(path, out)) as copy:
+        for group in copy.group_names() if copy.features.state else ():
+            ids = {info.id for info in copy.group(group).infos()}
+            with local.os_errors(out, "copy its training states"):
+                StateFiles(source, source_id, group).copy_to(StateFiles(path, copy.id, group), ids)
 
 
 def _copy_records(run: Trajectory, out: str) -> None:

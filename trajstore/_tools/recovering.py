@@ -2,20 +2,23 @@
 
 import contextlib
 import os
+import warnings
 from dataclasses import dataclass, field, replace
 
 from trajstore._base import progress as progress_bar
 from trajstore._base.types import Custom, ModelPart, Snapshot
 from trajstore._formats import opening
 from trajstore._formats.packed.archive import PackedArchive
+from trajstore._formats.packed.log.mending import MendingSource
+from trajstore._formats.packed.salvage.rebuilding import rebuild_index
 from trajstore._formats.protocol import ArchiveReader, FrameReader
-from trajstore._history import checks
+from trajstore._history import checks, open_files
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore._storage import locations
 from trajstore._tools import converting, outputs
-from trajstore._tools.verifying import Damage, reason, unreadable
-from trajstore.errors import DamageError, FormatError
+from trajstore._tools.verifying import Damage, noting, reason, unreadable
+from trajstore.errors import DamageError, FormatError, TrajstoreWarning
 from trajstore.trajectory import Trajectory
 
 
@@ -34,38 +37,50 @@ def recover(
 ) -> RecoverReport:
     """Write every frame that can still be decoded to `out`. Never touches `source`.
 
-    `lost` lists what is known to be gone. A frame of which no trace is left cannot be listed.
+    `lost` lists all that is not saved: by name, or where no trace of it is left, by its bytes.
     """
     name, out, report = checks.file_name(source), checks.file_name(out), RecoverReport()
     outputs.refuse_same(name, out)
     path = locations.locate(name)
-    with (
-        outputs.staged(out, force, ("keras",)) as staged,
-        contextlib.closing(_open(path, name, progress)) as archive,
-    ):
-        for group in archive.group_names():
-            with Trajectory(staged, "a", group) as copy:
-                _copy_group(History(path, archive, archive.group(group)), copy, report, progress)
-        with Trajectory(staged, "a") as copy:
-            _copy_records(archive, copy, report)
+    open_files.drain(path)
+    with contextlib.closing(_open(path, name, report, progress)) as archive:
+        with outputs.staged(out, force, ("keras",)) as staged:
+            for group in archive.group_names():
+                with Trajectory(staged, "a", group) as copy:
+                    history = History(path, archive, archive.group(group))
+                    _copy_group(history, copy, report, progress)
+            with Trajectory(staged, "a") as copy:
+                _copy_records(archive, copy, report)
+        converting.copy_state_files(path, archive.id, out)
+    report.lost = list(dict.fromkeys(report.lost))
     return report
 
 
-def _open(path: str, name: str, progress: bool) -> ArchiveReader:
-    foreign = None
+def _open(path: str, name: str, report: RecoverReport, progress: bool) -> ArchiveReader:
+    unknown = None
     try:
         if not opening.is_packed(path, name):
-            return opening.open_for_reading(path, name)
+            with warnings.catch_warnings(record=True) as left_out:
+                warnings.simplefilter("always", TrajstoreWarning)
+                archive = opening.open_for_reading(path, name)
+                for group in archive.group_names():
+                    archive.group(group)
+            report.lost += [Damage(str(one.message)) for one in left_out]
+            return archive
     except FormatError as error:  # its start may be what is gone
-        foreign = error
-    if foreign and os.path.isdir(path):
-        raise foreign
-    file = locations.open_source(path, name)
-    with progress_bar.of_bytes(file.size(), "searching", progress) as advance:
-        archive = PackedArchive.salvaged(file, advance)
-    if foreign and not archive.group_names():
+        unknown = error
+    if unknown and os.path.isdir(path):
+        raise unknown
+    source = MendingSource(locations.open_source(path, name), warn=False)
+    with progress_bar.of_bytes(source.size(), "parity", progress) as advance:
+        source.mend_all(advance)
+    with progress_bar.of_bytes(source.size(), "searching", progress) as advance:
+        index, losses = rebuild_index(source, advance)
+    archive = PackedArchive(source, index)
+    if unknown and not archive.group_names():
         archive.close()
-        raise foreign
+        raise unknown
+    report.lost += [Damage(*loss) for loss in losses]
     return archive
 
 
@@ -75,23 +90,23 @@ def _copy_group(history: History, copy: Trajectory, report: RecoverReport, progr
         label = None
         try:
             frame = history.frame(position)
-            label = frame.label
-            _copy_frame(frame, group.open(frame.info, explain=False), copy, report)
+            label, frame.reader = frame.label, group.open(frame.info, explain=False)
+            _copy_frame(frame, frame.reader, copy, report)
         except DamageError as error:
             report.lost.append(Damage(reason(error), group.name, label))
-    try:
-        converting.copy_notes(history, copy)
-    except DamageError as error:
-        report.lost.append(Damage(f"tags or counts: {reason(error)}", group.name))
+    with noting(report.lost, group.name, what="its tags or counts: "):
+        for tag in converting.copy_notes(history, copy):
+            report.lost.append(Damage(f"the tag {tag!r}, whose frame is lost", group.name))
+    with noting(report.lost, group.name, what="a model, but no weights: "):
+        converting.copy_models(group.descriptions(), copy)
 
 
 def _copy_frame(
     frame: StoredFrame, contents: FrameReader, copy: Trajectory, report: RecoverReport
 ) -> None:
     def lose(what: str, error: DamageError) -> None:
-        damage = Damage(f"{what}, but not its frames' weights: {reason(error)}", copy.group)
-        if damage not in report.lost:
-            report.lost.append(damage)
+        message = f"{what}, but not its frames' weights: {reason(error)}"
+        report.lost.append(Damage(message, copy.group))
 
     def readable(custom: Custom) -> Custom:
         try:
@@ -120,13 +135,7 @@ def _copy_frame(
 
 
 def _copy_records(archive: ArchiveReader, copy: Trajectory, report: RecoverReport) -> None:
-    paths: list[str] = []
-    try:
-        paths = archive.record_paths(own=False)
-    except DamageError as error:
-        report.lost.append(Damage(reason(error)))
-    for path in paths:
-        try:
-            copy._writing().write_record(path, archive.read_record(path) or b"", copied=True)
-        except DamageError as error:
-            report.lost.append(Damage(reason(error)))
+    with noting(report.lost):
+        for path in archive.record_paths(own=False):
+            with noting(report.lost):
+                copy._writing().write_record(path, archive.read_record(path) or b"", copied=True)

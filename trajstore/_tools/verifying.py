@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from trajstore._base import progress as progress_bar
 from trajstore._formats import opening
+from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.log import audit, commits
+from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
 from trajstore._history import checks, open_files
 from trajstore._storage import locations
@@ -20,6 +22,7 @@ class Damage:
     group: str | None = None
     frame: str | None = None  # its label; None where no frame's values are hit
     tensors: tuple[str, ...] = ()
+    mendable: bool = False  # nothing is lost by it: readers mend it, and `recover` leaves it out
 
 
 @dataclass
@@ -38,14 +41,18 @@ def verify(archive: str | os.PathLike[str], *, progress: bool = False) -> Verify
     name, report = checks.file_name(archive), VerifyReport()
     path = locations.locate(name)
     open_files.drain(path)
-    with _noting(report):
+    with noting(report.damage), contextlib.ExitStack() as stack:
+        opened: ArchiveReader
         if opening.is_packed(path, name):
-            _check_commits(path, name, report, progress)
+            source = MendingSource(locations.open_source(path, name), warn=False)
+            stack.callback(source.close)
+            _check_bytes(source, report, progress)
+            opened = PackedArchive(source, warn=False)
         else:
             report.notes.append("in keras_gtar's layout, only a .zip has checksums")
-    with _noting(report), contextlib.closing(opening.open_for_reading(path, name)) as opened:
+            stack.callback((opened := opening.open_for_reading(path, name)).close)
         for group in opened.group_names():
-            with _noting(report, group):
+            with noting(report.damage, group):
                 _check_group(opened.group(group), report, progress)
         _check_records(opened, report)
     report.damage = list(dict.fromkeys(report.damage))
@@ -53,36 +60,37 @@ def verify(archive: str | os.PathLike[str], *, progress: bool = False) -> Verify
 
 
 @contextlib.contextmanager
-def _noting(
-    report: VerifyReport, group: str | None = None, frame: str | None = None
+def noting(
+    found: list[Damage], group: str | None = None, frame: str | None = None, what: str = ""
 ) -> Iterator[None]:
     try:
         yield
     except DamageError as error:
-        report.damage.append(Damage(reason(error), group, frame))
+        found.append(Damage(what + reason(error), group, frame))
 
 
 def reason(error: DamageError) -> str:
     return str(getattr(error, "reason", error))
 
 
-def _check_commits(path: str, name: str, report: VerifyReport, progress: bool) -> None:
-    with contextlib.closing(locations.open_source(path, name)) as source:
-        log = commits.Log(source, commits.read_header(source))
-        with progress_bar.of_bytes(source.size(), "checksums", progress) as advance:
-            for finding in audit.audit(log, advance):
-                if finding.is_damage:
-                    report.damage.append(Damage(finding.message))
-                else:
-                    report.notes.append(finding.message)
+def _check_bytes(source: MendingSource, report: VerifyReport, progress: bool) -> None:
+    with progress_bar.of_bytes(source.size(), "parity", progress) as advance:
+        source.mend_all(advance)
+    log = commits.Log(source, commits.read_header(source))
+    with progress_bar.of_bytes(source.size(), "checksums", progress) as advance:
+        for finding in (*audit.mended_blocks(source), *audit.audit(log, advance)):
+            if finding.is_damage:
+                report.damage.append(Damage(finding.message, mendable=finding.mendable))
+            else:
+                report.notes.append(finding.message)
 
 
 def _check_group(group: GroupReader, report: VerifyReport, progress: bool) -> None:
     for position in progress_bar.track(range(len(group)), "frames", progress):
         report.frames += 1
-        with _noting(report, group.name):
+        with noting(report.damage, group.name):
             info = group.info(position)
-            with _noting(report, group.name, info.label):
+            with noting(report.damage, group.name, info.label):
                 contents = group.open(info, explain=False)
                 if hit := unreadable(contents):
                     why = next(iter(hit.values()))
@@ -113,5 +121,5 @@ def unreadable(contents: FrameReader) -> dict[str, str]:
 
 def _check_records(archive: ArchiveReader, report: VerifyReport) -> None:
     for path in archive.record_paths(own=False):
-        with _noting(report):
+        with noting(report.damage):
             archive.read_record(path)

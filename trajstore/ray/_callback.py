@@ -59,6 +59,7 @@ class Logger(ArchiveCallback):
         period: int = 1,
         *,
         tolerance: float | None = None,
+        parity: bool = True,
         keyframe_interval: int = KEYFRAME_INTERVAL,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
@@ -69,12 +70,16 @@ class Logger(ArchiveCallback):
         self._options = {
             "tolerance": checks.tolerance(name, tolerance),
             "keyframe_interval": keyframe_interval,
+            "parity": checks.flag(name, "parity", parity),
         }
         self._metadata = checks.metadata(name, metadata)
         self._recorder: Recorder | None = None  # rank 0's
+        self._loop = _RankLoop(self)
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        worker, self._loop = _worker.current(self._name), _RankLoop(self, Capturer(self._name))
+        worker = _worker.current(self._name)
+        self._close_quietly()
+        self._loop.begin(Capturer(self._name))
         self.filename, self._config = worker.path_of(self._name), worker.config | self._metadata
         self._fit, worker.fits = worker.fits, worker.fits + 1
         self._about = FrameFields(run=_worker.digest(os.fsencode(worker.folder)))
@@ -149,7 +154,7 @@ class Logger(ArchiveCallback):
         if (epoch + 1) % self.period and not last and not again:
             return
         config = _worker.config_digest(self._config)
-        about = replace(self._about, config=config, stopped_early=stopped or None)
+        about = replace(self._about, config=config, stopped_early=bool(stopped) or None)
         self._loop.take(about, with_state=True)
         metrics, folder = self._loop.metrics(), None
         if self._recorder and self._run is not None and (info := self._recorder.log(last=last)):
@@ -178,6 +183,7 @@ class Logger(ArchiveCallback):
                 del self._loop.taken
         finally:
             self.close()
+            self._loop.release()
 
     def _restore_outcome(self) -> None:
         """Only the history has what a fit ended with, and the rest of the function may need it."""

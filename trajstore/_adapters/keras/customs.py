@@ -21,7 +21,7 @@ from trajstore._base.types import Custom, checksum
 
 PYTHON = f"{sys.implementation.name}-{sys.version_info.major}.{sys.version_info.minor}"
 _PLAIN = (bool, int, float, str, bytes, type(None))
-_by_value_lock = threading.Lock()
+_by_value_lock = threading.RLock()  # a signal's handler may append too
 # A Lambda layer's config fields that can hold a function, and the attribute behind each.
 LAMBDA_FIELDS = {"function": "function", "output_shape": "_output_shape", "mask": "mask"}
 

@@ -59,15 +59,21 @@ class _TarWriter:
         self._file = lock
         members = TarMembers(path, lock.name)
         self._end = members.end
+        self._size: int | None = None
         members.close()
 
     def write(self, members: Iterable[tuple[str, bytes]]) -> None:
-        self._file.truncate(self._end)
+        if self._size is None:
+            self._end = tar.end_cleanly(self._file, self._file, self._end)
+        elif self._file.size() != self._size:
+            raise StorageError(f"{self._file.name}: another writer has added to it.")
+        self._size = None  # while a write may fail
         for name, data in members:
             header = tar.header(name, len(data), int(time.time()))
             block = header + data.ljust(tar.padded(len(data)), b"\0")
             self._file.write(self._end, block + tar.END_MARKER)
             self._end += len(block)
+        self._size = self._file.size()
 
     def close(self) -> None:
         self._file.sync()

@@ -1,13 +1,13 @@
 """One history in the classic layout."""
 
 import bisect
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from trajstore._base import dtypes
+from trajstore._base.cached import cached
 from trajstore._base.fields import Counts
 from trajstore._base.types import (
     Description,
@@ -34,11 +34,11 @@ class ClassicGroup(GroupReader, GroupWriter):
         self._pickled: set[Any] = set()
         self._accepted: Description | None = None
 
-    @functools.cached_property
+    @cached
     def _description(self) -> Description | None:
         return models.read_description(self._members)
 
-    @functools.cached_property
+    @cached
     def _notes(self) -> dict[str, Any]:
         return self._members.json(paths.NOTES)
 
@@ -55,6 +55,13 @@ class ClassicGroup(GroupReader, GroupWriter):
             with self._members.parsing(paths.frame_notes(label)):
                 self._infos[label] = frame_json.parse_info(row, None)
         return self._infos[label]
+
+    def labelled(self, label: str) -> int | None:
+        labels = self._members.labels
+        if not label.isprintable():  # it has no place in gtar's order
+            return labels.index(label) if label in labels else None
+        at = bisect.bisect_left(labels, paths.label_order(label), key=paths.label_order)
+        return at if labels[at : at + 1] == [label] else None
 
     def newest(self) -> int:
         times = [info.time or 0 for info in self.infos()]
@@ -157,12 +164,12 @@ class ClassicFrame(FrameReader):
         self._group, self._members, self._label = group, group._members, label
         self.schema = self._members.schema
 
-    @functools.cached_property
+    @cached
     def _notes(self) -> dict[str, Any]:
         return self._members.json(paths.frame_notes(self._label))
 
-    @functools.cached_property
-    def metadata(self) -> Mapping[str, Any]:  # type: ignore[override]
+    @cached
+    def metadata(self) -> Mapping[str, Any]:
         with self._members.parsing(paths.frame_notes(self._label)):
             return checked.json_value(dict(self._notes.get("metadata", {})))
 

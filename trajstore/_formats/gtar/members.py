@@ -38,7 +38,9 @@ class TarMembers(Members):
         self._file = LocalFile(path, name)
         found = list(tar.members(self._file))
         self.items = [
-            Item(one.name.removeprefix("./"), one.size, one.offset) for one in found if one.regular
+            Item(one.name.removeprefix("./"), one.size, one.offset)
+            for one in found
+            if one.regular and not one.name.startswith(tar.SET_ASIDE)
         ]
         self.end = found[-1].end if found else 0
         rest = self._file.read(self.end, tar.BLOCK)

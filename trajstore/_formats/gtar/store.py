@@ -6,16 +6,20 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from trajstore._base.threads import off_the_main_thread
 from trajstore._formats.gtar import containers, paths
 from trajstore._formats.gtar.members import Item, Members
 from trajstore._storage import local
 from trajstore._storage.local import LockedFile
+from trajstore.errors import StorageError
 
 # Each name's members, numbered in the order of writing.
 Versions = dict[str, list[tuple[int, Item]]]
 
 
 class Store:
+    """Its lock is never held on the main thread, where a signal's handler may wait for a write."""
+
     def __init__(self, kind: str, path: str, name: str, lock: LockedFile | None) -> None:
         self.kind, self.path, self.name, self.lock = kind, path, name, lock
         self._guard = threading.RLock()
@@ -24,21 +28,25 @@ class Store:
         self._versions: Versions = {}
 
     def members(self) -> Members:
+        return self._members or self._list()
+
+    @off_the_main_thread
+    def _list(self) -> Members:
         with self._guard:
             if self._members is None:
                 self.flush()  # gtar's zip cannot be read while it is open
-                self._members = containers.open_members(self.kind, self.path, self.name)
+                members = containers.open_members(self.kind, self.path, self.name)
                 versions = defaultdict(list)
-                for number, item in enumerate(self._members.items):
+                for number, item in enumerate(members.items):
                     versions[item.name].append((number, item))
-                self._versions = dict(versions)
+                self._versions, self._members = dict(versions), members
             return self._members
 
     def versions(self) -> Versions:
-        with self._guard:
-            self.members()
-            return self._versions
+        self.members()
+        return self._versions
 
+    @off_the_main_thread
     def read(self, name: str, before: float = float("inf")) -> bytes | None:
         """The last member of that name, or the last that was written up to number `before`."""
         with self._guard:
@@ -46,6 +54,7 @@ class Store:
             return self.members().read(found[-1]) if found else None
 
     def write(self, members: Sequence[tuple[str, bytes]]) -> None:
+        self._check_owned()
         assert self.lock
         with self._guard:
             self.forget()
@@ -57,6 +66,11 @@ class Store:
             writer, self._writer = self._writer, None
             if writer:
                 writer.close()
+                self._check_owned()
+
+    def _check_owned(self) -> None:
+        if self.lock and not self.lock.is_at(self.path):
+            raise StorageError(f"{self.name}: it was replaced, moved or deleted under its writer.")
 
     def forget(self) -> None:
         """List the members anew at the next read."""

@@ -1,53 +1,53 @@
 """A packed archive, opened for reading."""
 
-import contextlib
 import threading
-from collections.abc import Callable
 
+from trajstore._base import text
 from trajstore._formats.packed.frames.tables import Tables
-from trajstore._formats.packed.group import PackedGroup, group_numbers
+from trajstore._formats.packed.group import PackedGroup, group_names
 from trajstore._formats.packed.log import commits
-from trajstore._formats.packed.log.index import Index
+from trajstore._formats.packed.log.index import GROUPS, Index
 from trajstore._formats.packed.user_files import UserFiles
 from trajstore._formats.protocol import PACKED, ArchiveReader
 from trajstore._storage.protocol import Source
-from trajstore.errors import DamageError
 
 
 class PackedArchive(ArchiveReader):
     features = PACKED
 
-    def __init__(self, source: Source, salvaged: Index | None = None) -> None:
+    def __init__(self, source: Source, salvaged: Index | None = None, *, warn: bool = True) -> None:
         self.name = source.name
         self.source = source
-        self.log = commits.Log(source, b"" if salvaged else commits.read_header(source))
+        self.log = salvaged.log if salvaged else commits.Log(source, commits.read_header(source))
         self.id = self.log.archive_id.hex()
         self.index = salvaged or Index(self.log)
         if not salvaged:
-            # Checking the last commits of what was uploaded whole would download them.
-            self.log.last = self.log.last_commit(0 if source.features.grows else source.size())
-            self.index.load(self.log.last)
+            self._load(warn)
         self.tables = Tables(source)
         self.files = UserFiles(self.log, self.index)
         self._lock = threading.Lock()
 
-    @classmethod
-    def salvaged(cls, source: Source, advance: Callable[[int], None]) -> "PackedArchive":
-        """Opened without trusting its header, trailers or index."""
-        from trajstore._formats.packed.salvage import rebuild_index
-
-        with contextlib.suppress(DamageError):
-            commits.read_header(source)  # a newer format is still refused
-        archive = cls(source, salvaged=rebuild_index(source, advance))
-        with contextlib.suppress(DamageError):  # for what other programs added after it
-            archive.log.last = commits.Log(source, commits.read_header(source)).last_commit()
-        return archive
+    def _load(self, warn: bool) -> None:
+        log, size = self.log, self.source.size()
+        # Checking the last commits of what was uploaded whole would download them.
+        log.last = log.last_commit(0 if self.source.features.grows else size)
+        self.index.load(log.last)
+        # Looking again rules out a writer that was just then finishing a commit.
+        if warn and log.may_hide_frames(size) and log.last_commit(log.last.end) == log.last:
+            text.warn(
+                f"{self.name}: the commit at byte {log.last.end} is damaged, or torn by a power "
+                "cut. It and all after it are left out, but kept in the file; 'trajstore recover "
+                f"{self.name} OUT.tar' saves those that can be read."
+            )
 
     def size(self) -> int:
         return self.source.size()
 
     def group_names(self) -> list[str | None]:
-        return list(group_numbers(self.index, self.tables))
+        return group_names(self.index, self.source)
+
+    def has_group(self, name: str | None) -> bool:
+        return self.index.find(GROUPS, name) is not None
 
     def group(self, name: str | None) -> PackedGroup:
         return PackedGroup(name, self.index, self.tables)
@@ -73,7 +73,7 @@ class PackedArchive(ArchiveReader):
         return self.source.is_at(path)
 
     def reopen(self) -> "PackedArchive":
-        return PackedArchive(self.source)
+        return PackedArchive(self.source, warn=False)
 
     def refresh(self) -> bool:
         with self._lock:
@@ -81,11 +81,11 @@ class PackedArchive(ArchiveReader):
             # A writer whose disk filled takes back a commit that we may have seen.
             if self.log.trailer_at(known.offset) != known:
                 return False
-            groups = group_numbers(self.index, self.tables)
-            last = self.log.last_commit(trusted=known.end)
-            self.index.load(last, known)
+            groups, last = self.index.count(GROUPS), self.log.last_commit(trusted=known.end)
+            if not self.index.load(last, known):
+                return False
             self.log.last = last
-            return groups == group_numbers(self.index, self.tables)
+            return groups == self.index.count(GROUPS)
 
     def close(self) -> None:
         self.source.close()

@@ -1,11 +1,10 @@
 """One history in a packed archive: its rows in the index."""
 
 import contextlib
+import copy
 import functools
-import threading
 from bisect import bisect_left
-from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trajstore._base.fields import Counts
@@ -18,20 +17,42 @@ from trajstore._formats.packed.frames.models import ModelStore
 from trajstore._formats.packed.frames.reader import PackedFrame
 from trajstore._formats.packed.frames.tables import Tables
 from trajstore._formats.packed.log import pages
-from trajstore._formats.packed.log.index import GROUPS, Index
+from trajstore._formats.packed.log.index import GROUPS, TAGS, Index
 from trajstore._formats.packed.log.pages import Ref
 from trajstore._formats.protocol import GroupReader
+from trajstore._storage.protocol import Source
 from trajstore.errors import DamageError, StorageError
 
 
-def group_numbers(index: Index, tables: Tables) -> dict[str | None, int]:
-    """Each name's number. A name that stands twice was started anew, and the later one counts."""
-    with checked.parsing(tables.source, "list of groups", None):
-        names = [checked.fields(row)["name"] for row in index.rows(GROUPS)]
-        return {
-            name if name is None else checked.expect(name, str): number
-            for number, name in enumerate(names)
-        }
+def group_names(index: Index, source: Source) -> list[str | None]:
+    """A name that stands twice was started anew."""
+    with checked.parsing(source, "list of groups", None):
+        names = (checked.fields(row)["name"] for row in index.rows(GROUPS))
+        return list(dict.fromkeys(n if n is None else checked.expect(n, str) for n in names))
+
+
+@dataclass
+class _Supplements:
+    """What the first `count` say. It is replaced whole, so readers need no lock."""
+
+    count: int = 0
+    superseded: dict[int, FrameInfo] = field(default_factory=dict)
+    values: dict[str, tuple[Ref, ...]] = field(default_factory=dict)  # by a frame's id
+    amended: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tags: dict[str, int] = field(default_factory=dict)  # format 1 kept them here
+
+    def add(self, row: dict[str, Any], last: int, size: int) -> None:
+        position = checked.natural(row["position"], last)
+        if row["kind"] == "supersede":
+            self.superseded[position] = parse_info(row["frame"], size)
+        elif row["kind"] == "values":
+            frame = row["id"]
+            self.values[frame] = (*self.values.get(frame, ()), pages.ref(row["table"], size))
+            changes: dict[str, Any] = {"tolerance": None} if row.get("exact") else {}
+            changes |= {"has_state": True} if row.get("state") else {}
+            self.amended[frame] = self.amended.get(frame, {}) | changes
+        elif row["kind"] == "tag":
+            self.tags[checked.expect(row["name"], str)] = position
 
 
 class PackedGroup(GroupReader):
@@ -42,56 +63,58 @@ class PackedGroup(GroupReader):
         self._source = tables.source
         self.decoder = Decoder(tables)
         self._opened_schema: Ref | None = None
-        self._lock = threading.Lock()
-        self._supplements_read = 0
-        self._superseded: dict[int, FrameInfo] = {}
-        self._values: dict[str, list[Ref]] = defaultdict(list)
-        self._amended: dict[str, dict[str, Any]] = defaultdict(dict)
-        self._tags: dict[str, int] = {}
-        self.bind(group_numbers(index, tables).get(name))
+        self._known = _Supplements()
+        self.bind(index.find(GROUPS, name))
 
     def bind(self, number: int | None) -> None:
         self.number = number
         self._frames, self._supplements = f"frames/{number}", f"supplements/{number}"
+        self._tags = f"{TAGS}/{number}"
         self.models = ModelStore(self._source, self._index, number or 0, self.name is not None)
 
     def __len__(self) -> int:
         return self._index.count(self._frames)
 
     def infos(self, start: int = 0, stop: int | None = None) -> list[FrameInfo]:
-        self._read_supplements()
-        rows = self._index.rows(self._frames, start, stop)
+        known, rows = self._supplemented(), self._index.rows(self._frames, start, stop)
         size = self._source.size()
         with checked.parsing(self._source, "index row", None):
             infos = [
-                self._superseded.get(position) or parse_info(row, size)
+                known.superseded.get(position) or parse_info(row, size)
                 for position, row in enumerate(rows, start)
             ]
-        return [replace(e, **self._amended[e.id]) if e.id in self._amended else e for e in infos]
+        return [replace(e, **known.amended[e.id]) if e.id in known.amended else e for e in infos]
 
-    def _read_supplements(self) -> None:
-        if self._supplements_read == self._index.count(self._supplements):
-            return
-        with self._lock, checked.parsing(self._source, "supplement", None):
-            rows = self._index.rows(self._supplements, self._supplements_read)
+    def _supplemented(self) -> _Supplements:
+        if (known := self._known).count < self._index.count(self._supplements):
+            rows = self._index.rows(self._supplements, known.count)
+            known = _Supplements(*map(copy.copy, vars(known).values()))
             size, last = self._source.size(), len(self) - 1
-            for row in map(checked.fields, rows):
-                position = checked.natural(row["position"], last)
-                if row["kind"] == "supersede":
-                    self._superseded[position] = parse_info(row["frame"], size)
-                elif row["kind"] == "values":
-                    self._values[row["id"]].append(pages.ref(row["table"], size))
-                    if row.get("exact"):
-                        self._amended[row["id"]]["tolerance"] = None
-                    if row.get("state"):
-                        self._amended[row["id"]]["has_state"] = True
-                elif row["kind"] == "tag":
-                    self._tags[checked.expect(row["name"], str)] = position
-                self._supplements_read += 1
+            with checked.parsing(self._source, "supplement", None):
+                for row in rows:
+                    known.add(checked.fields(row), last, size)
+            known.count += len(rows)
+            self._known = known
+        return known
+
+    def labelled(self, label: str) -> int | None:
+        return self._index.find(self._frames, label)
+
+    def tagged(self, name: str) -> int | None:
+        if (at := self._index.find(self._tags, name)) is None:
+            return self._supplemented().tags.get(name)
+        return self._tags_in(at, at + 1).get(name)
 
     def tags(self) -> dict[str, int]:
-        self._read_supplements()
-        return dict(self._tags)
+        return self._supplemented().tags | self._tags_in(0, None)
+
+    def _tags_in(self, start: int, stop: int | None) -> dict[str, int]:
+        rows = self._index.rows(self._tags, start, stop)
+        with checked.parsing(self._source, "tag", None):
+            return {
+                checked.expect(row["name"], str): checked.natural(row["position"], len(self) - 1)
+                for row in map(checked.fields, rows)
+            }
 
     def amendments(self) -> int:
         return self._index.count(self._supplements)
@@ -105,10 +128,10 @@ class PackedGroup(GroupReader):
         return self.models.descriptions()
 
     def open(self, info: FrameInfo, *, explain: bool = True) -> PackedFrame:
-        self._read_supplements()
+        added = self._supplemented().values.get(info.id, ())
         report = functools.partial(self._explain, info) if explain else _as_it_is
         try:
-            own = [self._tables.table(at) for at in (info.location, *self._values.get(info.id, ()))]
+            own = [self._tables.table(at) for at in (info.location, *added)]
             contents = PackedFrame(self._tables, self.decoder, self.models, own, report)
         except Fault as fault:
             raise report(fault) from None

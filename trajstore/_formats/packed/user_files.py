@@ -1,15 +1,13 @@
 """A user's own records in a packed archive."""
 
 import re
-import threading
 
 from trajstore._base.paths import bad_path, stays_inside
 from trajstore._formats import checked, tar
 from trajstore._formats.packed.log import pages
-from trajstore._formats.packed.log.appender import FILES, NOTE_MEMBER, Appender, foreign_members
+from trajstore._formats.packed.log.appender import NOTE_MEMBER, Appender
 from trajstore._formats.packed.log.commits import Log
-from trajstore._formats.packed.log.index import Index
-from trajstore._formats.packed.log.pages import Ref
+from trajstore._formats.packed.log.index import FILES, Index
 from trajstore.errors import UsageError
 
 # Ours, and what would make keras_gtar see frames that are not there.
@@ -20,33 +18,28 @@ class UserFiles:
     def __init__(self, log: Log, index: Index) -> None:
         self._log = log
         self._index = index
-        self._lock = threading.Lock()
-        self._known: dict[str, Ref] = {}
-        self._rows_read = 0
-
-    def _listed(self) -> dict[str, Ref]:
-        source = self._log.source
-        with self._lock, checked.parsing(source, "list of records", None):
-            for row in map(checked.fields, self._index.rows(FILES, self._rows_read)):
-                self._known[checked.expect(row["path"], str)] = pages.ref(
-                    row["bytes"], source.size()
-                )
-                self._rows_read += 1
-        return self._known
 
     def _appended(self) -> dict[str, tar.Member]:
-        return {one.name: one for one in foreign_members(self._log) if one.regular}
+        """By another program, after the last commit."""
+        members = tar.members(self._log.source, self._log.last.end)
+        return {one.name: one for one in members if one.regular and not one.ours}
 
     def paths(self) -> list[str]:
-        return list({**self._listed(), **self._appended()})
+        with checked.parsing(self._log.source, "list of records", None):
+            listed = [checked.expect(row["path"], str) for row in self._index.rows(FILES)]
+        return list(dict.fromkeys([*listed, *self._appended()]))
 
     def read(self, path: str) -> bytes | None:
+        source = self._log.source
         if member := self._appended().get(path):
-            return self._log.source.read(member.offset, member.size)
-        where = self._listed().get(path)
-        return (
-            None if where is None else pages.read_bytes(self._log.source, where, f"record {path!r}")
-        )
+            return source.read(member.offset, member.size)
+        if (at := self._index.find(FILES, path)) is None:
+            return None
+        with checked.parsing(source, "list of records", None):
+            row = checked.fields(self._index.rows(FILES, at, at + 1)[0])
+            return pages.read_bytes(
+                source, pages.ref(row["bytes"], source.size()), f"record {path!r}"
+            )
 
     def accept(self, path: str) -> None:
         name = self._log.source.name

@@ -11,19 +11,26 @@ from trajstore._formats import frame_json
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.frames.encoder import FrameEncoder
 from trajstore._formats.packed.group import PackedGroup
-from trajstore._formats.packed.log.appender import NOTE_MEMBER, Appender, Commit
-from trajstore._formats.packed.log.index import GROUPS
+from trajstore._formats.packed.log.appender import NOTE_MEMBER, Appender
+from trajstore._formats.packed.log.commit_writer import Commit
+from trajstore._formats.packed.log.index import GROUPS, TAGS
+from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.protocol import ArchiveWriter, GroupWriter
-from trajstore._storage.protocol import Sink, Source
+from trajstore._storage.protocol import Appendable
 
 
 class PackedWriter(ArchiveWriter):
     reader: PackedArchive
 
-    def __init__(self, source: Source, sink: Sink) -> None:
-        """`source` reads what `sink` writes."""
-        self.reader, self._sink = PackedArchive(source), sink
-        self._appender = Appender(sink, self.reader.log, self.reader.index)
+    def __init__(self, file: Appendable) -> None:
+        self.reader, self._file = PackedArchive(MendingSource(file)), file
+        self._appender = Appender(file, self.reader.log, self.reader.index)
+
+    def use_parity(self) -> None:
+        self._appender.with_parity = True
+
+    def notice(self) -> str | None:
+        return self._file.notice
 
     def group(self, name: str | None) -> "PackedGroupWriter":
         return PackedGroupWriter(self.reader, name, self._appender)
@@ -40,10 +47,10 @@ class PackedWriter(ArchiveWriter):
         self.reader.files.write(self._appender, path, data)
 
     def flush(self, *, final: bool = False) -> None:
-        self._appender.seal(final=final)
+        self._appender.flush(final=final)
 
     def unlock(self) -> None:
-        self._sink.close()
+        self._file.unlock()
 
 
 class PackedGroupWriter(GroupWriter):
@@ -110,7 +117,8 @@ class PackedGroupWriter(GroupWriter):
 
     def write_tag(self, name: str, position: int) -> None:
         with self._commit(NOTE_MEMBER) as commit:
-            self._supplement(commit, "tag", position, id=self.reader.info(position).id, name=name)
+            row = {"name": name, "position": position, "id": self.reader.info(position).id}
+            commit.rows.append((f"{TAGS}/{self.reader.number}", row))
 
     def _supplement(self, commit: Commit, kind: str, position: int, **rest: Any) -> None:
         row = {"kind": kind, "position": position, **rest}

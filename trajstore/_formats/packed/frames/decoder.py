@@ -1,6 +1,7 @@
 """Records back into bytes, following each one's chain of bases only as far as needed."""
 
 from collections.abc import Hashable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from trajstore._storage.protocol import Readable
 _Key = tuple[int, int]
 # Tensors are decoded this much at a time, so that their old bases are freed along the way.
 _WAVE_BYTES = 16 << 20
-_BATCH_BYTES, _SLOW_BATCH_BYTES = 8 << 20, 64 << 20  # of stored chunks in memory at once
+_FETCH_BYTES = 64 << 20
 
 
 def lineage(spec: TensorSpec) -> tuple[str, str]:
@@ -104,11 +105,12 @@ class Decoder:
         return arrays if known_chunks == chunks else {}
 
     def _run(self, plans: dict[_Key, _Plan]) -> dict[_Key, np.ndarray]:
-        most, batch, size = _SLOW_BATCH_BYTES if self._is_slow else _BATCH_BYTES, [], 0
+        batch, size = [], 0
         for plan in plans.values():
             for number in plan.chunks:
                 batch.append((plan, number))
-                if (size := size + sum(one.chunk(number).length for one in plan.places)) >= most:
+                size += sum(one.chunk(number).length for one in plan.places) if self._is_slow else 0
+                if size >= _FETCH_BYTES:
                     self._decode(batch)
                     batch, size = [], 0
         self._decode(batch)
@@ -157,7 +159,7 @@ class Decoder:
             start = (number - plan.chunks.start) * target.chunk_bytes
             size = min(target.chunk_bytes, target.size - number * target.chunk_bytes)
             values: Any = {key: array[start : start + size] for key, array in plan.arrays.items()}
-            chunks = [self._chunk(source, place, number) for place in plan.places]
+            chunks = map(self._chunk, repeat(source), plan.places, repeat(number))
             chains.append(Chain(plan.request.dtype, size, plan.steps, chunks, values))
         try:
             decode_frame(chains)
@@ -169,7 +171,10 @@ class Decoder:
 
     def _chunk(self, source: Readable, place: Place, number: int) -> bytes:
         try:
-            return pages.read_bytes(source, place.chunk(number), "values")
+            where = place.chunk(number)
+            if where.matches(data := source.read(where.offset, where.length)):
+                return data
+            return pages.read_bytes(self._source, where, "values")  # which tries to mend them
         except Fault as fault:
             raise self._fault(place, fault.reason) from None
 

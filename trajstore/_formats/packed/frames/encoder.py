@@ -15,7 +15,7 @@ from trajstore._formats.packed.frames import tables
 from trajstore._formats.packed.frames.bases import choose_bases
 from trajstore._formats.packed.frames.decoder import Decoder, Request, lineage
 from trajstore._formats.packed.frames.tables import ALIAS, SAME, Place, Table, Tables, TensorRecord
-from trajstore._formats.packed.log.appender import Commit
+from trajstore._formats.packed.log.commit_writer import Commit
 from trajstore._formats.packed.log.pages import Kind, Ref
 from trajstore.errors import DamageError
 

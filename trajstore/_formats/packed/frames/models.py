@@ -8,7 +8,7 @@ from trajstore._base.types import Custom, Description, ModelPart, Training
 from trajstore._formats import checked, frame_json
 from trajstore._formats.frame_json import IDENTITY
 from trajstore._formats.packed.log import pages
-from trajstore._formats.packed.log.appender import Commit
+from trajstore._formats.packed.log.commit_writer import Commit
 from trajstore._formats.packed.log.index import Index
 from trajstore._formats.packed.log.pages import Kind, Ref
 from trajstore._storage.protocol import Source

@@ -2,78 +2,84 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from trajstore._formats import tar
 from trajstore._formats.packed.log import commits
 from trajstore._formats.packed.log.commits import Log, Trailer
+from trajstore._formats.packed.log.mending import MendingSource
 from trajstore.errors import DamageError
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     message: str
     is_damage: bool = True
+    mendable: bool = False
+
+
+def mended_blocks(source: MendingSource) -> Iterator[Finding]:
+    runs: list[tuple[int, int]] = []
+    for start, block in source.mended:
+        runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, start + len(block)))
+    return (Finding(f"bytes {a} to {b}: the parity mends them", True, True) for a, b in runs)
 
 
 def audit(log: Log, advance: Callable[[int], None]) -> Iterator[Finding]:
     """`advance` is told of each stretch of bytes that is done."""
-    end, last = 0, log.source.size()
+    end, last, closed = 0, log.search_back(log.source.size()), False
     with contextlib.suppress(DamageError):
-        last = log.last_commit().end
-    for trailer in log.all_trailers():
-        if trailer.end > last:
-            break
+        last = log.last = log.last_commit()
+    for trailer in reversed(list(log.back_from(last))):
         if trailer.start > end:
             yield from _between(log, end, trailer)
         if not log.is_whole(trailer):
-            yield Finding(f"{_commit(trailer)}: its checksum does not match")
+            kind = "parity" if trailer.parity else "seal" if trailer.seal and end else "commit"
+            where = f"bytes {trailer.start} to {trailer.end} ({kind} {trailer.sequence})"
+            yield Finding(f"{where}: its checksum does not match", mendable=trailer.parity)
         advance(trailer.end - end)
-        end = trailer.end
-    yield from _tail(log, end)
+        end, closed = trailer.end, trailer.parity
+    yield from _tail(log, end, closed)
     advance(log.source.size() - end)
 
 
-def _commit(trailer: Trailer) -> str:
-    kind = "seal" if trailer.seal and trailer.sequence else "commit"
-    return f"bytes {trailer.start} to {trailer.end} ({kind} {trailer.sequence})"
-
-
 def _between(log: Log, start: int, following: Trailer) -> Iterator[Finding]:
-    """Only other programs' members, and a torn commit that they buried, belong here."""
-    stop = following.start
+    """Only other programs' members, and what a writer set aside, belong here."""
+    stop, first, set_aside = following.start, start, False
     if following.previous + commits.TRAILER_SIZE != start:
         yield Finding(f"bytes {start} to {stop}: a commit whose trailer is damaged")
         return
     for member in tar.members(log.source, start):
-        if member.end <= stop:
-            start = member.end
-        else:
+        if member.end > stop:
             break
+        start, set_aside = member.end, set_aside or member.ours
     if start < stop:
         yield Finding(f"byte {start}: the tar header of another program's member is damaged")
+    elif set_aside:
+        yield Finding(f"bytes {first} to {stop}: a torn write, which a writer set aside", False)
 
 
-def _tail(log: Log, end: int) -> Iterator[Finding]:
+def _tail(log: Log, end: int, closed: bool) -> Iterator[Finding]:
     source, size = log.source, log.source.size()
     for member in tar.members(source, end):
         if not member.ours:
             yield Finding(
                 f"{member.name!r} was added by another program: it has no checksum", False
             )
-        elif member.name.endswith(
-            ("tensors.u8.uni", "note.u8.uni", "seal.u8.uni", "supplement.u8.uni")
-        ):
+        elif member.name.endswith(commits.WITH_ROWS + commits.WITHOUT_ROWS):
             # A live writer may have finished it since we looked.
             late = log.trailer_at(member.end - commits.TRAILER_SIZE)
             if not (late and log.is_whole(late)):
-                yield Finding(f"bytes {end} to {member.end}: the last commit is torn or damaged")
+                harmless = member.name.endswith(commits.WITHOUT_ROWS)
+                message = f"bytes {end} to {member.end}: the last commit is torn or damaged"
+                yield Finding(message, mendable=harmless)
         end = member.end
     block = source.read(end, tar.BLOCK)
     if any(block) and source.size() == size:
         cut = len(block) < tar.BLOCK or tar.parse(block, end)
-        yield Finding(
-            f"byte {end}: {'the file is cut short' if cut else 'a tar header is damaged'}"
-        )
-    elif any(any(source.read(at, 1 << 16)) for at in range(end, size, 1 << 16)):
-        yield Finding(f"from byte {end}: an unfinished write, which the next writer trims", False)
+        only_the_marker = closed and not cut and size == end + len(tar.END_MARKER)
+        what = "the file is cut short" if cut else "a tar header is damaged"
+        yield Finding(f"byte {end}: {what}", mendable=only_the_marker)
+    elif log.last.end and log.may_hide_frames(size) and source.size() == size:
+        yield Finding(f"byte {end}: a commit is torn or damaged, which hides all that follow it")
+    elif not tar.is_blank(source, end, size):
+        yield Finding(f"from byte {end}: an unfinished write, which holds no frame", False)

@@ -13,7 +13,7 @@ from trajstore._formats.packed.log.pages import NO_REF, Ref
 from trajstore._storage.protocol import Source
 from trajstore.errors import FormatError
 
-VERSION = 1
+VERSION = 2
 FIRST_MEMBER = "trajstore/format"
 MAGIC = b"\x89TRAJ\r\n\x1a"
 _HEADER = struct.Struct("<8sII16s")
@@ -22,8 +22,12 @@ _TRAILER = struct.Struct("<8s16s5QQIQQIQIIQ")
 _CHECKSUM = struct.Struct("<Q")
 TRAILER_SIZE = _TRAILER.size + _CHECKSUM.size
 FIRST_END = 2 * tar.BLOCK
-_SEAL = 1
+_SEAL, _PARITY = 1, 2
 _WINDOW = 1 << 20
+_ZEROS, _SET_ASIDE = bytes(tar.BLOCK), tar.SET_ASIDE.encode()
+# How the names of commits' last members end: those that add to the index, and those that do not.
+WITH_ROWS = ("/tensors.u8.uni", "/supplement.u8.uni", "/note.u8.uni")
+WITHOUT_ROWS = ("/seal.u8.uni", "/parity.u8.uni")
 
 
 @dataclass(frozen=True)
@@ -37,15 +41,19 @@ class Trailer:
     index: Ref
     seal: bool
     body_checksum: int
+    parity: bool = False  # whether the commit is a stripe's parity, and nothing else
+    owed: int = 0  # how many bytes, up to its end, are still to get parity
+    archive_id: bytes = b""
 
     @property
     def end(self) -> int:
         return self.offset + TRAILER_SIZE
 
-    def pack(self, archive_id: bytes) -> bytes:
+    def pack(self) -> bytes:
         places = (self.offset, self.start, self.previous, self.synced, self.sequence)
-        rest = (*self.note, *self.index, _SEAL * self.seal, 0, self.body_checksum)
-        return _with_checksum(_TRAILER.pack(_TRAILER_MAGIC, archive_id, *places, *rest))
+        flags, owed = _SEAL * self.seal | _PARITY * self.parity, self.owed // tar.BLOCK
+        rest = (*self.note, *self.index, flags, min(owed, 2**32 - 1), self.body_checksum)
+        return _with_checksum(_TRAILER.pack(_TRAILER_MAGIC, self.archive_id, *places, *rest))
 
 
 NO_TRAILER = Trailer(0, 0, 0, 0, 0, NO_REF, NO_REF, False, 0)
@@ -66,74 +74,93 @@ def is_packed(head: bytes) -> bool:
 
 def read_header(source: Source) -> bytes:
     """The archive's id."""
-    data = source.read(tar.BLOCK, _HEADER.size + _CHECKSUM.size)
+    data = source.read(tar.BLOCK, size := _HEADER.size + _CHECKSUM.size)
+    if data != _with_checksum(data[: _HEADER.size]) and source.mend(tar.BLOCK, size):
+        data = source.read(tar.BLOCK, size)
     if data != _with_checksum(data[: _HEADER.size]) or not data.startswith(MAGIC):
         raise Fault(
             source.name,
             f"the header at byte {tar.BLOCK} is cut short or damaged, which hides all frames",
         )
     _, version, required, archive_id = _HEADER.unpack_from(data)
-    if version != VERSION or required:
+    if not 1 <= version <= VERSION or required:
         found = f"format {version}" + (f" with features {required:#x}" if required else "")
         raise FormatError(
-            f"{source.name}: the archive has {found}, and this trajstore reads format {VERSION}. "
-            "Upgrade trajstore."
+            f"{source.name}: the archive has {found}, and this trajstore reads up to format "
+            f"{VERSION}. Upgrade trajstore."
         )
     return bytes(archive_id)
 
 
+def unpack_trailer(data: bytes) -> Trailer | None:
+    """Wherever it lies, and whichever archive it is of."""
+    if data != _with_checksum(data[: _TRAILER.size]) or not data.startswith(_TRAILER_MAGIC):
+        return None
+    _, archive_id, own, start, previous, synced, sequence, *values = _TRAILER.unpack_from(data)
+    note, index, (flags, owed, body) = Ref(*values[:3]), Ref(*values[3:6]), values[6:]
+    if not max(previous, synced) <= start < own or max(note.end, index.end) > own:
+        return None
+    if (note.length and note.offset < start) or (own + TRAILER_SIZE) % tar.BLOCK:
+        return None
+    rest = (bool(flags & _SEAL), body, bool(flags & _PARITY), owed * tar.BLOCK, archive_id)
+    return Trailer(own, start, previous, synced, sequence, note, index, *rest)
+
+
+def find_trailers(source: Source, start: int, stop: int) -> Iterator[tuple[int, Trailer]]:
+    """With where each lies. One that is not at its own offset is of an archive inside this one."""
+    for offset in range(start, stop, _WINDOW):
+        data, at = source.read(offset, min(_WINDOW + TRAILER_SIZE, stop - offset)), -1
+        while 0 <= (at := data.find(_TRAILER_MAGIC, at + 1)) < _WINDOW:
+            if found := unpack_trailer(data[at : at + TRAILER_SIZE]):
+                yield offset + at, found
+
+
+def ends_like_an_archive(source: Source) -> bool:
+    size = source.size()
+    return any(at == one.offset for at, one in find_trailers(source, max(0, size - _WINDOW), size))
+
+
 class Log:
-    """The commits of one archive."""
+    """The commits of one archive. An empty id stands for one that is not known."""
 
     def __init__(self, source: Source, archive_id: bytes) -> None:
         self.source = source
         self.archive_id = archive_id
         self.last = NO_TRAILER  # the newest commit that its reader or its writer knows
 
-    def trailer_at(self, offset: int) -> Trailer | None:
-        return self._unpack(self.source.read(offset, TRAILER_SIZE), offset)
+    def trailer_at(self, offset: int, *, mend: bool = False) -> Trailer | None:
+        found = self._own(unpack_trailer(self.source.read(offset, TRAILER_SIZE)), offset)
+        if found is None and mend and self.source.mend(offset, TRAILER_SIZE):
+            return self.trailer_at(offset)
+        return found
 
-    def _unpack(self, data: bytes, offset: int) -> Trailer | None:
-        if data != _with_checksum(data[: _TRAILER.size]):
-            return None
-        magic, archive_id, *values = _TRAILER.unpack_from(data)
-        own, start, previous, synced, sequence = values[:5]
-        note, index = Ref(*values[5:8]), Ref(*values[8:11])
-        flags, _, body = values[11:]
-        if (magic, archive_id, own) != (_TRAILER_MAGIC, self.archive_id, offset):
-            return None
-        if not max(previous, synced) <= start < own or max(note.end, index.end) > own:
-            return None
-        if note.length and note.offset < start:
-            return None
-        return Trailer(
-            own, start, previous, synced, sequence, note, index, bool(flags & _SEAL), body
-        )
+    def _own(self, found: Trailer | None, offset: int) -> Trailer | None:
+        is_own = found and found.offset == offset and self.archive_id in (b"", found.archive_id)
+        return found if is_own else None
 
     def search_back(self, limit: int) -> Trailer | None:
         """The last valid trailer that ends at or before `limit`."""
         stop, window = limit - limit % tar.BLOCK, 16 * tar.BLOCK
         while stop > 0:
             start = max(0, stop - window)
-            data = self.source.read(start, stop - start)
-            at = len(data)
-            while (at := data.rfind(_TRAILER_MAGIC, 0, at)) >= 0:
-                found = self._unpack(data[at : at + TRAILER_SIZE], start + at)
-                if found and found.end % tar.BLOCK == 0:
+            for offset, found in reversed(list(find_trailers(self.source, start, stop))):
+                if self._own(found, offset):
                     return found
             stop, window = start, min(8 * window, _WINDOW)
         return None
 
-    def all_trailers(self) -> Iterator[Trailer]:
-        """Every valid trailer, whatever lies between them."""
-        size, reached = self.source.size(), 0
-        for offset in range(0, size, _WINDOW):
-            data, at = self.source.read(offset, _WINDOW), -1
-            while (at := data.find(_TRAILER_MAGIC, at + 1)) >= 0:
-                found = self._unpack(data[at : at + TRAILER_SIZE], offset + at)
-                if found and found.end % tar.BLOCK == 0 and found.start >= reached:
-                    reached = found.end
-                    yield found
+    def back_from(self, trailer: Trailer | None) -> Iterator[Trailer]:
+        """It and the commits that it follows, passing over those whose trailers are damaged."""
+        while trailer is not None:
+            yield trailer
+            if not trailer.sequence:
+                return
+            if (previous := self.trailer_at(trailer.previous, mend=True)) is None:
+                previous = self.search_back(trailer.previous)
+                # Commits that a writer set aside have the numbers of those that took their place.
+                while previous and previous.sequence > trailer.sequence - 2:
+                    previous = self.search_back(previous.offset)
+            trailer = previous
 
     def is_whole(self, trailer: Trailer) -> bool:
         """Whether every byte of the commit is as it was written."""
@@ -150,9 +177,20 @@ class Log:
             at = member.end
         return digest.intdigest() == trailer.body_checksum
 
+    def _may_be_torn(self, trailer: Trailer) -> bool:
+        """A write that never landed leaves a sector of zeros. Any other fault is damage."""
+        if trailer.parity or self.is_whole(trailer):  # parity holds nothing that a reader needs
+            return False
+        for start in range(trailer.start, trailer.end, _WINDOW):
+            data = self.source.read(start, min(_WINDOW, trailer.end - start))
+            sectors = (data[at : at + tar.BLOCK] for at in range(0, len(data), tar.BLOCK))
+            if not data or any(one == _ZEROS or one.startswith(_SET_ASIDE) for one in sectors):
+                return True
+        return False
+
     def before(self, trailer: Trailer) -> Trailer:
         """The previous trailer, where that is known to have been written whole."""
-        found = self.trailer_at(trailer.previous)
+        found = self.trailer_at(trailer.previous, mend=True)
         if found is None:
             raise Fault(
                 self.source.name,
@@ -161,10 +199,10 @@ class Log:
         return found
 
     def last_commit(self, trusted: int = 0) -> Trailer:
-        """The newest commit that is whole, as are all since the last sync.
+        """The newest commit that is not torn, and follows none that is.
 
-        A power cut may lose any unsynced block, so those commits are checked in full; the ones that
-        end at or below `trusted` were already. A fault in synced bytes is damage, never an end.
+        A power cut may lose any unsynced sector, so those commits are checked in full; those
+        ending at or below `trusted` were already. A fault in synced bytes is damage, never an end.
         """
         trailer = self.search_back(self.source.size())
         newest = None
@@ -172,7 +210,7 @@ class Log:
             trusted = max(trusted, trailer.synced)
             if trailer.end <= max(trusted, FIRST_END):
                 return newest or trailer
-            newest = (newest or trailer) if self.is_whole(trailer) else None
+            newest = None if self._may_be_torn(trailer) else newest or trailer
             if trailer.previous < trusted or trailer.previous < FIRST_END:
                 return newest or self.before(trailer)
             previous = self.trailer_at(trailer.previous)
@@ -182,3 +220,18 @@ class Log:
                     break
             trailer = previous
         raise Fault(self.source.name, "no whole commit is left: the file is cut short or damaged")
+
+    def may_hide_frames(self, size: int) -> bool:
+        """Whether more lies between the last commit and `size` than one unfinished write."""
+        if size <= self.last.end + len(tar.END_MARKER):
+            return False
+        if (newest := self.search_back(size)) and newest.previous > self.last.offset:
+            return True
+        # A member's header is written last, so this one's trailer was written too.
+        return any(
+            member.end <= size
+            and member.name.endswith(WITH_ROWS)
+            and any(self.source.read(member.end - TRAILER_SIZE, TRAILER_SIZE))
+            for member in tar.members(self.source, self.last.end)
+            if member.ours
+        )

@@ -1,208 +1,214 @@
-"""The index: named, append-only lists of JSON rows, kept in immutable pages.
+"""The index: named lists of rows, and a way to a row by its key.
 
 Each commit's note gives the rows that it adds. Now and then a commit also writes the rows so far
-into leaf pages, and a root over them; opening reads that root and the few notes after it.
+into pages, and a root over them; opening reads that root and the few notes after it. The root holds
+only what changed lately, and the rest is in two trees, so its size does not grow with the archive.
+
+Nothing here takes a lock: a signal's handler may wait for the writer while a read is half done.
 """
 
-import functools
-import threading
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from trajstore._formats import checked
 from trajstore._formats.checked import Fault
-from trajstore._formats.packed.log import pages
+from trajstore._formats.packed.log import lists, pages
 from trajstore._formats.packed.log.commits import Log, Trailer
+from trajstore._formats.packed.log.lists import Head, Lists, Row
 from trajstore._formats.packed.log.pages import Kind, Ref
+from trajstore._formats.packed.log.tree import Trees, Write
 from trajstore._storage.protocol import Source
 
-Row = dict[str, Any]
 NewRow = tuple[str, Row]
 
-GROUPS = "groups"
-_FAN_OUT = 16
-_LEAF_ROWS = 256
-_MAX_LEVEL = 16
-_MIN_ROW_COST = 32
+GROUPS, FILES, TAGS = "groups", "files", "!tags"
+# The field by which `find` knows a row, in each kind of list that has one.
+_KEYS = {GROUPS: "name", FILES: "path", TAGS: "name", "frames": "label"}
+_LISTS_IN_ROOT, _KEYS_IN_ROOT, _GROUPS_IN_ROOT = 32, 32, 16
 _HIDES_ALL = ", which hides all frames"
 
 
-class _Node(NamedTuple):
-    level: int
-    rows: int
-    page: Ref
-
-
 @dataclass
-class _List:
-    nodes: list[_Node] = field(default_factory=list)
-    paged: int = 0
-    loose: list[Row] = field(default_factory=list)
+class _Root:
+    """Only `added` changes, by growing; a new root replaces the whole object."""
+
+    offset: int = 0
+    heads: dict[str, Head] = field(default_factory=dict)  # the last to change is last
+    older_heads: Ref | None = None
+    keys: dict[str, int] | None = field(default_factory=dict)  # of paged rows; format 1 has none
+    older_keys: Ref | None = None
+    added: dict[str, list[Row]] = field(default_factory=dict)
+    looked_up: dict[str, Head] = field(default_factory=dict)
 
 
 class Index:
     def __init__(self, log: Log) -> None:
-        self._log = log
-        self._source = log.source
-        self._lock = threading.RLock()
-        self._lists: dict[str, _List] = {}
-        self._page = functools.lru_cache(maxsize=64)(functools.partial(_read_node, log))
+        self.log, self._source = log, log.source
+        self._lists, self._trees = Lists(log.source), Trees(log.source)
+        self._root = _Root()
         self.commits_since_root = 0
 
-    def load(self, last: Trailer, known: Trailer | None = None) -> None:
-        """Catch up to `last`, from the `known` commit or else from the newest root."""
+    def load(self, last: Trailer, known: Trailer | None = None) -> bool:
+        """Catch up to `last` from the newest root; or from `known`, if it follows that commit."""
+        stop = known.offset if known else last.index.offset
+        notes, trailer, follows = [], last, last == known or not known
         try:
-            self._load(last, known)
+            while trailer.start > stop:
+                notes.append(note_rows(self._source, trailer.note) if trailer.note.length else [])
+                if trailer.previous == stop:
+                    follows = True
+                    break
+                trailer = self.log.before(trailer)
+            if known is None and last.index.length:
+                self.read_root(last.index)
         except Fault as fault:
             hidden = fault.reason.removesuffix(_HIDES_ALL) + _HIDES_ALL
             raise Fault(self._source.name, hidden) from None
+        for note in reversed(notes if follows else []):
+            self.add(note)
+        return follows
 
-    def _load(self, last: Trailer, known: Trailer | None) -> None:
-        stop = known.offset if known else last.index.offset
-        notes, trailer = [], last
-        while trailer.start > stop:
-            notes.append(note_rows(self._source, trailer.note) if trailer.note.length else [])
-            if trailer.previous == stop:
-                break
-            trailer = self._log.before(trailer)
-        with self._lock:
-            if known is None and last.index.length:
-                self._lists = self._read_root(last.index)
-            for note in reversed(notes):
-                self.add(note)
-
-    def _read_root(self, where: Ref) -> dict[str, _List]:
-        lists = {}
-        with pages.json_page(self._source, where, Kind.INDEX_ROOT) as root:
-            for name, stored in checked.fields(root["lists"]).items():
-                nodes = _nodes(checked.fields(stored)["nodes"], where, _MAX_LEVEL)
-                loose = [checked.expect(row, dict) for row in stored["rows"]]
-                lists[name] = _List(nodes, sum(node.rows for node in nodes), loose)
-            # Nodes could share pages, and so claim more rows than a file of this size can hold.
-            checked.natural(sum(one.paged for one in lists.values()), where.offset // _MIN_ROW_COST)
-        return lists
+    def read_root(self, where: Ref) -> None:
+        with checked.parsing(self._source, "index root", where.offset):
+            page = json.loads(pages.read(self._source, where, Kind.INDEX_ROOT))
+            trees = page.pop("!trees", None)
+            root = _Root(where.offset, keys=None)
+            for name, stored in _known(checked.fields(page)["lists"]).items():
+                root.heads[name] = lists.parse_head(stored, where.offset)
+            if trees is not None:
+                root.keys = checked.expect(page["keys"], dict)
+                root.older_heads, root.older_keys = (
+                    pages.ref(one, where.offset) if one else None for one in trees
+                )
+        self._root = root
 
     def add(self, rows: Iterable[NewRow]) -> None:
-        with self._lock:
-            for name, row in rows:
-                self._lists.setdefault(name, _List()).loose.append(row)
-            self.commits_since_root += 1
+        for name, row in rows:
+            self._root.added.setdefault(name, []).append(row)
+        self.commits_since_root += 1
 
-    def names(self) -> list[str]:
-        return list(self._lists)
+    def _head(self, root: _Root, name: str) -> Head:
+        head = root.heads.get(name) or root.looked_up.get(name)
+        if head is None and root.older_heads:
+            stored = self._trees.get(root.older_heads, _head_key(name))
+            with checked.parsing(self._source, "index", root.older_heads.offset):
+                head = lists.parse_head(stored, root.offset) if stored else lists.EMPTY
+            root.looked_up[name] = head
+        return head or lists.EMPTY
 
     def count(self, name: str) -> int:
-        with self._lock:
-            found = self._lists.get(name)
-            return found.paged + len(found.loose) if found else 0
+        head = self._head(root := self._root, name)
+        return head.paged + len(head.rows) + len(root.added.get(name, ()))
 
     def rows(self, name: str, start: int = 0, stop: int | None = None) -> list[Row]:
-        with self._lock:
-            found = self._lists.get(name) or _List()
-            stop = found.paged + len(found.loose) if stop is None else stop
-            nodes = list(found.nodes) if start < found.paged else []
-            loose = found.loose[max(0, start - found.paged) : max(0, stop - found.paged)]
+        head, added = self._head(root := self._root, name), root.added.get(name, [])
+        loose = head.rows + added if head.rows else added
+        stop = head.paged + len(loose) if stop is None else stop
         try:
-            return self._under(nodes, start, stop, set()) + loose
+            paged = self._lists.rows(head.nodes, start, stop, set()) if start < head.paged else []
         except Fault as fault:
-            what = name.partition("/")[0]
+            what = name.partition("/")[0].lstrip("!")
             hidden = f"{fault.reason}, which hides {what} among #{start} to #{stop - 1}"
             raise Fault(self._source.name, hidden) from None
+        return paged + loose[max(0, start - head.paged) : max(0, stop - head.paged)]
 
     def last(self, name: str, count: int) -> list[Row]:
         return self.rows(name, max(0, self.count(name) - count))
 
-    def _under(self, nodes: list[_Node], start: int, stop: int, seen: set[Ref]) -> list[Row]:
-        found: list[Row] = []
-        for node in nodes:
-            if start < node.rows and stop > 0:
-                if node.page in seen:
-                    raise Fault(self._source.name, f"the index has byte {node.page.offset} twice")
-                seen.add(node.page)
-                children, rows = self._page(node)
-                found += rows[max(0, start) : stop] or self._under(children, start, stop, seen)
-            start, stop = start - node.rows, stop - node.rows
-        return found
+    def find(self, name: str, value: Any) -> int | None:
+        """The position of the last row of that list whose key is `value`."""
+        head, key = self._head(root := self._root, name), _KEYS[name.partition("/")[0]]
+        loose = head.rows + root.added.get(name, [])
+        for at in reversed(range(len(loose))):
+            if loose[at].get(key) == value:
+                return head.paged + at
+        if not head.paged:
+            return None
+        position = self._keys(root).get(text := _row_key(name, value))
+        if position is None and (position := self._trees.get(root.older_keys, text)) is None:
+            return None
+        with checked.parsing(self._source, "index", root.offset):
+            return checked.natural(position, head.paged - 1)
 
-    def write_root(
-        self, new_rows: list[NewRow], write: Callable[[Kind, Any], Ref]
-    ) -> tuple[Ref, Callable[[], None]]:
+    def _keys(self, root: _Root) -> dict[str, int]:
+        if root.keys is None:
+            keys: dict[str, int] = {}
+            for name, head in root.heads.items():
+                if name.partition("/")[0] in _KEYS:
+                    keys |= _keys_of(name, self.rows(name, 0, head.paged), 0)
+            root.keys = keys
+        return root.keys
+
+    def what_is_left(self) -> dict[str, list[Row | None]]:
+        """Each list of the root, with None for each row of a damaged page."""
+        root = self._root
+        names = [
+            *root.heads,
+            *(key.partition(" ")[2] for key in self._trees.keys(root.older_heads)),
+        ]
+        heads = {name: self._head(root, name) for name in names}
+        return {n: [*self._lists.what_is_left(one.nodes), *one.rows] for n, one in heads.items()}
+
+    def write_root(self, new_rows: list[NewRow], write: Write) -> tuple[Ref, Callable[[], None]]:
         """Page all rows, the new ones too. Returns the root, and what to call once it is safe."""
-        lists = {
-            name: _List(list(old.nodes), old.paged, list(old.loose))
-            for name, old in self._lists.items()
-        }
+        old = self._root
+        root = _Root(0, dict(old.heads), old.older_heads, None, old.older_keys)
+        added, keys = {name: list(rows) for name, rows in old.added.items()}, dict(self._keys(old))
         for name, row in new_rows:
-            lists.setdefault(name, _List()).loose.append(row)
-        at_hand: dict[_Node, list[Row]] = {}
-        for name, one in lists.items():
-            # Every reader needs the groups, so they stay in the root.
-            if name != GROUPS:
-                self._page_out(one, write, at_hand)
-        root = {name: {"nodes": one.nodes, "rows": one.loose} for name, one in lists.items()}
+            added.setdefault(name, []).append(row)
+        for name, rows in added.items():
+            head = self._head(old, name)
+            head = head._replace(rows=head.rows + rows)
+            # Every reader needs the groups, so a few stay in the root.
+            if name != GROUPS or len(head.rows) > _GROUPS_IN_ROOT:
+                keys |= _keys_of(name, head.rows, head.paged)
+                head = self._lists.paged(head, write)
+            root.heads.pop(name, None)
+            root.heads[name] = head
+        if len(root.heads) > _LISTS_IN_ROOT:
+            stale = list(root.heads)[: -_LISTS_IN_ROOT // 2]
+            moved = {_head_key(name): root.heads.pop(name).to_json() for name in stale}
+            root.older_heads = self._trees.update(root.older_heads, moved, write)
+        if len(keys) > _KEYS_IN_ROOT:
+            root.older_keys, keys = self._trees.update(root.older_keys, keys, write), {}
+        heads = {name: head.to_json() for name, head in root.heads.items()}
+        page = {"lists": heads, "keys": keys, "!trees": [root.older_heads, root.older_keys]}
+        where = write(Kind.INDEX_ROOT, page)
+        root.offset, root.keys = where.offset, keys
 
         def adopt() -> None:
-            with self._lock:
-                self._lists, self.commits_since_root = lists, 0
+            self._root, self.commits_since_root = root, 0
 
-        return write(Kind.INDEX_ROOT, {"lists": root}), adopt
+        return where, adopt
 
-    def _are_sound(self, nodes: list[_Node], at_hand: dict[_Node, list[Row]]) -> bool:
-        """Damage in an old page must not stop new frames."""
-        try:
-            for node in nodes:
-                if node not in at_hand:
-                    at_hand[node] = self._under([node], 0, node.rows, set())
-        except Fault:
-            return False
-        return True
 
-    def _page_out(
-        self, one: _List, write: Callable[[Kind, Any], Ref], at_hand: dict[_Node, list[Row]]
-    ) -> None:
-        def leaf(level: int, rows: list[Row]) -> _Node:
-            node = _Node(level, len(rows), write(Kind.INDEX_NODE, {"rows": rows}))
-            at_hand[node] = rows
-            return node
+def _sortable(text: str) -> str:
+    """By length first, so that numbers which follow each other share a page."""
+    return f"{len(text):05x}{text}"
 
-        for start in range(0, len(one.loose), _LEAF_ROWS):
-            one.nodes.append(leaf(0, one.loose[start : start + _LEAF_ROWS]))
-            # Carry, as in counting: the root then grows with the logarithm of the rows.
-            while (
-                len(full := one.nodes[-_FAN_OUT:]) == _FAN_OUT and full[0].level == full[-1].level
-            ):
-                level, count = full[0].level + 1, sum(node.rows for node in full)
-                if count <= _LEAF_ROWS and self._are_sound(full, at_hand):
-                    parent = leaf(level, [row for node in full for row in at_hand[node]])
-                else:
-                    parent = _Node(level, count, write(Kind.INDEX_NODE, {"nodes": full}))
-                one.nodes[-_FAN_OUT:] = [parent]
-        one.paged, one.loose = one.paged + len(one.loose), []
+
+def _head_key(name: str) -> str:
+    return f"{_sortable(name.partition('/')[2])} {name}"
+
+
+def _row_key(name: str, value: Any) -> str:
+    return f"{_head_key(name)} {_sortable(json.dumps(value))}"
+
+
+def _keys_of(name: str, rows: list[Row], first: int) -> dict[str, int]:
+    key = _KEYS.get(name.partition("/")[0])
+    return {_row_key(name, row.get(key)): at for at, row in enumerate(rows, first) if key}
+
+
+def _known(by_list: Any) -> dict[str, Any]:
+    checked.fields({name: 0 for name in checked.expect(by_list, dict) if name[:6] != f"{TAGS}/"})
+    return dict(by_list)
 
 
 def note_rows(source: Source, where: Ref) -> list[NewRow]:
     with pages.json_page(source, where, Kind.NOTE) as note:
-        rows = [
-            (checked.expect(name, str), checked.expect(row, dict)) for name, row in note["rows"]
-        ]
-        checked.fields(dict(rows))
+        rows = [(checked.expect(to, str), checked.expect(row, dict)) for to, row in note["rows"]]
+        _known(dict(rows))
         return rows
-
-
-def _nodes(stored: Any, parent: Ref, top_level: int) -> list[_Node]:
-    return [
-        _Node(
-            checked.natural(level, top_level), checked.natural(rows), pages.ref(page, parent.offset)
-        )
-        for level, rows, page in stored
-    ]
-
-
-def _read_node(log: Log, node: _Node) -> tuple[list[_Node], list[Row]]:
-    with pages.json_page(log.source, node.page, Kind.INDEX_NODE) as page:
-        rows = [checked.expect(row, dict) for row in page.get("rows", ())]
-        children = [] if rows else _nodes(page["nodes"], node.page, node.level - 1)
-        if len(rows) + sum(child.rows for child in children) != node.rows:
-            raise ValueError(f"expected {node.rows} rows")
-    return children, rows

@@ -12,7 +12,7 @@ from trajstore._base.types import checksum
 from trajstore._codec.reference import streams
 from trajstore._formats import checked
 from trajstore._formats.checked import Fault
-from trajstore._storage.protocol import Readable, Source
+from trajstore._storage.protocol import Source
 from trajstore.errors import UsageError
 
 _HEAD = struct.Struct("<BBHI")
@@ -29,6 +29,7 @@ class Kind(enum.IntEnum):
     DESCRIPTION = 6
     FROZEN = 7
     TRAINING = 8
+    TREE_NODE = 9
 
 
 class Ref(NamedTuple):
@@ -39,6 +40,9 @@ class Ref(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + self.length
+
+    def matches(self, data: bytes) -> bool:
+        return len(data) == self.length and checksum(data) == self.checksum
 
 
 NO_REF = Ref(0, 0, 0)
@@ -55,9 +59,11 @@ def ref(value: Any, before: int) -> Ref:
     return found
 
 
-def read_bytes(source: Readable, where: Ref, what: str) -> bytes:
+def read_bytes(source: Source, where: Ref, what: str) -> bytes:
     data = source.read(where.offset, where.length)
-    if len(data) != where.length or checksum(data) != where.checksum:
+    if not where.matches(data) and source.mend(where.offset, where.length):
+        data = source.read(where.offset, where.length)
+    if not where.matches(data):
         raise Fault(source.name, f"checksum mismatch in the {what} at byte {where.offset}")
     return data
 

@@ -1,0 +1,121 @@
+"""One commit's members, on their way into the file."""
+
+import time
+from typing import Any
+
+import xxhash
+
+from trajstore._base.types import checksum
+from trajstore._formats import checked, tar
+from trajstore._formats.packed.log import commits, pages
+from trajstore._formats.packed.log.commits import Trailer
+from trajstore._formats.packed.log.index import Index, NewRow
+from trajstore._formats.packed.log.lists import Row
+from trajstore._formats.packed.log.pages import Kind, Ref
+from trajstore._storage.protocol import Sink, Source
+
+MEMBER_BYTES = 1 << 30
+_BUFFER_BYTES = 256 << 10
+
+
+class Commit:
+    """A commit being written.
+
+    A member's header goes in last. Until then its place holds the old end marker, so that other tar
+    readers never meet a half-written member.
+    """
+
+    def __init__(self, sink: Sink, source: Source, start: int, name: str, index: Index) -> None:
+        self._sink, self._source = sink, source
+        self._name = name
+        self._index = index
+        self._digest = xxhash.xxh3_64()
+        self._header_at = start
+        self._size = 0
+        self._buffer: list[bytes] = []
+        self._buffered = 0
+        self._parts = 0
+        self._time = int(time.time())
+        self.rows: list[NewRow] = []
+
+    @property
+    def _offset(self) -> int:
+        return self._header_at + tar.BLOCK + self._size
+
+    def add(self, data: bytes, digest: int | None = None) -> Ref:
+        if self._size and self._size + len(data) > MEMBER_BYTES:
+            self._end_part()
+        where = Ref(self._offset, len(data), checksum(data) if digest is None else digest)
+        self._put(data)
+        return where
+
+    def member(self, name: str, data: bytes) -> Ref:
+        """A plain member of its own, which other programs can read by name."""
+        if self._size:
+            self._end_part()
+        where = self.add(data)
+        self._end_member(name)
+        return where
+
+    def page(self, kind: Kind, value: Any) -> Ref:
+        return self.add(pages.encode(kind, checked.dump(value)))
+
+    def recent_rows(self, name: str, count: int) -> list[Row]:
+        """The last rows of a list, as it will be after this commit."""
+        return self._index.last(name, count) + [row for to, row in self.rows if to == name]
+
+    def shared_page(self, kind: Kind, value: Any) -> Ref:
+        """A page that many frames point to, written only if it is not there yet."""
+        data = pages.encode(kind, checked.dump(value))
+        for row in self.recent_rows("shared", 64):
+            with checked.parsing(self._source, "index row", self._header_at):
+                known = pages.ref(row["page"], self._offset)
+            unwritten = ("shared", row) in self.rows
+            if known[1:] == (len(data), checksum(data)) and (
+                unwritten or self._source.read(known.offset, known.length) == data
+            ):
+                return known
+        where = self.add(data)
+        self.rows.append(("shared", {"page": list(where)}))
+        return where
+
+    def _put(self, data: bytes) -> None:
+        self._digest.update(data)
+        self._buffer.append(data)
+        self._size += len(data)
+        self._buffered += len(data)
+        if self._buffered >= _BUFFER_BYTES:
+            self._drain()
+
+    def _drain(self, tail: bytes = b"") -> None:
+        """Whole sectors only, so that one which a power cut loses reads as zeros."""
+        data = b"".join([*self._buffer, tail] if tail else self._buffer)
+        whole = len(data) - len(data) % tar.BLOCK
+        self._sink.write(self._offset - self._buffered, data[:whole])
+        self._buffer, self._buffered = [data[whole:]], len(data) - whole
+
+    def last_header(self, size: int) -> bytes:
+        """The one that `finish` writes, if the last member comes to this size."""
+        return tar.header(self._name, size, self._time)
+
+    def _end_part(self) -> None:
+        self._end_member(f"{self._name.rpartition('/')[0]}/part{self._parts}.u8.uni")
+        self._parts += 1
+
+    def _end_member(self, name: str) -> None:
+        size = self._size
+        self._put(bytes(tar.padded(size) - size))
+        self._drain(tar.END_MARKER)
+        self._digest.update(header := tar.header(name, size, self._time))
+        self._sink.write(self._header_at, header)
+        self._header_at, self._size = self._offset, 0
+
+    def finish(self, owed_from: int | None, **fields: Any) -> Trailer:
+        size = tar.padded(self._size + commits.TRAILER_SIZE)
+        self._put(bytes(size - commits.TRAILER_SIZE - self._size))
+        self._digest.update(header := self.last_header(size))
+        owed = 0 if owed_from is None else self._offset + commits.TRAILER_SIZE - owed_from
+        trailer = Trailer(self._offset, body_checksum=self._digest.intdigest(), owed=owed, **fields)
+        self._drain(trailer.pack() + tar.END_MARKER)
+        self._sink.write(self._header_at, header)
+        return trailer

@@ -1,0 +1,117 @@
+"""A source that mends damaged bytes in memory, once a reader finds that they fail a check."""
+
+import bisect
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from trajstore._base import text
+from trajstore._formats.packed.log import commits, parity
+from trajstore._formats.packed.log.parity import Stripe
+from trajstore._storage.protocol import Readable, Source
+
+_WINDOW = 4 << 20
+_Checked = tuple[Stripe, np.ndarray]  # with its blocks' checksums
+
+
+class MendingSource(Source):
+    def __init__(self, source: Source, *, warn: bool = True) -> None:
+        self.name, self.features, self._source = source.name, source.features, source
+        self._warn = warn
+        self._stripes: dict[int, _Checked] = {}  # by their trailers' offsets
+        self.mended: list[tuple[int, bytes]] = []  # blocks, in order; replaced whole
+
+    def size(self) -> int:
+        return self._source.size()
+
+    def fetch(self, ranges: Iterable[tuple[int, int]]) -> Readable:
+        return self._source.fetch(ranges)
+
+    def is_at(self, path: str) -> bool:
+        return self._source.is_at(path)
+
+    def is_stale(self) -> bool:
+        return self._source.is_stale()
+
+    def close(self) -> None:
+        self._source.close()
+
+    def read(self, offset: int, length: int) -> bytes:
+        data = self._source.read(offset, length)
+        if not self.mended or not (blocks := self._mended_in(offset, offset + len(data))):
+            return data
+        right = bytearray(data)
+        for at, block in blocks:
+            part = block[max(0, offset - at) : offset + len(data) - at]
+            right[max(0, at - offset) : max(0, at - offset) + len(part)] = part
+        return bytes(right)
+
+    def _mended_in(self, start: int, stop: int) -> list[tuple[int, bytes]]:
+        mended = self.mended
+        first = bisect.bisect_right(mended, start, key=lambda one: one[0] + len(one[1]))
+        return mended[first : bisect.bisect_left(mended, stop, key=lambda one: one[0])]
+
+    def mend(self, offset: int, length: int) -> bool:
+        if found := self._stripe_over(offset):
+            self._mend_blocks(*found, offset, offset + length)
+        if not self._mended_in(offset, offset + length):
+            return False
+        if self._warn:
+            self._warn = False
+            text.warn(
+                f"{self.name}: the bytes near {offset} are damaged, and were mended in memory from "
+                f"its parity. 'trajstore recover {self.name} OUT.tar' writes a clean copy."
+            )
+        return True
+
+    def mend_all(self, advance: Callable[[int], None]) -> None:
+        """`advance` is told of each stretch of bytes that is checked."""
+        done: set[int] = set()
+        while True:
+            known = len(self.mended)
+            for offset, trailer in commits.find_trailers(self, 0, self.size()):
+                is_new = trailer.parity and offset == trailer.offset and offset not in done
+                if is_new and (found := parity.read_stripe(self, trailer)):
+                    done.add(offset)
+                    self._mend_blocks(*found, found[0].start, found[0].end)
+                    advance(found[0].end - found[0].start)
+            if len(self.mended) == known:  # else a mended block may hold another stripe's trailer
+                return
+
+    def _stripe_over(self, offset: int) -> _Checked | None:
+        """Its parity is the next in the file, unless a commit on the way says that none is owed."""
+        for found in list(self._stripes.values()):
+            if found[0].start <= offset < found[0].end:
+                return found
+        for at, trailer in commits.find_trailers(self, offset, self.size()):
+            if at != trailer.offset:
+                continue
+            if not trailer.parity:
+                if offset < trailer.end - trailer.owed:
+                    return None
+            elif (checked := parity.read_stripe(self, trailer)) and offset < checked[0].end:
+                self._stripes[at] = checked
+                return checked if checked[0].start <= offset else None
+        return None
+
+    def _mend_blocks(self, stripe: Stripe, sums: np.ndarray, start: int, stop: int) -> None:
+        start, stop = start - (start - stripe.start) % stripe.block, min(stop, stripe.end)
+        for window in range(start, stop, _WINDOW):
+            blocks = range(window, min(stop, window + _WINDOW), stripe.block)
+            data = memoryview(
+                self.read(window, min(blocks[-1] + stripe.block, stripe.end) - window)
+            )
+            for at in blocks:
+                expected = sums[(at - stripe.start) // stripe.block]
+                if parity.block_checksum(data[at - window :][: stripe.block]) != expected:
+                    block = self._from_its_lane(stripe, at)
+                    if parity.block_checksum(block) == expected:
+                        self.mended = sorted({*self.mended, (at, block)})
+
+    def _from_its_lane(self, stripe: Stripe, offset: int) -> bytes:
+        lane = stripe.blocks[stripe.blocks.index(offset) % stripe.lanes :: stripe.lanes]
+        others = [(at, min(stripe.block, stripe.end - at)) for at in lane if at != offset]
+        total, fetched = np.zeros(stripe.block, np.uint8), self._source.fetch(others)
+        for data in (fetched.read(*one) for one in others):
+            total[: len(data)] ^= np.frombuffer(data, np.uint8)
+        return total[: stripe.end - offset].tobytes()

@@ -1,0 +1,1 @@
+"""Rebuilding the index of a damaged archive from whatever is left of it."""
