@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +18,41 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.data_too_large],
 )
 settings.load_profile("seeded")
+
+# Every test in these counts as marked `full`, and the quick tier does not even import them.
+FULL_ONLY = [
+    "adapters/test_rebuild_in_a_fresh_process.py",
+    "formats/test_classic.py",
+    "ray",
+    "test_benchmarks.py",
+    "test_lower_bounds.py",
+    "test_notebooks.py",
+    "viewer/test_page.py",
+]
+
+
+def _is_full_only(path):
+    return any(path.is_relative_to(Path(__file__).parent / name) for name in FULL_ONLY)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests marked `full`")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("quick") and _is_full_only(collection_path)) or None
+
+
+def pytest_itemcollected(item):
+    if _is_full_only(item.path):
+        item.add_marker("full")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        full = [one for one in items if one.get_closest_marker("full")]
+        config.hook.pytest_deselected(items=full)
+        items[:] = [one for one in items if not one.get_closest_marker("full")]
 
 
 def pytest_collection_finish():

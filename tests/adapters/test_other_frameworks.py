@@ -69,6 +69,7 @@ print(step(everything))
 """
 
 
+@pytest.mark.full
 def test_tensorflow_objects_resume_in_a_fresh_process_with_other_shards(path):
     first, second = (
         processes.python("-c", TENSORFLOW, path, shards, keras="tensorflow").stdout
@@ -106,6 +107,7 @@ print({name: tensor.tolist() for name, tensor in net.state_dict().items()})
 """
 
 
+@pytest.mark.full
 def test_pytorch_resumes_in_a_fresh_process(path):
     first, second = (processes.python("-c", TORCH, path, seed).stdout for seed in (1, 2))
     assert first == second
@@ -146,12 +148,14 @@ print(tree, step(tree))
 """
 
 
+@pytest.mark.full
 def test_jax_tree_comes_back_with_its_structure(path):
     first, second = (processes.python("-c", JAX, path).stdout for _ in range(2))
     assert first == second and "Momentum(count=3" in first
     assert "layers/0/w" in trajstore.Trajectory(path)[0]
 
 
+@pytest.mark.full
 def test_restore_lists_every_problem_and_changes_nothing(path):
     import torch
 
@@ -203,7 +207,7 @@ def test_one_submodel_is_restored_by_itself(path, keras):
     arrays.assert_same_list(other.get_weights(), trunk.get_weights())
 
 
-@pytest.mark.parametrize("name", ["run.tar", "run.zip"])
+@pytest.mark.parametrize("name", ["run.tar", pytest.param("run.zip", marks=pytest.mark.full)])
 def test_metadata_and_attachments_survive_converting(tmp_path, name):
     with trajstore.Trajectory(tmp_path / name, "w") as run:
         run.append({"w": np.ones(2)})

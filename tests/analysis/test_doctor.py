@@ -76,6 +76,7 @@ def test_frozen_layer_that_moves(path, keras):
     assert gist(train(model, path, callbacks=[freeze])) == [("frozen moves", "2", "hidden_0")]
 
 
+@pytest.mark.full
 def test_freezing_fine_tuning_and_restoring_the_best_are_healthy_but_a_jump_is_not(path, keras):
     model = network(keras, between=keras.layers.BatchNormalization())
     for trainable in (False, True):
@@ -91,6 +92,7 @@ def test_freezing_fine_tuning_and_restoring_the_best_are_healthy_but_a_jump_is_n
     assert "starts from frame '3'" in found[0].message
 
 
+@pytest.mark.full
 def test_resume_with_a_much_higher_rate_is_a_jump(path, keras):
     model = network(keras, keras.optimizers.Adam(1e-4))
     train(model, path)
@@ -141,12 +143,14 @@ def test_plain_arrays_masks_and_empty_runs_are_quiet(path):
     assert "nothing wrong found" in run.doctor()._repr_html_()
 
 
+@pytest.mark.full
 def test_running_statistics_do_not_hide_a_run_that_stopped(path, keras):
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 1e-3 * (epoch < 2))
     model = network(keras, between=keras.layers.BatchNormalization())
     assert gist(train(model, path, callbacks=[schedule])) == [("identical", "3", "hidden_0")]
 
 
+@pytest.mark.full
 def test_accumulating_gradients_and_warming_up_are_healthy(path, keras):
     rate = keras.optimizers.schedules.CosineDecay(0.0, 99, warmup_target=1e-3, warmup_steps=2)
     optimizer = keras.optimizers.Adam(rate, gradient_accumulation_steps=7)

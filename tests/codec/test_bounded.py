@@ -102,6 +102,7 @@ def test_logger_ends_each_fit_exactly_and_leaves_training_alone(path, keras, whe
             arrays.assert_same_list(view.get_weights(), weights)
 
 
+@pytest.mark.full
 def test_convert_and_import_take_a_tolerance_and_errors_add_up(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     frames = arrays.drifting(3)

@@ -38,6 +38,7 @@ def test_unrelated_base_is_not_used():
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.full
 def test_decoding_is_the_same_where_denormals_are_flushed(path, dtype):
     frames = [
         {"w": frame["w"].astype(dtype)} for frame in arrays.drifting(8, shapes={"w": (4000,)})

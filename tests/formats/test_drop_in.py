@@ -1,6 +1,5 @@
 """What a keras_gtar script uses."""
 
-import gtar
 import numpy as np
 import pytest
 
@@ -21,6 +20,8 @@ RECORDS = {
 
 
 def answers(handle):
+    import gtar
+
     mine = {gtar.Record(path).getName() for path in RECORDS}
     types = [one for one in handle.getRecordTypes() if one.getName() in mine]
     loss, frames = handle.framesWithRecordsNamed("loss", group="")
@@ -41,6 +42,8 @@ def answers(handle):
 
 
 def write_records(handle):
+    import gtar
+
     for i, (path, contents) in enumerate(RECORDS.items()):
         if i % 2:
             handle.writePath(path, contents)
@@ -49,7 +52,10 @@ def write_records(handle):
 
 
 @pytest.mark.parametrize("name", ["run.tar", "run.zip", "run.sqlite"])
+@pytest.mark.full
 def test_handle_answers_as_real_gtar_does(tmp_path, name):
+    import gtar
+
     with gtar.GTAR(str(tmp_path / "real.tar"), "w") as real:
         write_records(real)
     expected = answers(gtar.GTAR(str(tmp_path / "real.tar"), "r"))
@@ -76,7 +82,7 @@ def test_handle_on_a_tar_checks_paths_and_bytes(path):
             run.handle.readStr("notes.txt")
 
 
-@pytest.mark.parametrize("name", ["run.tar", "run.zip"])
+@pytest.mark.parametrize("name", ["run.tar", pytest.param("run.zip", marks=pytest.mark.full)])
 def test_gtar_logger_has_keras_gtars_labels(tmp_path, keras, name):
     model, path = small_model(keras), tmp_path / name
     first = fit(model, keras_gtar.GTARLogger(path), epochs=3)

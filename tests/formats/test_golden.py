@@ -75,6 +75,7 @@ def test_interrupted_fit_resumes_from_its_state_file(tmp_path, keras):
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+@pytest.mark.full
 def test_pytorch_optimizer_goes_on():
     parts = trajstore.Trajectory(FEATURES / "torch.tar").restore(golden.torch_parts())
     golden.torch_step(parts)

@@ -7,7 +7,6 @@ import sqlite3
 import sys
 import zipfile
 
-import gtar
 import numpy as np
 import pytest
 
@@ -78,8 +77,10 @@ def test_custom_class_is_imported_only_when_trusted(keras, scale):
         assert type(run.load(safe_mode=False).layers[-1]).__name__ == "Scale"
 
 
+@pytest.mark.full
 def test_one_pickle_a_class_as_later_keras_gtar_writes(tmp_path, keras):
     import cloudpickle
+    import gtar
 
     class Scale(keras.layers.Layer):
         def build(self, shape):
@@ -96,7 +97,10 @@ def test_one_pickle_a_class_as_later_keras_gtar_writes(tmp_path, keras):
     np.testing.assert_allclose(found, truth["y/2"], rtol=1e-5)
 
 
+@pytest.mark.full
 def test_config_that_keras_3_would_change_goes_to_tf_keras(tmp_path, keras, monkeypatch):
+    import gtar
+
     path = shutil.copyfile(LEGACY / "dense.zip", tmp_path / "hard.zip")
     with gtar.GTAR(str(path), "a") as archive:
         config = zipfile.ZipFile(LEGACY / "dense.zip").read("keras/model.json").decode()
@@ -110,7 +114,10 @@ def test_config_that_keras_3_would_change_goes_to_tf_keras(tmp_path, keras, monk
 
 
 @pytest.mark.parametrize("name", ["dense.zip", "dense.tar", "dense.sqlite", "dense_dir"])
+@pytest.mark.full
 def test_container_is_told_by_content_and_kept_on_appending(name, tmp_path, keras):
+    import gtar
+
     path = tmp_path / ("wrong.zip" if name == "dense.tar" else "wrong.tar")
     (shutil.copytree if name == "dense_dir" else shutil.copyfile)(LEGACY / name, path)
     _, weights = truth_of(name)
@@ -140,13 +147,17 @@ def test_killed_zip_is_read_at_any_cut_and_never_appended_to(tmp_path):
         trajstore.Trajectory(path, "a")
 
 
+@pytest.mark.full
 def test_label_whose_rewriting_was_torn_keeps_its_earlier_values(tmp_path):
+    import gtar
+
     path = shutil.copyfile(LEGACY / "dense.tar", tmp_path / "torn.tar")
     with gtar.GTAR(str(path), "a") as archive:
         archive.writePath("keras/layer/0/weight/0/frames/3/weight.f32.uni", np.zeros(40))
     assert_weights(trajstore.Trajectory(path), truth_of("dense.tar")[1])
 
 
+@pytest.mark.full
 def test_sqlite_with_a_leftover_journal_is_read_and_left_alone(tmp_path):
     path = shutil.copyfile(LEGACY / "dense.sqlite", tmp_path / "killed.sqlite")
     code = """
@@ -174,6 +185,7 @@ def test_damaged_zip_member_is_an_error(tmp_path):
         trajstore.Trajectory(tmp_path / "bad.zip").get_weights("3")
 
 
+@pytest.mark.full
 def test_own_records_survive_every_conversion(tmp_path):
     source = LEGACY / "labels.zip"
     for name in ("a.tar", "b.sqlite", "c/", "d.zip", "e.tar"):

@@ -1,7 +1,6 @@
 import subprocess
 import tarfile
 
-import gtar
 import numpy as np
 import pytest
 
@@ -15,7 +14,10 @@ from trajstore._storage.local import LocalFile
 from trajstore.errors import DamageError, FormatError
 
 
+@pytest.mark.full
 def test_tar_tarfile_and_gtar_see_the_same_members(path, keras):
+    import gtar
+
     model = training.small_model(keras)
     training.fit(model, trajstore.Logger(path))
     training.fit(model, trajstore.Logger(path, group="other/é"))
@@ -32,7 +34,10 @@ def test_tar_tarfile_and_gtar_see_the_same_members(path, keras):
         assert not [one for one in archive.getRecordTypes() if one.getName() == "weight"]
 
 
+@pytest.mark.full
 def test_members_that_gtar_appended_are_kept(path):
+    import gtar
+
     frames = arrays.drifting(4)
     arrays.write(path, frames[:2])
     with gtar.GTAR(str(path), "a") as archive:
@@ -44,7 +49,10 @@ def test_members_that_gtar_appended_are_kept(path):
         assert archive.readStr("notes.txt") == "mine"
 
 
+@pytest.mark.full
 def test_torn_frame_that_gtar_filled_with_zeros_stays_absent(path):
+    import gtar
+
     frames = arrays.write(path, arrays.drifting(3))
     with tarfile.open(path) as archive:
         last = [one for one in archive if one.name.endswith("tensors.u8.uni")][-1]

@@ -21,6 +21,7 @@ from trajstore._storage.local import LockedFile
 SECTOR = 512
 
 
+@pytest.mark.full
 def test_cut_at_every_byte(path, story):
     with tarfile.open(path) as archive:
         ends = [m.offset_data + m.size for m in archive if m.name.endswith("tensors.u8.uni")]
@@ -139,6 +140,7 @@ def test_killed_writer_loses_at_most_its_queue(path):
     assert subprocess.run(["tar", "tf", path], capture_output=True).returncode == 0
 
 
+@pytest.mark.full
 def test_killed_fit_is_continued_to_the_same_weights(path, keras):
     from tests.support import training
 

@@ -44,6 +44,7 @@ def readable_frames(path):
     return good, errors
 
 
+@pytest.mark.full
 def test_flip_every_byte(path, story):
     harmful = 0
     for _ in flips(path, story):
@@ -55,6 +56,7 @@ def test_flip_every_byte(path, story):
     assert 0.1 < harmful / len(story) < 0.9
 
 
+@pytest.mark.full
 def test_appender_never_takes_damage_for_the_end(path, story):
     with tarfile.open(path) as archive:
         sealed = archive.getmembers()[-1].offset
@@ -71,6 +73,7 @@ def test_appender_never_takes_damage_for_the_end(path, story):
         arrays.assert_same_frame(trajstore.Trajectory(path)[5], faults.FRAMES[5])
 
 
+@pytest.mark.full
 def test_verify_sees_every_flip_and_recover_saves_the_rest(path, story):
     out, members_end = path.with_name("out.tar"), len(story) - tar.BLOCK
     for offset, changed in flips(path, story, every=29):

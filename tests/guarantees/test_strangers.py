@@ -181,6 +181,7 @@ def test_config_that_names_code_never_reaches_keras(path, keras, monkeypatch, pa
 
 
 @pytest.mark.parametrize("target", ["packed", "salvage", "chunk", "zip", "tar", "csv", "names"])
+@pytest.mark.full
 def test_fuzzed_parser_raises_only_our_errors(tmp_path, target):
     effort = "-max_total_time=120" if faults.THOROUGH else "-runs=700"
     # The memory cap is in fuzz.py: libFuzzer's own would count what pytest had before the fork.

@@ -43,6 +43,7 @@ def save_twice(model, save):
     ("package", "suffix"),
     [("keras", ".keras"), ("keras", ".h5"), ("tf_keras", ".h5"), ("tf_keras", ".keras")],
 )
+@pytest.mark.full
 def test_whole_models_keep_architecture_and_training(folder, path, keras, package, suffix):
     owner = __import__(package)
     model = rich_model(owner)
@@ -57,6 +58,7 @@ def test_whole_models_keep_architecture_and_training(folder, path, keras, packag
 
 
 @pytest.mark.parametrize("kind", ["weights.h5", "old.h5", "npz", "ckpt"])
+@pytest.mark.full
 def test_weights_alone_go_back_into_a_model(folder, path, keras, kind):
     import tensorflow as tf
 
@@ -118,6 +120,7 @@ def test_saved_models(folder, path, keras):
     )
 
 
+@pytest.mark.full
 def test_pytorch_and_sharded_safetensors(folder, path):
     import safetensors.torch
     import torch

@@ -78,6 +78,7 @@ def test_later_fits_continue_the_history(path, keras):
         arrays.assert_same_list(run.get_weights("3"), seen[2])
 
 
+@pytest.mark.xdist_group("tensorflow")
 def test_fit_in_a_new_process_continues_under_the_first_names(path, keras):
     fit(small_model(keras), trajstore.Logger(path), epochs=2)
     processes.script(

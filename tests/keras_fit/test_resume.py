@@ -26,13 +26,23 @@ def noisy_model(**adam):
     return model
 
 
+def on_backend(name):
+    return [pytest.mark.full, pytest.mark.xdist_group(name)]
+
+
 @pytest.mark.parametrize(
     ("package", "backend", "kills", "epochs_left"),
     [
-        ("keras", "tensorflow", ["epoch:3", "between:6"], 4),
-        pytest.param("keras", "jax", ["epoch:5"], 6, marks=pytest.mark.xdist_group("jax")),
-        pytest.param("keras", "torch", ["epoch:7"], 4, marks=pytest.mark.xdist_group("torch")),
-        ("tf_keras", "tensorflow", ["epoch:6"], 5),
+        pytest.param(
+            "keras",
+            "tensorflow",
+            ["epoch:3", "between:6"],
+            4,
+            marks=pytest.mark.xdist_group("tensorflow"),
+        ),
+        pytest.param("keras", "jax", ["epoch:5"], 6, marks=on_backend("jax")),
+        pytest.param("keras", "torch", ["epoch:7"], 4, marks=on_backend("torch")),
+        pytest.param("tf_keras", "tensorflow", ["epoch:6"], 5, marks=pytest.mark.full),
     ],
 )
 def test_killed_script_run_again_ends_bit_for_bit_the_same(
@@ -108,6 +118,7 @@ def test_kept_states_serve_load_and_are_bound_to_their_archive(path):
     ],
     ids=str,
 )
+@pytest.mark.full
 def test_which_frames_have_state(path, options, having):
     seen = fit(noisy_model(), trajstore.Logger(path, **options), epochs=4)
     truth = fit(noisy_model(), epochs=5)
@@ -239,6 +250,7 @@ def test_more_epochs_go_on_from_before_the_averaging_with_the_whole_history(path
     assert model.history.history == straight.history.history
 
 
+@pytest.mark.full
 def test_model_with_optimizers_of_its_own_resumes_exactly(path, new_process):
     import tensorflow as tf
 

@@ -66,6 +66,7 @@ def test_processes_take_closures_and_a_writers_frames(path):
     assert [n for n, _ in found] == list(range(10, 17)) and os.getpid() not in dict(found).values()
 
 
+@pytest.mark.full
 def test_models_in_other_processes(path, keras):
     seen = training.fit(training.small_model(keras), trajstore.Logger(path))
     run = trajstore.Trajectory(path)[1:]

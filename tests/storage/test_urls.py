@@ -7,10 +7,8 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import boto3
 import numpy as np
 import pytest
-from moto.server import create_backend_app
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
@@ -70,6 +68,9 @@ def http():
 
 @pytest.fixture
 def s3(monkeypatch):
+    import boto3
+    from moto.server import create_backend_app
+
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     store = Store("s3://bucket/")
     with serving(store, create_backend_app("s3")) as address:
@@ -81,7 +82,7 @@ def s3(monkeypatch):
         yield store
 
 
-@pytest.fixture(params=["http", "s3"])
+@pytest.fixture(params=["http", pytest.param("s3", marks=pytest.mark.full)])
 def store(request, path):
     found = request.getfixturevalue(request.param)
     arrays.write(path, FRAMES, keyframe_interval=4)
@@ -119,6 +120,22 @@ def test_refresh_and_a_missing_object(store, path):
     arrays.assert_same_frame(run.at("more"), FRAMES[0])
     with pytest.raises(errors.MissingFileError, match=f"{store.base}none.tar"):
         store.open("none.tar")
+
+
+def test_reader_goes_on_in_a_forked_child(http, path):
+    arrays.write(path, FRAMES[:3])
+    http.put("run.tar", path.read_bytes())
+    code = """
+        import os, signal, sys, trajstore
+        run, expected = trajstore.Trajectory(sys.argv[1]), trajstore.Trajectory(sys.argv[2])
+        if not (child := os.fork()):
+            signal.alarm(20)  # or it would wait forever for the parent's event loop
+            os._exit(run[2]["a"].tobytes() != expected[2]["a"].tobytes())
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status != -signal.SIGALRM, "the child hung"
+        assert status == 0 and run[1]["b"].tobytes() == expected[1]["b"].tobytes()
+    """
+    processes.script(code, f"{http.base}run.tar", path)
 
 
 def test_long_history_opens_in_three_requests(http, path):
@@ -169,6 +186,7 @@ def test_models_and_commands_from_a_url(http, path, keras, tmp_path):
     assert main(["info", url]) == main(["convert", url, str(tmp_path / "copy.tar")]) == 0
 
 
+@pytest.mark.full
 def test_dataset_from_a_url(s3):
     for file in (processes.ROOT / "tests/golden/dataset-1").iterdir():
         s3.put(f"data/{file.name}", file.read_bytes())

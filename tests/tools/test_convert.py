@@ -44,6 +44,7 @@ def test_selections(options, kept):
         assert ("seven" in out) == (7 in kept)
 
 
+@pytest.mark.full
 def test_groups_can_be_chosen():
     for group in "ab":
         arrays.write("run.tar", FRAMES[:2], "a", group=group)
@@ -52,6 +53,7 @@ def test_groups_can_be_chosen():
     assert main(["convert", "run.tar", "bad.tar", "--group", "c"]) == 2
 
 
+@pytest.mark.full
 def test_model_survives_a_round_through_zip_and_training_goes_on(keras):
     model = small_model(keras)
     fit(model, trajstore.Logger("fit.tar"))
@@ -65,6 +67,7 @@ def test_model_survives_a_round_through_zip_and_training_goes_on(keras):
         np.testing.assert_array_equal(run.load()(X), model(X))
 
 
+@pytest.mark.full
 def test_failure_leaves_nothing_and_the_input_is_never_the_output():
     arrays.write("run.tar", [{"n": np.arange(3)}], "a")
     with pytest.raises(UsageError, match=r"^out\.zip: .*int64"):

@@ -38,6 +38,7 @@ def test_keras_reads_its_formats(keras, package):
     arrays.assert_same_list(other.get_weights(), seen[0])
 
 
+@pytest.mark.full
 def test_saved_model_serves_without_trajstore(keras):
     import tf_keras
 

@@ -1,0 +1,66 @@
+# What the full tier needs beyond the quick one. tests/run sources this, and calls install_full.
+
+# TensorFlow 2.15 and several of the lower bounds have no wheels for a newer Python.
+find_old_python() {
+  local name is_old='import sys; sys.exit(sys.version_info[:2] not in [(3, 10), (3, 11)])'
+  local names=(.venv/bin/python python3 python3.11 python3.10)
+  [ -z "${OLD_PYTHON:-}" ] || names=("$OLD_PYTHON")
+  for name in "${names[@]}"; do
+    if "$name" -c "$is_old" 2>/dev/null; then
+      echo "$name"
+      return
+    fi
+  done
+  echo "The full tier needs Python 3.10 or 3.11 too, for keras_gtar and the lower bounds." >&2
+  echo "Set OLD_PYTHON to one. Tried: ${names[*]}" >&2
+  return 1
+}
+
+# The real keras_gtar, as a judge.
+install_keras_gtar() {
+  local judge=.venv/keras_gtar tensorflow=tensorflow
+  [ "$(uname -sm)" != "Linux x86_64" ] || tensorflow=tensorflow-cpu
+  "$1" -m venv --clear --without-pip $judge
+  uv_pip install $judge $tensorflow==2.15.1 setuptools wheel
+  CFLAGS=-O0 CXXFLAGS=-O0 uv_pip install $judge --no-build-isolation gtar==1.1.7
+  uv_pip install $judge --no-deps keras_gtar==1.1.0
+}
+
+# For tests/test_lower_bounds.py. Resolved in two steps, so that the tests' own tools stay recent.
+install_lowest() {
+  local lowest=.venv/lowest
+  "$1" -m venv --clear --without-pip $lowest
+  # Ray brings pyarrow, whose later releases need NumPy 2 and do not declare it.
+  echo 'pyarrow<26' >$lowest/limits.txt
+  uv_pip compile $lowest setup.cfg --extra={tensorflow,formats,plot,view,remote,ray} \
+    --resolution lowest-direct --constraint $lowest/limits.txt --output-file $lowest/pins.txt
+  uv_pip install $lowest --constraint $lowest/pins.txt --requirement setup.cfg \
+    --extra={test,ray} playwright 'moto[s3]' flask flask-cors
+}
+
+install_chromium() {
+  for name in "${CHROMIUM:-chromium}" chromium-browser google-chrome; do
+    ! command -v "$name" >/dev/null || return 0
+  done
+  if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+    apt-get update -qq && apt-get install -qq --no-install-recommends chromium >/dev/null
+  else
+    .venv/bin/playwright install chromium
+  fi
+}
+
+install_full() {
+  local old judge gtar
+  old=$(find_old_python)
+  install_keras_gtar "$old" &
+  judge=$!
+  # Through pip, which can be told of a local CPU build.
+  .venv/bin/pip install --quiet --no-compile "$(grep -o 'torch==.*' setup.cfg)"
+  uv_pip install .venv -e '.[test-full]'
+  .venv/bin/python -m trajstore install-gtar &
+  gtar=$!
+  install_lowest "$old"
+  install_chromium
+  wait $judge
+  wait $gtar
+}
