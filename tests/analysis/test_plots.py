@@ -29,7 +29,7 @@ def drawn(plot, *arguments):
 def test_plots_show_the_right_numbers(run):
     (line,) = drawn(trajstore.plot.metrics, run).lines
     assert line.get_xydata().tolist() == [[5 * i, 9 - i] for i in range(6)]
-    cells = drawn(trajstore.plot.changes, run).collections[0].get_array()
+    cells = drawn(trajstore.plot.changes, run).collections[0].get_array().reshape(-1, 6)
     old, new = (np.concatenate([frame["b/kernel"], frame["b/bias"]]) for frame in FRAMES[2:4])
     assert np.isclose(cells[1, 3], np.linalg.norm(new - old) / np.linalg.norm(old), 1e-4)
     (line,) = drawn(trajstore.plot.distribution, run[1:], "$a_{/kernel").lines
@@ -47,7 +47,7 @@ def test_broken_and_single_frames_plot(run):
             drawn(plot, view)
         drawn(trajstore.plot.distribution, view, "b/bias")
     red = drawn(trajstore.plot.changes, run).collections[2].get_array()
-    assert red.count(0).tolist() == [0] * 6 + [2]
+    assert red.reshape(2, -1).count(0).tolist() == [0] * 6 + [2]  # flat in older matplotlibs
 
 
 def test_wrong_names_are_errors(run):

@@ -1,0 +1,84 @@
+"""The oldest releases that setup.cfg allows really work. `tests/run --full` installs them."""
+
+import configparser
+import subprocess
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from tests.support import processes
+
+PYTHON = processes.ROOT / ".venv/lowest/bin/python"
+NOT_FOR_USERS = {"gtar", "benchmarks", "test", "test-full"}
+# The tests that put each requirement to work.
+USED_IN = {
+    "numpy": ["history/test_reading.py", "history/test_values.py", "analysis/test_diff.py"],
+    "zstandard": ["codec/test_lossless.py::test_deltas_go_on_after_reopening"],
+    "xxhash": ["formats/test_golden.py::test_every_value_of_every_codec"],
+    "ml-dtypes": ["formats/test_specification.py"],
+    "cloudpickle": ["adapters/test_custom_classes.py"],
+    "lz4": ["formats/test_old_archives.py::test_weights_and_predictions_also_after_converting"],
+    "tqdm": ["tools/test_convert.py::test_selections"],
+    "tensorflow": ["tfdata/test_datasets.py", "tools/test_export.py"],
+    "keras": [
+        "keras_fit/test_logger.py",
+        "keras_fit/test_resume.py::test_complete_groups_are_skipped_and_more_epochs_go_on",
+        "adapters/test_keras_models.py",
+    ],
+    "scikit-learn": ["cli/test_reports.py::test_demo_trains_and_rebuilds"],
+    "h5py": ["cli/test_questions.py::test_diff_against_each_kind_of_checkpoint"],
+    "safetensors": ["tools/test_export.py"],
+    "matplotlib": ["analysis/test_plots.py"],
+    "pandas": ["analysis/test_stats.py", "analysis/test_pca.py"],
+    "plotly": ["viewer/test_page.py::test_panels_show_the_archives_numbers"],
+    "starlette": ["viewer/test_page.py::test_server_is_local_and_read_only"],
+    "uvicorn": ["viewer/test_page.py::test_server_is_local_and_read_only"],
+    "ray": ["ray/test_checkpoints.py", "ray/test_restarts.py"],
+    "fsspec": ["storage/test_urls.py"],
+    "s3fs": ["storage/test_urls.py"],
+}
+# Keras 3.11 makes up a config for such a model, so the problem shows on loading and not on logging.
+LEFT_OUT = "test_model_without_a_config"
+
+
+def run(*arguments):
+    options = {"env": processes.environment(), "capture_output": True, "text": True}
+    done = subprocess.run([PYTHON, *arguments], cwd=processes.ROOT, timeout=1200, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def declared():
+    setup = configparser.ConfigParser()
+    setup.read(processes.ROOT / "setup.cfg")
+    extras = setup["options.extras_require"]
+    lists = [setup["options"]["install_requires"]]
+    lists += [extras[name] for name in extras if name not in NOT_FOR_USERS]
+    return [Requirement(line) for text in lists for line in text.splitlines() if line]
+
+
+def test_each_requirement_is_installed_at_its_bound_and_has_tests():
+    assert {canonicalize_name(one.name) for one in declared()} == set(USED_IN)
+    code = "import importlib.metadata as m, sys; print(*map(m.version, sys.argv[1:]))"
+    versions = run("-c", code, *(one.name for one in declared())).split()
+    for requirement, version in zip(declared(), versions, strict=True):
+        bounds = [Version(one.version) for one in requirement.specifier if one.operator == ">="]
+        assert bounds, f"{requirement} needs a lower bound"
+        bound = bounds[0].release
+        assert Version(version).release[: len(bound)] == bound, f"{requirement} gave {version}"
+
+
+def test_lowest_versions_pass():
+    tests = sorted({f"tests/{test}" for tests in USED_IN.values() for test in tests})
+    run(
+        "-m",
+        "pytest",
+        "-n0",
+        "-q",
+        "--tb=short",
+        "--disable-warnings",
+        "-k",
+        f"not {LEFT_OUT}",
+        *tests,
+    )
