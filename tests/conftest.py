@@ -27,6 +27,7 @@ FULL_ONLY = [
     "test_benchmarks.py",
     "test_lower_bounds.py",
     "test_notebooks.py",
+    "tfdata",
     "viewer/test_page.py",
 ]
 

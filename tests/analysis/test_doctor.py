@@ -36,6 +36,7 @@ def gist(diagnosis):
     return [(one.kind, one.frame, one.tensor.partition("/")[0]) for one in diagnosis]
 
 
+@pytest.mark.full
 def test_learning_rate_too_high(path, keras, capsys):
     found = train(network(keras, keras.optimizers.Adam(2.0)), path)
     assert gist(found)[0][:2] == ("exploding", "1")
@@ -43,6 +44,7 @@ def test_learning_rate_too_high(path, keras, capsys):
     assert json.loads(capsys.readouterr().out)["findings"] == found.to_pandas().to_dict("records")
 
 
+@pytest.mark.full
 def test_learning_rate_raised_on_the_way(path, keras):
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 0.05 if epoch >= 4 else 1e-3)
     assert gist(train(network(keras), path, callbacks=[schedule]))[0][:2] == ("exploding", "5")
@@ -57,11 +59,13 @@ def test_nan_batch(path, keras):
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.full
 def test_disconnected_layer_even_under_a_tolerance(path, keras):
     model = network(keras, between=keras.ops.stop_gradient)
     assert gist(train(model, path, tolerance=0.01)) == [("never moves", "1", "hidden_0")]
 
 
+@pytest.mark.full
 def test_vanishing_gradients_in_a_deep_sigmoid_net(path, keras):
     found = train(network(keras, "sgd", depth=8, activation="sigmoid"), path)
     assert ("vanishing", "1", "hidden_0") in gist(found)
@@ -107,6 +111,7 @@ def test_rate_of_zero_gives_identical_frames(path, keras):
 
 
 @pytest.mark.parametrize("package", ["keras", "tf_keras"])
+@pytest.mark.full
 def test_each_batchs_own_loss_is_recovered(path, keras, package):
     keras, x = __import__(package), X.copy()
     x[8 * 32 : 9 * 32] *= 12

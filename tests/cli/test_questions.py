@@ -65,6 +65,7 @@ def layered(keras):
 
 
 @pytest.mark.parametrize("package", ["keras", "tf_keras"])
+@pytest.mark.full
 def test_diff_against_each_kind_of_checkpoint(path, keras, package, tmp_path, ask):
     import tensorflow as tf
 

@@ -87,7 +87,7 @@ def test_error_is_one_line_and_a_failing_status(capsys, typed, said):
     assert said in printed.err
 
 
-@pytest.mark.xdist_group("tensorflow")
+@pytest.mark.full
 def test_demo_trains_and_rebuilds():
     printed = processes.python(
         "-m", "trajstore", "demo", "demo.tar", "--epochs", "6", keras="tensorflow"

@@ -85,6 +85,7 @@ def test_unchanged_tensor_is_still_stored_once(path):
 
 
 @pytest.mark.parametrize("when", ["post_epoch", "post_batch"])
+@pytest.mark.full
 def test_logger_ends_each_fit_exactly_and_leaves_training_alone(path, keras, when):
     def train(*callbacks):
         keras.utils.set_random_seed(0)

@@ -73,6 +73,7 @@ def test_huge_frame_spans_members(path, monkeypatch):
         assert "trajstore/g0/frames/2/part1.u8.uni" in archive.getnames()
 
 
+@pytest.mark.full
 def test_opening_costs_the_same_at_any_length(tmp_path, monkeypatch):
     reads, read = [], LocalFile.read
     monkeypatch.setattr(LocalFile, "read", lambda *a: reads.append(a[2]) or read(*a))

@@ -102,6 +102,7 @@ def test_keras_file_whose_class_is_missing_keeps_its_config_and_assets(folder, p
     np.testing.assert_array_equal(trajstore.Trajectory(path).load(-1, [Twice])(x), model(x))
 
 
+@pytest.mark.full
 def test_saved_models(folder, path, keras):
     import tf_keras
 

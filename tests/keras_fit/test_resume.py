@@ -63,6 +63,7 @@ def test_killed_script_run_again_ends_bit_for_bit_the_same(
     assert len(list(tmp_path.glob("run.tar.state*"))) == 2
 
 
+@pytest.mark.full
 def test_complete_groups_are_skipped_and_more_epochs_go_on(path, new_process):
     def script(epochs, *callbacks):
         new_process()
@@ -96,6 +97,7 @@ def test_fit_that_stopped_early_is_complete(path, new_process):
         assert len(fit(model, stop, trajstore.Logger(path, resume=True), epochs=9)) == expected
 
 
+@pytest.mark.full
 def test_kept_states_serve_load_and_are_bound_to_their_archive(path):
     seen = fit(noisy_model(), trajstore.Logger(path, resume=True, keep_states=3), epochs=5)
     with trajstore.Trajectory(path) as run:
@@ -136,6 +138,7 @@ def test_which_frames_have_state(path, options, having):
                 run.restore(noisy_model(), state=True)
 
 
+@pytest.mark.full
 def test_loss_scale_and_a_custom_loop(path):
     def scaled():
         model = noisy_model()
@@ -240,6 +243,7 @@ def test_resumable_fit_after_a_plain_one_trains(path):
     ]
 
 
+@pytest.mark.full
 def test_more_epochs_go_on_from_before_the_averaging_with_the_whole_history(path, new_process):
     fit(noisy_model(use_ema=True), trajstore.Logger(path, resume=True), epochs=2)
     new_process()

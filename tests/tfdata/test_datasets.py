@@ -104,7 +104,6 @@ SAVING = """
 """
 
 
-@pytest.mark.full
 def test_killed_half_way_and_run_again(tmp_path):
     out, checkpoints = tmp_path / "out", tmp_path / "checkpoints"
     assert (

@@ -19,6 +19,7 @@ def in_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("package", ["keras", "tf_keras"])
+@pytest.mark.full
 def test_keras_reads_its_formats(keras, package):
     owner = __import__(package)
     model = small_model(owner)
