@@ -27,6 +27,7 @@ def test_every_value_of_every_codec():
     assert trajstore.verify(GOLDEN).ok
 
 
+@pytest.mark.full  # its config needs a newer Keras than Python 3.10 gets
 def test_model_state_and_records(keras):
     with trajstore.Trajectory(GOLDEN) as run:
         assert (run.frames, run.attachments["notes"]) == (["0", "4", "8"], b"mine")

@@ -156,6 +156,7 @@ def test_loss_scale_and_a_custom_loop(path):
     arrays.assert_same_list(fit(loaded)[-1], fit(model)[-1])
 
 
+@pytest.mark.full  # gives no warning with the Keras that Python 3.10 gets
 def test_part_that_cannot_be_serialized_costs_one_warning(path):
     class Opaque:
         __name__ = "opaque"
