@@ -37,6 +37,7 @@ def gist(diagnosis):
     return [(one.kind, one.frame, one.tensor.partition("/")[0]) for one in diagnosis]
 
 
+@pytest.mark.full
 def test_learning_rate_too_high(path, keras, capsys):
     found = train(network(keras, keras.optimizers.Adam(2.0)), path)
     assert gist(found)[0][:2] == ("exploding", "1")
@@ -44,6 +45,7 @@ def test_learning_rate_too_high(path, keras, capsys):
     assert json.loads(capsys.readouterr().out)["findings"] == found.to_pandas().to_dict("records")
 
 
+@pytest.mark.full
 def test_learning_rate_raised_on_the_way(path, keras):
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 0.05 if epoch >= 4 else 1e-3)
     assert gist(train(network(keras), path, callbacks=[schedule]))[0][:2] == ("exploding", "5")
@@ -58,11 +60,13 @@ def test_nan_batch(path, keras):
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.full
 def test_disconnected_layer_even_under_a_tolerance(path, keras):
     model = network(keras, between=keras.ops.stop_gradient)
     assert gist(train(model, path, tolerance=0.01)) == [("never moves", "1", "hidden_0")]
 
 
+@pytest.mark.full
 def test_vanishing_gradients_in_a_deep_sigmoid_net(path, keras):
     found = train(network(keras, "sgd", depth=8, activation="sigmoid"), path)
     assert ("vanishing", "1", "hidden_0") in gist(found)
@@ -77,6 +81,7 @@ def test_frozen_layer_that_moves(path, keras):
     assert gist(train(model, path, callbacks=[freeze])) == [("frozen moves", "2", "hidden_0")]
 
 
+@pytest.mark.full
 def test_freezing_fine_tuning_and_restoring_the_best_are_healthy_but_a_jump_is_not(path, keras):
     model = network(keras, between=keras.layers.BatchNormalization())
     for trainable in (False, True):
@@ -92,6 +97,7 @@ def test_freezing_fine_tuning_and_restoring_the_best_are_healthy_but_a_jump_is_n
     assert "starts from frame '3'" in found[0].message
 
 
+@pytest.mark.full
 def test_resume_with_a_much_higher_rate_is_a_jump(path, keras):
     model = network(keras, keras.optimizers.Adam(1e-4))
     train(model, path)
@@ -106,6 +112,7 @@ def test_rate_of_zero_gives_identical_frames(path, keras):
 
 
 @pytest.mark.parametrize("package", ["keras", "tf_keras"])
+@pytest.mark.full
 def test_each_batchs_own_loss_is_recovered(path, keras, package):
     keras, x = __import__(package), X.copy()
     x[8 * 32 : 9 * 32] *= 12
@@ -142,12 +149,14 @@ def test_plain_arrays_masks_and_empty_runs_are_quiet(path):
     assert "nothing wrong found" in run.doctor()._repr_html_()
 
 
+@pytest.mark.full
 def test_running_statistics_do_not_hide_a_run_that_stopped(path, keras):
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 1e-3 * (epoch < 2))
     model = network(keras, between=keras.layers.BatchNormalization())
     assert gist(train(model, path, callbacks=[schedule])) == [("identical", "3", "hidden_0")]
 
 
+@pytest.mark.full
 def test_accumulating_gradients_and_warming_up_are_healthy(path, keras):
     rate = keras.optimizers.schedules.CosineDecay(0.0, 99, warmup_target=1e-3, warmup_steps=2)
     optimizer = keras.optimizers.Adam(rate, gradient_accumulation_steps=7)

@@ -85,6 +85,7 @@ def test_unchanged_tensor_is_still_stored_once(path):
 
 
 @pytest.mark.parametrize("when", ["post_epoch", "post_batch"])
+@pytest.mark.full
 def test_logger_ends_each_fit_exactly_and_leaves_training_alone(path, keras, when):
     def train(*callbacks):
         keras.utils.set_random_seed(0)
@@ -102,6 +103,7 @@ def test_logger_ends_each_fit_exactly_and_leaves_training_alone(path, keras, whe
             arrays.assert_same_list(view.get_weights(), weights)
 
 
+@pytest.mark.full
 def test_convert_and_import_take_a_tolerance_and_errors_add_up(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     frames = arrays.drifting(3)

@@ -27,6 +27,7 @@ def test_every_value_of_every_codec():
     assert trajstore.verify(GOLDEN).ok
 
 
+@pytest.mark.full  # its config needs a newer Keras than Python 3.10 gets
 def test_model_state_and_records(keras):
     with trajstore.Trajectory(GOLDEN) as run:
         assert (run.frames, run.attachments["notes"]) == (["0", "4", "8"], b"mine")
@@ -75,6 +76,7 @@ def test_interrupted_fit_resumes_from_its_state_file(tmp_path, keras):
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+@pytest.mark.full
 def test_pytorch_optimizer_goes_on():
     parts = trajstore.Trajectory(FEATURES / "torch.tar").restore(golden.torch_parts())
     golden.torch_step(parts)

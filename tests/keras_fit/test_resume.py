@@ -26,13 +26,23 @@ def noisy_model(**adam):
     return model
 
 
+def on_backend(name):
+    return [pytest.mark.full, pytest.mark.xdist_group(name)]
+
+
 @pytest.mark.parametrize(
     ("package", "backend", "kills", "epochs_left"),
     [
-        ("keras", "tensorflow", ["epoch:3", "between:6"], 4),
-        pytest.param("keras", "jax", ["epoch:5"], 6, marks=pytest.mark.xdist_group("jax")),
-        pytest.param("keras", "torch", ["epoch:7"], 4, marks=pytest.mark.xdist_group("torch")),
-        ("tf_keras", "tensorflow", ["epoch:6"], 5),
+        pytest.param(
+            "keras",
+            "tensorflow",
+            ["epoch:3", "between:6"],
+            4,
+            marks=pytest.mark.xdist_group("tensorflow"),
+        ),
+        pytest.param("keras", "jax", ["epoch:5"], 6, marks=on_backend("jax")),
+        pytest.param("keras", "torch", ["epoch:7"], 4, marks=on_backend("torch")),
+        pytest.param("tf_keras", "tensorflow", ["epoch:6"], 5, marks=pytest.mark.full),
     ],
 )
 def test_killed_script_run_again_ends_bit_for_bit_the_same(
@@ -53,6 +63,7 @@ def test_killed_script_run_again_ends_bit_for_bit_the_same(
     assert len(list(tmp_path.glob("run.tar.state*"))) == 2
 
 
+@pytest.mark.full
 def test_complete_groups_are_skipped_and_more_epochs_go_on(path, new_process):
     def script(epochs, *callbacks):
         new_process()
@@ -86,6 +97,7 @@ def test_fit_that_stopped_early_is_complete(path, new_process):
         assert len(fit(model, stop, trajstore.Logger(path, resume=True), epochs=9)) == expected
 
 
+@pytest.mark.full
 def test_kept_states_serve_load_and_are_bound_to_their_archive(path):
     seen = fit(noisy_model(), trajstore.Logger(path, resume=True, keep_states=3), epochs=5)
     with trajstore.Trajectory(path) as run:
@@ -108,6 +120,7 @@ def test_kept_states_serve_load_and_are_bound_to_their_archive(path):
     ],
     ids=str,
 )
+@pytest.mark.full
 def test_which_frames_have_state(path, options, having):
     seen = fit(noisy_model(), trajstore.Logger(path, **options), epochs=4)
     truth = fit(noisy_model(), epochs=5)
@@ -125,6 +138,7 @@ def test_which_frames_have_state(path, options, having):
                 run.restore(noisy_model(), state=True)
 
 
+@pytest.mark.full
 def test_loss_scale_and_a_custom_loop(path):
     def scaled():
         model = noisy_model()
@@ -142,6 +156,7 @@ def test_loss_scale_and_a_custom_loop(path):
     arrays.assert_same_list(fit(loaded)[-1], fit(model)[-1])
 
 
+@pytest.mark.full  # gives no warning with the Keras that Python 3.10 gets
 def test_part_that_cannot_be_serialized_costs_one_warning(path):
     class Opaque:
         __name__ = "opaque"
@@ -229,6 +244,7 @@ def test_resumable_fit_after_a_plain_one_trains(path):
     ]
 
 
+@pytest.mark.full
 def test_more_epochs_go_on_from_before_the_averaging_with_the_whole_history(path, new_process):
     fit(noisy_model(use_ema=True), trajstore.Logger(path, resume=True), epochs=2)
     new_process()
@@ -239,6 +255,7 @@ def test_more_epochs_go_on_from_before_the_averaging_with_the_whole_history(path
     assert model.history.history == straight.history.history
 
 
+@pytest.mark.full
 def test_model_with_optimizers_of_its_own_resumes_exactly(path, new_process):
     import tensorflow as tf
 

@@ -19,6 +19,7 @@ def in_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("package", ["keras", "tf_keras"])
+@pytest.mark.full
 def test_keras_reads_its_formats(keras, package):
     owner = __import__(package)
     model = small_model(owner)
@@ -38,6 +39,7 @@ def test_keras_reads_its_formats(keras, package):
     arrays.assert_same_list(other.get_weights(), seen[0])
 
 
+@pytest.mark.full
 def test_saved_model_serves_without_trajstore(keras):
     import tf_keras
 
