@@ -116,7 +116,7 @@ def test_pytorch_resumes_in_a_fresh_process(path):
             run[0]["net/0.weight"].dtype.name == "bfloat16"
             and "optimizer/0/exp_avg" in run[0].state
         )
-        assert [spec.name for spec in run["dict"]._specs() if spec.alias_of is not None] == [
+        assert [spec.name for spec in run["dict"]._stored.specs() if spec.alias_of is not None] == [
             "2.weight"
         ]
 
