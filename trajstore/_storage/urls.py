@@ -12,6 +12,10 @@ from trajstore.errors import UsageError, UsageTypeError
 _START = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]*::)*[a-zA-Z][a-zA-Z0-9+._-]+://[^/]*")
 
 
+class NoRangesError(Exception):
+    """The server answered a request for some bytes with others, or with all of them."""
+
+
 class Url(str):
     """Goes wherever a path does, and carries fsspec's options along."""
 
