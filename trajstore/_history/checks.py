@@ -20,13 +20,26 @@ def whole_number(title: str, name: str, value: Any, least: int, most: int = 2**6
     return int(value)
 
 
+def unmasked(value: Any) -> Any:
+    """NaN for each masked number. NumPy would give 0, or whatever lies under the mask."""
+    if isinstance(value, list | tuple):
+        return [unmasked(item) for item in value]
+    if not isinstance(value, np.ma.MaskedArray):
+        return value
+    if not np.ma.is_masked(value):
+        return value.data
+    # As objects, so that the integers beside it stay exact.
+    return np.where(value.mask, np.nan, value.data.astype(object))
+
+
 def metrics(title: str, given: Mapping[str, Any] | None) -> dict[str, float]:
     checked = {}
     for name, value in _mapping(title, "metrics", given).items():
         try:
             if not isinstance(name, str) or isinstance(value, str | bytes | complex):
                 raise TypeError
-            checked[name] = float(value.item() if hasattr(value, "item") else value)
+            number = unmasked(value)
+            checked[name] = float(number.item() if hasattr(number, "item") else number)
         except (TypeError, ValueError, RuntimeError, OverflowError):
             raise UsageTypeError(
                 f"{title}: a metric is a name and one number, found {name!r}: {value!r:.80}. "
@@ -71,7 +84,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, np.generic | np.ndarray) and value.dtype != np.longdouble:
-        return value.tolist()
+        return (value if value.dtype.names else unmasked(value)).tolist()
     raise TypeError(f"found an object of type {type(value).__name__}")
 
 

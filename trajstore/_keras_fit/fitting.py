@@ -14,6 +14,7 @@ from trajstore._adapters.keras.structure import outline
 from trajstore._adapters.registry import to_array
 from trajstore._base import text
 from trajstore._base.types import checksum
+from trajstore._history import checks
 
 
 def is_in_a_fit(callback: object) -> bool:
@@ -85,7 +86,9 @@ def scalars(logs: Mapping[str, Any] | None) -> dict[str, float]:
             found.update({f"{name}/{inner}": one for inner, one in scalars(value).items()})
         elif not isinstance(value, str | bytes) and value is not None:
             with contextlib.suppress(TypeError, ValueError):
-                values = to_array(value).astype(np.float64)
+                plain = checks.unmasked(value)
+                array = plain if isinstance(plain, np.ndarray) else to_array(plain)
+                values = array.astype(np.float64)
                 if values.size == 1:
                     found[str(name)] = values.item()
                 elif values.size <= 100:
