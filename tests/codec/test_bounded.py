@@ -78,6 +78,33 @@ def test_fragile_tensors_stay_exact(path):
         arrays.assert_same_bits(run[2]["w"], pruned)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("kept", [0.9, 0.5, 0.05])
+@pytest.mark.parametrize("signs_change", [False, True])
+def test_zeros_keep_their_signs(path, dtype, kept, signs_change):
+    rng = np.random.default_rng(0)
+    mask, frames = rng.random(5000) < kept, []
+    for frame in arrays.drifting(6, shapes={"w": (5000,)}):
+        zeros = np.copysign(0, rng.normal(size=5000) if signs_change else frame["w"])
+        frames.append({"w": np.where(mask, frame["w"], zeros).astype(dtype)})
+    arrays.write(path, frames, tolerance=1e-2)
+    with trajstore.Trajectory(path) as run:
+        for frame, truth, other in zip(run, frames, spec_reader.read(path)[None], strict=True):
+            assert_within(frame, truth, 1e-2)
+            arrays.assert_same_bits(frame["w"][~mask], truth["w"][~mask])
+            arrays.assert_same_bits(other[2]["weight", "w"], frame["w"])
+
+
+def test_signs_that_stay_cost_a_pruned_tensor_little(path):
+    rng, sizes = np.random.default_rng(0), []
+    pruned = rng.normal(size=50_000) + 3e-3 * rng.normal(size=(16, 50_000)).cumsum(0)
+    pruned = (pruned * (rng.random(50_000) < 0.1)).astype("f4")
+    for values in (pruned, pruned + 0):  # the sum has no -0.0
+        arrays.write(path, [{"w": row} for row in values], tolerance=1e-3)
+        sizes.append(path.stat().st_size)
+    assert sizes[0] < 1.4 * sizes[1]
+
+
 def test_unchanged_tensor_is_still_stored_once(path):
     frames = arrays.write(path, arrays.drifting(1, shapes={"w": (100_000,)}) * 9, tolerance=1e-3)
     assert path.stat().st_size < 160_000

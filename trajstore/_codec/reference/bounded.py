@@ -17,6 +17,7 @@ from trajstore._codec.reference.streams import Reader, Writer
 _EXACT = 3  # methods 0 to 2 are the number of bases that the guess uses
 _HEAD = struct.Struct("<BBfd")
 _WORK = {"float16": "f4", "bfloat16": "f4", "float32": "f4", "float64": "f8"}
+_FRACTION_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
 # Biases and norms' scales weigh much in a model and little in a file.
 SMALL = 1024
 # Room for the rounding in our own check, and in that of whoever checks us.
@@ -50,6 +51,11 @@ def encode(
     coded = _quantize(stored, dtype, bases, bound, 2 * bound * _MARGIN) or (
         _quantize(stored, dtype, bases, bound, bound * _MARGIN) if short else None
     )
+    if coded and bases and _repeats_negative_zeros(stored, bases[0]):
+        rounded = _round_bits(stored, dtype, bases[0], bound)
+        chunk, used = lossless.encode(rounded.view(np.uint8), dtype, bases[:1])
+        if len(chunk) + 1 < len(coded[0]):
+            coded = bytes((_EXACT,)) + chunk, used, rounded
     if coded is None or short or 2 * len(coded[0]) > data.size:
         exact, used = lossless.encode(data, dtype, bases)
         if coded is None or len(exact) < len(coded[0]):
@@ -59,11 +65,37 @@ def encode(
     return chunk, used
 
 
+def _repeats_negative_zeros(stored: np.ndarray, base: np.ndarray) -> bool:
+    """As after pruning with a mask. No sum gives -0.0, so `_quantize` lists them in every frame."""
+    words = f"u{stored.itemsize}"
+    now, before = stored.view(words)[::61], base.view(words)[::61]
+    negative = now == 1 << (8 * stored.itemsize - 1)
+    return bool(100 * np.count_nonzero(negative & (now == before)) > now.size)
+
+
+def _round_bits(stored: np.ndarray, dtype: str, base: np.ndarray, bound: float) -> np.ndarray:
+    """Values within the bound that are cheap to code losslessly, where a zero that stays is free.
+
+    Each one's bits differ from the base's by a multiple of the largest power of two that is safe.
+    """
+    words, work = np.dtype(f"u{stored.itemsize}"), np.dtype(_WORK[dtype])
+    bits, before, values = stored.view(words), base.view(words), stored.astype(work)
+    fraction_bits = _FRACTION_BITS[dtype]
+    with np.errstate(all="ignore"):
+        spare = math.frexp(bound)[1] + 1 + fraction_bits - np.frexp(values)[1]
+        unit = words.type(1) << spare.clip(0, fraction_bits + 1).astype(words)
+        rounded = before + ((bits - before + (unit >> 1)) & ~(unit - 1))
+        for candidate in (rounded, before):
+            error = np.abs(candidate.view(stored.dtype).astype(work) - values)
+            bits = np.where((error <= work.type(bound)) & (values != 0), candidate, bits)
+    return bits.view(stored.dtype)
+
+
 def _quantize(
     stored: np.ndarray, dtype: str, bases: Sequence[np.ndarray], bound: float, step: float
 ) -> tuple[bytes, int, np.ndarray] | None:
     """None if too many elements would have to be stored exactly."""
-    values = stored.astype(_WORK[dtype], copy=False)
+    values, words = stored.astype(_WORK[dtype], copy=False), f"u{stored.itemsize}"
     wide = [base.view(stored.dtype).astype(values.dtype, copy=False) for base in bases]
     factor = prediction.fit_factor(values, *wide, exact=False) if len(wide) == 2 else 0.0
     used = 2 if factor else min(len(wide), 1)
@@ -83,13 +115,13 @@ def _quantize(
         decoded = _reconstruct(counts, step, guess, stored.dtype)
         error = np.abs(np.subtract(decoded, values, dtype=values.dtype), out=steps)
         missed = ~(error <= values.dtype.type(bound))
-        missed |= (values == 0) & (error != 0)  # a pruned weight stays pruned
+        # A pruned weight stays pruned, and keeps its sign.
+        missed |= (values == 0) & (decoded.view(words) != stored.view(words))
     count = np.count_nonzero(missed)
     if 16 * np.count_nonzero(values[missed] if count else ()) > values.size:
         return None
     writer = Writer(_HEAD.pack(used, counts.itemsize, factor, step))
     positions = writer.mask(missed)
-    words = f"u{stored.itemsize}"
     decoded.view(words)[positions] = stored.view(words)[positions]
     writer.planes(stored.view(words)[positions])
     counts[positions] = 0
