@@ -5,6 +5,7 @@ long run, those are the products with some evenly spaced frames, the landmarks: 
 projected on their span, in which the components are then found exactly.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,8 @@ LANDMARKS = 128
 SPAN = 1 << 17
 BLOCK_BYTES = 128 << 20
 _ROWS_AT_ONCE = 16
+# The exponent of a row of zeros: below that of any float.
+_NO_EXPONENT = -2000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,6 +45,30 @@ class Projection:
     def __repr__(self) -> str:
         shares = ", ".join(f"{share:.1%}" for share in self.explained)
         return f"<Projection of {text.plural(len(self.frames), 'frame')}, explaining {shares}>"
+
+
+class _Products:
+    """Inner products of the frames, each taken in units of 2 ** its exponent.
+
+    Squares of float64 values overflow and underflow, and one frame may be far larger than the rest.
+    """
+
+    def __init__(self, count: int, marks: list[int]) -> None:
+        self.marks = marks
+        self.with_landmarks, self.squares = np.zeros((count, len(marks))), np.zeros(count)
+        self.exponents = np.full(count, _NO_EXPONENT, np.intc)
+
+    def add(self, other: "_Products") -> None:
+        exponents = np.maximum(self.exponents, other.exponents)
+        with np.errstate(all="ignore"):
+            for one in (self, other):
+                shifts = one.exponents - exponents
+                both = shifts[:, None] + shifts[self.marks]
+                np.ldexp(one.with_landmarks, both, out=one.with_landmarks)
+                np.ldexp(one.squares, 2 * shifts, out=one.squares)
+            self.with_landmarks += other.with_landmarks
+            self.squares += other.squares
+        self.exponents = exponents
 
 
 def moving_spans(
@@ -101,16 +128,14 @@ def project(
     block_values: int | None = None,
 ) -> Steps[Projection]:
     marks = selection.evenly(len(positions), LANDMARKS)
-    products, squares = np.zeros((len(positions), len(marks))), np.zeros(len(positions))
+    products = _Products(len(positions), marks)
     blocks = _blocks(spans, block_values or BLOCK_BYTES // 8 // (len(marks) + _ROWS_AT_ONCE))
     for number, block in enumerate(blocks):
         # A reader of its own, so that the decoded values of the block before are freed.
-        for done in _add_block(
-            history.independent_reader(), positions, marks, block, products, squares
-        ):
+        for done in _add_block(history.independent_reader(), positions, block, products):
             yield (number + done) / len(blocks)
     labels = [frame.label for frame in history.frames(positions)]
-    return Projection(labels, *_components(products, squares, marks, components))
+    return Projection(labels, *_components(products, components))
 
 
 def _blocks(spans: list[Span], size: int) -> list[list[Span]]:
@@ -129,35 +154,47 @@ def _blocks(spans: list[Span], size: int) -> list[list[Span]]:
 
 
 def _add_block(
-    history: History,
-    positions: Sequence[int],
-    marks: list[int],
-    block: list[Span],
-    products: np.ndarray,
-    squares: np.ndarray,
+    history: History, positions: Sequence[int], block: list[Span], total: _Products
 ) -> Iterator[float]:
+    marks, products = total.marks, _Products(len(positions), total.marks)
     # Measured from the first frame, since the path is short beside the weights themselves.
     origin = np.nan_to_num(_vector(history.frame(positions[0]), block), posinf=0, neginf=0)
     landmarks = np.empty((len(marks), origin.size))
     reads = len(marks) + len(positions) * (len(marks) < len(positions))
 
-    def fill(rows: np.ndarray, places: Sequence[int], done: int) -> Iterator[float]:
-        for i, frame in enumerate(history.frames(places)):
-            with np.errstate(all="ignore"):
-                np.subtract(_vector(frame, block), origin, out=rows[i])
+    def fill(rows: np.ndarray, numbers: Sequence[int], done: int) -> Iterator[float]:
+        for i, frame in enumerate(history.frames([positions[number] for number in numbers])):
+            products.exponents[numbers[i]] = _subtract(_vector(frame, block), origin, rows[i])
             yield (done + i) / reads
 
-    yield from fill(landmarks, [positions[mark] for mark in marks], 0)
+    yield from fill(landmarks, marks, 0)
     buffer = np.empty((_ROWS_AT_ONCE, origin.size))
     for start in range(0, len(positions), _ROWS_AT_ONCE):
         some = slice(start, min(start + _ROWS_AT_ONCE, len(positions)))
         rows = landmarks[some] if reads == len(marks) else buffer[: some.stop - start]
         if reads > len(marks):
-            yield from fill(rows, positions[some], len(marks) + start)
+            yield from fill(rows, range(some.start, some.stop), len(marks) + start)
         with np.errstate(all="ignore"):
-            products[some] += rows @ landmarks.T
-            squares[some] += np.einsum("ij,ij->i", rows, rows)
+            products.with_landmarks[some] = rows @ landmarks.T
+            products.squares[some] = np.einsum("ij,ij->i", rows, rows)
         yield min(1.0, (len(marks) + start) / reads)
+    total.add(products)
+
+
+def _subtract(values: np.ndarray, origin: np.ndarray, out: np.ndarray) -> int:
+    """Leaves the difference in `out`, in units of 2 ** the exponent that it returns."""
+    with np.errstate(all="ignore"):
+        np.subtract(values, origin, out=out)
+        top = max(out.max(initial=0), -out.min(initial=0))
+        if math.isinf(top) and np.isfinite(values).all():
+            return _subtract(values / 2, origin / 2, out) + 1
+        if top == 0:
+            return _NO_EXPONENT
+        if 1e-60 < top < 1e60 or not math.isfinite(top):
+            return 0
+        exponent = math.frexp(top)[1]
+        np.ldexp(out, -exponent, out=out)
+    return exponent
 
 
 def _vector(frame: StoredFrame, block: list[Span]) -> np.ndarray:
@@ -166,9 +203,8 @@ def _vector(frame: StoredFrame, block: list[Span]) -> np.ndarray:
         return np.concatenate([part.astype(np.float64) for part in real])
 
 
-def _components(
-    products: np.ndarray, squares: np.ndarray, marks: list[int], count: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _components(products: _Products, count: int) -> tuple[np.ndarray, np.ndarray]:
+    squares, marks = products.squares, products.marks
     finite = np.isfinite(squares)
     coordinates, explained = np.zeros((len(squares), count)), np.zeros(count)
     coordinates[~finite] = np.nan
@@ -177,13 +213,17 @@ def _components(
         return coordinates, explained
     rows = np.array(marks)[useful]
     lengths = np.sqrt(squares[rows])
-    towards = products[:, useful] / lengths  # as if each landmark had length 1
+    towards = products.with_landmarks[:, useful] / lengths  # as if each landmark had length 1
     values, vectors = np.linalg.eigh(towards[rows] / lengths[:, None])
     sound = values > 1e-13 * values[-1]
     path = towards[finite] @ (vectors[:, sound] / np.sqrt(values[sound]))
-    outside = max(0.0, squares[finite].sum() - np.square(path).sum())
+    exponent = products.exponents[finite].max()
+    shifts = products.exponents[finite] - exponent
+    path = np.ldexp(path, shifts[:, None])
+    outside = max(0.0, np.ldexp(squares[finite], 2 * shifts).sum() - np.square(path).sum())
     left, singular, _ = np.linalg.svd(path - path.mean(0), full_matrices=False)
-    found = (left * singular)[:, :count]
+    with np.errstate(over="ignore"):
+        found = np.ldexp((left * singular)[:, :count], exponent)
     # A component's sign is arbitrary: let training start on the negative side.
     coordinates[finite, : found.shape[1]] = found * np.where(found[0] > 0, -1, 1)
     variances = np.square(singular)

@@ -32,32 +32,37 @@ class TensorDiff:
         self.changed: float = differing / a.size if a.size else 0.0
 
     def _measure(self) -> int:
-        # Squares of float64 values overflow and underflow, unless they are scaled first.
-        scale = 1.0
-        if any(side.dtype.name in ("float64", "complex128") for side in (self._a, self._b)):
-            tops = (np.abs(x[np.isfinite(x)]).max(initial=0) for x in self._wide_blocks())
-            top = min(max(tops, default=0), 1e308)
-            scale = top if top and not 1e-100 < top < 1e100 else 1.0
+        scales = self._scales()
         sums, largest, differing = np.zeros(4), np.float64(0), 0
-        for raw_a, raw_b in zip(_blocks(self._a), _blocks(self._b), strict=True):
-            a, b = widen(raw_a), widen(raw_b)
-            delta = _integer_delta(raw_a, raw_b) if self._integers else _float_delta(a, b)
+        for delta, a, b in self._wide_blocks():
             differing += int(np.count_nonzero(delta))
             largest = np.maximum(largest, np.abs(delta).max())
             if (masked := ~np.isfinite(a) & (delta == 0)).any():  # it would swallow the norms
                 a, b = np.where(masked, 0, a), np.where(masked, 0, b)
-            if scale != 1:
-                a, b, delta = a / scale, b / scale, delta / scale
+            if (scales != 1).any():
+                delta, a, b = delta / scales[0], a / scales[1], b / scales[2]
             sums += [np.vdot(x, y).real for x, y in ((delta, delta), (a, a), (b, b), (a, b))]
         change, norm_a, norm_b = np.sqrt(sums[:3])
-        self.l2, self._norm = float(change * scale), float(norm_a * scale)
+        self.l2, self._norm = float(change * scales[0]), float(norm_a * scales[1])
         self.max_abs = float(largest)
-        self.relative = float(change / norm_a) if differing else 0.0
+        self.relative = float(change / norm_a * (scales[0] / scales[1])) if differing else 0.0
         self.cosine = float(np.clip(sums[3] / norm_a / norm_b, -1, 1)) if differing else 1.0
         return differing
 
-    def _wide_blocks(self) -> Iterator[np.ndarray]:
-        return (widen(block) for side in (self._a, self._b) for block in _blocks(side))
+    def _scales(self) -> np.ndarray:
+        """Squares of float64 values overflow and underflow; b - a, a and b each need a scale."""
+        tops = np.zeros(3)
+        if any(side.dtype.name in ("float64", "complex128") for side in (self._a, self._b)):
+            for three in self._wide_blocks():
+                tops = np.maximum(tops, [np.abs(x[np.isfinite(x)]).max(initial=0) for x in three])
+        ordinary = (tops == 0) | ((tops > 1e-100) & (tops < 1e100))
+        return np.where(ordinary, 1.0, tops.clip(1e-300, 1e308))
+
+    def _wide_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """b - a, a and b."""
+        for raw_a, raw_b in zip(_blocks(self._a), _blocks(self._b), strict=True):
+            a, b = widen(raw_a), widen(raw_b)
+            yield _integer_delta(raw_a, raw_b) if self._integers else _float_delta(a, b), a, b
 
     @property
     def _integers(self) -> bool:
