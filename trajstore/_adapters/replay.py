@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trajstore._adapters import restore
-from trajstore._adapters.keras import rebuild, structure, training
+from trajstore._adapters.keras import budget, rebuild, structure, training
 from trajstore._adapters.keras.resolve import Resolver
 from trajstore._adapters.tree import Walk
 from trajstore._base.types import ModelPart
@@ -47,13 +47,16 @@ class Player:
             )
         self._part = None
         if before is None or (before.description, before.key) != (part.description, part.key):
-            self._model = rebuild.build(frame.title, part.description, self._resolver)
+            self._budget = budget.of_frame(frame.schema.tensors, part)
+            self._model = rebuild.build(frame.title, part.description, self._resolver, self._budget)
             self._walk, before = Walk(frame.title, self._model, key=part.key), None
         restore.assign(self._walk, frame, part.key)
         if before is None or (before.frozen, before.training) != (part.frozen, part.training):
             structure.freeze(self._walk.models[part.key], part.frozen)
             if self._options.compile and part.training:
-                training.compile_model(frame.title, self._model, part.training, self._resolver)
+                training.compile_model(
+                    frame.title, self._model, part.training, self._resolver, self._budget
+                )
         if self._options.compile:
             training.set_learning_rate(self._model, frame.info.metrics.get("learning_rate"))
         if self._options.state:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trajstore._adapters.keras import upgrade, which_keras
+from trajstore._adapters.keras.budget import Budget, OverBudget, enforced
 from trajstore._adapters.keras.describe import sharing_scope
 from trajstore._adapters.keras.resolve import Resolver, UnresolvedError
 from trajstore._adapters.keras.structure import outline
@@ -20,7 +21,7 @@ from trajstore.errors import ModelError, TrajstoreError
 _BUILD_IT = "Build the model yourself and call `restore(model, frame)`."
 
 
-def build(title: str, description: Description, resolver: Resolver) -> Any:
+def build(title: str, description: Description, resolver: Resolver, budget: Budget) -> Any:
     if description.config is None:
         problem = text.printable(description.details.get("problem"))
         raise ModelError(f"{title}: the model had no usable config ({problem}). {_BUILD_IT}")
@@ -35,12 +36,18 @@ def build(title: str, description: Description, resolver: Resolver) -> Any:
         if description.details.get("upgrade") and not _wants_keras_2(framework):
             try:
                 keras = which_keras.load(which_keras.KERAS_3, purpose)
-                return _build(upgrade.to_keras_3(config, keras), description, resolver, keras)
+                upgraded = upgrade.to_keras_3(config, keras)
+                return _build(upgraded, description, resolver, keras, budget)
             except Exception as error:
                 if framework != which_keras.KERAS_2 or isinstance(error, UnresolvedError):
                     raise
                 purpose += f", which Keras 3 cannot ({text.first_line(_root_cause(error))}),"
-        return _build(config, description, resolver, which_keras.load(framework, purpose))
+        return _build(config, description, resolver, which_keras.load(framework, purpose), budget)
+    except OverBudget as error:
+        raise ModelError(
+            f"{title}: cannot rebuild the model: {error}. The config does not belong to these "
+            f"weights. {_BUILD_IT}"
+        ) from None
     except ModelError as error:
         raise ModelError(f"{title}: cannot rebuild the model: {error}") from None
     except TrajstoreError:
@@ -64,7 +71,9 @@ def _root_cause(error: BaseException) -> BaseException:
     return error
 
 
-def _build(config: Any, description: Description, resolver: Resolver, keras: Any) -> Any:
+def _build(
+    config: Any, description: Description, resolver: Resolver, keras: Any, budget: Budget
+) -> Any:
     known = resolver.custom_objects(config, description.customs, keras)
     layers = {layer["path"]: layer for layer in description.details.get("layers", ())}
     policies = Counter(layer["policy"] for layer in layers.values())
@@ -72,13 +81,14 @@ def _build(config: Any, description: Description, resolver: Resolver, keras: Any
         keras.utils.custom_object_scope(known),
         _global_policy(keras, max(policies, key=policies.__getitem__, default="float32")),
         warnings.catch_warnings(),
+        enforced(budget, keras, config),
     ):
         # Where Keras cannot build a subclass, its layers are built one by one below.
         warnings.filterwarnings("ignore", message=".*(had a build config|unbuilt state)")
         if which_keras.name_of(keras) == which_keras.KERAS_2:
             model = keras.models.model_from_json(json.dumps(config), known)
         else:
-            model = _deserialize(config, known, resolver.safe_mode, keras)
+            model = _deserialize(config, known, resolver.safe_mode, keras, budget)
         if not which_keras.is_layer(model):
             raise ModelError(f"expected a model in its JSON, found {type(model).__name__}.")
         for path, layer in outline(model):
@@ -87,11 +97,15 @@ def _build(config: Any, description: Description, resolver: Resolver, keras: Any
     return model
 
 
-def _deserialize(config: Any, known: dict[str, Any], safe_mode: bool, keras: Any) -> Any:
+def _deserialize(
+    config: Any, known: dict[str, Any], safe_mode: bool, keras: Any, budget: Budget
+) -> Any:
+    spent = budget.spent
     if any("shared_object_id" in node and "build_config" in node for node in configs.nodes(config)):
         # Keras fails at some layers that submodels share. Then each gets a copy, with equal values.
         with contextlib.suppress(Exception), sharing_scope(keras):
             return keras.saving.deserialize_keras_object(copy.deepcopy(config), known, safe_mode)
+    budget.spent = spent  # a failed attempt is garbage by now
     return keras.saving.deserialize_keras_object(config, known, safe_mode)
 
 

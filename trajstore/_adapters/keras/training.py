@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trajstore._adapters.keras import customs, upgrade, which_keras
+from trajstore._adapters.keras.budget import Budget, OverBudget, enforced
 from trajstore._adapters.keras.resolve import Resolver
 from trajstore._base import configs, text
 from trajstore._base.types import Training
@@ -66,7 +67,9 @@ def _parts(model: Any, given: dict[str, Any], keras: Any) -> Iterator[tuple[str,
         yield part, lambda one={part: value}: keras.utils.serialize_keras_object(one)
 
 
-def compile_model(title: str, model: Any, training: Training, resolver: Resolver) -> None:
+def compile_model(
+    title: str, model: Any, training: Training, resolver: Resolver, budget: Budget
+) -> None:
     """A model that cannot be compiled still predicts, so this warns instead of raising."""
     keras = which_keras.package_of(model)
     try:
@@ -77,7 +80,10 @@ def compile_model(title: str, model: Any, training: Training, resolver: Resolver
         if training.details.get("backend") != keras.backend.backend():
             config.pop("jit_compile", None)
         known = resolver.custom_objects(config, training.customs, keras)
-        with keras.utils.custom_object_scope(known):
+        with (
+            keras.utils.custom_object_scope(known),
+            enforced(budget.for_compiling(), keras, config),
+        ):
             if not which_keras.is_keras_own(type(model).compile_from_config):
                 model.compile_from_config(config)
                 return
@@ -94,8 +100,9 @@ def compile_model(title: str, model: Any, training: Training, resolver: Resolver
             model.compile(
                 **{k: _named(v, known) if k in _BY_OUTPUT else v for k, v in given.items()}
             )
-    except Exception as error:
-        reason = str(error) if which_keras.root_package(type(error)) == "trajstore" else None
+    except (Exception, OverBudget) as error:
+        is_ours = which_keras.root_package(type(error)) == "trajstore"
+        reason = f"{str(error).removesuffix('.')}." if is_ours else None
         text.warn(
             f"{title}: the model is loaded but not compiled: {reason or text.first_line(error)} "
             "Pass compile=False if you need no `evaluate` or `fit`."
