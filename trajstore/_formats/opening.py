@@ -31,11 +31,12 @@ def is_packed(path: str, name: str) -> bool:
         return _classic_kind(source) is None
 
 
-def open_for_reading(path: str, name: str) -> ArchiveReader:
+def open_for_reading(path: str, name: str, *, warn: bool = True) -> ArchiveReader:
+    """Without `warn`, nothing is said of damage that is mended or frames that are left out."""
     if os.path.isdir(path):
         if not os.listdir(path):
             raise FormatError(f"{name}: expected an archive, but the directory is empty.")
-        return _gtar().ClassicArchive(containers.DIRECTORY, path, name)
+        return _gtar().ClassicArchive(containers.DIRECTORY, path, name, warn=warn)
     with contextlib.ExitStack() as undo:
         source = locations.open_source(path, name)
         undo.callback(source.close)
@@ -45,8 +46,8 @@ def open_for_reading(path: str, name: str) -> ArchiveReader:
                     f"{source.name}: keras_gtar's layout cannot be read by byte ranges. Download "
                     "it; 'trajstore convert' makes a .tar that can."
                 )
-            return _gtar().ClassicArchive(kind, path, name)
-        archive = PackedArchive(MendingSource(source))
+            return _gtar().ClassicArchive(kind, path, name, warn=warn)
+        archive = PackedArchive(MendingSource(source, warn=warn), warn=warn)
         undo.pop_all()
     return archive
 

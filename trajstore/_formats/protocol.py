@@ -70,6 +70,7 @@ class GroupReader(Protocol):
     """One history, for any number of threads."""
 
     name: str | None
+    left_out: Sequence[str] = ()  # the labels of frames that are there only in part
 
     def __len__(self) -> int: ...
 

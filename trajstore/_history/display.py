@@ -22,7 +22,13 @@ def frames_html(title: str, count: int, ends: Sequence[tuple[int, FrameInfo]]) -
     if count > len(rows):
         rows.insert(ENDS, ["…"] * (2 + len(metrics)))
     return text.html_table(
-        f"{title}: {text.plural(count, 'frame')}", ("#", "label", *metrics), rows
+        f"{title}: {text.plural(count, 'frame')}",
+        (
+            "#",
+            "label",
+            *(f"metrics/{name}" if name in ("#", "label") else name for name in metrics),
+        ),
+        rows,
     )
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import warnings
 from dataclasses import dataclass, field, replace
 
 from trajstore._base import progress as progress_bar
@@ -18,7 +17,7 @@ from trajstore._history.stored import StoredFrame
 from trajstore._storage import locations
 from trajstore._tools import converting, outputs
 from trajstore._tools.verifying import Damage, noting, reason, unreadable
-from trajstore.errors import DamageError, FormatError, TrajstoreWarning
+from trajstore.errors import DamageError, FormatError
 from trajstore.trajectory import Trajectory
 
 
@@ -60,13 +59,7 @@ def _open(path: str, name: str, report: RecoverReport, progress: bool) -> Archiv
     unknown = None
     try:
         if not opening.is_packed(path, name):
-            with warnings.catch_warnings(record=True) as left_out:
-                warnings.simplefilter("always", TrajstoreWarning)
-                archive = opening.open_for_reading(path, name)
-                for group in archive.group_names():
-                    archive.group(group)
-            report.lost += [Damage(str(one.message)) for one in left_out]
-            return archive
+            return opening.open_for_reading(path, name, warn=False)
     except FormatError as error:  # its start may be what is gone
         unknown = error
     if unknown and os.path.isdir(path):
@@ -90,14 +83,16 @@ def _copy_group(history: History, copy: Trajectory, report: RecoverReport, progr
         label = None
         try:
             frame = history.frame(position)
-            label, frame.reader = frame.label, group.open(frame.info, explain=False)
+            label = frame.label
+            frame.reader = group.open(frame.info, explain=False)
             _copy_frame(frame, frame.reader, copy, report)
         except DamageError as error:
             report.lost.append(Damage(reason(error), group.name, label))
+    report.lost += [Damage("its records are torn", group.name, one) for one in group.left_out]
     with noting(report.lost, group.name, what="its tags or counts: "):
         for tag in converting.copy_notes(history, copy):
             report.lost.append(Damage(f"the tag {tag!r}, whose frame is lost", group.name))
-    with noting(report.lost, group.name, what="a model, but no weights: "):
+    with noting(report.lost, group.name, what="a model, but not its frames' weights: "):
         converting.copy_models(group.descriptions(), copy)
 
 

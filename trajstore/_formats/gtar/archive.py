@@ -17,7 +17,10 @@ class ClassicArchive(ArchiveReader, ArchiveWriter):
 
     features = GTAR
 
-    def __init__(self, kind: str, path: str, name: str, lock: LockedFile | None = None) -> None:
+    def __init__(
+        self, kind: str, path: str, name: str, lock: LockedFile | None = None, *, warn: bool = True
+    ) -> None:
+        self._warn = warn
         self.name, self.id, self.reader = name, path, self
         self._store = Store(kind, path, name, lock)
         names = self._store.versions()
@@ -40,7 +43,7 @@ class ClassicArchive(ArchiveReader, ArchiveWriter):
         return list(dict.fromkeys(match["group"] for match in matches))
 
     def group(self, name: str | None) -> ClassicGroup:
-        return ClassicGroup(self._store, name)
+        return ClassicGroup(self._store, name, self._warn)
 
     def restart_group(self, name: str | None) -> None:
         if name in self.group_names():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._base import dtypes
+from trajstore._base import dtypes, text
 from trajstore._base.cached import cached
 from trajstore._base.fields import Counts
 from trajstore._base.types import (
@@ -26,13 +26,20 @@ from trajstore.errors import DamageError
 
 
 class ClassicGroup(GroupReader, GroupWriter):
-    def __init__(self, store: Store, name: str | None) -> None:
+    def __init__(self, store: Store, name: str | None, warn: bool) -> None:
         self.name, self.reader = name, self
         self._store = store
         self._members = GroupMembers(store, name)
         self._infos: dict[str, FrameInfo] = {}
         self._pickled: set[Any] = set()
         self._accepted: Description | None = None
+        self.left_out = self._members.broken
+        if warn and self.left_out:
+            text.warn(
+                f"{store.name}: left out the frames {text.listing(self.left_out)}, whose records "
+                "do not fit the stored shapes. They are torn, or of a model that was saved over; "
+                "`handle.readPath` still reads their records."
+            )
 
     @cached
     def _description(self) -> Description | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._base import limits, text
+from trajstore._base import limits
 from trajstore._base.types import BY_LAYER, Schema, TensorSpec, layer_key
 from trajstore._formats import checked, frame_json, keras_files
 from trajstore._formats.gtar import paths
@@ -26,6 +26,7 @@ class GroupMembers:
         self.places: list[list[Place]] = []  # for each slot; a shared weight has several
         self.labels: list[str] = []
         self.last_written: dict[str, int] = {}
+        self.broken: list[str] = []
         self.scan()
 
     def read(self, name: str, before: float = math.inf) -> bytes | None:
@@ -69,11 +70,7 @@ class GroupMembers:
         # One frame that is short of members is what a killed writer leaves; it is simply absent.
         broken = sorted(frames.keys() - whole.keys(), key=paths.label_order)
         if len(broken) > 1 or (broken and len(frames[broken[0]]) >= len(wanted) > 0):
-            text.warn(
-                f"{self.store.name}: left out the frames {text.listing(broken)}, whose records do "
-                "not fit the stored shapes. They are torn, or of a model that was saved over; "
-                "`handle.readPath` still reads their records."
-            )
+            self.broken = broken
 
     def _shape(self, place: Place) -> tuple[int, ...] | None:
         data = self.read(paths.shape(place))

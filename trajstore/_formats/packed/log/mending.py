@@ -1,12 +1,13 @@
 """A source that mends damaged bytes in memory, once a reader finds that they fail a check."""
 
 import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from trajstore._base import text
 from trajstore._formats.packed.log import commits, parity
+from trajstore._formats.packed.log.commits import Trailer
 from trajstore._formats.packed.log.parity import Stripe
 from trajstore._storage.protocol import Readable, Source
 
@@ -69,10 +70,10 @@ class MendingSource(Source):
         done: set[int] = set()
         while True:
             known = len(self.mended)
-            for offset, trailer in commits.find_trailers(self, 0, self.size()):
-                is_new = trailer.parity and offset == trailer.offset and offset not in done
+            for trailer in self._trailers(0):
+                is_new = trailer.parity and trailer.offset not in done
                 if is_new and (found := parity.read_stripe(self, trailer)):
-                    done.add(offset)
+                    done.add(trailer.offset)
                     self._mend_blocks(*found, found[0].start, found[0].end)
                     advance(found[0].end - found[0].start)
             if len(self.mended) == known:  # else a mended block may hold another stripe's trailer
@@ -83,16 +84,26 @@ class MendingSource(Source):
         for found in list(self._stripes.values()):
             if found[0].start <= offset < found[0].end:
                 return found
-        for at, trailer in commits.find_trailers(self, offset, self.size()):
-            if at != trailer.offset:
-                continue
+        for trailer in self._trailers(offset):
             if not trailer.parity:
                 if offset < trailer.end - trailer.owed:
                     return None
             elif (checked := parity.read_stripe(self, trailer)) and offset < checked[0].end:
-                self._stripes[at] = checked
+                self._stripes[trailer.offset] = checked
                 return checked if checked[0].start <= offset else None
         return None
+
+    def _trailers(self, start: int) -> Iterator[Trailer]:
+        """Without parity that was torn, which the commit after it passes over."""
+        held = None
+        for at, trailer in commits.find_trailers(self, start, self.size()):
+            if at == trailer.offset:
+                if held and trailer.previous >= held.offset:
+                    yield held
+                if not (held := trailer if trailer.parity else None):
+                    yield trailer
+        if held:
+            yield held
 
     def _mend_blocks(self, stripe: Stripe, sums: np.ndarray, start: int, stop: int) -> None:
         start, stop = start - (start - stripe.start) % stripe.block, min(stop, stripe.end)

@@ -76,7 +76,7 @@ def _search_tail(log: Log, traces: Traces, start: int) -> None:
     first, second = head[: tar.BLOCK], head[tar.BLOCK :]
     if len(head) < 2 * tar.BLOCK or tar.parse(first, end):
         traces.cut_at = size
-    elif any(first) or not (any(second) or size == end + len(head) or _ends_foreign(members)):
+    elif size > end + len(head) and (any(first) or not (any(second) or _ends_foreign(members))):
         end = size
     # Otherwise it ends as it should, or in an unfinished write, whose header is still blank.
     if end == size or any(one.ours and one.name.endswith(commits.WITH_ROWS) for one in members):
