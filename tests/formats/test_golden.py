@@ -68,8 +68,9 @@ def test_branches_tags_records_and_fields(name):
     assert trajstore.verify(FEATURES / name).ok
 
 
-def test_interrupted_fit_resumes_from_its_state_file(tmp_path, keras):
-    path, model = shutil.copytree(FEATURES, tmp_path / "copy") / "resume.tar", training.small_model
+@pytest.mark.parametrize("folder", [FEATURES, GOLDEN.with_name("format-2")], ids=["1", "2"])
+def test_interrupted_fit_resumes_from_its_state_file(tmp_path, keras, folder):
+    path, model = shutil.copytree(folder, tmp_path / "copy") / "resume.tar", training.small_model
     *_, last = seen = training.fit(model(keras), trajstore.Logger(path, resume=True), epochs=5)
     assert len(seen) == 2
     for found, expected in zip(last, KNOWN["unbroken"], strict=True):
@@ -83,3 +84,15 @@ def test_pytorch_optimizer_goes_on():
     for name in ("0.weight", "1.weight", "1.num_batches_tracked"):
         found = parts["model"].state_dict()[name]
         np.testing.assert_allclose(found, KNOWN["torch"][name], atol=1e-4)
+
+
+def test_format_2_with_its_parity_and_trees(path):
+    folder = GOLDEN.with_name("format-2")
+    assert golden.contents(folder / "groups.tar", "g3") == json.loads(
+        (folder / "truth.json").read_text()
+    )
+    for name in ("resume.tar", "history.tar"):
+        assert golden.contents(folder / name) == KNOWN[name]
+    path.write_bytes(bytes(4096) + (folder / "history.tar").read_bytes()[4096:])
+    with pytest.warns(match="mended"):
+        assert golden.contents(path) == KNOWN["history.tar"]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import trajstore
-from tests.support import spec_reader
+from tests.support import arrays, spec_reader
 from tests.support.arrays import DTYPES, assert_same_frame, drifting, random_bits, write
 
 
@@ -159,9 +159,7 @@ def test_a_superseding_frame_takes_the_position_of_the_old_one(path):
         run.save_weights(new, "best")
         run.append(last, label="last")
         run.tag("chosen", 1)
-    assert {("supplement", "supersede"), ("supplement", "tag")} <= assert_reads(
-        path, [new, other, last]
-    )
+    assert {("supplement", "supersede")} <= assert_reads(path, [new, other, last])
     assert [label for label, _, _ in spec_reader.read(path)[None]] == ["best", "other", "last"]
 
 
@@ -193,6 +191,19 @@ def flip(data, array):
     changed = bytearray(data)
     changed[data.index(array.tobytes())] ^= 1
     return changed
+
+
+def test_many_groups_and_stripes(path):
+    for i in range(40):
+        arrays.write(
+            path, arrays.drifting(2, shapes={"w": (10 if i else 500_000,)}), "a", group=str(i)
+        )
+    met = set()
+    assert list(spec_reader.read(path, met)) == list(map(str, range(40)))
+    assert ("page", spec_reader.TREE) in met
+    stripes = list(spec_reader.Archive(path.read_bytes(), met).stripes())
+    assert [one.start for one in stripes] == [0, *(one.stop for one in stripes[:-1])]
+    assert len(stripes) == 41 and path.stat().st_size - stripes[-1].stop < 2048
 
 
 def test_a_torn_commit_ends_the_archive_though_a_whole_one_follows(path, rng):

@@ -13,7 +13,7 @@ import zstandard
 
 digest = xxhash.xxh3_64_intdigest
 
-NOTE, ROOT, NODE, TABLE, SCHEMA = 1, 2, 3, 4, 5
+NOTE, ROOT, NODE, TABLE, SCHEMA, TREE = 1, 2, 3, 4, 5, 9
 TRAILER = struct.Struct("<8s16sQQQQQ QIQ QIQ IIQQ")
 RECORD = struct.Struct("<BBH IIII II QQQ d")
 CHUNK = struct.Struct("<QIQ")
@@ -41,9 +41,13 @@ def check(condition, problem):
         raise ValueError(problem)
 
 
+def is_known(name):
+    return not name.startswith("!") or name == "!trees" or name.startswith("!tags/")
+
+
 def parse(text):
     def known(fields):
-        check(not any(name.startswith("!") for name in fields), "unknown required field")
+        check(all(map(is_known, fields)), "unknown required field")
         return fields
 
     return json.loads(text.decode("ascii"), object_hook=known)
@@ -63,7 +67,7 @@ class Archive:
     def header(self):
         magic, version, features, identity, total = struct.unpack_from("<8sII16sQ", self.data, 512)
         check(total == digest(self.data[512:544]), "wrong checksum of the header")
-        check((magic, version, features) == (b"\x89TRAJ\r\n\x1a", 1, 0), "unknown format")
+        check((magic, features) == (b"\x89TRAJ\r\n\x1a", 0) and version in (1, 2), "unknown format")
         return identity
 
     def trailer(self, offset):
@@ -116,17 +120,45 @@ class Archive:
     def index(self, trailer):
         lists, notes, root = defaultdict(list), [], trailer.index
         if any(root):
-            for name, tree in self.page(root, ROOT)["lists"].items():
-                lists[name] = self.rows(tree)
+            page = self.page(root, ROOT)
+            older = {
+                key.partition(" ")[2]: head
+                for key, head in self.items(page.get("!trees", [None])[0])
+            }
+            for name, head in (older | page["lists"]).items():
+                lists[name] = self.rows(head)
         while trailer.start > root[0]:  # Stops at the root's own commit, or at commit 0.
             if any(trailer.note):
                 notes.append(self.page(trailer.note, NOTE))
             trailer = self.trailer(trailer.previous)
         for note in reversed(notes):
             for name, row in note["rows"]:
-                check(not name.startswith("!"), "unknown required list")
+                check(is_known(name), "unknown required list")
                 lists[name].append(row)
         return lists
+
+    def items(self, ref):
+        node = self.page(ref, TREE) if ref else {"level": 0, "items": []}
+        if not node["level"]:
+            return node["items"]
+        return [item for _, child in node["items"] for item in self.items(child)]
+
+    def stripes(self):
+        """Checks each, and gives the bytes that it covers."""
+        for end in range(1024, len(self.data) + 1, 512):
+            if (trailer := self.trailer(end - 128)) and self.data[end - 24] & 2:
+                start, block, lanes, total = struct.unpack_from("<QIIQ", self.data, end - 152)
+                stop = trailer.start + 512 + block * lanes
+                blocks = [self.data[at : min(at + block, stop)] for at in range(start, stop, block)]
+                table = b"".join(struct.pack("<I", digest(one) % 2**32) for one in blocks)
+                check(self.data[stop:].startswith(table), "wrong checksum of a block")
+                check(digest(table + self.data[end - 152 : end - 136]) == total, "wrong stripe")
+                for lane in range(lanes):
+                    rows = [
+                        np.frombuffer(one.ljust(block, b"\0"), "u1") for one in blocks[lane::lanes]
+                    ]
+                    check(not np.bitwise_xor.reduce(rows).any(), "wrong parity")
+                yield range(start, stop)
 
     def rows(self, tree):
         rows = []
