@@ -10,7 +10,17 @@ from pathlib import Path
 
 from benchmarks.common import Setup
 
-SECTIONS = ("size", "speed", "pause", "quality", "scale", "analysis", "viewer", "parallel")
+SECTIONS = (
+    "size",
+    "speed",
+    "pause",
+    "quality",
+    "scale",
+    "growth",
+    "analysis",
+    "viewer",
+    "parallel",
+)
 
 
 def main() -> None:
