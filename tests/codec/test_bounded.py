@@ -106,7 +106,9 @@ def test_signs_that_stay_cost_a_pruned_tensor_little(path):
 
 
 def test_unchanged_tensor_is_still_stored_once(path):
-    frames = arrays.write(path, arrays.drifting(1, shapes={"w": (100_000,)}) * 9, tolerance=1e-3)
+    frames = arrays.write(
+        path, arrays.drifting(1, shapes={"w": (100_000,)}) * 9, tolerance=1e-3, parity=False
+    )
     assert path.stat().st_size < 160_000
     assert_within(trajstore.Trajectory(path)[-1], frames[-1], 1e-3)
 

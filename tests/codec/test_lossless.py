@@ -70,8 +70,8 @@ def test_unchanged_tensor_is_stored_once_also_across_keyframes(path):
 def test_deltas_go_on_after_reopening(path, tmp_path):
     frames = arrays.drifting(10, shapes={"w": (50_000,)})
     for frame in frames:
-        arrays.write(path, [frame], "a")
-    arrays.write(tmp_path / "once.tar", frames)
+        arrays.write(path, [frame], "a", parity=False)
+    arrays.write(tmp_path / "once.tar", frames, parity=False)
     assert path.stat().st_size < 1.02 * (tmp_path / "once.tar").stat().st_size
     with trajstore.Trajectory(path) as run:
         arrays.assert_same_frame(run[7], frames[7])

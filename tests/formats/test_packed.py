@@ -106,7 +106,7 @@ def test_supplement_adds_and_replaces_but_is_no_base(path):
 
 
 def test_damage_names_the_frame_the_tensor_and_what_depends_on_it(path):
-    frames = arrays.write(path, arrays.drifting(8), keyframe_interval=4)
+    frames = arrays.write(path, arrays.drifting(8), keyframe_interval=4, parity=False)
     offset = trajstore.Trajectory(path)[1]._stored.reader.table.chunks[0].offset
     data = bytearray(path.read_bytes())
     data[offset + 50] ^= 1

@@ -13,5 +13,6 @@ def no_sync(monkeypatch):
 
 @pytest.fixture
 def story(path, no_sync):
-    faults.write_story(path)
+    """Without parity, so that a fault has its whole effect."""
+    faults.write_story(path, parity=False)
     return path.read_bytes()

@@ -22,7 +22,9 @@ SECTOR = 512
 
 
 @pytest.mark.full
-def test_cut_at_every_byte(path, story):
+def test_cut_at_every_byte(path, no_sync):
+    faults.write_story(path)
+    story = path.read_bytes()
     with tarfile.open(path) as archive:
         ends = [m.offset_data + m.size for m in archive if m.name.endswith("tensors.u8.uni")]
     for size in range(len(story), 0, -1):
@@ -72,12 +74,14 @@ def after_power_cut(start, events, rng):
     return disk
 
 
-def test_power_cut_at_every_step(path, monkeypatch, no_sync):
+@pytest.mark.filterwarnings("ignore:.*torn by a power cut")
+@pytest.mark.parametrize("parity", [True, False])
+def test_power_cut_at_every_step(path, monkeypatch, no_sync, parity):
     trajstore.Trajectory(path, "w").close()
     start, promises, rng = path.read_bytes(), {}, random.Random(0)
     with monkeypatch.context() as patch:
         events = record_disk(patch)
-        faults.write_story(path, lambda count: promises.update({len(events): count}))
+        faults.write_story(path, lambda count: promises.update({len(events): count}), parity)
     counts = set()
     for step in range(len(events) + 1):
         promised = max(count for at, count in promises.items() if at <= step)
@@ -90,11 +94,12 @@ def test_power_cut_at_every_step(path, monkeypatch, no_sync):
     assert counts == set(range(6))
 
 
-def test_second_power_cut_cannot_bring_a_trimmed_tail_back(path, story, monkeypatch):
+@pytest.mark.filterwarnings("ignore:.*torn by a power cut")
+def test_second_power_cut_cannot_bring_a_torn_tail_back(path, story, monkeypatch):
     with tarfile.open(path) as archive:
         *_, third, _, _, seal = archive
     torn = bytearray(story[: seal.offset])
-    torn[third.offset_data] ^= 1
+    torn[third.offset_data : third.offset_data + SECTOR] = bytes(SECTOR)
     path.write_bytes(torn)
     other, rng = {**faults.FRAMES[2], "b": np.zeros(2, "f4")}, random.Random(0)
     events = record_disk(monkeypatch)

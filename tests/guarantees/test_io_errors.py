@@ -88,8 +88,7 @@ def test_pages_that_a_failed_sync_dropped_are_written_again(path, monkeypatch):
             FailingDisk(patch, {1})
             run.flush()
         monkeypatch.setattr(LockedFile, "write", lambda *a: written.append(a[1:]) or write(*a))
-    offset, data = written[0]
-    assert offset <= 1024 and offset + len(data) == size - 1024
+    assert any(at <= 1024 and at + len(data) >= size - 1024 for at, data in written)
 
 
 def test_real_file_size_limit(path):

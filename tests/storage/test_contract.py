@@ -8,6 +8,7 @@ import pytest
 
 from trajstore import errors
 from trajstore._storage import local, locations
+from trajstore._storage.owned import OwnedFile
 
 DATA = random.Random(0).randbytes(300_000)
 
@@ -35,9 +36,7 @@ class Remote:
     open = Local.open
 
 
-@pytest.fixture(
-    params=["local", *(pytest.param(n, marks=pytest.mark.full) for n in ("http", "s3"))]
-)
+@pytest.fixture(params=["local", "http", pytest.param("s3", marks=pytest.mark.full)])
 def place(request, tmp_path):
     is_local = request.param == "local"
     return Local(tmp_path) if is_local else Remote(request.getfixturevalue(request.param))
@@ -93,11 +92,12 @@ def test_missing_and_closed_are_named(place):
         source.read(0, 1)
 
 
-@pytest.fixture(params=["local"])
-def sink(tmp_path):
+@pytest.fixture(params=["locked", "owned"])
+def sink(request, tmp_path):
     """With the place where its bytes are read."""
     place = Local(tmp_path)
-    return local.create(place.path, "object", [b"start"], replace=False), place
+    locked = local.create(place.path, "object", [b"start"], replace=False)
+    return locked if request.param == "locked" else OwnedFile(place.path, locked), place
 
 
 def test_source_sees_what_a_sink_writes_as_it_grows(sink):

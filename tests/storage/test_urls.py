@@ -1,16 +1,11 @@
 """Reading from a real S3 server and a real HTTP server, both on this machine."""
 
-import contextlib
 import pickle
 import tarfile
-import threading
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pytest
-from werkzeug import Request, Response
-from werkzeug.serving import make_server
 
 import trajstore
 from tests.support import arrays, processes, training
@@ -19,67 +14,6 @@ from trajstore._cli import main
 from trajstore._storage import remote, urls
 
 FRAMES = arrays.drifting(10, shapes={"a": (300, 500), "b": (600, 500), "bias": (9,)})
-
-
-@dataclass
-class Store:
-    base: str = ""
-    put: object = None
-    options: dict = field(default_factory=dict)
-    sent: list = field(default_factory=list)  # the size of each answer
-    failures: list = field(default_factory=list)  # statuses to answer with first
-    ranges: bool = True
-
-    def open(self, name="run.tar", **options):
-        return trajstore.Trajectory(self.base + name, storage_options=self.options, **options)
-
-
-@contextlib.contextmanager
-def serving(store, application):
-    @Request.application
-    def counted(request):
-        if store.failures:
-            return Response(status=store.failures.pop())
-        response = Response.from_app(application, request.environ, buffered=True)
-        store.sent.append(0 if request.method == "HEAD" else len(response.get_data()))
-        return response
-
-    server = make_server("127.0.0.1", 0, counted, threaded=True)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield f"http://127.0.0.1:{server.port}"
-    server.shutdown()
-    server.server_close()
-
-
-@pytest.fixture
-def http():
-    store, files = Store(), {}
-
-    @Request.application
-    def application(request):
-        if (data := files.get(request.path[1:])) is None:
-            return Response(status=404)
-        return Response(data).make_conditional(request, store.ranges, len(data))
-
-    with serving(store, application) as address:
-        store.base, store.put = f"{address}/", files.__setitem__
-        yield store
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    import boto3
-    from moto.server import create_backend_app
-
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    store = Store("s3://bucket/")
-    with serving(store, create_backend_app("s3")) as address:
-        keys = {"aws_access_key_id": "key", "aws_secret_access_key": "secret"}
-        client = boto3.client("s3", "us-east-1", endpoint_url=address, **keys)
-        client.create_bucket(Bucket="bucket")
-        store.put = lambda name, data: client.put_object(Bucket="bucket", Key=name, Body=data)
-        store.options = {"endpoint_url": address, "key": "key", "secret": "secret"}
-        yield store
 
 
 @pytest.fixture(params=["http", pytest.param("s3", marks=pytest.mark.full)])
@@ -165,7 +99,7 @@ def test_passing_failures_are_retried_and_lasting_ones_named(http, path, monkeyp
 
 
 def test_damage_and_old_layouts_name_the_url(http, path):
-    arrays.write(path, FRAMES[:2])
+    arrays.write(path, FRAMES[:2], parity=False)
     data = bytearray(path.read_bytes())
     data[9000] ^= 1
     http.put("run.tar", bytes(data))
@@ -175,6 +109,15 @@ def test_damage_and_old_layouts_name_the_url(http, path):
     http.put("old.zip", (processes.ROOT / "tests/legacy/dense.zip").read_bytes())
     with pytest.raises(errors.FormatError, match="Download it"):
         http.open("old.zip")
+
+
+def test_damage_is_mended_at_a_url_too(http, path):
+    arrays.write(path, FRAMES)
+    data = bytearray(path.read_bytes())
+    data[900_000:904_096] = bytes(4096)
+    http.put("run.tar", bytes(data))
+    with pytest.warns(errors.TrajstoreWarning, match="mended"):
+        arrays.assert_holds(f"{http.base}run.tar", FRAMES)
 
 
 def test_models_and_commands_from_a_url(http, path, keras, tmp_path):

@@ -15,9 +15,9 @@ FRAMES = [
 ]
 
 
-def write_story(path, covered=lambda count: None):
+def write_story(path, covered=lambda count: None, parity=True):
     """Five of the six frames. Tells `covered` how many each flush or close has promised."""
-    with trajstore.Trajectory(path, "a", keyframe_interval=3) as run:
+    with trajstore.Trajectory(path, "a", keyframe_interval=3, parity=parity) as run:
         covered(0)
         run.append(FRAMES[0], metrics={"loss": 0})
         run.append(FRAMES[1], metrics={"loss": 1})
@@ -41,4 +41,4 @@ def count_whole_frames(path):
 def assert_appending_goes_on(path, count):
     arrays.write(path, [FRAMES[count]], "a")
     assert count_whole_frames(path) == count + 1
-    assert trajstore.verify(path).ok
+    assert trajstore.verify(path).damage == []

@@ -22,7 +22,7 @@ warnings.simplefilter("ignore")
 
 with atheris.instrument_imports(include=["trajstore"]):
     import trajstore
-    from trajstore._codec.reference import bounded, lossless
+    from trajstore._codec.reference import bounded, lossless, streams
     from trajstore._formats import keras_files
     from trajstore._formats.gtar import archive as _classic  # noqa: F401
     from trajstore._formats.gtar import zip as _zip  # noqa: F401
@@ -51,9 +51,14 @@ def read_all(data):
 
 
 def recover(data):
+    """It may refuse the input as a whole. Whatever it writes must read back."""
     INPUT.write_bytes(data)
-    with contextlib.suppress(trajstore.TrajstoreError):
-        recovering.recover(INPUT, "out.tar", force=True)
+    try:
+        report = recovering.recover(INPUT, "out.tar", force=True)
+    except trajstore.errors.FormatError:
+        return
+    checked = verifying.verify("out.tar")
+    assert checked.ok and checked.frames == report.frames, (checked, report)
 
 
 def decode_chunk(data):
@@ -77,6 +82,7 @@ def read_names(data):
 
 
 def packed_seed():
+    arrays.write("inner.tar", [{"w": 1}], parity=False)
     with trajstore.Trajectory("seed.tar", "w", tolerance=0.1) as run:
         for i, frame in enumerate(arrays.drifting(3, shapes={"w": (1024,), "b": (100,)})):
             more = {"tied": frame["b"], "text": np.array(["é"], object)}
@@ -84,13 +90,20 @@ def packed_seed():
         run.tag("t", 0)
         run.save_weights(frame, "1")
         run.handle.writeStr("notes.txt", "mine")
+        run.attach("inner", Path("inner.tar").read_bytes())
     return Path("seed.tar").read_bytes()
+
+
+def stored_frame(data):
+    """A zstd frame that has no checksum and compresses nothing, so a changed byte gets through."""
+    size = len(data).to_bytes(4, "little")
+    return b"\x28\xb5\x2f\xfd\xa0" + size + (len(data) << 3 | 1).to_bytes(3, "little") + data
 
 
 def seeds(target):
     legacy = processes.ROOT / "tests" / "legacy"
-    if target == "packed":
-        pages.streams = types.SimpleNamespace(compress=bytes, decompress=lambda data, size: data)
+    if target in ("packed", "salvage"):
+        pages.streams = types.SimpleNamespace(compress=stored_frame, decompress=streams.decompress)
     if target in ("packed", "salvage"):
         return [packed_seed()]
     if target == "chunk":

@@ -21,7 +21,7 @@ write_frame, epochs = PackedGroupWriter.write_frame, []
 
 
 def write_or_die(group, frame, superseding):
-    if kind == "between" and frame.info.label == moment and len(group):
+    if kind == "between" and frame.info.label == moment and len(group.reader):
         os.kill(os.getpid(), 9)
     write_frame(group, frame, superseding)
 

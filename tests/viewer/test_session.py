@@ -34,7 +34,7 @@ def test_tensors_of_middle_frames_are_listed_and_counters_are_no_change(path):
 
 
 def test_report_of_a_damaged_archive_says_where(path, tmp_path):
-    arrays.write(path, arrays.drifting(4))
+    arrays.write(path, arrays.drifting(4), parity=False)
     data = bytearray(path.read_bytes())
     data[trajstore.Trajectory(path)[3]._stored.reader.table.chunks[0].offset] ^= 1
     path.write_bytes(data)
