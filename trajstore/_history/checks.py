@@ -83,7 +83,7 @@ def _mapping(title: str, name: str, given: Any) -> Mapping[Any, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, np.generic | np.ndarray) and value.dtype != np.longdouble:
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.type is not np.longdouble:
         return (value if value.dtype.names else unmasked(value)).tolist()
     raise TypeError(f"found an object of type {type(value).__name__}")
 
@@ -95,7 +95,7 @@ def file_name(given: Any) -> str:
         raise UsageTypeError(f"expected a file name or a path, found {given!r:.80}.") from None
     if not name or "\0" in name:
         raise UsageError(f"expected a file name, found {name!r}.")
-    return name
+    return f"{name[:-1]}/" if name.endswith(os.sep) else name  # a final "/" asks for a folder
 
 
 def flag(title: str, name: str, value: Any) -> bool:
