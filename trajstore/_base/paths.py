@@ -1,4 +1,6 @@
-"""Relative paths that come from users and archives."""
+"""Relative paths that come from users and archives, and temporary ones."""
+
+import os
 
 from trajstore.errors import UsageError
 
@@ -8,6 +10,10 @@ def stays_inside(path: str) -> bool:
     steps = path.split("/")
     plain = path.isprintable() and "\\" not in path and len(path) < 4096
     return plain and all(step not in ("", ".", "..") and len(step.encode()) < 256 for step in steps)
+
+
+def temporary_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".trajstore-{os.urandom(6).hex()}")
 
 
 def bad_path(name: str, path: str) -> UsageError:

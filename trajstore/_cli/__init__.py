@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import trajstore
-from trajstore._base import text
+from trajstore._base import system, text
 from trajstore.errors import TrajstoreError, TrajstoreWarning
 
 _COMMANDS = ["demo", "info", "log", "stats", "diff", "doctor", "view"]
@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(encoding=system.output_encoding(), errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", TrajstoreWarning)
@@ -60,11 +60,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             status = arguments.run(arguments)
             sys.stdout.flush()
         return int(status or 0)
-    except BrokenPipeError:
-        # Whoever reads us has seen enough, as `head` does; Python would complain at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except (TrajstoreError, OSError) as error:
+        if system.is_broken_pipe(error):
+            # Whoever reads us has seen enough, as `head` does; Python would complain at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
         _say("", error)
         return _FAILED
     except KeyboardInterrupt:

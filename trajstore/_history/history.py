@@ -3,10 +3,11 @@
 import contextlib
 import operator
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from trajstore._base import text
+from trajstore._base import system, text
 from trajstore._base.types import FrameInfo
 from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
@@ -30,6 +31,8 @@ class History(Origin):
         self.path = path
         self.name = archive.name
         self._attach(archive, group, drain)
+        if drain:
+            _of_writers[id(self)] = self
 
     def _attach(
         self, archive: ArchiveReader, group: GroupReader, drain: Callable[[], None] | None
@@ -171,8 +174,19 @@ class History(Origin):
 
     def close(self) -> None:
         self.closed = True
-        if not self._drain:  # a writer's archive is for its open file to close
+        # A writer's archive is shared, and can mostly be left to the garbage collector.
+        if not self._drain or (system.OPEN_FILES_BLOCK and not _is_in_use(self._archive)):
             self._archive.close()
+
+
+_of_writers: "weakref.WeakValueDictionary[int, History]" = weakref.WeakValueDictionary()
+
+
+def _is_in_use(archive: ArchiveReader) -> bool:
+    return open_files.is_written(archive) or any(
+        (one := ref()) is not None and one._archive is archive and not one.closed
+        for ref in _of_writers.valuerefs()
+    )
 
 
 def overview(name: str) -> tuple[list[str | None], int]:

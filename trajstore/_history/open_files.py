@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from trajstore._base import system
 from trajstore._formats import opening
-from trajstore._formats.protocol import ArchiveWriter
+from trajstore._formats.protocol import ArchiveReader, ArchiveWriter
 from trajstore._history.queue import Job, WriteQueue
 from trajstore.errors import LockedError
 
@@ -35,6 +35,10 @@ _open: list[OpenFile] = []
 
 def _find(path: str) -> OpenFile | None:
     return next((one for one in _open.copy() if one.archive.reader.is_at(path)), None)
+
+
+def is_written(archive: ArchiveReader) -> bool:
+    return any(one.archive.reader is archive for one in _open.copy())
 
 
 def drain(path: str) -> None:

@@ -1,5 +1,6 @@
 """Finding the checkpoints among files, folders and patterns."""
 
+import contextlib
 import glob
 import os
 import re
@@ -67,10 +68,13 @@ def discover(sources: Iterable[str], ignore: str) -> tuple[list[Found], list[Pat
     unique = {os.path.abspath(path): path for path in paths if os.path.realpath(path) != ignore}
     found, strays = _sort_out(list(unique.values()), look_inside=True)
     if len({one.name for one in found}) < len(found):  # epoch3/model.pt, epoch4/model.pt
-        top = os.path.commonpath([one.path.absolute().parent for one in found])
-        folders = (os.path.relpath(one.path.absolute().parent, top) for one in found)
+        parents = [one.path.absolute().parent for one in found]
+        folders = list(map(str, parents))
+        with contextlib.suppress(ValueError):  # they are on several drives
+            top = os.path.commonpath(parents)
+            folders = [os.path.relpath(parent, top) for parent in parents]
         found = [
-            replace(one, name=os.path.normpath(f"{folder}/{one.name}"))
+            replace(one, name=os.path.normpath(f"{folder}/{one.name}").replace(os.sep, "/"))
             for one, folder in zip(found, folders, strict=True)
         ]
     return found, strays

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from trajstore._base import optional, text, threads
+from trajstore._base import optional, system, text, threads
 from trajstore._history import open_files
 from trajstore._parallel.jobs import Job, Task, run_pickled
 from trajstore.errors import UsageError, UsageTypeError
@@ -31,7 +31,8 @@ def opened(executor: Any, job: Job, ray_options: Mapping[str, Any] | None) -> It
         elif executor == "processes":
             # A fork of a process that has run TensorFlow or JAX hangs.
             spawn = multiprocessing.get_context("spawn")
-            executor = stack.enter_context(ProcessPoolExecutor(threads.core_count(), spawn))
+            count = min(threads.core_count(), system.MOST_PROCESSES)
+            executor = stack.enter_context(ProcessPoolExecutor(count, spawn))
         if executor is None:
             yield Pool(functools.partial(_here, job), 1)
         elif executor == "ray":

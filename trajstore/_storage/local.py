@@ -2,13 +2,13 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import stat
 import weakref
 from collections.abc import Iterable, Iterator
 
-from trajstore._base import text
+from trajstore._base import system, text
+from trajstore._base.paths import temporary_beside
 from trajstore._storage.protocol import Features, Source
 from trajstore.errors import (
     ExistingFileError,
@@ -34,7 +34,10 @@ def os_errors(name: str, action: str) -> Iterator[None]:
 def storage_error(name: str, action: str, error: OSError, advice: str = "") -> StorageError:
     kinds = {errno.ENOENT: MissingFileError, errno.EEXIST: ExistingFileError}
     kind = kinds.get(error.errno or 0, StorageError)
-    ours = kind(f"{name}: cannot {action}: {error.strerror or error}.{advice}")
+    reason = str(error.strerror or error).removesuffix(".")
+    if error.errno == errno.ENOENT:  # in the same words on every system
+        reason = os.strerror(errno.ENOENT)
+    ours = kind(f"{name}: cannot {action}: {reason}.{advice}")
     ours.errno = error.errno
     return ours
 
@@ -45,12 +48,11 @@ class LocalFile(Source):
     def __init__(self, path: str, name: str, flags: int = os.O_RDONLY) -> None:
         self.name = name
         with os_errors(name, "open it"):
-            # Without O_NONBLOCK, a path that is a pipe would hang here.
-            self._fd = os.open(path, flags | os.O_NONBLOCK, 0o666)
-        self._closer = weakref.finalize(self, os.close, self._fd)
+            self._fd = system.open_file(path, flags)
+        self._closer = weakref.finalize(self, system.close, self._fd)
         self._closer.atexit = False
         self._identity = os.fstat(self._fd)
-        if not stat.S_ISREG(self._identity.st_mode) and not flags & os.O_DIRECTORY:
+        if not stat.S_ISREG(self._identity.st_mode) and not flags & system.O_DIRECTORY:
             raise StorageError(f"{name}: expected an archive, but this is not a regular file.")
 
     @property
@@ -64,9 +66,9 @@ class LocalFile(Source):
 
     def read(self, offset: int, length: int) -> bytes:
         try:
-            data = os.pread(self.fd, length, offset)
+            data = system.read(self.fd, length, offset)
             while len(data) < length:
-                more = os.pread(self.fd, length - len(data), offset + len(data))
+                more = system.read(self.fd, length - len(data), offset + len(data))
                 if not more:
                     break
                 data += more
@@ -83,7 +85,7 @@ class LocalFile(Source):
 
     def is_at(self, path: str) -> bool:
         try:
-            return os.path.samestat(self._identity, os.stat(path))
+            return system.is_at(self._fd if self._closer.alive else None, self._identity, path)
         except OSError:
             return False
 
@@ -98,7 +100,7 @@ class LockedFile(LocalFile):
         super().__init__(path, name, flags)
         _locked.add(self)
         try:
-            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            system.lock(self.fd)
         except BlockingIOError:
             self.close()
             raise LockedError(
@@ -114,19 +116,34 @@ class LockedFile(LocalFile):
     def write(self, offset: int, data: bytes) -> None:
         view = memoryview(data)
         while view:
-            written = os.pwrite(self.fd, view, offset)
+            written = system.write(self.fd, view, offset)
             view, offset = view[written:], offset + written
 
     def truncate(self, size: int) -> None:
-        os.ftruncate(self.fd, size)
+        system.truncate(self.fd, size)
 
     def sync(self) -> None:
-        # On macOS a plain fsync stops at the drive's cache.
-        if hasattr(fcntl, "F_FULLFSYNC"):
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(self.fd, fcntl.F_FULLFSYNC)
-                return
-        os.fsync(self.fd)
+        system.sync(self.fd)
+
+
+class _FolderLock(LockedFile):
+    """A file in the folder, for a system that cannot lock the folder itself."""
+
+    _held: str | None = None
+
+    def __init__(self, folder: str, file: str, name: str) -> None:
+        self._file, path = file, os.path.join(folder, file)
+        super().__init__(path, name, os.O_RDWR | os.O_CREAT)
+        self._held = path
+
+    def is_at(self, path: str) -> bool:
+        return super().is_at(os.path.join(path, self._file))
+
+    def close(self) -> None:
+        held, self._held = self._held, None
+        if held and super().is_at(held):
+            discard(held)
+        super().close()
 
 
 _locked: "weakref.WeakSet[LockedFile]" = weakref.WeakSet()
@@ -138,7 +155,7 @@ def _drop_inherited_locks() -> None:
         file.close()
 
 
-os.register_at_fork(after_in_child=_drop_inherited_locks)
+system.after_fork(_drop_inherited_locks)
 
 
 def lock_existing(path: str, name: str) -> LockedFile | None:
@@ -154,7 +171,11 @@ def lock_existing(path: str, name: str) -> LockedFile | None:
 
 
 def lock_directory(path: str, name: str) -> LockedFile:
-    return LockedFile(path, name, os.O_RDONLY | os.O_DIRECTORY)
+    if not system.FOLDER_LOCK:
+        return LockedFile(path, name, os.O_RDONLY | system.O_DIRECTORY)
+    while not (file := _FolderLock(path, system.FOLDER_LOCK, name)).is_at(path):
+        file.close()  # its last holder removed it between our open and our lock
+    return file
 
 
 def create(path: str, name: str, pieces: Iterable[bytes], *, replace: bool) -> LockedFile:
@@ -181,32 +202,13 @@ def create(path: str, name: str, pieces: Iterable[bytes], *, replace: bool) -> L
 
 def discard(path: str) -> None:
     with contextlib.suppress(OSError):
-        os.unlink(path)
-
-
-def temporary_beside(path: str) -> str:
-    return os.path.join(os.path.dirname(path), f".trajstore-{os.urandom(6).hex()}")
+        system.remove(path)
 
 
 def publish(temporary: str, path: str, *, replace: bool) -> None:
     """Move a finished file to its name, durably."""
     if replace:
-        os.replace(temporary, path)
+        system.replace(temporary, path)
     else:
-        try:
-            os.link(temporary, path)
-        except OSError:
-            # Some file systems have no hard links; there this check is not atomic.
-            if os.path.lexists(path):
-                raise FileExistsError(errno.EEXIST, "it exists already") from None
-            os.rename(temporary, path)
-        else:
-            os.unlink(temporary)
-    folder = os.open(os.path.dirname(path) or ".", os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some cannot sync a folder
-            raise
-    finally:
-        os.close(folder)
+        system.move(temporary, path)
+    system.sync_folder(os.path.dirname(path) or ".")

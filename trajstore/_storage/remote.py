@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from trajstore._base import optional, text
+from trajstore._base.system import hold_during_fork
 from trajstore._storage import caches
 from trajstore._storage.protocol import Features, Source
 from trajstore._storage.urls import NoRangesError, Url
@@ -28,11 +29,7 @@ _AT_ONCE = 8
 RETRY_SECONDS = (0.2, 0.6, 2.0, 6.0)
 # The file systems that are not asynchronous, such as FTP and tar, share one connection or cursor.
 _one_at_a_time = threading.Lock()
-os.register_at_fork(
-    before=_one_at_a_time.acquire,
-    after_in_parent=_one_at_a_time.release,
-    after_in_child=_one_at_a_time.release,
-)
+hold_during_fork(_one_at_a_time)
 _VERSION: tuple[str, ...] = ("size", "created", "ETag", "etag", "generation", "mtime")
 _VERSION += ("LastModified", "Last-Modified")
 # The last link of a chain, if it is HTTP: it runs to the end, whatever its query holds.

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from trajstore._base import limits
+from trajstore._base import limits, system
 from trajstore._history import attachments
 from trajstore._history.history import History
 from trajstore._history.writer import Writer
@@ -73,9 +73,9 @@ def move_into_place(finished: str, folder: str) -> None:
     manifest = read_manifest(finished)
     assert manifest
     for number in shard_numbers(finished):
-        os.replace(_shard_path(finished, number), _shard_path(folder, number))
+        system.replace(_shard_path(finished, number), _shard_path(folder, number))
     for number in set(shard_numbers(folder)) - set(manifest.shards):
-        os.unlink(_shard_path(folder, number))
+        system.remove(_shard_path(folder, number))
     local.publish(os.path.join(finished, MANIFEST), os.path.join(folder, MANIFEST), replace=True)
     shutil.rmtree(finished)
 

@@ -4,7 +4,10 @@ import contextlib
 import os
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
+from trajstore._base import system
+from trajstore._base.paths import temporary_beside
 from trajstore._storage import local, locations, urls
 from trajstore.errors import ExistingFileError, TrajstoreError, UsageError
 
@@ -14,7 +17,7 @@ def refuse_same(source: str, out: str) -> None:
     if isinstance(a, urls.Url) or isinstance(b, urls.Url):
         return
     same = os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
-    if same or os.path.commonpath([a, b]) in (a, b):
+    if same or Path(a).is_relative_to(b) or Path(b).is_relative_to(a):
         raise UsageError(f"{out}: the output may not be, hold or lie in the input. Choose another.")
 
 
@@ -27,7 +30,7 @@ def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterato
         raise ExistingFileError(f"{out}: it exists. Choose another name, or pass --force.")
     if os.path.isdir(path) and os.listdir(path) and not {*os.listdir(path)} & {*folder_marks}:
         raise ExistingFileError(f"{out}: it is a folder of other things. Choose another name.")
-    stage = local.temporary_beside(path)
+    stage = temporary_beside(path)
     written = os.path.join(stage, os.path.basename(path))
     with local.os_errors(out, "write it"), contextlib.ExitStack() as stack:
         if os.path.isfile(path) and (lock := local.lock_existing(path, out)):
@@ -39,8 +42,7 @@ def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterato
         except TrajstoreError as error:  # the user knows the output by its own name only
             raise _renamed(error, written, out.rstrip("/")) from error.__cause__
         if os.path.isfile(written):
-            with open(written, "rb") as finished:
-                os.fsync(finished.fileno())
+            system.sync_path(written)
         if force and os.path.lexists(path) and (os.path.isdir(path) or os.path.isdir(written)):
             os.rename(path, f"{written}.old")
         local.publish(written, path, replace=force)

@@ -132,7 +132,8 @@ def get_model(
 ) -> Any:
     """The model in a checkpoint of ours, or of `TensorflowCheckpoint`. Options are `load`'s."""
     name = _metadata(checkpoint, MODEL_KEY)[MODEL_KEY]
-    if name != "." and not (isinstance(name, str) and stays_inside(name)):
+    inside = isinstance(name, str) and stays_inside(name) and not os.path.splitdrive(name)[0]
+    if name != "." and not inside:
         raise FormatError(f"{checkpoint.path}: its model, {name!r:.80}, is not inside it.")
     player = Player(LoadOptions(extra_classes, safe_mode, compile, part, state))
     with checkpoint.as_directory() as folder:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
+from trajstore._base import system
 from trajstore._formats import tar
 from trajstore._formats.gtar import gtar_package
 from trajstore._formats.gtar.members import DirectoryMembers, Members, TarMembers
@@ -119,6 +120,5 @@ class _GtarWriter:
         finally:
             self._links.cleanup()
         for path in self._written:
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
+            system.sync_path(path)
         self._file.sync()

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from trajstore._base import system
 from trajstore._formats import tar
 from trajstore._storage.local import LocalFile, os_errors
 from trajstore.errors import DamageError
@@ -64,9 +65,11 @@ class DirectoryMembers(Members):
         with os_errors(name, "list it"):
             for folder, _, files in os.walk(path):
                 for file in sorted(os.path.join(folder, one) for one in files):
+                    member = os.path.relpath(file, path).replace(os.sep, "/")
                     # A link could lead out of the archive.
-                    if os.path.isfile(file) and not os.path.islink(file):
-                        self.items.append(Item(os.path.relpath(file, path), os.path.getsize(file)))
+                    plain = os.path.isfile(file) and not os.path.islink(file)
+                    if plain and member != system.FOLDER_LOCK:
+                        self.items.append(Item(member, os.path.getsize(file)))
 
     def read(self, item: Item) -> bytes:
         path = os.path.join(self._path, item.name)

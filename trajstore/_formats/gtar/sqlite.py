@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import sqlite3
 import tempfile
@@ -16,6 +17,11 @@ from trajstore.errors import DamageError, FormatError
 _LZ4_EXPANSION = 255
 
 
+def _uri(path: Path) -> str:
+    """SQLite refuses a host, so a Windows share's server goes into the path."""
+    return re.sub("^file://(?!/)", "file:////", path.as_uri())
+
+
 class SqliteMembers(Members):
     def __init__(self, path: str, name: str) -> None:
         self._name = name
@@ -23,7 +29,7 @@ class SqliteMembers(Members):
         self._copy: tempfile.TemporaryDirectory[str] | None = None
         try:
             try:
-                rows = self._connect(f"{Path(path).as_uri()}?mode=ro")
+                rows = self._connect(f"{_uri(Path(path))}?mode=ro")
             except sqlite3.OperationalError:
                 if not os.path.exists(f"{path}-journal"):
                     raise
@@ -41,7 +47,7 @@ class SqliteMembers(Members):
         with os_errors(self._name, "copy it to roll back its journal"):
             for suffix in ("", "-journal"):
                 shutil.copyfile(path + suffix, f"{self._copy.name}/copy{suffix}")
-        return Path(self._copy.name, "copy").as_uri()
+        return _uri(Path(self._copy.name, "copy"))
 
     def _connect(self, uri: str) -> list[Any]:
         self._database = database = sqlite3.connect(uri, uri=True, check_same_thread=False)

@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from trajstore._base.paths import temporary_beside
 from trajstore._base.threads import off_the_main_thread
 from trajstore._formats.gtar import containers, paths
 from trajstore._formats.gtar.members import Item, Members
@@ -103,7 +104,7 @@ def create(
         if kind == containers.DIRECTORY:
             os.makedirs(path, exist_ok=replace)
             return local.lock_directory(path, name)
-        temporary = local.temporary_beside(path) + kind
+        temporary = temporary_beside(path) + kind
         lock = LockedFile(temporary, name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
         undo.callback(lock.close)
         undo.callback(local.discard, temporary)
