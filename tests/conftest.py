@@ -27,6 +27,7 @@ FULL_ONLY = [
     "test_benchmarks.py",
     "test_lower_bounds.py",
     "test_notebooks.py",
+    "test_windows.py",
     "tfdata",
     "viewer/test_page.py",
 ]
@@ -38,6 +39,7 @@ def _is_full_only(path):
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests marked `full`")
+    parser.addoption("--no-keras", action="store_true", help="and those with the `keras` fixture")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -50,10 +52,13 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("quick"):
-        full = [one for one in items if one.get_closest_marker("full")]
-        config.hook.pytest_deselected(items=full)
-        items[:] = [one for one in items if not one.get_closest_marker("full")]
+    def is_left_out(item):
+        if config.getoption("no_keras") and "keras" in item.fixturenames:
+            return True
+        return config.getoption("quick") and item.get_closest_marker("full")
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [one for one in items if not is_left_out(one)]
 
 
 def pytest_collection_finish():

@@ -28,6 +28,7 @@ def test_modes(path):
     arrays.assert_same_frame(reader[1], ONE)
     with pytest.raises(errors.UsageError, match="mode='a'"):
         reader.append(ONE)
+    reader.close()  # on Windows, the old file may need a name for as long as it is open
     assert os.listdir(path.parent) == ["run.tar"]
 
 
@@ -133,7 +134,7 @@ def test_frames_survive_a_script_that_never_closes(path, ending):
     assert "trajstore" not in processes.script(code, path, check=False).stderr
     arrays.assert_holds(path, arrays.drifting(6, shapes={"w": (300_000,)}))
     with tarfile.open(path) as archive:
-        assert archive.getnames()[-1].endswith("seal.u8.uni")
+        assert archive.getnames()[-1].endswith("parity.u8.uni")
 
 
 def test_dropped_writer_gives_up_the_file(path):

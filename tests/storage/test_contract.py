@@ -1,12 +1,12 @@
 """What every `Source` and every `Sink` must do. A new back end joins the fixtures here."""
 
-import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from trajstore import errors
+from trajstore._base import system
 from trajstore._storage import local, locations
 
 DATA = random.Random(0).randbytes(300_000)
@@ -19,7 +19,7 @@ class Local:
     def put(self, data):
         with open(f"{self.path}.new", "wb") as file:
             file.write(data)
-        os.replace(f"{self.path}.new", self.path)
+        system.replace(f"{self.path}.new", self.path)
 
     def open(self):
         return locations.open_source(self.path, "object")

@@ -49,9 +49,37 @@ install_chromium() {
   fi
 }
 
+install_wine() {
+  ! command -v wine >/dev/null || return 0
+  if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+    apt-get update -qq && apt-get install -qq --no-install-recommends wine wine64 >/dev/null
+  else
+    echo "The full tier needs Wine, to run Python for Windows. Put wine on your PATH." >&2
+    return 1
+  fi
+}
+
+# For tests/test_windows.py. NumPy 1, since its default integer has 32 bits there.
+install_windows() {
+  local windows=$PWD/.venv/windows
+  if ! command -v micromamba >/dev/null; then
+    echo "The full tier needs micromamba, to get Python for Windows. Put it on your PATH." >&2
+    return 1
+  fi
+  install_wine
+  rm -rf "$windows"
+  micromamba create --yes --quiet --prefix "$windows/python" --root-prefix "$windows/mamba" \
+    --override-channels --channel conda-forge --platform win-64 python=3.11
+  uv_pip install .venv --python-platform windows --python-version 3.11 \
+    --target "$windows/python/Lib/site-packages" --requirement setup.cfg \
+    'numpy<2' h5py pytest hypothesis
+  rm -rf "$windows/mamba"
+}
+
 install_full() {
   local old judge gtar
   old=$(find_old_python)
+  install_windows
   install_keras_gtar "$old" &
   judge=$!
   # Through pip, which can be told of a local CPU build.
