@@ -28,6 +28,7 @@ def test_modes(path):
     arrays.assert_same_frame(reader[1], ONE)
     with pytest.raises(errors.UsageError, match="mode='a'"):
         reader.append(ONE)
+    reader.close()  # on Windows, the old file may need a name for as long as it is open
     assert os.listdir(path.parent) == ["run.tar"]
 
 
