@@ -11,6 +11,7 @@ from trajstore._analysis.diff import Diff, diff
 from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._frames import Frames
 from trajstore._history.frame import Frame
+from trajstore._history.trials import AUTO
 from trajstore.errors import TrajstoreError
 from trajstore.trajectory import Trajectory, all_layers
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AUTO",
     "Diagnosis",
     "Diff",
     "Finding",

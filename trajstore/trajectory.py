@@ -12,7 +12,7 @@ from trajstore._adapters.keras import which_keras
 from trajstore._base import limits
 from trajstore._frames import FrameKey, Frames
 from trajstore._handle import Handle
-from trajstore._history import attachments, checks
+from trajstore._history import attachments, checks, trials
 from trajstore._history.frame import Frame, unwrap
 from trajstore._history.groups import Groups
 from trajstore._history.history import History
@@ -54,7 +54,7 @@ class Trajectory(Frames):
         self,
         filename: str | os.PathLike[str],
         mode: str = "r",
-        group: str | None = None,
+        group: str | trials.Auto | None = None,
         *,
         tolerance: float | None = None,
         keyframe_interval: int = KEYFRAME_INTERVAL,
@@ -67,6 +67,12 @@ class Trajectory(Frames):
         name = checks.file_name(filename)
         if mode not in ("r", "a", "w", "x"):
             raise UsageError(f"{name}: `mode` must be 'r', 'a', 'w' or 'x', found {mode!r}.")
+        if group is trials.AUTO and mode == "w" and trials.current() is None:
+            raise UsageError(
+                f"{name}: outside a trial, group=AUTO is the unnamed group, and starting that anew "
+                "would replace all trials. Append instead, or name a group."
+            )
+        group = trials.group_name(group)
         checks.group_name(name, group)
         interval = checks.whole_number(
             name, "keyframe_interval", keyframe_interval, 1, limits.KEYFRAME_INTERVAL
@@ -92,6 +98,8 @@ class Trajectory(Frames):
             weakref.finalize(self, self._writer.abandon).atexit = False
             super().__init__(self._writer.history, None)
             self._capturer = Capturer(self._history.title, included, excluded)
+            if mode == "w" and group is not None:
+                attachments.clear_group_metadata(self._writer)
             self._branch(None if parent is None else unwrap(parent))
 
     def _branch(self, parent: StoredFrame | None) -> None:
@@ -121,8 +129,13 @@ class Trajectory(Frames):
         """A copy of the archive's own metadata, which all its groups share."""
         return attachments.metadata(self._history)
 
-    def update_metadata(self, changes: Mapping[str, Any]) -> None:
-        attachments.update_metadata(self._writing(), changes)
+    @property
+    def group_metadata(self) -> dict[str, Any]:
+        """A copy of this group's own metadata, such as a trial's hyperparameters."""
+        return attachments.metadata(self._history, group=True)
+
+    def update_metadata(self, changes: Mapping[str, Any], *, group: bool = False) -> None:
+        attachments.update_metadata(self._writing(), changes, group)
 
     @property
     def attachments(self) -> Mapping[str, bytes]:

@@ -153,3 +153,13 @@ def test_closed_archive_says_so(path):
         with pytest.raises(errors.UsageError, match="closed"):
             use()
     writer.close()
+
+
+def test_each_group_has_its_own_metadata_until_it_starts_anew(path):
+    for name in "ab":
+        with trajstore.Trajectory(path, "a", name) as run:
+            run.append({"w": 1})
+            run.update_metadata({"fold": name}, group=True)
+    with trajstore.Trajectory(path, "w", "b") as run:
+        assert run.group_metadata == run.metadata == {}
+    assert trajstore.Trajectory(path, group="a").group_metadata == {"fold": "a"}

@@ -38,7 +38,7 @@ def _describe(name, thing):
         yield from _members(name, thing)
         if thing.__name__.endswith(("Trajectory", "Logger", "TensorDiff")):  # users make these
             yield from _arguments(name, thing)
-    else:
+    elif callable(thing):
         yield from _arguments(name, thing)
 
 

@@ -1,4 +1,4 @@
-"""What belongs to an archive as a whole: its metadata, and named bytes. Both are plain records."""
+"""The metadata of an archive and of its groups, and named bytes. All are plain records."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from trajstore._base import limits, text
+from trajstore._base.types import checksum
 from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.writer import Writer
@@ -15,8 +16,13 @@ _METADATA = "trajstore/metadata.json"
 _FOLDER = "trajstore/attachments/_"  # the underscore keeps "" and ".." from being a path's step
 
 
-def metadata(history: History) -> dict[str, Any]:
-    data = history.archive.read_record(_METADATA) or b"{}"
+def _metadata_path(history: History, group: bool) -> str:
+    name = checksum(ascii(history.group_name).encode())  # a name may be too long for a path
+    return f"trajstore/metadata/{name:016x}.json" if group else _METADATA
+
+
+def metadata(history: History, group: bool = False) -> dict[str, Any]:
+    data = history.archive.read_record(_metadata_path(history, group)) or b"{}"
     try:
         found = json.loads(data) if len(data) <= limits.METADATA_BYTES else None
     except (ValueError, RecursionError):
@@ -26,13 +32,17 @@ def metadata(history: History) -> dict[str, Any]:
     return found
 
 
-def update_metadata(writer: Writer, changes: Mapping[str, Any]) -> None:
-    before = metadata(writer.history)
-    after = checks.metadata(
-        writer.history.name, before | checks.metadata(writer.history.name, changes)
-    )
+def update_metadata(writer: Writer, changes: Mapping[str, Any], group: bool = False) -> None:
+    history = writer.history
+    before = metadata(history, group)
+    after = checks.metadata(history.name, before | checks.metadata(history.name, changes))
     if after != before:
-        writer.write_record(_METADATA, json.dumps(after).encode(), copied=True)
+        writer.write_record(_metadata_path(history, group), json.dumps(after).encode(), copied=True)
+
+
+def clear_group_metadata(writer: Writer) -> None:
+    if writer.history.archive.read_record(path := _metadata_path(writer.history, True)):
+        writer.write_record(path, b"", copied=True)
 
 
 def attach(writer: Writer, name: str, data: bytes) -> None:
