@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 FULL_ONLY = [
     "adapters/test_rebuild_in_a_fresh_process.py",
     "formats/test_classic.py",
+    "keras_fit/test_tuner.py",
     "ray",
     "test_benchmarks.py",
     "test_lower_bounds.py",
@@ -85,6 +86,12 @@ def _fail_if_skipped(report):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "run.tar"
+
+
+@pytest.fixture
+def new_process(monkeypatch):
+    """Call it to have resumable fits forget those that came before them."""
+    return lambda: monkeypatch.setattr("trajstore._recording.resume._scripts", {})
 
 
 @pytest.fixture

@@ -4,13 +4,16 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from trajstore._history import checks
+from trajstore._base.types import snapshot_digest
+from trajstore._history import checks, trials
 from trajstore._history.frame import Frame
 from trajstore._history.requests import About, Storing
-from trajstore._keras_fit import fitting, loop
+from trajstore._keras_fit import fitting, identity, loop
 from trajstore._keras_fit.callback import ArchiveCallback, Logs
 from trajstore._keras_fit.loop import KerasLoop
+from trajstore._keras_fit.progress import Progress
 from trajstore._recording import resume as resuming
+from trajstore._recording.fits import Setup
 from trajstore._recording.recorder import Recorder, Settings, next_fit
 from trajstore._recording.schedule import Rule, Schedule
 from trajstore.errors import UsageError, UsageTypeError
@@ -33,6 +36,7 @@ class Logger(ArchiveCallback):
     every n-th frame) also stores what training needs to go on. With `resume`, a script that is run
     again goes on where it stopped, from the newest of `keep_states` files beside the archive.
     `parent`, `include`, `exclude` and `parity` are `Trajectory`'s, and `metadata` is the archive's.
+    Under KerasTuner, `group=trajstore.AUTO` gives each trial a group with its hyperparameters.
 
     Put it last among the callbacks, so that it sees what the others did.
     """
@@ -44,7 +48,7 @@ class Logger(ArchiveCallback):
         when: str = "post_epoch",
         append: bool = True,
         step_offset: int = 0,
-        group: str | None = None,
+        group: str | trials.Auto | None = None,
         *,
         tolerance: float | None = None,
         extras: Callable[[Any], Mapping[str, Any]] | None = None,
@@ -74,10 +78,10 @@ class Logger(ArchiveCallback):
             raise UsageError(f"{name}: `on_error` must be 'raise' or 'warn', found {on_error!r}.")
         if isinstance(state, str | bool) and state not in ("last", "all"):
             raise UsageError(f"{name}: `state` must be 'last', 'all' or a number, found {state!r}.")
-        if resume and (when != "post_epoch" or not append or include or exclude):
+        if resume and (when.startswith("pre") or not append or include or exclude):
             raise UsageError(
-                f"{name}: `resume` goes on from the whole model at the end of an epoch, so it "
-                "cannot go with another `when`, append=False, `include` or `exclude`."
+                f"{name}: `resume` goes on from the whole model after an epoch or a batch, so it "
+                "cannot go with when='pre_*', append=False, `include` or `exclude`."
             )
         if state not in (None, "last", "all"):
             state = checks.whole_number(name, "state", state, 1)
@@ -103,36 +107,80 @@ class Logger(ArchiveCallback):
         self._loop = KerasLoop(self, extras)
         self._recorder: Recorder | None = None
         self._plan: resuming.Plan | None = None
+        self._setup = Setup()
         self._epoch = self._batches = 0  # Keras's number, and how many of its batches are counted
 
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        if self._settings.keep_states:
+            self._loop.follow(checks.file_name(self.filename))
+
     def on_train_begin(self, logs: Logs = None) -> None:
+        name, resumes = checks.file_name(self.filename), bool(self._settings.keep_states)
+        progress = self._loop.take_progress(name) if resumes else None
+        self._plan = None
         with self._tolerating():
             run = self._open(self._mode, **self._options)
-            self._mode, self._plan, writer = "a", None, run._writing()
-            self._loop.begin(run._capturer)
-            if self._metadata:
-                run.update_metadata(self._metadata)
-            if self._settings.keep_states:
-                self._plan = resuming.plan(writer, self.model, self._param("epochs") or 0)
+            self._mode, writer = "a", run._writing()
+            self._loop.begin(run._capturer, progress)
+            self._write_metadata(run)
+            if progress:
+                self._plan = self._resume(run, progress)
             at, plan = next_fit(writer, self._settings.unit, self.step_offset), self._plan
-            at.resumable = plan.number if plan else None
+            if plan:
+                at.resumable, at.config = plan.number, plan.config
             if plan and plan.frame is not None:
-                loop.restore(self.model, plan.frame)
-                loop.skip_to(self.model, plan.epoch, plan.logs)
                 at.counts, at.fit = plan.counts, plan.counts.fits - 1
-                self._loop.epoch = plan.epoch and plan.epoch - 1
+                self._loop.epoch = plan.frame.info.fields.epoch
             if not (plan and plan.complete):
                 recorder = self._recorder = Recorder(writer, self._loop, self._settings, at)
                 if plan is None or plan.frame is None:
                     fitting.when_built(self.model, lambda: self._do(recorder, recorder.begin))
+        if progress and self._plan is None:  # the archive cannot be written, and training goes on
+            progress.start_afresh()
+
+    def _write_metadata(self, run: Trajectory) -> None:
+        if self._metadata:
+            run.update_metadata(self._metadata)
+        trial = trials.current() if self.group is trials.AUTO else None
+        if run.group is not None and (own := (trial.values if trial else {}) | self._metadata):
+            run.update_metadata(own, group=True)
+
+    def _resume(self, run: Trajectory, progress: Progress) -> resuming.Plan:
+        model, epochs = self.model, self._param("epochs") or 0
+        progress.begin(self._param("steps"))
+        self._setup = identity.describe(model, progress.fit, self._param("steps"))
+
+        def digest() -> int | None:
+            return snapshot_digest(self._loop.snapshot(False)) if model.built else None
+
+        plan = resuming.plan(run._writing(), resuming.Request(model, self._setup, epochs, digest))
+        if (frame := plan.frame) is None:
+            progress.start_afresh()
+        elif plan.complete:
+            loop.restore(model, frame)
+            progress.skip(frame, plan.done, plan.outcome)
+        else:
+            loop.build(model, frame)
+            identity.compile_as_stored(model, progress.fit, frame, plan.setup)
+            loop.restore(model, frame)
+            identity.warn_of_changes(run._history.title, model, plan.setup, self._setup)
+            progress.go_on(
+                frame, plan.done, lambda: loop.restore(self.model, frame), stopped=plan.stopped
+            )
+        return plan
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        if self._plan:
-            fitting.start_at(self.model, None)
         self._epoch, self._batches = epoch, 0
+        if self._plan and (progress := self._loop.progress):
+            fitting.start_at(self.model, None)
+            progress.epoch_began(epoch)
+            self._batches = progress.place.batches
         self._log_if("pre_epoch")
 
     def _batch_begin(self, batch: int) -> None:
+        if progress := self._loop.progress:
+            progress.place.batch = batch
         self._log_if("pre_batch")
 
     def _batch_end(self, batch: int, logs: Logs) -> None:
@@ -141,6 +189,8 @@ class Logger(ArchiveCallback):
             done, before = min(batch + 1, self._param("steps") or batch + 1), recorder.count
             recorder.advance(batches=done - self._batches)
             self._batches, self._loop.epoch, self._loop.latest = done, self._epoch, logs or {}
+            if progress := self._loop.progress:
+                progress.place.batches, progress.place.logs = done, self._loop.latest
             # Only where it may be needed: with JAX, reading the model syncs its state.
             due = recorder.count // self.period > before // self.period
             needed = due or done == self._param("steps")
@@ -152,8 +202,11 @@ class Logger(ArchiveCallback):
             steps = self._param("steps") if self.when.endswith("epoch") else 0
             recorder.advance(epochs=1, batches=steps or 0)
             self._loop.epoch, self._loop.latest = epoch, dict(logs or {})
+            is_last = epoch + 1 == self._param("epochs") or self.model.stop_training
+            if progress := self._loop.progress:
+                progress.epoch_ended(epoch, self._loop.latest, is_last)
             # The last epoch is stored now: by the end of the fit its weights may have been swapped.
-            if epoch + 1 == self._param("epochs") or self.model.stop_training:
+            if is_last:
                 self._do(recorder, lambda: recorder.log(last=True))
             else:
                 self._log_if("post_epoch")
@@ -167,7 +220,9 @@ class Logger(ArchiveCallback):
                 fitting.start_at(self.model, None)
                 if plan.complete and plan.frame is not None:
                     loop.restore(self.model, plan.frame)  # Keras has put averages in place since
-                resuming.fit_ended(self._run._history)
+                    if progress := self._loop.progress:
+                        progress.end_skipped()
+                resuming.fit_ended(self._run._history, self._setup, plan)
         finally:
             self.close()
 

@@ -12,11 +12,6 @@ pytestmark = pytest.mark.usefixtures("keras")
 SCRIPT = processes.ROOT / "tests" / "support" / "resumable.py"
 
 
-@pytest.fixture
-def new_process(monkeypatch):
-    return lambda: monkeypatch.setattr("trajstore._recording.resume._scripts", {})
-
-
 def noisy_model(**adam):
     keras.utils.set_random_seed(0)
     layers = keras.layers
@@ -57,10 +52,10 @@ def test_killed_script_run_again_ends_bit_for_bit_the_same(
     done = run(path)
     assert done.stdout.split() == [str(epochs_left), expected] and "Trajstore" not in done.stderr
     with trajstore.Trajectory(path) as history:
-        assert history.frames == [str(i) for i in range(11)]
-        assert [len(view) for view in history.fits] == [5, 6]
+        assert history.frames == [*map(str, range(11)), "10.end"]
+        assert [len(view) for view in history.fits] == [5, 7]
         assert not any(frame.state for frame in history)
-    assert len(list(tmp_path.glob("run.tar.state*"))) == 2
+    assert len(list(tmp_path.glob("run.tar.state*"))) == 3
 
 
 @pytest.mark.full

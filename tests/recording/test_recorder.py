@@ -32,6 +32,9 @@ class Number:
     def stopped_early(self):
         return False
 
+    def outcome(self):
+        return None
+
 
 def train(loop, at, values, period=1):
     recorder = Recorder(loop.run._writing(), loop, Settings(schedule=Schedule(period)), at)

@@ -44,7 +44,11 @@ for trainable, count in ((False, 4), (True, 6)):
     model.compile(keras.optimizers.Adam(0.01), "mse")
     callbacks = [
         keras.callbacks.LambdaCallback(on_epoch_begin=count_or_die),
+        keras.callbacks.ReduceLROnPlateau("loss", patience=2, min_delta=9),
+        keras.callbacks.EarlyStopping(
+            "loss", mode="max", patience=9, restore_best_weights=trainable
+        ),
         trajstore.Logger(sys.argv[2], resume=True, keep_states=2, tolerance=1e-2),
     ]
-    model.fit(X, Y, batch_size=8, epochs=count, shuffle=False, verbose=0, callbacks=callbacks)
+    model.fit(X, Y, batch_size=8, epochs=count, verbose=0, callbacks=callbacks)
 print(len(epochs), hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest())

@@ -37,6 +37,6 @@ class FrameFields:
     parent: Parent | None = None
     source: Mapping[str, Any] | None = None  # the checkpoint that it was imported from
     run: str | None = None  # under Ray: a digest of the run's folder
-    config: str | None = None  # and one of its hyperparameters
+    config: str | None = None  # and one of its hyperparameters; elsewhere, of a fit's setup
     stopped_early: bool | None = None
     unknown: Mapping[str, Any] = field(default_factory=dict)  # a later version's, kept in a copy

@@ -13,7 +13,7 @@ from trajstore._base import dtypes
 from trajstore._base.cached import cached
 from trajstore._base.fields import FrameFields
 
-WEIGHT, STATE, ASSET, EXTRA = ROLES = ("weight", "state", "asset", "extra")
+WEIGHT, STATE, ASSET, EXTRA, FIT = ROLES = ("weight", "state", "asset", "extra", "fit")
 # In place of a schema's tree: the keys are another program's, and mean what it means by them.
 BY_LAYER, BY_LAYER_H5, IN_ORDER = "keras_gtar", "keras_h5", "in_order"
 KERAS_STORE, TF_CHECKPOINT = "keras_store", "tf_checkpoint"
@@ -108,7 +108,12 @@ class Snapshot:
     def without_state(self) -> "Snapshot":
         if not self.schema.has_state:
             return self
-        return self.with_roles({spec.role for spec in self.schema.tensors} - {STATE})
+        return self.with_roles({spec.role for spec in self.schema.tensors} - {STATE, FIT})
+
+    def with_fit_state(self, arrays: Mapping[str, np.ndarray]) -> "Snapshot":
+        specs = (TensorSpec(k, k, dtypes.name_of(a), a.shape, FIT) for k, a in arrays.items())
+        schema = Schema((*self.schema.tensors, *specs), self.schema.tree)
+        return Snapshot(schema, (*self.arrays, *arrays.values()), self.models)
 
     def read_only(self) -> "Snapshot":
         """So that no tolerance changes its arrays."""

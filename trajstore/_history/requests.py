@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from trajstore._base.fields import FrameFields
 
 
@@ -24,6 +26,7 @@ class Storing:
     compress: bool = True
     state: bool = True  # whether the snapshot's training state goes into the archive
     state_files: int = 0  # if so many are kept, the whole snapshot goes into a new one
+    fit_state: Mapping[str, np.ndarray] = field(default_factory=dict)  # for that file alone
 
 
 PLAINLY = Storing()

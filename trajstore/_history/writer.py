@@ -97,7 +97,8 @@ class Writer:
             kept = whole.snapshot if how.state else whole.snapshot.without_state()
             tolerance = None if how.exact else self._tolerance_for(kept)
             frame = replace(whole, snapshot=kept, tolerance=tolerance, compress=how.compress)
-            size, numbered = whole.snapshot.nbytes, about.label is None
+            size = whole.snapshot.nbytes + sum(one.nbytes for one in how.fit_state.values())
+            numbered = about.label is None
             self._enqueue(frame, size, lambda: self._write(frame, whole, how, numbered))
             return info
 
@@ -156,7 +157,9 @@ class Writer:
             # The state file goes first, since the frame can be made again from it. The frames
             # before it cannot, so they must be on disk.
             archive.flush()
-            files.write(self._renamed(replace(whole, info=frame.info)), self._parity)
+            whole = self._renamed(replace(whole, info=frame.info))
+            snapshot = whole.snapshot.with_fit_state(how.fit_state)
+            files.write(replace(whole, snapshot=snapshot), self._parity)
         self._write_frame(self._renamed(frame))
         if how.state_files:
             files.prune(how.state_files)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trajstore._base import text
-from trajstore._history import checks
-from trajstore._keras_fit import fitting
+from trajstore._history import checks, trials
+from trajstore._keras_fit import running
 from trajstore._storage import urls
 from trajstore.errors import MissingPackageError, StorageError, TrajstoreError, UsageError
 from trajstore.trajectory import Trajectory
@@ -41,7 +41,7 @@ class ArchiveCallback(keras.callbacks.Callback):
         when: str,
         append: bool,
         step_offset: int,
-        group: str | None,
+        group: str | trials.Auto | None,
     ) -> None:
         super().__init__()
         name = checks.file_name(filename)
@@ -50,7 +50,7 @@ class ArchiveCallback(keras.callbacks.Callback):
             raise UsageError(
                 f"{name}: `when` must be one of {text.listing(_WHEN)}, found {when!r}."
             )
-        checks.group_name(name, group)
+        checks.group_name(name, trials.group_name(group))
         self.filename, self.when, self.append, self.group = filename, when, append, group
         self.period = checks.whole_number(name, "period", period, 1)
         self.step_offset = checks.whole_number(name, "step_offset", step_offset, -(2**62))
@@ -98,7 +98,7 @@ class ArchiveCallback(keras.callbacks.Callback):
         self._close_quietly()
         self._run = Trajectory(self.filename, mode, self.group, **options)
         self._run._writing().owner = self._close_if_idle
-        self._in_keras_fit = fitting.is_in_a_fit(self)
+        self._in_keras_fit = running.is_in_a_fit(self)
         return self._run
 
     @contextlib.contextmanager
@@ -134,5 +134,5 @@ class ArchiveCallback(keras.callbacks.Callback):
             text.warn(str(error))
 
     def _close_if_idle(self, exiting: bool) -> None:
-        if exiting or (self._in_keras_fit and not fitting.is_in_a_fit(self)):
+        if exiting or (self._in_keras_fit and not running.is_in_a_fit(self)):
             self._close_quietly()

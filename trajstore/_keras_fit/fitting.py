@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Mapping
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -15,22 +14,6 @@ from trajstore._adapters.registry import to_array
 from trajstore._base import text
 from trajstore._base.types import checksum
 from trajstore._history import checks
-
-
-def is_in_a_fit(callback: object) -> bool:
-    """Whether any thread is inside a `fit` that has this callback.
-
-    An exception or Ctrl-C ends a fit without telling its callbacks, so only the stack knows.
-    """
-    for top in sys._current_frames().values():
-        frame: FrameType | None = top
-        while frame is not None:
-            if frame.f_code.co_name == "fit":
-                listed = getattr(frame.f_locals.get("callbacks"), "callbacks", ())
-                if any(one is callback for one in listed):
-                    return True
-            frame = frame.f_back
-    return False
 
 
 def when_built(model: Any, then: Callable[[], None]) -> None:

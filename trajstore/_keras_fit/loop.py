@@ -1,29 +1,50 @@
 """A running Keras `fit`, as the recorder sees it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from trajstore._adapters.capture import Capturer
 from trajstore._adapters.restore import Restorer
 from trajstore._base.fields import FrameFields
 from trajstore._base.types import Snapshot
 from trajstore._history.stored import StoredFrame
-from trajstore._keras_fit import fitting
+from trajstore._keras_fit import fitting, running
+from trajstore._keras_fit.progress import Progress
 
 
 class KerasLoop:
     def __init__(self, callback: Any, extras: Callable[[Any], Any] | None = None) -> None:
         # Not its model: with JAX, each read of `callback.model` syncs the weights.
         self._callback, self._extras = callback, extras
+        self.progress: Progress | None = None  # of a fit that can be resumed
         self.release()
 
-    def begin(self, capturer: Capturer) -> None:
+    def follow(self, title: str) -> None:
+        """Call from `set_model`: by the time that a fit begins, a `CSVLogger` has begun."""
+        if (fit := running.find(self._callback)) and fit.frame is not None:
+            self.release()
+            self.progress = Progress(title, self._callback, fit)
+
+    def take_progress(self, title: str) -> Progress:
+        """The beginning fit's, which closing an earlier fit's archive must not release."""
+        progress, fit = self.progress, running.find(self._callback)
+        if progress is None or progress.has_begun or progress.fit != fit:
+            self.release()
+            progress = Progress(title, self._callback, fit)
+        self.progress = None
+        return progress
+
+    def begin(self, capturer: Capturer, progress: Progress | None = None) -> None:
         self.release()
-        self._capturer = capturer
+        self._capturer, self.progress = capturer, progress
 
     def release(self) -> None:
         """Between fits it holds nothing of the model."""
-        self._capturer = Capturer("")
+        if self.progress:
+            self.progress.release()
+        self._capturer, self.progress = Capturer(""), None
         self.epoch: int | None = None
         self.latest: Mapping[str, Any] = {}  # Keras's logs
         self.samples: float | None = None  # those that a batch's logs are the mean of
@@ -50,18 +71,19 @@ class KerasLoop:
     def stopped_early(self) -> bool:
         return bool(self._callback.model.stop_training)
 
+    def fit_state(self) -> Mapping[str, np.ndarray]:
+        return self.progress.state() if self.progress else {}
 
-def restore(model: Any, frame: StoredFrame, *, state: bool = True) -> None:
+    def outcome(self) -> Any:
+        return self.progress.outcome() if self.progress else None
+
+
+def build(model: Any, frame: StoredFrame) -> None:
     for part in frame.reader.models():
         if part.description:
             fitting.build_as_stored(model, part.description.details.get("layers", ()))
+
+
+def restore(model: Any, frame: StoredFrame, *, state: bool = True) -> None:
+    build(model, frame)
     Restorer(model, state=state and frame.info.has_state).restore(frame)
-
-
-def skip_to(model: Any, epoch: int | None, done: Iterable[Mapping[str, float]]) -> None:
-    """`fit` then returns the metrics of the epochs that are `done` too, as its script expects."""
-    fitting.start_at(model, epoch)
-    history = getattr(getattr(model, "history", None), "history", {})
-    for name, value in (item for logs in done for item in logs.items()):
-        if name != "learning_rate":  # ours, and Keras would add none for the later epochs
-            history.setdefault(name, []).append(value)

@@ -1,6 +1,9 @@
 """All that the recorder asks of a framework's training loop."""
 
-from typing import Protocol
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
 
 from trajstore._base.fields import FrameFields
 from trajstore._base.types import Snapshot
@@ -22,3 +25,9 @@ class Loop(Protocol):
         """A cheap value that differs if the weights were swapped."""
 
     def stopped_early(self) -> bool: ...
+
+    def fit_state(self) -> Mapping[str, np.ndarray]:
+        """What resuming needs beside the snapshot, such as the state of other callbacks."""
+
+    def outcome(self) -> Any:
+        """JSON for a script that skips this fit once it has ended, or None."""

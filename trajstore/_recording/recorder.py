@@ -12,6 +12,7 @@ from trajstore._base.types import FrameInfo, Snapshot, snapshot_digest, weights_
 from trajstore._history.requests import About, Storing
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
+from trajstore._recording import fits
 from trajstore._recording.counts import counts_at, stored_counts
 from trajstore._recording.loop import Loop
 from trajstore._recording.schedule import Schedule
@@ -37,6 +38,7 @@ class Position:
     fit: int = 0
     last: str | None = None  # the label of the frame before the next
     resumable: int | None = None  # the fit's number among those that can be resumed
+    config: str | None = None  # and the digest of its setup
     undone: set[str] = field(default_factory=set)  # labels whose training is to be done again
 
 
@@ -124,6 +126,8 @@ class Recorder:
         elif (final := self._last()).info.tolerance or (with_state and not final.info.has_state):
             kept = snapshot if with_state else snapshot.without_state()
             self._writer.add_values(final.index, kept)
+        if (outcome := self._loop.outcome()) is not None and len(self._history):
+            fits.write_outcome(self._writer, self._last(), outcome)
         if self._at.resumable is not None:
             self._at.counts = self._at.counts._replace(finished=self._at.resumable + 1)
             self._note_early_stop()
@@ -181,11 +185,15 @@ class Recorder:
         fields = replace(
             fields, fit=at.fit, resumable=at.resumable, counts=at.counts, parent=parent
         )
+        fields = replace(fields, config=at.config or fields.config)
         how = Storing(last, label in at.undone, state=self._stores_state(last=last))
+        if keep:
+            files = keep + (suffix == ".end")
+            how = replace(how, state_files=files, fit_state=self._loop.fit_state())
         info = self._writer.append(
             lambda: taken or self._snapshot(last=last),
             replace(about, label=label, fields=fields),
-            replace(how, state_files=keep and keep + (suffix == ".end")),
+            how,
         )
         at.undone.discard(label)
         at.last, self._stored, self._noted = label, self.count, (self.count, time.monotonic())

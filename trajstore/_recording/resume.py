@@ -1,11 +1,12 @@
 """Where a script that is run again should take up one of its fits.
 
-The n-th resumable fit that this process starts on a group is taken to be the group's n-th. Where
-another program keeps the checkpoints, as Ray does, the history is wound back to the one it has.
+A fit is the stored one that was set up alike and came after the same fit. Where another program
+keeps the checkpoints, as Ray does, the history is wound back to the one it has.
 """
 
+import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,9 @@ from trajstore._history.history import History
 from trajstore._history.state_files import StateFiles
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
+from trajstore._recording import fits
 from trajstore._recording.counts import counts_at, stored_counts
+from trajstore._recording.fits import Setup, StoredFit
 from trajstore._recording.recorder import Position
 from trajstore.errors import UsageError
 
@@ -26,62 +29,150 @@ _MOST_AHEAD = 4
 
 @dataclass
 class _Script:
-    done: int = 0
+    after: int | None = None  # the number of the last fit that it ended
+    lacks_state: bool = False  # that fit was skipped, and only its weights were at hand
     unfinished: Any = None  # a weak reference to the model of a fit that has not ended
 
 
-_scripts: dict[tuple[str, str | None], _Script] = {}
+_scripts: dict[tuple[str | None, ...], _Script] = {}
+
+
+@dataclass(frozen=True)
+class Request:
+    """A fit that is beginning."""
+
+    model: Any
+    setup: Setup
+    epochs: int
+    digest: Callable[[], int | None]  # of the model's weights
 
 
 @dataclass(frozen=True)
 class Plan:
     number: int
+    config: str | None = None  # the digest of its setup
     frame: StoredFrame | None = None  # what to restore; None for a fit that starts afresh
+    setup: Setup = field(default_factory=Setup)  # as stored
     counts: Counts = field(default_factory=Counts)
-    epoch: int | None = None  # Keras's number of the next epoch
     complete: bool = False
-    logs: Sequence[Mapping[str, float]] = ()  # of the epochs that are not run again
+    stopped: bool = False  # early
+    outcome: Any = None
+    done: Sequence[FrameInfo] = ()  # its frames so far
 
 
-def plan(writer: Writer, model: Any, epochs: int) -> Plan:
-    history, script = writer.history, _script(writer.history)
+def plan(writer: Writer, request: Request) -> Plan:
+    history, script = writer.history, _script(writer.history, request.setup)
+    is_same_model = script.unfinished is not None and script.unfinished() is request.model
     # After an interrupted fit, another model means that the script has started over.
-    if script.unfinished is not None and script.unfinished() is not model:
-        script.done = 0
-    script.unfinished, number = weakref.ref(model), script.done
+    if script.unfinished is not None and not is_same_model:
+        script.after, script.lacks_state = None, False
+    script.unfinished = weakref.ref(request.model)
     if not history.archive.features.state:
         raise UsageError(f"{history.name}: `resume` needs a .tar, not keras_gtar's layout.")
     files = StateFiles.of(history)
     # A state file is written first, and has all that its frame would have had but for a kill.
     if (newest := files.read()) is not None and not writer.is_used(newest.label):
         writer.copy(newest, newest.snapshot().without_state())
-    frames = list(history.frames(range(len(history))))
-    numbers = {frame.info.fields.resumable for frame in frames}
-    if not (own := [frame for frame in frames if frame.info.fields.resumable == number]):
-        return Plan(number)
-    stored, epoch = stored_counts(history), own[-1].info.fields.epoch
-    epoch = None if epoch is None else epoch + 1
-    ended = stored.finished > number and (epoch or 0) >= epochs
-    complete = ended or stored.stopped > number or number + 1 in numbers
-    # Training goes on from the last epoch, not from the averages that took its place at the end.
-    last = own[-1] if complete else [frame for frame in own if ".end" not in frame.label][-1]
-    twin = last if last.info.has_state else files.read(last.info.id)
-    if twin is None and not complete:
+    stored, place = fits.stored_fits(history), (request.setup.trial, script.after)
+    candidates = [
+        _Candidate(history, fit, fit is stored[-1])
+        for fit in reversed(stored)
+        if (fit.setup.trial, fit.setup.after) == place
+    ]
+    reasons = [one.differences(request, is_same_model) for one in candidates]
+    alike = [one for one, differs in zip(candidates, reasons, strict=True) if not differs]
+    if alike:
+        return max(alike, key=lambda one: one.likeness(request)).plan(files, request)
+    if reasons:
+        fresh = " An optimizer that it shares with the fit before starts afresh."
         text.warn(
-            f"{last.title} has no training state, so the fit goes on from its weights alone, "
-            "with a fresh optimizer."
+            f"{history.title}: this is not the fit that ends at frame "
+            f"{candidates[0].fit.frames[-1].label!r}: {'; '.join(reasons[0][:5])}. It is "
+            f"trained from its own weights, as a new fit.{fresh * script.lacks_state}"
         )
-    frame, logs = last if twin is None else twin, [one.info.metrics for one in own]
-    return Plan(number, frame, counts_at(last.info), epochs if complete else epoch, complete, logs)
+    number = stored[-1].number + 1 if stored else 0
+    return Plan(number, fits.write_setup(writer, request.setup, script.after))
 
 
-def fit_ended(history: History) -> None:
-    script = _script(history)
-    script.done, script.unfinished = script.done + 1, None
+class _Candidate:
+    """A stored fit that has the new one's place in the script."""
+
+    def __init__(self, history: History, fit: StoredFit, is_newest: bool) -> None:
+        self.fit, self._is_newest, last = fit, is_newest, fit.frames[-1]
+        self._outcome = fits.outcome(history, last)
+        counts = stored_counts(history) if is_newest else counts_at(last.info)
+        if self._outcome is not None:
+            self._ended, self._stopped = True, bool(self._outcome.get("stopped"))
+        else:
+            self._ended = not fit.keeps_outcome and (not is_newest or counts.finished > fit.number)
+            self._stopped = counts.stopped == fit.number + 1
+
+    def _is_complete(self, request: Request) -> bool:
+        wants_more = request.epochs > self.fit.epochs and not self._stopped
+        return self._ended and not (wants_more and self._is_newest)
+
+    def likeness(self, request: Request) -> tuple[bool, bool]:
+        """A fit that is just what is asked for comes before one that could go on to it."""
+        changed = fits.differences(self.fit.setup.compiled, request.setup.compiled)
+        return not changed, self._is_complete(request)
+
+    def differences(self, request: Request, is_same_model: bool) -> list[str]:
+        """Those that make it another fit."""
+        old, new, done = self.fit.setup, request.setup, self.fit.epochs
+        found = fits.differences(old.model, new.model)
+        if not self._ended:
+            if not self._is_newest:
+                return [*found.values(), "it was not finished, and other fits have followed it"]
+            return [] if is_same_model and not new.trial else list(found.values())
+        found |= fits.differences({**old.compiled, **old.data}, {**new.compiled, **new.data})
+        # A script that loads the stored model first gets the rate that callbacks left it with.
+        if found and all(name.endswith("learning_rate") for name in found):
+            trained = (one.info for one in self.fit.frames if one.info.fields.epoch is not None)
+            last = self.fit.frames[-1].info.metrics.get("learning_rate")
+            rates = {new.compiled[name] == last or last is None for name in found}
+            if all(rates) and request.digest() in {d for one in trained for d in one.digests}:
+                found = {}
+        cannot_go_on = not (self._is_newest or self._stopped) and self.fit.keeps_outcome
+        if request.epochs < done or (request.epochs > done > 0 and cannot_go_on):
+            found["epochs"] = f"epochs was {done} and is {request.epochs}"
+        return list(found.values())
+
+    def plan(self, files: StateFiles, request: Request) -> Plan:
+        fit, complete = self.fit, self._is_complete(request)
+        # Training goes on from the last epoch, not from the averages that took its place after it.
+        trained = [frame for frame in fit.frames if ".end" not in frame.label] or fit.frames
+        last = fit.frames[-1] if complete else trained[-1]
+        frame = files.read(last.info.id) or last
+        if not (frame.info.has_state or complete):
+            text.warn(
+                f"{last.title} has no training state, so the fit goes on from its weights alone, "
+                "with a fresh optimizer."
+            )
+        return Plan(
+            fit.number,
+            last.info.fields.config,
+            frame,
+            fit.setup,
+            counts_at(last.info),
+            complete,
+            self._stopped,
+            self._outcome if complete else None,
+            [one.info for one in fit.frames],
+        )
 
 
-def _script(history: History) -> _Script:
-    return _scripts.setdefault((history.archive.id, history.group_name), _Script())
+def fit_ended(history: History, setup: Setup, plan: Plan) -> None:
+    script, group = _script(history, setup), history.group
+    script.unfinished = None
+    script.lacks_state = plan.complete and not (plan.frame is None or plan.frame.info.has_state)
+    # A fit that stored no frame leaves no trace, so the next cannot be said to come after it.
+    if plan.done or (len(group) and group.info(group.newest()).fields.resumable == plan.number):
+        script.after = plan.number
+
+
+def _script(history: History, setup: Setup) -> _Script:
+    key = os.path.realpath(history.path), history.archive.id, history.group_name, setup.trial
+    return _scripts.setdefault(key, _Script())
 
 
 def wind_back(history: History, run: str, fit: int, resumed: FrameInfo | None) -> Position:

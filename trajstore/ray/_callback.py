@@ -21,7 +21,8 @@ from trajstore._history import checks, memory
 from trajstore._history.stored import StoredFrame
 from trajstore._keras_fit import fitting, loop
 from trajstore._keras_fit.callback import ArchiveCallback, Logs
-from trajstore._recording import resume
+from trajstore._keras_fit.progress import Progress
+from trajstore._recording import fits, resume
 from trajstore._recording.recorder import Recorder, Settings
 from trajstore.errors import LockedError, UsageError
 from trajstore.ray import _checkpoints, _worker
@@ -76,17 +77,24 @@ class Logger(ArchiveCallback):
         self._recorder: Recorder | None = None  # rank 0's
         self._loop = _RankLoop(self)
 
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        self._loop.follow(self._name)
+
     def on_train_begin(self, logs: Logs = None) -> None:
-        worker = _worker.current(self._name)
+        worker, progress = _worker.current(self._name), self._loop.take_progress(self._name)
         self._close_quietly()
-        self._loop.begin(Capturer(self._name))
+        self._loop.begin(Capturer(self._name), progress)
+        progress.begin(self._param("steps"))
         self.filename, self._config = worker.path_of(self._name), worker.config | self._metadata
         self._fit, worker.fits = worker.fits, worker.fits + 1
         self._about = FrameFields(run=_worker.digest(os.fsencode(worker.folder)))
         self._earlier = self._frames_before_the_restart()
         with _checkpoints.reported_frame(worker.restarted_from) as resumed:
             self._skipped = resumed is not None and resumed.info.fields.fit != self._fit
-            self._was_over = resumed is not None and self._resume(resumed)
+            self._was_over = resumed is not None and self._resume(resumed, progress, worker.rank)
+        if resumed is None:
+            progress.start_afresh()
         if self._skipped:
             return
         worker.restarted_from = None  # Ray may prune it from now on
@@ -109,20 +117,23 @@ class Logger(ArchiveCallback):
         frames = history.frames(range(len(history)))
         return [one for one in frames if (one.info.fields.fit, one.info.fields.run) == ours]
 
-    def _resume(self, frame: StoredFrame) -> bool:
+    def _resume(self, frame: StoredFrame, progress: Progress, rank: int) -> bool:
         """From the checkpoint's frame, of this fit or a later one. Whether this one is over."""
-        epochs, fields = self._param("epochs") or 0, frame.info.fields
-        following = epochs if self._skipped else (fields.epoch or 0) + 1
-        if not self._skipped:
-            self._loop.epoch, rate = fields.epoch, fitting.learning_rate(self.model)
-            loop.restore(self.model, frame)
-            # Tune has changed the hyperparameters, and the optimizer's state must not undo that.
-            if fields.config != _worker.config_digest(self._config):
-                training.set_learning_rate(self.model, rate)
-        is_over = following >= epochs or bool(fields.stopped_early)
-        done = (one.info for one in self._earlier if (one.info.fields.epoch or 0) < following)
-        loop.skip_to(self.model, epochs if is_over else following, (one.metrics for one in done))
-        return is_over
+        fields, done = frame.info.fields, [one.info for one in self._earlier]
+        if self._skipped:
+            last = self._earlier[-1] if self._earlier else None
+            outcome = (
+                None if last is None else fits.outcome(Trajectory(self.filename)._history, last)
+            )
+            progress.skip(last, done, outcome, own_random=rank > 0)
+            return True
+        self._loop.epoch, rate = fields.epoch, fitting.learning_rate(self.model)
+        loop.restore(self.model, frame)
+        # Tune has changed the hyperparameters, and the optimizer's state must not undo that.
+        if fields.config != _worker.config_digest(self._config):
+            training.set_learning_rate(self.model, rate)
+        stopped = bool(fields.stopped_early)
+        return not progress.go_on(frame, done, lambda: None, stopped=stopped, own_random=rank > 0)
 
     def _open_history(self, worker: _worker.Worker, resumed: StoredFrame | None) -> Recorder:
         deadline = time.monotonic() + _LOCK_SECONDS
@@ -143,12 +154,16 @@ class Logger(ArchiveCallback):
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         fitting.start_at(self.model, None)
+        if progress := self._loop.progress:
+            progress.epoch_began(epoch)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._loop.epoch, self._loop.latest, stopped = epoch, logs or {}, self.model.stop_training
         if self._recorder:
             self._recorder.advance(epochs=1)
         last = epoch + 1 == self._param("epochs") or stopped
+        if progress := self._loop.progress:
+            progress.epoch_ended(epoch, self._loop.latest, last)
         # A frame whose report was lost is superseded, even if it would not be due this time.
         again = any(one.info.fields.epoch == epoch for one in self._earlier)
         if (epoch + 1) % self.period and not last and not again:
@@ -158,7 +173,8 @@ class Logger(ArchiveCallback):
         self._loop.take(about, with_state=True)
         metrics, folder = self._loop.metrics(), None
         if self._recorder and self._run is not None and (info := self._recorder.log(last=last)):
-            folder = _checkpoints.of_frame(memory.frame_of(self._name, info, self._loop.taken)).path
+            whole = self._loop.taken.with_fit_state(self._loop.fit_state())
+            folder = _checkpoints.of_frame(memory.frame_of(self._name, info, whole)).path
         try:
             if self._run is not None:
                 self._run.flush()
@@ -188,8 +204,13 @@ class Logger(ArchiveCallback):
     def _restore_outcome(self) -> None:
         """Only the history has what a fit ended with, and the rest of the function may need it."""
         earlier = self._earlier
-        if earlier and (self._skipped or earlier[-1].info.fields.epoch == self._loop.epoch):
+        ended = bool(earlier) and ".end" in earlier[-1].label
+        if earlier and (
+            self._skipped or (ended and earlier[-1].info.fields.epoch == self._loop.epoch)
+        ):
             loop.restore(self.model, earlier[-1], state=False)
+            if progress := self._loop.progress:
+                progress.end_skipped()
         elif self._skipped:
             text.warn(
                 f"{self.filename}: fit {self._fit} is skipped, as the checkpoint is of a later "

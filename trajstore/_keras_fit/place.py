@@ -1,0 +1,23 @@
+"""Where a fit stands."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+@dataclass
+class Place:
+    first: int = 0  # Keras's number of the fit's first epoch
+    epoch: int = 0  # the one that is running, or else the next
+    batch: int | None = None  # the first of the last step; -1 before any; None between epochs
+    batches: int = 0  # that are done of this epoch
+    steps: int | None = None
+    seconds: float = 0.0
+    stopped: bool = False
+    order: int | None = None  # what Keras shuffles this epoch's batches by
+    logs: Mapping[str, Any] = field(default_factory=dict)  # the latest
+    random: dict[str, Any] = field(default_factory=dict)  # at the start of "fit" and "epoch"
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> "Place":
+        return cls(**{one.name: stored[one.name] for one in fields(cls)})
