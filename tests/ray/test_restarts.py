@@ -104,3 +104,21 @@ def test_storage_that_cannot_be_appended_to():
     assert worker.path_of("/shared/run.tar") == "/shared/trial_7/run.tar"
     with pytest.raises(trajstore.TrajstoreError, match="absolute `filename`"):
         worker.path_of("run.tar")
+
+
+@pytest.mark.parametrize("dies_at", [4, 5, 7])
+def test_callbacks_and_history_go_on_too(attempt, keras, tmp_path, dies_at):
+    def train(*logger):
+        keras.utils.set_random_seed(0)
+        model, by, calls = small_model(keras), {"monitor": "loss", "mode": "max"}, keras.callbacks
+        worst = calls.EarlyStopping(patience=4, restore_best_weights=True, **by)
+        log = calls.CSVLogger(tmp_path / f"{len(logger)}.csv")
+        fit(model, worst, calls.ReduceLROnPlateau(patience=2, **by), log, *logger, epochs=9)
+        first = model.history.history, worst.stopped_epoch
+        fit(model, *logger, epochs=2, shuffle=True)
+        return model.get_weights(), first, (tmp_path / f"{len(logger)}.csv").read_text()
+
+    attempt(lambda: train(trajstore.ray.Logger()), dies_at=dies_at)
+    (weights, *rest), (expected, *others) = attempt(lambda: train(trajstore.ray.Logger())), train()
+    arrays.assert_same_list(weights, expected)
+    assert rest == others
