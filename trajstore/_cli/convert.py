@@ -1,7 +1,8 @@
 """Rewrite an archive in another container, or with fewer frames or groups.
 
 OUT's name picks the container: .tar, .zip, .sqlite or a directory/.
-A frame is kept if any option chooses it; with none, all are kept.
+A frame is kept if any option chooses it; with none, all are kept. The final frame, tagged
+frames, parents and what a fit resumes from are always kept.
 """
 
 import argparse
@@ -52,4 +53,11 @@ def run(arguments: argparse.Namespace) -> None:
         return
     frames = f"{report.frames:,} of {text.plural(report.source_frames, 'frame')}"
     print(f"{text.printable(arguments.out)}: {frames}.")
+    for group in report.also_kept | report.left_out:
+        where = f" in group {group!r}" if group else ""
+        for why in dict.fromkeys((kept := report.also_kept.get(group, {})).values()):
+            labels = text.listing(label for label in kept if kept[label] == why)
+            print(f"Also kept{where}: {labels} ({why}).")
+        if group in report.left_out:
+            print(f"Left out{where}: {text.listing(report.left_out[group])}.")
     print(output.saving(report.source_bytes, report.archive_bytes))

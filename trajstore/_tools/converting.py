@@ -4,19 +4,17 @@ import contextlib
 import glob
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from trajstore._analysis import metrics
 from trajstore._base import progress as progress_bar
+from trajstore._base import text
 from trajstore._base.types import Description, ModelPart
 from trajstore._formats import opening
 from trajstore._history import checks
 from trajstore._history.history import History, overview
 from trajstore._history.state_files import StateFiles
 from trajstore._storage import local, locations
-from trajstore._tools import outputs
+from trajstore._tools import outputs, thinning
 from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
 
 
@@ -26,6 +24,10 @@ class ConvertReport:
     source_frames: int
     archive_bytes: int
     source_bytes: int
+    # Both by group, "" being the unnamed one. The labels of the frames that the copy lacks:
+    left_out: dict[str, list[str]] = field(default_factory=dict, hash=False)
+    # And why each frame was kept that no rule chose.
+    also_kept: dict[str, dict[str, str]] = field(default_factory=dict, hash=False)
 
 
 def convert(
@@ -47,7 +49,8 @@ def convert(
     """Copy `source` to `out`, whose name picks the container.
 
     `every`, `last`, `best` (by `metric`) and `log_spaced` each choose frames in each group; a frame
-    is kept if any of them chooses it, and all are kept if none is given.
+    is kept if any of them chooses it, and all are kept if none is given. The final frame, tagged
+    frames, parents and what a fit resumes from are always kept. The report says what was left out.
     """
     source, out = checks.file_name(source), checks.file_name(out)
     counts = {"every": every, "last": last, "best": best, "log_spaced": log_spaced}
@@ -56,6 +59,9 @@ def convert(
     chosen = names if groups is None else [groups] if isinstance(groups, str) else list(groups)
     outputs.refuse_same(source, out)
     kept = total = 0
+    left_out: dict[str, list[str]] = {}
+    also_kept: dict[str, dict[str, str]] = {}
+    branched_from = thinning.branch_parents(source, names) if rules else set()
     with outputs.staged(out, force, ("keras",)) as staged:
         for group in dict.fromkeys(chosen):
             with (
@@ -64,7 +70,13 @@ def convert(
                     staged, "a", run.group, tolerance=tolerance, keyframe_interval=keyframe_interval
                 ) as copy,
             ):
-                positions = _select(run, rules, metric, mode)
+                selected = thinning.select(run, rules, metric, mode)
+                needed = thinning.needed(run._history, selected, branched_from) if rules else {}
+                positions, labels = sorted({*selected, *needed}), run.frames
+                if needed:
+                    also_kept[run.group or ""] = {labels[at]: why for at, why in needed.items()}
+                if dropped := sorted(set(range(len(run))).difference(positions)):
+                    left_out[run.group or ""] = [labels[at] for at in dropped]
                 for at in progress_bar.track(positions, "convert", progress):
                     copy._writing().copy(frame := run._history.frame(at), frame.snapshot())
                 copy_notes(run._history, copy)
@@ -73,36 +85,10 @@ def convert(
                 kept, total = kept + len(positions), total + len(run)
         with Trajectory(source, group=next(iter(names), None)) as run:
             _copy_records(run, staged)
+            path, source_id = run._history.path, run._history.archive.id
+    copy_state_files(str(path), source_id, out)
     size = overview(out)[1] if os.path.isfile(out) or os.listdir(out) else 0
-    return ConvertReport(kept, total, size, source_bytes)
-
-
-def _select(run: Trajectory, rules: dict[str, int], metric: str, mode: str) -> list[int]:
-    everything = range(len(run))
-    if not rules or not everything:
-        return list(everything)
-    chosen: set[int] = set()
-    if "every" in rules:
-        chosen.update(everything[:: rules["every"]])
-    if "last" in rules:
-        chosen.update(everything[-rules["last"] :])
-    if "best" in rules:
-        chosen.update(
-            metrics.ranking(run._history.title, run._infos(), metric, mode)[: rules["best"]]
-        )
-    if "log_spaced" in rules:
-        chosen.update(_log_spaced(len(run), rules["log_spaced"]))
-    return sorted(chosen)
-
-
-def _log_spaced(length: int, count: int) -> list[int]:
-    """`count` positions from the first to the last, with gaps that grow by a steady factor."""
-    count = min(count, length)
-    if count == 1:
-        return [length - 1]
-    ideal = np.rint(np.geomspace(1, length, count)).astype(int) - 1
-    steps = np.arange(count)
-    return list((np.maximum.accumulate(np.maximum(ideal - steps, 0)) + steps).tolist())
+    return ConvertReport(kept, total, size, source_bytes, left_out, also_kept)
 
 
 def copy_notes(history: History, copy: Trajectory) -> list[str]:
@@ -130,10 +116,16 @@ def copy_models(descriptions: list[Description], copy: Trajectory) -> None:
 def copy_state_files(source: str, source_id: str, out: str) -> None:
     """Those of the frames that `out` has, so that a fit can resume from it."""
     path = locations.locate(out)
-    if not os.path.isfile(path) or not glob.glob(f"{glob.escape(source)}.state-*"):
+    if not glob.glob(f"{glob.escape(source)}.state-*"):
+        return
+    if not os.path.isfile(path) or not opening.is_packed(path, out):
+        text.warn(
+            f"{out}: keras_gtar's layout holds no training state, so a fit cannot resume from "
+            "this copy. Write a .tar for that."
+        )
         return
     with contextlib.closing(opening.open_for_reading(path, out)) as copy:
-        for group in copy.group_names() if copy.features.state else ():
+        for group in copy.group_names():
             ids = {info.id for info in copy.group(group).infos()}
             with local.os_errors(out, "copy its training states"):
                 StateFiles(source, source_id, group).copy_to(StateFiles(path, copy.id, group), ids)

@@ -1,0 +1,84 @@
+"""Which frames a thinned copy has: those that its rules choose, and those that it cannot lack."""
+
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from trajstore._analysis import metrics
+from trajstore._history.history import History
+from trajstore._history.state_files import StateFiles
+from trajstore.trajectory import Trajectory
+
+
+def select(run: Trajectory, rules: dict[str, int], metric: str, mode: str) -> list[int]:
+    everything = range(len(run))
+    if not rules or not everything:
+        return list(everything)
+    chosen: set[int] = set()
+    if "every" in rules:
+        chosen.update(everything[:: rules["every"]])
+    if "last" in rules:
+        chosen.update(everything[-rules["last"] :])
+    if "best" in rules:
+        chosen.update(
+            metrics.ranking(run._history.title, run._infos(), metric, mode)[: rules["best"]]
+        )
+    if "log_spaced" in rules:
+        chosen.update(_log_spaced(len(run), rules["log_spaced"]))
+    return sorted(chosen)
+
+
+def _log_spaced(length: int, count: int) -> list[int]:
+    """`count` positions from the first to the last, with gaps that grow by a steady factor."""
+    count = min(count, length)
+    if count == 1:
+        return [length - 1]
+    ideal = np.rint(np.geomspace(1, length, count)).astype(int) - 1
+    steps = np.arange(count)
+    return list((np.maximum.accumulate(np.maximum(ideal - steps, 0)) + steps).tolist())
+
+
+def branch_parents(source: str, groups: Iterable[str | None]) -> set[str]:
+    """The ids of the frames that these groups branch from."""
+    found = set()
+    for group in groups:
+        with Trajectory(source, group=group) as run:
+            if len(run) and (parent := run._history.group.info(0).fields.parent):
+                found.add(parent.id)
+    return found
+
+
+def needed(
+    history: History, chosen: Collection[int], branched_from: Collection[str]
+) -> dict[int, str]:
+    """The positions that must be kept besides `chosen`, in order, each with the reason."""
+    group, infos = history.group, history.group.infos()
+    if not infos:
+        return {}
+    with_state = StateFiles.of(history).frame_ids()
+    ends, last_epochs = {}, {}
+    for at, info in enumerate(infos):
+        if (fit := info.fields.resumable) is not None:
+            ends[fit] = at
+            if ".end" not in info.label:
+                last_epochs[fit] = at
+    reasons = {
+        "final": [len(infos) - 1, group.newest()],
+        "tagged": list(group.tags().values()),
+        "a branch's parent": [at for at, info in enumerate(infos) if info.id in branched_from],
+        # Only a branch's first frame says where it came from.
+        "a branch's start": [0] if infos[0].fields.parent else [],
+        "for resuming": [
+            *ends.values(),
+            *last_epochs.values(),
+            *(at for at, info in enumerate(infos) if info.id in with_state),
+        ],
+    }
+    found = {at: why for why, positions in reversed(reasons.items()) for at in positions}
+    by_id, waiting = {info.id: at for at, info in enumerate(infos)}, [*chosen, *found]
+    for at in waiting:
+        parent = infos[at].fields.parent
+        if parent and parent.id in by_id and by_id[parent.id] not in found:
+            found[by_id[parent.id]] = "a jump's parent"
+            waiting.append(by_id[parent.id])
+    return {at: found[at] for at in sorted(found.keys() - set(chosen))}
