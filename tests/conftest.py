@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 from pathlib import Path
 
@@ -87,5 +88,12 @@ def keras():
     import keras
 
     keras.backend.clear_session(free_memory=False)
+    keras.utils.set_random_seed(0)
+    return keras
+
+
+@pytest.fixture(params=["keras", pytest.param("tf_keras", marks=pytest.mark.full)])
+def either_keras(request):
+    keras = importlib.import_module(request.param)
     keras.utils.set_random_seed(0)
     return keras

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from trajstore._adapters import parts
 from trajstore._adapters.binding import Binding, Bundle, join
 from trajstore._adapters.keras import imported
 from trajstore._adapters.tree import Walk
@@ -54,22 +55,29 @@ class Matching:
             for (role, _), slot in self._stored.items()
             if slot not in self._used and role in roles
         ]
+        if prefix:
+            own = {one.key for one in walk.bindings}
+            own |= {join(key, one) for key, model in walk.models.items() for one in model.tied}
+            for key, first in self._tied.items():
+                outside = key.startswith(f"{prefix}/") and not first.startswith(f"{prefix}/")
+                slot = self._slots.get((WEIGHT, first))
+                if outside and key not in own and slot is not None and slot not in self._used:
+                    self.leftovers.unexpected.append(self._specs[slot].name)
 
     def _by_key(self, one: Binding) -> int | None:
         slot = self._stored.get((one.role, one.key))
+        # A shared tensor is stored under its first key, which may lie outside the part.
         if slot is None and (first := self._tied.get(one.key)):
-            return self._stored.get((one.role, first))
+            return self._slots.get((one.role, first))
         return slot
 
     @cached
     def _tied(self) -> dict[str, str]:
-        """Keras can rebuild a layer that two submodels share as two; both then get its values."""
-        return {
-            join(model.key, second): join(model.key, first)
-            for model in self._frame.reader.models()
-            if model.description
-            for second, first in model.description.details.get("tied", {}).items()
-        }
+        return parts.ties(self._frame)
+
+    @cached
+    def _slots(self) -> dict[tuple[str, str], int]:
+        return {(spec.role, spec.key): slot for slot, spec in enumerate(self._specs)}
 
     def _by_name(self, walk: Walk) -> dict[int, int | None]:
         """In another architecture a layer's place alone means nothing: its name must agree too."""

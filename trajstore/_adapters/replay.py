@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trajstore._adapters import restore
-from trajstore._adapters.keras import budget, rebuild, structure, training
+from trajstore._adapters import parts, restore
+from trajstore._adapters.binding import escape
+from trajstore._adapters.keras import budget, rebuild, sharing, structure, submodels, training
 from trajstore._adapters.keras.resolve import Resolver
 from trajstore._adapters.tree import Walk
-from trajstore._base.types import ModelPart
+from trajstore._base.types import Description, ModelPart
 from trajstore._history.state_files import with_state
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError, UsageError
@@ -21,6 +22,7 @@ class LoadOptions:
     compile: bool = True
     part: str | None = None
     state: bool = False
+    share: bool = True  # False gives each place of a shared layer a copy, where the config allows
 
 
 class Player:
@@ -31,6 +33,7 @@ class Player:
         self._resolver = Resolver(options.extra_classes, options.safe_mode)
         self._part: ModelPart | None = None
         self._model: Any = None
+        self._key = ""
 
     def show(self, frame: StoredFrame) -> Any:
         if self._options.state:
@@ -39,20 +42,19 @@ class Player:
                     f"{frame.title}: state=True needs the optimizer: leave compile on."
                 )
             frame = with_state(frame)
-        part, before = restore.find_part(frame, self._options.part), self._part
+        (part, inner), before = self._choose(frame), self._part
         if part is None or part.description is None:
             raise ModelError(
                 f"{frame.title} has weights but no model. Read them with `get_weights`, or build "
                 "the model yourself and call `restore(model, frame)`."
             )
-        self._part = None
-        if before is None or (before.description, before.key) != (part.description, part.key):
-            self._budget = budget.of_frame(frame.schema.tensors, part)
-            self._model = rebuild.build(frame.title, part.description, self._resolver, self._budget)
-            self._walk, before = Walk(frame.title, self._model, key=part.key), None
-        restore.assign(self._walk, frame, part.key)
+        self._part, key = None, part.key if inner is None else inner
+        if before is None or (before.description, self._key) != (part.description, key):
+            self._build(frame, part, part.description, key)
+            before = None
+        restore.assign(self._walk, frame, key)
         if before is None or (before.frozen, before.training) != (part.frozen, part.training):
-            structure.freeze(self._walk.models[part.key], part.frozen)
+            structure.freeze(self._walk.models[key], part.frozen)
             if self._options.compile and part.training:
                 training.compile_model(
                     frame.title, self._model, part.training, self._resolver, self._budget
@@ -63,6 +65,35 @@ class Player:
             restore.Restorer(self._model, part.key or None, state=True).restore(frame)
         self._part = part
         return self._model
+
+    def _choose(self, frame: StoredFrame) -> tuple[ModelPart | None, str | None]:
+        """The model to build; and if a submodel is wanted, the key of that."""
+        name, models = self._options.part, frame.reader.models()
+        if name is None or not models or any(one.key in (name, escape(name)) for one in models):
+            return restore.find_part(frame, name), None
+        key = parts.locate(frame, name)
+        whole = next((one for one in models if parts.below(key, one.key) is not None), None)
+        if whole is None or whole.key == key:
+            return whole or restore.find_part(frame, name), None
+        if self._options.state:
+            raise UsageError(
+                f"{frame.title}: the training state is the whole model's, and {name!r} is a "
+                "submodel. Leave out `part` or `state`."
+            )
+        return submodels.narrow(frame, whole, key, name), key
+
+    def _build(
+        self, frame: StoredFrame, part: ModelPart, description: Description, key: str
+    ) -> None:
+        whole = next(one for one in frame.reader.models() if parts.below(key, one.key) is not None)
+        self._budget = budget.of_frame(frame.schema.tensors, whole)
+        share = self._options.share
+        model = rebuild.build(frame.title, description, self._resolver, self._budget, share)
+        if key != part.key:
+            model = submodels.pick(frame.title, model, parts.below(key, part.key) or "")
+        self._model, self._key, self._walk = model, key, Walk(frame.title, model, key=key)
+        if share and "tied" in description.details:
+            sharing.check_ties(frame.title, self._walk.models[key], parts.ties_within(frame, key))
 
 
 def replay(

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from trajstore._adapters.binding import escape, join
+from trajstore._adapters import parts
+from trajstore._adapters.binding import escape
 from trajstore._adapters.keras import imported, state, which_keras
 from trajstore._adapters.keras.structure import Structure
 from trajstore._adapters.matching import Leftovers, Matching
@@ -41,7 +42,7 @@ class Restorer:
             imported.load_through_file(frame, Structure(target), self._part)
             return Leftovers(restored=target)
         if self._part is not None:
-            prefix = self._prefix_of_part(frame, self._part)
+            prefix = parts.locate(frame, self._part, lambda: _weight_keys(frame, target))
         else:
             prefix = (model.key if (model := find_part(frame, None)) else "") if is_model else ""
         if prefix not in self._walks:
@@ -51,23 +52,9 @@ class Restorer:
             self._walks[prefix] = Walk(frame.title, target, key=prefix, with_state=self._state)
         return assign(self._walks[prefix], frame, prefix, self._strict)
 
-    def _prefix_of_part(self, frame: StoredFrame, part: str) -> str:
-        """`part` is a path of keys in the dict that was appended, or of layers' names."""
-        specs = [spec for spec in frame.schema.tensors if spec.role == WEIGHT]
-        for prefix in ("/".join(map(escape, part.split("/"))), escape(part)):
-            if any(spec.key.startswith(f"{prefix}/") for spec in frame.schema.tensors):
-                return prefix
-        keys = {spec.key for spec in specs}
-        for spec in (spec for spec in specs if f"/{part}/" in f"/{spec.name}"):
-            own = Walk(frame.title, self._target).bindings
-            for one in own:
-                prefix = spec.key.removesuffix(f"/{one.key}")
-                if all(join(prefix, other.key) in keys for other in own if other.role == WEIGHT):
-                    return prefix
-            steps_below = spec.name.rpartition(f"{part}/")[2].count("/") + 1
-            return "/".join(spec.key.split("/")[:-steps_below])
-        parts = dict.fromkeys(spec.name.partition("/")[0] for spec in specs)
-        raise NotFoundError(f"{frame.title} has no part {part!r}. It has: {text.listing(parts)}.")
+
+def _weight_keys(frame: StoredFrame, target: Any) -> list[str]:
+    return [one.key for one in Walk(frame.title, target).bindings if one.role == WEIGHT]
 
 
 def assign(walk: Walk, frame: StoredFrame, prefix: str, strict: bool = True) -> Leftovers:

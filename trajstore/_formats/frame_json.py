@@ -107,6 +107,13 @@ def details(stored: Any) -> dict[str, Any]:
     _texts(checked.expect(found.get("tied", {}), dict).values())
     for layer in checked.expect(found.get("layers", []), list):
         _texts([layer["path"], layer["policy"]])
+        _texts(layer.get(field, "") for field in ("name", "key", "same_as", "equation"))
+        for size in checked.expect(layer.get("kernel_shape", []), list):
+            checked.expect(size, int)
+        if "lora" in layer:
+            checked.expect(layer["lora"]["rank"], int)
+            checked.expect(layer["lora"]["alpha"], float)
+    _texts(checked.expect(found.get("parts", {}), dict).values())
     for keys in checked.expect(found.get("by_layer", []), list):
         _texts(keys)
     return found

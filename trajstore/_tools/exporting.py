@@ -2,11 +2,14 @@
 
 import os
 import zipfile
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from trajstore._adapters.keras import imported, serving
+from trajstore._adapters import parts
+from trajstore._adapters.keras import imported, serving, shared_files
+from trajstore._adapters.keras.structure import Structure, outline, repeated_calls
 from trajstore._adapters.replay import LoadOptions, Player
 from trajstore._base import optional, text
 from trajstore._base.paths import stays_inside
@@ -53,17 +56,46 @@ def export(
             _write_npz(_arrays(stored, part), staged, out)
         elif kind == ".safetensors":
             _write_safetensors(_arrays(stored, part), staged, out)
-        elif kind == ".weights.h5" and stored.schema.tree == KERAS_STORE:
+        elif kind == ".weights.h5" and stored.schema.tree == KERAS_STORE and part is None:
             imported.write_store(stored, staged)
         else:
             whole = kind in (".keras", ".h5")
-            model = Player(LoadOptions(extra_classes, safe_mode, whole, part)).show(stored)
+            options = LoadOptions(extra_classes, safe_mode, whole, part)
+            model = Player(options).show(stored)
             _write_model(stored, model, kind, staged, input_signature)
+            if whole:
+                _mend_sharing(stored, model, options, kind, staged)
+
+
+def _mend_sharing(
+    frame: StoredFrame, model: Any, options: LoadOptions, kind: str, path: str
+) -> None:
+    """Keras writes files of some shared layers that it cannot load, or loads as another model."""
+    structure = Structure(model)
+    if not structure.tied or shared_files.keep_sharing(model, path):
+        return
+    copies = Player(replace(options, share=False)).show(frame)
+    os.remove(path)
+    _write_model(frame, copies, kind, path, None)
+    if apart := structure.tied.keys() - Structure(copies).tied.keys():
+        firsts = {structure.tied[key] for key in apart}
+        names = [one.name for one in structure.bindings if one.key in firsts]
+        text.warn(
+            f"{frame.title}: this Keras cannot keep {text.listing(names)} shared in a {kind} file, "
+            "so each place has a copy. The outputs are the same, but the copies would train "
+            "apart. To train on, use `load`, or export .weights.h5."
+        )
 
 
 def _write_model(frame: StoredFrame, model: Any, kind: str, path: str, signature: Any) -> None:
     if not model.built and not model.weights:
         raise ModelError(f"{frame.title}: the model is not built, so it cannot be exported.")
+    repeating = [layer.name for _, layer in outline(model) if repeated_calls(layer)]
+    if repeating and kind in (".keras", ".h5"):
+        raise ModelError(
+            f"{frame.title}: the Sequential {repeating[0]!r} calls a layer twice, and Keras would "
+            f"load a {kind} file of it with one call. Export .weights.h5 or a SavedModel."
+        )
     try:
         if kind == _SAVED_MODEL:
             serving.write_saved_model(frame.title, model, path, signature)
@@ -80,11 +112,10 @@ def _write_model(frame: StoredFrame, model: Any, kind: str, path: str, signature
 
 
 def _arrays(frame: StoredFrame, part: str | None) -> dict[str, np.ndarray]:
-    prefix = "" if part is None else f"{part}/"
-    names = [name for name in frame if name.startswith(prefix)]
+    names = {name: name for name in frame} if part is None else parts.weight_names(frame, part)
     if part is not None and not names:
         raise UsageError(f"{frame.title} has no part {part!r}. It has: {text.listing(frame)}.")
-    return {n[len(prefix) :]: array for n, array in zip(names, frame.read(names), strict=True)}
+    return dict(zip(names, frame.read(list(names.values())), strict=True))
 
 
 def _write_npz(arrays: dict[str, np.ndarray], path: str, out: str) -> None:

@@ -1,7 +1,6 @@
 """A stored description into a built model, with fresh weights."""
 
 import contextlib
-import copy
 import json
 import os
 import warnings
@@ -11,8 +10,8 @@ from typing import Any
 
 from trajstore._adapters.keras import upgrade, which_keras
 from trajstore._adapters.keras.budget import Budget, OverBudget, enforced
-from trajstore._adapters.keras.describe import sharing_scope
 from trajstore._adapters.keras.resolve import Resolver, UnresolvedError
+from trajstore._adapters.keras.sharing import Sharing
 from trajstore._adapters.keras.structure import outline
 from trajstore._base import configs, text
 from trajstore._base.types import Description
@@ -21,7 +20,10 @@ from trajstore.errors import ModelError, TrajstoreError
 _BUILD_IT = "Build the model yourself and call `restore(model, frame)`."
 
 
-def build(title: str, description: Description, resolver: Resolver, budget: Budget) -> Any:
+def build(
+    title: str, description: Description, resolver: Resolver, budget: Budget, share: bool = True
+) -> Any:
+    """Without `share`, a layer that the config has at several places becomes several."""
     if description.config is None:
         problem = text.printable(description.details.get("problem"))
         raise ModelError(f"{title}: the model had no usable config ({problem}). {_BUILD_IT}")
@@ -37,12 +39,13 @@ def build(title: str, description: Description, resolver: Resolver, budget: Budg
             try:
                 keras = which_keras.load(which_keras.KERAS_3, purpose)
                 upgraded = upgrade.to_keras_3(config, keras)
-                return _build(upgraded, description, resolver, keras, budget)
+                return _build(upgraded, description, resolver, keras, budget, share)
             except Exception as error:
                 if framework != which_keras.KERAS_2 or isinstance(error, UnresolvedError):
                     raise
                 purpose += f", which Keras 3 cannot ({text.first_line(_root_cause(error))}),"
-        return _build(config, description, resolver, which_keras.load(framework, purpose), budget)
+        keras = which_keras.load(framework, purpose)
+        return _build(config, description, resolver, keras, budget, share)
     except OverBudget as error:
         raise ModelError(
             f"{title}: cannot rebuild the model: {error}. The config does not belong to these "
@@ -72,7 +75,12 @@ def _root_cause(error: BaseException) -> BaseException:
 
 
 def _build(
-    config: Any, description: Description, resolver: Resolver, keras: Any, budget: Budget
+    config: Any,
+    description: Description,
+    resolver: Resolver,
+    keras: Any,
+    budget: Budget,
+    share: bool,
 ) -> Any:
     known = resolver.custom_objects(config, description.customs, keras)
     layers = {layer["path"]: layer for layer in description.details.get("layers", ())}
@@ -85,28 +93,33 @@ def _build(
     ):
         # Where Keras cannot build a subclass, its layers are built one by one below.
         warnings.filterwarnings("ignore", message=".*(had a build config|unbuilt state)")
-        if which_keras.name_of(keras) == which_keras.KERAS_2:
-            model = keras.models.model_from_json(json.dumps(config), known)
-        else:
-            model = _deserialize(config, known, resolver.safe_mode, keras, budget)
-        if not which_keras.is_layer(model):
-            raise ModelError(f"expected a model in its JSON, found {type(model).__name__}.")
-        for path, layer in outline(model):
-            if path in layers:
-                _complete(layer, layers[path], keras)
+
+        def deserialize(node: Any, more: dict[str, Any]) -> Any:
+            with keras.utils.custom_object_scope(more):
+                if which_keras.name_of(keras) == which_keras.KERAS_2:
+                    return keras.models.model_from_json(json.dumps(node), known | more)
+                return keras.saving.deserialize_keras_object(node, known | more, resolver.safe_mode)
+
+        def complete(model: Any) -> None:
+            if not which_keras.is_layer(model):
+                raise ModelError(f"expected a model in its JSON, found {type(model).__name__}.")
+            for path, layer in outline(model):
+                if path in layers:
+                    _complete(layer, layers[path], keras)
+
+        def start_over(spent: int = budget.spent) -> None:
+            budget.spent = spent  # an earlier attempt is garbage by now
+
+        model = None
+        if share and (sharing := Sharing(config, description.details, keras)):
+            # A class may be unable to take ready-made layers. `check_ties` judges the copies then.
+            with contextlib.suppress(Exception):
+                model = sharing.build(deserialize, complete, start_over)
+        if model is None:
+            start_over()
+            model = deserialize(config, {})
+        complete(model)
     return model
-
-
-def _deserialize(
-    config: Any, known: dict[str, Any], safe_mode: bool, keras: Any, budget: Budget
-) -> Any:
-    spent = budget.spent
-    if any("shared_object_id" in node and "build_config" in node for node in configs.nodes(config)):
-        # Keras fails at some layers that submodels share. Then each gets a copy, with equal values.
-        with contextlib.suppress(Exception), sharing_scope(keras):
-            return keras.saving.deserialize_keras_object(copy.deepcopy(config), known, safe_mode)
-    budget.spent = spent  # a failed attempt is garbage by now
-    return keras.saving.deserialize_keras_object(config, known, safe_mode)
 
 
 def _complete(layer: Any, described: dict[str, Any], keras: Any) -> None:
@@ -116,6 +129,9 @@ def _complete(layer: Any, described: dict[str, Any], keras: Any) -> None:
         else:
             layer.dtype_policy = described["policy"]
     build_layer(layer, described)
+    # A layer that another makes for itself, as attention does, has its LoRA in no config.
+    if "lora" in described and layer.built and not layer.lora_enabled:
+        layer.enable_lora(described["lora"]["rank"], lora_alpha=described["lora"]["alpha"])
 
 
 def build_layer(layer: Any, described: dict[str, Any]) -> None:

@@ -34,6 +34,19 @@ def outline(layer: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator
             yield from outline(child, join(path, str(i)), above)
 
 
+def repeated_calls(layer: Any) -> list[Any]:
+    """A Sequential's layers in the order of their calls, if it calls one twice; else nothing."""
+    if not which_keras.inherits(layer, "Sequential"):
+        return []
+    if hasattr(layer, "_trainable_variables"):
+        called = list(layer._layers)
+    elif nodes := getattr(layer, "_nodes_by_depth", None):  # Keras 2, with a known input
+        called = [node.layer for depth in sorted(nodes, reverse=True) for node in nodes[depth]]
+    else:
+        called = [one for one in layer._self_tracked_trackables if which_keras.is_layer(one)]
+    return called if len(set(map(id, called))) < len(called) else []
+
+
 def _own_variables(layer: Any) -> list[Any]:
     if hasattr(layer, "_trainable_variables"):
         own = [*layer._trainable_variables, *layer._non_trainable_variables]

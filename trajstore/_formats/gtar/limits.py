@@ -86,5 +86,10 @@ def slots_in(group: GroupMembers, snapshot: Snapshot, places: list[list[Place]])
 
 def check_model(name: str, stored: Description | None, new: Description | None) -> None:
     # Of a model that keras_gtar wrote, only the shapes can be compared.
-    if stored and new and "by_layer" in stored.details and stored.fingerprint != new.fingerprint:
+    if not (stored and new and "by_layer" in stored.details):
+        return
+    # A description without `parts` or LoRA's settings has a fingerprint that leaves them out.
+    older = "name" not in next(iter(stored.details.get("layers", ())), {})
+    same = (new.fingerprint, older and new.details.get("config_fingerprint"))
+    if stored.fingerprint not in same:
         raise refusal(name, "a changed architecture")

@@ -1,0 +1,108 @@
+"""Finding a part of a frame: one of its models, or a submodel."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from trajstore._adapters.binding import escape, join
+from trajstore._base import text
+from trajstore._base.types import WEIGHT
+from trajstore._history.naming import unique_names
+from trajstore._history.stored import StoredFrame
+from trajstore.errors import NotFoundError
+
+
+def below(key: str, prefix: str) -> str | None:
+    """The rest of a key or a path that starts with these steps."""
+    if not prefix or key == prefix:
+        return key[len(prefix) :]
+    return key[len(prefix) + 1 :] if key.startswith(f"{prefix}/") else None
+
+
+def ties(frame: StoredFrame) -> dict[str, str]:
+    """The later keys of each tensor that a model shares, to the key that it is stored under."""
+    return {
+        join(model.key, second): join(model.key, first)
+        for model in frame.reader.models()
+        if model.description
+        for second, first in model.description.details.get("tied", {}).items()
+    }
+
+
+def ties_within(frame: StoredFrame, prefix: str) -> dict[str, str]:
+    """As a model's `tied`, for the submodel at `prefix` by itself."""
+    firsts: dict[str, str] = {}
+    found = {}
+    for second, first in ties(frame).items():
+        if own := below(second, prefix):
+            known = below(first, prefix) or firsts.setdefault(first, own)
+            if known != own:
+                found[own] = known
+    return found
+
+
+def _layer_names(frame: StoredFrame) -> Iterator[tuple[str, str]]:
+    """The key and the path of names of each layer that holds anything, if they were stored."""
+    for model in frame.reader.models():
+        names = {"": model.key}
+        for layer in model.description.details.get("layers", ()) if model.description else ():
+            above = names.get(layer["path"].rpartition("/")[0])
+            if layer.get("key") and above is not None:
+                names[layer["path"]] = join(above, layer.get("name", ""))
+                yield join(model.key, layer["key"]), names[layer["path"]]
+
+
+def locate(frame: StoredFrame, part: str, wanted: Callable[[], list[str]] = list) -> str:
+    """The start of its tensors' keys.
+
+    `part` is a path of keys in the dict that was appended, or of layers' names. `wanted` gives the
+    keys of the target, if there is one.
+    """
+    specs, tied = [spec for spec in frame.schema.tensors if spec.role == WEIGHT], ties(frame)
+    for prefix in ("/".join(map(escape, part.split("/"))), escape(part)):
+        if any(below(key, prefix) for key in (*(one.key for one in frame.schema.tensors), *tied)):
+            return prefix
+    named = [key for key, name in _layer_names(frame) if f"/{name}".endswith(f"/{part}")]
+    keys = {*(spec.key for spec in specs), *tied}
+    for spec in (spec for spec in specs if f"/{part}/" in f"/{spec.name}"):
+        if around := [key for key in named if below(spec.key, key)]:
+            return around[-1]
+        own = wanted()
+        for one in own:
+            prefix = spec.key.removesuffix(f"/{one}")
+            if all(join(prefix, other) in keys for other in own):
+                return prefix
+        steps_below = f"/{spec.name}".rpartition(f"/{part}/")[2].count("/") + 1
+        return "/".join(spec.key.split("/")[:-steps_below])
+    if named:  # its tensors are all shared, or keep the names that they had before it was made
+        return named[0]
+    found = dict.fromkeys(spec.name.partition("/")[0] for spec in specs)
+    raise NotFoundError(f"{frame.title} has no part {part!r}. It has: {text.listing(found)}.")
+
+
+def weight_names(frame: StoredFrame, part: str) -> dict[str, str]:
+    """The part's weights, by their names within it, to their names in the frame."""
+    by_name = {rest: name for name in frame if (rest := below(name, part))}
+    prefix = None
+    if isinstance(frame.schema.tree, dict) or frame.schema.tree == "model":
+        with contextlib.suppress(NotFoundError):
+            prefix = locate(frame, part) if frame.reader.models() else None
+    if not prefix:
+        return by_name
+    by_key, layers = {spec.key: spec for spec in frame.specs()}, dict(_layer_names(frame))
+    own = [(spec, rest) for key, spec in by_key.items() if (rest := below(key, prefix))]
+    names = [below(spec.name, part) or _tail(spec.name, rest) for spec, rest in own]
+    specs = [spec for spec, _ in own]
+    for key, first in ties(frame).items():
+        if (rest := below(key, prefix)) and first in by_key and by_key[first] not in specs:
+            specs.append(spec := by_key[first])
+            owner = layers.get(key.rpartition("/")[0])
+            name = join(owner, spec.name.rpartition("/")[2]) if owner else spec.name
+            names.append(_tail(name, rest))
+    renamed = unique_names([replace(s, name=name) for s, name in zip(specs, names, strict=True)])
+    return {new.name: old.name for new, old in zip(renamed, specs, strict=True)}
+
+
+def _tail(name: str, key: str) -> str:
+    """As many of the name's last steps as the key has."""
+    return "/".join(name.split("/")[-key.count("/") - 1 :])
