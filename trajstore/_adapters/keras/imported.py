@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._adapters.keras import which_keras
+from trajstore._adapters.keras import h5_matching, which_keras
 from trajstore._adapters.keras.assets import unpack_files
 from trajstore._adapters.keras.structure import Structure
 from trajstore._base import optional, text, types
@@ -21,7 +21,7 @@ STORE_ASSETS = "assets"
 
 
 def positional_keys(frame: StoredFrame, model: Structure) -> dict[str, int] | None:
-    """The frame's slot for each of the model's keys, if the frame goes by position."""
+    """The frame's slot for each of the model's keys, if its own keys are positions."""
     schema = frame.schema
     slots = list(frame.slots.values())
     if schema.tree == types.IN_ORDER:
@@ -30,9 +30,12 @@ def positional_keys(frame: StoredFrame, model: Structure) -> dict[str, int] | No
         parts = frame.reader.models()
         native = bool(parts and parts[0].description and _is_keras_3(parts[0].description))
         order = "h5" if schema.tree == types.BY_LAYER_H5 else "own" if native else "keras 2"
-        keys = [key for layer in model.by_layer(order) for key in layer]
+        layers = model.by_layer(order)
         if order == "h5":
-            keys += [key for key in model.variables if "/" not in key]
+            layers.append([key for key in model.variables if "/" not in key])
+        keys = [key for layer in layers for key in layer]
+        if order == "h5" and len(keys) == len(slots):
+            return h5_matching.match(frame, model, layers)
         slots.sort(key=lambda slot: types.layer_place(schema.tensors[slot].key))
     else:
         return None
