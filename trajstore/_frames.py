@@ -174,9 +174,16 @@ class Frames:
         positions = self._positions
         return series.series(self._history.frames(positions), len(positions), name, index)
 
-    def diff(self, a: FrameKey, b: FrameKey, *, state: bool = False) -> Diff:
-        """What changed from frame `a` to frame `b`: in the weights, or in the training `state`."""
-        return diff(Frame(self._stored(a)), Frame(self._stored(b)), state=state)
+    def diff(
+        self, a: FrameKey, b: FrameKey, *, state: bool = False, effective: bool = False
+    ) -> Diff:
+        """What changed from frame `a` to frame `b`: in the weights, or in the training `state`.
+
+        `effective` compares the weights that the model computes with: LoRA merged, and integers
+        times their scales.
+        """
+        old, new = Frame(self._stored(a)), Frame(self._stored(b))
+        return diff(old, new, state=state, effective=effective)
 
     def stats(self, names: Patterns = None, *, progress: bool = True) -> "Stats":
         """Summary figures of each tensor in each frame. `names` are patterns such as "*/kernel".
@@ -242,8 +249,8 @@ class Frames:
         """Rebuild the model as it was at a frame.
 
         No code from the archive runs unless `safe_mode` is False; `extra_classes` supplies custom
-        classes and functions by name. `part` picks one model of a frame that has several. `state`
-        brings back the optimizer and the random state too.
+        classes and functions by name. `part` picks one model of a frame that has several, or a
+        submodel. `state` brings back the optimizer and the random state too.
         """
         from trajstore._adapters.replay import LoadOptions, Player
 

@@ -11,6 +11,7 @@ import contextlib
 from typing import Any
 
 from trajstore._analysis.diff import FIGURES, Diff, compare
+from trajstore._analysis.effective import effective_weights
 from trajstore._analysis.selection import matching
 from trajstore._cli import addresses, output
 from trajstore._history.frame import unwrap
@@ -26,6 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sort", choices=(*FIGURES, "name"), help="by a figure, the largest change first"
     )
+    parser.add_argument(
+        "--effective", action="store_true", help="merge LoRA, and multiply integers by their scales"
+    )
     parser.add_argument("--exit-code", action="store_true", help="exit with 1 if they differ")
     output.add_json(parser)
 
@@ -33,6 +37,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         a, b = _two_frames(arguments.frames, stack)
+        if arguments.effective:
+            a, b = effective_weights(a), effective_weights(b)
         names = list(dict.fromkeys([*a, *b]))
         result = compare(a, b, arguments.tensor and matching(a.title, arguments.tensor, names))
     if arguments.sort:

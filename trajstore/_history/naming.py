@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
+from trajstore._base.adaptations import ADDED, own_name
 from trajstore._base.types import EXTRA, STATE, Schema, Snapshot, TensorSpec, tensor_digests
 from trajstore._formats.protocol import FrameReader
 
@@ -44,6 +45,8 @@ def carry_names(snapshot: Snapshot, previous: FrameReader) -> Snapshot:
         by_key = {(spec.role, spec.key): spec.name for spec in old}
         slots = (i for layer in layers for i in layer if (specs[i].role, specs[i].key) in by_key)
         names = {i: by_key[specs[i].role, specs[i].key] for i in slots}
+    elif (pairs := _same_layers(specs, layers, old, old_layers)) is not None:
+        names = {i: name for both in pairs for i, name in _adapted_names(specs, old, *both).items()}
     else:
         names = _match(snapshot, layers, previous, old_layers)
     for slot, name in names.items():
@@ -93,4 +96,66 @@ def _match(
             else:
                 unpaired.append(layer)
         layers, old_layers = unpaired, [layer for rest in waiting.values() for layer in rest]
+    # Those left may have been given LoRA or quantized, as the model around them changed.
+    for sign in signs[:4]:
+        by_base = defaultdict(list)
+        for layer in old_layers:
+            base = tuple(sign(old[i], previous.digest(i)) for i in _base(old, layer))
+            by_base[base].append(layer)
+        for layer in (layer for layer in layers if layer[0] not in names):
+            same = by_base[tuple(sign(specs[i], digests[i]) for i in _base(specs, layer))]
+            if same and _is_adapted(specs, layer, old, same[0]):
+                names.update(_adapted_names(specs, old, layer, same.pop(0)))
+        old_layers = [layer for rest in by_base.values() for layer in rest]
     return names
+
+
+def _base(specs: Sequence[TensorSpec], layer: _Layer) -> _Layer:
+    """Its slots in the order of their names, without those that LoRA and quantization add."""
+    named = sorted((own_name(specs[slot]), slot) for slot in layer)
+    return [slot for name, slot in named if name not in ADDED]
+
+
+def _is_adapted(
+    specs: Sequence[TensorSpec], layer: _Layer, old: Sequence[TensorSpec], old_layer: _Layer
+) -> bool:
+    """Whether the two differ, and only in such tensors."""
+    ours, theirs = [own_name(specs[i]) for i in layer], [own_name(old[i]) for i in old_layer]
+    differing = set(ours) ^ set(theirs)
+    unique = len(ours) == len(set(ours)) and len(theirs) == len(set(theirs))
+    return bool(unique and differing and differing <= ADDED and set(ours) - ADDED)
+
+
+def _same_layers(
+    specs: Sequence[TensorSpec],
+    layers: list[_Layer],
+    old: Sequence[TensorSpec],
+    old_layers: list[_Layer],
+) -> list[tuple[_Layer, _Layer]] | None:
+    """Each layer with the old one at its place, if LoRA and quantization are all that changed."""
+    ours, theirs = (
+        {(side[one[0]].role, side[one[0]].key.rpartition("/")[0]): one for one in all_}
+        for side, all_ in ((specs, layers), (old, old_layers))
+    )
+    places = [place for place in ours | theirs if place[0] != STATE]
+    if not all(place in ours and place in theirs for place in places):
+        return None
+    pairs = [(ours[place], theirs[place]) for place in places]
+    for layer, old_layer in pairs:
+        same = _places(specs, [layer]) == _places(old, [old_layer])
+        if not (same or _is_adapted(specs, layer, old, old_layer)):
+            return None
+    return pairs
+
+
+def _adapted_names(
+    specs: Sequence[TensorSpec], old: Sequence[TensorSpec], layer: _Layer, old_layer: _Layer
+) -> dict[int, str]:
+    """A tensor that is new to a layer is named like the layer's others."""
+    if not _is_adapted(specs, layer, old, old_layer):
+        return {i: old[j].name for i, j in zip(layer, old_layer, strict=True)}
+    known = {own_name(old[slot]): old[slot].name for slot in old_layer}
+    own, name = next(iter(known.items()))
+    start, _, number = name.rpartition(own)
+    named = ((slot, own_name(specs[slot])) for slot in layer)
+    return {slot: known.get(own, f"{start}{own}{number}") for slot, own in named}

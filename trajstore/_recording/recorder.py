@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trajstore._base import text
+from trajstore._base import adaptations, text
 from trajstore._base.fields import Counts, Parent
 from trajstore._base.types import FrameInfo, Snapshot, snapshot_digest, weights_digest
 from trajstore._history.requests import About, Storing
@@ -74,15 +74,19 @@ class Recorder:
         """Store the starting weights, unless they are the last frame's."""
         snapshot, title, branched = self._snapshot(), self._history.title, self._writer.parent
         digest = snapshot_digest(snapshot)
+        # LoRA that has only been enabled leaves the model's outputs as they were.
+        plain = adaptations.digest_before_lora(snapshot)
         if self._at.last is None:
             self._append(snapshot, "", About(metadata=metadata))
-            if branched is not None and digest not in (branched.info.digests or [digest]):
+            if branched is not None and not {digest, plain} & {
+                *(branched.info.digests or [digest])
+            }:
                 text.warn(
                     f"{title}: the model's weights are not those of its parent, frame "
                     f"{branched.label!r}. `load` or `restore` that frame before the fit."
                 )
-        elif not self._is_last(digest):
-            parent = parent or self._frame_with(digest)
+        elif not self._is_last(digest, None if plain is None else snapshot):
+            parent = parent or self._frame_with(digest) or self._frame_with(plain or digest)
             label = self._append(snapshot, ".start", About(metadata=metadata), parent).label
             source = f"those of frame {parent.label!r}" if parent else "new to it"
             text.warn(
@@ -154,13 +158,18 @@ class Recorder:
         group, found = self._history.group, self._history.committed_position(self._at.last or "")
         return self._history.frame(group.newest() if found is None else found)  # a write may fail
 
-    def _is_last(self, digest: int) -> bool:
+    def _is_last(self, digest: int, with_lora: Snapshot | None = None) -> bool:
+        """Given the snapshot, LoRA's new factors do not count while they add nothing."""
         if not len(self._history):
             return False
-        if (frame := self._last()).info.digests:
-            return digest in frame.info.digests
+        frame, digests = self._last(), [digest]
+        if with_lora is not None:
+            known = set(map(frame.reader.given_digest, frame.slots.values()))
+            digests.append(adaptations.digest_before_lora(with_lora, known) or digest)
+        if frame.info.digests:
+            return any(one in frame.info.digests for one in digests)
         specs = frame.schema.tensors  # keras_gtar stored none
-        return digest == weights_digest(specs, map(frame.reader.digest, range(len(specs))))
+        return weights_digest(specs, map(frame.reader.digest, range(len(specs)))) in digests
 
     def _frame_with(self, digest: int) -> Parent | None:
         infos = (one for one in self._history.group.infos()[::-1] if digest in one.digests)

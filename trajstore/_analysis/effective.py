@@ -1,0 +1,184 @@
+"""The weights that a model computes with: LoRA merged, and quantized kernels as floats."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trajstore._analysis.dequantizing import dequantize
+from trajstore._base import adaptations, configs, text
+from trajstore._base.adaptations import FACTORS, KERNELS
+from trajstore._base.cached import cached
+from trajstore._base.types import KERAS_STORE, Description, Schema, Snapshot, TensorSpec
+from trajstore._history import memory
+from trajstore._history.stored import StoredFrame
+from trajstore.errors import ModelError
+
+_Tensor = tuple[TensorSpec, np.ndarray]
+_QUANTIZED = re.compile(r"([a-z]+\d*)(/[^_]*)?_from_.*")  # a policy, as "int4/128_from_float32"
+_LOOKS_ADAPTED = re.compile(r"(?<![a-z])lora(?![a-z])|quantized_|qweight", re.IGNORECASE)
+
+
+def effective_weights(frame: StoredFrame) -> StoredFrame:
+    """A frame like the one that the plain model with the same outputs would have."""
+    specs, models = frame.specs(), frame.reader.models()
+    arrays, found = frame.read(), list[_Tensor]()
+    records = {part.key: _Records(part.description) for part in models if part.description}
+    for slots in adaptations.layers(specs):
+        layer = {name: (specs[slot], arrays[slot]) for name, slot in slots.items()}
+        first = next(iter(layer.values()))[0]
+        key = next((key for key in records if not key or first.key.startswith(f"{key}/")), None)
+        facts = {}
+        if key is not None:
+            own = first.key.removeprefix(f"{key}/" if key else "").rpartition("/")[0]
+            facts = records[key].of(own, first.name.rpartition("/")[0], layer)
+        try:
+            with np.errstate(all="ignore"):
+                found += _plain(layer, facts) if key is not None else layer.values()
+        except (ValueError, TypeError, LookupError, ZeroDivisionError) as error:
+            raise ModelError(
+                f"{frame.title}: cannot tell the effective weights of "
+                f"{first.name.rpartition('/')[0] or first.name!r}: {error}. Leave out `effective` "
+                "to compare what is stored."
+            ) from None
+    _warn_of_unknown(frame, [spec for spec, _ in found])
+    order = {spec.name: i for i, spec in enumerate(specs)}
+    found.sort(key=lambda one: order[one[0].name])
+    found = _kernels_first(found, {spec.name: spec.key for spec in specs})
+    schema = Schema(tuple(replace(spec, alias_of=None) for spec, _ in found), frame.schema.tree)
+    snapshot = Snapshot(schema, tuple(array for _, array in found), models)
+    held = memory.frame_of(frame.origin.title, frame.info, snapshot)
+    return replace(held, archive_id=frame.archive_id, index=frame.index)
+
+
+def _warn_of_unknown(frame: StoredFrame, specs: list[TensorSpec]) -> None:
+    odd = [
+        spec.name
+        for spec in specs
+        if _LOOKS_ADAPTED.search(spec.name) or (spec.dtype.endswith("int8") and spec.shape[1:])
+    ]
+    if frame.schema.tree == KERAS_STORE:  # which numbers a quantized layer's weights
+        for part in frame.reader.models():
+            config = json.loads((part.description and part.description.config) or "null")
+            layers = (node for node in configs.nodes(config) if _facts(node)["mode"] == "float8")
+            odd += [str(configs.arguments(node).get("name")) for node in layers]
+    if odd:
+        text.warn(
+            f"{frame.title}: {text.listing(odd)} look quantized or like LoRA's factors, in a "
+            "scheme that is not known. They are compared as they are stored."
+        )
+
+
+def _kernels_first(found: list[_Tensor], stored_keys: Mapping[str, str]) -> list[_Tensor]:
+    """Quantizing moves a kernel behind its bias; other runs' frames are paired by that order."""
+    result = list(found)
+    for layer in adaptations.layers([spec for spec, _ in found]):
+        slots = sorted(layer.values())
+        if any(found[slot][0].key != stored_keys[found[slot][0].name] for slot in slots):
+            for slot, one in zip(slots, sorted(slots, key=lambda i: found[i][0].key), strict=True):
+                result[slot] = found[one]
+    return result
+
+
+def _plain(layer: dict[str, _Tensor], facts: Mapping[str, Any]) -> list[_Tensor]:
+    tensors = {name: array for name, (_, array) in layer.items()}
+    mode, plain, used = facts.get("mode"), dict[str, np.ndarray](), set[str]()
+    if mode and not tensors.keys() & set(KERNELS):
+        if tensors.keys() & {"quantized_kernel", *adaptations.SCALES}:
+            raise ValueError(f"it is quantized as {mode!r}, and the frame has no kernel for it")
+    elif mode:
+        shape = tuple(facts["kernel_shape"]) if facts.get("kernel_shape") else None
+        for name in tensors.keys() & set(KERNELS):
+            plain[name] = dequantize(mode, name, tensors, shape, facts.get("equation", ""))
+        used |= adaptations.SCALES
+    elif "kernel_amax_history" in tensors:
+        raise ValueError("how it is quantized was not stored")
+    for name, factors in FACTORS.items():
+        if not (tensors.keys() & set(factors) or (name in tensors and facts.get("of") == name)):
+            continue
+        if lacking := [one for one in (name, *factors) if one not in tensors]:
+            raise ValueError(f"the frame lacks its {text.listing(lacking)}")
+        kernel = plain.get(name, tensors[name])
+        if kernel.dtype.kind in "iu":
+            raise ValueError("how it is quantized was not stored")
+        wide: Any = np.float64 if kernel.dtype == np.float64 else np.float32
+        update = np.matmul(*(tensors[one].astype(wide) for one in factors))
+        if "scale" not in facts and update.any():
+            raise ValueError("its lora_alpha was not stored")
+        plain[name] = kernel.astype(wide) + wide(facts.get("scale", 1)) * update.reshape(
+            kernel.shape
+        )
+        used.update(factors)
+    if not plain:
+        return list(layer.values())
+    result, count = [], 0
+    for name in sorted(
+        layer.keys() - used, key=lambda name: (name not in plain, layer[name][0].key)
+    ):
+        spec, array = layer[name][0], np.ascontiguousarray(plain.get(name, tensors[name]))
+        if re.search(r"(^|/)w\d+$", spec.key):
+            spec, count = replace(spec, key=re.sub(r"\d+$", str(count), spec.key)), count + 1
+        if name in plain:
+            spec = replace(spec, dtype=array.dtype.name, shape=array.shape)
+        result.append((spec, array.reshape(spec.shape)))
+    return result
+
+
+class _Records:
+    """What a description says of each layer's LoRA and quantization."""
+
+    def __init__(self, description: Description) -> None:
+        self._description = description
+        self._layers = description.details.get("layers", ())
+        self._by_key = {one["key"]: one for one in self._layers if "key" in one}
+
+    def of(self, key: str, name: str, layer: Mapping[str, _Tensor]) -> dict[str, Any]:
+        if (described := self._by_key.get(key)) is None:
+            return self._from_config(name, layer) if layer.keys() & adaptations.ADDED else {}
+        facts = {**described, "mode": _mode(described["policy"])}
+        if (lora := described.get("lora")) and lora["rank"]:
+            facts["scale"] = lora["alpha"] / lora["rank"]
+            facts["of"] = "embeddings" if "embeddings" in layer else "kernel"
+        return facts
+
+    def _from_config(self, name: str, layer: Mapping[str, _Tensor]) -> dict[str, Any]:
+        """For a description whose layers have no keys. Namesakes must agree."""
+        found = [_facts(node) for node in self._nodes.get(name.rpartition("/")[2], ())]
+        if found and all(one == found[0] for one in found):
+            return found[0]
+        modes = {_mode(one["policy"]) for one in self._layers} - {None}
+        quantized = len(modes) == 1 and layer.keys() & adaptations.SCALES
+        return {"mode": modes.pop()} if quantized else {}
+
+    @cached
+    def _nodes(self) -> dict[str, list[dict[str, Any]]]:
+        found = defaultdict(list)
+        for node in configs.nodes(json.loads(self._description.config or "null")):
+            found[str(configs.arguments(node).get("name"))].append(node)
+        return dict(found)
+
+
+def _mode(policy: str) -> str | None:
+    return match[1] if (match := _QUANTIZED.fullmatch(policy)) else None
+
+
+def _facts(node: dict[str, Any]) -> dict[str, Any]:
+    arguments = configs.arguments(node)
+    policy = arguments.get("dtype")
+    mode = configs.arguments(policy).get("mode") if isinstance(policy, dict) else _mode(str(policy))
+    facts = {"mode": mode and str(mode).partition("/")[0]}
+    facts["equation"] = str(arguments.get("equation", ""))
+    rank, alpha = arguments.get("lora_rank"), arguments.get("lora_alpha")
+    if isinstance(rank, int) and rank and isinstance(alpha, int | float | None):
+        facts["scale"] = (rank if alpha is None else alpha) / rank
+    build = node.get("build_config")
+    inputs = build.get("input_shape") if isinstance(build, dict) else None
+    if "output_dim" in arguments:
+        facts["kernel_shape"] = [arguments.get("input_dim"), arguments["output_dim"]]
+    elif "units" in arguments and isinstance(inputs, list) and inputs:
+        facts["kernel_shape"] = [inputs[-1], arguments["units"]]
+    return facts
