@@ -208,3 +208,21 @@ def test_tf_keras_dropout_without_a_state_warns(path, new_process):
         train(1)
     with pytest.warns(TrajstoreWarning, match="random state of 'drop' cannot be stored"):
         train(2)
+
+
+def test_thinned_copy_skips_and_goes_on_like_its_original(path, keras, new_process):
+    def script(archive, epochs):
+        new_process()
+        keras.utils.set_random_seed(0)
+        model, results = small_model(keras), []
+        for count in (3, 3, epochs):
+            model.compile(keras.optimizers.Adam(0.01, use_ema=True), "mse", run_eagerly=True)
+            seen = fit(model, trajstore.Logger(archive, resume=True), epochs=count, batch_size=32)
+            results.append((len(seen), model.history.history, model.get_weights()[0].tobytes()))
+        return results
+
+    first = script(path, 2)
+    trajstore.convert(path, thin := path.with_name("thin.tar"), every=9)
+    again = script(thin, 3)
+    assert again == script(path, 3) and [count for count, *_ in again] == [0, 0, 1]
+    assert [one[1:] for one in again[:2]] == [one[1:] for one in first[:2]]

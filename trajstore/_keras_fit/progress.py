@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from trajstore._adapters.keras import state as keras_state
 from trajstore._adapters.keras import which_keras
+from trajstore._adapters.keras.structure import Structure
 from trajstore._adapters.registry import to_array
 from trajstore._base import text
 from trajstore._base.types import FIT, FrameInfo
@@ -86,10 +88,8 @@ class Progress:
         return values.pack(state, to_array)
 
     def outcome(self) -> dict[str, Any]:
-        model, drawn = (
-            self._logger.model,
-            randomness.changed(self._first_random, randomness.current()),
-        )
+        model = self._logger.model
+        drawn = randomness.changed(self._first_random, randomness.current())
         self.place.seconds += time.monotonic() - self._clock
         place = {"logs": _storable(self.place.logs), "random": {}, "batch": None}
         state = {
@@ -152,6 +152,8 @@ class Progress:
     ) -> None:
         """A fit that has ended leaves all as it did then, since its script may go on from there."""
         self._restores_random = not own_random
+        # Keras ends even a fit of no epochs by reading the optimizer's averages.
+        keras_state.of_model(Structure(self._logger.model))
         last = None if frame is None else values.unpack(frame.of_role(FIT), self._to_tensor)
         if last and last["callbacks"] and self._others:
             self._others.load(last["callbacks"])  # it may have what was too large to keep
@@ -169,11 +171,9 @@ class Progress:
 
     def _to_tensor(self, array: np.ndarray) -> Any:
         keras = which_keras.package_of(self._logger.model)
-        return (
-            keras.ops.convert_to_tensor(array)
-            if hasattr(keras, "ops")
-            else keras.backend.constant(array, array.dtype)
-        )
+        if hasattr(keras, "ops"):
+            return keras.ops.convert_to_tensor(array)
+        return keras.backend.constant(array, array.dtype)
 
     @property
     def _can_skip(self) -> bool:
