@@ -9,6 +9,7 @@ from trajstore._storage.protocol import Sink, Source
 
 BLOCK = 512
 END_MARKER = bytes(2 * BLOCK)
+RECORD = 20 * BLOCK  # tar programs pad a file to a multiple of this
 MAX_NAME = 99
 # The owner's name in each header that we write: it tells our members from other programs'.
 OWNER = b"trajstore"
@@ -98,13 +99,26 @@ def is_blank(source: Source, start: int, stop: int) -> bool:
     return all(piece.count(0) == len(piece) for piece in pieces)
 
 
-def end_cleanly(sink: Sink, source: Source, end: int) -> int:
+def looks_padded(end: int) -> bool:
+    """Whether a file whose members stop at `end` has a size that a tar program would give it."""
+    return (end + len(END_MARKER)) % RECORD == 0
+
+
+def is_padding(end: int, size: int, *, after_foreign: bool) -> bool:
+    """Whether a tar program would leave so many zeros. One that added a member may have chosen
+    a record size of its own.
+    """
+    records = (RECORD, *(BLOCK << n for n in range(1, 12) if after_foreign))
+    return any(size % one == 0 and size - end - len(END_MARKER) < one for one in records)
+
+
+def end_cleanly(sink: Sink, source: Source, end: int, *, keep_zeros: bool = False) -> int:
     """Leave just the end marker after the whole members, which stop at `end`. Returns its place.
 
     Anything else that lies there might be data, so it becomes a member's content, where it is.
     The block that the member's header replaces moves to the end of that content.
     """
-    if (size := source.size()) > end and not is_blank(source, end, size):
+    if (size := source.size()) > end and (keep_zeros or not is_blank(source, end, size)):
         first, stop = source.read(end, BLOCK).ljust(BLOCK, b"\0"), padded(size)
         sink.write(stop, first + END_MARKER)
         sink.sync()

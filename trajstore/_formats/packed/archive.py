@@ -32,8 +32,15 @@ class PackedArchive(ArchiveReader):
         # Checking the last commits of what was uploaded whole would download them.
         log.last = log.last_commit(0 if self.source.features.grows else size)
         self.index.load(log.last)
+        if not warn:
+            return
         # Looking again rules out a writer that was just then finishing a commit.
-        if warn and log.may_hide_frames(size) and log.last_commit(log.last.end) == log.last:
+        if (zeros := log.zeroed_from(size)) and log.zeroed_from(self.source.size()) == zeros:
+            text.warn(
+                f"{self.name}: {commits.about_zeros(zeros, size)}. If this is a copy, copy it "
+                f"again; else 'trajstore recover {self.name} OUT.tar' saves what can be read."
+            )
+        elif log.may_hide_frames(size) and log.last_commit(log.last.end) == log.last:
             text.warn(
                 f"{self.name}: the commit at byte {log.last.end} is damaged, or torn by a power "
                 "cut. It and all after it are left out, but kept in the file; 'trajstore recover "

@@ -131,7 +131,9 @@ class Appender:
             self._file.go_on_in_a_copy(why, self._end)
             self._tail_is_clean = False
         if not self._tail_is_ours:
-            self._end = tar.end_cleanly(self._file, self._file, self._end)
+            # They are the only trace of the frames that may have been there.
+            zeroed = self._log.zeroed_from(self._file.size()) == self._end
+            self._end = tar.end_cleanly(self._file, self._file, self._end, keep_zeros=zeroed)
         elif not self._tail_is_clean:
             self._file.truncate(self._end)
             self._file.truncate(self._end + len(tar.END_MARKER))

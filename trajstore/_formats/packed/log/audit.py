@@ -51,7 +51,12 @@ def _between(log: Log, start: int, following: Trailer) -> Iterator[Finding]:
     for member in tar.members(log.source, start):
         if member.end > stop:
             break
-        start, set_aside = member.end, set_aside or member.ours
+        if commits.holds_zeroed_end(log.source, member):
+            zeros = commits.about_zeros(start, member.end - tar.BLOCK)
+            yield Finding(f"before a writer went on, {zeros}", False)
+        else:
+            set_aside = set_aside or member.ours
+        start = member.end
     if start < stop:
         yield Finding(f"byte {start}: the tar header of another program's member is damaged")
     elif set_aside:
@@ -74,7 +79,9 @@ def _tail(log: Log, end: int, closed: bool) -> Iterator[Finding]:
                 yield Finding(message, mendable=harmless)
         end = member.end
     block = source.read(end, tar.BLOCK)
-    if any(block) and source.size() == size:
+    if log.last.end and log.zeroed_from(size) == end and source.size() == size:
+        yield Finding(commits.about_zeros(end, size))
+    elif any(block) and source.size() == size:
         cut = len(block) < tar.BLOCK or tar.parse(block, end)
         only_the_marker = closed and not cut and size == end + len(tar.END_MARKER)
         what = "the file is cut short" if cut else "a tar header is damaged"
@@ -83,3 +90,6 @@ def _tail(log: Log, end: int, closed: bool) -> Iterator[Finding]:
         yield Finding(f"byte {end}: a commit is torn or damaged, which hides all that follow it")
     elif not tar.is_blank(source, end, size):
         yield Finding(f"from byte {end}: an unfinished write, which holds no frame", False)
+    elif size > end + len(tar.END_MARKER) and end == log.last.end:
+        doubt = ", or else by damage" if commits.began_as_format_1(source) else ""
+        yield Finding(f"from byte {end}: padded with zeros by a tar program{doubt}", False)

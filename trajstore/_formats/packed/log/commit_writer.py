@@ -16,6 +16,7 @@ from trajstore._storage.protocol import Sink, Source
 
 MEMBER_BYTES = 1 << 30
 _BUFFER_BYTES = 256 << 10
+_FILLER = b"\xff" * tar.BLOCK  # a sector of zeros would look torn
 
 
 class Commit:
@@ -91,7 +92,9 @@ class Commit:
         """Whole sectors only, so that one which a power cut loses reads as zeros."""
         data = b"".join([*self._buffer, tail] if tail else self._buffer)
         whole = len(data) - len(data) % tar.BLOCK
-        self._sink.write(self._offset - self._buffered, data[:whole])
+        # Zeros are left as a hole: at the end of the file, a reader would take them for damage.
+        if (sectors := data[:whole]).lstrip(b"\0") or tail:
+            self._sink.write(self._offset - self._buffered, sectors)
         self._buffer, self._buffered = [data[whole:]], len(data) - whole
 
     def last_header(self, size: int) -> bytes:
@@ -112,6 +115,10 @@ class Commit:
 
     def finish(self, owed_from: int | None, **fields: Any) -> Trailer:
         size = tar.padded(self._size + commits.TRAILER_SIZE)
+        # So that a zeroed end of this file is never taken for a tar program's padding.
+        if tar.looks_padded(self._header_at + tar.BLOCK + size):
+            self._put(_FILLER)
+            size += tar.BLOCK
         self._put(bytes(size - commits.TRAILER_SIZE - self._size))
         self._digest.update(header := self.last_header(size))
         owed = 0 if owed_from is None else self._offset + commits.TRAILER_SIZE - owed_from

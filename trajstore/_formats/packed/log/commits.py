@@ -92,6 +92,10 @@ def read_header(source: Source) -> bytes:
     return bytes(archive_id)
 
 
+def began_as_format_1(source: Source) -> bool:
+    return source.read(tar.BLOCK + len(MAGIC), 4) == (1).to_bytes(4, "little")
+
+
 def unpack_trailer(data: bytes) -> Trailer | None:
     """Wherever it lies, and whichever archive it is of."""
     if data != _with_checksum(data[: _TRAILER.size]) or not data.startswith(_TRAILER_MAGIC):
@@ -229,9 +233,38 @@ class Log:
             return True
         # A member's header is written last, so this one's trailer was written too.
         return any(
-            member.end <= size
-            and member.name.endswith(WITH_ROWS)
-            and any(self.source.read(member.end - TRAILER_SIZE, TRAILER_SIZE))
+            member.end <= size and member.name.endswith(WITH_ROWS)
             for member in tar.members(self.source, self.last.end)
             if member.ours
         )
+
+    def zeroed_from(self, size: int) -> int | None:
+        """Where the members stop, if more zeros follow than a writer or a tar program leaves."""
+        if size <= self.last.end + len(tar.END_MARKER):
+            return None
+        members = list(tar.members(self.source, self.last.end))
+        end = members[-1].end if members else self.last.end
+        if size <= end + len(tar.END_MARKER) or tar.parse(self.source.read(end, tar.BLOCK), end):
+            return None
+        # The zeros may start inside a tar header.
+        if not tar.is_blank(self.source, end + tar.BLOCK, size):
+            return None
+        after_foreign = bool(members) and not members[-1].ours
+        return None if tar.is_padding(end, size, after_foreign=after_foreign) else end
+
+
+def holds_zeroed_end(source: Source, member: tar.Member) -> bool:
+    """Whether it is what a writer made of the bytes that `Log.zeroed_from` found."""
+    return (
+        member.ours
+        and member.name.startswith(tar.SET_ASIDE)
+        and member.size > len(tar.END_MARKER)
+        and tar.is_blank(source, member.offset, member.end - tar.BLOCK)
+    )
+
+
+def about_zeros(start: int, stop: int) -> str:
+    return (
+        f"bytes {start} to {stop} are zeros where the file should end: it is an unfinished copy, "
+        "or damaged, or torn by a power cut. Any frames, tags and records that were there are gone"
+    )

@@ -6,7 +6,7 @@ are enough lanes that a run of bad bytes never meets one twice, even where it en
 
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
@@ -51,7 +51,10 @@ def plan(start: int, parity_at: int) -> Stripe:
     while size > block * _MOST_BLOCKS and block < _LARGEST_BLOCK:
         block *= 2
     lanes = -(-min(size // _SHARE, _WIDEST) // block)
-    return Stripe(start, parity_at, block, max(lanes, -(-RUN // block) + 1))
+    stripe = Stripe(start, parity_at, block, max(lanes, -(-RUN // block) + 1))
+    while tar.looks_padded(parity_at + stripe.member_size):  # no commit may end there
+        stripe = replace(stripe, lanes=stripe.lanes + 1)
+    return stripe
 
 
 def block_checksum(data: bytes | memoryview) -> int:

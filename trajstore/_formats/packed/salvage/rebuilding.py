@@ -166,6 +166,9 @@ class _Rebuilder:
             self.losses.append(Loss(_about(hole)))
         if self._traces.cut_at is not None:
             self.losses.append(Loss(f"all after byte {self._traces.cut_at}, where it is cut short"))
+        for member in self._traces.passed_over:
+            where = f"bytes {member.offset} to {member.end}"
+            self.losses.append(Loss(f"any frames in {where}: a writer found them zeroed or torn"))
         for trailer in self._traces.set_aside:
             with contextlib.suppress(*_MALFORMED):
                 for name, row in note_rows(self._log.source, trailer.note):

@@ -44,6 +44,7 @@ class Traces:
     chain: list[Trailer] = field(default_factory=list)  # oldest first
     on_chain: set[int] = field(default_factory=set)  # their offsets
     set_aside: list[Trailer] = field(default_factory=list)  # not on the chain
+    passed_over: list[tar.Member] = field(default_factory=list)  # set aside, and with no trailer
     cut_at: int | None = None
 
 
@@ -74,18 +75,23 @@ def _search_tail(log: Log, traces: Traces, start: int) -> None:
     end = members[-1].end if members else start
     head = source.read(end, 2 * tar.BLOCK)
     first, second = head[: tar.BLOCK], head[tar.BLOCK :]
+    is_padded = _is_padded(source, end, bool(members) and not members[-1].ours)
     if len(head) < 2 * tar.BLOCK or tar.parse(first, end):
         traces.cut_at = size
-    elif size > end + len(head) and (any(first) or not (any(second) or _ends_foreign(members))):
+    elif size > end + len(head) and (any(first) or not (any(second) or is_padded)):
         end = size
     # Otherwise it ends as it should, or in an unfinished write, whose header is still blank.
     if end == size or any(one.ours and one.name.endswith(commits.WITH_ROWS) for one in members):
         _Gap(log, traces, start, end).search(None)
 
 
-def _ends_foreign(members: list[tar.Member]) -> bool:
-    """Other programs leave more zeros than the end marker."""
-    return bool(members) and not members[-1].ours
+def _is_padded(source: Source, end: int, after_foreign: bool) -> bool:
+    """Other programs leave more zeros than the end marker. Format 1 could end at any size."""
+    return (
+        (after_foreign or not commits.began_as_format_1(source))
+        and tar.is_padding(end, source.size(), after_foreign=after_foreign)
+        and tar.is_blank(source, end, source.size())
+    )
 
 
 class _Gap:
@@ -102,7 +108,16 @@ class _Gap:
         if commits_lost == 0 and is_mapped and not any(one.ours for one in members):
             return
         self._find_others(members)
+        self._traces.passed_over += [
+            one for one in members if commits.holds_zeroed_end(self._source, one)
+        ]
         if commits_lost == 0:
+            known = {trailer.end for trailer in self._traces.set_aside}
+            self._traces.passed_over += [
+                one
+                for one in members
+                if one.ours and one.name.endswith(commits.WITH_ROWS) and one.end not in known
+            ]
             return
         found = list(self._pages())
         notes = [where for kind, where in found if kind == Kind.NOTE and self._read_note(where)]
