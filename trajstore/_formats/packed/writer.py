@@ -83,6 +83,7 @@ class PackedGroupWriter(GroupWriter):
         encoder = FrameEncoder(self._archive.tables, group.decoder, base, frame)
         with self._commit("trajstore/g#/frames/{}/tensors.u8.uni") as commit:
             head: dict[str, Any] = {"id": info.id, "label": info.label, "group": group.number}
+            head["group_name"] = group.name
             row = frame_json.info_row(info)
             if any(record.bound for record in encoder.records):
                 # Each error is relative to the values that it was made on.

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from trajstore._formats import checked
-from trajstore._formats.packed.log import commits
+from trajstore._formats.packed.frames.tables import Table
+from trajstore._formats.packed.log import commits, pages
 from trajstore._formats.packed.log.index import FILES, GROUPS, TAGS, Index, NewRow, note_rows
 from trajstore._formats.packed.log.lists import Row
 from trajstore._formats.packed.salvage.search import Hole, Traces, search
@@ -92,6 +93,9 @@ class _Rebuilder:
         used = {name.partition("/")[2] for name in (*self._noted, *self._paged)}
         used |= {str(table.head.get("group")) for table in self._traces.tables}
         numbers = {int(one) for one in used if one.isdecimal() and len(one) < 19}
+        for number in numbers - names.keys():
+            names |= self._name_in_frames(number)
+        self._tell_of_restarts(names, max((*numbers, *names), default=0))
         for number in sorted(numbers - names.keys()):
             names[number] = f"recovered-{number}"
             self.losses.append(Loss("its name is lost", names[number]))
@@ -104,6 +108,42 @@ class _Rebuilder:
                 yield row
         yield from self._records()
         self._tell_the_rest(names, labels)
+
+    def _name_in_frames(self, number: int) -> dict[int, str | None]:
+        """Empty if none of its frames' tables can be read, or they are of format 1."""
+        source = self._log.source
+        found = [one.ref for one in self._traces.tables if one.head.get("group") == number]
+        for where in (*found, *(one.row.get("table") for one in self._list(f"frames/{number}"))):
+            with contextlib.suppress(DamageError, *_MALFORMED):
+                name = Table(source, pages.ref(list(where or ()), source.size())).head["group_name"]
+                return {number: name if name is None else checked.expect(name, str)}
+        return {}
+
+    def _tell_of_restarts(self, names: dict[int, str | None], newest: int) -> None:
+        """Of each named group whose start anew may be among the bytes that are lost."""
+        holes = [hole.end for hole in self._traces.holes if not hole.only_frames]
+        if not holes:
+            return
+        seen: dict[str, int] = defaultdict(int)  # by number: where it was last written to
+        for name, rows in self._noted.items():
+            for one in rows:
+                group = str(one.row.get("number")) if name == GROUPS else name.partition("/")[2]
+                seen[group] = max(seen[group], one.offset)
+        nameless = newest
+        while nameless in names:
+            nameless -= 1
+        # Up to here, no group was started but those that are counted.
+        counted = max((one.offset for one in self._noted[GROUPS]), default=0)
+        if None not in self._paged.get(GROUPS, []):
+            counted = max(counted, self._root)
+        for name, number in {name: number for number, name in sorted(names.items())}.items():
+            safe_until = max(seen[str(number)], counted if number > nameless else 0)
+            if name is not None and max(holes) > safe_until:
+                message = (
+                    "it was possibly restarted with mode 'w' in bytes that are lost. If so, the "
+                    "frames saved under this name are those that the restart discarded"
+                )
+                self.losses.append(Loss(message, name))
 
     def _group(self, name: str | None, old: int, new: int) -> Iterator[NewRow]:
         supplements = self._list(f"supplements/{old}")
