@@ -190,9 +190,18 @@ class Appender:
             with self._commit(_SEAL_MEMBER):
                 pass
 
+    def _is_bare(self) -> bool:
+        """Whether the file is just a header, which still wants its parity."""
+        return (
+            self.with_parity
+            and self._owed_from == 0
+            and self._end == commits.FIRST_END == self._file.size() - len(tar.END_MARKER)
+            and not self._file.lost()
+        )
+
     def flush(self, *, final: bool) -> None:
         """Make every commit durable. The `final` flush leaves an index root, and no parity owed."""
-        if not self._wrote:
+        if not self._wrote and not (final and self._is_bare()):
             return
         if final and self._index.commits_since_root:
             if self.with_parity and self._end - self._owed_from >= STRIPE_BYTES:
