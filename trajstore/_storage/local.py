@@ -178,14 +178,24 @@ def lock_directory(path: str, name: str) -> LockedFile:
     return file
 
 
-def create(path: str, name: str, pieces: Iterable[bytes], *, replace: bool) -> LockedFile:
-    """A locked file that appears at `path` whole or not at all."""
+def copy_mode(model: str | int, path: str) -> None:
+    """Let no more people read `path` than may read `model`, a path or a descriptor."""
+    with contextlib.suppress(OSError):
+        os.chmod(path, stat.S_IMODE(os.stat(model).st_mode) & 0o666 | 0o600)
+
+
+def create(
+    path: str, name: str, pieces: Iterable[bytes], *, replace: bool, like: LocalFile | None = None
+) -> LockedFile:
+    """A locked file that appears at `path` whole or not at all, with the permissions of `like`."""
     folder = os.path.dirname(path)
     with os_errors(name, "create it"):
         os.makedirs(folder, exist_ok=True)
         temporary = temporary_beside(path)
         file = LockedFile(temporary, name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
         try:
+            if like:
+                copy_mode(like.fd, temporary)
             for piece in pieces:
                 file.write(file.size(), piece)
             file.sync()
