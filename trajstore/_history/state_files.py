@@ -5,24 +5,69 @@ every frame would triple a history. Each file is a small archive with one exact 
 id of the frame that it belongs to; its name has the archive's id too.
 """
 
+import contextlib
 import glob
 import os
-import shutil
+import re
 from collections.abc import Collection
 from dataclasses import replace
+from typing import NamedTuple
 
-from trajstore._base import text
+from trajstore._base import limits, text
 from trajstore._base.types import NewFrame, checksum
 from trajstore._formats import opening
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore._storage import local
-from trajstore.errors import NotFoundError, TrajstoreError
+from trajstore.errors import DamageError, FormatError, NotFoundError, TrajstoreError
+
+_SUFFIX = re.compile(r"\.state-([0-9a-f]{6})-([0-9a-f]{8})-([0-9]+)-([^-.]+)")
+
+
+def _mark(group: str | None) -> str:
+    return f"{checksum(ascii(group).encode()) >> 40:06x}"
+
+
+class StateFile(NamedTuple):
+    """What a file's name tells."""
+
+    path: str
+    group_mark: str
+    number: int
+    frame_id: str
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    def is_of(self, group: str | None) -> bool:
+        return self.group_mark == _mark(group)
+
+
+def beside(path: str, archive_id: str) -> list[StateFile]:
+    """Those of all its groups. An empty id stands for one that is not known."""
+    paths = sorted(glob.glob(f"{glob.escape(path)}.state-*"))
+    return [
+        StateFile(one, found[1], int(found[3]), found[4])
+        for one in paths
+        if (found := _SUFFIX.fullmatch(one, len(path))) and archive_id[:8] in ("", found[2])
+    ]
+
+
+def as_new(frame: StoredFrame) -> NewFrame:
+    """All that it holds, of every role, to be written afresh."""
+    snapshot = frame.snapshot()
+    for part in snapshot.models:
+        for one in (part.description, part.training):
+            for custom in one.customs if one else ():
+                custom.pickle()  # if it is damaged, fail before anything is written
+    return NewFrame(frame.info, snapshot, frame.reader.metadata, limits.KEYFRAME_INTERVAL)
 
 
 class StateFiles:
     def __init__(self, path: str, archive_id: str, group: str | None) -> None:
-        self._start = f"{path}.state-{checksum(ascii(group).encode()) >> 40:06x}-"
+        self._archive_path = path
+        self._start = f"{path}.state-{_mark(group)}-"
         self._ours = f"{self._start}{archive_id[:8]}-"
 
     @classmethod
@@ -33,14 +78,19 @@ class StateFiles:
         """Oldest first."""
         return sorted(glob.glob(f"{glob.escape(start)}*"))
 
-    def write(self, frame: NewFrame, parity: bool) -> None:
-        paths = self._paths(self._ours)
-        number = int(paths[-1][len(self._ours) :].partition("-")[0]) + 1 if paths else 0
+    def _number(self, path: str) -> int:
+        return int(path[len(self._ours) :].partition("-")[0])
+
+    def write(self, frame: NewFrame, parity: bool, number: int | None = None) -> None:
+        if number is None:
+            paths = self._paths(self._ours)
+            number = self._number(paths[-1]) + 1 if paths else 0
         path = f"{self._ours}{number:09d}-{frame.info.id}"
         temporary = f"{self._start}unfinished"  # one name, so that kills leave at most one
         local.discard(temporary)
         archive = opening.open_for_writing(temporary, path, "x")
         try:
+            local.copy_mode(self._archive_path, temporary)
             if parity:
                 archive.use_parity()
             archive.group(None).write_frame(replace(frame, tolerance=None, base=None), None)
@@ -74,9 +124,15 @@ class StateFiles:
         return None
 
     def copy_to(self, other: "StateFiles", frame_ids: Collection[str]) -> None:
+        """Written afresh, so that no damage comes along. One that is damaged gets a warning."""
         for path in self._paths(self._ours):
             if path.rpartition("-")[2] in frame_ids:
-                shutil.copyfile(path, other._ours + path.removeprefix(self._ours))
+                name = os.path.basename(path)
+                try:
+                    with contextlib.closing(History.open(path, name, None)) as history:
+                        other.write(as_new(history.frame(0)), True, self._number(path))
+                except (DamageError, FormatError, IndexError) as error:
+                    text.warn(f"not copying a training state that cannot be read: {error}")
 
 
 def with_state(frame: StoredFrame) -> StoredFrame:

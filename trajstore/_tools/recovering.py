@@ -1,24 +1,29 @@
 """Saving what is left of a damaged archive."""
 
 import contextlib
+import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from trajstore._base import progress as progress_bar
-from trajstore._base.types import Custom, ModelPart, Snapshot
+from trajstore._base.types import Custom, FrameInfo, ModelPart, NewFrame, Snapshot
 from trajstore._formats import opening
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
-from trajstore._formats.protocol import ArchiveReader, FrameReader
-from trajstore._history import checks, open_files
+from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
+from trajstore._history import checks, open_files, state_files
 from trajstore._history.history import History
+from trajstore._history.state_files import StateFile, StateFiles
 from trajstore._history.stored import StoredFrame
-from trajstore._storage import locations
+from trajstore._storage import local, locations
 from trajstore._tools import converting, outputs
 from trajstore._tools.verifying import Damage, noting, reason, unreadable
-from trajstore.errors import DamageError, FormatError
+from trajstore.errors import DamageError, FormatError, TrajstoreError
 from trajstore.trajectory import Trajectory
+
+_States = dict[str, StateFile]  # of one group, oldest first, by their frames' ids
 
 
 @dataclass
@@ -43,14 +48,17 @@ def recover(
     path = locations.locate(name)
     open_files.drain(path)
     with contextlib.closing(_open(path, name, report, progress)) as archive:
+        states = _states_by_group(path, archive, report)
         with outputs.staged(out, force, ("keras",)) as staged:
-            for group in archive.group_names():
+            for group in dict.fromkeys((*archive.group_names(), *states)):
                 with Trajectory(staged, "a", group) as copy:
                     history = History(path, archive, archive.group(group))
-                    _copy_group(history, copy, report, progress)
+                    _copy_group(history, states.get(group, {}), copy, report, progress)
             with Trajectory(staged, "a") as copy:
                 _copy_records(archive, copy, report)
-        converting.copy_state_files(path, archive.id, out)
+            if os.path.isfile(path) and os.path.isfile(staged):
+                local.copy_mode(path, staged)
+        _copy_states(states, out, report)
     report.lost = list(dict.fromkeys(report.lost))
     return report
 
@@ -77,17 +85,145 @@ def _open(path: str, name: str, report: RecoverReport, progress: bool) -> Archiv
     return archive
 
 
-def _copy_group(history: History, copy: Trajectory, report: RecoverReport, progress: bool) -> None:
+def _infos(group: GroupReader) -> Iterator[tuple[int, FrameInfo]]:
+    """Those that can be read, with their positions."""
+    for position in range(len(group)):
+        with contextlib.suppress(DamageError):
+            yield position, group.info(position)
+
+
+def _lose_state(file: StateFile, why: str, report: RecoverReport) -> None:
+    report.lost.append(Damage(f"the training state in {file.name}: {why}"))
+
+
+def _states_by_group(
+    path: str, archive: ArchiveReader, report: RecoverReport
+) -> dict[str | None, _States]:
+    found: dict[str | None, _States] = {}
+    if not (files := state_files.beside(path, archive.id)):
+        return found
+    names = archive.group_names()
+    homes = {info.id: name for name in names for _, info in _infos(archive.group(name))}
+    for file in files:
+        if file.frame_id in homes:
+            found.setdefault(homes[file.frame_id], {})[file.frame_id] = file
+        # Without the archive's id, it may be left from one that this archive replaced.
+        elif archive.id and (named := [name for name in (*names, None) if file.is_of(name)]):
+            found.setdefault(named[0], {})[file.frame_id] = file
+        else:
+            why = "its frame and its group are lost. Keep that file: it opens as an archive"
+            _lose_state(file, why, report)
+    return found
+
+
+@contextlib.contextmanager
+def _opened_state(
+    file: StateFile, report: RecoverReport
+) -> Iterator[tuple[StoredFrame, NewFrame] | None]:
+    """Its frame, and all that it holds. None, and a line in the report, if that is damaged."""
+    with contextlib.ExitStack() as stack:
+        found = None
+        try:
+            archive = _open(file.path, file.name, RecoverReport(), False)
+            stack.callback(archive.close)
+            group = archive.group(next(iter(archive.group_names()), None))
+            if not len(group) or group.info(0).id != file.frame_id:
+                raise DamageError("its frame is not in it")
+            frame = History(file.path, archive, group).frame(0)
+            frame.reader = group.open(frame.info, explain=False)
+            found = frame, state_files.as_new(frame)
+        except TrajstoreError as error:
+            why = reason(error) if isinstance(error, DamageError) else str(error)
+            _lose_state(file, why.removeprefix(f"{file.name}: "), report)
+        yield found
+
+
+def _copy_from_state(
+    file: StateFile, info: FrameInfo | None, copy: Trajectory, report: RecoverReport
+) -> bool:
+    """A state file has the whole frame, and exactly. `info` is what the archive still has of it."""
+    with _opened_state(file, report) as found:
+        if not found:
+            return False
+        frame, whole = found
+        if info and info.time is not None:
+            frame.info = replace(info, tolerance=None)
+        with_state = info and info.has_state
+        copy._writing().copy(
+            frame, whole.snapshot if with_state else whole.snapshot.without_state()
+        )
+        copy._writing().wait()  # before the file is closed
+        report.frames += 1
+        return True
+
+
+def _places_of_missing(
+    group: GroupReader, states: _States, report: RecoverReport
+) -> dict[int, list[StateFile]]:
+    """The state files of frames that have left no trace, by the position that they go before."""
+    places: dict[int, list[StateFile]] = {}
+    infos = dict(_infos(group)) if states else {}
+    ids, place = {info.id for info in infos.values()}, 0
+    for file in (one for one in states.values() if one.frame_id not in ids):
+        with _opened_state(file, report) as found:
+            if not found:
+                continue
+            own = found[0].info
+        earlier = [at for at, info in infos.items() if (info.time or 0) <= (own.time or math.inf)]
+        namesakes = [at for at, info in infos.items() if info.label == own.label]
+        if not namesakes:
+            place = max(place, max(earlier, default=-1) + 1)
+            places.setdefault(place, []).append(file)
+        elif namesakes[0] in earlier:  # else its frame was superseded
+            why = f"another frame has its label {own.label!r}. It opens as an archive"
+            _lose_state(file, why, report)
+    return places
+
+
+def _copy_states(states: dict[str | None, _States], out: str, report: RecoverReport) -> None:
+    """Written afresh, so that no damage comes along."""
+    if not states:
+        return
+    path = locations.locate(out)
+    if not opening.features_by_name(out).state:
+        for file in (file for files in states.values() for file in files.values()):
+            _lose_state(file, "keras_gtar's layout holds none. Recover to a .tar", report)
+        return
+    with contextlib.closing(opening.open_for_reading(path, out)) as copy:
+        for group, files in states.items():
+            infos = {info.id: info for info in copy.group(group).infos()}
+            for file in (one for one in files.values() if one.frame_id in infos):
+                with _opened_state(file, report) as found:
+                    if not found:
+                        continue
+                    whole = found[1]
+                    if whole.info.time is None:  # its own row is lost
+                        whole = replace(whole, info=replace(infos[file.frame_id], tolerance=None))
+                    with local.os_errors(out, "write its training states"):
+                        StateFiles(path, copy.id, group).write(whole, True, file.number)
+
+
+def _copy_group(
+    history: History, states: _States, copy: Trajectory, report: RecoverReport, progress: bool
+) -> None:
     group = history.group
+    missing = _places_of_missing(group, states, report)
     for position in progress_bar.track(range(len(group)), "frames", progress):
-        label = None
+        for file in missing.pop(position, ()):
+            _copy_from_state(file, None, copy, report)
+        info = None
         try:
             frame = history.frame(position)
-            label = frame.label
-            frame.reader = group.open(frame.info, explain=False)
-            _copy_frame(frame, frame.reader, copy, report)
+            info = frame.info
+            frame.reader = group.open(info, explain=False)
+            lost = _copy_frame(frame, frame.reader, copy, report)
         except DamageError as error:
-            report.lost.append(Damage(reason(error), group.name, label))
+            lost = Damage(reason(error), group.name, info.label if info else None)
+        twin = states.get(info.id) if info else None
+        if lost and not (twin and _copy_from_state(twin, info, copy, report)):
+            report.lost.append(lost)
+    for file in missing.pop(len(group), ()):
+        _copy_from_state(file, None, copy, report)
     report.lost += [Damage("its records are torn", group.name, one) for one in group.left_out]
     with noting(report.lost, group.name, what="its tags or counts: "):
         for tag in converting.copy_notes(history, copy):
@@ -98,7 +234,9 @@ def _copy_group(history: History, copy: Trajectory, report: RecoverReport, progr
 
 def _copy_frame(
     frame: StoredFrame, contents: FrameReader, copy: Trajectory, report: RecoverReport
-) -> None:
+) -> Damage | None:
+    """Returns why, if it cannot be copied."""
+
     def lose(what: str, error: DamageError) -> None:
         message = f"{what}, but not its frames' weights: {reason(error)}"
         report.lost.append(Damage(message, copy.group))
@@ -112,8 +250,7 @@ def _copy_frame(
         return custom
 
     if hit := unreadable(contents):
-        report.lost.append(Damage(next(iter(hit.values())), copy.group, frame.label, tuple(hit)))
-        return
+        return Damage(next(iter(hit.values())), copy.group, frame.label, tuple(hit))
     models: list[ModelPart] = []
     try:
         for part in contents.models():
@@ -127,6 +264,7 @@ def _copy_frame(
     arrays = tuple(contents.read(range(len(contents.schema.tensors))))
     copy._writing().copy(frame, Snapshot(contents.schema, arrays, tuple(models)))
     report.frames += 1
+    return None
 
 
 def _copy_records(archive: ArchiveReader, copy: Trajectory, report: RecoverReport) -> None:

@@ -3,17 +3,18 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trajstore._base import progress as progress_bar
 from trajstore._formats import opening
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.log import audit, commits
 from trajstore._formats.packed.log.mending import MendingSource
+from trajstore._formats.packed.salvage.rebuilding import rebuild_index
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
-from trajstore._history import checks, open_files
+from trajstore._history import checks, open_files, state_files
 from trajstore._storage import locations
-from trajstore.errors import DamageError
+from trajstore.errors import DamageError, MissingFileError, TrajstoreError
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Damage:
     group: str | None = None
     frame: str | None = None  # its label; None where no frame's values are hit
     tensors: tuple[str, ...] = ()
-    mendable: bool = False  # nothing is lost by it: readers mend it, and `recover` leaves it out
+    mendable: bool = False  # nothing is lost by it, and `recover` leaves it out
 
 
 @dataclass
@@ -37,26 +38,57 @@ class VerifyReport:
 
 
 def verify(archive: str | os.PathLike[str], *, progress: bool = False) -> VerifyReport:
-    """Check every checksum, and decode every frame of every group. Never writes."""
-    name, report = checks.file_name(archive), VerifyReport()
+    """Check every checksum, and decode every frame of every group and state file. Never writes."""
+    name = checks.file_name(archive)
     path = locations.locate(name)
     open_files.drain(path)
+    report, archive_id = _verify_file(path, name, progress)
+    for file in state_files.beside(path, archive_id):
+        _check_state_file(file, report, progress)
+    return report
+
+
+def _check_state_file(file: state_files.StateFile, report: VerifyReport, progress: bool) -> None:
+    try:
+        own, _ = _verify_file(file.path, file.name, progress)
+    except MissingFileError:  # a live writer has pruned it
+        return
+    except TrajstoreError as error:
+        own = VerifyReport(damage=[Damage(str(error).removeprefix(f"{file.name}: "))])
+    if not own.frames and all(one.mendable for one in own.damage):
+        own.damage.append(Damage("expected one frame, found none"))
+    report.damage += [
+        Damage(f"state file {file.name}: {one.message}", None, None, one.tensors, one.mendable)
+        for one in own.damage
+    ]
+    report.notes += [f"state file {file.name}: {note}" for note in own.notes]
+
+
+def _verify_file(path: str, name: str, progress: bool) -> tuple[VerifyReport, str]:
+    """With the archive's id; empty if that cannot be read."""
+    report, archive_id = VerifyReport(), ""
+    inside: set[Damage] = set()
     with noting(report.damage), contextlib.ExitStack() as stack:
         opened: ArchiveReader
         if opening.is_packed(path, name):
             source = MendingSource(locations.open_source(path, name), warn=False)
             stack.callback(source.close)
-            _check_bytes(source, report, progress)
+            inside = _check_bytes(source, report, progress)
             opened = PackedArchive(source, warn=False)
         else:
             report.notes.append("in keras_gtar's layout, only a .zip has checksums")
             stack.callback((opened := opening.open_for_reading(path, name)).close)
+        archive_id = opened.id
         for group in opened.group_names():
             with noting(report.damage, group):
                 _check_group(opened.group(group), report, progress)
         _check_records(opened, report)
+        # Such as a tar header, padding, or an index page that has been replaced.
+        harmless = inside and all(one.mendable or one in inside for one in report.damage)
+        if harmless and not rebuild_index(source, lambda _: None)[1]:
+            report.damage = [replace(one, mendable=True) for one in report.damage]
     report.damage = list(dict.fromkeys(report.damage))
-    return report
+    return report, archive_id
 
 
 @contextlib.contextmanager
@@ -73,7 +105,9 @@ def reason(error: DamageError) -> str:
     return str(getattr(error, "reason", error))
 
 
-def _check_bytes(source: MendingSource, report: VerifyReport, progress: bool) -> None:
+def _check_bytes(source: MendingSource, report: VerifyReport, progress: bool) -> set[Damage]:
+    """Returns the damage that costs nothing if all that the archive holds can be read."""
+    inside = set()
     with progress_bar.of_bytes(source.size(), "parity", progress) as advance:
         source.mend_all(advance)
     log = commits.Log(source, commits.read_header(source))
@@ -81,8 +115,11 @@ def _check_bytes(source: MendingSource, report: VerifyReport, progress: bool) ->
         for finding in (*audit.mended_blocks(source), *audit.audit(log, advance)):
             if finding.is_damage:
                 report.damage.append(Damage(finding.message, mendable=finding.mendable))
+                if finding.inside and not finding.mendable:
+                    inside.add(report.damage[-1])
             else:
                 report.notes.append(finding.message)
+    return inside
 
 
 def _check_group(group: GroupReader, report: VerifyReport, progress: bool) -> None:
@@ -100,7 +137,9 @@ def _check_group(group: GroupReader, report: VerifyReport, progress: bool) -> No
                     described = part.description.customs if part.description else ()
                     for custom in described + (part.training.customs if part.training else ()):
                         custom.pickle()
-    group.descriptions()
+    for description in group.descriptions():
+        for custom in description.customs:
+            custom.pickle()
     group.tags()
     group.progress()
 

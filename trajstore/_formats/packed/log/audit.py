@@ -15,6 +15,7 @@ class Finding(NamedTuple):
     message: str
     is_damage: bool = True
     mendable: bool = False
+    inside: bool = False  # it hides no later commit, so reading everything shows what it costs
 
 
 def mended_blocks(source: MendingSource) -> Iterator[Finding]:
@@ -35,9 +36,10 @@ def audit(log: Log, advance: Callable[[int], None]) -> Iterator[Finding]:
         if not log.is_whole(trailer):
             kind = "parity" if trailer.parity else "seal" if trailer.seal and end else "commit"
             where = f"bytes {trailer.start} to {trailer.end} ({kind} {trailer.sequence})"
-            yield Finding(f"{where}: its checksum does not match", mendable=trailer.parity)
+            message = f"{where}: its checksum does not match"
+            yield Finding(message, mendable=trailer.parity, inside=True)
         advance(trailer.end - end)
-        end, closed = trailer.end, trailer.parity
+        end, closed = trailer.end, trailer.seal
     yield from _tail(log, end, closed)
     advance(log.source.size() - end)
 
@@ -46,7 +48,7 @@ def _between(log: Log, start: int, following: Trailer) -> Iterator[Finding]:
     """Only other programs' members, and what a writer set aside, belong here."""
     stop, first, set_aside = following.start, start, False
     if following.previous + commits.TRAILER_SIZE != start:
-        yield Finding(f"bytes {start} to {stop}: a commit whose trailer is damaged")
+        yield Finding(f"bytes {start} to {stop}: a commit whose trailer is damaged", inside=True)
         return
     for member in tar.members(log.source, start):
         if member.end > stop:
@@ -58,7 +60,8 @@ def _between(log: Log, start: int, following: Trailer) -> Iterator[Finding]:
             set_aside = set_aside or member.ours
         start = member.end
     if start < stop:
-        yield Finding(f"byte {start}: the tar header of another program's member is damaged")
+        message = f"byte {start}: the tar header of another program's member is damaged"
+        yield Finding(message, inside=True)
     elif set_aside:
         yield Finding(f"bytes {first} to {stop}: a torn write, which a writer set aside", False)
 
