@@ -109,3 +109,60 @@ def test_real_sigterm_while_appending(tmp_path, name):
             assert child.wait(60) == 7
         frames = trajstore.Trajectory(path).frames
         assert frames[-1] == "last" and len(frames) > lines
+
+
+# The framework is imported after the archive is opened, which is the harder order.
+WATCH_IMPORTS = """
+import importlib, sys, numpy as np, trajstore
+run = trajstore.Trajectory(sys.argv[1], "w", tolerance=1e-3 if ".tar" in sys.argv[1] else None)
+exec(sys.argv[2])
+before = set(sys.modules)
+for i in range(3):
+    run.append(source, **options)
+    run.flush()
+run.close()
+assert not (new := sorted(set(sys.modules) - before)), new
+"""
+ARRAYS = """
+source = {"w": np.linspace(0, 1, 600_000), "t": np.array(["a"]), "b": b"b", "n": [1, 2]}
+options = dict(metrics={"loss": np.float32(1)}, metadata={"a": np.ones(2)}, extras={"e": 1})
+"""
+KERAS = """
+import keras
+class Own(keras.layers.Dense):
+    pass
+source = keras.Sequential([keras.Input((2,)), Own(2), keras.layers.Dropout(0.1)])
+source.compile("adam", "mse")
+source.optimizer.build(source.trainable_variables)
+options = {"state": ".tar" in sys.argv[1]}
+"""
+TORCH = "import torch; source, options = torch.nn.Linear(2, 2).to(torch.bfloat16), {}"
+JAX = "import jax; source, options = {'w': jax.numpy.ones(3, 'bfloat16')}, {}"
+
+
+@pytest.mark.parametrize(
+    ("name", "setup", "backend"),
+    [
+        pytest.param("run.tar", ARRAYS, None, id="arrays"),
+        pytest.param("run.tar", KERAS, "tensorflow", id="keras"),
+        pytest.param("run.zip", KERAS, "tensorflow", id="zip", marks=pytest.mark.full),
+        pytest.param("run.sqlite", KERAS, "tensorflow", id="sqlite", marks=pytest.mark.full),
+        pytest.param("run.tar", TORCH, None, id="torch", marks=pytest.mark.full),
+        pytest.param("run.tar", JAX, None, id="jax", marks=pytest.mark.full),
+    ],
+)
+def test_nothing_is_imported_inside_append_flush_or_close(tmp_path, name, setup, backend):
+    """A handler that appended during an import would find half a module."""
+    processes.script(WATCH_IMPORTS, tmp_path / name, setup, keras=backend)
+
+
+def test_handler_may_append_while_a_framework_is_being_imported(path):
+    path.with_name("torch.py").write_text("import signal; signal.raise_signal(signal.SIGTERM)")
+    code = """
+        import signal, sys, trajstore
+        with trajstore.Trajectory(sys.argv[1], "w") as run:
+            signal.signal(signal.SIGTERM, lambda *_: run.append({"w": 1}, "pre-empted"))
+            import torch
+    """
+    processes.script(code, path, cwd=path.parent)
+    assert trajstore.Trajectory(path).frames == ["pre-empted"]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from trajstore._adapters import registry
 from trajstore._adapters.binding import Binding
 from trajstore._adapters.keras.describe import Describer
 from trajstore._adapters.keras.structure import Structure
@@ -21,6 +22,7 @@ class Capturer:
     def __init__(
         self, title: str, include: Sequence[str] | None = None, exclude: Sequence[str] = ()
     ) -> None:
+        registry.load_all()
         self._include, self._exclude = include, exclude
         self._title = title
         self._models: dict[str, Structure] = {}

@@ -1,13 +1,18 @@
 """JAX's trees: its registered node types, its random keys, and its arrays, which cannot change."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from trajstore._adapters.binding import Adapter, Binding
 from trajstore._adapters.registry import bind
+from trajstore._base import optional
+
+if TYPE_CHECKING:
+    import jax
+else:
+    jax = optional.Later("jax")
 
 
 def _is_key(value: Any) -> bool:

@@ -22,10 +22,27 @@ def _load(module: str) -> Adapter:
     return adapter
 
 
+def load_all() -> None:
+    """Import now all that an append may need, but no framework.
+
+    A signal's handler that appended in the middle of an import would find half a module.
+    """
+    for module in _MODULES.values():
+        _load(module)
+    for package in ("ml_dtypes", "cloudpickle"):
+        importlib.import_module(package)
+
+
+def _is_imported(package: str) -> bool:
+    """False while that is under way, when a signal's handler may get here."""
+    module = sys.modules.get(package)
+    return bool(module) and not getattr(getattr(module, "__spec__", None), "_initializing", False)
+
+
 def ask(question: str, *arguments: Any) -> Any:
     """The first answer from an adapter. Only a framework that is imported can have objects."""
     for package, module in _MODULES.items():
-        if sys.modules.get(package):
+        if _is_imported(package):
             answer = getattr(_load(module), question)(*arguments)
             if answer is not None:
                 return answer

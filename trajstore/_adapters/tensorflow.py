@@ -2,10 +2,9 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import tensorflow as tf
 
 from trajstore._adapters.binding import (
     Adapter,
@@ -17,7 +16,13 @@ from trajstore._adapters.binding import (
     without_value,
 )
 from trajstore._adapters.registry import to_array
+from trajstore._base import optional
 from trajstore._base.types import ASSET, WEIGHT
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+else:
+    tf = optional.Later("tensorflow")
 
 # A variant, such as an iterator's position, has no array form; it is stored serialized.
 _VARIANT = ".variant"

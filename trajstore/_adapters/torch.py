@@ -3,10 +3,9 @@
 import json
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from trajstore._adapters.binding import (
     Adapter,
@@ -18,8 +17,13 @@ from trajstore._adapters.binding import (
     without_value,
 )
 from trajstore._adapters.registry import bind, to_array
-from trajstore._base import dtypes
+from trajstore._base import dtypes, optional
 from trajstore._base.types import STATE
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = optional.Later("torch")
 
 
 class _Torch(Adapter):

@@ -1,10 +1,24 @@
 """Packages that only some features need."""
 
 import importlib
+import sys
 from types import ModuleType
+from typing import Any
 
 from trajstore._base import text
 from trajstore.errors import MissingPackageError
+
+
+class Later:
+    """Stands for a package until it is used, so that its adapter can be imported without it."""
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # a tool that looks through modules must not import it
+            raise AttributeError(name)
+        return getattr(sys.modules.get(self._package) or load(self._package, "this"), name)
 
 
 def load(module: str, purpose: str, package: str | None = None) -> ModuleType:

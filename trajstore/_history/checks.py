@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import numpy.ma  # now: NumPy would import it inside the first append, where a signal may come
 
 from trajstore._base import limits
 from trajstore.errors import UsageError, UsageTypeError
