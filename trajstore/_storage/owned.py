@@ -62,7 +62,8 @@ class OwnedFile(Appendable):
         except OSError:
             self._size = self._locked.size()
             raise
-        self._size = max(self._size, offset + len(data))
+        if data:
+            self._size = max(self._size, offset + len(data))
 
     def truncate(self, size: int) -> None:
         self._before_a_change()

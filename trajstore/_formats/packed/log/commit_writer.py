@@ -92,9 +92,10 @@ class Commit:
         """Whole sectors only, so that one which a power cut loses reads as zeros."""
         data = b"".join([*self._buffer, tail] if tail else self._buffer)
         whole = len(data) - len(data) % tar.BLOCK
-        # Zeros are left as a hole: at the end of the file, a reader would take them for damage.
-        if (sectors := data[:whole]).lstrip(b"\0") or tail:
-            self._sink.write(self._offset - self._buffered, sectors)
+        sectors = data[:whole]
+        if not tail:  # zeros are left as a hole: at the file's end, they would look like damage
+            sectors = sectors[: tar.padded(len(sectors.rstrip(b"\0")))]
+        self._sink.write(self._offset - self._buffered, sectors)
         self._buffer, self._buffered = [data[whole:]], len(data) - whole
 
     def last_header(self, size: int) -> bytes:

@@ -239,18 +239,23 @@ class Log:
         )
 
     def zeroed_from(self, size: int) -> int | None:
-        """Where the members stop, if more zeros follow than a writer or a tar program leaves."""
+        """Where the members stop, if the file ends in more zeros than a writer or tar leaves."""
         if size <= self.last.end + len(tar.END_MARKER):
             return None
         members = list(tar.members(self.source, self.last.end))
         end = members[-1].end if members else self.last.end
         if size <= end + len(tar.END_MARKER) or tar.parse(self.source.read(end, tar.BLOCK), end):
             return None
-        # The zeros may start inside a tar header.
-        if not tar.is_blank(self.source, end + tar.BLOCK, size):
+        if not _ends_in_zeros(self.source, end + tar.BLOCK, size):
             return None
         after_foreign = bool(members) and not members[-1].ours
-        return None if tar.is_padding(end, size, after_foreign=after_foreign) else end
+        is_padding = tar.is_padding(end, size, after_foreign=after_foreign)
+        return None if is_padding and tar.is_blank(self.source, end + tar.BLOCK, size) else end
+
+
+def _ends_in_zeros(source: Source, start: int, stop: int) -> bool:
+    """Even an unfinished write ends in data, or in data and the end marker."""
+    return tar.is_blank(source, max(start, stop - len(tar.END_MARKER) - tar.BLOCK), stop)
 
 
 def holds_zeroed_end(source: Source, member: tar.Member) -> bool:
@@ -259,12 +264,13 @@ def holds_zeroed_end(source: Source, member: tar.Member) -> bool:
         member.ours
         and member.name.startswith(tar.SET_ASIDE)
         and member.size > len(tar.END_MARKER)
-        and tar.is_blank(source, member.offset, member.end - tar.BLOCK)
+        and _ends_in_zeros(source, member.offset, member.end - tar.BLOCK)
     )
 
 
 def about_zeros(start: int, stop: int) -> str:
     return (
-        f"bytes {start} to {stop} are zeros where the file should end: it is an unfinished copy, "
-        "or damaged, or torn by a power cut. Any frames, tags and records that were there are gone"
+        f"bytes {start} to {stop} end in more zeros than an archive does: it is an unfinished "
+        "copy, or damaged, or torn by a power cut. Any frames, tags and records that were there "
+        "are missing"
     )

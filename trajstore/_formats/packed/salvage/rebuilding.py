@@ -38,7 +38,7 @@ def rebuild_index(source: Source, advance: Callable[[int], None]) -> tuple[Index
         log.archive_id = commits.read_header(source)  # a newer format is still refused
     traces = search(log, advance)
     if traces.chain:
-        log.last, log.archive_id = traces.chain[-1], traces.chain[-1].archive_id
+        log.archive_id = log.last.archive_id
     rebuilt = _Rebuilder(log, traces)
     (index := Index(log)).add(rebuilt.rows())
     return index, list(dict.fromkeys(rebuilt.losses))
@@ -56,7 +56,12 @@ class _Rebuilder:
 
     def _read_root(self) -> tuple[int, dict[str, list[Row | None]]]:
         """Where the commit with the newest readable root ends, and its copy of the lists."""
-        roots = {one.index: one.end for one in reversed(self._traces.chain) if one.index.length}
+        roots = {
+            # If its own commit's trailer is lost, it still covers no later one.
+            one.index: one.end if one.index.offset >= one.start else one.index.end
+            for one in reversed(self._traces.chain)
+            if one.index.length
+        }
         for where in list(roots)[:_ROOTS_TRIED]:
             with contextlib.suppress(DamageError):
                 (index := Index(self._log)).read_root(where)
@@ -125,9 +130,9 @@ class _Rebuilder:
         if not holes:
             return
         seen: dict[str, int] = defaultdict(int)  # by number: where it was last written to
-        for name, rows in self._noted.items():
+        for kind, rows in self._noted.items():
             for one in rows:
-                group = str(one.row.get("number")) if name == GROUPS else name.partition("/")[2]
+                group = str(one.row.get("number")) if kind == GROUPS else kind.partition("/")[2]
                 seen[group] = max(seen[group], one.offset)
         nameless = newest
         while nameless in names:

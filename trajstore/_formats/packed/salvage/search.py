@@ -64,6 +64,7 @@ def search(log: Log, advance: Callable[[int], None]) -> Traces:
             _Gap(log, traces, trailer.start, trailer.end).search(1)
         advance(trailer.end - end)
         end, sequence = trailer.end, trailer.sequence
+    log.last = traces.chain[-1] if traces.chain else log.last
     _search_tail(log, traces, end)
     advance(size - end)
     return traces
@@ -75,10 +76,11 @@ def _search_tail(log: Log, traces: Traces, start: int) -> None:
     end = members[-1].end if members else start
     head = source.read(end, 2 * tar.BLOCK)
     first, second = head[: tar.BLOCK], head[tar.BLOCK :]
+    zeroed = log.zeroed_from(size) == end
     is_padded = _is_padded(source, end, bool(members) and not members[-1].ours)
     if len(head) < 2 * tar.BLOCK or tar.parse(first, end):
         traces.cut_at = size
-    elif size > end + len(head) and (any(first) or not (any(second) or is_padded)):
+    elif size > end + len(head) and (any(first) or zeroed or not (any(second) or is_padded)):
         end = size
     # Otherwise it ends as it should, or in an unfinished write, whose header is still blank.
     if end == size or any(one.ours and one.name.endswith(commits.WITH_ROWS) for one in members):
