@@ -30,6 +30,10 @@ def read(path, met=None):
     archive = Archive(Path(path).read_bytes(), set() if met is None else met)
     lists = archive.index(archive.last_trailer())
     numbers = {row["name"]: number for number, row in enumerate(lists["groups"])}
+    for name, number in numbers.items():
+        for row in lists[f"frames/{number}"]:
+            head, _ = archive.table(row["table"])
+            check(head.get("group_name", name) == name, "a frame names another group")
     return {
         name: archive.frames(lists[f"frames/{number}"], lists[f"supplements/{number}"])
         for name, number in numbers.items()
