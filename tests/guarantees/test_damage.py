@@ -108,7 +108,8 @@ def test_recover_without_header_trailers_or_index(path, keras):
                 data[member.offset : end] = bytes(end - member.offset)
     path.write_bytes(data)
     out = path.with_name("out.tar")
-    tag, hole = trajstore.recover(path, out).lost  # what was zeroed may have moved the tag
+    doubt, tag, hole = trajstore.recover(path, out).lost  # what was zeroed may have moved the tag
+    assert doubt.group == "fit" and "possibly restarted" in doubt.message
     assert "'good'" in tag.message and "frame '2'" in tag.message and "bytes 0 to" in hole.message
     with trajstore.Trajectory(out, group="fit") as run:
         assert (run.frames, run["2"].step) == (["0", "1", "2", "3"], 8)
@@ -143,3 +144,14 @@ def test_commands(path, story, capsys):
     os.truncate(path, offset + 1)
     assert main(["verify", str(path)]) == 1
     assert "cut short" in capsys.readouterr().out
+
+
+def test_damage_is_mendable_just_when_nothing_is_lost(path, story):
+    with tarfile.open(path) as archive:
+        members = archive.getmembers()
+    for offset in (*(one.offset + 5 for one in members), len(story) - 1000):
+        path.write_bytes(story[:offset] + b"?" + story[offset + 1 :])
+        assert {one.mendable for one in trajstore.verify(path).damage} == {True}, offset
+    for offset, _ in flips(path, story, every=211):
+        if all(one.mendable for one in trajstore.verify(path).damage):
+            assert trajstore.recover(path, path.with_name("out.tar"), force=True).lost == [], offset

@@ -126,3 +126,13 @@ def test_writing_under_smbs_locking_rules(tmp_path, path, monkeypatch):
     assert trajstore.convert(path, tmp_path / "out.tar").frames == 5
     arrays.write(path, FRAMES[:1])
     assert trajstore.verify(path).ok
+
+
+def test_rescued_copy_is_as_private_as_the_archive(path):
+    run = trajstore.Trajectory(path, "w")
+    path.chmod(0o600)
+    path.unlink()
+    run.append(FRAMES[0])
+    with pytest.raises(StorageError, match="No frame is lost"):
+        run.close()
+    assert rescued(path).stat().st_mode & 0o777 == 0o600

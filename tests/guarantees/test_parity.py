@@ -165,3 +165,15 @@ def test_verify_tells_mendable_from_lost(path, capsys):
     assert {one.frame for one in trajstore.verify(path).damage if not one.mendable} >= {"0", "8"}
     with pytest.raises(DamageError, match="frame '0'"):
         trajstore.Trajectory(path)[0]["w"]
+
+
+@pytest.mark.filterwarnings("ignore:.*mended")
+@pytest.mark.parametrize("run", [True, False])
+def test_closed_archive_with_nothing_in_it_mends_itself(path, run):
+    trajstore.Trajectory(path, "w").close()
+    trajstore.Trajectory(path, "a").close()
+    data = path.read_bytes()
+    for offset in range(18, len(data), 256):
+        path.write_bytes(hurt(data, offset - 4000 * run, run))
+        arrays.write(path, FRAMES[:1], "a")
+        arrays.assert_holds(path, FRAMES[:1])

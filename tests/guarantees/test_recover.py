@@ -20,6 +20,7 @@ class Story:
 
     def __init__(self, path, rng):
         self.path, self.rng, self.last, self.versions = path, rng, {}, []
+        self.discarded, self.restart = [], None
         self.inner = path.with_name("inner.tar")
         with trajstore.Trajectory(self.inner, "w", parity=False) as run:
             run.append({"w": np.full(4, -1.0)}, "stranger")
@@ -27,11 +28,14 @@ class Story:
             run.attach("a0", b"a stranger's")
         path.unlink(missing_ok=True)
         parity = rng.random() < 0.3
-        for _ in range(rng.randint(1, 3)):
+        for _ in range(rng.randint(1, 4)):
             group, mode = rng.choice([(None, "a"), ("g", "a"), ("g", "a"), ("g", "w")])
             with trajstore.Trajectory(path, mode, group, keyframe_interval=3, parity=parity) as run:
                 if mode == "w":
                     self.last = {key: one for key, one in self.last.items() if key[1] != "g"}
+                    self.discarded = [one for one in self.versions if one[0][1] == "g"]
+                    len(run)
+                    self.restart = path.stat().st_size - 1024
                 for _ in range(rng.randint(1, 14)):
                     self.step(run)
                 len(run)
@@ -74,6 +78,9 @@ class Story:
                 data[
                     self.rng.choice(np.flatnonzero(np.frombuffer(data, "u1")).tolist() or [0])
                 ] ^= 4
+        if self.restart and self.rng.random() < 0.5:  # from the restart's own commit on
+            hit = slice(self.restart - 1536, self.restart + self.rng.choice([0, 2048, 10**6]))
+            data[hit] = bytes(len(data[hit]))
         self.path.write_bytes(data)
         return any(data[:1024]) or b"TRAJEND" in data
 
@@ -105,7 +112,10 @@ def test_random_damage_to_random_histories(path, monkeypatch, seeds):
         holes = [
             range(int(a), int(b) + 1025) for a, b in re.findall(r"bytes (\d+) to (\d+) can", told)
         ]
+        doubted = {one.group for one in lost if "possibly restarted" in one.message}
         for key, value in found.items():
+            if key[0] == "frame" and (key, value) in story.discarded:
+                assert key[1] in doubted, (seed, key)
             if key not in story.last or story.last[key][0] != value:
                 # Only a frame can be older than the last, and only if all trace of that is gone.
                 assert key[0] == "frame" or (key[0] == "tag" and "recovered" in str(key[1])), (
@@ -126,7 +136,43 @@ def test_random_damage_to_random_histories(path, monkeypatch, seeds):
                     lost,
                 )
         saved, stored = saved + len(found), stored + len(story.last)
-    assert 0.7 < saved / stored < 1
+    assert 0.6 < saved / stored < 1
+
+
+@pytest.mark.parametrize("extent", ["its note", "all that follows"])
+def test_lost_restart_of_a_group(path, extent):
+    for group, label in (("other", "kept"), ("b", "discarded"), ("b", "current")):
+        start = path.stat().st_size - 1024 if path.exists() else 0
+        with trajstore.Trajectory(path, "w", group, parity=False) as run:
+            run.append({"w": 0}, label)
+            len(run)
+            data = bytearray(path.read_bytes())  # killed, so no index knows of the restart
+    hit = slice(start, start + 1024 if extent == "its note" else None)
+    data[hit] = bytes(len(data[hit]))
+    path.write_bytes(data)
+    lost = trajstore.recover(path, out := path.with_name("out.tar")).lost
+    doubted = [one.group for one in lost if "possibly restarted" in one.message]
+    with trajstore.Trajectory(out, group="b") as run:
+        assert list(run.groups) == ["other", "b"]
+        if extent == "its note":
+            assert run.frames == ["current"] and "b" not in doubted
+        else:
+            assert "b" in doubted
+
+
+def test_root_whose_trailer_is_lost_covers_no_later_commit(path):
+    for label in "ab":
+        start = path.stat().st_size - 1024 if path.exists() else 0
+        with trajstore.Trajectory(path, "a", parity=False) as run:
+            run.append({"w": 0}, label)
+            len(run)
+            stop = path.stat().st_size - 1024
+            run.append({"w": 1}, f"after {label}")
+            len(run)
+            data = path.read_bytes()
+    path.write_bytes(data[: start - 128].ljust(stop, b"\0") + data[stop:])
+    report = trajstore.recover(path, path.with_name("out.tar"))
+    assert report.frames == 3 and f"to {stop} cannot be read" in report.lost[0].message
 
 
 def test_lost_note_moves_nothing_back(path):

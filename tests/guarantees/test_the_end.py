@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import tarfile
+import warnings
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import trajstore
 from tests.support import arrays, processes
 from trajstore._formats.packed.log import appender
+from trajstore._formats.packed.log.commit_writer import Commit
 from trajstore.errors import DamageError, TrajstoreWarning
 
 pytestmark = pytest.mark.usefixtures("no_sync")
@@ -104,3 +106,75 @@ def test_member_of_8_gib_stays_whole(path, form):
     arrays.assert_holds(path, FRAMES[:2])
     with tarfile.open(path) as archive:
         assert archive.getmember("data.bin").size == 8 << 30 and "seal" in archive.getnames()[-1]
+
+
+@pytest.mark.parametrize("into", [0, 100, 512, 900, "after junk"])
+@pytest.mark.parametrize("closed", [True, False])
+def test_zeroed_end_is_told_and_outlives_an_append(path, closed, into):
+    with trajstore.Trajectory(path, "w") as run:
+        for frame in FRAMES[:5]:
+            run.append(frame)
+        run.flush()
+        flushed = path.read_bytes()
+    data, out = path.read_bytes() if closed else flushed, path.with_name("out.tar")
+    with tarfile.open(path) as archive:
+        start = [one.offset for one in archive if "tensors" in one.name][4]
+    left = data[:start] + bytes(512) + b"junk" if into == "after junk" else data[: start + into]
+    path.write_bytes(left.ljust(len(data), b"\0"))
+    with pytest.warns(TrajstoreWarning, match=r"run\.tar: bytes .* end in more zeros"):
+        assert len(trajstore.Trajectory(path)) == 4
+    assert any("zeros" in one.message for one in trajstore.verify(path).damage)
+    assert trajstore.recover(path, out).lost
+    with pytest.warns(TrajstoreWarning, match="zeros"):
+        arrays.write(path, FRAMES[11:], "a")
+    arrays.assert_holds(path, [*FRAMES[:4], FRAMES[11]])
+    assert any("zeros" in note for note in trajstore.verify(path).notes)
+    assert any("zeroed" in one.message for one in trajstore.recover(path, out, force=True).lost)
+
+
+@pytest.mark.parametrize("parity", [True, False])
+def test_no_commit_ends_where_padding_would(path, parity):
+    for size in range(0, 21 * 512, 512):
+        with trajstore.Trajectory(path, "w", parity=parity) as run:
+            run.attach("a", b"a" * size)
+            run.append(FRAMES[0])
+        with tarfile.open(path) as archive:
+            ends = [one.offset_data + one.size for one in archive if one.name.endswith(".uni")]
+        assert all((end + 1024) % 10240 for end in ends) and trajstore.verify(path).ok
+
+
+@pytest.mark.parametrize("format_1", [False, True])
+@pytest.mark.parametrize("tool", ["tarfile", "tar", "tar with large records"])
+def test_padding_of_tar_programs_is_no_alarm(path, tool, format_1):
+    arrays.write(path, FRAMES[:2])
+    if format_1:
+        shutil.copy(processes.ROOT / "tests/golden/format-1.tar", path)
+    path.with_name("notes.txt").write_text("mine")
+    if tool == "tarfile":
+        tarfile.open(path, "a").close()
+    else:
+        blocks = "20" if tool == "tar" else "128"
+        subprocess.run(["tar", "-b", blocks, "-rf", path, "notes.txt"], cwd=path.parent, check=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", TrajstoreWarning)
+        assert trajstore.verify(path).ok
+        lost = trajstore.recover(path, path.with_name("out.tar")).lost
+        assert not lost or (format_1 and tool == "tarfile")  # which cannot be told from damage
+        arrays.write(path, FRAMES[:1], "a", group="later")
+    assert trajstore.verify(path).notes == []
+
+
+def test_live_writer_of_zeros_is_no_alarm(path, monkeypatch):
+    finish, reports = Commit.finish, []
+
+    def look_first(*arguments, **fields):
+        reports.append(trajstore.verify(shutil.copy(path, path.with_name("now.tar"))))
+        return finish(*arguments, **fields)
+
+    monkeypatch.setattr(Commit, "finish", look_first)
+    with trajstore.Trajectory(path, "w") as run:
+        writing = run._writer._file.archive._appender
+        for start in (b"", b"data"):
+            with writing.commit(appender.NOTE_MEMBER) as commit:
+                commit.add(start + bytes(1 << 20))
+    assert reports and all(one.ok for one in reports)
