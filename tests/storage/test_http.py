@@ -165,7 +165,7 @@ def test_copy_of_the_same_size_is_replaced(server, path, cache, ranges, etag):
     server.ranges, server.etag = ranges, etag
     for value in (1, 2):
         arrays.write(path, [{"w": FRAMES[0]["w"], "n": value}])
-        server.data = path.read_bytes().ljust(700_000, b"\0") if not ranges else path.read_bytes()
+        server.data = path.read_bytes().ljust(700_000, b"x") if not ranges else path.read_bytes()
         if value == 1:
             run = cached(server, cache, path)
         run.refresh()
