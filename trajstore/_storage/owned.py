@@ -47,7 +47,7 @@ class OwnedFile(Appendable):
         path = os.path.join(folder, f"{name.partition('.')[0]}.rescued-{os.urandom(3).hex()}.tar")
         old, starts = self._locked, range(0, size, _PIECE)
         pieces = (old.read(at, min(_PIECE, size - at)) for at in starts)
-        self._locked = local.create(path, self.name, pieces, replace=False)
+        self._locked = local.create(path, self.name, pieces, replace=False, like=old)
         self._path, self._reader, self._size = path, LocalFile(path, self.name), self._locked.size()
         old.close()
         self.notice = (
@@ -62,7 +62,8 @@ class OwnedFile(Appendable):
         except OSError:
             self._size = self._locked.size()
             raise
-        self._size = max(self._size, offset + len(data))
+        if data:
+            self._size = max(self._size, offset + len(data))
 
     def truncate(self, size: int) -> None:
         self._before_a_change()

@@ -131,7 +131,9 @@ class Appender:
             self._file.go_on_in_a_copy(why, self._end)
             self._tail_is_clean = False
         if not self._tail_is_ours:
-            self._end = tar.end_cleanly(self._file, self._file, self._end)
+            # They are the only trace of the frames that may have been there.
+            zeroed = self._log.zeroed_from(self._file.size()) == self._end
+            self._end = tar.end_cleanly(self._file, self._file, self._end, keep_zeros=zeroed)
         elif not self._tail_is_clean:
             self._file.truncate(self._end)
             self._file.truncate(self._end + len(tar.END_MARKER))
@@ -188,9 +190,18 @@ class Appender:
             with self._commit(_SEAL_MEMBER):
                 pass
 
+    def _is_bare(self) -> bool:
+        """Whether the file is just a header, which still wants its parity."""
+        return (
+            self.with_parity
+            and self._owed_from == 0
+            and self._end == commits.FIRST_END == self._file.size() - len(tar.END_MARKER)
+            and not self._file.lost()
+        )
+
     def flush(self, *, final: bool) -> None:
         """Make every commit durable. The `final` flush leaves an index root, and no parity owed."""
-        if not self._wrote:
+        if not self._wrote and not (final and self._is_bare()):
             return
         if final and self._index.commits_since_root:
             if self.with_parity and self._end - self._owed_from >= STRIPE_BYTES:

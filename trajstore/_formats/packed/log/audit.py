@@ -15,6 +15,7 @@ class Finding(NamedTuple):
     message: str
     is_damage: bool = True
     mendable: bool = False
+    inside: bool = False  # it hides no later commit, so reading everything shows what it costs
 
 
 def mended_blocks(source: MendingSource) -> Iterator[Finding]:
@@ -35,9 +36,10 @@ def audit(log: Log, advance: Callable[[int], None]) -> Iterator[Finding]:
         if not log.is_whole(trailer):
             kind = "parity" if trailer.parity else "seal" if trailer.seal and end else "commit"
             where = f"bytes {trailer.start} to {trailer.end} ({kind} {trailer.sequence})"
-            yield Finding(f"{where}: its checksum does not match", mendable=trailer.parity)
+            message = f"{where}: its checksum does not match"
+            yield Finding(message, mendable=trailer.parity, inside=True)
         advance(trailer.end - end)
-        end, closed = trailer.end, trailer.parity
+        end, closed = trailer.end, trailer.seal
     yield from _tail(log, end, closed)
     advance(log.source.size() - end)
 
@@ -46,14 +48,20 @@ def _between(log: Log, start: int, following: Trailer) -> Iterator[Finding]:
     """Only other programs' members, and what a writer set aside, belong here."""
     stop, first, set_aside = following.start, start, False
     if following.previous + commits.TRAILER_SIZE != start:
-        yield Finding(f"bytes {start} to {stop}: a commit whose trailer is damaged")
+        yield Finding(f"bytes {start} to {stop}: a commit whose trailer is damaged", inside=True)
         return
     for member in tar.members(log.source, start):
         if member.end > stop:
             break
-        start, set_aside = member.end, set_aside or member.ours
+        if commits.holds_zeroed_end(log.source, member):
+            zeros = commits.about_zeros(start, member.end - tar.BLOCK)
+            yield Finding(f"before a writer went on, {zeros}", False)
+        else:
+            set_aside = set_aside or member.ours
+        start = member.end
     if start < stop:
-        yield Finding(f"byte {start}: the tar header of another program's member is damaged")
+        message = f"byte {start}: the tar header of another program's member is damaged"
+        yield Finding(message, inside=True)
     elif set_aside:
         yield Finding(f"bytes {first} to {stop}: a torn write, which a writer set aside", False)
 
@@ -74,7 +82,9 @@ def _tail(log: Log, end: int, closed: bool) -> Iterator[Finding]:
                 yield Finding(message, mendable=harmless)
         end = member.end
     block = source.read(end, tar.BLOCK)
-    if any(block) and source.size() == size:
+    if log.last.end and log.zeroed_from(size) == end and source.size() == size:
+        yield Finding(commits.about_zeros(end, size))
+    elif any(block) and source.size() == size:
         cut = len(block) < tar.BLOCK or tar.parse(block, end)
         only_the_marker = closed and not cut and size == end + len(tar.END_MARKER)
         what = "the file is cut short" if cut else "a tar header is damaged"
@@ -83,3 +93,6 @@ def _tail(log: Log, end: int, closed: bool) -> Iterator[Finding]:
         yield Finding(f"byte {end}: a commit is torn or damaged, which hides all that follow it")
     elif not tar.is_blank(source, end, size):
         yield Finding(f"from byte {end}: an unfinished write, which holds no frame", False)
+    elif size > end + len(tar.END_MARKER) and end == log.last.end:
+        doubt = ", or else by damage" if commits.began_as_format_1(source) else ""
+        yield Finding(f"from byte {end}: padded with zeros by a tar program{doubt}", False)

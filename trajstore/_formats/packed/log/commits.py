@@ -92,6 +92,10 @@ def read_header(source: Source) -> bytes:
     return bytes(archive_id)
 
 
+def began_as_format_1(source: Source) -> bool:
+    return source.read(tar.BLOCK + len(MAGIC), 4) == (1).to_bytes(4, "little")
+
+
 def unpack_trailer(data: bytes) -> Trailer | None:
     """Wherever it lies, and whichever archive it is of."""
     if data != _with_checksum(data[: _TRAILER.size]) or not data.startswith(_TRAILER_MAGIC):
@@ -229,9 +233,44 @@ class Log:
             return True
         # A member's header is written last, so this one's trailer was written too.
         return any(
-            member.end <= size
-            and member.name.endswith(WITH_ROWS)
-            and any(self.source.read(member.end - TRAILER_SIZE, TRAILER_SIZE))
+            member.end <= size and member.name.endswith(WITH_ROWS)
             for member in tar.members(self.source, self.last.end)
             if member.ours
         )
+
+    def zeroed_from(self, size: int) -> int | None:
+        """Where the members stop, if the file ends in more zeros than a writer or tar leaves."""
+        if size <= self.last.end + len(tar.END_MARKER):
+            return None
+        members = list(tar.members(self.source, self.last.end))
+        end = members[-1].end if members else self.last.end
+        if size <= end + len(tar.END_MARKER) or tar.parse(self.source.read(end, tar.BLOCK), end):
+            return None
+        if not _ends_in_zeros(self.source, end + tar.BLOCK, size):
+            return None
+        after_foreign = bool(members) and not members[-1].ours
+        is_padding = tar.is_padding(end, size, after_foreign=after_foreign)
+        return None if is_padding and tar.is_blank(self.source, end + tar.BLOCK, size) else end
+
+
+def _ends_in_zeros(source: Source, start: int, stop: int) -> bool:
+    """Even an unfinished write ends in data, or in data and the end marker."""
+    return tar.is_blank(source, max(start, stop - len(tar.END_MARKER) - tar.BLOCK), stop)
+
+
+def holds_zeroed_end(source: Source, member: tar.Member) -> bool:
+    """Whether it is what a writer made of the bytes that `Log.zeroed_from` found."""
+    return (
+        member.ours
+        and member.name.startswith(tar.SET_ASIDE)
+        and member.size > len(tar.END_MARKER)
+        and _ends_in_zeros(source, member.offset, member.end - tar.BLOCK)
+    )
+
+
+def about_zeros(start: int, stop: int) -> str:
+    return (
+        f"bytes {start} to {stop} end in more zeros than an archive does: it is an unfinished "
+        "copy, or damaged, or torn by a power cut. Any frames, tags and records that were there "
+        "are missing"
+    )

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from trajstore._formats import checked
-from trajstore._formats.packed.log import commits
+from trajstore._formats.packed.frames.tables import Table
+from trajstore._formats.packed.log import commits, pages
 from trajstore._formats.packed.log.index import FILES, GROUPS, TAGS, Index, NewRow, note_rows
 from trajstore._formats.packed.log.lists import Row
 from trajstore._formats.packed.salvage.search import Hole, Traces, search
@@ -37,7 +38,7 @@ def rebuild_index(source: Source, advance: Callable[[int], None]) -> tuple[Index
         log.archive_id = commits.read_header(source)  # a newer format is still refused
     traces = search(log, advance)
     if traces.chain:
-        log.last, log.archive_id = traces.chain[-1], traces.chain[-1].archive_id
+        log.archive_id = log.last.archive_id
     rebuilt = _Rebuilder(log, traces)
     (index := Index(log)).add(rebuilt.rows())
     return index, list(dict.fromkeys(rebuilt.losses))
@@ -55,7 +56,12 @@ class _Rebuilder:
 
     def _read_root(self) -> tuple[int, dict[str, list[Row | None]]]:
         """Where the commit with the newest readable root ends, and its copy of the lists."""
-        roots = {one.index: one.end for one in reversed(self._traces.chain) if one.index.length}
+        roots = {
+            # If its own commit's trailer is lost, it still covers no later one.
+            one.index: one.end if one.index.offset >= one.start else one.index.end
+            for one in reversed(self._traces.chain)
+            if one.index.length
+        }
         for where in list(roots)[:_ROOTS_TRIED]:
             with contextlib.suppress(DamageError):
                 (index := Index(self._log)).read_root(where)
@@ -92,6 +98,9 @@ class _Rebuilder:
         used = {name.partition("/")[2] for name in (*self._noted, *self._paged)}
         used |= {str(table.head.get("group")) for table in self._traces.tables}
         numbers = {int(one) for one in used if one.isdecimal() and len(one) < 19}
+        for number in numbers - names.keys():
+            names |= self._name_in_frames(number)
+        self._tell_of_restarts(names, max((*numbers, *names), default=0))
         for number in sorted(numbers - names.keys()):
             names[number] = f"recovered-{number}"
             self.losses.append(Loss("its name is lost", names[number]))
@@ -104,6 +113,42 @@ class _Rebuilder:
                 yield row
         yield from self._records()
         self._tell_the_rest(names, labels)
+
+    def _name_in_frames(self, number: int) -> dict[int, str | None]:
+        """Empty if none of its frames' tables can be read, or they are of format 1."""
+        source = self._log.source
+        found = [one.ref for one in self._traces.tables if one.head.get("group") == number]
+        for where in (*found, *(one.row.get("table") for one in self._list(f"frames/{number}"))):
+            with contextlib.suppress(DamageError, *_MALFORMED):
+                name = Table(source, pages.ref(list(where or ()), source.size())).head["group_name"]
+                return {number: name if name is None else checked.expect(name, str)}
+        return {}
+
+    def _tell_of_restarts(self, names: dict[int, str | None], newest: int) -> None:
+        """Of each named group whose start anew may be among the bytes that are lost."""
+        holes = [hole.end for hole in self._traces.holes if not hole.only_frames]
+        if not holes:
+            return
+        seen: dict[str, int] = defaultdict(int)  # by number: where it was last written to
+        for kind, rows in self._noted.items():
+            for one in rows:
+                group = str(one.row.get("number")) if kind == GROUPS else kind.partition("/")[2]
+                seen[group] = max(seen[group], one.offset)
+        nameless = newest
+        while nameless in names:
+            nameless -= 1
+        # Up to here, no group was started but those that are counted.
+        counted = max((one.offset for one in self._noted[GROUPS]), default=0)
+        if None not in self._paged.get(GROUPS, []):
+            counted = max(counted, self._root)
+        for name, number in {name: number for number, name in sorted(names.items())}.items():
+            safe_until = max(seen[str(number)], counted if number > nameless else 0)
+            if name is not None and max(holes) > safe_until:
+                message = (
+                    "it was possibly restarted with mode 'w' in bytes that are lost. If so, the "
+                    "frames saved under this name are those that the restart discarded"
+                )
+                self.losses.append(Loss(message, name))
 
     def _group(self, name: str | None, old: int, new: int) -> Iterator[NewRow]:
         supplements = self._list(f"supplements/{old}")
@@ -166,6 +211,9 @@ class _Rebuilder:
             self.losses.append(Loss(_about(hole)))
         if self._traces.cut_at is not None:
             self.losses.append(Loss(f"all after byte {self._traces.cut_at}, where it is cut short"))
+        for member in self._traces.passed_over:
+            where = f"bytes {member.offset} to {member.end}"
+            self.losses.append(Loss(f"any frames in {where}: a writer found them zeroed or torn"))
         for trailer in self._traces.set_aside:
             with contextlib.suppress(*_MALFORMED):
                 for name, row in note_rows(self._log.source, trailer.note):
