@@ -77,6 +77,15 @@ def test_interrupted_fit_resumes_from_its_state_file(tmp_path, keras, folder):
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+def test_fit_goes_on_in_its_epoch_with_its_callbacks(tmp_path, keras):
+    folder = shutil.copytree(GOLDEN.with_name("fit-2"), tmp_path / "copy")
+    histories, trained = golden.two_fits(keras, folder / "run.tar")
+    truth = json.loads((folder / "truth.json").read_text())
+    assert trained == 7
+    for found, expected in zip(histories, truth, strict=True):
+        assert found == {name: pytest.approx(column, 1e-5) for name, column in expected.items()}
+
+
 @pytest.mark.full
 def test_pytorch_optimizer_goes_on():
     parts = trajstore.Trajectory(FEATURES / "torch.tar").restore(golden.torch_parts())

@@ -4,6 +4,7 @@ import hashlib
 import json
 
 import trajstore
+from tests.support import training
 
 ARCHIVES = ["resume.tar", "torch.tar", "history.tar", "classic.zip"]
 FIELDS = ["label", "time", "metrics", "metadata", "epoch", "step", "fit", "parent", "tolerance"]
@@ -49,3 +50,23 @@ def torch_step(parts):
     parts["optimizer"].zero_grad()
     parts["model"](torch.arange(12.0).reshape(3, 4).sin()).pow(3).sum().backward()
     parts["optimizer"].step()
+
+
+def two_fits(keras, path, stop_at=None):
+    """Their histories, and how many batches were trained on."""
+    keras.utils.set_random_seed(0)
+    model, histories, batches = training.small_model(keras), [], []
+
+    def count(batch, logs):
+        if len(batches) == stop_at:
+            logger.close()
+            raise KeyboardInterrupt
+        batches.append(batch)
+
+    for epochs in (1, 3):
+        logger = trajstore.Logger(path, period=3, when="post_batch", resume=True)
+        slower = keras.callbacks.ReduceLROnPlateau("loss", patience=1, min_delta=9)
+        counter = keras.callbacks.LambdaCallback(on_train_batch_begin=count)
+        training.fit(model, counter, slower, logger, epochs=epochs)
+        histories.append(model.history.history)
+    return histories, len(batches)
