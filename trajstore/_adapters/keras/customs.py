@@ -158,7 +158,8 @@ def _settled(value: Any) -> Any:
 
 
 def _numbers(value: Any) -> int:
-    if not hasattr(value, "dtype") or hasattr(value, "assign"):
+    # A layer's class has a `dtype` too, and as an array it is an address.
+    if not hasattr(value, "dtype") or hasattr(value, "assign") or isinstance(value, type):
         raise TypeError
     return checksum(to_array(value).tobytes())
 
