@@ -157,11 +157,12 @@ class Logger(ArchiveCallback):
         plan = resuming.plan(run._writing(), resuming.Request(model, self._setup, epochs, digest))
         if (frame := plan.frame) is None:
             progress.start_afresh()
-        elif plan.complete:
+            return plan
+        loop.build(model, frame, progress.fit)
+        if plan.complete:
             loop.restore(model, frame)
             progress.skip(frame, plan.done, plan.outcome)
         else:
-            loop.build(model, frame)
             identity.compile_as_stored(model, progress.fit, frame, plan.setup)
             loop.restore(model, frame)
             identity.warn_of_changes(run._history.title, model, plan.setup, self._setup)

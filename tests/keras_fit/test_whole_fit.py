@@ -206,7 +206,7 @@ def test_tf_keras_dropout_without_a_state_warns(path, new_process):
     with warnings.catch_warnings():
         warnings.simplefilter("error", TrajstoreWarning)
         train(1)
-    with pytest.warns(TrajstoreWarning, match="random state of 'drop' cannot be stored"):
+    with pytest.warns(TrajstoreWarning, match="random state of .*/drop/.* cannot be stored"):
         train(2)
 
 

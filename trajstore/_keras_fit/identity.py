@@ -1,7 +1,6 @@
 """How a fit is set up, in values that are the same in every process."""
 
-import contextlib
-import types
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,27 +12,49 @@ from trajstore._adapters.keras.resolve import Resolver
 from trajstore._adapters.keras.structure import Structure, children, outline
 from trajstore._adapters.registry import to_array
 from trajstore._base import text
-from trajstore._base.types import WEIGHT
+from trajstore._base.types import WEIGHT, checksum
 from trajstore._history import trials
 from trajstore._history.stored import StoredFrame
+from trajstore._keras_fit import plain
 from trajstore._keras_fit.running import Running
 from trajstore._recording.fits import Setup, differences
 
-_SCALARS = (bool, int, float, str, type(None))
-# These differ from process to process, or from back end to back end.
-_UNSTABLE = frozenset(
-    ("name", "seed", "module", "registered_name", "shared_object_id", "build_config", "code")
-)
+_OBJECTS = ("initializer", "regularizer", "constraint", "activation")
+_SAMPLED_ROWS = 64
 
 
 def describe(model: Any, fit: Running | None, steps: int | None) -> Setup:
     trial = trials.current()
-    own = {f"hyperparameter {k}": _plain(v) for k, v in trial.values.items()} if trial else {}
-    data = {"the number of steps": steps}
+    own = {f"hyperparameter {k}": plain.value(v) for k, v in trial.values.items()} if trial else {}
+    data, chance = {"the number of steps": steps}, {"the random seed": _seed(model)}
     if fit is not None and fit.frame is not None:
-        data["batch_size"] = _plain(fit.argument("batch_size") or (32 if fit.has_arrays else None))
-        data["class_weight"] = _plain(fit.argument("class_weight"))
-    return Setup(own | _layers(model), _compiled(model), data, trial.name if trial else None)
+        size = fit.argument("batch_size") or (32 if fit.has_arrays else None)
+        data["batch_size"] = plain.value(size)
+        data["class_weight"] = plain.value(fit.argument("class_weight"))
+        chance["the digest of the data"] = _sample_digest([fit.argument("x"), fit.argument("y")])
+    name = trial.name if trial else None
+    return Setup(own | _layers(model), _compiled(model), data, chance, name)
+
+
+def _seed(model: Any) -> Any:
+    """The one that `set_random_seed` passed on to the back end, if that keeps it."""
+    keras = which_keras.package_of(model)
+    if which_keras.name_of(keras) == which_keras.KERAS_2:
+        return sys.modules["tensorflow.python.eager.context"].global_seed()
+    from keras.src.backend.common import global_state
+
+    return global_state.get_global_attribute("global_random_seed")
+
+
+def _sample_digest(data: Any) -> str:
+    if isinstance(data, Mapping | list | tuple):
+        items = list(data.values() if isinstance(data, Mapping) else data[:_SAMPLED_ROWS])
+        data = "".join(map(_sample_digest, items)).encode()
+    elif isinstance(data, np.ndarray) and data.ndim and not data.dtype.hasobject:
+        data = data[:: len(data) // _SAMPLED_ROWS + 1].tobytes()
+    else:
+        return ""
+    return f"{checksum(data):016x}"
 
 
 def _layers(model: Any) -> dict[str, Any]:
@@ -45,14 +66,29 @@ def _layers(model: Any) -> dict[str, Any]:
         found[title] = type(layer).__name__
         if layer.built or is_graph:
             found[f"{title}'s number of layers"] = len(children(layer))
-        config = {"trainable": layer.trainable} | ({} if is_graph else _config(layer))
+        if is_graph and not which_keras.inherits(layer, "Sequential"):
+            found[f"the digest of {title}'s connections"] = _wiring(layer)
+        config = {} if is_graph else plain.config(layer)
+        config |= {"trainable": layer.trainable, "dtype": layer.dtype_policy.name}
         for name, value in config.items():
-            if isinstance(value, _SCALARS) or name.endswith(("regularizer", "size", "strides")):
-                found[f"{title}'s {name}"] = _plain(value)
+            items = value if isinstance(value, list | tuple) else [value]
+            if name.endswith(_OBJECTS) or all(isinstance(one, plain.SCALARS) for one in items):
+                found[f"{title}'s {name}"] = plain.value(value)
     if all(layer.built for _, layer in layers):
         weights = (one for one in Structure(model).bindings if one.role == WEIGHT)
         found["the weights' shapes"] = sorted(list(one.shape or ()) for one in weights)
     return found
+
+
+def _wiring(model: Any) -> str:
+    """Each call of a layer stands for its kind and for the calls that feed it."""
+    digests: dict[int, int] = {}
+    for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True):
+        for node in nodes:
+            called = getattr(node, "operation", None) or getattr(node, "layer", None)
+            fed_by = [digests.get(id(parent)) for parent in node.parent_nodes]
+            digests[id(node)] = checksum(repr((type(called).__name__, fed_by)).encode())
+    return f"{checksum(repr(sorted(digests.values())).encode()):016x}"
 
 
 def _compiled(model: Any) -> dict[str, Any]:
@@ -60,42 +96,12 @@ def _compiled(model: Any) -> dict[str, Any]:
     for path, wrapped in state.optimizers(model).items():
         optimizer = getattr(wrapped, "inner_optimizer", wrapped)
         found[path] = type(optimizer).__name__
-        config = _config(optimizer)
+        config = plain.config(optimizer)
         if not hasattr(rate := getattr(optimizer, "_learning_rate", np.float32()), "dtype"):
             config["learning_rate"] = rate  # a schedule, which may have no config
-        found |= {f"{path} {name}": _plain(value) for name, value in config.items()}
+        found |= {f"{path} {name}": plain.value(value) for name, value in config.items()}
     given = getattr(getattr(model, "_compile_config", None), "config", {})
-    return found | {name: _plain(given.get(name)) for name in ("loss", "loss_weights")}
-
-
-def _config(thing: Any) -> dict[str, Any]:
-    try:
-        config = dict(thing.get_config())
-    except Exception:  # a user's class need not have one
-        attributes = getattr(thing, "__dict__", {}).items()
-        config = {k: v for k, v in attributes if isinstance(v, _SCALARS) and k[0] != "_"}
-        config.pop("built", None)
-    return {name: value for name, value in config.items() if name not in _UNSTABLE}
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, _SCALARS):
-        return value
-    if depth > 8 or (hasattr(value, "dtype") and hasattr(value, "shape")):
-        return None
-    if isinstance(value, Mapping):
-        return {str(k): _plain(v, depth + 1) for k, v in value.items() if k not in _UNSTABLE}
-    if isinstance(value, list | tuple):
-        return [_plain(item, depth + 1) for item in value]
-    if isinstance(value, types.FunctionType):  # such as what focal_loss(gamma=2) returns
-        bound = list(value.__defaults__ or ())
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):
-                bound.append(cell.cell_contents)
-        return [value.__name__, *(one for one in bound if isinstance(one, int | float))]
-    return [type(value).__name__, _plain(_config(value), depth + 1)]
+    return found | {name: plain.value(given.get(name)) for name in ("loss", "loss_weights")}
 
 
 def rates(model: Any) -> dict[str, float]:
@@ -137,7 +143,10 @@ def compile_as_stored(model: Any, fit: Running | None, frame: StoredFrame, old: 
 def warn_of_changes(title: str, model: Any, old: Setup, new: Setup) -> None:
     """Call once the stored fit is restored."""
     undone = differences(new.compiled, _compiled(model))
-    ignored, used = [], list(differences(old.data, new.data).values())
+    ignored, used = (
+        [],
+        list(differences({**old.data, **old.chance}, {**new.data, **new.chance}).values()),
+    )
     for name, said in differences(old.compiled, new.compiled).items():
         if name in undone:
             ignored.append(said)

@@ -78,10 +78,14 @@ class KerasLoop:
         return self.progress.outcome() if self.progress else None
 
 
-def build(model: Any, frame: StoredFrame) -> None:
+def build(model: Any, frame: StoredFrame, fit: running.Running | None = None) -> None:
     for part in frame.reader.models():
         if part.description:
             fitting.build_as_stored(model, part.description.details.get("layers", ()))
+    # Format 1 has no record of the layers of a model without a config.
+    if not model.built and fit and hasattr(model, "_symbolic_build") and fit.feed is not None:
+        model._symbolic_build(iterator=fit.feed)
+        fit.feed.reset()
 
 
 def restore(model: Any, frame: StoredFrame, *, state: bool = True) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,14 @@ from trajstore._adapters.registry import to_array
 from trajstore._base import text
 from trajstore._base.types import FIT, FrameInfo
 from trajstore._history.stored import StoredFrame
-from trajstore._keras_fit import fitting, identity, inputs, randomness, running
+from trajstore._keras_fit import fitting, identity, inputs, randomness, running, side_effects
 from trajstore._keras_fit.other_callbacks import OtherCallbacks
 from trajstore._keras_fit.place import Place
 from trajstore._keras_fit.skipping import Skipper
 from trajstore._recording import values
+
+# The optimizers of fits that were skipped with their weights alone.
+_without_state: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class Progress:
@@ -37,6 +41,7 @@ class Progress:
         first = int((self.fit and self.fit.argument("initial_epoch")) or 0)
         self._first_random = randomness.current()
         self.place = Place(first, first, steps=steps, random={"fit": self._first_random})
+        self._first_settings = side_effects.settings(self._logger.model)
         self._note_order()
         if self._others:
             self._others.begin()
@@ -49,6 +54,19 @@ class Progress:
     def start_afresh(self) -> None:
         if self._others:
             self._others.start_afresh()
+        if not _without_state.isdisjoint(self._optimizers()):
+            _without_state.difference_update(self._optimizers())
+            text.warn(
+                f"{self._title}: this fit's optimizer starts afresh, since the state that an "
+                "earlier, skipped fit left it with is not kept. Give each model its own `group`, "
+                "or raise `keep_states`."
+            )
+
+    def _optimizers(self) -> list[Any]:
+        return list(keras_state.optimizers(self._logger.model).values())
+
+    def _checkpointers(self) -> list[Any]:
+        return self._others.of_kind("ModelCheckpoint") if self._others else []
 
     def epoch_began(self, epoch: int) -> None:
         if pending := self._at_epoch_begin:
@@ -83,6 +101,7 @@ class Progress:
             "history": self._history(),
             "callbacks": self._others and self._others.state(),
             "random": randomness.current(),
+            "settings": side_effects.changed_settings(self._first_settings, model),
             "metrics": [to_array(one) for one in _metric_variables(model)] if in_epoch else [],
         }
         return values.pack(state, to_array)
@@ -97,6 +116,8 @@ class Progress:
             "history": self._history(),
             "callbacks": self._others and self._others.state(lasting=True),
             "random": drawn,
+            "settings": side_effects.changed_settings(self._first_settings, model),
+            "checkpoints": side_effects.checkpoints(self._checkpointers()),
             "rates": identity.rates(model),
         }
         stopped = getattr(model, "stop_training", False) or self.place.stopped
@@ -131,12 +152,17 @@ class Progress:
         is_over = place.epoch >= epochs or (place.stopped and place.batch is None)
         if self._others:
             self._others.go_on(stored["callbacks"], place.epoch)
-        if not is_over and (layers := randomness.without_state(self._logger.model)):
-            text.warn(
-                f"{self._title}: the random state of {text.listing(layers)} cannot be stored, so "
-                "the fit will not end bit for bit like an unbroken one. For that, call "
-                "tf_keras.backend.experimental.enable_tf_random_generator() first."
-            )
+        _without_state.difference_update(self._optimizers())
+        model = self._logger.model
+        # A traced step keeps the settings that it was traced with, whatever a callback does later.
+        if (
+            is_over
+            or model.run_eagerly
+            or which_keras.package_of(model).backend.backend() == "torch"
+        ):
+            side_effects.set_settings(model, stored.get("settings", {}))
+        if not is_over:
+            randomness.warn_if_unstored(self._title, model, self.fit)
         if place.batch is not None and not is_over:
             self._at_epoch_begin = lambda: self._go_on_in_epoch(stored, restore_model)
         self._take_up(stored, place, is_over=is_over)
@@ -155,6 +181,10 @@ class Progress:
         # Keras ends even a fit of no epochs by reading the optimizer's averages.
         keras_state.of_model(Structure(self._logger.model))
         last = None if frame is None else values.unpack(frame.of_role(FIT), self._to_tensor)
+        if frame is not None and frame.info.has_state:
+            _without_state.difference_update(self._optimizers())
+        else:
+            _without_state.update(self._optimizers())
         if last and last["callbacks"] and self._others:
             self._others.load(last["callbacks"])  # it may have what was too large to keep
         if outcome is None:
@@ -168,6 +198,9 @@ class Progress:
         if self._outcome:
             self._load(self._outcome)
             identity.set_rates(self._logger.model, self._outcome["rates"])
+            side_effects.set_settings(self._logger.model, self._outcome["settings"])
+            stored = self._outcome["checkpoints"]
+            side_effects.check_checkpoints(self._title, stored, self._checkpointers())
 
     def _to_tensor(self, array: np.ndarray) -> Any:
         keras = which_keras.package_of(self._logger.model)

@@ -21,6 +21,8 @@ class Setup:
     model: Mapping[str, Any] = field(default_factory=dict)  # with a trial's hyperparameters
     compiled: Mapping[str, Any] = field(default_factory=dict)  # optimizers and losses
     data: Mapping[str, Any] = field(default_factory=dict)
+    # The seed and the data. A script may draw them anew each time, so they only cause a warning.
+    chance: Mapping[str, Any] = field(default_factory=dict)
     trial: str | None = None
     after: int | None = None  # the number of the fit that its script ran before it
 
@@ -30,8 +32,15 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str
     return {
         name: f"{name} was {old[name]!r:.60} and is {new[name]!r:.60}"
         for name in old
-        if name in new and json.dumps(old[name]) != json.dumps(new[name])  # NaN equals itself
+        if name in new and _differs(old[name], new[name])
     }
+
+
+def _differs(old: Any, new: Any) -> bool:
+    configs: list[Any] = [one.get("config") for one in (old, new) if isinstance(one, dict)]
+    if len(configs) == 2 and all(isinstance(one, dict) for one in configs):
+        return old.get("class_name") != new.get("class_name") or bool(differences(*configs))
+    return json.dumps(old) != json.dumps(new)  # so that NaN equals itself
 
 
 @dataclass(frozen=True)

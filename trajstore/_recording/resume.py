@@ -30,7 +30,6 @@ _MOST_AHEAD = 4
 @dataclass
 class _Script:
     after: int | None = None  # the number of the last fit that it ended
-    lacks_state: bool = False  # that fit was skipped, and only its weights were at hand
     unfinished: Any = None  # a weak reference to the model of a fit that has not ended
 
 
@@ -65,7 +64,7 @@ def plan(writer: Writer, request: Request) -> Plan:
     is_same_model = script.unfinished is not None and script.unfinished() is request.model
     # After an interrupted fit, another model means that the script has started over.
     if script.unfinished is not None and not is_same_model:
-        script.after, script.lacks_state = None, False
+        script.after = None
     script.unfinished = weakref.ref(request.model)
     if not history.archive.features.state:
         raise UsageError(f"{history.name}: `resume` needs a .tar, not keras_gtar's layout.")
@@ -84,11 +83,10 @@ def plan(writer: Writer, request: Request) -> Plan:
     if alike:
         return max(alike, key=lambda one: one.likeness(request)).plan(files, request)
     if reasons:
-        fresh = " An optimizer that it shares with the fit before starts afresh."
         text.warn(
             f"{history.title}: this is not the fit that ends at frame "
             f"{candidates[0].fit.frames[-1].label!r}: {'; '.join(reasons[0][:5])}. It is "
-            f"trained from its own weights, as a new fit.{fresh * script.lacks_state}"
+            "trained from its own weights, as a new fit."
         )
     number = stored[-1].number + 1 if stored else 0
     return Plan(number, fits.write_setup(writer, request.setup, script.after))
@@ -111,7 +109,7 @@ class _Candidate:
         wants_more = request.epochs > self.fit.epochs and not self._stopped
         return self._ended and not (wants_more and self._is_newest)
 
-    def likeness(self, request: Request) -> tuple[bool, bool]:
+    def likeness(self, request: Request) -> tuple[bool, ...]:
         """A fit that is just what is asked for comes before one that could go on to it."""
         changed = fits.differences(self.fit.setup.compiled, request.setup.compiled)
         return not changed, self._is_complete(request)
@@ -148,6 +146,12 @@ class _Candidate:
                 f"{last.title} has no training state, so the fit goes on from its weights alone, "
                 "with a fresh optimizer."
             )
+        if complete and (other := fits.differences(fit.setup.chance, request.setup.chance)):
+            text.warn(
+                f"{last.title} ends a fit that is set up like this one, which is therefore skipped "
+                f"and gets that result. But {'; '.join(other.values())}. If this is another run, "
+                "give it its own `group`."
+            )
         return Plan(
             fit.number,
             last.info.fields.config,
@@ -164,7 +168,6 @@ class _Candidate:
 def fit_ended(history: History, setup: Setup, plan: Plan) -> None:
     script, group = _script(history, setup), history.group
     script.unfinished = None
-    script.lacks_state = plan.complete and not (plan.frame is None or plan.frame.info.has_state)
     # A fit that stored no frame leaves no trace, so the next cannot be said to come after it.
     if plan.done or (len(group) and group.info(group.newest()).fields.resumable == plan.number):
         script.after = plan.number
