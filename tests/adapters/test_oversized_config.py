@@ -9,7 +9,11 @@ from trajstore._base.types import Description, ModelPart, TensorSpec
 
 @pytest.mark.parametrize(
     ("package", "backend"),
-    [("keras", "tensorflow"), ("tf_keras", "tensorflow"), ("keras", "jax"), ("keras", "torch")],
+    [
+        ("keras", "tensorflow"),
+        ("tf_keras", "tensorflow"),
+        *(pytest.param("keras", name, marks=pytest.mark.full) for name in ("jax", "torch")),
+    ],
 )
 def test_oversized_config_is_refused_before_it_allocates(tmp_path, package, backend):
     python(ROOT / "tests/support/oversized.py", package, tmp_path, keras=backend)
