@@ -21,6 +21,7 @@ LEFT_OUT = [
     "test_processes_take_closures",  # any ProcessPoolExecutor hangs now and then under Wine 8
     "test_array_formats",  # safetensors does not load under Wine 8
     "test_tensors_that_come_go_or_are_odd",  # needs pandas
+    "http",  # needs fsspec
     "test_saved_dataset",  # needs TensorFlow
 ]
 

@@ -11,7 +11,7 @@ from trajstore._formats import frame_json
 from trajstore._formats.packed.frames import encoder, tables
 from trajstore._formats.packed.log import commit_writer
 from trajstore._storage.local import LocalFile
-from trajstore.errors import DamageError, FormatError
+from trajstore.errors import DamageError, FormatError, TrajstoreWarning
 
 
 @pytest.mark.full
@@ -42,8 +42,9 @@ def test_members_that_gtar_appended_are_kept(path):
     arrays.write(path, frames[:2])
     with gtar.GTAR(str(path), "a") as archive:
         archive.writeStr("notes.txt", "mine")
-    arrays.assert_holds(path, frames[:2])
-    arrays.write(path, frames[2:], "a")
+    with pytest.warns(TrajstoreWarning, match="damaged, or torn"):  # the bytes do not tell which
+        arrays.assert_holds(path, frames[:2])
+        arrays.write(path, frames[2:], "a")
     arrays.assert_holds(path, frames)
     with gtar.GTAR(str(path), "r") as archive:
         assert archive.readStr("notes.txt") == "mine"
@@ -59,8 +60,9 @@ def test_torn_frame_that_gtar_filled_with_zeros_stays_absent(path):
     path.write_bytes(path.read_bytes()[: last.offset_data + 100])
     with gtar.GTAR(str(path), "a") as archive:
         archive.writeStr("notes.txt", "mine")
-    arrays.assert_holds(path, frames[:2])
-    arrays.write(path, frames[2:], "a")
+    with pytest.warns(TrajstoreWarning, match="damaged, or torn"):  # the bytes do not tell which
+        arrays.assert_holds(path, frames[:2])
+        arrays.write(path, frames[2:], "a")
     arrays.assert_holds(path, frames)
     with tarfile.open(path) as archive:
         assert archive.extractfile("notes.txt").read() == b"mine"

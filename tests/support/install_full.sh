@@ -72,7 +72,7 @@ install_windows() {
     --override-channels --channel conda-forge --platform win-64 python=3.11
   uv_pip install .venv --python-platform windows --python-version 3.11 \
     --target "$windows/python/Lib/site-packages" --requirement setup.cfg \
-    'numpy<2' pytest hypothesis
+    'numpy<2' pytest hypothesis werkzeug
   rm -rf "$windows/mamba"
 }
 
