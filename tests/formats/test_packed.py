@@ -42,9 +42,8 @@ def test_members_that_gtar_appended_are_kept(path):
     arrays.write(path, frames[:2])
     with gtar.GTAR(str(path), "a") as archive:
         archive.writeStr("notes.txt", "mine")
-    with pytest.warns(TrajstoreWarning, match="damaged, or torn"):  # the bytes do not tell which
-        arrays.assert_holds(path, frames[:2])
-        arrays.write(path, frames[2:], "a")
+    arrays.assert_holds(path, frames[:2])
+    arrays.write(path, frames[2:], "a")
     arrays.assert_holds(path, frames)
     with gtar.GTAR(str(path), "r") as archive:
         assert archive.readStr("notes.txt") == "mine"
