@@ -1,5 +1,6 @@
 """A running Keras `fit`, as the recorder sees it."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -79,12 +80,13 @@ class KerasLoop:
 
 
 def build(model: Any, frame: StoredFrame, fit: running.Running | None = None) -> None:
-    for part in frame.reader.models():
-        if part.description:
-            fitting.build_as_stored(model, part.description.details.get("layers", ()))
+    described = (part.description for part in frame.reader.models())
+    layers = [layer for one in described if one for layer in one.details.get("layers", ())]
+    fitting.build_as_stored(model, layers)
     # Format 1 has no record of the layers of a model without a config.
-    if not model.built and fit and hasattr(model, "_symbolic_build") and fit.feed is not None:
-        model._symbolic_build(iterator=fit.feed)
+    if not (layers or model.built) and hasattr(model, "_symbolic_build") and fit and fit.adapter:
+        with contextlib.suppress(RuntimeError):  # it has no `call`; `restore` says what is missing
+            model._symbolic_build(iterator=fit.feed)
         fit.feed.reset()
 
 
