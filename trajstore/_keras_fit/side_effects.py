@@ -1,9 +1,10 @@
 """What callbacks do during a fit outside their own state: to layers' settings, and to files."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+import xxhash
 
 from trajstore._adapters.keras.structure import outline
 from trajstore._base import text
@@ -46,7 +47,7 @@ def set_settings(model: Any, changes: Settings) -> None:
 def _digest(path: str) -> str | None:
     if not os.path.isfile(path):
         return None
-    digest = hashlib.blake2b(digest_size=8)
+    digest = xxhash.xxh3_64()
     with open(path, "rb") as file:
         while block := file.read(2**20):
             digest.update(block)
