@@ -116,11 +116,8 @@ def set_rates(model: Any, stored: Mapping[str, float]) -> None:
 
 
 def _rate_variables(model: Any) -> dict[str, Any]:
-    found = {
-        path: getattr(getattr(one, "inner_optimizer", one), "_learning_rate", None)
-        for path, one in state.optimizers(model).items()
-    }
-    return {path: rate for path, rate in found.items() if hasattr(rate, "assign")}
+    found = {path: state.rate_variable(one) for path, one in state.optimizers(model).items()}
+    return {path: rate for path, rate in found.items() if rate is not None}
 
 
 def compile_as_stored(model: Any, fit: Running | None, frame: StoredFrame, old: Setup) -> None:

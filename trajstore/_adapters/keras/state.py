@@ -23,12 +23,18 @@ def of_optimizer(optimizer: Any, prefix: str = "") -> list[Binding]:
     if which_keras.name_of(which_keras.package_of(optimizer)) == which_keras.KERAS_2:
         scale = getattr(optimizer, "_loss_scale", None)
         variables += getattr(scale, "_weights", {}).values()
-        rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
-        variables += [rate] if hasattr(rate, "assign") else []
+        rate = rate_variable(optimizer)
+        variables += [] if rate is None else [rate]
     return [
         bind(variable, join(prefix, f"w{i}"), join(prefix, short_name(variable)), STATE)
         for i, variable in enumerate(variables)
     ]
+
+
+def rate_variable(optimizer: Any) -> Any:
+    """Its learning rate, or None where that is a schedule."""
+    rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+    return rate if hasattr(rate, "assign") else None
 
 
 def of_model(model: Structure) -> list[Binding]:

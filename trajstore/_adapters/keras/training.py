@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from trajstore._adapters.keras import customs, upgrade, which_keras
+from trajstore._adapters.keras import customs, state, upgrade, which_keras
 from trajstore._adapters.keras.budget import Budget, OverBudget, enforced
 from trajstore._adapters.keras.resolve import Resolver
 from trajstore._base import configs, text
@@ -111,9 +111,8 @@ def compile_model(
 
 def set_learning_rate(model: Any, rate: float | None) -> None:
     """A callback may have changed it since `compile`. A schedule is left to itself."""
-    optimizer = getattr(model, "optimizer", None)
-    variable = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
-    if rate is not None and variable is not None and hasattr(variable, "assign"):
+    variable = state.rate_variable(getattr(model, "optimizer", None))
+    if rate is not None and variable is not None:
         variable.assign(rate)
 
 
