@@ -27,6 +27,7 @@ class Capturer:
         self._title = title
         self._models: dict[str, Structure] = {}
         self._describers: dict[str, Describer] = {}
+        self._specs: tuple[list[tuple[Any, ...]], tuple[TensorSpec, ...]] = [], ()
 
     def snapshot(
         self, source: Any, extras: Mapping[str, Any] | None = None, with_state: bool = False
@@ -54,7 +55,7 @@ class Capturer:
                 f"{self._title}: a frame holds at most {limits.TENSORS:,} tensors, found "
                 f"{len(bindings):,}. Stack the small ones."
             )
-        specs: list[TensorSpec] = []
+        specs: list[tuple[Any, ...]] = []
         arrays: list[np.ndarray] = []
         slots: dict[Hashable, int] = {}
         for one in bindings:
@@ -73,10 +74,13 @@ class Capturer:
                     f"{self._title}: cannot store {one.name!r}: {error}."
                 ) from None
             slots.setdefault((one.role, one.identity), len(specs))
-            specs.append(TensorSpec(one.key, one.name, dtype, array.shape, one.role, tied))
+            specs.append((one.key, one.name, dtype, array.shape, one.role, tied))
             arrays.append(array)
-        schema = Schema(tuple(unique_names(specs)), walk.shape)
-        return Snapshot(schema, tuple(arrays), self._parts(walk))
+        known, named = self._specs
+        if specs != known:
+            named = tuple(unique_names([TensorSpec(*fields) for fields in specs]))
+            self._specs = specs, named
+        return Snapshot(Schema(named, walk.shape), tuple(arrays), self._parts(walk))
 
     def _chosen(self, bindings: list[Binding]) -> list[Binding]:
         if self._include is None and not self._exclude:

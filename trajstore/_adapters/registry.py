@@ -57,7 +57,7 @@ def bind(value: Any, key: str, name: str, role: str = WEIGHT) -> Binding:
     binding.identity, binding.write = id(value), getattr(value, "assign", None)
     if isinstance(value, np.ndarray):
         binding.shape = value.shape
-        binding.dtype = None if value.dtype.kind in "OSUT" else value.dtype.name
+        binding.dtype = _fixed_name(value.dtype)
         binding.write = functools.partial(np.copyto, value) if value.flags.writeable else None
         return binding
     dtype = str(getattr(value.dtype, "name", value.dtype))
@@ -66,6 +66,12 @@ def bind(value: Any, key: str, name: str, role: str = WEIGHT) -> Binding:
     if found.shape is None and not found.problem and hasattr(value, "shape"):
         found.shape = None if getattr(value.shape, "rank", 0) is None else tuple(value.shape)
     return found
+
+
+@functools.lru_cache(maxsize=256)
+def _fixed_name(dtype: np.dtype) -> str | None:
+    """NumPy takes microseconds to spell it."""
+    return None if dtype.kind in "OSUT" else dtype.name
 
 
 def to_array(value: Any) -> np.ndarray:

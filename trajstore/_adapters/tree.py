@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from trajstore._adapters import registry
 from trajstore._adapters.binding import Binding, Bundle, Found, Place, escape, join
 from trajstore._base import limits, text
@@ -37,12 +39,13 @@ class Walk:
         self._known = known or {}  # the models of an earlier walk
         self._with_state = with_state
         self._above: list[int] = []
-        self._plain_names: list[tuple[str, str]] = []
+        self._plain_names: list[str] = []
         self.bindings: list[Binding] = []
         self.bundles: list[Bundle] = []
         self.models: dict[str, Any] = {}
         self.shape, self.result = self._visit(root, key, None, tracked=False)
-        if twice := [name for (_, name), n in Counter(self._plain_names).items() if n > 1]:
+        if len(set(self._plain_names)) < len(self._plain_names):
+            twice = [name for name, count in Counter(self._plain_names).items() if count > 1]
             raise UsageError(f"{title}: two variables have one name: {text.listing(twice)}.")
 
     def _visit(self, value: Any, key: str, name: str | None, tracked: bool) -> tuple[Any, _Make]:
@@ -51,6 +54,8 @@ class Walk:
             raise UsageError(
                 f"{self._title}: {name!r:.80} nests over {limits.NESTING} levels deep."
             )
+        if type(value) is np.ndarray and not tracked:  # which no adapter need be asked about
+            return self._leaf(value, key, name)
         if (value is None and name is not None) or (tracked and id(value) in self._above):
             return None, lambda: value
         self._above.append(id(value))
@@ -121,7 +126,7 @@ class Walk:
         if binding.write is None:
             binding.write = lambda array: current.__setitem__(0, registry.like(value, array))
         self.bindings.append(binding)
-        self._plain_names.append((self._role, name))
+        self._plain_names.append(name)
         return "tensor", lambda: current[-1]
 
 
@@ -130,6 +135,8 @@ def _below(name: str | None, step: Any) -> str:
 
 
 def _plain_key(step: Any) -> int | str:
+    if type(step) is str:  # asking `numbers` is slow
+        return step
     return int(step) if isinstance(step, numbers.Integral) else str(step)
 
 
