@@ -2,6 +2,7 @@ import gc
 import importlib
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,6 +24,7 @@ settings.load_profile("seeded")
 # Every test in these counts as marked `full`, and the quick tier does not even import them.
 FULL_ONLY = [
     "adapters/test_rebuild_in_a_fresh_process.py",
+    "codec/test_builds.py",
     "formats/test_classic.py",
     "keras_fit/test_tuner.py",
     "ray",
@@ -87,6 +89,31 @@ def _fail_if_skipped(report):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "run.tar"
+
+
+@pytest.fixture(scope="module", params=["kernel", "numpy"])
+def each_codec(request):
+    """For a whole module, as `pytestmark`."""
+    from trajstore._codec import native
+
+    with mock.patch.object(native, "kernel", native.kernel if request.param == "kernel" else None):
+        yield request.param
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Each record that gets decoded, with the bytes of it."""
+    from trajstore._formats.packed.frames import decoder
+
+    found, make_plan = [], decoder.make_plan
+
+    def noting(*arguments):
+        plan = make_plan(*arguments)
+        found.extend((place.key, plan.part(plan.chunks)[0]) for place in plan.places)
+        return plan
+
+    monkeypatch.setattr(decoder, "make_plan", noting)
+    return found
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from tests.support.training import fit
 from trajstore._cli import main
 from trajstore.errors import UsageError
 
+pytestmark = pytest.mark.usefixtures("each_codec")
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 
 

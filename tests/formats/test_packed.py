@@ -6,6 +6,7 @@ import pytest
 
 import trajstore
 from tests.support import arrays, training
+from trajstore._base import threads
 from trajstore._base.types import STATE, Schema, Snapshot, TensorSpec
 from trajstore._formats import frame_json
 from trajstore._formats.packed.frames import encoder, tables
@@ -69,7 +70,10 @@ def test_torn_frame_that_gtar_filled_with_zeros_stays_absent(path):
 
 def test_huge_frame_spans_members(path, monkeypatch):
     monkeypatch.setattr(commit_writer, "MEMBER_BYTES", 600_000)
-    arrays.assert_holds(path, arrays.write(path, arrays.drifting(2, shapes={"w": (500_000,)})))
+    monkeypatch.setattr(threads, "wave_bytes", lambda: 1)
+    frames = arrays.write(path, arrays.drifting(2, shapes={"w": (500_000,)}))
+    monkeypatch.undo()
+    arrays.assert_holds(path, frames)
     with tarfile.open(path) as archive:
         assert "trajstore/g0/frames/2/part1.u8.uni" in archive.getnames()
 

@@ -8,6 +8,8 @@ import trajstore
 from tests.support import arrays, spec_reader
 from tests.support.arrays import DTYPES, assert_same_frame, drifting, random_bits, write
 
+pytestmark = pytest.mark.usefixtures("each_codec")
+
 
 @pytest.fixture
 def rng():
@@ -51,7 +53,7 @@ def test_every_dtype_keeps_its_bits_alone_and_as_a_delta(path, rng, dtype):
     first = {name: random_bits(rng, dtype, shape) for name, shape in shapes.items()}
     second = {**first, "matrix": first["matrix"].copy()}
     second["matrix"][7] = random_bits(rng, dtype, (41,))
-    assert ("method", 2) in round_trip(path, [first, second])
+    assert {("method", 2), ("modelled", 1)} & round_trip(path, [first, second])
 
 
 def test_text_of_fixed_and_of_any_length_is_read(path):
@@ -81,7 +83,7 @@ def test_drifting_floats_are_guessed_even_where_the_guess_is_tiny_or_overflows(p
             values[4:20] = word.max * (step / 8)
         values[100:400] *= 2.0**-80 if word.bits == 32 else 2.0**-900
     met = round_trip(path, [{"w": values.view(dtype)} for values in steps])
-    assert {("method", 3), ("residuals", 0)} <= met
+    assert {("method", 3), ("residuals", 0)} <= met or ("modelled", 2) in met
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
@@ -92,7 +94,7 @@ def test_drifting_floats_keep_their_infinities_and_nans(path, dtype):
     round_trip(path, [{"w": values} for values in steps])
 
 
-def test_every_stream_mode_and_every_method_without_a_base_is_read(path, rng):
+def test_every_stream_mode_and_every_method_without_a_base_is_read(path, rng, each_codec):
     frame = {
         "noise": random_bits(rng, np.dtype("u1"), (20,)),
         "normal": rng.normal(size=20_000).astype("f4"),
@@ -102,22 +104,26 @@ def test_every_stream_mode_and_every_method_without_a_base_is_read(path, rng):
         "padded": np.zeros(100_000, "f4"),
     }
     met = round_trip(path, [frame])
+    if each_codec == "kernel":
+        assert {("codec", 2), ("codec", 3), ("codec", 5), ("modelled", 0)} <= met
+        return
     assert {("stream", mode) for mode in range(4)} <= met
     assert {("codec", 2), ("codec", 3), ("method", 0), ("method", 1)} <= met
 
 
 def test_large_tensors_are_read_chunk_by_chunk(path):
     met = round_trip(path, drifting(4, shapes={"large": (601, 500), "after": (900,)}))
-    assert {("chunk", 2), ("method", 2), ("method", 3)} <= met
+    assert ("chunk", 2) in met
+    assert {("method", 2), ("method", 3)} <= met or {("modelled", 1), ("modelled", 2)} <= met
 
 
-def test_sparse_updates_are_read_through_a_mask(path, rng):
+def test_sparse_updates_are_read_through_a_mask_or_the_rows_scales(path, rng):
     frames = [{"table": rng.normal(size=(500, 32)).astype("f4")}]
     for _ in range(4):
         table = frames[-1]["table"].copy()
         table[rng.integers(0, 500, 10)] += 0.01
         frames.append({"table": table})
-    assert ("residuals", 1) in round_trip(path, frames)
+    assert {("residuals", 1), ("rows", 1)} & round_trip(path, frames)
 
 
 def test_unchanged_tensors_are_read_from_their_base_across_keyframes(path, rng):

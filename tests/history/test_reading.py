@@ -4,7 +4,6 @@ import pytest
 import trajstore
 from tests.support import arrays
 from trajstore import errors
-from trajstore._codec.reference import lossless
 
 FRAMES = arrays.drifting(12)
 LOSSES = [5, 4, np.nan, 1, 2, 1, 3, 3, 3, 3, 3]
@@ -18,13 +17,6 @@ def run(path):
             run.append(FRAMES[i], str(10 * i), metrics={"val_loss": loss, "acc": i, "odd": -i})
     with trajstore.Trajectory(path) as run:
         yield run
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    sizes, decode = [], lossless.decode
-    monkeypatch.setattr(lossless, "decode", lambda *a: sizes.append(a[-1].size) or decode(*a))
-    return sizes
 
 
 def test_int_is_a_position_and_str_a_label(run):
@@ -119,6 +111,6 @@ def test_one_tensor_or_row_is_read_without_the_rest(path, decoded):
     frames = arrays.write(path, arrays.drifting(3, shapes={"big": (1024, 1024), "small": (100,)}))
     with trajstore.Trajectory(path) as run:
         run[-1]["small"]
-        assert decoded == [400] * 3
+        assert [size for _, size in decoded] == [400] * 3
         arrays.assert_same_bits(run.series("big", 700), [frame["big"][700] for frame in frames])
-        assert sum(decoded) < frames[0]["big"].nbytes / 2
+        assert sum(size for _, size in decoded) < frames[0]["big"].nbytes / 2

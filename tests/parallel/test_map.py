@@ -10,21 +10,7 @@ import pytest
 import trajstore
 from tests.support import arrays, training
 from trajstore._adapters.keras import rebuild
-from trajstore._formats.packed.frames import decoder
 from trajstore.errors import UsageError, UsageTypeError
-
-
-@pytest.fixture
-def decoded():
-    """How often each record is decoded."""
-    counts, decode = Counter(), decoder.decode_frame
-
-    def counting(chains):
-        counts.update(step.key for chain in chains for step in chain.steps)
-        decode(chains)
-
-    with mock.patch.object(decoder, "decode_frame", counting):
-        yield counts
 
 
 @pytest.mark.parametrize("executor", [None, "threads"])
@@ -33,7 +19,7 @@ def test_results_come_in_order_and_nothing_is_decoded_twice(path, executor, deco
     order = [22, 3, 9, 3, 0, *range(10, 20)]
     found = trajstore.Trajectory(path).map(lambda frame: frame["kernel"], order, executor=executor)
     arrays.assert_same_list(found, [frames[i]["kernel"] for i in order])
-    assert set(decoded.values()) == {1}
+    assert set(Counter(decoded).values()) == {1}
 
 
 @pytest.mark.parametrize("interval", [2, 32])
@@ -54,7 +40,7 @@ def test_each_worker_builds_one_model(path, keras, interval, decoded):
         mock.patch.object(rebuild, "build", wraps=rebuild.build) as build,
     ):
         arrays.assert_same_list(run.map(predict, executor=pool, with_model=True), expected)
-    assert build.call_count == 2 and set(decoded.values()) == {1}
+    assert build.call_count == 2 and set(Counter(decoded).values()) == {1}
 
 
 def test_processes_take_closures_and_a_writers_frames(path):

@@ -348,5 +348,138 @@ def bounded(chunk, n, w, bases, dtype):
     return result.tobytes()
 
 
+class Bits:
+    def __init__(self, chunk):
+        self.chunk, self.left = chunk, []
+
+    def bit(self):
+        if not self.left:
+            self.left = list(f"{self.chunk.take(1)[0]:08b}")
+        return int(self.left.pop())
+
+    def number(self):
+        zeros = 0
+        while not self.bit():
+            zeros += 1
+        return 2**zeros - 1 + sum(self.bit() << i for i in range(zeros))
+
+    def signed(self):
+        value = self.number()
+        return -(value + 1) // 2 if value % 2 else value // 2
+
+
+def slots(bits):
+    """Each one's symbol, with its frequency and the slot's rank."""
+    weights, flips = [0] * 4 * (bits.number() + 1), bits.number()
+    for s in range(len(weights)):
+        if s not in (2, 3) and (flips or s % 2 == 0):
+            weights[s] = bits.signed() + (0 if s < 4 else weights[s - (2 if s & 2 else 4)])
+    unit = (2048 - sum(w > 0 for w in weights)) * 2**20 // (sum(w * w for w in weights) or 1)
+    frequencies = [w and 1 + w * w * unit // 2**20 for w in weights]
+    frequencies[weights.index(max(weights))] += 2048 - sum(frequencies)
+    return [(s, f, rank) for s, f in enumerate(frequencies) for rank in range(f)]
+
+
+def plane(chunk, exponents, is_zero):
+    bits, n = Bits(chunk), len(exponents)
+    shift, by_exponent, width, phase, has_rows, has_columns = (bits.number() for _ in range(6))
+    low, high, start, folds, coarse, most_plain = (bits.number() for _ in range(6))
+    width, low, high, start, base = (
+        width + 16,
+        low - 16,
+        low - 16 + high,
+        low - 16 + start,
+        bits.signed(),
+    )
+    rows = np.array([has_rows and bits.signed() for _ in range(math.ceil((n + phase) / width))])
+    columns = np.array([has_columns and bits.signed() for _ in range(width)])
+    row, column = np.divmod(np.arange(n) + phase, width)
+    levels = base + rows[row] + columns[column] - 2 * by_exponent * exponents
+    levels = np.where(is_zero, low, levels).clip(low, high).tolist()
+    numbers = {
+        level: (level - low - 2 * min(max((level - start) // 2, 0), folds)) // 2**coarse
+        for level in range(low, high + 1)
+    }
+    tables = [slots(bits) for _ in range(max(numbers.values()) + 1)]
+    lanes, length = 2 ** bits.number(), bits.number()
+    states = list(struct.unpack(f"<{lanes}I", chunk.take(4 * lanes)))
+    words, changes = list(struct.unpack(f"<{length}H", chunk.take(2 * length)))[::-1], []
+    chunk.met.update({("rows", has_rows), ("columns", has_columns), ("folds", folds > 0)})
+
+    def keep(lane, state):
+        states[lane] = state if state >= 65536 else state * 65536 + words.pop()
+
+    for first in range(0, n, lanes):
+        group = []
+        for lane, level in enumerate(levels[first : first + lanes]):
+            symbol, frequency, rank = tables[numbers[level]][states[lane] % 2048]
+            keep(lane, frequency * (states[lane] // 2048) + rank)
+            token, count = symbol // 4, min(max(level // 2 - 1, 0), most_plain)
+            lead = token - 1
+            if token > 8:
+                lead, count = 2 + (token - 1) % 2, count + (token - 5) // 2
+            count = count if token else 0
+            group.append([symbol, count, lead * 2**count + 1])
+        for skipped in (0, 16):
+            for lane, one in enumerate(group):
+                if one[1] > skipped:
+                    state, value = divmod(states[lane], 2 ** min(one[1] - skipped, 16))
+                    one[2] += value << skipped
+                    keep(lane, state)
+        changes += [
+            (((-size if s & 2 else size) << shift) + (s << 31)) % 2**32 for s, _, size in group
+        ]
+    check(not words and set(states) == {65536}, "a stream does not end with its elements")
+    return np.array(changes, "u4")
+
+
+def modelled(chunk, n, w, bases, dtype):
+    first = chunk.choice("modelled", 9)
+    if first == 8:
+        return chunk.take(n * w)
+    bases = bases[: first % 4]
+    factor = struct.unpack("<f", chunk.take(4))[0] if len(bases) == 2 else None
+    return (steps if first >= 4 else exact)(chunk, n, w, bases, factor, dtype).tobytes()
+
+
+def exact(chunk, n, w, bases, factor, dtype):
+    wide, size = ("u8", 64) if w == 8 else ("u4", 32)
+    padding, rest = (np.array(value, wide) for value in (size - 8 * w, 2 ** (size - 1) - 1))
+    if bases:
+        start = (guess(*bases, factor) if len(bases) == 2 else bases[0]).astype(wide) << padding
+        bits = {1: 5 if "_e5" in dtype else 4, 2: 5 if dtype == "float16" else 8, 4: 8, 8: 11}[w]
+        known = ((start & rest) >> np.array(size - 1 - bits, wide)).astype(int), start & rest == 0
+    else:
+        start = np.full(n, int.from_bytes(chunk.take(4), "little") << size - 32, wide)
+        known = np.zeros(n, int), np.zeros(n, bool)
+    change = plane(chunk, *known)
+    if w == 8:
+        change = change.astype("u8") * 2**32 + plane(chunk, *known).view("i4").astype("u8")
+    words = start + change
+    if not bases:
+        words = np.where((words & rest == 0) | (words & rest == start), words ^ start, words)
+    return (words >> padding).astype(f"<u{w}")
+
+
+def steps(chunk, n, w, bases, factor, dtype):
+    step, count = struct.unpack("<fI", chunk.take(8))
+    listed = np.frombuffer(chunk.take(count * w), f"<u{w}")
+    kind, least = (np.float64, 2.0**-900) if w == 8 else (np.float32, 2.0**-80)
+    start, is_zero = np.zeros(n, kind), np.zeros(n, bool)
+    with np.errstate(all="ignore"):
+        if wide := [base.view(element_type(dtype)).astype(kind) for base in bases]:
+            start, is_zero = wide[0], wide[0] == 0
+            if len(wide) == 2:
+                start = guess(*(one.view(f"<u{one.itemsize}") for one in wide), factor).view(kind)
+            start = np.where(np.isfinite(start) & (np.abs(start) >= least), start, kind(0))
+            start = np.where(is_zero, wide[0], start)
+        change = plane(chunk, np.zeros(n, int), is_zero)
+        values = np.where(change, change.view("i4").astype(kind) * kind(step) + start, start)
+        words = values.astype(element_type(dtype)).view(f"<u{w}")
+    for mark, value in enumerate([0, 2 ** (8 * w - 1), listed]):
+        words[change == 2**31 + mark] = value
+    return words
+
+
 # A codec turns one chunk into n words of w bytes, given the same words of each base.
-CODECS = {2: raw, 3: lossless, 4: bounded}
+CODECS = {2: raw, 3: lossless, 4: bounded, 5: modelled}

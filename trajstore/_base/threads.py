@@ -6,6 +6,7 @@ only ever waits on a `SimpleQueue`: `threading`'s own helpers would be left hold
 
 import _thread
 import functools
+import itertools
 import os
 import threading
 from collections import deque
@@ -21,13 +22,17 @@ P = ParamSpec("P")
 
 # Less work than this is not worth a hand-over to another thread.
 _BATCH_BYTES = 256 << 10
+# What each of the kernel's threads gets at a time.
+_WAVE_BYTES = 8 << 20
+# More would only wait for each other's GIL.
+_MOST_PYTHON_THREADS = 8
 
 
 def thread_count() -> int:
     chosen = os.environ.get("TRAJSTORE_THREADS", "")
     if chosen.isdecimal() and int(chosen):
         return int(chosen)
-    return min(core_count(), 8)
+    return core_count()
 
 
 def core_count() -> int:
@@ -120,18 +125,45 @@ def ordered_map(work: Callable[[T], R], tasks: Sequence[T], sizes: Sequence[int]
     """`map` on the pool, never more than a few results ahead of the consumer."""
     # On small arrays the threads would mostly wait for each other's GIL.
     worthwhile = sum(size for size in sizes if size >= _BATCH_BYTES) >= 4 * _BATCH_BYTES
-    if not worthwhile or (threads := thread_count()) < 2 or not (pool := _pool(threads)):
+    threads = min(thread_count(), _MOST_PYTHON_THREADS) if worthwhile else 1
+    if threads < 2 or not (pool := _pool(threads)):
         yield from map(work, tasks)
         return
 
     def run(batch: list[T]) -> list[R]:
         return [work(task) for task in batch]
 
-    running: deque[_Call[list[R]]] = deque()
-    for batch in _batches(tasks, sizes):
-        running.append(_Call(functools.partial(run, batch)))
+    for results in _ahead(pool, run, _batches(tasks, sizes), 2 * threads):
+        yield from results
+
+
+def wave_bytes() -> int:
+    return _WAVE_BYTES * -(-thread_count() // 2)
+
+
+def in_waves(work: Callable[[T, int], R], waves: Iterable[T]) -> Iterator[R]:
+    """For `work` that runs on the number of threads that it is given.
+
+    Two waves run at once, on half each, so that reading or writing one leaves no core idle.
+    """
+    threads, waves = thread_count(), iter(waves)
+    first = deque(itertools.islice(waves, 2 if threads > 1 else 0))
+    is_several = len(first) > 1
+    # Emptied on the way, so that a wave's arrays are freed once it is done.
+    waves = itertools.chain((first.popleft() for _ in range(len(first))), waves)
+    if not is_several or not (pool := _pool(2)):
+        return (work(wave, threads) for wave in waves)
+    return _ahead(pool, lambda wave: work(wave, -(-threads // 2)), waves, 3)
+
+
+def _ahead(
+    pool: SimpleQueue[Callable[[], None]], work: Callable[[T], R], tasks: Iterable[T], most: int
+) -> Iterator[R]:
+    running: deque[_Call[R]] = deque()
+    for task in tasks:
+        running.append(_Call(functools.partial(work, task)))
         pool.put(running[-1])
-        if len(running) > 2 * threads:
-            yield from running.popleft().result()
+        if len(running) > most:
+            yield running.popleft().result()
     while running:
-        yield from running.popleft().result()
+        yield running.popleft().result()

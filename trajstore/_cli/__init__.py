@@ -10,6 +10,7 @@ from typing import Any
 
 import trajstore
 from trajstore._base import system, text
+from trajstore._codec import native
 from trajstore.errors import TrajstoreError, TrajstoreWarning
 
 _COMMANDS = ["demo", "info", "log", "stats", "diff", "doctor", "view"]
@@ -33,7 +34,9 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_FRAMES,
         **style,
     )
-    parser.add_argument("--version", action="version", version=trajstore.__version__)
+    parser.add_argument(
+        "--version", action="version", version=f"{trajstore.__version__} ({native.describe()})"
+    )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in _COMMANDS:
         module = importlib.import_module(f"trajstore._cli.{name}")

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from trajstore._base import threads
-from trajstore._codec.encoding import LOSSLESS, RAW
-from trajstore._codec.reference import bounded, lossless
+from trajstore._codec import native
+from trajstore._codec.kinds import BOUNDED, LOSSLESS, RAW, kind_of
+from trajstore._codec.reference import bounded, lossless, modelled
 
 
 class Step(NamedTuple):
@@ -43,12 +44,23 @@ def _decode_chain(chain: Chain) -> None:
         if (out := values.get(step.key)) is None:
             out = values[step.key] = np.empty(chain.size, np.uint8)
         try:
-            if step.codec == RAW:
-                out.data[:] = chunk
-            else:
-                codec = lossless if step.codec == LOSSLESS else bounded
-                codec.decode(chunk, chain.dtype, [values[key] for key in step.bases], out)
+            decode_chunk(step.codec, chunk, chain.dtype, [values[key] for key in step.bases], out)
         except ValueError as error:
             raise MalformedChunk(chain, number, error) from None
         for key in step.frees:
             values.pop(key, None)
+
+
+def decode_chunk(
+    codec: int, chunk: bytes, dtype: str, bases: Sequence[np.ndarray], out: np.ndarray
+) -> None:
+    if codec == RAW:
+        out.data[:] = chunk
+    elif codec == LOSSLESS:
+        lossless.decode(chunk, dtype, bases, out)
+    elif codec == BOUNDED:
+        bounded.decode(chunk, dtype, bases, out)
+    elif (kind := kind_of(dtype)) is None:
+        raise ValueError(f"codec {codec} is impossible for {dtype}")
+    else:
+        (native.kernel or modelled).decode_chunk(kind, chunk, out, *bases)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from trajstore._base import text
 from trajstore._base.fields import Counts, Parent
 from trajstore._base.types import FrameInfo, ModelPart, NewFrame, Snapshot, new_info
+from trajstore._codec import native
 from trajstore._formats import opening
 from trajstore._history import checks, naming, open_files
 from trajstore._history.failures import Failures
@@ -126,6 +127,8 @@ class Writer:
     def _enqueue(self, frame: NewFrame, size: int, write: Callable[[], None]) -> None:
         self.group.accept(frame)
         self._submit(f"write frame {frame.info.label!r}", write, size, frame.info.label)
+        if frame.compress and self._file.archive.reader.features.tolerance:
+            native.warn_if_slow(self._name, size)
 
     def write_model(self, part: ModelPart) -> None:
         self.group.accept(part)

@@ -113,7 +113,7 @@ class LockedFile(LocalFile):
                 "yourself that there is only one writer."
             )
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: bytes | memoryview) -> None:
         view = memoryview(data)
         while view:
             written = system.write(self.fd, view, offset)

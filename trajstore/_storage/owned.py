@@ -55,7 +55,7 @@ class OwnedFile(Appendable):
             f"writer's, and any that follow, are in {path}."
         )
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: bytes | memoryview) -> None:
         self._before_a_change()
         try:
             self._locked.write(offset, data)

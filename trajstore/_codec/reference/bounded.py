@@ -25,10 +25,12 @@ _MARGIN = 1 - 1e-4
 _BLOCK = 1 << 16
 
 
-def allowed_error(array: np.ndarray, dtype: str, tolerance: float) -> float:
+def is_eligible(dtype: str, data: np.ndarray) -> bool:
+    return dtype in _WORK and data.size >= SMALL * dtypes.resolve(dtype).itemsize
+
+
+def allowed_error(array: np.ndarray, tolerance: float) -> float:
     """How far each element may move; 0 where the tensor must stay exact."""
-    if dtype not in _WORK or array.size < SMALL:
-        return 0.0
     flat, squares, low, high = array.reshape(-1), 0.0, 0.0, 0.0
     with np.errstate(all="ignore"):
         for start in range(0, flat.size, _BLOCK):
@@ -36,7 +38,11 @@ def allowed_error(array: np.ndarray, dtype: str, tolerance: float) -> float:
             squares += float(np.einsum("i,i", block, block))
             if not low < 0 < high:
                 low, high = min(low, block.min()), max(high, block.max())
-    bound = tolerance * math.sqrt(squares / flat.size) * _MARGIN
+    return bound_for(tolerance * math.sqrt(squares / flat.size), low, high)
+
+
+def bound_for(error: float, low: float, high: float) -> float:
+    bound = error * _MARGIN
     # A tensor of one sign may be a variance, a mask or a rate, which must not cross zero.
     return bound if low < 0 < high and 2.0**-60 < bound < 2.0**100 else 0.0
 

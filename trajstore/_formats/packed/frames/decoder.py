@@ -1,45 +1,29 @@
 """Records back into bytes, following each one's chain of bases only as far as needed."""
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from trajstore._base import limits
-from trajstore._base.types import TensorSpec, checksum
+from trajstore._base import threads
+from trajstore._base.types import TensorSpec
+from trajstore._codec import survey
 from trajstore._codec.decoding import Chain, MalformedChunk, Step, decode_frame
-from trajstore._codec.encoding import RAW
+from trajstore._codec.kinds import RAW
 from trajstore._formats.checked import Fault
-from trajstore._formats.packed.frames import tables
-from trajstore._formats.packed.frames.tables import Place, Tables
+from trajstore._formats.packed.frames import in_kernel
+from trajstore._formats.packed.frames.plans import Part, Plan, Request, fault_at, make_plan
+from trajstore._formats.packed.frames.tables import Key, Place, Tables
 from trajstore._formats.packed.log import pages
 from trajstore._storage.protocol import Readable
 
-_Key = tuple[int, int]
-# Tensors are decoded this much at a time, so that their old bases are freed along the way.
-_WAVE_BYTES = 16 << 20
-_FETCH_BYTES = 64 << 20
+_FETCH_BYTES = 32 << 20
 
 
 def lineage(spec: TensorSpec) -> tuple[str, str]:
     return spec.role, spec.name
-
-
-class Request(NamedTuple):
-    lineage: Hashable  # equal for the same tensor in different frames
-    place: Place  # never a reference
-    dtype: str
-    chunks: range | None = None  # None for all
-
-
-class _Plan(NamedTuple):
-    request: Request
-    chunks: range
-    places: list[Place]  # to be decoded, oldest first
-    steps: list[Step]
-    arrays: dict[_Key, np.ndarray]  # at hand, or to be filled
-    kept: list[_Key]
 
 
 class Decoder:
@@ -49,28 +33,26 @@ class Decoder:
         self._tables = all_tables
         self._source = all_tables.source
         self._is_slow = self._source.features.slow_requests
+        self._fault = functools.partial(fault_at, all_tables)
         # Entries are replaced whole, never changed, so threads need no lock.
-        self._recent: dict[Hashable, tuple[range | None, dict[_Key, np.ndarray]]] = {}
+        self._recent: dict[Hashable, tuple[range | None, dict[Key, np.ndarray]]] = {}
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
-        found: dict[_Key, np.ndarray] = {}
-        wave: dict[_Key, _Plan] = {}
-        size = 0
+        found: dict[Key, np.ndarray] = {}
+        wanted: dict[Key, Request] = {}
         for request in requests:
             key, record = request.place.key, request.place.record
-            if key in found or key in wave:  # tied tensors
+            if key in found or key in wanted:  # tied tensors
                 continue
             if record.codec == RAW and 0 < record.size <= record.chunk_bytes and not self._is_slow:
                 found[key] = self._read_raw(request.place)
             elif (known := self._known(request.lineage, request.chunks).get(key)) is not None:
                 found[key] = known
             else:
-                wave[key] = self._plan(request)
-                size += record.size
-            if size >= _WAVE_BYTES:
-                found |= self._run(wave)
-                wave, size = {}, 0
-        found |= self._run(wave)
+                wanted[key] = request
+        if wanted:
+            for plan in self._run(wanted.values()):
+                found[plan.kept[0]] = plan.arrays[plan.kept[0]]
         return [found[request.place.key] for request in requests]
 
     def _read_raw(self, place: Place) -> np.ndarray:
@@ -79,88 +61,74 @@ class Decoder:
             raise self._fault(place, "the values do not match their digest")
         return np.frombuffer(data, np.uint8)
 
-    def remember(self, lineage: Hashable, place: Place, data: np.ndarray) -> None:
+    def remember(self, lineage: Hashable, key: Key, base: Key | None, data: np.ndarray) -> None:
         """Take a value that was just written, to spare decoding it as the next one's base."""
-        bases = [(where.offset, slot) for where, slot in place.record.bases[:1]]
         known = self._known(lineage, None)
         data.flags.writeable = False
-        kept = {key: known[key] for key in bases if key in known}
-        self._recent[lineage] = (None, {**kept, place.key: data})
+        kept = {base: known[base], key: data} if base and base in known else {key: data}
+        self._recent[lineage] = (None, kept)
 
     def keep_only(self, lineages: set[Hashable]) -> None:
         self._recent = {key: kept for key, kept in self._recent.copy().items() if key in lineages}
 
     def value_and_base(self, request: Request) -> list[np.ndarray]:
         """A record's bytes, then those of its newest base if it has one."""
-        known, bases = self._known(request.lineage, None), request.place.record.bases[:1]
-        keys = [request.place.key, *((where.offset, slot) for where, slot in bases)]
-        if all(key in known for key in keys):
-            return [known[key] for key in keys]
-        plan = self._plan(request)
-        self._run({request.place.key: plan})
-        return [plan.arrays[key] for key in plan.kept]
+        known = self._known(request.lineage, None)
+        keys = request.place.key, *request.place.base_keys[:1]
+        if keys[0] not in known or keys[-1] not in known:
+            (plan,) = self._run([request])
+            known = plan.arrays
+        return [known[key] for key in keys]
 
-    def _known(self, lineage: Hashable, chunks: range | None) -> dict[_Key, np.ndarray]:
+    def _known(self, lineage: Hashable, chunks: range | None) -> dict[Key, np.ndarray]:
         known_chunks, arrays = self._recent.get(lineage, (chunks, {}))
         return arrays if known_chunks == chunks else {}
 
-    def _run(self, plans: dict[_Key, _Plan]) -> dict[_Key, np.ndarray]:
-        batch, size = [], 0
-        for plan in plans.values():
-            for number in plan.chunks:
-                batch.append((plan, number))
-                size += sum(one.chunk(number).length for one in plan.places) if self._is_slow else 0
-                if size >= _FETCH_BYTES:
-                    self._decode(batch)
-                    batch, size = [], 0
-        self._decode(batch)
-        for plan in plans.values():
-            self._check(plan)
-            kept = {key: plan.arrays[key] for key in plan.kept}
-            self._recent[plan.request.lineage] = (plan.request.chunks, kept)
-        return {key: plan.arrays[key] for key, plan in plans.items()}
+    def _run(self, requests: Iterable[Request]) -> Iterator[Plan]:
+        """A wave at a time, so that old bases are freed along the way."""
 
-    def _plan(self, request: Request) -> _Plan:
-        target = request.place.record
-        chunks = request.chunks or range(target.chunk_count)
-        arrays = dict(self._known(request.lineage, request.chunks))
-        wanted = [request.place, *self._tables.bases(request.place)[:1]]
-        kept = [place.key for place in wanted]
-        found: dict[_Key, tuple[Place, list[_Key]]] = {}
-        while wanted:
-            place = wanted.pop()
-            if place.key in found or place.key in arrays:
-                continue
-            record = place.record
-            alike = (record.size, record.chunk_bytes) == (target.size, target.chunk_bytes)
-            if record.codec <= tables.SAME or not alike or len(found) > limits.CHAIN:
-                raise self._fault(place, "its chain of base frames is impossible")
-            bases = self._tables.bases(place)
-            found[place.key] = (place, [base.key for base in bases])
-            wanted += bases
-        chain = [found[key] for key in sorted(found)]
-        last_use = {base: place.key for place, keys in chain for base in keys}
-        steps = [
-            Step(one.key, one.record.codec, keys, [key for key in keys if last_use[key] == one.key])
-            for one, keys in chain
-        ]
-        start, stop = (
-            min(n * target.chunk_bytes, target.size) for n in (chunks.start, chunks.stop)
-        )
-        arrays |= {key: np.empty(stop - start, np.uint8) for key in kept if key in found}
-        return _Plan(request, chunks, [place for place, _ in chain], steps, arrays, kept)
+        def attempt(parts: list[Part], thread_count: int) -> tuple[list[Part], Any, list[Part]]:
+            fetched = self._source.fetch(_ranges(parts))
+            return parts, fetched, in_kernel.decode(fetched, parts, thread_count)
 
-    def _decode(self, batch: list[tuple[_Plan, int]]) -> None:
-        """Each plan comes with the number of a chunk."""
-        source = self._source.fetch(one.chunk(n)[:2] for plan, n in batch for one in plan.places)
+        for parts, fetched, left in threads.in_waves(attempt, self._waves(requests)):
+            if left:
+                self._decode(fetched, [(plan, number) for plan, some in left for number in some])
+            done = [plan for plan, chunks in parts if chunks.stop == plan.chunks.stop]
+            self._check(done)
+            for plan in done:
+                kept = {key: plan.arrays[key] for key in plan.kept}
+                self._recent[plan.request.lineage] = (plan.request.chunks, kept)
+                yield plan
+
+    def _waves(self, requests: Iterable[Request]) -> Iterator[list[Part]]:
+        wave: list[Part] = []
+        room = whole = _FETCH_BYTES if self._is_slow else threads.wave_bytes()
+        for request in requests:
+            plan = make_plan(self._tables, request, self._known(request.lineage, request.chunks))
+            record, chunks = request.place.record, plan.chunks
+            # A long chain has much to read, but each thread must still get a chunk of it.
+            cost = min(record.size, record.chunk_bytes) * min(len(plan.places), 8) or 1
+            while True:
+                count = -(-room // cost)
+                wave.append((plan, chunks[:count]))
+                room, chunks = room - cost * min(count, len(chunks)), chunks[count:]
+                if room <= 0:
+                    yield wave
+                    wave, room = [], whole
+                if not chunks:
+                    break
+        if wave:
+            yield wave
+
+    def _decode(self, source: Readable, batch: list[tuple[Plan, int]]) -> None:
+        """Each plan comes with the number of a chunk. This way mends it, or names its fault."""
         chains = []
         for plan, number in batch:
-            target = plan.request.place.record
-            start = (number - plan.chunks.start) * target.chunk_bytes
-            size = min(target.chunk_bytes, target.size - number * target.chunk_bytes)
-            values: Any = {key: array[start : start + size] for key, array in plan.arrays.items()}
+            values: Any
+            size, values = plan.part(range(number, number + 1))
             chunks = map(self._chunk, repeat(source), plan.places, repeat(number))
-            chains.append(Chain(plan.request.dtype, size, plan.steps, chunks, values))
+            chains.append(Chain(plan.request.dtype, size, _steps(plan), chunks, values))
         try:
             decode_frame(chains)
         except MalformedChunk as error:
@@ -178,16 +146,33 @@ class Decoder:
         except Fault as fault:
             raise self._fault(place, fault.reason) from None
 
-    def _check(self, plan: _Plan) -> None:
-        place = plan.request.place
-        for key in plan.kept:
-            plan.arrays[key].flags.writeable = False
-        if len(plan.chunks) == place.record.chunk_count:
-            for step in plan.places:
-                if step.key in plan.kept and checksum(plan.arrays[step.key]) != step.record.digest:
-                    raise self._fault(step, "the decoded values do not match their digest")
+    def _check(self, plans: list[Plan]) -> None:
+        whole = []
+        for plan in plans:
+            for place in plan.places:
+                if place.key in plan.kept:
+                    plan.arrays[place.key].flags.writeable = False
+                    if len(plan.chunks) == place.record.chunk_count:
+                        whole.append((place, plan.arrays[place.key]))
+        digests = survey.digests([array for _, array in whole])
+        for (place, _), digest in zip(whole, digests, strict=True):
+            if digest != place.record.digest:
+                raise self._fault(place, "the decoded values do not match their digest")
 
-    def _fault(self, place: Place, reason: str) -> Fault:
-        fault = Fault(self._source.name, reason)
-        fault.place = place.key
-        return fault
+
+def _ranges(parts: list[Part]) -> Iterator[tuple[int, int]]:
+    for plan, chunks in parts:
+        for place in plan.places:
+            yield from (place.chunk(number)[:2] for number in chunks)
+            if stretch := place.chunks.stretch(
+                place.record.first_chunk + chunks.start, len(chunks)
+            ):
+                yield stretch[:2]  # which may have a member's header in it
+
+
+def _steps(plan: Plan) -> list[Step]:
+    last_use = {base: one.key for one in plan.places for base in one.base_keys}
+    return [
+        Step(key, record.codec, bases, [base for base in bases if last_use[base] == key])
+        for _, _, key, bases, record, _ in plan.places
+    ]

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import dtypes, moments
-from trajstore._base.types import UNTRAINED, WEIGHT, NewFrame, TensorSpec, checksum
-from trajstore._codec.encoding import BOUNDED, CHUNK_BYTES, LOSSLESS, RAW, Tensor, encode_frame
-from trajstore._codec.reference.bounded import allowed_error
+from trajstore._base.types import UNTRAINED, WEIGHT, NewFrame, TensorSpec
+from trajstore._codec import survey
+from trajstore._codec.encoding import Tensor, encode_frame
+from trajstore._codec.kinds import CHUNK_BYTES, RAW
 from trajstore._formats import frame_json
 from trajstore._formats.packed.frames import tables
 from trajstore._formats.packed.frames.bases import choose_bases
-from trajstore._formats.packed.frames.decoder import Decoder, Request, lineage
+from trajstore._formats.packed.frames.decoder import Decoder, lineage
+from trajstore._formats.packed.frames.plans import Request
 from trajstore._formats.packed.frames.tables import ALIAS, SAME, Place, Table, Tables, TensorRecord
 from trajstore._formats.packed.log.commit_writer import Commit
 from trajstore._formats.packed.log.pages import Kind, Ref
@@ -21,6 +23,13 @@ from trajstore.errors import DamageError
 
 # Coding less than this saves fewer bytes than the time it takes is worth.
 _RAW_BYTES = 384
+
+
+def _tolerance(frame: NewFrame, spec: TensorSpec) -> float:
+    # The elements of a statistic or a table can differ by orders of magnitude.
+    if frame.tolerance and spec.role == WEIGHT and not UNTRAINED.search(spec.name):
+        return frame.tolerance
+    return 0.0
 
 
 class FrameEncoder:
@@ -36,8 +45,12 @@ class FrameEncoder:
                 self._previous = table
         specs = self._schema.tensors
         self._tensors: dict[int, Tensor] = {}  # by slot: those that get chunks
-        self.records = [self._alone(frame, slot) for slot in range(len(specs))]
-        wanted = list(zip(specs, self.records, strict=True))
+        self.records = [TensorRecord(ALIAS)] * len(specs)
+        self._survey(frame)
+        wanted = [
+            (spec, self.records[slot], slot in self._tensors and self._tensors[slot].allowed > 0)
+            for slot, spec in enumerate(specs)
+        ]
         self._since_keyframe, chosen = choose_bases(
             known, self._previous, frame.keyframe_interval, wanted
         )
@@ -47,20 +60,25 @@ class FrameEncoder:
                     self._read_past(slot, specs[slot], record, old)
                     self.records[slot] = record
 
-    def _alone(self, frame: NewFrame, slot: int) -> TensorRecord:
-        spec, array = self._schema.tensors[slot], frame.snapshot.arrays[slot]
-        if spec.alias_of is not None:
-            return TensorRecord(ALIAS)
-        data, allowed = dtypes.to_bytes(array, spec.dtype), 0.0
-        # The elements of a statistic or a table can differ by orders of magnitude.
-        if frame.tolerance and spec.role == WEIGHT and not UNTRAINED.search(spec.name):
-            allowed = allowed_error(array, spec.dtype, frame.tolerance)
-        exact = LOSSLESS if data.size > _RAW_BYTES and frame.compress else RAW
-        measure = spec.role == WEIGHT and dtypes.is_number(spec.dtype)
-        codec = BOUNDED if allowed else exact
-        self._tensors[slot] = Tensor(codec, spec.dtype, data, (), allowed, measure)
-        bound = allowed + (frame.inherited_bounds[slot] if frame.inherited_bounds else 0.0)
-        return TensorRecord(codec, (), 0, CHUNK_BYTES, 0, data.size, checksum(data), bound=bound)
+    def _survey(self, frame: NewFrame) -> None:
+        """Make each record as it would be with no frame before it."""
+        specs, arrays = self._schema.tensors, frame.snapshot.arrays
+        slots = [slot for slot, spec in enumerate(specs) if spec.alias_of is None]
+        given = [
+            (spec.dtype, dtypes.to_bytes(arrays[slot], spec.dtype), _tolerance(frame, spec))
+            for slot in slots
+            for spec in [specs[slot]]
+        ]
+        for slot, (dtype, data, _), found in zip(slots, given, survey.survey(given), strict=True):
+            spec, (digest, codec, allowed) = specs[slot], found
+            if not allowed and (data.size <= _RAW_BYTES or not frame.compress):
+                codec = RAW
+            measure = spec.role == WEIGHT and dtypes.is_number(dtype)
+            self._tensors[slot] = Tensor(codec, dtype, spec.shape, data, (), allowed, measure)
+            bound = allowed + (frame.inherited_bounds[slot] if frame.inherited_bounds else 0.0)
+            self.records[slot] = TensorRecord(
+                codec, (), 0, CHUNK_BYTES, 0, data.size, digest, 0, bound
+            )
 
     def _read_past(self, slot: int, spec: TensorSpec, record: TensorRecord, old: Place) -> None:
         request, tensor = Request(lineage(spec), old, spec.dtype), self._tensors[slot]
@@ -94,28 +112,40 @@ class FrameEncoder:
             # The decoded values take the given ones' place, to be the next frame's base.
             if tensor.allowed and not tensor.data.flags.writeable:
                 self._tensors[slot] = tensor._replace(data=np.copy(tensor.data))
-        coded = encode_frame([*self._tensors.values()])
-        measured = [moments.Moments()] * len(self.records)
         chunks: list[Ref] = []
-        for slot, tensor in self._tensors.items():
-            record, used, pieces = self.records[slot]._replace(first_chunk=len(chunks)), 0, []
-            for _ in range(record.chunk_count):
-                chunk = next(coded)
-                pieces += chunk.measured
-                chunks.append(commit.add(chunk.data, chunk.checksum))
-                used = max(used, chunk.bases_used)
-            if tensor.allowed:
-                record = record._replace(digest=checksum(tensor.data), source_digest=record.digest)
-            depth = record.depth if used else 0
-            self.records[slot] = record._replace(bases=record.bases[:used], depth=depth)
-            if pieces:
-                measured[slot] = moments.merge(pieces)
+        first, used = [0] * len(self._tensors), [0] * len(self._tensors)
+        pieces: list[list[moments.Piece]] = [[] for _ in self._tensors]
+        current = None
+        for data, coded in encode_frame([*self._tensors.values()]):
+            offset = commit.place(data)
+            for number, length, digest, bases_used, parts in coded:
+                if number != current:
+                    current, first[number] = number, len(chunks)
+                chunks.append(Ref(offset, length, digest))
+                offset += length
+                pieces[number] += parts
+                used[number] = max(used[number], bases_used)
+        decoded = iter(survey.digests([one.data for one in self._tensors.values() if one.allowed]))
+        measured = [moments.Moments()] * len(self.records)
+        for number, (slot, tensor) in enumerate(self._tensors.items()):
+            codec, bases, depth, chunk_bytes, _, size, given, _, bound = self.records[slot]
+            digests = (next(decoded), given) if tensor.allowed else (given, 0)
+            bases, depth = bases[: used[number]], depth if used[number] else 0
+            self.records[slot] = TensorRecord(
+                codec, bases, depth, chunk_bytes, first[number], size, *digests, bound
+            )
+            if pieces[number]:
+                measured[slot] = moments.merge(pieces[number])
         return chunks, measured
 
     def committed(self, where: Ref) -> None:
-        table, specs = self._tables.table(where), self._schema.tensors
+        specs = self._schema.tensors
         for slot, tensor in self._tensors.items():
             if tensor.codec != RAW:
-                self._decoder.remember(lineage(specs[slot]), table.place(slot), tensor.data)
+                bases = self.records[slot].bases
+                base = (bases[0][0].offset, bases[0][1]) if bases else None
+                self._decoder.remember(
+                    lineage(specs[slot]), (where.offset, slot), base, tensor.data
+                )
         if not self._same_schema:
             self._decoder.keep_only({lineage(spec) for spec in specs})

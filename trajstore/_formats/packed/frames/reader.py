@@ -9,12 +9,21 @@ import numpy as np
 from trajstore._base import dtypes, limits
 from trajstore._base.moments import Measures
 from trajstore._base.types import WEIGHT, ModelPart, Schema
+from trajstore._codec import native
+from trajstore._codec.kinds import MODELLED, RAW
 from trajstore._formats import checked
 from trajstore._formats.checked import Fault
-from trajstore._formats.packed.frames.decoder import Decoder, Request, lineage
+from trajstore._formats.packed.frames.decoder import Decoder, lineage
 from trajstore._formats.packed.frames.models import ModelStore
-from trajstore._formats.packed.frames.tables import SAME, Place, Table, Tables
+from trajstore._formats.packed.frames.plans import Request
+from trajstore._formats.packed.frames.tables import SAME, Place, Table, Tables, TensorRecord
 from trajstore.errors import DamageError
+
+
+def _slow_bytes(record: TensorRecord) -> int:
+    """NumPy is so slow at codec 5 that a long chain of small frames counts too."""
+    steps = record.depth + 1 if record.codec == MODELLED else record.codec != RAW
+    return record.size * steps
 
 
 class PackedFrame:
@@ -71,6 +80,9 @@ class PackedFrame:
                 raise Fault(
                     self._tables.source.name, "it claims more values than the file can hold"
                 )
+            if not native.kernel:
+                work = sum(_slow_bytes(request.place.record) for request in requests)
+                native.warn_if_slow(self._tables.source.name, work)
             data = self._decoder.read(requests)
             with checked.parsing(self._tables.source, "values", self.table.ref.offset):
                 specs = map(self.schema.tensors.__getitem__, slots)

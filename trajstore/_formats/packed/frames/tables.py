@@ -11,7 +11,7 @@ import numpy as np
 from trajstore._base import limits
 from trajstore._base.moments import Moments
 from trajstore._base.types import Schema
-from trajstore._codec.encoding import BOUNDED, LOSSLESS, RAW
+from trajstore._codec.kinds import BOUNDED, CHUNK_BYTES, LOSSLESS, MODELLED, RAW
 from trajstore._formats import checked, frame_json
 from trajstore._formats.checked import Fault
 from trajstore._formats.packed.log import pages
@@ -20,7 +20,8 @@ from trajstore._storage.protocol import Source
 from trajstore.errors import FormatError
 
 ALIAS, SAME = 0, 1  # in place of a codec: a record without chunks
-CODECS = (ALIAS, SAME, RAW, LOSSLESS, BOUNDED)
+CODECS = (ALIAS, SAME, RAW, LOSSLESS, BOUNDED, MODELLED)
+Key = tuple[int, int]  # a record: its table's offset, and its slot
 _COUNTS = struct.Struct("<III")
 _RECORD = struct.Struct("<BBHIIIIIIQQQd")
 _CHUNK = struct.Struct("<QIQ")
@@ -50,7 +51,7 @@ class TensorRecord(NamedTuple):
 
     def without_chunks(self, codec: int) -> "TensorRecord":
         """For the same values."""
-        return self._replace(codec=codec, bases=(), depth=0, chunk_bytes=0, first_chunk=0)
+        return TensorRecord(codec, (), 0, 0, 0, *self[5:])
 
 
 def pack_table(
@@ -126,9 +127,14 @@ class Table:
         chunk_bytes, first, size = values[7:10]
         if codec not in CODECS:
             raise FormatError(f"it uses codec {codec}, which needs a newer trajstore. Upgrade it.")
-        bases: tuple[tuple[Ref, int], ...] = ((self._bases[table_1], slot_1),) if count else ()
+        bases: tuple[tuple[Ref, int], ...] = ()
+        keys: tuple[Key, ...] = ()
+        if count:
+            last = self._bases[table_1]
+            bases, keys = ((last, slot_1),), ((last.offset, slot_1),)
         if count > 1:
-            bases += ((self._bases[table_2], slot_2),)
+            before = self._bases[table_2]
+            bases, keys = (*bases, (before, slot_2)), (*keys, (before.offset, slot_2))
         if count > 2 or (codec == SAME and count != 1):
             raise ValueError(f"a record of codec {codec} with {count} bases")
         if codec > SAME and (
@@ -139,7 +145,7 @@ class Table:
         ):
             raise ValueError(f"{size} bytes in chunks of {chunk_bytes}")
         record = TensorRecord(codec, bases, depth, *values[7:])
-        return Place(self.ref, slot, (self.ref.offset, slot), record, self.chunks)
+        return Place(self.ref, slot, (self.ref.offset, slot), keys, record, self.chunks)
 
 
 class Chunks:
@@ -154,13 +160,25 @@ class Chunks:
             raise Fault(self._name, f"a chunk of the table at byte {self._before} strays")
         return Ref(offset, length, digest)
 
+    def stretch(self, first: int, count: int) -> tuple[int, int, bytes] | None:
+        """The offset and length of chunks that follow each other, and their part of the list."""
+        listed = self._data[first * _CHUNK.size : (first + count) * _CHUNK.size]
+        if not listed:
+            return None
+        start = _CHUNK.unpack_from(listed)[0]
+        offset, length, _ = _CHUNK.unpack_from(listed, len(listed) - _CHUNK.size)
+        if start < offset + length <= min(self._before, start + 2 * count * CHUNK_BYTES):
+            return start, offset + length - start, listed
+        return None
+
 
 class Place(NamedTuple):
     """One record of one table."""
 
     table: Ref
     slot: int
-    key: tuple[int, int]  # the table's offset, and the slot
+    key: Key
+    base_keys: tuple[Key, ...]
     record: TensorRecord
     chunks: Chunks
 

@@ -33,7 +33,7 @@ class Commit:
         self._digest = xxhash.xxh3_64()
         self._header_at = start
         self._size = 0
-        self._buffer: list[bytes] = []
+        self._buffer: list[bytes | memoryview] = []
         self._buffered = 0
         self._parts = 0
         self._time = int(time.time())
@@ -43,12 +43,15 @@ class Commit:
     def _offset(self) -> int:
         return self._header_at + tar.BLOCK + self._size
 
-    def add(self, data: bytes, digest: int | None = None) -> Ref:
+    def add(self, data: bytes) -> Ref:
+        return Ref(self.place(data), len(data), checksum(data))
+
+    def place(self, data: bytes | memoryview) -> int:
+        """Returns its offset."""
         if self._size and self._size + len(data) > MEMBER_BYTES:
             self._end_part()
-        where = Ref(self._offset, len(data), checksum(data) if digest is None else digest)
         self._put(data)
-        return where
+        return self._offset - len(data)
 
     def member(self, name: str, data: bytes) -> Ref:
         """A plain member of its own, which other programs can read by name."""
@@ -80,7 +83,7 @@ class Commit:
         self.rows.append(("shared", {"page": list(where)}))
         return where
 
-    def _put(self, data: bytes) -> None:
+    def _put(self, data: bytes | memoryview) -> None:
         self._digest.update(data)
         self._buffer.append(data)
         self._size += len(data)
@@ -92,10 +95,11 @@ class Commit:
         """Whole sectors only, so that one which a power cut loses reads as zeros."""
         data = b"".join([*self._buffer, tail] if tail else self._buffer)
         whole = len(data) - len(data) % tar.BLOCK
-        sectors = data[:whole]
-        if not tail:  # zeros are left as a hole: at the file's end, they would look like damage
-            sectors = sectors[: tar.padded(len(sectors.rstrip(b"\0")))]
-        self._sink.write(self._offset - self._buffered, sectors)
+        end = whole
+        # Zeros are left as a hole: at the file's end, they would look like damage.
+        if not tail and data.endswith(bytes(tar.BLOCK), 0, whole):
+            end = tar.padded(len(data[:whole].rstrip(b"\0")))
+        self._sink.write(self._offset - self._buffered, memoryview(data)[:end])
         self._buffer, self._buffered = [data[whole:]], len(data) - whole
 
     def last_header(self, size: int) -> bytes:

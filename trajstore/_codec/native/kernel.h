@@ -1,0 +1,137 @@
+/* What the Python module and each processor's path share. docs/format.md specifies codec 5. */
+#ifndef KERNEL_H
+#define KERNEL_H
+
+#include <float.h>
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+/* Such a build would write other bytes. Without it, the package falls back on NumPy. */
+#if defined(__FAST_MATH__) || (defined(FLT_EVAL_METHOD) && FLT_EVAL_METHOD == 2) ||                \
+    (defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__)
+#error "The kernel needs little-endian words and strict IEEE 754 arithmetic."
+#endif
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#define HAS_AVX2_PATH 1
+#include <immintrin.h>
+#endif
+
+#ifdef _MSC_VER
+#include <intrin.h>
+#define INLINE static __forceinline
+#define restrict __restrict
+#else
+#define INLINE static inline __attribute__((always_inline))
+#endif
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CLAMP(x, low, high) MIN(MAX(x, low), high)
+
+typedef uint8_t u8;
+typedef uint16_t u16;
+typedef uint32_t u32;
+typedef uint64_t u64;
+typedef int16_t i16;
+typedef int32_t i32;
+typedef int64_t i64;
+
+/* The first two are 8-bit floats, by their number of exponent bits. */
+enum Kind { E4, E5, F16, BF16, F32, F64, KINDS };
+
+enum {
+    CHUNK_BYTES = 512 << 10, /* the most that one chunk decodes to */
+    BLOCK = 1024,            /* elements that pass through all steps while in the first cache */
+    PRECISION = 11,          /* a table's frequencies add up to 2 to this power */
+    SLOTS = 1 << PRECISION,
+    SYMBOLS = 260,
+    MOST_TABLES = 32,
+    MOST_LANES = 64,
+    LEAST_WIDTH = 16,
+    MOST_ROWS = CHUNK_BYTES / LEAST_WIDTH + 2,
+    MOST_COLUMNS = 1 << 15,
+};
+
+typedef struct {
+    double count, mean, std, min, max, zeros, update; /* `count` is 0 where NumPy must measure */
+} Moments;
+
+/* One chunk of a tensor. Absent arrays are NULL. */
+typedef struct {
+    int kind;
+    size_t size;
+    u8 *data;
+    const u8 *last, *before; /* its two bases */
+    double allowed;          /* the error; 0 for none */
+    size_t row_length, first_element;
+} Values;
+
+/* How an element's place and its guess choose its table and its number of plain bits. */
+typedef struct {
+    i32 shift, lanes, by_exponent, width, phase, has_rows, has_columns, base;
+    i32 low, high, fold_from, folds, coarse, most_plain, tables;
+    i16 rows[MOST_ROWS], columns[MOST_COLUMNS];
+} Model;
+
+typedef struct {
+    Model model;
+    u32 slots[MOST_TABLES * SLOTS], states[MOST_LANES];
+    const u8 *next, *end;
+    int in_tail;
+    u8 tail[16 * MOST_LANES + 64]; /* the stream's end, with room to read past it */
+} PlaneReader;
+
+typedef struct {
+    Model model;
+    i32 residuals[CHUNK_BYTES];
+    u16 sides[CHUNK_BYTES], low_sides[CHUNK_BYTES / 8];
+    u8 plain_bits[CHUNK_BYTES];
+    u32 counts[4][MOST_TABLES * SYMBOLS], codes[MOST_TABLES * SYMBOLS];
+    float row_means[MOST_ROWS], column_means[MOST_COLUMNS], line[MOST_COLUMNS + 16];
+    u16 words[3 * CHUNK_BYTES + 64];
+    u8 out[8 * CHUNK_BYTES];
+} Encoder;
+
+/* A thread's working memory. Only the part that a chunk needs is ever touched. */
+typedef union {
+    Encoder encoder;
+    struct {
+        PlaneReader planes[2];
+        u64 spare[3][CHUNK_BYTES / 8]; /* for the frames that a chain passes through */
+    } decoder;
+} Scratch;
+
+/* All of them give the same bytes. */
+typedef struct {
+    const char *name;
+    /* Returns the length, at most `size + 1`. Under an error, `data` becomes what is decoded. */
+    size_t (*encode)(const Values *values, Encoder *encoder, u8 *out, int *bases_used);
+    /* Returns NULL, or what is wrong with the chunk. */
+    const char *(*decode)(const Values *values, const u8 *chunk, size_t length, PlaneReader *two);
+    /* `floats` has the 256 values of an 8-bit type. `past` may be NULL. */
+    Moments (*measure)(int kind, const u8 *data, const u8 *past, size_t size, const float *floats);
+    u64 (*checksum)(const u8 *data, size_t size);
+} Path;
+
+extern const Path portable_path;
+/* NULL if this processor cannot run it. */
+const Path *find_avx2_path(void);
+
+INLINE size_t item_size(int kind) {
+    return kind <= E5 ? 1 : kind <= BF16 ? 2 : kind == F32 ? 4 : 8;
+}
+
+#define READER(name, type)                                                                         \
+    INLINE type name(const void *from) {                                                           \
+        type value;                                                                                \
+        memcpy(&value, from, sizeof value);                                                        \
+        return value;                                                                              \
+    }
+READER(read16, u16)
+READER(read32, u32)
+READER(read64, u64)
+
+#endif

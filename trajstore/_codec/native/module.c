@@ -1,0 +1,329 @@
+/* The kernel as a Python module. _kernel.pyi describes its functions. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "kernel.h"
+#include "parallel.h"
+#include "call.h"
+
+static const Path *fastest, *path;
+
+INLINE const u8 *moved(const u8 *array, size_t by) {
+    return array ? array + by : NULL;
+}
+
+/* Surveying whole tensors. */
+
+typedef struct {
+    int kind, is_measured;
+    size_t size;
+    const u8 *data;
+} Surveyed;
+
+typedef struct {
+    u64 digest, is_repetitive;
+    Moments moments;
+} Survey;
+
+/* Whether a sample holds few distinct values, zero aside: as in a mask, or after clustering. */
+static int is_repetitive(const u8 *data, size_t n, size_t item) {
+    enum { SAMPLED = 256, FEW = 24 };
+    u64 seen[FEW];
+    size_t distinct = 0, filled = 0, gap = n / SAMPLED;
+    for (size_t i = 0; i < SAMPLED && gap >= 4 && item >= 4; i++) {
+        const u8 *at = data + (i * gap + i * 7919 % gap) * item;
+        u64 word = item == 4 ? (u64)read32(at) << 32 : read64(at);
+        size_t known = 0;
+        while (known < distinct && seen[known] != word)
+            known++;
+        if (known == FEW)
+            return 0;
+        seen[known] = word, distinct += known == distinct, filled += word << 1 != 0;
+    }
+    return filled >= 2 * FEW;
+}
+
+static void survey_tensor(const Task *task, Scratch *scratch) {
+    const Surveyed *of = task->owner;
+    Survey survey = {.digest = path->checksum(of->data, of->size)};
+    size_t item = item_size(of->kind);
+    survey.is_repetitive = (u64)is_repetitive(of->data, of->size / item, item);
+    if (of->is_measured && of->kind > E5)
+        survey.moments = path->measure(of->kind, of->data, NULL, of->size, NULL);
+    memcpy(task->result, &survey, sizeof survey);
+    (void)scratch;
+}
+
+static PyObject *survey(PyObject *module, PyObject *arguments) {
+    PyObject *list, *data, *result = NULL;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "O!i", &PyList_Type, &list, &threads))
+        return NULL;
+    Call call = {0};
+    Surveyed *all = items_for(list, sizeof *all);
+    int ok = all != NULL;
+    for (Py_ssize_t i = 0, count = PyList_Size(list); ok && i < count; i++) {
+        Surveyed *one = all + i;
+        one->size = ANY_SIZE;
+        ok = PyArg_ParseTuple(PyList_GetItem(list, i), "iOp", &one->kind, &data,
+                              &one->is_measured) &&
+             borrow(&call, data, PyBUF_SIMPLE, &one->size, &one->data) &&
+             check_kind(one->kind, one->size) && add_task(&call, one, 0, one->size / 8);
+    }
+    if (ok)
+        result = finish(&call, survey_tensor, sizeof(Survey), threads);
+    give_back(&call), free(all), (void)module;
+    return result;
+}
+
+/* Encoding. */
+
+enum { EXPANSION = 1024 }; /* as in limits.py */
+
+typedef struct {
+    Values values;
+    int is_raw, is_measured;
+    const u8 *past;
+    const float *floats;
+    u8 *out;
+} Encoded;
+
+typedef struct {
+    u64 length, checksum, bases_used;
+    Moments moments;
+} Coded;
+
+INLINE u8 *place_of(const Task *task) {
+    return ((const Encoded *)task->owner)->out + task->number * (CHUNK_BYTES + 1);
+}
+
+static void encode_chunk(const Task *task, Scratch *scratch) {
+    const Encoded *of = task->owner;
+    size_t at = task->number * CHUNK_BYTES;
+    Values part = of->values;
+    part.size = MIN(CHUNK_BYTES, part.size - at), part.first_element += at / item_size(part.kind);
+    part.data += at, part.last = moved(part.last, at), part.before = moved(part.before, at);
+    u8 *out = place_of(task);
+    Coded coded = {.length = part.size};
+    int used = 0;
+    if (of->is_raw)
+        memcpy(out, part.data, part.size);
+    else
+        coded.length = path->encode(&part, &scratch->encoder, out, &used);
+    /* Padding lets a reader refuse any size that the file is too small to hold. */
+    while (!used && coded.length * EXPANSION < part.size)
+        out[coded.length++] = 0;
+    coded.checksum = path->checksum(out, (size_t)coded.length), coded.bases_used = (u64)used;
+    if (of->is_measured) /* only now: under an error, the data have become what a reader gets */
+        coded.moments =
+            path->measure(part.kind, part.data, moved(of->past, at), part.size, of->floats);
+    memcpy(task->result, &coded, sizeof coded);
+}
+
+static int read_encoded(Call *call, PyObject *tuple, Encoded *one) {
+    Values *values = &one->values;
+    PyObject *data, *last, *before, *past, *floats;
+    Py_ssize_t row_length, first;
+    size_t table = 256 * sizeof(float);
+    values->size = ANY_SIZE;
+    if (!PyArg_ParseTuple(tuple, "iOOOOdnnppO", &values->kind, &data, &last, &before, &past,
+                          &values->allowed, &row_length, &first, &one->is_raw, &one->is_measured,
+                          &floats) ||
+        !borrow(call, data, values->allowed > 0 ? PyBUF_WRITABLE : PyBUF_SIMPLE, &values->size,
+                &values->data) ||
+        !borrow(call, last, PyBUF_SIMPLE, &values->size, &values->last) ||
+        !borrow(call, before, PyBUF_SIMPLE, &values->size, &values->before) ||
+        !borrow(call, past, PyBUF_SIMPLE, &values->size, &one->past) ||
+        !borrow(call, floats, PyBUF_SIMPLE, &table, &one->floats) ||
+        !check_kind(values->kind, values->size))
+        return 0;
+    values->row_length = (size_t)row_length, values->first_element = (size_t)first;
+    if ((values->before && !values->last) ||
+        (values->kind <= E5 && (values->allowed > 0 || !one->floats)))
+        return PyErr_SetString(PyExc_ValueError, "an impossible tensor"), 0;
+    return 1;
+}
+
+static PyObject *encode(PyObject *module, PyObject *arguments) {
+    PyObject *list, *buffer, *result = NULL;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "O!Oi", &PyList_Type, &list, &buffer, &threads))
+        return NULL;
+    Call call = {0};
+    Encoded *all = items_for(list, sizeof *all);
+    size_t room = ANY_SIZE, used = 0;
+    u8 *out = NULL;
+    int ok = all && borrow(&call, buffer, PyBUF_WRITABLE, &room, &out);
+    for (Py_ssize_t i = 0, count = PyList_Size(list); ok && i < count; i++) {
+        ok = read_encoded(&call, PyList_GetItem(list, i), all + i);
+        all[i].out = out + used;
+        for (size_t at = 0, size = all[i].values.size; ok && at < size; at += CHUNK_BYTES) {
+            size_t part = MIN(CHUNK_BYTES, size - at);
+            if ((used += part + 1) > room)
+                PyErr_SetString(PyExc_ValueError, "too little room for the chunks");
+            ok = used <= room && add_task(&call, all + i, at / CHUNK_BYTES, part);
+        }
+    }
+    if (ok && (result = finish(&call, encode_chunk, sizeof(Coded), threads))) {
+        PyThreadState *state = used > THREAD_BYTES * 16 ? PyEval_SaveThread() : NULL;
+        for (size_t i = 0; i < call.count; i++) {
+            size_t length = (size_t)read64(call.tasks[i].result);
+            out = (u8 *)memmove(out, place_of(call.tasks + i), length) + length;
+        }
+        if (state)
+            PyEval_RestoreThread(state);
+    }
+    give_back(&call), free(all), (void)module;
+    return result;
+}
+
+/* Decoding. */
+
+enum { REFERENCE_BYTES = 20 }; /* a chunk's offset, length and checksum, as a table lists them */
+
+typedef struct {
+    const u8 *stored, *references;
+    size_t length;
+    unsigned long long offset; /* of `stored` in the file */
+    int bases;
+    u8 *out;
+} Step;
+
+typedef struct {
+    Values values;
+    Step *steps;
+    size_t count;
+} Chain;
+
+/* All steps at once, while the chunk is in the processor's cache. */
+static int is_decoded(const Chain *chain, size_t number, Scratch *scratch) {
+    size_t at = number * CHUNK_BYTES;
+    const u8 *last = moved(chain->values.last, at), *before = moved(chain->values.before, at);
+    Values to = {.kind = chain->values.kind, .size = MIN(CHUNK_BYTES, chain->values.size - at)};
+    for (size_t i = 0; i < chain->count; i++) {
+        const Step *step = chain->steps + i;
+        const u8 *reference = step->references + number * REFERENCE_BYTES;
+        u64 start = read64(reference) - step->offset, length = read32(reference + 8);
+        if (start > step->length || length > step->length - start ||
+            path->checksum(step->stored + start, (size_t)length) != read64(reference + 12))
+            return 0;
+        to.data = step->out ? step->out + at : (u8 *)scratch->decoder.spare[i % 3];
+        to.last = step->bases > 0 ? last : NULL, to.before = step->bases > 1 ? before : NULL;
+        if (path->decode(&to, step->stored + start, (size_t)length, scratch->decoder.planes))
+            return 0;
+        before = last, last = to.data;
+    }
+    return 1;
+}
+
+static void decode_chain(const Task *task, Scratch *scratch) {
+    *(u8 *)task->result = (u8)is_decoded(task->owner, task->number, scratch);
+}
+
+static int read_chain(Call *call, PyObject *tuple, Chain *chain) {
+    Values *values = &chain->values;
+    PyObject *last, *before, *steps, *stored, *references, *out;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(tuple, "inOOO!", &values->kind, &size, &last, &before, &PyList_Type,
+                          &steps))
+        return 0;
+    values->size = (size_t)MAX(size, 0), chain->count = (size_t)PyList_Size(steps);
+    size_t chunks = (values->size + CHUNK_BYTES - 1) / CHUNK_BYTES;
+    size_t listed = chunks * REFERENCE_BYTES;
+    int ok = check_kind(values->kind, values->size) &&
+             borrow(call, last, PyBUF_SIMPLE, &values->size, &values->last) &&
+             borrow(call, before, PyBUF_SIMPLE, &values->size, &values->before) &&
+             (chain->steps = items_for(steps, sizeof(Step)));
+    for (size_t i = 0; ok && i < chain->count; i++) {
+        Step *step = chain->steps + i;
+        step->length = ANY_SIZE;
+        ok = PyArg_ParseTuple(PyList_GetItem(steps, (Py_ssize_t)i), "OKSiO", &stored, &step->offset,
+                              &references, &step->bases, &out) &&
+             borrow(call, stored, PyBUF_SIMPLE, &step->length, &step->stored) &&
+             borrow(call, references, PyBUF_SIMPLE, &listed, &step->references) &&
+             borrow(call, out, PyBUF_WRITABLE, &values->size, &step->out);
+    }
+    for (size_t i = 0; ok && i < chunks; i++)
+        ok = add_task(call, chain, i,
+                      chain->count * MIN(CHUNK_BYTES, values->size - i * CHUNK_BYTES) / 2);
+    return ok;
+}
+
+static PyObject *decode(PyObject *module, PyObject *arguments) {
+    PyObject *list, *result = NULL;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "O!i", &PyList_Type, &list, &threads))
+        return NULL;
+    Call call = {0};
+    Py_ssize_t count = PyList_Size(list);
+    Chain *all = items_for(list, sizeof *all);
+    int ok = all != NULL;
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = read_chain(&call, PyList_GetItem(list, i), all + i);
+    if (ok)
+        result = finish(&call, decode_chain, 1, threads);
+    for (Py_ssize_t i = 0; all && i < count; i++)
+        free(all[i].steps);
+    give_back(&call), free(all), (void)module;
+    return result;
+}
+
+typedef struct {
+    Values values;
+    const u8 *chunk;
+    size_t length;
+    const char *fault;
+} Lone;
+
+static void decode_lone(const Task *task, Scratch *scratch) {
+    Lone *one = task->owner;
+    one->fault = path->decode(&one->values, one->chunk, one->length, scratch->decoder.planes);
+}
+
+static PyObject *decode_chunk(PyObject *module, PyObject *arguments) {
+    PyObject *chunk, *out, *last = Py_None, *before = Py_None;
+    Lone one = {.values.size = ANY_SIZE, .length = ANY_SIZE};
+    Values *to = &one.values;
+    Call call = {0};
+    Task task = {.owner = &one};
+    int ok = PyArg_ParseTuple(arguments, "iOO|OO", &to->kind, &chunk, &out, &last, &before) &&
+             borrow(&call, chunk, PyBUF_SIMPLE, &one.length, &one.chunk) &&
+             borrow(&call, out, PyBUF_WRITABLE, &to->size, &to->data) &&
+             borrow(&call, last, PyBUF_SIMPLE, &to->size, &to->last) &&
+             borrow(&call, before, PyBUF_SIMPLE, &to->size, &to->before) &&
+             check_kind(to->kind, to->size);
+    if (ok && (!to->size || to->size > CHUNK_BYTES))
+        one.fault = "its size is impossible";
+    else
+        ok = ok && run_tasks(decode_lone, &task, 1, 1);
+    give_back(&call), (void)module;
+    if (one.fault)
+        PyErr_SetString(PyExc_ValueError, one.fault);
+    return ok && !one.fault ? Py_BuildValue("") : NULL;
+}
+
+/* The processor's paths. */
+
+static PyObject *use(PyObject *module, PyObject *arguments) {
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(arguments, "|s", &name))
+        return NULL;
+    if (name)
+        path = strcmp(name, portable_path.name) ? fastest : &portable_path;
+    return (void)module, PyUnicode_FromString(path->name);
+}
+
+static PyMethodDef functions[] = {
+    {"survey", survey, METH_VARARGS, NULL}, {"encode", encode, METH_VARARGS, NULL},
+    {"decode", decode, METH_VARARGS, NULL}, {"decode_chunk", decode_chunk, METH_VARARGS, NULL},
+    {"use", use, METH_VARARGS, NULL},       {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__kernel(void) {
+    fastest = find_avx2_path();
+    path = fastest = fastest ? fastest : &portable_path;
+    return PyModule_Create(&definition);
+}
