@@ -59,6 +59,18 @@ install_wine() {
   fi
 }
 
+# For tests/codec/test_builds.py.
+install_arm() {
+  ! { command -v qemu-aarch64 && command -v aarch64-linux-gnu-gcc; } >/dev/null || return 0
+  if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+    apt-get update -qq && apt-get install -qq --no-install-recommends \
+      qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross >/dev/null
+  else
+    echo "The full tier needs qemu-aarch64 and aarch64-linux-gnu-gcc. Put them on your PATH." >&2
+    return 1
+  fi
+}
+
 # For tests/test_windows.py. NumPy 1, since its default integer has 32 bits there.
 install_windows() {
   local windows=$PWD/.venv/windows
@@ -89,6 +101,7 @@ install_full() {
   gtar=$!
   install_lowest "$old"
   install_chromium
+  install_arm
   wait $judge
   wait $gtar
 }
