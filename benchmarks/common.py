@@ -42,7 +42,7 @@ class Setup:
     def runs(self) -> Iterator[tuple[str, Frames]]:
         from benchmarks import large
 
-        for name in self.names + (() if self.quick else large.NAMES):
+        for name in self.names + (() if self.quick else ("with_adam", *large.NAMES)):
             yield name, self.frames(name)
 
 

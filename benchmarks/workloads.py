@@ -87,7 +87,12 @@ def finetune():
     return model, keras.optimizers.Adam(1e-3), digits(), 40, 79
 
 
-WORKLOADS = {f.__name__: f for f in (mlp, cnn, transformer, per_batch, finetune)}
+def with_adam():
+    """The transformer, with AdamW's two moments in every frame."""
+    return *transformer()[:3], 20, 10
+
+
+WORKLOADS = {f.__name__: f for f in (mlp, cnn, transformer, per_batch, finetune, with_adam)}
 
 
 def run(name, out, seed=0, *shortened):
@@ -101,7 +106,8 @@ def run(name, out, seed=0, *shortened):
         for _ in range(steps_per_frame):
             rows = np.random.randint(0, len(x), batch)
             model.train_on_batch(x[rows], y[rows])
-        np.savez(out / name / f"{frame:04d}.npz", *model.get_weights())
+        state = [one.numpy() for one in optimizer.variables] if name == "with_adam" else []
+        np.savez(out / name / f"{frame:04d}.npz", *model.get_weights(), *state)
 
 
 if __name__ == "__main__":
