@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from trajstore._base import text
@@ -36,13 +37,19 @@ def finish(steps: Steps[T], what: str, shown: bool) -> T:
                 return result
 
 
+def of_bytes(total: int, what: str, shown: bool) -> AbstractContextManager[Callable[[int], None]]:
+    return counter(total, what, shown, "B")
+
+
 @contextlib.contextmanager
-def of_bytes(total: int, what: str, shown: bool) -> Iterator[Callable[[int], None]]:
-    """Yields what to call with each number of bytes done."""
+def counter(
+    total: int, what: str, shown: bool, unit: str = "frame"
+) -> Iterator[Callable[[int], None]]:
+    """Yields what to call with each number of units done."""
     if not shown:  # even a disabled bar starts a thread
         yield lambda count: None
         return
-    with _bar(None, total, what, unit="B", unit_scale=True) as bar:
+    with _bar(None, total, what, unit=unit, unit_scale=unit == "B") as bar:
         yield bar.update
 
 

@@ -42,10 +42,12 @@ class History(Origin):
         self._labels: list[str] = []
 
     @classmethod
-    def open(cls, path: str, name: str, group: str | None) -> "History":
+    def open(cls, path: str, name: str, group: str | None, *, first: bool = False) -> "History":
+        """With `first`, whichever group comes first; `of_group` leads to the others."""
         open_files.drain(path)
         archive = opening.open_for_reading(path, name)
         try:
+            group = next(iter(archive.group_names()), None) if first else group
             return cls(path, archive, archive.group(_choose_group(archive, group)))
         except BaseException:
             archive.close()
@@ -100,6 +102,11 @@ class History(Origin):
         if self.closed:
             return self.reopened()
         return History(self.path, self.archive, self.archive.group(self.group_name))
+
+    def of_group(self, name: str | None) -> "History":
+        """Another group of the archive, as this reader sees it. Closing either closes both."""
+        archive = self.archive
+        return History(self.path, archive, archive.group(_choose_group(archive, name)))
 
     def reopened(self) -> "History":
         """A reader that closing this one does not close."""

@@ -107,6 +107,9 @@ class StateFiles:
             if path not in kept:
                 local.discard(path)
 
+    def size(self) -> int:
+        return sum(map(os.path.getsize, self._paths(self._ours)))
+
     def frame_ids(self) -> set[str]:
         return {path.rpartition("-")[2] for path in self._paths(self._ours)}
 

@@ -106,12 +106,12 @@ class Writer:
         """A frame that training can resume from stays exact."""
         return None if snapshot.schema.has_state else self._tolerance
 
-    def copy(self, frame: StoredFrame, snapshot: Snapshot) -> None:
-        """Add a frame of another archive, with its id, time, names and error."""
+    def copy(self, frame: StoredFrame, snapshot: Snapshot, *, exact: bool = False) -> None:
+        """Add another archive's frame, with its id, time, names and error. `exact` adds none."""
         self.check()
         self._queue.wait_for_room()
         bounds = tuple(map(frame.reader.bound, range(len(snapshot.arrays))))
-        tolerance = self._tolerance_for(snapshot)
+        tolerance = None if exact else self._tolerance_for(snapshot)
         metadata = frame.reader.metadata
         new = NewFrame(frame.info, snapshot, metadata, self._interval, True, tolerance, bounds)
         self._enqueue(new, snapshot.nbytes, lambda: self._write_frame(new))
