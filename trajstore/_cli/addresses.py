@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from trajstore._frames import Frames
 from trajstore._history.frame import Frame
 from trajstore._history.history import overview
 from trajstore._storage import urls
@@ -44,7 +45,7 @@ def parse(typed: str, *, with_frame: bool = True) -> Address:
     return Address(path, group, frame)
 
 
-def frame_of(run: Trajectory, typed: str) -> Frame:
+def frame_of(run: Frames, typed: str) -> Frame:
     """A label wins over the other spellings, so that every frame can be named."""
     if typed not in run:
         if re.fullmatch(r"#[-+]?[0-9]{1,18}", typed):
@@ -55,7 +56,7 @@ def frame_of(run: Trajectory, typed: str) -> Frame:
                 return run.best(metric, "auto" if rule == "best" else rule)
             except UsageError:
                 raise UsageError(
-                    f"{run.filename}: cannot tell whether {metric!r} should be low or high. "
+                    f"{run._history.name}: cannot tell whether {metric!r} should be low or high. "
                     f"Write min:{metric} or max:{metric}."
                 ) from None
     return run.at(typed)

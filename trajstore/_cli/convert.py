@@ -1,8 +1,12 @@
-"""Rewrite an archive in another container, or with fewer frames or groups.
+"""Rewrite an archive in another container, or make it smaller.
 
 OUT's name picks the container: .tar, .zip, .sqlite or a directory/.
 A frame is kept if any option chooses it; with none, all are kept. The final frame, tagged
 frames, parents and what a fit resumes from are always kept.
+
+--max-size chooses the finest tolerance under which OUT and its state files fit, and none if they
+fit as they are. GB and G count in thousands, GiB in 1024s. --exact takes a label or a tag, '#-1'
+for a position, or best:val_loss, in each group that has it; GROUP@FRAME is for one group.
 """
 
 import argparse
@@ -11,6 +15,10 @@ from dataclasses import asdict
 import trajstore
 from trajstore._base import text
 from trajstore._cli import addresses, output
+from trajstore._frames import Frames
+from trajstore._history.frame import Frame
+from trajstore._history.history import overview
+from trajstore._tools import exact_frames
 from trajstore.errors import UsageError
 from trajstore.trajectory import KEYFRAME_INTERVAL
 
@@ -30,6 +38,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keyframe-interval", type=int, default=KEYFRAME_INTERVAL, metavar="N")
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
     output.add_tolerance(parser)
+    parser.add_argument("--max-size", metavar="SIZE", help="choose a tolerance to fit, such as 2GB")
+    parser.add_argument(
+        "--exact", action="append", metavar="FRAME", help="keep this frame, exactly; repeatable"
+    )
     output.add_json(parser)
 
 
@@ -45,6 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
         groups=groups or None,
         metric=arguments.metric or "val_loss",
         tolerance=arguments.tolerance,
+        max_size=arguments.max_size,
+        exact=_exact(address.path, groups, arguments.exact) if arguments.exact else (),
         progress=True,
         **{name: getattr(arguments, name) for name in same},
     )
@@ -60,4 +74,34 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"Also kept{where}: {labels} ({why}).")
         if group in report.left_out:
             print(f"Left out{where}: {text.listing(report.left_out[group])}.")
+    if report.choice:
+        print(text.printable(report.choice))
     print(output.saving(report.source_bytes, report.archive_bytes))
+    if report.state_bytes:
+        print(f"The state files beside it take {text.size(report.state_bytes)}.")
+
+
+def _exact(path: str, groups: list[str], typed: list[str]) -> dict[str | None, list[str]]:
+    """The labels of the frames that were named, by group."""
+    names = overview(path)[0]
+    with trajstore.Trajectory(path, group=next(iter(names), None)) as first:
+        histories = map(first._history.of_group, groups or names)
+        runs = {one.group_name: Frames(one, None) for one in histories}
+        labels: dict[str | None, list[str]] = {group: [] for group in runs}
+        for name in typed:
+            for group, frame in _frames_named(path, runs, name):
+                labels[group].append(frame.label)
+    return labels
+
+
+def _frames_named(path: str, runs: exact_frames.Runs, typed: str) -> list[tuple[str | None, Frame]]:
+    if not any(typed in run for run in runs.values()):  # a label wins over the other spellings
+        rest = typed.strip().removeprefix(path).removeprefix("::")
+        for group in runs:
+            if group is not None and rest.startswith(f"{group}@"):
+                return _frames_named(path, {group: runs[group]}, rest.removeprefix(f"{group}@"))
+        if len(several := [one for one in typed.split(",") if one.strip()]) > 1:
+            return [found for one in several for found in _frames_named(path, runs, one)]
+        if (bare := typed.strip().removeprefix(f"{path}@").removeprefix("@")) != typed:
+            return _frames_named(path, runs, bare)
+    return exact_frames.in_each_group(path, runs, typed, addresses.frame_of)

@@ -1,21 +1,19 @@
-"""Rewriting an archive: into another container, or with fewer frames or groups."""
+"""Rewriting an archive: into another container, with fewer frames or groups, or less exactly."""
 
 import contextlib
-import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from trajstore._base import progress as progress_bar
-from trajstore._base import text
-from trajstore._base.types import Description, ModelPart
-from trajstore._formats import opening
-from trajstore._history import checks
+from trajstore._base import limits
+from trajstore._frames import FrameKey, Frames, Selection
+from trajstore._history import checks, state_files
+from trajstore._history.frame import Frame
 from trajstore._history.history import History, overview
-from trajstore._history.state_files import StateFiles
-from trajstore._storage import local, locations
-from trajstore._tools import outputs, thinning
-from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
+from trajstore._storage import locations
+from trajstore._tools import copying, exact_frames, outputs, thinning, tolerance_search
+from trajstore.trajectory import KEYFRAME_INTERVAL
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,14 @@ class ConvertReport:
     left_out: dict[str, list[str]] = field(default_factory=dict, hash=False)
     # And why each frame was kept that no rule chose.
     also_kept: dict[str, dict[str, str]] = field(default_factory=dict, hash=False)
+    # The tolerance that was given or chosen; None for a lossless copy.
+    tolerance: float | None = None
+    state_bytes: int = 0  # of the state files beside the copy
+    # Of a search: how often it wrote the copy, the most that a frame's score moved, and a sentence
+    # on what it chose and why.
+    trials: int = 0
+    score_change: float | None = None
+    choice: str = ""
 
 
 def convert(
@@ -42,6 +48,10 @@ def convert(
     mode: str = "auto",
     log_spaced: int | None = None,
     tolerance: float | None = None,
+    max_size: int | float | str | None = None,
+    score: Callable[[Frame], Any] | None = None,
+    within: float | None = None,
+    exact: FrameKey | Selection | Mapping[str | None, FrameKey | Selection] = (),
     keyframe_interval: int = KEYFRAME_INTERVAL,
     force: bool = False,
     progress: bool = False,
@@ -51,88 +61,62 @@ def convert(
     `every`, `last`, `best` (by `metric`) and `log_spaced` each choose frames in each group; a frame
     is kept if any of them chooses it, and all are kept if none is given. The final frame, tagged
     frames, parents and what a fit resumes from are always kept. The report says what was left out.
+
+    In place of a `tolerance`, `max_size` (bytes, or text such as "2GB") chooses the finest that
+    fits, state files included; and `score` chooses the coarsest that keeps `score(frame)` of each
+    kept frame `within` that much of the source's. With both, the finest that fits must keep the
+    score. The `exact` frames are kept, and get no error; a dict names them by group.
     """
     source, out = checks.file_name(source), checks.file_name(out)
     counts = {"every": every, "last": last, "best": best, "log_spaced": log_spaced}
     rules = {k: checks.whole_number(source, k, n, 1) for k, n in counts.items() if n is not None}
+    interval = checks.whole_number(
+        out, "keyframe_interval", keyframe_interval, 1, limits.KEYFRAME_INTERVAL
+    )
+    goal = tolerance_search.goal(out, tolerance, max_size, score, within)
+    tolerance = checks.tolerance(out, tolerance)
     names, source_bytes = overview(source)
     chosen = names if groups is None else [groups] if isinstance(groups, str) else list(groups)
     outputs.refuse_same(source, out)
-    kept = total = 0
-    left_out: dict[str, list[str]] = {}
-    also_kept: dict[str, dict[str, str]] = {}
-    branched_from = thinning.branch_parents(source, names) if rules else set()
-    with outputs.staged(out, force, ("keras",)) as staged:
-        for group in dict.fromkeys(chosen):
-            with (
-                Trajectory(source, group=group) as run,
-                Trajectory(
-                    staged, "a", run.group, tolerance=tolerance, keyframe_interval=keyframe_interval
-                ) as copy,
-            ):
-                selected = thinning.select(run, rules, metric, mode)
-                needed = thinning.needed(run._history, selected, branched_from) if rules else {}
-                positions, labels = sorted({*selected, *needed}), run.frames
-                if needed:
-                    also_kept[run.group or ""] = {labels[at]: why for at, why in needed.items()}
-                if dropped := sorted(set(range(len(run))).difference(positions)):
-                    left_out[run.group or ""] = [labels[at] for at in dropped]
-                for at in progress_bar.track(positions, "convert", progress):
-                    copy._writing().copy(frame := run._history.frame(at), frame.snapshot())
-                copy_notes(run._history, copy)
-                models = run._history.group.descriptions()
-                copy_models(models[-1:] if len(run) else models, copy)
-                kept, total = kept + len(positions), total + len(run)
-        with Trajectory(source, group=next(iter(names), None)) as run:
-            _copy_records(run, staged)
-            path, source_id = run._history.path, run._history.archive.id
-    copy_state_files(str(path), source_id, out)
-    size = overview(out)[1] if os.path.isfile(out) or os.listdir(out) else 0
-    return ConvertReport(kept, total, size, source_bytes, left_out, also_kept)
-
-
-def copy_notes(history: History, copy: Trajectory) -> list[str]:
-    """Tags, and how far the group's training has come. Returns the tags whose frames it lacks."""
-    writer, group, left_out = copy._writing(), history.group, []
-    for tag, position in group.tags().items():
-        if (at := copy._history.group.labelled(group.info(position).label)) is None:
-            left_out.append(tag)
-        else:
-            writer.write_tag(tag, at)  # even one that a later label hides
-    newest = group.info(group.newest()).fields.counts if len(group) else None
-    if any(counts := group.progress().at_least(newest)):
-        writer.write_progress(counts)
-    return left_out
-
-
-def copy_models(descriptions: list[Description], copy: Trajectory) -> None:
-    """Those that no frame has brought along."""
-    known = {one.fingerprint for one in copy._history.group.descriptions()}
-    if not len(copy) or copy._history.archive.features.own_schemas:
-        for one in (one for one in descriptions if one.fingerprint not in known):
-            copy._writing().write_model(ModelPart("", one, {}, None))
-
-
-def copy_state_files(source: str, source_id: str, out: str) -> None:
-    """Those of the frames that `out` has, so that a fit can resume from it."""
-    path = locations.locate(out)
-    if not glob.glob(f"{glob.escape(source)}.state-*"):
-        return
-    if not os.path.isfile(path) or not opening.is_packed(path, out):
-        text.warn(
-            f"{out}: keras_gtar's layout holds no training state, so a fit cannot resume from "
-            "this copy. Write a .tar for that."
-        )
-        return
-    with contextlib.closing(opening.open_for_reading(path, out)) as copy:
-        for group in copy.group_names():
-            ids = {info.id for info in copy.group(group).infos()}
-            with local.os_errors(out, "copy its training states"):
-                StateFiles(source, source_id, group).copy_to(StateFiles(path, copy.id, group), ids)
-
-
-def _copy_records(run: Trajectory, out: str) -> None:
-    archive = run._history.archive
-    with Trajectory(out, "a") as copy:
-        for path in archive.record_paths(own=False):
-            copy._writing().write_record(path, archive.read_record(path) or b"", copied=True)
+    path = locations.locate(source)
+    with contextlib.closing(History.open(path, source, None, first=True)) as first:
+        runs = {one.group_name: Frames(one, None) for one in map(first.of_group, chosen)}
+        exact_at = exact_frames.find(source, runs, exact)
+        branched_from = thinning.branch_parents(source, names) if rules else set()
+        positions, left_out, also_kept = {}, {}, {}
+        for group, run in runs.items():
+            selected, labels = thinning.select(run, rules, metric, mode), run.frames
+            added = dict.fromkeys(sorted(exact_at[group].difference(selected)), "exact")
+            if rules:
+                added |= thinning.needed(run._history, [*selected, *added], branched_from)
+            positions[group] = sorted({*selected, *added})
+            if added:
+                also_kept[group or ""] = {labels[at]: added[at] for at in sorted(added)}
+            if dropped := sorted(set(range(len(run))).difference(positions[group])):
+                left_out[group or ""] = [labels[at] for at in dropped]
+        plan = copying.Plan(first, positions, interval, exact_at)
+        with outputs.staged(out, force, ("keras",)) as staged:
+            if goal:
+                choice = tolerance_search.write(plan, goal, staged, out, progress)
+            else:
+                choice = tolerance_search.Choice(tolerance)
+                copying.write(plan, staged, tolerance, "convert", progress)
+            copying.copy_state_files(str(first.path), first.archive.id, staged, out)
+            state_bytes = sum(os.path.getsize(one.path) for one in state_files.beside(staged, ""))
+            size = overview(staged)[1] if os.path.isfile(staged) or os.listdir(staged) else 0
+            if goal:
+                goal.check_size(out, size + state_bytes)
+        total = sum(map(len, runs.values()))
+    return ConvertReport(
+        plan.frames,
+        total,
+        size,
+        source_bytes,
+        left_out,
+        also_kept,
+        choice.tolerance,
+        state_bytes,
+        choice.trials,
+        choice.score_change,
+        choice.why,
+    )

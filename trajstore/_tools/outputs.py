@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trajstore._base import system
 from trajstore._base.paths import temporary_beside
+from trajstore._history import state_files
 from trajstore._storage import local, locations, urls
 from trajstore.errors import ExistingFileError, TrajstoreError, UsageError
 
@@ -23,7 +24,10 @@ def refuse_same(source: str, out: str) -> None:
 
 @contextlib.contextmanager
 def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterator[str]:
-    """Yields where to write. A folder is replaced only if it holds one of `folder_marks`."""
+    """Yields where to write. A folder is replaced only if it holds one of `folder_marks`.
+
+    State files that are written beside it come along.
+    """
     urls.refuse_writing(out)
     path = locations.locate(out)
     if os.path.lexists(path) and not force:
@@ -43,9 +47,15 @@ def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterato
             raise _renamed(error, written, out.rstrip("/")) from error.__cause__
         if os.path.isfile(written):
             system.sync_path(written)
-        if force and os.path.lexists(path) and (os.path.isdir(path) or os.path.isdir(written)):
-            os.rename(path, f"{written}.old")
-        local.publish(written, path, replace=force)
+        with contextlib.ExitStack() as undo:
+            # They go first, so that the archive never lacks them. Their names hold its new id.
+            for file in state_files.beside(written, ""):
+                undo.callback(local.discard, moved := path + file.path.removeprefix(written))
+                local.publish(file.path, moved, replace=True)
+            if force and os.path.lexists(path) and (os.path.isdir(path) or os.path.isdir(written)):
+                os.rename(path, f"{written}.old")
+            local.publish(written, path, replace=force)
+            undo.pop_all()
 
 
 def _renamed(error: TrajstoreError, old: str, new: str) -> TrajstoreError:

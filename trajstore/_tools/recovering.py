@@ -18,7 +18,7 @@ from trajstore._history.history import History
 from trajstore._history.state_files import StateFile, StateFiles
 from trajstore._history.stored import StoredFrame
 from trajstore._storage import local, locations
-from trajstore._tools import converting, outputs
+from trajstore._tools import copying, outputs
 from trajstore._tools.verifying import Damage, noting, reason, unreadable
 from trajstore.errors import DamageError, FormatError, TrajstoreError
 from trajstore.trajectory import Trajectory
@@ -226,10 +226,10 @@ def _copy_group(
         _copy_from_state(file, None, copy, report)
     report.lost += [Damage("its records are torn", group.name, one) for one in group.left_out]
     with noting(report.lost, group.name, what="its tags or counts: "):
-        for tag in converting.copy_notes(history, copy):
+        for tag in copying.copy_notes(history, copy):
             report.lost.append(Damage(f"the tag {tag!r}, whose frame is lost", group.name))
     with noting(report.lost, group.name, what="a model, but not its frames' weights: "):
-        converting.copy_models(group.descriptions(), copy)
+        copying.copy_models(group.descriptions(), copy)
 
 
 def _copy_frame(

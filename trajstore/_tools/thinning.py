@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from trajstore._analysis import metrics
+from trajstore._frames import Frames
 from trajstore._history.history import History
 from trajstore._history.state_files import StateFiles
 from trajstore.trajectory import Trajectory
 
 
-def select(run: Trajectory, rules: dict[str, int], metric: str, mode: str) -> list[int]:
+def select(run: Frames, rules: dict[str, int], metric: str, mode: str) -> list[int]:
     everything = range(len(run))
     if not rules or not everything:
         return list(everything)

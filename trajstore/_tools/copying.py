@@ -1,0 +1,125 @@
+"""Writing chosen frames of an archive, and all that goes with them, into a new one."""
+
+import contextlib
+import glob
+import os
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trajstore._base import progress as progress_bar
+from trajstore._base import text
+from trajstore._base.types import Description, ModelPart
+from trajstore._formats import opening
+from trajstore._history.history import History
+from trajstore._history.state_files import StateFiles
+from trajstore._storage import local, locations
+from trajstore.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a copy holds. `source` stays open, so every copy is of the archive at one moment."""
+
+    source: History
+    positions: Mapping[str | None, Sequence[int]]  # by group
+    keyframe_interval: int
+    exact: Mapping[str | None, set[int]] = field(default_factory=dict)
+
+    @property
+    def frames(self) -> int:
+        return sum(map(len, self.positions.values()))
+
+    def is_exact(self, group: str | None, position: int) -> bool:
+        return position in self.exact.get(group, ())
+
+
+def write(
+    plan: Plan,
+    out: str,
+    tolerance: float | None,
+    what: str,
+    progress: bool,
+    stop_above: float | None = None,
+) -> int:
+    """Returns how many frames it wrote: all, unless the file grew to over `stop_above` bytes."""
+    done = 0
+    with (
+        contextlib.closing(_write_frames(plan, out, tolerance)) as frames,
+        progress_bar.counter(plan.frames, what, progress) as advance,
+    ):
+        for done, _ in enumerate(frames, 1):
+            advance(1)
+            if stop_above and done < plan.frames and os.path.getsize(out) > stop_above:
+                return done
+    archive = plan.source.archive
+    with Trajectory(out, "a") as copy:
+        for path in archive.record_paths(own=False):
+            copy._writing().write_record(path, archive.read_record(path) or b"", copied=True)
+    return done
+
+
+def _write_frames(plan: Plan, out: str, tolerance: float | None) -> Generator[None, None, None]:
+    interval = plan.keyframe_interval
+    for group, positions in plan.positions.items():
+        history = plan.source.of_group(group)
+        with Trajectory(out, "a", group, tolerance=tolerance, keyframe_interval=interval) as copy:
+            for at in positions:
+                frame = history.frame(at)
+                copy._writing().copy(frame, frame.snapshot(), exact=plan.is_exact(group, at))
+                yield
+            copy_notes(history, copy)
+            models = history.group.descriptions()
+            copy_models(models[-1:] if len(history) else models, copy)
+
+
+def copy_notes(history: History, copy: Trajectory) -> list[str]:
+    """Tags, and how far the group's training has come. Returns the tags whose frames it lacks."""
+    writer, group, left_out = copy._writing(), history.group, []
+    for tag, position in group.tags().items():
+        if (at := copy._history.group.labelled(group.info(position).label)) is None:
+            left_out.append(tag)
+        else:
+            writer.write_tag(tag, at)  # even one that a later label hides
+    newest = group.info(group.newest()).fields.counts if len(group) else None
+    if any(counts := group.progress().at_least(newest)):
+        writer.write_progress(counts)
+    return left_out
+
+
+def copy_models(descriptions: list[Description], copy: Trajectory) -> None:
+    """Those that no frame has brought along."""
+    known = {one.fingerprint for one in copy._history.group.descriptions()}
+    if not len(copy) or copy._history.archive.features.own_schemas:
+        for one in (one for one in descriptions if one.fingerprint not in known):
+            copy._writing().write_model(ModelPart("", one, {}, None))
+
+
+def copy_state_files(source: str, source_id: str, out: str, name: str | None = None) -> None:
+    """Those of the frames that `out` has, so that a fit can resume from it."""
+    path, name = locations.locate(out), name or out
+    if not glob.glob(f"{glob.escape(source)}.state-*"):
+        return
+    if not os.path.isfile(path) or not opening.is_packed(path, name):
+        text.warn(
+            f"{name}: keras_gtar's layout holds no training state, so a fit cannot resume from "
+            "this copy. Write a .tar for that."
+        )
+        return
+    with contextlib.closing(opening.open_for_reading(path, name)) as copy:
+        for group in copy.group_names():
+            ids = {info.id for info in copy.group(group).infos()}
+            with local.os_errors(name, "copy its training states"):
+                StateFiles(source, source_id, group).copy_to(StateFiles(path, copy.id, group), ids)
+
+
+def measure_state_files(plan: Plan, out: str) -> int:
+    """The bytes that they will take beside a copy. They are coded anew, so only copying tells."""
+    total, source = 0, plan.source
+    for group, positions in plan.positions.items():
+        originals = StateFiles(source.path, source.archive.id, group)
+        if originals.frame_ids():
+            infos, copies = source.of_group(group).group.infos(), StateFiles(out, "", group)
+            originals.copy_to(copies, {infos[at].id for at in positions})
+            total += copies.size()
+            copies.prune(0)
+    return total

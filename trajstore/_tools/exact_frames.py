@@ -1,0 +1,75 @@
+"""Finding the frames that a copy must keep exact."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from trajstore._base import text
+from trajstore._frames import Frames
+from trajstore._history.frame import Frame
+from trajstore.errors import NotFoundError, PositionError
+
+Runs = Mapping[str | None, Frames]  # the groups that are copied
+
+
+def find(source: str, runs: Runs, exact: Any) -> dict[str | None, set[int]]:
+    """Their positions, by group. Warns of those that have an error already."""
+    positions: dict[str | None, set[int]] = {group: set() for group in runs}
+    if isinstance(exact, Mapping) and not isinstance(exact, Frame):
+        wanted = [(_one_group(source, runs, group), names) for group, names in exact.items()]
+    else:
+        wanted = [(runs, exact)]
+    for among, names in wanted:
+        for name in _each(names):
+            for group, frames in in_each_group(source, among, name, _look_up):
+                positions[group].update(frame.index for frame in frames)
+    for group, run in runs.items():
+        if lossy := [frame for frame in run[sorted(positions[group])] if not frame.exact]:
+            text.warn(
+                f"{run._history.title}: cannot make {text.listing(one.label for one in lossy)} "
+                f"exact, as the source has a tolerance of {max(one.tolerance for one in lossy):g} "
+                "there. The copy keeps those values, and adds no error."
+            )
+    return positions
+
+
+def in_each_group(
+    source: str, runs: Runs, name: Any, look_up: Callable[[Frames, Any], Any]
+) -> list[tuple[str | None, Any]]:
+    """What the name means in each group that knows it. Some group must."""
+    found, errors = [], []
+    for group, run in runs.items():
+        try:
+            found.append((group, look_up(run, name)))
+        except (NotFoundError, PositionError) as error:
+            errors.append(error)
+    if found:
+        return found
+    if not errors:
+        raise NotFoundError(f"{source}: there are no frames, so {name!r} cannot be kept exact.")
+    others = " No other group that is copied has it either." if len(errors) > 1 else ""
+    raise type(errors[0])(f"{errors[0]}{others} Name another frame to keep exact.")
+
+
+def _one_group(source: str, runs: Runs, group: Any) -> Runs:
+    name = None if group == "" and "" not in runs else group  # as the report spells it
+    if name not in runs:
+        raise NotFoundError(
+            f"{source}: `exact` names the group {group!r}, but those copied are "
+            f"{text.listing(runs)}."
+        )
+    return {name: runs[name]}
+
+
+def _each(names: Any) -> list[Any]:
+    if names is None:
+        return []
+    is_one = isinstance(names, str | bytes | Frame) or getattr(names, "ndim", None) == 0
+    is_mask = getattr(names, "dtype", None) == "bool"
+    return list(names) if isinstance(names, Iterable) and not (is_one or is_mask) else [names]
+
+
+def _look_up(run: Frames, name: Any) -> Iterable[Frame]:
+    if isinstance(name, Frame) and name not in run:
+        raise NotFoundError(f"{run._history.title}: {name!r} is not one of its frames.")
+    found = run[name]
+    return [found] if isinstance(found, Frame) else found
