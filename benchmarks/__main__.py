@@ -15,6 +15,7 @@ SECTIONS = (
     "speed",
     "pause",
     "quality",
+    "tolerance",
     "scale",
     "growth",
     "analysis",

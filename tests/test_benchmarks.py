@@ -12,4 +12,6 @@ def test_quick_mode_runs_every_peer(tmp_path):
     assert {"ModelCheckpoint", "OrbaxCheckpoint (async)", "Logger"} <= set(pauses)
     findings = json.loads((tmp_path / "doctor.json").read_text())
     assert [row["finetune"] for row in findings.values()] == [0, 0, 0]
+    chosen = json.loads((tmp_path / "tolerance.json").read_text())
+    assert chosen["largest move in accuracy, on the data that chose (points)"]["finetune"] <= 0.2
     assert (tmp_path / "size.png").stat().st_size > 5000
