@@ -28,9 +28,11 @@ def parse(title: str, name: str, value: Any) -> int:
         raise UsageTypeError(f"{title}: `{name}` is {_EXPECTED}; found {value!r:.80}.")
     found = _SIZE.fullmatch(" ".join(unicodedata.normalize("NFKC", str(value)).lower().split()))
     unit = re.sub("bytes$", "byte", found[3]) if found else None
-    if not found or unit not in _UNITS or (digits := _plain_number(found[1])) is None:
+    # Neither Python's own numbers nor those with an exponent have their thousands marked.
+    may_group = isinstance(value, str) and not (found and found[2])
+    if not found or unit not in _UNITS or (digits := _plain_number(found[1], may_group)) is None:
         raise UsageError(f"{title}: `{name}` is {_EXPECTED}; found {value!r:.80}.")
-    if re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", found[1]) and _UNITS[unit] > 1:
+    if may_group and _UNITS[unit] > 1 and re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", found[1]):
         raise UsageError(
             f"{title}: `{name}` {value!r} is ambiguous, as {found[1][-4]!r} may mark thousands or "
             f"a fraction. Write {digits} or {_shortest(found[1])} before the unit."
@@ -46,8 +48,8 @@ def parse(title: str, name: str, value: Any) -> int:
     return count
 
 
-def _plain_number(typed: str) -> str | None:
-    if grouped := _GROUPED.fullmatch(typed):
+def _plain_number(typed: str, may_group: bool) -> str | None:
+    if may_group and (grouped := _GROUPED.fullmatch(typed)):
         return grouped[1].replace(grouped[2], "") + (f".{grouped[3]}" if grouped[3] else "")
     return typed.replace(",", ".") if re.fullmatch(r"[0-9]+[.,]?|[0-9]*[.,][0-9]+", typed) else None
 
