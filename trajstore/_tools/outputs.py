@@ -47,15 +47,25 @@ def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterato
             raise _renamed(error, written, out.rstrip("/")) from error.__cause__
         if os.path.isfile(written):
             system.sync_path(written)
-        with contextlib.ExitStack() as undo:
-            # They go first, so that the archive never lacks them. Their names hold its new id.
-            for file in state_files.beside(written, ""):
-                undo.callback(local.discard, moved := path + file.path.removeprefix(written))
-                local.publish(file.path, moved, replace=True)
-            if force and os.path.lexists(path) and (os.path.isdir(path) or os.path.isdir(written)):
-                os.rename(path, f"{written}.old")
-            local.publish(written, path, replace=force)
-            undo.pop_all()
+        _publish(written, path, force)
+
+
+def _publish(written: str, path: str, force: bool) -> None:
+    states = state_files.beside(written, "")
+    # Those of a replaced copy go only if the new one has them too, so that no state is lost.
+    owners = {(one.group_mark, one.frame_id) for one in states if force and os.path.lexists(path)}
+    old = [one for one in state_files.beside(path, "") if (one.group_mark, one.frame_id) in owners]
+    with contextlib.ExitStack() as undo:
+        # They go first, so that the archive never lacks them. Their names hold its new id.
+        for file in states:
+            undo.callback(local.discard, moved := path + file.path.removeprefix(written))
+            local.publish(file.path, moved, replace=True)
+        if force and os.path.lexists(path) and (os.path.isdir(path) or os.path.isdir(written)):
+            os.rename(path, f"{written}.old")
+        local.publish(written, path, replace=force)
+        undo.pop_all()
+    for file in old:
+        local.discard(file.path)
 
 
 def _renamed(error: TrajstoreError, old: str, new: str) -> TrajstoreError:
