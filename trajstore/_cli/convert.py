@@ -10,15 +10,14 @@ for a position, or best:val_loss, in each group that has it; GROUP@FRAME is for 
 """
 
 import argparse
+import re
 from dataclasses import asdict
 
 import trajstore
 from trajstore._base import text
 from trajstore._cli import addresses, output
-from trajstore._frames import Frames
 from trajstore._history.frame import Frame
-from trajstore._history.history import overview
-from trajstore._tools import exact_frames
+from trajstore._tools import copying, exact_frames
 from trajstore.errors import UsageError
 from trajstore.trajectory import KEYFRAME_INTERVAL
 
@@ -83,10 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _exact(path: str, groups: list[str], typed: list[str]) -> dict[str | None, list[str]]:
     """The labels of the frames that were named, by group."""
-    names = overview(path)[0]
-    with trajstore.Trajectory(path, group=next(iter(names), None)) as first:
-        histories = map(first._history.of_group, groups or names)
-        runs = {one.group_name: Frames(one, None) for one in histories}
+    with copying.open_groups(path, groups or None) as (_, runs):
         labels: dict[str | None, list[str]] = {group: [] for group in runs}
         for name in typed:
             for group, frame in _frames_named(path, runs, name):
@@ -95,13 +91,25 @@ def _exact(path: str, groups: list[str], typed: list[str]) -> dict[str | None, l
 
 
 def _frames_named(path: str, runs: exact_frames.Runs, typed: str) -> list[tuple[str | None, Frame]]:
-    if not any(typed in run for run in runs.values()):  # a label wins over the other spellings
-        rest = typed.strip().removeprefix(path).removeprefix("::")
-        for group in runs:
-            if group is not None and rest.startswith(f"{group}@"):
-                return _frames_named(path, {group: runs[group]}, rest.removeprefix(f"{group}@"))
-        if len(several := [one for one in typed.split(",") if one.strip()]) > 1:
-            return [found for one in several for found in _frames_named(path, runs, one)]
-        if (bare := typed.strip().removeprefix(f"{path}@").removeprefix("@")) != typed:
-            return _frames_named(path, runs, bare)
-    return exact_frames.in_each_group(path, runs, typed, addresses.frame_of)
+    """Commas part several frames. A group holds for those after it, up to the next group."""
+    among, rest = _within_group(path, runs, typed)
+    if any(rest in run for run in among.values()):  # a label may hold a comma
+        return exact_frames.in_each_group(path, among, rest, addresses.frame_of)
+    found, among = [], runs
+    for one in [one for one in typed.split(",") if one.strip()] or [typed]:
+        named, name = _within_group(path, runs, one)
+        among = among if named is runs else named
+        found += exact_frames.in_each_group(path, among, name, addresses.frame_of)
+    return found
+
+
+def _within_group(path: str, runs: exact_frames.Runs, typed: str) -> tuple[exact_frames.Runs, str]:
+    """Takes off what an address has before its frame. A label wins over the other spellings."""
+    for name in (typed, typed.strip()):
+        if any(name in run for run in runs.values()):
+            return runs, name
+    rest = re.sub(f"^{re.escape(path)}(?=::|@)", "", name).removeprefix("::")
+    for group in sorted(filter(None, runs), key=len, reverse=True):
+        if rest.startswith(f"{group}@"):
+            return {group: runs[group]}, rest.removeprefix(f"{group}@")
+    return runs, rest.removeprefix("@")

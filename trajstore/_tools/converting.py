@@ -1,17 +1,15 @@
 """Rewriting an archive: into another container, with fewer frames or groups, or less exactly."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from trajstore._base import limits
-from trajstore._frames import FrameKey, Frames, Selection
+from trajstore._frames import FrameKey, Selection
 from trajstore._history import checks, state_files
 from trajstore._history.frame import Frame
-from trajstore._history.history import History, overview
-from trajstore._storage import locations
+from trajstore._history.history import overview
 from trajstore._tools import copying, exact_frames, outputs, thinning, tolerance_search
 from trajstore.trajectory import KEYFRAME_INTERVAL
 
@@ -76,11 +74,9 @@ def convert(
     goal = tolerance_search.goal(out, tolerance, max_size, score, within)
     tolerance = checks.tolerance(out, tolerance)
     names, source_bytes = overview(source)
-    chosen = names if groups is None else [groups] if isinstance(groups, str) else list(groups)
     outputs.refuse_same(source, out)
-    path = locations.locate(source)
-    with contextlib.closing(History.open(path, source, None, first=True)) as first:
-        runs = {one.group_name: Frames(one, None) for one in map(first.of_group, chosen)}
+    chosen = [groups] if isinstance(groups, str) else groups
+    with copying.open_groups(source, chosen) as (first, runs):
         exact_at = exact_frames.find(source, runs, exact)
         branched_from = thinning.branch_parents(source, names) if rules else set()
         positions, left_out, also_kept = {}, {}, {}

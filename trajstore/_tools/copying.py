@@ -3,13 +3,15 @@
 import contextlib
 import glob
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trajstore._base import progress as progress_bar
 from trajstore._base import text
 from trajstore._base.types import Description, ModelPart
 from trajstore._formats import opening
+from trajstore._frames import Frames
+from trajstore._history import checks, trials
 from trajstore._history.history import History
 from trajstore._history.state_files import StateFiles
 from trajstore._storage import local, locations
@@ -31,6 +33,21 @@ class Plan:
 
     def is_exact(self, group: str | None, position: int) -> bool:
         return position in self.exact.get(group, ())
+
+
+@contextlib.contextmanager
+def open_groups(
+    source: str, groups: Iterable[str | None] | None
+) -> Iterator[tuple[History, dict[str | None, Frames]]]:
+    """One reader of the archive, and the frames that it sees in these groups, or in all."""
+    path = locations.locate(source)
+    with contextlib.closing(History.open(path, source, None, first=True)) as first:
+        runs = {}
+        for group in first.archive.group_names() if groups is None else groups:
+            checks.group_name(source, name := trials.group_name(group))
+            history = first.of_group(name)
+            runs[history.group_name] = Frames(history, None)
+        yield first, runs
 
 
 def write(
