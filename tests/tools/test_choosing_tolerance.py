@@ -215,6 +215,17 @@ def test_keras_model_keeps_its_loss_and_the_state_files_count(keras):
     assert glob.glob("small.tar.state-*") == states
 
 
+def test_frame_that_holds_training_state_stays_exact_and_is_not_scored(keras):
+    model = keras.Sequential([keras.Input((200,)), keras.layers.Dense(20)])
+    model.compile("adam", "mse")
+    model.optimizer.build(model.trainable_variables)
+    with trajstore.Trajectory("run.tar", "w") as run:
+        run.append(model)
+        run.append(model, state=True)
+    convert(score=lambda f: pytest.fail() if f.state else next(iter(f.values())), within=1e-3)
+    assert [frame.exact for frame in trajstore.Trajectory("out.tar")] == [False, True]
+
+
 def test_every_group_is_scored():
     arrays.write("run.tar", [{"kernel": 100 * one["kernel"]} for one in FRAMES], "a", group="big")
     convert(score=lambda frame: frame["kernel"], within=0.01)
@@ -437,7 +448,7 @@ def test_unknown_frame_is_an_error_before_any_work(no_work, capsys):
         with pytest.raises(error, match=message):
             convert(score=pytest.fail, within=1, exact=exact)
     assert main(["convert", "run.tar", "out.tar", "--exact", "3,99"]) == 2
-    assert "no frame is labelled '99'" in capsys.readouterr().err
+    assert re.search("no frame is labelled '99'.*'#-1' for the last", capsys.readouterr().err)
 
 
 def test_lossy_frame_cannot_become_exact_but_gets_no_worse():

@@ -18,7 +18,7 @@ from trajstore._base import text
 from trajstore._cli import addresses, output
 from trajstore._history.frame import Frame
 from trajstore._tools import copying, exact_frames
-from trajstore.errors import UsageError
+from trajstore.errors import NotFoundError, UsageError
 from trajstore.trajectory import KEYFRAME_INTERVAL
 
 
@@ -84,9 +84,15 @@ def _exact(path: str, groups: list[str], typed: list[str]) -> dict[str | None, l
     """The labels of the frames that were named, by group."""
     with copying.open_groups(path, groups or None) as (_, runs):
         labels: dict[str | None, list[str]] = {group: [] for group in runs}
-        for name in typed:
-            for group, frame in _frames_named(path, runs, name):
-                labels[group].append(frame.label)
+        try:
+            found = [one for name in typed for one in _frames_named(path, runs, name)]
+        except NotFoundError as error:
+            raise NotFoundError(
+                f"{error} --exact takes labels or tags with commas between them, '#-1' for the "
+                "last frame, or best:val_loss."
+            ) from None
+        for group, frame in found:
+            labels[group].append(frame.label)
     return labels
 
 
