@@ -259,6 +259,23 @@ def test_size_gets_the_finest_tolerance_that_fits(tolerance):
     assert convert("finer.tar", tolerance=finer).archive_bytes > limit
 
 
+def test_size_that_rises_with_the_tolerance_hides_no_finer_one(monkeypatch):
+    """Each third step is small, as when whole bits are dropped."""
+
+    def write(plan, out, tolerance, *rest):
+        done = real(plan, out, tolerance, *rest)
+        step = TOLERANCES.index(tolerance) if tolerance else -1
+        if step < 46 and step not in (40, 43):
+            os.truncate(out, 2 * 10**6)
+        return done
+
+    arrays.write("run.tar", [{"kernel": one["kernel"].astype("f2")} for one in FRAMES])
+    real = copying.write
+    monkeypatch.setattr(copying, "write", write)
+    assert convert(max_size="1MB").tolerance == TOLERANCES[40]
+    assert trajstore.Trajectory("out.tar")[0].tolerance == TOLERANCES[40]
+
+
 def test_lossless_if_that_fits():
     report = convert(max_size="1 MB")
     assert (report.tolerance, report.trials) == (None, 1)

@@ -35,6 +35,7 @@ _LONGEST_STRIDE = 15
 # After so many, the sizes follow no line, and it halves what is left.
 _MOST_ESTIMATES = 6
 _SAMPLE_FRAMES = 5
+_STEPS_TO_DOUBLE = 3
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,13 @@ def _by_size(trials: _Trials, max_size: int) -> Choice:
         else:
             too_large = step
         step = min(max(_estimate(found, lossless, room, too_large, fits), too_large + 1), fits - 1)
+    # Short floats lose whole bits, so their size can rise again until the tolerance has doubled.
+    reach = _STEPS_TO_DOUBLE if _has_short_floats(trials.plan) else 0
+    while finer := [step for step in range(max(fits - reach, 0), fits) if step not in found]:
+        found[finer[0]] = trials.write(TOLERANCES[finer[0]], room)
+        if found[finer[0]] <= room:
+            fits = finer[0]
+            trials.keep()
     if fits > _COARSEST:
         raise _too_large(trials, max_size, found[_COARSEST], state_bytes)
     trials.take_best()
@@ -195,6 +203,12 @@ def _estimate(found: dict[int, int], lossless: int, room: int, too_large: int, f
             if not is_bounded or too_large <= step <= fits:
                 return min(step, farthest)
     return (too_large + fits) // 2 if is_bounded else farthest
+
+
+def _has_short_floats(plan: Plan) -> bool:
+    """By each group's last frame."""
+    last = (plan.source.of_group(group).frame(at[-1]) for group, at in plan.positions.items() if at)
+    return any(spec.dtype in ("float16", "bfloat16") for frame in last for spec in frame.specs())
 
 
 def _is_lossy(plan: Plan) -> bool:
