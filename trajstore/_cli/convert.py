@@ -1,17 +1,24 @@
-"""Rewrite an archive in another container, or with fewer frames or groups.
+"""Rewrite an archive in another container, or make it smaller.
 
 OUT's name picks the container: .tar, .zip, .sqlite or a directory/.
 A frame is kept if any option chooses it; with none, all are kept. The final frame, tagged
 frames, parents and what a fit resumes from are always kept.
+
+--max-size chooses the finest tolerance under which OUT and its state files fit, and none if they
+fit as they are. GB and G count in thousands, GiB in 1024s. --exact takes a label or a tag, '#-1'
+for a position, or best:val_loss, in each group that has it; GROUP@FRAME is for one group.
 """
 
 import argparse
+import re
 from dataclasses import asdict
 
 import trajstore
 from trajstore._base import text
 from trajstore._cli import addresses, output
-from trajstore.errors import UsageError
+from trajstore._history.frame import Frame
+from trajstore._tools import copying, exact_frames
+from trajstore.errors import NotFoundError, UsageError
 from trajstore.trajectory import KEYFRAME_INTERVAL
 
 
@@ -30,6 +37,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keyframe-interval", type=int, default=KEYFRAME_INTERVAL, metavar="N")
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
     output.add_tolerance(parser)
+    parser.add_argument("--max-size", metavar="SIZE", help="choose a tolerance to fit, such as 2GB")
+    parser.add_argument(
+        "--exact", action="append", metavar="FRAME", help="keep this frame, exactly; repeatable"
+    )
     output.add_json(parser)
 
 
@@ -45,6 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
         groups=groups or None,
         metric=arguments.metric or "val_loss",
         tolerance=arguments.tolerance,
+        max_size=arguments.max_size,
+        exact=_exact(address.path, groups, arguments.exact) if arguments.exact else (),
         progress=True,
         **{name: getattr(arguments, name) for name in same},
     )
@@ -60,4 +73,49 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"Also kept{where}: {labels} ({why}).")
         if group in report.left_out:
             print(f"Left out{where}: {text.listing(report.left_out[group])}.")
+    if report.choice:
+        print(text.printable(report.choice))
     print(output.saving(report.source_bytes, report.archive_bytes))
+    if report.state_bytes:
+        print(f"The state files beside it take {text.size(report.state_bytes)}.")
+
+
+def _exact(path: str, groups: list[str], typed: list[str]) -> dict[str | None, list[str]]:
+    """The labels of the frames that were named, by group."""
+    with copying.open_groups(path, groups or None) as (_, runs):
+        labels: dict[str | None, list[str]] = {group: [] for group in runs}
+        try:
+            found = [one for name in typed for one in _frames_named(path, runs, name)]
+        except NotFoundError as error:
+            raise NotFoundError(
+                f"{error} --exact takes labels or tags with commas between them, '#-1' for the "
+                "last frame, or best:val_loss."
+            ) from None
+        for group, frame in found:
+            labels[group].append(frame.label)
+    return labels
+
+
+def _frames_named(path: str, runs: exact_frames.Runs, typed: str) -> list[tuple[str | None, Frame]]:
+    """Commas part several frames. A group holds for those after it, up to the next group."""
+    among, rest = _within_group(path, runs, typed)
+    if any(rest in run for run in among.values()):  # a label may hold a comma
+        return exact_frames.in_each_group(path, among, rest, addresses.frame_of)
+    found, among = [], runs
+    for one in [one for one in typed.split(",") if one.strip()] or [typed]:
+        named, name = _within_group(path, runs, one)
+        among = among if named is runs else named
+        found += exact_frames.in_each_group(path, among, name, addresses.frame_of)
+    return found
+
+
+def _within_group(path: str, runs: exact_frames.Runs, typed: str) -> tuple[exact_frames.Runs, str]:
+    """Takes off what an address has before its frame. A label wins over the other spellings."""
+    for name in (typed, typed.strip()):
+        if any(name in run for run in runs.values()):
+            return runs, name
+    rest = re.sub(f"^{re.escape(path)}(?=::|@)", "", name).removeprefix("::")
+    for group in sorted(filter(None, runs), key=len, reverse=True):
+        if rest.startswith(f"{group}@"):
+            return {group: runs[group]}, rest.removeprefix(f"{group}@")
+    return runs, rest.removeprefix("@")
