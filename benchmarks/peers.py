@@ -1,16 +1,25 @@
-"""ZipNN, used as its documentation says: a whole frame as one buffer."""
+"""ZipNN and z4ai, used as their documentation says: a whole frame as one buffer."""
 
+import itertools
 from typing import Any
 
 from benchmarks.common import Frames
+
+
+def _buffers(frames: Frames) -> list[bytes]:
+    return [b"".join(array.tobytes() for array in one.values()) for one in frames]
+
+
+def _dtype(frames: Frames) -> str:
+    return max(frames[0].values(), key=lambda array: array.nbytes).dtype.name
 
 
 class ZipNN:
     def __init__(self, frames: Frames, *, delta: bool, threads: int = 0) -> None:
         import zipnn
 
-        self.buffers = [b"".join(array.tobytes() for array in one.values()) for one in frames]
-        options = {"bytearray_dtype": next(iter(frames[0].values())).dtype.name, "threads": threads}
+        self.buffers = _buffers(frames)
+        options = {"bytearray_dtype": _dtype(frames), "threads": threads}
         self._alone = zipnn.ZipNN(**options)
         self._delta: Any = zipnn.ZipNN(delta_compressed_type="byte", **options) if delta else None
         self._packed: list[bytes] = []
@@ -35,4 +44,30 @@ class ZipNN:
                 previous = self._delta.decompress(packed, delta_second_data=previous)
             else:
                 previous = self._alone.decompress(packed)
+        return previous
+
+
+class Z4ai:
+    """Its delta mode."""
+
+    def __init__(self, frames: Frames, *, threads: int = 0) -> None:
+        self.buffers = _buffers(frames)
+        dtype = {"float32": "fp32", "bfloat16": "bf16"}[_dtype(frames)]
+        self._options = {"dtype": dtype, "threads": threads}
+        self._packed: list[bytes] = []
+
+    def encode(self) -> int:
+        import z4ai
+
+        self._packed = [z4ai.compress(self.buffers[0], **self._options)]
+        for before, buffer in itertools.pairwise(self.buffers):
+            self._packed.append(z4ai.compress_delta(buffer, before, **self._options))
+        return sum(map(len, self._packed))
+
+    def decode(self) -> bytes:
+        import z4ai
+
+        previous = z4ai.decompress(self._packed[0])
+        for packed in self._packed[1:]:
+            previous = z4ai.decompress_delta(packed, previous)
         return previous

@@ -6,6 +6,7 @@ import sys
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +20,13 @@ from trajstore._storage.local import LocalFile
 
 def measure(setup: Setup) -> Iterator[Table]:
     table = Table("scale", "Scaling", plotted=False)
-    for part in (_many_frames, _large_frames, _start_up, *(() if setup.quick else (_huge,))):
+    for part in (
+        _many_frames,
+        _many_tensors,
+        _large_frames,
+        _start_up,
+        *(() if setup.quick else (_huge,)),
+    ):
         for row, value in part(setup):
             table.add(row, "measured", value)
     yield table
@@ -51,6 +58,24 @@ def _many_frames(setup: Setup) -> Iterator[tuple[str, float]]:
         yield f"ms to open them and read frame {position:,}", 1e3 * took
 
 
+def _many_tensors(setup: Setup) -> Iterator[tuple[str, float]]:
+    count, rng = 1000 if setup.quick else 50_000, np.random.default_rng(0)
+    walk = rng.normal(0, 0.05, (count, 256)) + rng.normal(0, 1e-4, (8, count, 256)).cumsum(0)
+    path, walk = setup.scratch / "many.tar", walk.astype("f4")
+    apart = [{f"t{i}": row for i, row in enumerate(rows)} for rows in walk]
+    for how, frames in (("apart", apart), ("stacked", [{"t": rows} for rows in walk])):
+        what = f"{count:,} tensors of 1 KB, {how}"
+        yield f"ms a frame to write {what}", 1e3 * seconds(partial(write, path, frames), 2) / 8
+        yield f"ms a frame to read {what}", 1e3 * seconds(partial(_replay, path), 2) / 8
+        yield f"raw bytes over stored bytes for {what}", walk.nbytes / size_of(path)
+
+
+def _replay(path: Path) -> None:
+    with trajstore.Trajectory(path) as run:
+        for frame in run:
+            frame.values()
+
+
 def _peak(work: Callable[[], object]) -> int:
     tracemalloc.start()
     work()
@@ -65,13 +90,8 @@ def _large_frames(setup: Setup) -> Iterator[tuple[str, float]]:
     path, size = setup.scratch / "large.tar", sum(array.nbytes for array in frames[0].values())
     name = max(frames[0], key=lambda key: frames[0][key].size)
 
-    def replay() -> None:
-        with trajstore.Trajectory(path) as run:
-            for frame in run:
-                frame.values()
-
     yield "peak memory writing, in frames", _peak(lambda: write(path, frames)) / size
-    yield "peak memory reading in order, in frames", _peak(replay) / size
+    yield "peak memory reading in order, in frames", _peak(lambda: _replay(path)) / size
     one = _peak(lambda: trajstore.Trajectory(path)[-1][name])
     yield "peak memory reading one tensor, in that tensor", one / frames[0][name].nbytes
     with mock.patch.object(LocalFile, "read", autospec=True, side_effect=LocalFile.read) as read:

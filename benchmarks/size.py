@@ -20,6 +20,7 @@ def measure(setup: Setup) -> Iterator[Table]:
         sizes["ZipNN"] = alone.encode()
         del alone
         sizes["ZipNN, one chain of deltas"] = peers.ZipNN(frames, delta=True).encode()
+        sizes["z4ai, one chain of deltas"] = peers.Z4ai(frames).encode()
         for tolerance in (None, 1e-4, 1e-3, 1e-2):
             path = write(setup.scratch / "run.tar", frames, tolerance=tolerance)
             sizes[f"trajstore, {f'{tolerance:.0e}' if tolerance else 'lossless'}"] = size_of(path)

@@ -1,47 +1,101 @@
-"""Lossless encoding and decoding, against ZipNN's delta mode on the same threads.
+"""Encoding and decoding, against the peers' delta modes on the same threads, and against memcpy.
 
-ZipNN works from memory to memory. trajstore's time also has the copy in `append`, the checksums,
-and writing or reading the file, but not the final sync.
+The peers work from memory to memory. trajstore's time also has the copy in `append`, the checksums,
+the statistics, and writing or reading the file, but not the final sync.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from unittest import mock
+
+import numpy as np
 
 import trajstore
 from benchmarks import peers
-from benchmarks.common import Frames, Setup, Table, raw_bytes, seconds
+from benchmarks.common import Frames, Setup, Table, raw_bytes, seconds, write
+from trajstore._codec import native
+
+_Timers = dict[str, tuple[Callable[[], float], Callable[[], float]]]  # to encode, and to decode
 
 
 def measure(setup: Setup) -> Iterator[Table]:
-    encoding = Table("encode", "Lossless encoding, MB/s")
+    encoding = Table("encode", "Encoding, MB/s")
     decoding = Table("decode", "Decoding frames in order, MB/s")
-    path = setup.scratch / "run.tar"
+    picking = Table("random", "Opening the archive and reading a frame at random, ms")
     for name, frames in setup.runs():
-        megabytes, repeats = raw_bytes(frames) / 1e6, 3 if name in setup.names else 1
+        megabytes = raw_bytes(frames) / 1e6
         for threads in (1, 2):
-            os.environ["TRAJSTORE_THREADS"] = str(threads)
-            peer, on = peers.ZipNN(frames, delta=True, threads=threads), f"{threads} thread(s)"
-            encoding.add(f"ZipNN, {on}", name, megabytes / seconds(peer.encode, repeats))
-            decoding.add(f"ZipNN, {on}", name, megabytes / seconds(peer.decode, repeats))
-            assert peer.decode() == peer.buffers[-1]
-            del peer
-            ours = min(_encode(path, frames) for _ in range(repeats))
-            encoding.add(f"trajstore, {on}", name, megabytes / ours)
-            decoding.add(
-                f"trajstore, {on}", name, megabytes / seconds(partial(_decode, path), repeats)
-            )
-    del os.environ["TRAJSTORE_THREADS"]
-    yield from (encoding, decoding)
+            with mock.patch.dict(os.environ, TRAJSTORE_THREADS=str(threads)):
+                best = _in_turns(_timers(setup, frames, threads), 1 if setup.quick else 5)
+            for method, (to_encode, to_decode) in best.items():
+                encoding.add(f"{method}, {threads} thread(s)", name, megabytes / to_encode)
+                decoding.add(f"{method}, {threads} thread(s)", name, megabytes / to_decode)
+        encoding.add("memcpy, 1 thread", name, megabytes / _copy(frames))
+        picking.add("compiled codec", name, _pick(write(setup.scratch / "run.tar", frames)))
+        with mock.patch.object(native, "kernel", None), mock.patch.object(native, "warn_if_slow"):
+            picking.add("NumPy codec", name, _pick(write(setup.scratch / "run.tar", frames)))
+    yield from (encoding, decoding, picking)
 
 
-def _encode(path: Path, frames: Frames) -> float:
-    with trajstore.Trajectory(path, "w") as run:
+def _timers(setup: Setup, frames: Frames, threads: int) -> _Timers:
+    timers: _Timers = {}
+    for method, tolerance in (("trajstore", None), ("trajstore at 1e-3", 1e-3)):
+        path = setup.scratch / f"{tolerance}.tar"
+        timers[method] = partial(_encode, path, frames, tolerance), partial(_decode, path)
+    zipnn, z4ai = (
+        peers.ZipNN(frames, delta=True, threads=threads),
+        peers.Z4ai(frames, threads=threads),
+    )
+    for method, peer in (("ZipNN", zipnn), ("z4ai", z4ai)):
+        timers[method] = partial(seconds, peer.encode), partial(_decode_peer, peer)
+    return timers
+
+
+def _in_turns(timers: _Timers, rounds: int) -> dict[str, np.ndarray]:
+    """The methods take turns, so that a slow spell of the machine falls on all of them."""
+    times: dict[str, list[list[float]]] = {method: [] for method in timers}
+    for _ in range(rounds):
+        for method, both in timers.items():
+            if np.sum(times[method]) < 20:  # a slow one needs no more tries
+                times[method].append([timer() for timer in both])
+    return {method: np.min(found, axis=0) for method, found in times.items()}
+
+
+def _encode(path: Path, frames: Frames, tolerance: float | None) -> float:
+    with trajstore.Trajectory(path, "w", tolerance=tolerance) as run:
         return seconds(lambda: ([run.append(frame) for frame in frames], len(run)))
 
 
-def _decode(path: Path) -> None:
+def _decode(path: Path) -> float:
+    def read() -> None:
+        with trajstore.Trajectory(path) as run:
+            for frame in run:
+                frame.values()
+
+    return seconds(read)
+
+
+def _decode_peer(peer: peers.ZipNN | peers.Z4ai) -> float:
+    last = []
+    took = seconds(lambda: last.append(peer.decode()))
+    assert last == peer.buffers[-1:]
+    return took
+
+
+def _copy(frames: Frames) -> float:
+    """Into memory that is already in use, which is the least that taking a frame can cost."""
+    to = {key: array.copy() for key, array in frames[0].items()}
+    return seconds(lambda: [np.copyto(to[key], one[key]) for one in frames for key in to], 3)
+
+
+def _pick(path: Path) -> float:
+    def read() -> None:
+        for position in positions:
+            with trajstore.Trajectory(path) as run:
+                run[position].values()
+
     with trajstore.Trajectory(path) as run:
-        for frame in run:
-            frame.values()
+        positions = np.random.default_rng(0).permutation(len(run))[:12]
+    return 1e3 * seconds(read, 2) / len(positions)

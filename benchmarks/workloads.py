@@ -100,7 +100,7 @@ def run(name, out, seed=0, *shortened):
     model, optimizer, (x, y), frames, steps_per_frame = WORKLOADS[name]()
     frames, steps_per_frame = shortened or (frames, steps_per_frame)
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    batch = 16 if name == "transformer" else 64
+    batch = 16 if name in ("transformer", "with_adam") else 64
     (out / name).mkdir(parents=True, exist_ok=True)
     for frame in range(frames):
         for _ in range(steps_per_frame):

@@ -22,7 +22,9 @@ warnings.simplefilter("ignore")
 
 with atheris.instrument_imports(include=["trajstore"]):
     import trajstore
-    from trajstore._codec.reference import bounded, lossless, streams
+    from trajstore._codec import kinds, native
+    from trajstore._codec.encoding import Tensor, encode_frame
+    from trajstore._codec.reference import bounded, lossless, modelled, streams
     from trajstore._formats import keras_files
     from trajstore._formats.gtar import archive as _classic  # noqa: F401
     from trajstore._formats.gtar import zip as _zip  # noqa: F401
@@ -62,6 +64,9 @@ def recover(data):
 
 
 def decode_chunk(data):
+    for kind in (kinds.F32, kinds.BF16):
+        with contextlib.suppress(ValueError):
+            modelled.decode_chunk(kind, data, np.empty(4096, np.uint8), *BASES[:2])
     for codec in (lossless, bounded):
         for dtype in ("float32", "bfloat16"):
             with contextlib.suppress(ValueError):
@@ -102,12 +107,18 @@ def stored_frame(data):
 
 def seeds(target):
     legacy = processes.ROOT / "tests" / "legacy"
+    if target != "chunk":
+        native.kernel = None  # its checksums cannot be switched off; fuzz_kernel.c is for it
     if target in ("packed", "salvage"):
         pages.streams = types.SimpleNamespace(compress=stored_frame, decompress=streams.decompress)
-    if target in ("packed", "salvage"):
         return [packed_seed()]
     if target == "chunk":
         chunks = [lossless.encode(BASES[2], "float32", BASES[:count])[0] for count in range(3)]
+        for count, error in ((0, 0), (2, 0), (2, 1e-4)):
+            tensor = Tensor(
+                kinds.MODELLED, "float32", (32, 32), BASES[2].copy(), BASES[:count], error
+            )
+            chunks += [bytes(chunk) for chunk, _ in encode_frame([tensor])]
         return [*chunks, bounded.encode(BASES[2].copy(), "float32", BASES[:2], 1e-4)[0]]
     if target == "zip":
         return [(legacy / "custom.zip").read_bytes(), (legacy / "killed.zip").read_bytes()[:4000]]
