@@ -23,4 +23,4 @@ def decode_chunk(kind: int, chunk: Any, out: Any, last: Any = ..., before: Any =
     """Raises ValueError for a malformed one."""
 
 def use(path: str = ..., /) -> str:
-    """Take the "portable" path, or for any other name the fastest. Returns the one in use."""
+    """Take the path of this name if it can run, else the fastest. Returns the one in use."""

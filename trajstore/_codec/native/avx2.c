@@ -1,6 +1,6 @@
 /* The path for x86-64 processors with AVX2. */
 #include "kernel.h"
-#ifdef HAS_AVX2_PATH
+#ifdef HAS_X86_PATHS
 
 /* For each set of lanes: where each takes its word from, and where each word comes from. */
 static u8 word_of_lane[256][8], bytes_of_word[256][16];
@@ -88,7 +88,7 @@ INLINE Longs swap_neighbours(Longs words) {
 #endif
 
 const Path *find_avx2_path(void) {
-#ifdef HAS_AVX2_PATH
+#ifdef HAS_X86_PATHS
     static const Path path = PATH("AVX2");
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) {
         fill_lane_tables();

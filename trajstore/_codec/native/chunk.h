@@ -111,6 +111,10 @@ static const char *decode_chunk(const Values *to, const u8 *chunk, size_t length
         size_t size = MIN(BLOCK, n - at);
         Values block = part_of(to, at, size);
         (method.is_bounded ? guess_near : guess_exact)(&method, &block, size, &guess, sides);
+        Values next = part_of(to, MIN(at + BLOCK, n - size), size);
+        planes->ahead[0] = next.data, planes->ahead[1] = method.bases ? next.last : next.data;
+        planes->ahead[2] = method.bases == 2 ? next.before : next.data;
+        planes->item = item;
         for (int i = 0; i < count; i++)
             if (!read_changes(planes + i, at, size, sides, changes[i]))
                 return too_short;

@@ -15,7 +15,7 @@
 #endif
 
 #if defined(__x86_64__) && defined(__GNUC__)
-#define HAS_AVX2_PATH 1
+#define HAS_X86_PATHS 1
 #include <immintrin.h>
 #endif
 
@@ -23,8 +23,10 @@
 #include <intrin.h>
 #define INLINE static __forceinline
 #define restrict __restrict
+#define PREFETCH(address) (void)(address)
 #else
 #define INLINE static inline __attribute__((always_inline))
+#define PREFETCH __builtin_prefetch
 #endif
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -80,6 +82,8 @@ typedef struct {
     Model model;
     u32 slots[MOST_TABLES * SLOTS], states[MOST_LANES];
     const u8 *next, *end;
+    const u8 *ahead[3]; /* the next block's arrays, to be fetched while this one is decoded */
+    size_t item;
     int in_tail;
     u8 tail[16 * MOST_LANES + 64]; /* the stream's end, with room to read past it */
 } PlaneReader;
@@ -118,7 +122,7 @@ typedef struct {
 
 extern const Path portable_path;
 /* NULL if this processor cannot run it. */
-const Path *find_avx2_path(void);
+const Path *find_avx2_path(void), *find_avx512_path(void);
 
 INLINE size_t item_size(int kind) {
     return kind <= E5 ? 1 : kind <= BF16 ? 2 : kind == F32 ? 4 : 8;

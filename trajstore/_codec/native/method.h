@@ -21,6 +21,12 @@ INLINE size_t run_count(size_t n) {
 static void take_sample(const Values *of, Sample *sample) {
     size_t item = item_size(of->kind), n = of->size / item, runs = run_count(n);
     size_t length = (runs ? RUN : n) * item;
+    for (size_t run = 0; run < runs; run++) {
+        Values part = part_of(of, run_start(run, runs, n), RUN);
+        for (size_t at = 0; at < length; at += length - 1)
+            PREFETCH(part.data + at), PREFETCH(part.last ? part.last + at : NULL),
+                PREFETCH(part.before ? part.before + at : NULL);
+    }
     for (size_t run = 0; run < MAX(runs, 1); run++) {
         size_t at = runs ? run_start(run, runs, n) * item : 0;
         memcpy(sample->data + run * length, of->data + at, length);

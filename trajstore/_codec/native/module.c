@@ -6,7 +6,8 @@
 #include "parallel.h"
 #include "call.h"
 
-static const Path *fastest, *path;
+enum { PATHS = 3 };
+static const Path *paths[PATHS], *path; /* the fastest last; NULL where it cannot run */
 
 INLINE const u8 *moved(const u8 *array, size_t by) {
     return array ? array + by : NULL;
@@ -304,12 +305,18 @@ static PyObject *decode_chunk(PyObject *module, PyObject *arguments) {
 
 /* The processor's paths. */
 
+static void choose_path(const char *name) {
+    for (int i = 0; i < PATHS; i++)
+        if (paths[i] && !strcmp((path = paths[i])->name, name))
+            return;
+}
+
 static PyObject *use(PyObject *module, PyObject *arguments) {
     const char *name = NULL;
     if (!PyArg_ParseTuple(arguments, "|s", &name))
         return NULL;
     if (name)
-        path = strcmp(name, portable_path.name) ? fastest : &portable_path;
+        choose_path(name);
     return (void)module, PyUnicode_FromString(path->name);
 }
 
@@ -323,7 +330,7 @@ static PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
-    fastest = find_avx2_path();
-    path = fastest = fastest ? fastest : &portable_path;
+    paths[0] = &portable_path, paths[1] = find_avx2_path(), paths[2] = find_avx512_path();
+    choose_path("");
     return PyModule_Create(&definition);
 }

@@ -100,7 +100,7 @@ static const u8 *open_plane(PlaneReader *plane, size_t n, const u8 *data, const 
         return NULL;
     memcpy(plane->states, data, states);
     plane->next = data + states;
-    plane->in_tail = 0;
+    plane->in_tail = 0, plane->item = 0;
     return plane->end = plane->next + words;
 }
 

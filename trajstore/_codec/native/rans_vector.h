@@ -15,7 +15,7 @@ INLINE Words put_symbol(Words state, Words code, u16 **out) {
     state = spill_above(state, (Ints)(state >> (32 - PRECISION)), frequency - 1, out);
     /* The quotient has 21 bits, so floats miss it by one at most. */
     Floats half = __builtin_convertvector((Ints)(state >> 1), Floats);
-    Floats ratio = (half + half) / __builtin_convertvector(frequency, Floats);
+    Floats ratio = half * (2 / __builtin_convertvector(frequency, Floats));
     Ints quotient = __builtin_convertvector(ratio, Ints);
     Ints rest = (Ints)(state - (Words)quotient * (Words)frequency);
     quotient += (rest >> 31) - ((frequency - 1 - rest) >> 31);
@@ -23,10 +23,11 @@ INLINE Words put_symbol(Words state, Words code, u16 **out) {
 }
 
 INLINE u16 *encode_groups(size_t vectors, Symbols of, size_t n, u32 *kept, u16 *out) {
-    Words states[MOST_VECTORS], bits[MOST_VECTORS];
+    Words states[MOST_VECTORS], bits[MOST_VECTORS], codes[MOST_VECTORS];
     EACH(j) states[j] = load_words(kept + VECTOR * j);
     while (n) {
         n -= vectors * VECTOR;
+        EACH(j) codes[j] = gather(of.codes, load_halves(of.symbols + n + VECTOR * j));
         Ints most = {0};
         EACH(j) most = greater(most, (Ints)(bits[j] = load_bytes(of.plain_bits + n + VECTOR * j)));
         if (any_above(most, 16))
@@ -41,10 +42,7 @@ INLINE u16 *encode_groups(size_t vectors, Symbols of, size_t n, u32 *kept, u16 *
                 Words sizes = load_words(of.sizes + n + VECTOR * j);
                 states[j] = put_bits(states[j], bits[j], sizes, &out);
             }
-        EACH_BACKWARDS(j) {
-            Words code = gather(of.codes, load_halves(of.symbols + n + VECTOR * j));
-            states[j] = put_symbol(states[j], code, &out);
-        }
+        EACH_BACKWARDS(j) states[j] = put_symbol(states[j], codes[j], &out);
     }
     EACH(j) store_words(kept + VECTOR * j, states[j]);
     return out;
@@ -78,15 +76,21 @@ INLINE size_t decode_groups(size_t vectors, PlaneReader *plane, size_t n, const 
                 break;
             next = plane->next, end = plane->end;
         }
+        for (size_t byte = 0; byte < vectors * VECTOR * plane->item; byte += 64)
+            for (int i = 0; i < 3; i++)
+                PREFETCH(plane->ahead[i] + at * plane->item + byte);
         Ints most = {0};
         EACH(j) {
             Words context = load_halves(contexts + at + VECTOR * j);
-            Words slot = gather(plane->slots, (context & -(u32)SLOTS) | states[j] % SLOTS);
+            symbols[j] = gather(plane->slots, (context & -(u32)SLOTS) | states[j] % SLOTS);
+            bits[j] = context & 31;
+        }
+        EACH(j) {
+            Words slot = symbols[j];
             states[j] = (slot >> 20) * (states[j] >> PRECISION) + (slot >> 9) % SLOTS;
             states[j] = refill_words(states[j], &next);
-            symbols[j] = slot;
             Ints token = (Ints)(slot >> 2 & 127) - 1, extra = ((token >> 1) - 2) & (token > 7);
-            Ints count = lesser(extra + (Ints)(context & 31), (Ints){0} + 31) & ~(token >> 31);
+            Ints count = lesser(extra + (Ints)bits[j], (Ints){0} + 31) & ~(token >> 31);
             bits[j] = (Words)count;
             sizes[j] = ((Words)(token - ((extra + extra + 2) & (token > 7))) << bits[j]) + 1;
             most = greater(most, count);
