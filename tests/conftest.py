@@ -113,6 +113,7 @@ def decoded(monkeypatch):
         return plan
 
     monkeypatch.setattr(decoder, "make_plan", noting)
+    monkeypatch.setattr(decoder.Decoder, "read_in_kernel", lambda *a: [None] * len(a[-1]))
     return found
 
 

@@ -35,7 +35,8 @@ def run(*command, **options):
 
 def fuzzer(path, *compiler):
     sources = [processes.ROOT / "tests/support/fuzz_kernel.c", NATIVE / "portable.c"]
-    run(*compiler, *STRICT, f"-I{NATIVE}", *sources, NATIVE / "avx2.c", "-lm", "-o", path)
+    sources += NATIVE.glob("avx*.c")
+    run(*compiler, *STRICT, f"-I{NATIVE}", *sources, "-lm", "-o", path)
     return path
 
 

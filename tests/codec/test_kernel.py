@@ -22,6 +22,7 @@ from trajstore._codec.reference import modelled
 from trajstore.errors import TrajstoreWarning
 
 FLOATS = [dtype for dtype in arrays.DTYPES if kinds.kind_of(dtype.name) is not None]
+PATHS = ["portable", "AVX2", "AVX-512"]  # the fastest stands in for one that cannot run here
 
 
 @contextlib.contextmanager
@@ -38,13 +39,13 @@ def encode(values, bases, allowed=0.0):
     data, *flat = (one.copy().reshape(-1).view(np.uint8) for one in (values, *bases))
     tensor = Tensor(kinds.MODELLED, values.dtype.name, values.shape, data, flat, allowed)
     ((chunk, (noted,)),) = encode_frame([tensor])
-    return bytes(chunk), data, flat[: noted.bases_used]
+    return bytes(chunk), data, flat[: noted["bases_used"]]
 
 
 def decoded(dtype, chunk, size, bases):
-    """What all three decoders make of it; None if they all refuse it."""
+    """What all the decoders make of it; None if they all refuse it."""
     found = set()
-    for reader, path in ((kernel, "fastest"), (kernel, "portable"), (modelled, "fastest")):
+    for reader, path in (*((kernel, path) for path in PATHS), (modelled, "fastest")):
         out = np.empty(size, np.uint8)
         try:
             with on(path):
@@ -86,8 +87,9 @@ def test_all_write_and_read_the_same(dtype, seed, shape, speed, wild, allowed, c
     values, *bases = history(rng, dtype, shape, speed, wild)
     allowed *= dtype.itemsize > 1 and dtype.kind != "c"
     chunk, expected, used = encode(values, bases[:count], allowed)
-    with on("portable"):
-        assert encode(values, bases[:count], allowed)[0] == chunk
+    for path in PATHS[:2]:
+        with on(path):
+            assert encode(values, bases[:count], allowed)[0] == chunk
     assert len(chunk) <= values.nbytes + 1
     assert decoded(dtype, chunk, values.nbytes, used) == expected.tobytes()
     moved = (expected != values.reshape(-1).view(np.uint8)).reshape(values.size, -1).any(1)
@@ -110,7 +112,7 @@ def test_every_short_float(dtype, allowed):
     assert len(chunk) < values.nbytes / 2
 
 
-@pytest.mark.parametrize("path", ["portable", "fastest"])
+@pytest.mark.parametrize("path", PATHS)
 def test_checksum_is_xxh3(path):
     data = np.random.default_rng(0).integers(256, size=70_001, dtype=np.uint8)
     pieces = [data[1 : 1 + size] for size in (*range(2200), 70_000)]
@@ -230,4 +232,4 @@ def test_version_names_the_codec():
     )
     if os.path.exists("/proc/cpuinfo"):
         with open("/proc/cpuinfo") as file:
-            assert (kernel.use() == "AVX2") == (" avx2 " in file.read())
+            assert kernel.use().startswith("AVX") == (" avx2 " in file.read())

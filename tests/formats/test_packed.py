@@ -141,7 +141,7 @@ def test_unknown_codec_is_an_error(path, monkeypatch):
     pack = tables.pack_table
     with monkeypatch.context() as patch:
         patch.setattr(
-            tables, "pack_table", lambda h, r, c, _: pack(h, [r[0]._replace(codec=77)], c)
+            tables, "pack_table", lambda h, r, *rest: r["codec"].fill(77) or pack(h, r, *rest)
         )
         patch.setattr(encoder.FrameEncoder, "committed", lambda *_: None)
         arrays.write(path, [{"w": 1}])

@@ -61,9 +61,11 @@ def first_tensor(**fields):
     return "schema_json", change
 
 
-def first_record(**fields):
-    def change(real, head, records, chunks, _):
-        return real(head, [records[0]._replace(**fields), *records[1:]], chunks)
+def first_record(tables=(), **fields):
+    def change(real, head, records, *rest):
+        for field, value in fields.items():
+            records[field][0] = value
+        return real({**head, "bases": [*tables, *head["bases"]]}, records, *rest)
 
     return "pack_table", change
 
@@ -76,7 +78,7 @@ FORGERIES = {
     "an alias of itself": first_tensor(alias_of=0),
     "a terabyte record": first_record(size=2**40),
     "chunks of nothing": first_record(chunk_bytes=0),
-    "a base that comes later": first_record(bases=((pages.Ref(2**20, 100, 0), 0),)),
+    "a base that comes later": first_record([pages.Ref(2**20, 100, 0)], base_count=1),
     "a wrong digest": first_record(digest=1),
     "deep metadata": (
         "pack_table",

@@ -121,12 +121,16 @@ static void one_round(void) {
 }
 
 int main(int count, char **arguments) {
-    paths[0] = &portable_path, paths[1] = find_avx2_path() ? find_avx2_path() : paths[0];
+    const Path *others[] = {find_avx2_path(), find_avx512_path()};
+    paths[0] = &portable_path;
     scratch = malloc(sizeof *scratch);
     for (int i = 0; i < 256; i++)
         every_byte[i] = (float)(i - 128);
-    for (; count == 2 && round_number < atoi(arguments[1]); round_number++)
+    for (; count == 2 && round_number < atoi(arguments[1]); round_number++) {
+        const Path *other = others[round_number % 2] ? others[round_number % 2] : others[0];
+        paths[1] = other ? other : paths[0];
         one_round();
+    }
     printf("%llx %llu\n", (unsigned long long)digest, (unsigned long long)refused);
     free(scratch);
     return 0;

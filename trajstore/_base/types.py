@@ -40,7 +40,7 @@ class Schema:
     tensors: tuple[TensorSpec, ...]
     tree: Any = None  # the nesting of the source, as JSON
 
-    @property
+    @cached
     def has_state(self) -> bool:
         return any(spec.role == STATE for spec in self.tensors)
 

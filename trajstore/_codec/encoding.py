@@ -1,7 +1,6 @@
 """A frame's tensors as chunks: floats by the kernel, and the rest by NumPy."""
 
 import functools
-import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,14 @@ from trajstore._codec import native
 from trajstore._codec.kinds import BOUNDED, CHUNK_BYTES, E5, ITEM_SIZES, MODELLED, RAW, kind_of
 from trajstore._codec.reference import bounded, lossless
 
-_CODED = struct.Struct("<3Q7d")
+# A chunk, as in module.c. `tensor` is a position, and `count` that of the finite elements measured.
+CODED = np.dtype(
+    [
+        *((name, "<u8") for name in ("tensor", "length", "checksum", "bases_used")),
+        ("count", "<f8"),
+        ("moments", "<f8", len(moments.Moments._fields)),
+    ]
+)
 _LEAST_ROW = 32
 
 
@@ -30,15 +36,7 @@ class Tensor(NamedTuple):
     before: np.ndarray | None = None  # what the update is measured from
 
 
-class Chunk(NamedTuple):
-    tensor: int  # its position
-    length: int
-    checksum: int
-    bases_used: int
-    measured: Sequence[moments.Piece]
-
-
-Batch = tuple[bytes | memoryview, list[Chunk]]  # chunks, end to end
+Batch = tuple[bytes | memoryview, np.ndarray]  # chunks, end to end, and a CODED for each
 _Part = tuple[int, Tensor, int, int]  # a tensor with its position, and a range of its bytes
 
 
@@ -70,39 +68,38 @@ def _encode_wave(parts: list[_Part], thread_count: int) -> Batch:
     asked = [_for_kernel(one, start, stop) for _, one, start, stop in parts]
     size = sum([stop - start for _, _, start, stop in parts])
     out = np.empty(size + size // CHUNK_BYTES + len(parts), np.uint8)
-    rows = _CODED.iter_unpack(native.kernel.encode(asked, out, thread_count))
-    chunks, end = [], 0
-    for number, one, start, stop in parts:
-        for at in range(start, stop, CHUNK_BYTES):
-            length, digest, used, count, mean, std, low, high, zeros, update = next(rows)
-            if count:
-                measured = [(int(count), moments.Moments(mean, std, low, high, zeros, 0, update))]
-            else:
-                measured = _measure(one, at)
-            chunks.append(Chunk(number, length, digest, used, measured))
-            end += length
-    return out.data[:end], chunks
+    coded = np.frombuffer(native.kernel.encode(asked, out, thread_count), CODED).copy()
+    positions = coded["tensor"].astype(int)
+    for i in np.flatnonzero(coded["count"] == 0).tolist():
+        _, one, start, _ = parts[positions[i]]
+        start += (i - int(positions.searchsorted(positions[i]))) * CHUNK_BYTES
+        coded["count"][i], coded["moments"][i] = _measure(one, start)
+    coded["tensor"] = np.array([part[0] for part in parts])[positions]
+    return out.data[: int(coded["length"].sum())], coded
 
 
 def _for_kernel(one: Tensor, start: int, stop: int) -> tuple[Any, ...]:
-    kind = kind_of(one.dtype)
-    assert kind is not None
-    last, before, *_ = *one.bases, None, None
-    arrays = [one.data, last, before, one.before]
-    if stop - start < one.data.size:
+    codec, dtype, shape, data, bases, allowed, measure, past = one
+    kind, row_length, floats = _describe(dtype, shape)
+    arrays = [data, bases[0] if bases else None, bases[1] if len(bases) > 1 else None, past]
+    if stop - start < data.size:
         arrays = [None if array is None else array[start:stop] for array in arrays]
-    place = _row_length(one.shape) * (2 if "complex" in one.dtype else 1), start // ITEM_SIZES[kind]
-    floats = _every_value(one.dtype) if kind <= E5 else None
-    return kind, *arrays, one.allowed, *place, one.codec == RAW, one.measure, floats
+    first = start // ITEM_SIZES[kind]
+    return kind, *arrays, allowed, row_length, first, codec == RAW, measure, floats
 
 
 @functools.lru_cache(maxsize=1024)
-def _row_length(shape: tuple[int, ...]) -> int:
-    """The last axes, of which a convolution's kernel has several short ones."""
-    length = 1
-    for side in reversed(shape):
+def _describe(dtype: str, shape: tuple[int, ...]) -> tuple[int, int, np.ndarray | None]:
+    """Its kind, the length of a row, and the values of a float of one byte."""
+    kind, length = kind_of(dtype), 1
+    assert kind is not None
+    for side in reversed(shape):  # a convolution's kernel ends in several short axes
         length *= side if length < _LEAST_ROW else 1
-    return length
+    return (
+        kind,
+        length * (2 if "complex" in dtype else 1),
+        _every_value(dtype) if kind <= E5 else None,
+    )
 
 
 @functools.cache
@@ -122,13 +119,15 @@ def _encode_chunk(part: _Part) -> Batch:
     if not used:
         # Padding lets a reader refuse any size that the file is too small to hold.
         chunk = chunk.ljust(-(-data.size // limits.EXPANSION), b"\0")
-    return chunk, [Chunk(number, len(chunk), checksum(chunk), used, _measure(tensor, start))]
+    row = number, len(chunk), checksum(chunk), used, *_measure(tensor, start)
+    return chunk, np.array([row], CODED)
 
 
-def _measure(tensor: Tensor, start: int) -> list[moments.Piece]:
+def _measure(tensor: Tensor, start: int) -> moments.Piece:
     """Only after coding: under a tolerance, the data have then become what a reader gets."""
     if not tensor.measure:
-        return []
+        return 0, moments.Moments()
     dtype, part = dtypes.resolve(tensor.dtype), slice(start, start + CHUNK_BYTES)
     before = None if tensor.before is None else tensor.before[part].view(dtype)
-    return moments.pieces(tensor.data[part].view(dtype), before)
+    pieces = moments.pieces(tensor.data[part].view(dtype), before)
+    return sum(count for count, _ in pieces), moments.merge(pieces)

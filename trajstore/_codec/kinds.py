@@ -6,7 +6,7 @@ RAW, LOSSLESS, BOUNDED, MODELLED = 2, 3, 4, 5
 CHUNK_BYTES = 512 << 10
 
 # As in kernel.h. The first two are floats of one byte, by their number of exponent bits.
-E4, E5, F16, BF16, F32, F64 = range(6)
+E4, E5, F16, BF16, F32, F64, NO_FLOAT = range(7)
 ITEM_SIZES = (1, 1, 2, 2, 4, 8)
 _KINDS = {"float16": F16, "bfloat16": BF16, "float32": F32, "float64": F64}
 _KINDS |= {"complex64": F32, "complex128": F64}

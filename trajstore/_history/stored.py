@@ -73,7 +73,9 @@ class StoredFrame(Mapping[str, np.ndarray]):
 
     def read(self, names: Sequence[str] | None = None) -> list[np.ndarray]:
         """Several at once, which lets threads share the work."""
-        return self.reader.read([self.slot(name) for name in (self if names is None else names)])
+        return self.reader.read(
+            [*(self.slots.values() if names is None else map(self.slot, names))]
+        )
 
     def snapshot(self) -> Snapshot:
         """All that it holds, of every role."""

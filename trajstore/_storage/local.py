@@ -83,6 +83,9 @@ class LocalFile(Source):
             raise storage_error(self.name, f"read byte {offset}", error, advice) from None
         return data
 
+    def descriptor(self) -> int | None:
+        return self.fd if hasattr(os, "pread") else None
+
     def is_at(self, path: str) -> bool:
         try:
             return system.is_at(self._fd if self._closer.alive else None, self._identity, path)

@@ -32,6 +32,9 @@ class OwnedFile(Appendable):
     def read(self, offset: int, length: int) -> bytes:
         return self._reader.read(offset, length)
 
+    def descriptor(self) -> int | None:
+        return self._reader.descriptor()
+
     def is_at(self, path: str) -> bool:
         return self._reader.is_at(path)
 

@@ -29,6 +29,10 @@ class Source(Readable, Protocol):
         """Something that reads these offsets and lengths without delay."""
         return self
 
+    def descriptor(self) -> int | None:
+        """Of a file that C can read these bytes from, with `pread`."""
+        return None
+
     def is_at(self, path: str) -> bool:
         """Whether `path` still leads to these bytes."""
 

@@ -12,11 +12,20 @@ def encode(tensors: list[tuple[Any, ...]], out: Any, threads: int, /) -> bytes:
     is measured, floats). `out` needs room for the data, and one byte a chunk.
     """
 
-def decode(chains: list[tuple[Any, ...]], threads: int, /) -> bytes:
-    """Returns a byte for each chunk of each chain: 1 if it was decoded, else 0.
+def read(
+    wanted: list[tuple[int, Any, int, int]],
+    table: tuple[int, ...],
+    tables: Any,
+    recent: dict[Any, Any],
+    descriptor: int,
+    longest_chain: int,
+    threads: int,
+    /,
+) -> list[Any]:
+    """The bytes of each (slot, lineage, kind, size) of a table, or None. Not on Windows.
 
-    A chain is (kind, size, last, before, steps), and each step stands on those before it. A step
-    is (stored bytes, their offset, its chunks as a table lists them, number of bases, out or None).
+    `tables` gives for a table's reference its records, its chunks and its bases, and keeps them.
+    `recent` is as in decoder.py, and is kept up to date.
     """
 
 def decode_chunk(kind: int, chunk: Any, out: Any, last: Any = ..., before: Any = ..., /) -> None:

@@ -58,7 +58,8 @@ enum {
 };
 
 typedef struct {
-    double count, mean, std, min, max, zeros, update; /* `count` is 0 where NumPy must measure */
+    double count; /* 0 where NumPy must measure */
+    double mean, std, min, max, zeros, non_finite, update;
 } Moments;
 
 /* One chunk of a tensor. Absent arrays are NULL. */
@@ -105,6 +106,7 @@ typedef union {
     struct {
         PlaneReader planes[2];
         u64 spare[3][CHUNK_BYTES / 8]; /* for the frames that a chain passes through */
+        u8 chunk[CHUNK_BYTES + 1];
     } decoder;
 } Scratch;
 

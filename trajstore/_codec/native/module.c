@@ -87,10 +87,11 @@ typedef struct {
     const u8 *past;
     const float *floats;
     u8 *out;
+    size_t position;
 } Encoded;
 
 typedef struct {
-    u64 length, checksum, bases_used;
+    u64 tensor, length, checksum, bases_used;
     Moments moments;
 } Coded;
 
@@ -105,7 +106,7 @@ static void encode_chunk(const Task *task, Scratch *scratch) {
     part.size = MIN(CHUNK_BYTES, part.size - at), part.first_element += at / item_size(part.kind);
     part.data += at, part.last = moved(part.last, at), part.before = moved(part.before, at);
     u8 *out = place_of(task);
-    Coded coded = {.length = part.size};
+    Coded coded = {.tensor = of->position, .length = part.size};
     int used = 0;
     if (of->is_raw)
         memcpy(out, part.data, part.size);
@@ -157,7 +158,7 @@ static PyObject *encode(PyObject *module, PyObject *arguments) {
     int ok = all && borrow(&call, buffer, PyBUF_WRITABLE, &room, &out);
     for (Py_ssize_t i = 0, count = PyList_Size(list); ok && i < count; i++) {
         ok = read_encoded(&call, PyList_GetItem(list, i), all + i);
-        all[i].out = out + used;
+        all[i].out = out + used, all[i].position = (size_t)i;
         for (size_t at = 0, size = all[i].values.size; ok && at < size; at += CHUNK_BYTES) {
             size_t part = MIN(CHUNK_BYTES, size - at);
             if ((used += part + 1) > room)
@@ -168,7 +169,7 @@ static PyObject *encode(PyObject *module, PyObject *arguments) {
     if (ok && (result = finish(&call, encode_chunk, sizeof(Coded), threads))) {
         PyThreadState *state = used > THREAD_BYTES * 16 ? PyEval_SaveThread() : NULL;
         for (size_t i = 0; i < call.count; i++) {
-            size_t length = (size_t)read64(call.tasks[i].result);
+            size_t length = (size_t)read64((u8 *)call.tasks[i].result + offsetof(Coded, length));
             out = (u8 *)memmove(out, place_of(call.tasks + i), length) + length;
         }
         if (state)
@@ -180,94 +181,9 @@ static PyObject *encode(PyObject *module, PyObject *arguments) {
 
 /* Decoding. */
 
-enum { REFERENCE_BYTES = 20 }; /* a chunk's offset, length and checksum, as a table lists them */
-
-typedef struct {
-    const u8 *stored, *references;
-    size_t length;
-    unsigned long long offset; /* of `stored` in the file */
-    int bases;
-    u8 *out;
-} Step;
-
-typedef struct {
-    Values values;
-    Step *steps;
-    size_t count;
-} Chain;
-
-/* All steps at once, while the chunk is in the processor's cache. */
-static int is_decoded(const Chain *chain, size_t number, Scratch *scratch) {
-    size_t at = number * CHUNK_BYTES;
-    const u8 *last = moved(chain->values.last, at), *before = moved(chain->values.before, at);
-    Values to = {.kind = chain->values.kind, .size = MIN(CHUNK_BYTES, chain->values.size - at)};
-    for (size_t i = 0; i < chain->count; i++) {
-        const Step *step = chain->steps + i;
-        const u8 *reference = step->references + number * REFERENCE_BYTES;
-        u64 start = read64(reference) - step->offset, length = read32(reference + 8);
-        if (start > step->length || length > step->length - start ||
-            path->checksum(step->stored + start, (size_t)length) != read64(reference + 12))
-            return 0;
-        to.data = step->out ? step->out + at : (u8 *)scratch->decoder.spare[i % 3];
-        to.last = step->bases > 0 ? last : NULL, to.before = step->bases > 1 ? before : NULL;
-        if (path->decode(&to, step->stored + start, (size_t)length, scratch->decoder.planes))
-            return 0;
-        before = last, last = to.data;
-    }
-    return 1;
-}
-
-static void decode_chain(const Task *task, Scratch *scratch) {
-    *(u8 *)task->result = (u8)is_decoded(task->owner, task->number, scratch);
-}
-
-static int read_chain(Call *call, PyObject *tuple, Chain *chain) {
-    Values *values = &chain->values;
-    PyObject *last, *before, *steps, *stored, *references, *out;
-    Py_ssize_t size;
-    if (!PyArg_ParseTuple(tuple, "inOOO!", &values->kind, &size, &last, &before, &PyList_Type,
-                          &steps))
-        return 0;
-    values->size = (size_t)MAX(size, 0), chain->count = (size_t)PyList_Size(steps);
-    size_t chunks = (values->size + CHUNK_BYTES - 1) / CHUNK_BYTES;
-    size_t listed = chunks * REFERENCE_BYTES;
-    int ok = check_kind(values->kind, values->size) &&
-             borrow(call, last, PyBUF_SIMPLE, &values->size, &values->last) &&
-             borrow(call, before, PyBUF_SIMPLE, &values->size, &values->before) &&
-             (chain->steps = items_for(steps, sizeof(Step)));
-    for (size_t i = 0; ok && i < chain->count; i++) {
-        Step *step = chain->steps + i;
-        step->length = ANY_SIZE;
-        ok = PyArg_ParseTuple(PyList_GetItem(steps, (Py_ssize_t)i), "OKSiO", &stored, &step->offset,
-                              &references, &step->bases, &out) &&
-             borrow(call, stored, PyBUF_SIMPLE, &step->length, &step->stored) &&
-             borrow(call, references, PyBUF_SIMPLE, &listed, &step->references) &&
-             borrow(call, out, PyBUF_WRITABLE, &values->size, &step->out);
-    }
-    for (size_t i = 0; ok && i < chunks; i++)
-        ok = add_task(call, chain, i,
-                      chain->count * MIN(CHUNK_BYTES, values->size - i * CHUNK_BYTES) / 2);
-    return ok;
-}
-
-static PyObject *decode(PyObject *module, PyObject *arguments) {
-    PyObject *list, *result = NULL;
-    int threads;
-    if (!PyArg_ParseTuple(arguments, "O!i", &PyList_Type, &list, &threads))
-        return NULL;
-    Call call = {0};
-    Py_ssize_t count = PyList_Size(list);
-    Chain *all = items_for(list, sizeof *all);
-    int ok = all != NULL;
-    for (Py_ssize_t i = 0; ok && i < count; i++)
-        ok = read_chain(&call, PyList_GetItem(list, i), all + i);
-    if (ok)
-        result = finish(&call, decode_chain, 1, threads);
-    for (Py_ssize_t i = 0; all && i < count; i++)
-        free(all[i].steps);
-    give_back(&call), free(all), (void)module;
-    return result;
-}
+#ifndef _WIN32
+#include "reading.h"
+#endif
 
 typedef struct {
     Values values;
@@ -321,9 +237,14 @@ static PyObject *use(PyObject *module, PyObject *arguments) {
 }
 
 static PyMethodDef functions[] = {
-    {"survey", survey, METH_VARARGS, NULL}, {"encode", encode, METH_VARARGS, NULL},
-    {"decode", decode, METH_VARARGS, NULL}, {"decode_chunk", decode_chunk, METH_VARARGS, NULL},
-    {"use", use, METH_VARARGS, NULL},       {NULL, NULL, 0, NULL},
+    {"survey", survey, METH_VARARGS, NULL},
+    {"encode", encode, METH_VARARGS, NULL},
+#ifndef _WIN32
+    {"read", read_tensors, METH_VARARGS, NULL},
+#endif
+    {"decode_chunk", decode_chunk, METH_VARARGS, NULL},
+    {"use", use, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {

@@ -103,5 +103,5 @@ static Moments measure(int kind, const u8 *data, const u8 *past, size_t size, co
         return (Moments){0};
     double off = first / count, std = sqrt(MAX(second / count - off * off, 0));
     double update = past ? sqrt(moved) : -1;
-    return (Moments){count, totals.pivot + off, std, low, high, (double)totals.zeros, update};
+    return (Moments){count, totals.pivot + off, std, low, high, (double)totals.zeros, 0, update};
 }

@@ -12,8 +12,9 @@ from trajstore._base.types import Description, FrameInfo
 from trajstore._formats import checked, frame_json
 from trajstore._formats.checked import Fault
 from trajstore._formats.packed.frames import damage
-from trajstore._formats.packed.frames.decoder import Decoder, lineage
+from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.models import ModelStore
+from trajstore._formats.packed.frames.plans import lineage
 from trajstore._formats.packed.frames.reader import PackedFrame
 from trajstore._formats.packed.frames.tables import Tables
 from trajstore._formats.packed.log import pages

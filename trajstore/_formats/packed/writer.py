@@ -6,15 +6,17 @@ from typing import Any
 
 from trajstore._base import limits
 from trajstore._base.fields import Counts
-from trajstore._base.types import ModelPart, NewFrame, Snapshot, weights_digest
+from trajstore._base.types import ModelPart, NewFrame, Snapshot
 from trajstore._formats import frame_json
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.frames.encoder import FrameEncoder
+from trajstore._formats.packed.frames.outline import Outline
 from trajstore._formats.packed.group import PackedGroup
 from trajstore._formats.packed.log.appender import NOTE_MEMBER, Appender
 from trajstore._formats.packed.log.commit_writer import Commit
 from trajstore._formats.packed.log.index import GROUPS, TAGS
 from trajstore._formats.packed.log.mending import MendingSource
+from trajstore._formats.packed.log.pages import Ref
 from trajstore._formats.protocol import ArchiveWriter, GroupWriter
 from trajstore._storage.protocol import Appendable
 
@@ -58,6 +60,7 @@ class PackedGroupWriter(GroupWriter):
 
     def __init__(self, archive: PackedArchive, name: str | None, appender: Appender) -> None:
         self._archive, self._appender, self.reader = archive, appender, archive.group(name)
+        self._outline: Outline | None = None  # of the last frame
 
     @contextlib.contextmanager
     def _commit(self, member: str) -> Iterator[Commit]:
@@ -76,16 +79,21 @@ class PackedGroupWriter(GroupWriter):
             if self._archive.index.count(GROUPS) > number:  # also if only the sync after it failed
                 self.reader.bind(number)
 
+    def _encoder(self, base: Ref | None, frame: NewFrame) -> FrameEncoder:
+        if not self._outline or self._outline.schema != frame.snapshot.schema:
+            self._outline = Outline(frame.snapshot.schema)
+        return FrameEncoder(self._archive.tables, self.reader.decoder, base, frame, self._outline)
+
     def write_frame(self, frame: NewFrame, superseding: int | None) -> None:
         info, snapshot, group = frame.info, frame.snapshot, self.reader
         before = group.info(len(group) - 1) if len(group) else frame.base
         base = before.location if before else None
-        encoder = FrameEncoder(self._archive.tables, group.decoder, base, frame)
+        encoder = self._encoder(base, frame)
         with self._commit("trajstore/g#/frames/{}/tensors.u8.uni") as commit:
             head: dict[str, Any] = {"id": info.id, "label": info.label, "group": group.number}
             head["group_name"] = group.name
             row = frame_json.info_row(info)
-            if any(record.bound for record in encoder.records):
+            if encoder.has_error:
                 # Each error is relative to the values that it was made on.
                 first, second = info.tolerance or 0, frame.tolerance or 0
                 row["tolerance"] = head["tolerance"] = first + second + first * second
@@ -94,10 +102,7 @@ class PackedGroupWriter(GroupWriter):
             if snapshot.models:
                 head["models"] = group.models.write(commit, snapshot.models, frame.store_models)
             row["table"] = list(table := encoder.write(commit, head))
-            written, specs = encoder.records, snapshot.schema.tensors
-            decoded = weights_digest(specs, (one.digest for one in written))
-            given = weights_digest(specs, (one.given_digest for one in written))
-            row["digests"] = list(dict.fromkeys((decoded, given)))
+            row["digests"] = list(dict.fromkeys(encoder.digests()))
             if snapshot.schema.has_state:
                 row["state"] = True
             if superseding is None:
@@ -109,10 +114,10 @@ class PackedGroupWriter(GroupWriter):
     def write_values(self, position: int, snapshot: Snapshot) -> None:
         info = self.reader.info(position)
         frame = NewFrame(info, snapshot, {}, limits.KEYFRAME_INTERVAL)
-        encoder = FrameEncoder(self._archive.tables, self.reader.decoder, info.location, frame)
+        encoder = self._encoder(info.location, frame)
         with self._commit("trajstore/g#/frames/{}/supplement.u8.uni") as commit:
             table = list(encoder.write(commit, {"id": info.id}))
-            digest = weights_digest(snapshot.schema.tensors, (r.digest for r in encoder.records))
+            digest, _ = encoder.digests()
             flags = {"exact": digest in info.digests, "state": snapshot.schema.has_state}
             self._supplement(commit, "values", position, id=info.id, table=table, **flags)
 

@@ -2,50 +2,81 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from trajstore._base.types import TensorSpec
 from trajstore._codec.kinds import CHUNK_BYTES, RAW
-from trajstore._formats.packed.frames.decoder import lineage
-from trajstore._formats.packed.frames.tables import ALIAS, SAME, Place, Table, Tables, TensorRecord
+from trajstore._formats.packed.frames.plans import lineage
+from trajstore._formats.packed.frames.tables import RECORD, SAME, Table, Tables, given_digests
+from trajstore._formats.packed.log.pages import Ref
 from trajstore.errors import DamageError
 
 
-def choose_bases(
-    tables: Tables,
-    previous: Table | None,
-    interval: int,
-    wanted: Sequence[tuple[TensorSpec, TensorRecord, bool]],
-) -> tuple[int, list[tuple[TensorRecord, Place | None]]]:
-    """A reference for a tensor that is unchanged, else a delta, else the record as it is.
+class Past(NamedTuple):
+    """For each tensor of a new frame, the record that holds its values in the frame before."""
 
-    Each of `wanted` says whether it would be coded with an error.
-    Returns the frame's distance from its keyframe, and each record with that of the frame before.
-    """
-    if previous is None:
-        return 0, [(record, None) for _, record, _ in wanted]
-    since_keyframe = previous.since_keyframe + 1 if previous.since_keyframe + 1 < interval else 0
+    tables: list[Ref]  # what the table numbers in the other two stand for
+    places: np.ndarray  # a table's number, and a slot
+    records: np.ndarray  # of codec ALIAS or SAME where there is none
+
+
+def next_distance(previous: Table | None, interval: int) -> int:
+    """A new frame's, from its keyframe."""
+    return previous.since_keyframe + 1 if previous and previous.since_keyframe + 1 < interval else 0
+
+
+def matching_slots(old: Sequence[TensorSpec], new: Sequence[TensorSpec]) -> np.ndarray:
+    """For each new tensor, the old slot that holds its values, or -1."""
     slots = {
         (lineage(spec), spec.dtype, spec.shape): slot if spec.alias_of is None else spec.alias_of
-        for slot, spec in enumerate(tables.schema(previous).tensors)
+        for slot, spec in enumerate(old)
     }
-    chosen: list[tuple[TensorRecord, Place | None]] = []
-    for spec, record, is_bounded in wanted:
-        old, slot = None, slots.get((lineage(spec), spec.dtype, spec.shape))
-        with contextlib.suppress(DamageError):  # old damage must not spread to new frames
-            if slot is not None and record.codec != ALIAS:
-                old = tables.origin(previous.place(slot))
-        if old is None or old.record.size != record.size:
-            chosen.append((record, None))
-        else:
-            chosen.append((_based(record, is_bounded, old, interval if since_keyframe else 0), old))
-    return since_keyframe, chosen
+    return np.array([slots.get((lineage(one), one.dtype, one.shape), -1) for one in new], int)
 
 
-def _based(record: TensorRecord, is_bounded: bool, old: Place, most_depth: int) -> TensorRecord:
-    known = old.record
-    if known.given_digest == record.digest and known.bound <= record.bound:
-        bound = known.bound if is_bounded else record.bound
-        return known.without_chunks(SAME)._replace(bases=(old.address,), bound=bound)
-    if record.codec == RAW or known.depth + 1 >= most_depth or known.chunk_bytes != CHUNK_BYTES:
-        return record
-    return record._replace(bases=(old.address, *known.bases[:1]), depth=known.depth + 1)
+def find_past(tables: Tables, previous: Table | None, slots: np.ndarray) -> Past:
+    past = Past([], np.zeros((len(slots), 2), int), np.zeros(len(slots), RECORD))
+    if previous:
+        past.tables.append(previous.ref)
+        past.places[:, 1] = slots
+        _take(past, previous, slots >= 0)
+        unchanged = past.records["codec"] == SAME
+        past.places[unchanged] = past.records["bases"][unchanged, 0]
+        for number in set(past.places[unchanged, 0].tolist()):
+            # Old damage must not spread to new frames.
+            with contextlib.suppress(DamageError, IndexError):
+                table = tables.table(past.tables[number])
+                _take(past, table, unchanged & (past.places[:, 0] == number))
+    return past
+
+
+def _take(past: Past, table: Table, which: np.ndarray) -> None:
+    records = table.records[past.places[which, 1]]
+    records["bases"][:, :, 0] += len(past.tables)
+    past.records[which] = records
+    past.tables.extend(table.bases)
+
+
+def choose_bases(
+    new: np.ndarray, old: np.ndarray, most_depth: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which records have a past; which of those are unchanged; and which can be deltas."""
+    found = (old["codec"] > SAME) & (old["size"] == new["size"])
+    same = found & (given_digests(old) == new["digest"]) & (old["bound"] <= new["bound"])
+    can_lean = (old["depth"] < most_depth - 1) & (old["chunk_bytes"] == CHUNK_BYTES)
+    return found, same, found & ~same & can_lean & (new["codec"] != RAW)
+
+
+def name_bases(records: np.ndarray, past: Past) -> list[Ref]:
+    """Fill in as many bases as each record counts. Returns the tables that their numbers mean."""
+    bases = np.stack([past.places, past.records["bases"][:, 0]], 1)
+    is_used = records["base_count"][:, None] > np.arange(2)
+    numbers: dict[Ref, int] = {}
+    renumbered = np.zeros(len(past.tables), int)
+    for old in sorted(set((used := bases[is_used, 0]).tolist())):
+        renumbered[old] = numbers.setdefault(past.tables[old], len(numbers))
+    bases[is_used, 0] = renumbered[used]
+    records["bases"] = bases * is_used[:, :, None]
+    return list(numbers)

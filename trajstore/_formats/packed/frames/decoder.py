@@ -7,23 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._base import threads
-from trajstore._base.types import TensorSpec
-from trajstore._codec import survey
+from trajstore._base.types import Schema
+from trajstore._codec import native, survey
 from trajstore._codec.decoding import Chain, MalformedChunk, Step, decode_frame
 from trajstore._codec.kinds import RAW
 from trajstore._formats.checked import Fault
 from trajstore._formats.packed.frames import in_kernel
-from trajstore._formats.packed.frames.plans import Part, Plan, Request, fault_at, make_plan
-from trajstore._formats.packed.frames.tables import Key, Place, Tables
+from trajstore._formats.packed.frames.plans import Plan, Request, fault_at, make_plan
+from trajstore._formats.packed.frames.tables import Key, Place, Table, Tables
 from trajstore._formats.packed.log import pages
 from trajstore._storage.protocol import Readable
 
-_FETCH_BYTES = 32 << 20
-
-
-def lineage(spec: TensorSpec) -> tuple[str, str]:
-    return spec.role, spec.name
+_WAVE_BYTES = 32 << 20
 
 
 class Decoder:
@@ -34,8 +29,20 @@ class Decoder:
         self._source = all_tables.source
         self._is_slow = self._source.features.slow_requests
         self._fault = functools.partial(fault_at, all_tables)
+        # By lineage: which chunks, then table, slot and bytes of a record and of its newest base.
         # Entries are replaced whole, never changed, so threads need no lock.
-        self._recent: dict[Hashable, tuple[range | None, dict[Key, np.ndarray]]] = {}
+        self._recent: dict[Hashable, tuple[Any, ...]] = {}
+        self._layout: in_kernel.Layout | None = None
+
+    def read_in_kernel(
+        self, table: Table, schema: Schema, slots: Sequence[int]
+    ) -> list[np.ndarray | None]:
+        """Finished arrays, and None for each that is left to `read`."""
+        if not native.kernel or self._source.descriptor() is None:
+            return [None] * len(slots)
+        if not (layout := self._layout) or layout.schema is not schema:
+            layout = self._layout = in_kernel.Layout(schema)
+        return in_kernel.read(self._tables, table.ref, layout, slots, self._recent)
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         found: dict[Key, np.ndarray] = {}
@@ -44,10 +51,12 @@ class Decoder:
             key, record = request.place.key, request.place.record
             if key in found or key in wanted:  # tied tensors
                 continue
-            if record.codec == RAW and 0 < record.size <= record.chunk_bytes and not self._is_slow:
-                found[key] = self._read_raw(request.place)
+            if not record.size:
+                found[key] = np.frombuffer(b"", np.uint8)
             elif (known := self._known(request.lineage, request.chunks).get(key)) is not None:
                 found[key] = known
+            elif record.codec == RAW and record.size <= record.chunk_bytes and not self._is_slow:
+                found[key] = self._read_raw(request.place)
             else:
                 wanted[key] = request
         if wanted:
@@ -61,18 +70,25 @@ class Decoder:
             raise self._fault(place, "the values do not match their digest")
         return np.frombuffer(data, np.uint8)
 
-    def remember(self, lineage: Hashable, key: Key, base: Key | None, data: np.ndarray) -> None:
-        """Take a value that was just written, to spare decoding it as the next one's base."""
-        known = self._known(lineage, None)
-        data.flags.writeable = False
-        kept = {base: known[base], key: data} if base and base in known else {key: data}
-        self._recent[lineage] = (None, kept)
+    def remember(self, lineage: Hashable, kept: tuple[Any, ...]) -> None:
+        """Take values that were just written, to spare decoding them as the next ones' bases."""
+        kept[2].setflags(write=False)
+        self._recent[lineage] = (None, *kept)
+
+    def at_hand(self, lineage: Hashable, table: int, slot: int) -> Sequence[np.ndarray]:
+        """Like `value_and_base`, but nothing unless this record was the tensor's last."""
+        entry = self._recent.get(lineage, ())
+        if entry[:3] != (None, table, slot):
+            return ()
+        return [np.frombuffer(one, np.uint8) if type(one) is bytes else one for one in entry[3::3]]
 
     def keep_only(self, lineages: set[Hashable]) -> None:
         self._recent = {key: kept for key, kept in self._recent.copy().items() if key in lineages}
 
     def value_and_base(self, request: Request) -> list[np.ndarray]:
         """A record's bytes, then those of its newest base if it has one."""
+        if not request.place.record.size:
+            return self.read([request])
         known = self._known(request.lineage, None)
         keys = request.place.key, *request.place.base_keys[:1]
         if keys[0] not in known or keys[-1] not in known:
@@ -81,43 +97,39 @@ class Decoder:
         return [known[key] for key in keys]
 
     def _known(self, lineage: Hashable, chunks: range | None) -> dict[Key, np.ndarray]:
-        known_chunks, arrays = self._recent.get(lineage, (chunks, {}))
-        return arrays if known_chunks == chunks else {}
+        entry = self._recent.get(lineage)
+        if not entry or entry[0] != chunks:
+            return {}
+        return {
+            entry[at - 2 : at]: np.frombuffer(entry[at], np.uint8) for at in range(3, len(entry), 3)
+        }
 
     def _run(self, requests: Iterable[Request]) -> Iterator[Plan]:
         """A wave at a time, so that old bases are freed along the way."""
-
-        def attempt(parts: list[Part], thread_count: int) -> tuple[list[Part], Any, list[Part]]:
-            fetched = self._source.fetch(_ranges(parts))
-            return parts, fetched, in_kernel.decode(fetched, parts, thread_count)
-
-        for parts, fetched, left in threads.in_waves(attempt, self._waves(requests)):
-            if left:
-                self._decode(fetched, [(plan, number) for plan, some in left for number in some])
-            done = [plan for plan, chunks in parts if chunks.stop == plan.chunks.stop]
+        for wave in self._waves(requests):
+            ranges = (one.chunk(number)[:2] for plan, number in wave for one in plan.places)
+            self._decode(self._source.fetch(ranges), wave)
+            done = [plan for plan, number in wave if number == plan.chunks[-1]]
             self._check(done)
             for plan in done:
-                kept = {key: plan.arrays[key] for key in plan.kept}
-                self._recent[plan.request.lineage] = (plan.request.chunks, kept)
+                kept = (field for key in plan.kept for field in (*key, plan.arrays[key]))
+                self._recent[plan.request.lineage] = (plan.request.chunks, *kept)
                 yield plan
 
-    def _waves(self, requests: Iterable[Request]) -> Iterator[list[Part]]:
-        wave: list[Part] = []
-        room = whole = _FETCH_BYTES if self._is_slow else threads.wave_bytes()
+    def _waves(self, requests: Iterable[Request]) -> Iterator[list[tuple[Plan, int]]]:
+        wave, size = [], 0
         for request in requests:
             plan = make_plan(self._tables, request, self._known(request.lineage, request.chunks))
-            record, chunks = request.place.record, plan.chunks
-            # A long chain has much to read, but each thread must still get a chunk of it.
-            cost = min(record.size, record.chunk_bytes) * min(len(plan.places), 8) or 1
-            while True:
-                count = -(-room // cost)
-                wave.append((plan, chunks[:count]))
-                room, chunks = room - cost * min(count, len(chunks)), chunks[count:]
-                if room <= 0:
+            record = request.place.record
+            for number in plan.chunks:
+                wave.append((plan, number))
+                if self._is_slow:
+                    size += sum(one.chunk(number).length for one in plan.places)
+                else:
+                    size += min(record.size, record.chunk_bytes)
+                if size >= _WAVE_BYTES:
                     yield wave
-                    wave, room = [], whole
-                if not chunks:
-                    break
+                    wave, size = [], 0
         if wave:
             yield wave
 
@@ -158,16 +170,6 @@ class Decoder:
         for (place, _), digest in zip(whole, digests, strict=True):
             if digest != place.record.digest:
                 raise self._fault(place, "the decoded values do not match their digest")
-
-
-def _ranges(parts: list[Part]) -> Iterator[tuple[int, int]]:
-    for plan, chunks in parts:
-        for place in plan.places:
-            yield from (place.chunk(number)[:2] for number in chunks)
-            if stretch := place.chunks.stretch(
-                place.record.first_chunk + chunks.start, len(chunks)
-            ):
-                yield stretch[:2]  # which may have a member's header in it
 
 
 def _steps(plan: Plan) -> list[Step]:

@@ -1,4 +1,7 @@
-"""A snapshot into a commit: its chunks, its schema and its table."""
+"""A snapshot into a commit: its chunks, its schema and its table.
+
+The records are worked out as arrays, since a frame can have 100,000 of them.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -7,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import dtypes, moments
-from trajstore._base.types import UNTRAINED, WEIGHT, NewFrame, TensorSpec
+from trajstore._base.types import NewFrame, weights_digest
 from trajstore._codec import survey
-from trajstore._codec.encoding import Tensor, encode_frame
+from trajstore._codec.encoding import CODED, Tensor, encode_frame
 from trajstore._codec.kinds import CHUNK_BYTES, RAW
 from trajstore._formats import frame_json
-from trajstore._formats.packed.frames import tables
-from trajstore._formats.packed.frames.bases import choose_bases
-from trajstore._formats.packed.frames.decoder import Decoder, lineage
+from trajstore._formats.packed.frames import bases, tables
+from trajstore._formats.packed.frames.decoder import Decoder
+from trajstore._formats.packed.frames.outline import Outline
 from trajstore._formats.packed.frames.plans import Request
-from trajstore._formats.packed.frames.tables import ALIAS, SAME, Place, Table, Tables, TensorRecord
+from trajstore._formats.packed.frames.tables import ALIAS, CHUNK, RECORD, SAME, Table, Tables
 from trajstore._formats.packed.log.commit_writer import Commit
 from trajstore._formats.packed.log.pages import Kind, Ref
 from trajstore.errors import DamageError
@@ -25,127 +28,173 @@ from trajstore.errors import DamageError
 _RAW_BYTES = 384
 
 
-def _tolerance(frame: NewFrame, spec: TensorSpec) -> float:
-    # The elements of a statistic or a table can differ by orders of magnitude.
-    if frame.tolerance and spec.role == WEIGHT and not UNTRAINED.search(spec.name):
-        return frame.tolerance
-    return 0.0
-
-
 class FrameEncoder:
-    """Writes one frame, on the table at `base`. `records` are final once it is written."""
+    """Writes one frame, on the table at `base`."""
 
-    def __init__(self, known: Tables, decoder: Decoder, base: Ref | None, frame: NewFrame) -> None:
-        self._tables, self._decoder, self._schema = known, decoder, frame.snapshot.schema
+    def __init__(
+        self, known: Tables, decoder: Decoder, base: Ref | None, frame: NewFrame, outline: Outline
+    ) -> None:
+        self._tables, self._decoder, self._outline = known, decoder, outline
         self._previous: Table | None = None
-        self._same_schema = False
+        self._schema_page: Ref | None = None
+        old_slots = np.array(outline.slots, int)
         with contextlib.suppress(DamageError):  # then the history goes on with a keyframe
             if base:
-                self._same_schema = known.schema(table := known.table(base)) == self._schema
+                table = known.table(base)
+                is_known = (table.schema_ref, table.record_count) == outline.page
+                if is_known or (old := known.schema(table)) == outline.schema:
+                    self._schema_page = table.schema_ref
+                else:
+                    old_slots = bases.matching_slots(old.tensors, outline.specs)
                 self._previous = table
-        specs = self._schema.tensors
-        self._tensors: dict[int, Tensor] = {}  # by slot: those that get chunks
-        self.records = [TensorRecord(ALIAS)] * len(specs)
-        self._survey(frame)
-        wanted = [
-            (spec, self.records[slot], slot in self._tensors and self._tensors[slot].allowed > 0)
-            for slot, spec in enumerate(specs)
-        ]
-        self._since_keyframe, chosen = choose_bases(
-            known, self._previous, frame.keyframe_interval, wanted
+        self._is_new_schema = not self._schema_page
+        self._since_keyframe = bases.next_distance(self._previous, frame.keyframe_interval)
+        self._past = bases.find_past(known, self._previous, old_slots)
+        self._records = np.zeros(len(outline.slots), RECORD)
+        self._tensors: list[Tensor] = []  # those that get chunks
+        self._coded: list[int] = []  # and their positions
+        self._prepare(frame, *self._survey(frame))
+
+    @property
+    def has_error(self) -> bool:
+        return bool(self._records["bound"].any())
+
+    def digests(self) -> tuple[int, int]:
+        """Of the weights that were written: as they are read, and as they were given."""
+        records, specs = self._records[self._outline.positions], self._outline.schema.tensors
+        decoded, given = records["digest"], tables.given_digests(records)
+        first = weights_digest(specs, decoded.tolist())
+        return first, weights_digest(specs, given.tolist()) if (decoded != given).any() else first
+
+    def _survey(self, frame: NewFrame) -> tuple[list[np.ndarray], np.ndarray]:
+        """Make each record as it would be with no frame before it. Returns bytes, and errors."""
+        outline, records = self._outline, self._records
+        arrays = map(frame.snapshot.arrays.__getitem__, outline.slots)
+        data = list(map(dtypes.to_bytes, arrays, outline.dtypes))
+        tolerances = outline.is_trained * (frame.tolerance or 0.0)
+        records["digest"], codecs, allowed = survey.survey(outline.dtypes, data, tolerances)
+        records["size"], records["chunk_bytes"] = [one.size for one in data], CHUNK_BYTES
+        is_plain = (records["size"] <= _RAW_BYTES) | (not frame.compress)
+        records["codec"], records["bound"] = (
+            np.where(is_plain & (allowed == 0), RAW, codecs),
+            allowed,
         )
-        for slot, (record, old) in enumerate(chosen):
-            if old:
-                with contextlib.suppress(DamageError):  # then it stands alone
-                    self._read_past(slot, specs[slot], record, old)
-                    self.records[slot] = record
+        if frame.inherited_bounds:
+            records["bound"] += np.array(frame.inherited_bounds)[outline.slots]
+        return data, allowed
 
-    def _survey(self, frame: NewFrame) -> None:
-        """Make each record as it would be with no frame before it."""
-        specs, arrays = self._schema.tensors, frame.snapshot.arrays
-        slots = [slot for slot, spec in enumerate(specs) if spec.alias_of is None]
-        given = [
-            (spec.dtype, dtypes.to_bytes(arrays[slot], spec.dtype), _tolerance(frame, spec))
-            for slot in slots
-            for spec in [specs[slot]]
-        ]
-        for slot, (dtype, data, _), found in zip(slots, given, survey.survey(given), strict=True):
-            spec, (digest, codec, allowed) = specs[slot], found
-            if not allowed and (data.size <= _RAW_BYTES or not frame.compress):
-                codec = RAW
-            measure = spec.role == WEIGHT and dtypes.is_number(dtype)
-            self._tensors[slot] = Tensor(codec, dtype, spec.shape, data, (), allowed, measure)
-            bound = allowed + (frame.inherited_bounds[slot] if frame.inherited_bounds else 0.0)
-            self.records[slot] = TensorRecord(
-                codec, (), 0, CHUNK_BYTES, 0, data.size, digest, 0, bound
+    def _prepare(self, frame: NewFrame, data: list[np.ndarray], allowed: np.ndarray) -> None:
+        outline, records, old = self._outline, self._records, self._past.records
+        most_depth = frame.keyframe_interval if self._since_keyframe else 0
+        found, same, delta = bases.choose_bases(records, old, most_depth)
+        wanted = (found & (same | np.array(outline.is_measured, bool))) | delta
+        counts = wanted.astype(int) + (delta & (old["base_count"] > 0))
+        columns = self._past.places, counts, same, delta, records["codec"], allowed
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for at, ((table, slot), count, is_same, is_delta, codec, error) in enumerate(rows):
+            # An unchanged one is read too, to know that it is still sound.
+            past = self._read_past(at, table, slot, count) if count else ()
+            if is_same and past:
+                continue
+            spec, own = outline.specs[at], data[at]
+            # The decoded values take the given ones' place, to be the next frame's base.
+            own = own.copy() if error and not own.flags.writeable else own
+            rest = (
+                past if is_delta else (),
+                error,
+                outline.is_measured[at],
+                past[0] if past else None,
             )
+            self._tensors.append(Tensor(codec, spec.dtype, spec.shape, own, *rest))
+            self._coded.append(at)
+        same[self._coded] = False
+        for field in ("digest", "source_digest"):
+            records[field][same] = old[field][same]
+        np.copyto(records["bound"], old["bound"], where=same & (allowed > 0))
+        for field, value in (("codec", SAME), ("base_count", 1), ("chunk_bytes", 0)):
+            records[field][same] = value
 
-    def _read_past(self, slot: int, spec: TensorSpec, record: TensorRecord, old: Place) -> None:
-        request, tensor = Request(lineage(spec), old, spec.dtype), self._tensors[slot]
-        if record.codec == SAME:
-            self._decoder.read([request])  # at hand, except once after opening: is it still sound?
-            del self._tensors[slot]
-        elif record.bases:
-            values = self._decoder.value_and_base(request)
-            self._tensors[slot] = tensor._replace(bases=values, before=values[0])
-        elif tensor.measure:
-            self._tensors[slot] = tensor._replace(before=self._decoder.read([request])[0])
+    def _read_past(self, at: int, table: int, slot: int, count: int) -> Sequence[np.ndarray]:
+        """A record's values, then those of its newest base; none if they are damaged."""
+        name, where = self._outline.lineages[at], self._past.tables[table]
+        if len(values := self._decoder.at_hand(name, where.offset, slot)) >= count:
+            return values[:count]
+        try:
+            request = Request(name, self._tables.table(where).place(slot), self._outline.dtypes[at])
+            if count > 1:
+                return self._decoder.value_and_base(request)
+            return self._decoder.read([request])
+        except DamageError:
+            return ()
 
     def write(self, commit: Commit, head: dict[str, Any]) -> Ref:
-        chunks, measured = self._write_chunks(commit)
-        for slot, spec in enumerate(self._schema.tensors):
-            if spec.alias_of is not None:
-                self.records[slot] = (
-                    self.records[spec.alias_of].without_chunks(ALIAS)._replace(size=0)
-                )
-                measured[slot] = measured[spec.alias_of]
-        if self._previous and self._same_schema:
-            schema = self._previous.schema_ref
-        else:
-            schema = commit.shared_page(Kind.SCHEMA, frame_json.schema_json(self._schema))
-        head = {**head, "schema": schema, "since_keyframe": self._since_keyframe}
+        outline = self._outline
+        coded, chunks = self._write_chunks(commit)
+        measured = self._finish_records(coded)
+        if not self._schema_page:
+            stored = frame_json.schema_json(outline.schema)
+            self._schema_page = commit.shared_page(Kind.SCHEMA, stored)
+        head = {**head, "schema": self._schema_page, "since_keyframe": self._since_keyframe}
         head["measured"] = self._previous.ref.offset if self._previous else 0
-        return commit.add(tables.pack_table(head, self.records, chunks, measured))
+        head["bases"] = bases.name_bases(self._records, self._past)
+        records = self._records[outline.positions]
+        if outline.tied.size:
+            tied = np.zeros(outline.tied.size, RECORD)
+            for field in ("digest", "source_digest", "bound"):
+                tied[field] = records[field][outline.tied]
+            tied["codec"] = ALIAS
+            records[outline.tied] = tied
+        return commit.add(tables.pack_table(head, records, chunks, measured[outline.positions]))
 
-    def _write_chunks(self, commit: Commit) -> tuple[Sequence[Ref], list[moments.Moments]]:
-        for slot, tensor in self._tensors.items():
-            # The decoded values take the given ones' place, to be the next frame's base.
-            if tensor.allowed and not tensor.data.flags.writeable:
-                self._tensors[slot] = tensor._replace(data=np.copy(tensor.data))
-        chunks: list[Ref] = []
-        first, used = [0] * len(self._tensors), [0] * len(self._tensors)
-        pieces: list[list[moments.Piece]] = [[] for _ in self._tensors]
-        current = None
-        for data, coded in encode_frame([*self._tensors.values()]):
-            offset = commit.place(data)
-            for number, length, digest, bases_used, parts in coded:
-                if number != current:
-                    current, first[number] = number, len(chunks)
-                chunks.append(Ref(offset, length, digest))
-                offset += length
-                pieces[number] += parts
-                used[number] = max(used[number], bases_used)
-        decoded = iter(survey.digests([one.data for one in self._tensors.values() if one.allowed]))
-        measured = [moments.Moments()] * len(self.records)
-        for number, (slot, tensor) in enumerate(self._tensors.items()):
-            codec, bases, depth, chunk_bytes, _, size, given, _, bound = self.records[slot]
-            digests = (next(decoded), given) if tensor.allowed else (given, 0)
-            bases, depth = bases[: used[number]], depth if used[number] else 0
-            self.records[slot] = TensorRecord(
-                codec, bases, depth, chunk_bytes, first[number], size, *digests, bound
+    def _write_chunks(self, commit: Commit) -> tuple[np.ndarray, np.ndarray]:
+        """Returns what the codec says of each chunk, and the table's list of them."""
+        batches, offsets = [np.zeros(0, CODED)], [np.zeros(0, "u8")]
+        for data, coded in encode_frame(self._tensors):
+            batches.append(coded)
+            offsets.append(coded["length"].cumsum() - coded["length"] + commit.place(data))
+        coded = np.frombuffer(b"".join([one.tobytes() for one in batches]), CODED)
+        chunks = np.empty(len(coded), CHUNK)
+        chunks["offset"] = np.concatenate(offsets)
+        chunks["length"], chunks["checksum"] = coded["length"], coded["checksum"]
+        return coded, chunks
+
+    def _finish_records(self, coded: np.ndarray) -> np.ndarray:
+        """Returns each one's moments."""
+        records, positions = self._records, np.array(self._coded, int)
+        starts = np.ones(len(coded) + 1, bool)
+        starts[1:-1] = coded["tensor"][1:] != coded["tensor"][:-1]
+        edges = starts.nonzero()[0]
+        firsts, counts = edges[:-1], edges[1:] - edges[:-1]
+        owners = positions[coded["tensor"][firsts]]
+        records["first_chunk"][owners] = firsts
+        records["base_count"][owners] = np.maximum.reduceat(coded["bases_used"], firsts)
+        deltas = positions[records["base_count"][positions] > 0]
+        records["depth"][deltas] = self._past.records["depth"][deltas] + 1
+        if lossy := [i for i, one in enumerate(self._tensors) if one.allowed]:
+            records["source_digest"][positions[lossy]] = records["digest"][positions[lossy]]
+            records["digest"][positions[lossy]] = survey.digests(
+                [self._tensors[i].data for i in lossy]
             )
-            if pieces[number]:
-                measured[slot] = moments.merge(pieces[number])
-        return chunks, measured
+
+        measured = np.empty((len(records), len(moments.Moments._fields)), "<f8")
+        measured[:], measured[owners] = moments.Moments(), coded["moments"][firsts]
+        for i in np.flatnonzero(counts > 1).tolist():
+            if self._outline.is_measured[owners[i]]:
+                own = coded[firsts[i] : firsts[i] + counts[i]]
+                parts = map(moments.Moments._make, own["moments"].tolist())
+                measured[owners[i]] = moments.merge(zip(own["count"].tolist(), parts, strict=True))
+        return measured
 
     def committed(self, where: Ref) -> None:
-        specs = self._schema.tensors
-        for slot, tensor in self._tensors.items():
-            if tensor.codec != RAW:
-                bases = self.records[slot].bases
-                base = (bases[0][0].offset, bases[0][1]) if bases else None
-                self._decoder.remember(
-                    lineage(specs[slot]), (where.offset, slot), base, tensor.data
-                )
-        if not self._same_schema:
-            self._decoder.keep_only({lineage(spec) for spec in specs})
+        outline, counts = self._outline, self._records["base_count"].tolist()
+        places = self._past.places.tolist()
+        outline.page = self._schema_page, len(outline.positions)
+        for at, tensor in zip(self._coded, self._tensors, strict=True):
+            if tensor.codec != RAW or tensor.data.size <= _RAW_BYTES:
+                kept: tuple[Any, ...] = where.offset, outline.slots[at], tensor.data
+                if counts[at]:
+                    table, slot = places[at]
+                    kept += self._past.tables[table].offset, slot, tensor.bases[0]
+                self._decoder.remember(outline.lineages[at], kept)
+        if self._is_new_schema:
+            self._decoder.keep_only(set(outline.lineages))

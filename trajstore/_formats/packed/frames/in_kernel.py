@@ -1,53 +1,72 @@
-"""Decoding many tensors in one call of the kernel. It says only what it did not manage."""
+"""Reading a frame's tensors in a few calls of the kernel, with little Python for each."""
 
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from trajstore._base import dtypes, limits, threads
+from trajstore._base.types import Schema
 from trajstore._codec import native
-from trajstore._codec.kinds import CHUNK_BYTES, MODELLED, kind_of
-from trajstore._formats.packed.frames.plans import Part, Plan
-from trajstore._storage.protocol import Readable
+from trajstore._codec.kinds import NO_FLOAT, kind_of
+from trajstore._formats.packed.frames.plans import lineage
+from trajstore._formats.packed.frames.tables import Tables
+from trajstore._formats.packed.log.pages import Ref
 
-_Stretch = tuple[int, int, bytes]
+_Wanted = tuple[int, Hashable, int, int]  # a slot, its lineage, its kind and its size
 
 
-def decode(source: Readable, parts: list[Part], thread_count: int) -> list[Part]:
-    """Returns the parts that are left: of other codecs, or with a chunk that fails its checks."""
-    if not native.kernel:
-        return parts
-    left, suited = [], []
-    for part in parts:
-        if stretches := _stretches(*part):
-            suited.append((part, stretches))
-        else:
-            left.append(part)
-    chains: list[tuple[Any, ...]] = []
-    for (plan, chunks), stretches in suited:
-        size, arrays = plan.part(chunks)
-        steps = [
-            (source.read(offset, length), offset, listed, len(one.base_keys), arrays.get(one.key))
-            for one, (offset, length, listed) in zip(plan.places, stretches, strict=True)
+class Layout:
+    """What the kernel must know of a schema."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema, specs = schema, schema.tensors
+        self.owners = [i if one.alias_of is None else one.alias_of for i, one in enumerate(specs)]
+        self.types = [(one.shape, dtypes.resolve(one.dtype)) for one in specs]
+        kinds = [NO_FLOAT if (kind := kind_of(one.dtype)) is None else kind for one in specs]
+        self.wanted: list[_Wanted] = [
+            (slot, lineage(one), kinds[slot], 0 if one.dtype in dtypes.VARIABLE else one.nbytes)
+            for slot, one in enumerate(specs)
         ]
-        last, before, *_ = *map(arrays.get, plan.places[0].base_keys), None, None
-        chains.append((kind_of(plan.request.dtype), size, last, before, steps))
-    decoded, at = native.kernel.decode(chains, thread_count), 0
-    for part, _ in suited if 0 in decoded else ():
-        if 0 in decoded[at : at + len(part[1])]:
-            left.append(part)
-        at += len(part[1])
-    return left
 
 
-def _stretches(plan: Plan, chunks: range) -> list[_Stretch] | None:
-    """Where each step's chunks lie; None unless each step stands on those just before it."""
-    record = plan.request.place.record
-    if kind_of(plan.request.dtype) is None or record.chunk_bytes != CHUNK_BYTES or not plan.places:
-        return None
-    found, recent = [], plan.places[0].base_keys
-    for _, _, key, base_keys, record, listed in plan.places:
-        if record.codec != MODELLED or base_keys != recent[: len(base_keys)]:
-            return None
-        if not (stretch := listed.stretch(record.first_chunk + chunks.start, len(chunks))):
-            return None
-        found.append(stretch)
-        recent = (key, *recent[:1])
-    return found
+class _Parts(dict[Ref, Any]):
+    """Of the tables that one read meets."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+
+    def __missing__(self, where: Ref) -> Any:
+        self[where] = self._tables.table(where).parts
+        return self[where]
+
+
+def read(
+    tables: Tables, where: Ref, layout: Layout, slots: Sequence[int], recent: dict[Any, Any]
+) -> list[np.ndarray | None]:
+    """None for each that is left: of another codec, or with a chunk that fails its checks."""
+    assert native.kernel
+    descriptor, parts = tables.source.descriptor(), _Parts(tables)
+    owners = [layout.owners[slot] for slot in slots]
+    found: dict[int, Any] = {}
+    for batch in _batches([layout.wanted[slot] for slot in dict.fromkeys(owners)]):
+        values = native.kernel.read(
+            batch, where, parts, recent, descriptor, limits.CHAIN, threads.thread_count()
+        )
+        found.update(zip([one[0] for one in batch], values, strict=True))
+    return [
+        None if (data := found[owner]) is None else np.ndarray(*layout.types[slot], data)
+        for slot, owner in zip(slots, owners, strict=True)
+    ]
+
+
+def _batches(wanted: list[_Wanted]) -> Iterator[list[_Wanted]]:
+    """A large frame goes in parts, so that old bases are freed along the way."""
+    sizes = [one[3] for one in wanted]
+    start, filled, most = 0, 0, max(sum(sizes) // 2, threads.wave_bytes())
+    for stop, size in enumerate(sizes, 1):
+        if (filled := filled + size) > most:
+            yield wanted[start:stop]
+            start, filled = stop, 0
+    if wanted[start:]:
+        yield wanted[start:]

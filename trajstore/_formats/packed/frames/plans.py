@@ -6,8 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from trajstore._base import limits
+from trajstore._base.types import TensorSpec
 from trajstore._formats.checked import Fault
 from trajstore._formats.packed.frames.tables import SAME, Key, Place, Tables
+
+
+def lineage(spec: TensorSpec) -> tuple[str, str]:
+    return spec.role, spec.name
 
 
 class Request(NamedTuple):
@@ -32,9 +37,6 @@ class Plan(NamedTuple):
         if chunks == self.chunks:
             return size, self.arrays
         return size, {key: array[start : start + size] for key, array in self.arrays.items()}
-
-
-Part = tuple[Plan, range]  # some of its chunks
 
 
 def make_plan(tables: Tables, request: Request, known: Mapping[Key, np.ndarray]) -> Plan:

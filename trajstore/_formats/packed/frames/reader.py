@@ -13,9 +13,9 @@ from trajstore._codec import native
 from trajstore._codec.kinds import MODELLED, RAW
 from trajstore._formats import checked
 from trajstore._formats.checked import Fault
-from trajstore._formats.packed.frames.decoder import Decoder, lineage
+from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.models import ModelStore
-from trajstore._formats.packed.frames.plans import Request
+from trajstore._formats.packed.frames.plans import Request, lineage
 from trajstore._formats.packed.frames.tables import SAME, Place, Table, Tables, TensorRecord
 from trajstore.errors import DamageError
 
@@ -73,6 +73,18 @@ class PackedFrame:
         return Request(lineage(spec), place, spec.dtype)
 
     def read(self, slots: Sequence[int]) -> list[np.ndarray]:
+        if self._moved:
+            return self._read(slots)
+        try:
+            found: list[Any] = self._decoder.read_in_kernel(self.table, self.schema, slots)
+        except Fault as fault:
+            raise self._explain(fault) from None
+        if left := [at for at, array in enumerate(found) if array is None]:
+            for at, array in zip(left, self._read([slots[at] for at in left]), strict=True):
+                found[at] = array
+        return found
+
+    def _read(self, slots: Sequence[int]) -> list[np.ndarray]:
         try:
             requests = [self.request(slot) for slot in slots]
             sizes = {request.place.key: request.place.record.size for request in requests}

@@ -3,7 +3,6 @@
 import functools
 import json
 import struct
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from trajstore._base import limits
 from trajstore._base.moments import Moments
 from trajstore._base.types import Schema
-from trajstore._codec.kinds import BOUNDED, CHUNK_BYTES, LOSSLESS, MODELLED, RAW
+from trajstore._codec.kinds import BOUNDED, LOSSLESS, MODELLED, RAW
 from trajstore._formats import checked, frame_json
 from trajstore._formats.checked import Fault
 from trajstore._formats.packed.log import pages
@@ -25,9 +24,22 @@ Key = tuple[int, int]  # a record: its table's offset, and its slot
 _COUNTS = struct.Struct("<III")
 _RECORD = struct.Struct("<BBHIIIIIIQQQd")
 _CHUNK = struct.Struct("<QIQ")
-_DIGESTS = np.dtype(
-    {"names": ["own", "source"], "formats": ["<u8"] * 2, "offsets": [36, 44], "itemsize": 60}
+# The same two, for a whole table at once. A base is a table's number in the head, and a slot.
+RECORD = np.dtype(
+    [
+        ("codec", "u1"),
+        ("base_count", "u1"),
+        ("depth", "<u2"),
+        ("bases", "<u4", (2, 2)),
+        ("chunk_bytes", "<u4"),
+        ("first_chunk", "<u4"),
+        ("size", "<u8"),
+        ("digest", "<u8"),
+        ("source_digest", "<u8"),
+        ("bound", "<f8"),
+    ]
 )
+CHUNK = np.dtype([("offset", "<u8"), ("length", "<u4"), ("checksum", "<u8")])
 
 
 class TensorRecord(NamedTuple):
@@ -49,80 +61,66 @@ class TensorRecord(NamedTuple):
     def chunk_count(self) -> int:
         return -(-self.size // self.chunk_bytes) if self.chunk_bytes else 0
 
-    def without_chunks(self, codec: int) -> "TensorRecord":
-        """For the same values."""
-        return TensorRecord(codec, (), 0, 0, 0, *self[5:])
+
+def given_digests(records: np.ndarray) -> np.ndarray:
+    return np.where(records["source_digest"], records["source_digest"], records["digest"])
 
 
 def pack_table(
-    head: dict[str, Any],
-    records: Sequence[TensorRecord],
-    chunks: Sequence[Ref],
-    measured: Sequence[Moments] = (),
+    head: dict[str, Any], records: np.ndarray, chunks: np.ndarray, measured: np.ndarray
 ) -> bytes:
-    numbers: dict[Ref, int] = {}
-    packed = []
-    for record in records:
-        bases = [0, 0, 0, 0]
-        for i, (table, slot) in enumerate(record.bases):
-            bases[2 * i : 2 * i + 2] = numbers.setdefault(table, len(numbers)), slot
-        packed.append(
-            _RECORD.pack(record.codec, len(record.bases), record.depth, *bases, *record[3:])
-        )
-    text = checked.dump({**head, "bases": list(numbers)})
+    text = checked.dump(head)
     counts = _COUNTS.pack(len(text), len(records), len(chunks))
-    parts = [counts, text, *packed, *(_CHUNK.pack(*chunk) for chunk in chunks)]
-    parts.append(np.array(measured, "<f8").T.tobytes())  # a figure at a time compresses best
-    return pages.encode(Kind.TABLE, b"".join(parts))
+    figures = measured.T.tobytes()  # a figure at a time compresses best
+    return pages.encode(Kind.TABLE, counts + text + records.tobytes() + chunks.tobytes() + figures)
 
 
 class Table:
     def __init__(self, source: Source, where: Ref) -> None:
         self.ref = where
         self._source = source
-        self._data = pages.read(source, where, Kind.TABLE)
+        data = pages.read(source, where, Kind.TABLE)
         with checked.parsing(source, "table", where.offset):
-            length, self.record_count, self._chunk_count = _COUNTS.unpack_from(self._data)
-            self._records_at = _COUNTS.size + length
-            self._chunks_at = self._records_at + self.record_count * _RECORD.size
-            if len(self._data) < self._chunks_at + self._chunk_count * _CHUNK.size:
+            length, self.record_count, self._chunk_count = _COUNTS.unpack_from(data)
+            records_at = _COUNTS.size + length
+            chunks_at = records_at + self.record_count * _RECORD.size
+            if len(data) < chunks_at + self._chunk_count * _CHUNK.size:
                 raise ValueError("it is shorter than its counts say")
-            self.head = checked.fields(json.loads(self._data[_COUNTS.size : self._records_at]))
+            self.head = checked.fields(json.loads(data[_COUNTS.size : records_at]))
             self.schema_ref = pages.ref(self.head["schema"], where.offset)
             self.since_keyframe = checked.natural(self.head["since_keyframe"])
             self.metadata = checked.json_value(checked.expect(self.head.get("metadata", {}), dict))
-            self._bases = [pages.ref(base, where.offset) for base in self.head["bases"]]
-        listed = self._data[self._chunks_at : self._chunks_at + self._chunk_count * _CHUNK.size]
+            self.bases = [pages.ref(base, where.offset) for base in self.head["bases"]]
+        listed = data[chunks_at : chunks_at + self._chunk_count * _CHUNK.size]
         self.chunks = Chunks(source.name, listed, where.offset)
-        self._places: list[Place | None] = [None] * self.record_count
+        self._records = data[records_at:chunks_at]
+        self.records = np.frombuffer(self._records, RECORD)
+        self.parts = self._records, listed, self.bases
+        self._rest = data[chunks_at + len(listed) :]
 
     def digests(self) -> tuple[np.ndarray, np.ndarray]:
         """Each slot's: of its values as decoded, and as they were given."""
-        both = np.frombuffer(self._data, _DIGESTS, self.record_count, self._records_at)
-        return both["own"], np.where(both["source"], both["source"], both["own"])
+        return self.records["digest"], given_digests(self.records)
 
     def moments(self) -> np.ndarray | None:
         """A row a slot, if the writer measured them."""
         if "measured" not in self.head:
             return None
-        start, width = self._chunks_at + self._chunk_count * _CHUNK.size, len(Moments._fields)
+        width = len(Moments._fields)
         with checked.parsing(self._source, "table", self.ref.offset):
             checked.natural(self.head["measured"])
-            flat = np.frombuffer(self._data, "<f8", width * self.record_count, start)
+            flat = np.frombuffer(self._rest, "<f8", width * self.record_count)
         return flat.reshape(width, self.record_count).T
 
     def place(self, slot: int) -> "Place":
         try:
-            place = self._places[slot]
-            if place is None:
-                place = self._places[slot] = self._unpack(slot)
-        except (ValueError, IndexError):
+            return self._unpack(slot)
+        except (ValueError, IndexError, struct.error):
             with checked.parsing(self._source, "table", self.ref.offset):
                 raise
-        return place
 
     def _unpack(self, slot: int) -> "Place":
-        values = _RECORD.unpack_from(self._data, self._records_at + slot * _RECORD.size)
+        values = _RECORD.unpack_from(self._records, slot * _RECORD.size)
         codec, count, depth, table_1, slot_1, table_2, slot_2 = values[:7]
         chunk_bytes, first, size = values[7:10]
         if codec not in CODECS:
@@ -130,10 +128,10 @@ class Table:
         bases: tuple[tuple[Ref, int], ...] = ()
         keys: tuple[Key, ...] = ()
         if count:
-            last = self._bases[table_1]
+            last = self.bases[table_1]
             bases, keys = ((last, slot_1),), ((last.offset, slot_1),)
         if count > 1:
-            before = self._bases[table_2]
+            before = self.bases[table_2]
             bases, keys = (*bases, (before, slot_2)), (*keys, (before.offset, slot_2))
         if count > 2 or (codec == SAME and count != 1):
             raise ValueError(f"a record of codec {codec} with {count} bases")
@@ -160,17 +158,6 @@ class Chunks:
             raise Fault(self._name, f"a chunk of the table at byte {self._before} strays")
         return Ref(offset, length, digest)
 
-    def stretch(self, first: int, count: int) -> tuple[int, int, bytes] | None:
-        """The offset and length of chunks that follow each other, and their part of the list."""
-        listed = self._data[first * _CHUNK.size : (first + count) * _CHUNK.size]
-        if not listed:
-            return None
-        start = _CHUNK.unpack_from(listed)[0]
-        offset, length, _ = _CHUNK.unpack_from(listed, len(listed) - _CHUNK.size)
-        if start < offset + length <= min(self._before, start + 2 * count * CHUNK_BYTES):
-            return start, offset + length - start, listed
-        return None
-
 
 class Place(NamedTuple):
     """One record of one table."""
@@ -181,10 +168,6 @@ class Place(NamedTuple):
     base_keys: tuple[Key, ...]
     record: TensorRecord
     chunks: Chunks
-
-    @property
-    def address(self) -> tuple[Ref, int]:
-        return self.table, self.slot
 
     def chunk(self, number: int) -> Ref:
         return self.chunks[self.record.first_chunk + number]

@@ -85,21 +85,36 @@ class Commit:
 
     def _put(self, data: bytes | memoryview) -> None:
         self._digest.update(data)
+        if len(data) > _BUFFER_BYTES:  # its middle goes out as it is, without a copy
+            view, head = memoryview(data), -self._buffered % tar.BLOCK
+            rest = len(view) - (len(view) - head) % tar.BLOCK
+            self._keep(view[:head])
+            self._drain()
+            self._write_sectors(self._offset, view[head:rest])
+            self._size += rest - head
+            data = bytes(view[rest:])
+        self._keep(data)
+        if self._buffered >= _BUFFER_BYTES:
+            self._drain()
+
+    def _keep(self, data: bytes | memoryview) -> None:
         self._buffer.append(data)
         self._size += len(data)
         self._buffered += len(data)
-        if self._buffered >= _BUFFER_BYTES:
-            self._drain()
+
+    def _write_sectors(self, offset: int, data: memoryview) -> None:
+        """Zeros are left as a hole: at the file's end, they would look like damage."""
+        if data[-tar.BLOCK :] == bytes(tar.BLOCK):
+            data = data[: tar.padded(len(bytes(data).rstrip(b"\0")))]
+        if data:
+            self._sink.write(offset, data)
 
     def _drain(self, tail: bytes = b"") -> None:
         """Whole sectors only, so that one which a power cut loses reads as zeros."""
         data = b"".join([*self._buffer, tail] if tail else self._buffer)
         whole = len(data) - len(data) % tar.BLOCK
-        end = whole
-        # Zeros are left as a hole: at the file's end, they would look like damage.
-        if not tail and data.endswith(bytes(tar.BLOCK), 0, whole):
-            end = tar.padded(len(data[:whole].rstrip(b"\0")))
-        self._sink.write(self._offset - self._buffered, memoryview(data)[:end])
+        write = self._sink.write if tail else self._write_sectors
+        write(self._offset - self._buffered, memoryview(data)[:whole])
         self._buffer, self._buffered = [data[whole:]], len(data) - whole
 
     def last_header(self, size: int) -> bytes:

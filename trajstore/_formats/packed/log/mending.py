@@ -28,6 +28,9 @@ class MendingSource(Source):
     def fetch(self, ranges: Iterable[tuple[int, int]]) -> Readable:
         return self._source.fetch(ranges)
 
+    def descriptor(self) -> int | None:
+        return self._source.descriptor()
+
     def is_at(self, path: str) -> bool:
         return self._source.is_at(path)
 
