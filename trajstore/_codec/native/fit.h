@@ -1,23 +1,12 @@
 /* Fitting a model to a plane's residuals. Any model decodes; a good one is only smaller. */
 
-#ifndef PER_TABLE
-#define PER_TABLE 2000
-#endif
-#ifndef PER_END
-#define PER_END 400
-#endif
-#ifndef TOP
-#define TOP 6
-#endif
-#ifndef UNDER
-#define UNDER 6
-#endif
-#ifndef SCALE_GAIN
-#define SCALE_GAIN 1.0f
-#endif
-#ifndef FLOOR
-#define FLOOR -12
-#endif
+/* Sizes on the benchmarks' runs hardly change with half or twice these. */
+enum {
+    PER_TABLE = 2000, /* elements that pay for a table */
+    PER_END = 600, /* so many, at the lowest and at the highest levels, share their neighbours' */
+    TOP = 6,       /* levels beyond a residual as large as its guess */
+    UNDER = 6,     /* and those just short of it, which differ in shape */
+};
 
 typedef struct {
     i32 *residuals;
@@ -125,7 +114,7 @@ static i32 round_scales(const float *means, size_t count, float mean, float weig
         scales[i] = (i16)(scales[i] - median);
         cost += number_length(zigzag(scales[i]));
     }
-    *present = mean > 0 && (float)-sum / 512 * weight * SCALE_GAIN > (float)cost;
+    *present = mean > 0 && (float)-sum / 512 * weight > 0.75f * (float)cost;
     if (!*present)
         memset(scales, 0, 2 * count);
     return center + (*present ? median : 0);
@@ -159,12 +148,12 @@ static void fit_tables(const Plane *plane, Model *model) {
         size_t start = run_start(run, runs, plane->n);
         find_levels(model, start, RUN, plane->sides + start, levels);
         for (size_t i = 0; i < RUN; i++)
-            seen[CLAMP(levels[i], FLOOR, ceiling) - LOWEST_LEVEL]++;
+            seen[CLAMP(levels[i], LOWEST_LEVEL, ceiling) - LOWEST_LEVEL]++;
     }
     size_t rare = MIN(runs * RUN * PER_END / plane->n, runs * RUN / 16), passed = 0;
-    i32 low = FLOOR, high = ceiling;
+    i32 low = LOWEST_LEVEL, high = ceiling;
     if (!runs)
-        low = high = CLAMP(model->base, FLOOR, ceiling);
+        low = high = CLAMP(model->base, LOWEST_LEVEL, ceiling);
     while (low < high && (passed += seen[low - LOWEST_LEVEL]) <= rare)
         low++;
     for (passed = 0; low < high && (passed += seen[high - LOWEST_LEVEL]) <= rare;)

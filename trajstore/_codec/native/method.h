@@ -1,6 +1,7 @@
 /* Choosing a chunk's method, by trying each on a sample. */
 
 enum { RUN = 16 };
+#define MARGIN (1 - 1e-4) /* room for the rounding of a step */
 
 typedef struct {
     Values values;
@@ -89,13 +90,14 @@ static i64 exact_cost(const Method *method, const Sample *sample) {
 }
 
 /* Quantizing overwrites what it is given, so this works on a copy. */
-static i64 bounded_cost(const Method *method, const Sample *sample) {
+static i64 bounded_cost(const Method *method, const Sample *sample, int *is_listing) {
     u8 data[8 * BLOCK], list[8 * BLOCK];
     i32 counts[BLOCK];
     u16 sides[BLOCK];
     Values copy = sample->values;
     copy.data = memcpy(data, sample->data, sample->count * item_size(copy.kind));
     u8 *end = quantize(method, &copy, sample->count, counts, sides, list);
+    *is_listing = end > list;
     return cost_of(counts, sides, sample->count) + (end - list) * 8 * 256;
 }
 
@@ -126,15 +128,29 @@ static Method choose_method(const Values *of) {
         if (cost <= least)
             best = method, least = cost;
     }
-    /* Rounding to a short float can double the error, so there half the step may be cheaper. */
-    for (int half = 0; of->allowed > 0 && half <= (of->kind < F32); half++)
-        for (int bases = 0; bases <= most; bases += MAX(most, 1)) {
-            Method method = {.bases = bases, .is_bounded = 1, .factor = factor};
-            method.step = (float)((half ? 1 : 2) * of->allowed * (1 - 1e-4));
-            i64 cost = bounded_cost(&method, &sample);
-            /* Exact coding gains more from its contexts than this estimate shows. */
-            if (cost + (best.is_bounded ? 0 : cost / 16) < least)
-                best = method, least = cost;
-        }
+    if (!(of->allowed > 0))
+        return best;
+    /* Exact coding gains more from its contexts than this estimate shows. */
+    i64 to_beat = least - least / 17;
+    Method near = {0};
+    int is_listing = 0, lists;
+    least = INT64_MAX;
+    for (int bases = 0; bases <= most; bases++) {
+        Method method = {bases, 1, factor, 0, (float)(2 * of->allowed * MARGIN)};
+        i64 cost = bounded_cost(&method, &sample, &lists);
+        if (cost < least)
+            near = method, least = cost, is_listing = lists;
+    }
+    /* Rounding to a short float adds to the error, so a finer step may miss the bound less often.
+     */
+    for (int quarters = 7; quarters >= 4 && is_listing && of->kind < F32; quarters--) {
+        Method method = near;
+        method.step = (float)(quarters / 4.0 * of->allowed * MARGIN);
+        i64 cost = bounded_cost(&method, &sample, &is_listing);
+        if (cost < least)
+            near = method, least = cost;
+    }
+    if (least < to_beat)
+        best = near;
     return best;
 }

@@ -1,8 +1,6 @@
 /* A plane: one signed residual and one flag for each element, as a model, tables and a stream. */
 
-#ifndef PER_LANE
-#define PER_LANE 600
-#endif
+enum { PER_LANE = 1000 }; /* bytes of stream */
 
 /* Overwrites each residual with its size less one, and each side with its symbol. */
 static void make_symbols(size_t n, int shift, const u16 *restrict contexts, i32 *restrict residuals,

@@ -25,7 +25,7 @@ from trajstore._formats.packed.log.pages import Kind, Ref
 from trajstore.errors import DamageError
 
 # Coding less than this saves fewer bytes than the time it takes is worth.
-_RAW_BYTES = 384
+_RAW_BYTES = 128
 
 
 class FrameEncoder:
