@@ -16,6 +16,18 @@ from trajstore._history.naming import unique_names
 from trajstore.errors import ModelError, UsageError, UsageTypeError
 
 
+def _flat_layout(source: Any) -> list[Any] | None:
+    """For a dict of plain arrays that are not tied, all that its schema follows from."""
+    if type(source) is not dict or len(set(map(id, source.values()))) < len(source):
+        return None
+    layout = [
+        (key, one.dtype, one.shape)
+        for key, one in source.items()
+        if type(key) is str and type(one) is np.ndarray and one.dtype.kind not in "OT"
+    ]
+    return layout if len(layout) == len(source) else None
+
+
 class Capturer:
     """One for each writer: describing a model is slow, so it remembers the last frame's."""
 
@@ -27,11 +39,22 @@ class Capturer:
         self._title = title
         self._models: dict[str, Structure] = {}
         self._describers: dict[str, Describer] = {}
+        self._flat: tuple[list[Any], Schema] = [], Schema(())
         self._specs: tuple[list[tuple[Any, ...]], tuple[TensorSpec, ...]] = [], ()
 
     def snapshot(
         self, source: Any, extras: Mapping[str, Any] | None = None, with_state: bool = False
     ) -> Snapshot:
+        layout = _flat_layout(source) if extras is None else None
+        known, schema = self._flat
+        if layout and layout == known:  # walking costs more than a small array's bytes do
+            return Snapshot(schema, tuple(map(dtypes.own_copy, source.values())))
+        snapshot = self._walk(source, extras, with_state)
+        if layout and len(layout) == len(snapshot.arrays):
+            self._flat = layout, snapshot.schema
+        return snapshot
+
+    def _walk(self, source: Any, extras: Mapping[str, Any] | None, with_state: bool) -> Snapshot:
         walk = Walk(self._title, source, with_state=with_state, known=self._models)
         self._models = walk.models
         for key, model in walk.models.items():
