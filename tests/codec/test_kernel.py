@@ -4,12 +4,13 @@ import contextlib
 import os
 import threading
 import warnings
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 import xxhash
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import trajstore
@@ -19,6 +20,7 @@ from trajstore._codec import kinds, native, survey
 from trajstore._codec.encoding import Tensor, encode_frame
 from trajstore._codec.native import _kernel as kernel
 from trajstore._codec.reference import modelled
+from trajstore._formats.packed.frames import decoder
 from trajstore.errors import TrajstoreWarning
 
 FLOATS = [dtype for dtype in arrays.DTYPES if kinds.kind_of(dtype.name) is not None]
@@ -170,6 +172,67 @@ def test_calls_from_several_threads_do_not_mix():
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))
     assert found == [{one} for one in expected]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_child_has_threads_of_its_own(path, monkeypatch):
+    monkeypatch.setenv("TRAJSTORE_THREADS", "3")
+    frames = arrays.write(path, arrays.drifting(2, shapes={"w": (900, 900)}))
+    if not (child := os.fork()):
+        same = (trajstore.Trajectory(path)[-1]["w"] == frames[-1]["w"]).all()
+        os._exit(0 if same else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.fixture
+def only_the_kernel(monkeypatch):
+    monkeypatch.setattr(decoder.Decoder, "read", mock.Mock(side_effect=AssertionError))
+
+
+def varied_frames():
+    shapes = {"big": (500, 300), "w": (40, 50), "tiny": (3,), "frozen": (30, 30)}
+    frames = arrays.drifting(9, shapes=shapes)
+    for i, frame in enumerate(frames):
+        frame.update(frozen=frames[i // 6]["frozen"], tied=frame["w"], step=np.array(i))
+        frame.update(short=frame["w"].astype(ml_dtypes.bfloat16), wide=frame["w"].astype("f8"))
+    return frames
+
+
+@pytest.mark.parametrize("order", [range(9), range(8, -1, -1), [5, 2, 8, 8, 3, 0, 7]], ids=str)
+def test_kernel_follows_chains_by_itself(path, only_the_kernel, order):
+    frames = arrays.write(path, varied_frames(), keyframe_interval=7)
+    with trajstore.Trajectory(path) as run:
+        for i in order:
+            arrays.assert_same_list(list(run[i].values()), list(frames[i].values()))
+            assert not run[i]["big"].flags.writeable
+
+
+def test_kernel_decodes_each_frame_once_when_they_come_in_order(path, only_the_kernel):
+    frames = arrays.write(path, varied_frames(), parity=False)
+    with trajstore.Trajectory(path) as run, open(path, "r+b", buffering=0) as file:
+        for frame, expected in zip(run, frames, strict=True):
+            arrays.assert_same_list(list(frame.values()), list(expected.values()))
+            for place in map(frame._stored.reader.place, range(len(frame))):
+                for chunk in map(place.chunk, range(place.record.chunk_count)):
+                    os.pwrite(file.fileno(), bytes(chunk.length), chunk.offset)
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), min_size=1, max_size=3))
+def test_forged_records_give_the_right_values_or_none(tmp_path_factory, changes):
+    path = tmp_path_factory.getbasetemp() / "forged.tar"
+    frames = arrays.drifting(4, shapes={"w": (40, 50), "v": (40, 50), "tiny": (3,)})
+    if not path.exists():
+        arrays.write(path, frames)
+    with trajstore.Trajectory(path) as run:
+        tables = [frame._stored.reader.table for frame in run]
+        for at, byte in changes:
+            records, chunks, bases = (table := tables[at % 4]).parts
+            both = bytearray(records + chunks)
+            both[at // 4 % len(both)] = byte if at % 3 else byte % 6
+            assume(1 not in both[: len(records) : 60])  # which truly says: the same as before
+            table.parts = bytes(both[: len(records)]), bytes(both[len(records) :]), bases
+        arrays.assert_same_list(list(run[3].values()), list(frames[3].values()))
 
 
 def test_arrays_that_do_not_fit_are_refused():

@@ -9,6 +9,7 @@ import pytest
 
 import trajstore
 from tests.support import arrays, golden, processes, spec_reader, training
+from trajstore._codec import native
 from trajstore._formats.packed.frames.reader import PackedFrame
 
 GOLDEN = processes.ROOT / "tests" / "golden" / "format-1.tar"
@@ -93,6 +94,23 @@ def test_pytorch_optimizer_goes_on():
     for name in ("0.weight", "1.weight", "1.num_batches_tracked"):
         found = parts["model"].state_dict()[name]
         np.testing.assert_allclose(found, KNOWN["torch"][name], atol=1e-4)
+
+
+@pytest.mark.parametrize("with_kernel", [True, False])
+def test_codec_5(monkeypatch, with_kernel):
+    path, met = GOLDEN.with_name("format-2") / "codec-5.tar", set()
+    truth = json.loads(path.with_suffix(".json").read_text())
+    if not with_kernel:
+        monkeypatch.setattr(native, "kernel", None)
+    found = {}
+    for group, frames in spec_reader.read(path, met).items():
+        for frame, (*_, specified) in zip(
+            trajstore.Trajectory(path, group=group), frames, strict=True
+        ):
+            found[f"{group}/{frame.label}"] = golden.bits(frame.values())
+            assert golden.bits(specified.values()) == golden.bits(frame.values())
+    assert found == truth
+    assert {("modelled", method) for method in (0, 1, 2, 4, 5, 6, 8)} <= met
 
 
 def test_format_2_with_its_parity_and_trees(path):

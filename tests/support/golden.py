@@ -37,6 +37,10 @@ def _frame(frame):
     return [*(getattr(frame, name) for name in FIELDS), digest]
 
 
+def bits(arrays):
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]
+
+
 def torch_parts():
     import torch
 

@@ -1,10 +1,15 @@
-/* Running tasks on several threads, without the GIL. The threads last for one call, so a fork or
-   the interpreter's exit never meets one. */
+/* Running tasks on several threads, without the GIL. They sleep between calls, since a new thread
+   can take longer to get a core than a small frame takes to code. They never touch Python. */
 
 #include <fenv.h>
+#ifdef _WIN32
+#define getpid() 1 /* nothing forks there */
+#else
+#include <unistd.h>
+#endif
 
 enum {
-    THREAD_BYTES = 256 << 10, /* less work than this is not worth starting a thread */
+    THREAD_BYTES = 256 << 10, /* less work than this is not worth waking a thread */
     TURN_BYTES = 64 << 10,    /* nor less than this taking the lock */
     MOST_THREADS = 1024,
 };
@@ -24,13 +29,15 @@ typedef struct {
 
 typedef struct Worker {
     Team *team;
-    PyThread_type_lock busy;
+    PyThread_type_lock wake, done; /* signals: each is held until it is given */
+    int has_thread;
     struct Worker *next;
     Scratch scratch;
 } Worker;
 
 /* Guarded by the GIL. They are kept because fresh memory costs more than a small frame does. */
 static Worker *idle_workers;
+static long their_process;
 
 static void take_turns(Worker *worker) {
     Team *team = worker->team;
@@ -53,20 +60,34 @@ static void take_turns(Worker *worker) {
     fesetenv(&callers);
 }
 
-static void help(void *worker) {
-    take_turns(worker);
-    PyThread_release_lock(((Worker *)worker)->busy);
+static void help(void *argument) {
+    for (Worker *worker = argument;; PyThread_release_lock(worker->done)) {
+        PyThread_acquire_lock(worker->wake, WAIT_LOCK);
+        take_turns(worker);
+    }
 }
 
-static Worker *hire(Team *team, Worker *others) {
+static PyThread_type_lock new_signal(void) {
+    PyThread_type_lock lock = PyThread_allocate_lock();
+    if (lock)
+        PyThread_acquire_lock(lock, WAIT_LOCK);
+    return lock;
+}
+
+static Worker *hire(Team *team) {
+    if (their_process != (long)getpid()) /* a forked child has none of their threads */
+        idle_workers = NULL, their_process = (long)getpid();
     Worker *worker = idle_workers;
     if (worker) {
         idle_workers = worker->next;
-    } else if (!(worker = malloc(sizeof *worker)) || !(worker->busy = PyThread_allocate_lock())) {
+    } else if ((worker = malloc(sizeof *worker)) && (worker->wake = new_signal()) &&
+               (worker->done = new_signal())) {
+        worker->has_thread = 0;
+    } else {
         free(worker);
         return NULL;
     }
-    worker->team = team, worker->next = others;
+    worker->team = team, worker->next = NULL;
     return worker;
 }
 
@@ -78,22 +99,22 @@ static int run_tasks(void (*run)(const Task *, Scratch *), const Task *tasks, si
         cost += tasks[i].cost;
     size_t wanted = MIN(MIN(cost / THREAD_BYTES, count), (size_t)CLAMP(threads, 1, MOST_THREADS));
     Team team = {run, tasks, tasks + count, PyThread_allocate_lock()};
-    Worker *own = team.turn ? hire(&team, NULL) : NULL, *all = own;
-    for (Worker *more; own && wanted > 1 && (more = hire(&team, all)); wanted--) {
-        all = more;
-        PyThread_acquire_lock(more->busy, WAIT_LOCK);
-        if (PyThread_start_new_thread(help, more) == (unsigned long)-1)
-            PyThread_release_lock(more->busy);
+    Worker *own = team.turn ? hire(&team) : NULL, *last = own;
+    for (; own && wanted > 1 && (last->next = hire(&team)); wanted--) {
+        last = last->next;
+        if (!last->has_thread)
+            last->has_thread = PyThread_start_new_thread(help, last) != (unsigned long)-1;
+        PyThread_release_lock(last->wake);
     }
     if (own) {
         PyThreadState *state = PyEval_SaveThread();
         take_turns(own);
-        for (Worker *one = all; one != own; one = one->next) {
-            PyThread_acquire_lock(one->busy, WAIT_LOCK);
-            PyThread_release_lock(one->busy);
-        }
+        /* One that has not woken yet is not waited for: its signal is taken back. */
+        for (Worker *one = own->next; one; one = one->next)
+            if (!PyThread_acquire_lock(one->wake, NOWAIT_LOCK))
+                PyThread_acquire_lock(one->done, WAIT_LOCK);
         PyEval_RestoreThread(state);
-        own->next = idle_workers, idle_workers = all;
+        last->next = idle_workers, idle_workers = own;
     } else {
         PyErr_NoMemory();
     }

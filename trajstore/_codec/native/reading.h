@@ -3,7 +3,6 @@
 
    Whatever is unusual or fails a check is left to decoder.py, which mends it or names the fault. */
 #include <sys/mman.h>
-#include <unistd.h>
 
 /* As in tables.py. */
 enum { SAME = 1, RAW = 2, MODELLED = 5, RECORD_BYTES = 60, LISTED_BYTES = 20 };
