@@ -106,6 +106,25 @@ def test_signs_that_stay_cost_a_pruned_tensor_little(path):
     assert sizes[0] < 1.4 * sizes[1]
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot make")
+@pytest.mark.parametrize("exact", [(), 1, 0])
+@pytest.mark.parametrize("tolerance", [None, 1e-4, 9e-3, 0.1])
+def test_bounds_hold_in_a_copy_of_frames_that_decode_alike(tmp_path, tolerance, exact):
+    rng = np.random.default_rng(0)
+    start = rng.normal(size=5000)
+    truth = [(start + rng.uniform(-4e-3, 4e-3, 5000) * min(i, 1)).astype("f4") for i in range(4)]
+    with trajstore.Trajectory(tmp_path / "a.tar", "w", tolerance=1e-2) as run:
+        for i, values in enumerate(truth):
+            run.append({"w": values}, exact=i in (0, 3))
+    trajstore.convert(tmp_path / "a.tar", tmp_path / "b.tar", tolerance=tolerance, exact=exact)
+    source, copy = (trajstore.Trajectory(tmp_path / name) for name in ("a.tar", "b.tar"))
+    assert (source[0]["w"] == source[2]["w"]).all()
+    for frame, values in zip(copy, truth, strict=True):
+        error = np.abs(frame["w"] - values.astype("f8")).max()
+        assert error <= frame.bounds.get("w", 0) <= 1.02 * (frame.tolerance or 0)
+    assert exact == () or (copy[exact]["w"] == source[exact]["w"]).all()
+
+
 def test_unchanged_tensor_is_still_stored_once(path):
     frames = arrays.write(
         path, arrays.drifting(1, shapes={"w": (100_000,)}) * 9, tolerance=1e-3, parity=False

@@ -60,11 +60,16 @@ def _take(past: Past, table: Table, which: np.ndarray) -> None:
 
 
 def choose_bases(
-    new: np.ndarray, old: np.ndarray, most_depth: int
+    new: np.ndarray, allowed: np.ndarray, old: np.ndarray, most_depth: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which records have a past; which of those are unchanged; and which can be deltas."""
+    """Which records have a past; which of those are unchanged; and which can be deltas.
+
+    A record's bound is the error that its values came with, plus the one that is `allowed` now.
+    """
     found = (old["codec"] > SAME) & (old["size"] == new["size"])
-    same = found & (given_digests(old) == new["digest"]) & (old["bound"] <= new["bound"])
+    is_as_given = old["digest"] == new["digest"]
+    is_as_near = (old["bound"] <= allowed) | ((old["bound"] == new["bound"]) & (allowed > 0))
+    same = found & (given_digests(old) == new["digest"]) & (is_as_given | is_as_near)
     can_lean = (old["depth"] < most_depth - 1) & (old["chunk_bytes"] == CHUNK_BYTES)
     return found, same, found & ~same & can_lean & (new["codec"] != RAW)
 

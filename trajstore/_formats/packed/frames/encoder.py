@@ -86,7 +86,7 @@ class FrameEncoder:
     def _prepare(self, frame: NewFrame, data: list[np.ndarray], allowed: np.ndarray) -> None:
         outline, records, old = self._outline, self._records, self._past.records
         most_depth = frame.keyframe_interval if self._since_keyframe else 0
-        found, same, delta = bases.choose_bases(records, old, most_depth)
+        found, same, delta = bases.choose_bases(records, allowed, old, most_depth)
         wanted = (found & (same | np.array(outline.is_measured, bool))) | delta
         counts = wanted.astype(int) + (delta & (old["base_count"] > 0))
         columns = self._past.places, counts, same, delta, records["codec"], allowed
@@ -108,9 +108,13 @@ class FrameEncoder:
             self._tensors.append(Tensor(codec, spec.dtype, spec.shape, own, *rest))
             self._coded.append(at)
         same[self._coded] = False
+        # The error that the old values were given takes the place of the allowed one.
+        added = np.where(old["digest"] == records["digest"], 0, np.minimum(old["bound"], allowed))
+        np.copyto(
+            records["bound"], records["bound"] - allowed + added, where=same & (added != allowed)
+        )
         for field in ("digest", "source_digest"):
             records[field][same] = old[field][same]
-        np.copyto(records["bound"], old["bound"], where=same & (allowed > 0))
         for field, value in (("codec", SAME), ("base_count", 1), ("chunk_bytes", 0)):
             records[field][same] = value
 
