@@ -1,5 +1,7 @@
 """Every value comes back bit for bit."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -84,6 +86,21 @@ def test_what_is_read_cannot_spoil_later_reads(path):
             run[1]["kernel"].flags.writeable = True
         run.get_weights(1)[0][...] = 0
         arrays.assert_same_frame(run[2], frames[2])
+
+
+@pytest.mark.parametrize("reopened", [False, True])
+def test_writing_into_what_a_writer_gave_spoils_no_frame(path, reopened):
+    first, second = arrays.drifting(2)
+    with trajstore.Trajectory(path, "w") as run:
+        run.append(first)
+        if reopened:
+            run.close()
+        with trajstore.Trajectory(path, "a") if reopened else run as writer:
+            given = writer[0]["kernel"]
+            # As `torch.from_numpy` does, which ignores that it is read-only.
+            ctypes.memset(given.ctypes.data, 1, given.nbytes // 50)
+            writer.append(second)
+    arrays.assert_holds(path, [first, second])
 
 
 @pytest.mark.parametrize(

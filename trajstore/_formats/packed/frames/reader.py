@@ -26,6 +26,12 @@ def _slow_bytes(record: TensorRecord) -> int:
     return record.size * steps
 
 
+def _read_only_copy(array: np.ndarray) -> np.ndarray:
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy.view()
+
+
 class PackedFrame:
     def __init__(
         self,
@@ -73,18 +79,25 @@ class PackedFrame:
         return Request(lineage(spec), place, spec.dtype)
 
     def read(self, slots: Sequence[int]) -> list[np.ndarray]:
+        arrays = self._read_shared(slots)
+        # `torch.from_numpy` writes even to a read-only array, which would spoil the next frames.
+        return list(map(_read_only_copy, arrays)) if self._decoder.feeds_a_writer else arrays
+
+    def _read_shared(self, slots: Sequence[int]) -> list[np.ndarray]:
         if self._moved:
-            return self._read(slots)
+            return self._read_in_python(slots)
         try:
             found: list[Any] = self._decoder.read_in_kernel(self.table, self.schema, slots)
         except Fault as fault:
             raise self._explain(fault) from None
         if left := [at for at, array in enumerate(found) if array is None]:
-            for at, array in zip(left, self._read([slots[at] for at in left]), strict=True):
+            for at, array in zip(
+                left, self._read_in_python([slots[at] for at in left]), strict=True
+            ):
                 found[at] = array
         return found
 
-    def _read(self, slots: Sequence[int]) -> list[np.ndarray]:
+    def _read_in_python(self, slots: Sequence[int]) -> list[np.ndarray]:
         try:
             requests = [self.request(slot) for slot in slots]
             sizes = {request.place.key: request.place.record.size for request in requests}
