@@ -47,6 +47,8 @@ def in_each_group(
     if not errors:
         raise NotFoundError(f"{source}: there are no frames, so {name!r} cannot be kept exact.")
     others = " No other group that is copied has it either." if len(errors) > 1 else ""
+    if isinstance(name, int) and any(str(name) in run for run in runs.values()):
+        others += f" A number is a position; for the label, write {str(name)!r}."
     raise type(errors[0])(f"{errors[0]}{others} Name another frame to keep exact.")
 
 

@@ -14,7 +14,8 @@
 #error "The kernel needs little-endian words and strict IEEE 754 arithmetic."
 #endif
 
-#if defined(__x86_64__) && defined(__GNUC__)
+/* GCC for Windows does not align the stack for vectors. */
+#if defined(__x86_64__) && defined(__GNUC__) && !defined(_WIN32)
 #define HAS_X86_PATHS 1
 #include <immintrin.h>
 #endif
