@@ -50,18 +50,17 @@ class ZipNN:
 class Z4ai:
     """Its delta mode."""
 
-    def __init__(self, frames: Frames, *, threads: int = 0) -> None:
+    def __init__(self, frames: Frames) -> None:
         self.buffers = _buffers(frames)
-        dtype = {"float32": "fp32", "bfloat16": "bf16"}[_dtype(frames)]
-        self._options = {"dtype": dtype, "threads": threads}
+        self._dtype = {"float32": "fp32", "bfloat16": "bf16"}[_dtype(frames)]
         self._packed: list[bytes] = []
 
     def encode(self) -> int:
         import z4ai
 
-        self._packed = [z4ai.compress(self.buffers[0], **self._options)]
+        self._packed = [z4ai.compress(self.buffers[0], dtype=self._dtype)]
         for before, buffer in itertools.pairwise(self.buffers):
-            self._packed.append(z4ai.compress_delta(buffer, before, **self._options))
+            self._packed.append(z4ai.compress_delta(buffer, before, dtype=self._dtype))
         return sum(map(len, self._packed))
 
     def decode(self) -> bytes:

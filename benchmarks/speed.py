@@ -26,12 +26,17 @@ def measure(setup: Setup) -> Iterator[Table]:
     picking = Table("random", "Opening the archive and reading a frame at random, ms")
     for name, frames in setup.runs():
         megabytes = raw_bytes(frames) / 1e6
+        rounds = 1 if setup.quick else 3 if megabytes > 500 else 7
         for threads in (1, 2):
             with mock.patch.dict(os.environ, TRAJSTORE_THREADS=str(threads)):
-                best = _in_turns(_timers(setup, frames, threads), 1 if setup.quick else 5)
+                best = _in_turns(_timers(setup, frames, threads), rounds)
             for method, (to_encode, to_decode) in best.items():
                 encoding.add(f"{method}, {threads} thread(s)", name, megabytes / to_encode)
                 decoding.add(f"{method}, {threads} thread(s)", name, megabytes / to_decode)
+        slow = peers.Z4ai(frames)  # once, as it takes minutes and gains nothing from threads
+        encoding.add("z4ai", name, megabytes / seconds(slow.encode))
+        decoding.add("z4ai", name, megabytes / _decode_peer(slow))
+        del slow
         encoding.add("memcpy, 1 thread", name, megabytes / _copy(frames))
         picking.add("compiled codec", name, _pick(write(setup.scratch / "run.tar", frames)))
         with mock.patch.object(native, "kernel", None), mock.patch.object(native, "warn_if_slow"):
@@ -44,12 +49,8 @@ def _timers(setup: Setup, frames: Frames, threads: int) -> _Timers:
     for method, tolerance in (("trajstore", None), ("trajstore at 1e-3", 1e-3)):
         path = setup.scratch / f"{tolerance}.tar"
         timers[method] = partial(_encode, path, frames, tolerance), partial(_decode, path)
-    zipnn, z4ai = (
-        peers.ZipNN(frames, delta=True, threads=threads),
-        peers.Z4ai(frames, threads=threads),
-    )
-    for method, peer in (("ZipNN", zipnn), ("z4ai", z4ai)):
-        timers[method] = partial(seconds, peer.encode), partial(_decode_peer, peer)
+    peer = peers.ZipNN(frames, delta=True, threads=threads)
+    timers["ZipNN"] = partial(seconds, peer.encode), partial(_decode_peer, peer)
     return timers
 
 
@@ -58,8 +59,7 @@ def _in_turns(timers: _Timers, rounds: int) -> dict[str, np.ndarray]:
     times: dict[str, list[list[float]]] = {method: [] for method in timers}
     for _ in range(rounds):
         for method, both in timers.items():
-            if np.sum(times[method]) < 20:  # a slow one needs no more tries
-                times[method].append([timer() for timer in both])
+            times[method].append([timer() for timer in both])
     return {method: np.min(found, axis=0) for method, found in times.items()}
 
 

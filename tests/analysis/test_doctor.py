@@ -115,6 +115,7 @@ def test_rate_of_zero_gives_identical_frames(path, keras):
 @pytest.mark.full
 def test_each_batchs_own_loss_is_recovered(path, keras, package):
     keras, x = __import__(package), X.copy()
+    keras.utils.set_random_seed(0)  # tf_keras has a generator of its own
     x[8 * 32 : 9 * 32] *= 12
     model = network(keras, keras.optimizers.SGD(1e-4))
     found = train(model, path, x, 2, when="post_batch")
