@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import tracemalloc
 import warnings
 from unittest import mock
 
@@ -233,6 +234,19 @@ def test_forged_records_give_the_right_values_or_none(tmp_path_factory, changes)
             assume(1 not in both[: len(records) : 60])  # which truly says: the same as before
             table.parts = bytes(both[: len(records)]), bytes(both[len(records) :]), bases
         arrays.assert_same_list(list(run[3].values()), list(frames[3].values()))
+
+
+def test_frame_that_codes_to_little_takes_no_more_memory(path, monkeypatch):
+    monkeypatch.setenv("TRAJSTORE_THREADS", "2")
+    frame = np.random.default_rng(0).random(16_000_000, "f4")
+    tracemalloc.start()
+    with trajstore.Trajectory(path, "w") as run:
+        for i in range(4):
+            frame[i] = 2
+            run.append({"w": frame})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3.5 * frame.nbytes
 
 
 def test_arrays_that_do_not_fit_are_refused():

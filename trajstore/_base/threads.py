@@ -23,7 +23,7 @@ P = ParamSpec("P")
 # Less work than this is not worth a hand-over to another thread.
 _BATCH_BYTES = 256 << 10
 # What each of the kernel's threads gets at a time.
-_WAVE_BYTES = 8 << 20
+_WAVE_BYTES = 4 << 20
 # More would only wait for each other's GIL.
 _MOST_PYTHON_THREADS = 8
 
@@ -153,7 +153,7 @@ def in_waves(work: Callable[[T, int], R], waves: Iterable[T]) -> Iterator[R]:
     waves = itertools.chain((first.popleft() for _ in range(len(first))), waves)
     if not is_several or not (pool := _pool(2)):
         return (work(wave, threads) for wave in waves)
-    return _ahead(pool, lambda wave: work(wave, -(-threads // 2)), waves, 3)
+    return _ahead(pool, lambda wave: work(wave, -(-threads // 2)), waves, 2)
 
 
 def _ahead(

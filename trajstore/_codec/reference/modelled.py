@@ -4,15 +4,15 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from trajstore._base import dtypes
 from trajstore._codec.kinds import BF16, CHUNK_BYTES, E5, F16, F32, F64, ITEM_SIZES
 from trajstore._codec.reference import planes, prediction
 
 _BOUNDED, _STORED = 4, 8  # in the first byte, beside the number of bases
 _LISTED = 2**31 + 2
-_FLOATS = {F16: np.float16, BF16: ml_dtypes.bfloat16, F32: np.float32, F64: np.float64}
+_FLOATS = {F16: "float16", BF16: "bfloat16", F32: "float32", F64: "float64"}
 _FRACTION_BITS = (3, 2, 10, 7, 23, 52)
 
 
@@ -53,7 +53,7 @@ def _decode_exact(
     if bases:
         guess = bases[0]
         if len(bases) == 2:
-            last, before = (base.view(_FLOATS[kind]) for base in bases)
+            last, before = (base.view(dtypes.resolve(_FLOATS[kind])) for base in bases)
             guess = prediction.extrapolate(last, before, factor).view(wide)
         guess = guess.astype(wide) << padding
         exponents = ((guess & ~sign) >> padding >> wide(_FRACTION_BITS[kind])).astype(np.int64)
@@ -84,7 +84,7 @@ def _decode_bounded(
     work: Any = np.float64 if kind == F64 else np.float32
     guess, exponents = np.zeros(out.size, work), np.zeros(out.size, np.int64)
     if bases:
-        last, *before = (base.view(_FLOATS[kind]).astype(work) for base in bases)
+        last, *before = (base.view(dtypes.resolve(_FLOATS[kind])).astype(work) for base in bases)
         guess = prediction.extrapolate(last, before[0], factor) if before else last.copy()
         if (odd := prediction.irregular(guess)) is not None:
             guess[odd] = 0
@@ -92,7 +92,7 @@ def _decode_bounded(
         guess[is_zero], exponents[is_zero] = last[is_zero], planes.ZERO_GUESS
     changes = planes.read(data, exponents)[0]
     values = np.where(changes, changes.view(np.int32).astype(work) * work(step) + guess, guess)
-    out[:] = values.astype(_FLOATS[kind]).view(out.dtype)
+    out[:] = values.astype(dtypes.resolve(_FLOATS[kind])).view(out.dtype)
     is_marked = changes + np.uint32(2**30) >= 2**31
     out[is_marked] = changes[is_marked].astype(out.dtype) << out.dtype.type(8 * out.itemsize - 1)
     if np.count_nonzero(changes == _LISTED) != count:

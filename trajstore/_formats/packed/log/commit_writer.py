@@ -33,7 +33,7 @@ class Commit:
         self._digest = xxhash.xxh3_64()
         self._header_at = start
         self._size = 0
-        self._buffer: list[bytes | memoryview] = []
+        self._buffer: list[bytes] = []
         self._buffered = 0
         self._parts = 0
         self._time = int(time.time())
@@ -92,13 +92,13 @@ class Commit:
             self._drain()
             self._write_sectors(self._offset, view[head:rest])
             self._size += rest - head
-            data = bytes(view[rest:])
+            data = view[rest:]
         self._keep(data)
         if self._buffered >= _BUFFER_BYTES:
             self._drain()
 
     def _keep(self, data: bytes | memoryview) -> None:
-        self._buffer.append(data)
+        self._buffer.append(bytes(data))  # a view would keep its whole array in memory
         self._size += len(data)
         self._buffered += len(data)
 
