@@ -79,7 +79,8 @@ def test_reading_diffing_and_the_command_import_no_framework(path, keras):
         run.stats()["distance"], run.average(), run.pca()
         for command in ("info", "log", "diff", "stats", "doctor"):
             assert main([command, sys.argv[1]]) == 0
-        assert not {"keras", "tf_keras", "tensorflow", "torch", "jax", "ml_dtypes"} & set(sys.modules)
+        assert not {"keras", "tf_keras", "tensorflow", "torch", "jax"} & set(sys.modules)
+        assert "ml_dtypes" not in sys.modules  # which can take a second
         """,
         path,
     )
