@@ -24,9 +24,12 @@ settings.load_profile("seeded")
 # Every test in these counts as marked `full`, and the quick tier does not even import them.
 FULL_ONLY = [
     "adapters/test_rebuild_in_a_fresh_process.py",
+    "adapters/test_flax.py",
+    "adapters/torch",
     "codec/test_builds.py",
     "formats/test_classic.py",
     "keras_fit/test_tuner.py",
+    "loops",
     "ray",
     "test_benchmarks.py",
     "test_lower_bounds.py",

@@ -1,7 +1,7 @@
 """A model's whole training history in one append-only archive.
 
-The public interface is what `__all__` lists here, and the modules `callbacks`, `errors`, `plot`,
-`ray` and `trajectory`.
+The public interface is what `__all__` lists here, and the modules `callbacks`, `errors`,
+`lightning`, `plot`, `ray`, `trajectory` and `transformers`.
 """
 
 import importlib
@@ -16,11 +16,13 @@ from trajstore.errors import TrajstoreError
 from trajstore.trajectory import Trajectory, all_layers
 
 if TYPE_CHECKING:
-    from trajstore._adapters.matching import Leftovers
+    from trajstore._adapters.leftovers import Leftovers
+    from trajstore._adapters.marks import State
     from trajstore._analysis.doctor.findings import Diagnosis, Finding
     from trajstore._analysis.pca import Projection
     from trajstore._analysis.stats import Stats
     from trajstore._import.importing import import_checkpoints
+    from trajstore._loops.own import Recorder
     from trajstore._tfdata.loading import load_dataset
     from trajstore._tfdata.saving import save_dataset
     from trajstore._tools.converting import convert
@@ -41,6 +43,8 @@ __all__ = [
     "Leftovers",
     "Logger",
     "Projection",
+    "Recorder",
+    "State",
     "Stats",
     "TensorDiff",
     "Trajectory",
@@ -58,11 +62,13 @@ __all__ = [
 
 # These import a framework, or are seldom needed, so they wait until they are asked for.
 _LAZY = {
-    "_adapters.matching": ["Leftovers"],
+    "_adapters.leftovers": ["Leftovers"],
+    "_adapters.marks": ["State"],
     "_analysis.doctor.findings": ["Diagnosis", "Finding"],
     "_analysis.pca": ["Projection"],
     "_analysis.stats": ["Stats"],
     "_import.importing": ["import_checkpoints"],
+    "_loops.own": ["Recorder"],
     "_tfdata.loading": ["load_dataset"],
     "_tfdata.saving": ["save_dataset"],
     "_tools.converting": ["convert"],
@@ -74,7 +80,7 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("callbacks", "plot", "ray"):
+    if name in ("callbacks", "lightning", "plot", "ray", "transformers"):
         return importlib.import_module(f"trajstore.{name}")
     if module := next((module for module, names in _LAZY.items() if name in names), None):
         return getattr(importlib.import_module(f"trajstore.{module}"), name)

@@ -265,18 +265,29 @@ class Frames:
         state: bool = False,
         strict: bool = True,
         part: str | None = None,
+        rename: Callable[[str], str | None] | None = None,
+        cast: bool = False,
+        assign: bool = False,
     ) -> Any:
         """Put a frame into a model, or into anything else that `append` takes, and return that.
 
         A tree of immutable arrays, as JAX has, comes back as a new tree. If anything does not fit,
         nothing is changed; but with `strict=False`, what matches is restored and the `Leftovers`
-        are returned. `part` names one model or submodel of the frame. `state` brings back a Keras
-        model's optimizer and random state too.
+        are returned. `part` names one model, submodel or submodule of the frame. `state` brings
+        back a Keras model's optimizer and random state too, and looks in the state files.
+
+        `rename` turns a stored name into the target's, or into None to leave it out. `cast`
+        converts to the target's dtypes. `assign` is for a PyTorch module on the meta device.
         """
         from trajstore._adapters.restore import Restorer
 
+        if rename is not None and not callable(rename):
+            raise UsageTypeError(
+                f"{self._history.title}: `rename` is a function of a name, found {rename!r:.80}."
+            )
         found = with_state(self._stored(frame)) if state else self._stored(frame)
-        leftovers = Restorer(target, part, state=state, strict=strict).restore(found)
+        options = {"state": state, "strict": strict, "rename": rename, "cast": cast}
+        leftovers = Restorer(target, part, assign=assign, **options).restore(found)
         return leftovers.restored if strict else leftovers
 
     def replay(

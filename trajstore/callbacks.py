@@ -14,9 +14,10 @@ from trajstore._keras_fit.loop import KerasLoop
 from trajstore._keras_fit.progress import Progress
 from trajstore._recording import resume as resuming
 from trajstore._recording.fits import Setup
-from trajstore._recording.recorder import Recorder, Settings, next_fit
-from trajstore._recording.schedule import Rule, Schedule
-from trajstore.errors import UsageError, UsageTypeError
+from trajstore._recording.options import Options
+from trajstore._recording.recorder import Recorder, next_fit
+from trajstore._recording.schedule import Rule
+from trajstore.errors import UsageError
 from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
 
 __all__ = ["GTARLogger", "Logger"]
@@ -70,38 +71,35 @@ class Logger(ArchiveCallback):
     ) -> None:
         super().__init__(filename, period, when, append, step_offset, group)
         name = checks.file_name(filename)
-        if extras is not None and not callable(extras):
-            raise UsageTypeError(
-                f"{name}: expected a function of the model for `extras`, found {extras!r:.80}."
-            )
-        if on_error not in ("raise", "warn"):
-            raise UsageError(f"{name}: `on_error` must be 'raise' or 'warn', found {on_error!r}.")
-        if isinstance(state, str | bool) and state not in ("last", "all"):
-            raise UsageError(f"{name}: `state` must be 'last', 'all' or a number, found {state!r}.")
+        options = Options(
+            name,
+            period,
+            tolerance=tolerance,
+            extras=extras,
+            keyframe_interval=keyframe_interval,
+            on_error=on_error,
+            seconds=seconds,
+            log_spaced=log_spaced,
+            monitor=monitor,
+            mode=mode,
+            policy=policy,
+            state=state,
+            parent=parent,
+            include=include,
+            exclude=exclude,
+            metadata=metadata,
+            parity=parity,
+        )
         if resume and (when.startswith("pre") or not append or include or exclude):
             raise UsageError(
                 f"{name}: `resume` goes on from the whole model after an epoch or a batch, so it "
                 "cannot go with when='pre_*', append=False, `include` or `exclude`."
             )
-        if state not in (None, "last", "all"):
-            state = checks.whole_number(name, "state", state, 1)
-        self._settings = Settings(
+        self._settings = options.settings(
             "batches" if when.endswith("batch") else "epochs",
-            Schedule(self.period, seconds, log_spaced, monitor, mode, policy),
-            state,
             checks.whole_number(name, "keep_states", keep_states, 1) if resume else 0,
-            " To keep runs apart, give each a `group`.",
         )
-        self._settings.schedule.check(name)
-        self._options = {
-            "tolerance": checks.tolerance(name, tolerance),
-            "keyframe_interval": keyframe_interval,
-            "parent": parent,
-            "include": include,
-            "exclude": exclude,
-            "parity": checks.flag(name, "parity", parity),
-        }
-        self._metadata = checks.metadata(name, metadata)
+        self._options, self._metadata = options.of_trajectory(), dict(options.metadata or {})
         self._warns = on_error == "warn"
         self._mode = "a" if append else "w"
         self._loop = KerasLoop(self, extras)

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from trajstore._adapters.keras import which_keras
 from trajstore._base import limits
+from trajstore._base.fields import FrameFields
 from trajstore._frames import FrameKey, Frames
 from trajstore._handle import Handle
 from trajstore._history import attachments, checks, trials
@@ -24,7 +26,7 @@ from trajstore.errors import TrajstoreError, UsageError, UsageTypeError
 
 __all__ = ["Trajectory", "all_layers"]
 
-KEYFRAME_INTERVAL = 32
+KEYFRAME_INTERVAL = limits.USUAL_KEYFRAME_INTERVAL
 
 
 def all_layers(model: Any) -> Iterator[Any]:
@@ -165,13 +167,15 @@ class Trajectory(Frames):
         extras: Mapping[str, Any] | None = None,
         exact: bool = False,
         state: bool = False,
+        epoch: int | None = None,
+        step: int | None = None,
     ) -> None:
         """Add a frame. Returns once the values are copied; they are written in the background.
 
         `source` is a model, or a (nested) mapping of arrays, models and optimizers. `label`
         defaults to the frame's position. `extras` are arrays that are not weights. `exact`
-        sets the tolerance aside for this frame. `state` also stores each Keras model's optimizer
-        and random state.
+        sets the tolerance aside for this frame. `state` does too, and also stores each Keras
+        model's optimizer and random state. `epoch` and `step` are the frame's.
         """
         writer = self._writing()
         if label is not None and not isinstance(label, str):
@@ -179,8 +183,13 @@ class Trajectory(Frames):
                 f"{self._history.title}: a label is a str, found {label!r}. An int would read as "
                 f"a position later on, so pass {str(label)!r}."
             )
-        about, how = About(label, metrics, metadata), Storing(exact)
-        writer.append(lambda: self._capturer.snapshot(source, extras, state), about, how)
+        epoch, step = (
+            None if value is None else checks.count(self._history.title, name, value)
+            for name, value in (("epoch", epoch), ("step", step))
+        )
+        about = About(label, metrics, metadata, FrameFields(epoch=epoch, step=step))
+        capture = partial(self._capturer.snapshot, source, extras, state, waits=False)
+        writer.append(capture, about, Storing(exact or state))
 
     def save(self, model: Any, frame: str | int | None = None, only_weights: bool = False) -> None:
         """Store the model's architecture and, given a label as `frame`, its weights.

@@ -104,7 +104,8 @@ def test_writing_into_what_a_writer_gave_spoils_no_frame(path, reopened):
 
 
 @pytest.mark.parametrize(
-    "bad", [object(), np.array(["2020-01-01"], "M8[D]"), np.zeros(2, "f4,i4"), np.ma.zeros(2), {1}]
+    "bad",
+    [object(), np.array(["2020-01-01"], "M8[D]"), np.zeros(2, "f4,i4"), np.ma.zeros(2), {len}],
 )
 def test_what_cannot_be_stored_is_refused_by_name(path, bad):
     with trajstore.Trajectory(path, "w") as run:

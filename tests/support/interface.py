@@ -14,15 +14,20 @@ import trajstore
 from trajstore._cli import _parser
 
 MODULES = ["", ".callbacks", ".errors", ".plot", ".ray", ".trajectory"]
+TRAINERS = [".lightning", ".transformers"]  # which only the full tier can import
+MADE_BY_USERS = ("Trajectory", "Logger", "TensorDiff", "Recorder", "Callback", "State")
 PROTOCOLS = {"__len__", "__iter__", "__contains__", "__getitem__", "__enter__", "_repr_html_"}
 
 
-def lines():
-    found = set(_commands())
-    for module in (importlib.import_module(f"trajstore{name}") for name in MODULES):
+def of_modules(modules):
+    for module in (importlib.import_module(f"trajstore{name}") for name in modules):
         names = getattr(module, "__all__", None) or [n for n in vars(module) if n[0] != "_"]
         for name in names:
-            found.update(_describe(f"{module.__name__}.{name}", getattr(module, name)))
+            yield from _describe(f"{module.__name__}.{name}", getattr(module, name))
+
+
+def lines():
+    found = {*_commands(), *of_modules(MODULES)}
     with tempfile.TemporaryDirectory() as folder:
         for name, value in _returned(Path(folder)).items():
             found.update(_members(name, type(value)))
@@ -36,7 +41,7 @@ def _describe(name, thing):
         yield from (f"{name} is a {base.__name__}" for base in thing.__mro__[1:-1])
     elif isinstance(thing, type):
         yield from _members(name, thing)
-        if thing.__name__.endswith(("Trajectory", "Logger", "TensorDiff")):  # users make these
+        if thing.__name__.endswith(MADE_BY_USERS):
             yield from _arguments(name, thing)
     elif callable(thing):
         yield from _arguments(name, thing)
@@ -107,4 +112,4 @@ def _flags(name, parser):
 
 
 if __name__ == "__main__":
-    print(*lines(), sep="\n")
+    print(*sorted({*lines(), *of_modules(TRAINERS)}), sep="\n")

@@ -8,6 +8,13 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+_PACKAGES = {
+    "tensorflow": ["tensorflow", "keras", "tf_keras"],
+    "trainers": [
+        *("lightning", "transformers.trainer", "transformers.models.bert.modeling_bert", "peft"),
+        *("torch._dynamo", "torch.distributed.fsdp"),
+    ],
+}
 
 
 def environment(**extra):
@@ -16,7 +23,7 @@ def environment(**extra):
 
 @functools.cache
 def _forker(backend):
-    packages = ["tensorflow", "keras", "tf_keras"] if backend == "tensorflow" else ["keras"]
+    packages = _PACKAGES.get(backend, ["keras"])
     command = [sys.executable, Path(__file__).with_name("forker.py"), *packages]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     return subprocess.Popen(command, env=environment(KERAS_BACKEND=backend), text=True, **pipes)
@@ -34,7 +41,10 @@ def _forked(backend, arguments, cwd):
 
 
 def python(*arguments, cwd=None, check=True, keras=None, **env):
-    """With `keras`, the name of a backend, the new process starts with that imported."""
+    """With `keras`, the name of a backend, the new process starts with that imported.
+
+    "trainers" stands for PyTorch, Lightning and Transformers, without Keras.
+    """
     arguments = list(map(str, arguments))
     if keras:
         done = _forked(keras, arguments, cwd)

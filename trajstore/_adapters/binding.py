@@ -1,12 +1,13 @@
 """Live objects' tensors, with the means to read and write them; and what an adapter offers."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from trajstore._base.keys import join
 from trajstore._base.types import WEIGHT
 
 
@@ -21,6 +22,8 @@ class Binding:
     shape: tuple[int | None, ...] | None = None  # what `write` accepts; None for anything
     dtype: str | None = None
     problem: str | None = None  # why it can be neither read nor written
+    node: Any = "tensor"  # what the stored tree calls it
+    on_gpu: Any = None  # the tensor itself, if it can be copied together with others
 
 
 @dataclass
@@ -41,6 +44,19 @@ class Bundle:
 
 
 @dataclass
+class Stateful:
+    """An object that gives and takes its state as one nested value, as through `state_dict`."""
+
+    get: Callable[[], Any]
+    put: Callable[[Any], object] = lambda value: None
+    about: Callable[[], dict[str, Any]] = dict  # JSON to store beside the value
+    # Given what was stored: why it does not suit this object.
+    misfit: Callable[[Mapping[str, Any], Any], str | None] = lambda about, value: None
+    parameters: Sequence[Any] | None = None  # an optimizer's
+    step: Callable[[], Any] = lambda: None  # and how many steps it has taken, if it counts them
+
+
+@dataclass
 class Found:
     """What an adapter makes of an object that it knows."""
 
@@ -49,6 +65,11 @@ class Found:
     own: Binding | Bundle | None = None
     model: Any = None
     children: Iterable[tuple[str | None, Any]] = ()  # a step of None adds nothing to the key
+    stateful: Stateful | None = None
+    module: Any = None  # a `TorchModule`
+    # A tree that stands for the object, and how to put a changed one into it.
+    through: tuple[Any, Callable[[Any], object]] | None = None
+    is_state: bool = False
 
 
 class Place(NamedTuple):
@@ -84,12 +105,3 @@ class Adapter:
 
 def without_value(plain: Binding) -> Binding:
     return replace(plain, problem="the variable has no value yet", write=lambda array: None)
-
-
-def join(prefix: str, name: str) -> str:
-    return f"{prefix}/{name}" if prefix else name
-
-
-def escape(name: object) -> str:
-    """One step of a key, in which a slash is not a separator."""
-    return str(name).replace("%", "%25").replace("/", "%2F") or "%"

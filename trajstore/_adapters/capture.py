@@ -1,17 +1,19 @@
 """Copying a source's values out, with a description of each model in it."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from trajstore._adapters import registry
-from trajstore._adapters.binding import Binding
+from trajstore._adapters import registry, stateful
+from trajstore._adapters.binding import Binding, Stateful
 from trajstore._adapters.keras.describe import Describer
 from trajstore._adapters.keras.structure import Structure
-from trajstore._adapters.tree import Walk
+from trajstore._adapters.torch import gpu
+from trajstore._adapters.tree import Walk, cannot_store
 from trajstore._base import dtypes, limits, text
-from trajstore._base.types import EXTRA, WEIGHT, ModelPart, Schema, Snapshot, TensorSpec
+from trajstore._base.nesting import LOOP
+from trajstore._base.types import EXTRA, STATE, WEIGHT, ModelPart, Schema, Snapshot, TensorSpec
 from trajstore._history.naming import unique_names
 from trajstore.errors import ModelError, UsageError, UsageTypeError
 
@@ -37,26 +39,46 @@ class Capturer:
         registry.load_all()
         self._include, self._exclude = include, exclude
         self._title = title
+        self.unwraps = False
+        self.marked: Collection[str] = ()  # the keys of parts that count as state without a mark
         self._models: dict[str, Structure] = {}
         self._describers: dict[str, Describer] = {}
         self._flat: tuple[list[Any], Schema] = [], Schema(())
         self._specs: tuple[list[tuple[Any, ...]], tuple[TensorSpec, ...]] = [], ()
 
     def snapshot(
-        self, source: Any, extras: Mapping[str, Any] | None = None, with_state: bool = False
+        self,
+        source: Any,
+        extras: Mapping[str, Any] | None = None,
+        with_state: bool = False,
+        *,
+        loop: Any = None,
+        waits: bool = True,
     ) -> Snapshot:
-        layout = _flat_layout(source) if extras is None else None
+        """`loop` is a training loop's own state. Unless it `waits`, a GPU may still be copying."""
+        layout = (
+            _flat_layout(source) if extras is None and loop is None and not self.marked else None
+        )
         known, schema = self._flat
         if layout and layout == known:  # walking costs more than a small array's bytes do
             return Snapshot(schema, tuple(map(dtypes.own_copy, source.values())))
-        snapshot = self._walk(source, extras, with_state)
+        walk = self.walk(source, with_state)
+        snapshot = self.copy(walk, extras, loop)
+        if waits:
+            snapshot.wait()
         if layout and len(layout) == len(snapshot.arrays):
             self._flat = layout, snapshot.schema
         return snapshot
 
-    def _walk(self, source: Any, extras: Mapping[str, Any] | None, with_state: bool) -> Snapshot:
-        walk = Walk(self._title, source, with_state=with_state, known=self._models)
+    def walk(self, source: Any, with_state: bool = False) -> Walk:
+        options: dict[str, Any] = {"unwraps": self.unwraps, "marked": self.marked}
+        walk = Walk(self._title, source, with_state=with_state, known=self._models, **options)
         self._models = walk.models
+        return walk
+
+    def copy(
+        self, walk: Walk, extras: Mapping[str, Any] | None, loop: Any, keeps_state: bool = True
+    ) -> Snapshot:
         for key, model in walk.models.items():
             if not model.is_built:
                 raise ModelError(
@@ -66,6 +88,10 @@ class Capturer:
         bindings = self._chosen(
             walk.bindings + [one for many in walk.bundles for one in many.bindings()]
         )
+        if not keeps_state:
+            bindings = [one for one in bindings if one.role != STATE]
+        if loop is not None:
+            bindings = bindings + self._of_loop(loop, bindings)
         if extras is not None:
             if not isinstance(extras, Mapping):
                 raise UsageTypeError(
@@ -78,6 +104,33 @@ class Capturer:
                 f"{self._title}: a frame holds at most {limits.TENSORS:,} tensors, found "
                 f"{len(bindings):,}. Stack the small ones."
             )
+        specs, arrays, wait = self._read(bindings)
+        known, named = self._specs
+        if specs != known:
+            named = tuple(unique_names([TensorSpec(*fields) for fields in specs]))
+            self._specs = specs, named
+        return Snapshot(Schema(named, walk.shape), tuple(arrays), self._parts(walk), wait)
+
+    def _of_loop(self, state: Any, bindings: list[Binding]) -> list[Binding]:
+        """A trainer's checkpoint has the weights again, so it refers to them."""
+        weights = {
+            one.identity: one.key
+            for one in reversed(bindings)
+            if one.role == WEIGHT and one.identity is not None
+        }
+        try:
+            return stateful.pack(Stateful(lambda: state), LOOP, "training", STATE, weights)
+        except TypeError as error:
+            raise cannot_store(self._title, "the training state", error) from None
+
+    def _read(
+        self, bindings: list[Binding]
+    ) -> tuple[list[tuple[Any, ...]], list[np.ndarray], Callable[[], None]]:
+        on_gpu = {
+            (one.role, one.identity): one.on_gpu for one in bindings if one.on_gpu is not None
+        }
+        begun, wait = gpu.start_copies(list(on_gpu.values()))
+        filling = dict(zip(on_gpu, begun, strict=True))
         specs: list[tuple[Any, ...]] = []
         arrays: list[np.ndarray] = []
         slots: dict[Hashable, int] = {}
@@ -86,24 +139,18 @@ class Capturer:
             try:
                 if one.problem:
                     raise ValueError(one.problem)
-                array = one.read() if tied is None else arrays[tied]
-                if array is None:
+                array = filling.get((one.role, one.identity)) if tied is None else arrays[tied]
+                if array is None and (array := one.read()) is None:
                     continue
                 dtype = dtypes.name_of(array)
                 if array.ndim > limits.RANK:
                     raise ValueError(f"it has {array.ndim} axes, and at most {limits.RANK} fit")
             except (TypeError, ValueError) as error:
-                raise UsageTypeError(
-                    f"{self._title}: cannot store {one.name!r}: {error}."
-                ) from None
+                raise cannot_store(self._title, one.name, error) from None
             slots.setdefault((one.role, one.identity), len(specs))
             specs.append((one.key, one.name, dtype, array.shape, one.role, tied))
             arrays.append(array)
-        known, named = self._specs
-        if specs != known:
-            named = tuple(unique_names([TensorSpec(*fields) for fields in specs]))
-            self._specs = specs, named
-        return Snapshot(Schema(named, walk.shape), tuple(arrays), self._parts(walk))
+        return specs, arrays, wait
 
     def _chosen(self, bindings: list[Binding]) -> list[Binding]:
         if self._include is None and not self._exclude:

@@ -2,60 +2,56 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
 
 from trajstore._adapters import parts
-from trajstore._adapters.binding import Binding, Bundle, join
+from trajstore._adapters.binding import Binding, Bundle
 from trajstore._adapters.keras import imported
+from trajstore._adapters.leftovers import Leftovers, Options
+from trajstore._adapters.parts import Part
+from trajstore._adapters.places import Places
+from trajstore._adapters.receiving import Receiving
 from trajstore._adapters.tree import Walk
 from trajstore._base.cached import cached
-from trajstore._base.types import ASSET, EXTRA, STATE, WEIGHT, TensorSpec
+from trajstore._base.keys import below, join
+from trajstore._base.types import ASSET, STATE, WEIGHT, TensorSpec
 from trajstore._history.stored import StoredFrame
-
-
-@dataclass
-class Leftovers:
-    """What `restore(strict=False)` could not match. False if there is nothing."""
-
-    missing: list[str] = field(default_factory=list)  # in the target, not in the frame
-    unexpected: list[str] = field(default_factory=list)  # in the frame, not in the target
-    mismatched: dict[str, str] = field(default_factory=dict)  # name: how they differ
-    restored: Any = field(default=None, repr=False)  # the target, or its copy if it is immutable
-
-    def __bool__(self) -> bool:
-        return bool(self.missing or self.unexpected or self.mismatched)
+from trajstore._history.trees import Builder
 
 
 class Matching:
-    def __init__(self, walk: Walk, frame: StoredFrame, prefix: str, strict: bool) -> None:
-        self._frame = frame
+    def __init__(self, walk: Walk, frame: StoredFrame, part: Part, options: Options) -> None:
+        self._frame, self._options, prefix = frame, options, part.key
         self._specs = frame.schema.tensors
-        self._stored = {
-            (spec.role, spec.key): slot
-            for slot, spec in enumerate(self._specs)
-            if spec.role != EXTRA and (not prefix or spec.key.startswith(f"{prefix}/"))
-        }
+        self.values = Builder(frame)
+        keys = {one.name: one.key for one in walk.bindings} if options.rename else {}
+        places = Places(self.values, part, options, keys)
+        self._stored, self._new_names = places.slots, places.new_names
         if "" in walk.models and (found := imported.positional_keys(frame, walk.models[""])):
             self._stored = {(WEIGHT, key): slot for key, slot in found.items()}
         self.pairs: list[tuple[Binding, int]] = []
         self.bundles: list[tuple[Bundle, dict[str, int]]] = []
         self.leftovers = Leftovers()
         self._used: set[int] = set()
-        by_name = {} if strict else self._by_name(walk)
+        by_name = {} if options.strict else self._by_name(walk)
         for one in walk.bindings:
             self._match(one, by_name[id(one)] if id(one) in by_name else self._by_key(one))
         for bundle in walk.bundles:
             self._match_bundle(bundle)
+        receiving = Receiving(self.values, places, options, part.submodule)
+        self.loads = list(map(receiving.load_for, walk.receivers))
+        self.received = receiving.used
+        self._used |= receiving.used
         # State is restored only where the target asks for it.
         roles = {WEIGHT, ASSET if walk.models else WEIGHT}
-        roles |= {STATE} & {one.role for one in walk.bindings}
+        asked = [key for key in walk.marked if key]
+        if any(one.role == STATE and not _is_under(one.key, asked) for one in walk.bindings):
+            roles.add(STATE)
         self.leftovers.unexpected = [
             self._specs[slot].name
-            for (role, _), slot in self._stored.items()
-            if slot not in self._used and role in roles
+            for (role, key), slot in self._stored.items()
+            if slot not in self._used and (role in roles or _is_under(key, asked))
         ]
-        if prefix:
+        if prefix and walk.models:
             own = {one.key for one in walk.bindings}
             own |= {join(key, one) for key, model in walk.models.items() for one in model.tied}
             for key, first in self._tied.items():
@@ -69,7 +65,12 @@ class Matching:
         # A shared tensor is stored under its first key, which may lie outside the part.
         if slot is None and (first := self._tied.get(one.key)):
             return self._slots.get((one.role, first))
-        return slot
+        if slot is None and one.role != ASSET:  # it is marked as state on one side only
+            return self._stored.get((STATE if one.role == WEIGHT else WEIGHT, one.key))
+        return self._stored.get((STATE, one.key)) if slot is None else slot
+
+    def _name(self, slot: int) -> str:
+        return self._new_names.get(slot, self._specs[slot].name)
 
     @cached
     def _tied(self) -> dict[str, str]:
@@ -83,7 +84,7 @@ class Matching:
         """In another architecture a layer's place alone means nothing: its name must agree too."""
         tails = defaultdict(list)
         for at in self._stored.values():
-            tails[self._specs[at].role, _tail(self._specs[at].name)].append(at)
+            tails[self._specs[at].role, _tail(self._name(at))].append(at)
         layers = {layer.name: layer for model in walk.models.values() for layer in model.layers}
         found: dict[int, int | None] = {}
         for one in walk.bindings:
@@ -94,7 +95,7 @@ class Matching:
             if _unnumbered(tail[0]) != type(layers[tail[0]]).__name__.lower():
                 slot = named[0] if len(named) == 1 else slot if slot in named else None
             elif slot is not None:
-                theirs = _tail(self._specs[slot].name)
+                theirs = _tail(self._name(slot))
                 slot = slot if [*map(_unnumbered, theirs)] == [*map(_unnumbered, tail)] else None
             found[id(one)] = slot
         return found
@@ -105,7 +106,7 @@ class Matching:
                 self.leftovers.missing.append(one.name)
             return
         self._used.add(slot)
-        if misfit := _misfit(one, self._specs[slot]):
+        if misfit := _misfit(one, self._specs[slot], self._options):
             self.leftovers.mismatched[self._specs[slot].name] = misfit
         else:
             self.pairs.append((one, slot))
@@ -136,7 +137,7 @@ def _unnumbered(name: str) -> str:
     return re.sub(r"_\d+$", "", name).replace("_", "")
 
 
-def _misfit(one: Binding, spec: TensorSpec) -> str | None:
+def _misfit(one: Binding, spec: TensorSpec, options: Options) -> str | None:
     if one.problem:
         return one.problem
     if one.shape is not None and (
@@ -144,6 +145,8 @@ def _misfit(one: Binding, spec: TensorSpec) -> str | None:
         or any(size not in (None, own) for size, own in zip(one.shape, spec.shape, strict=True))
     ):
         return f"shape {spec.shape} in the frame, {one.shape} in the target"
-    if one.dtype not in (None, spec.dtype):
-        return f"{spec.dtype} in the frame, {one.dtype} in the target"
-    return None
+    return options.dtype_misfit(spec.dtype, one.dtype or spec.dtype)
+
+
+def _is_under(key: str, prefixes: list[str]) -> bool:
+    return any(below(key, one) is not None for one in prefixes)

@@ -1,22 +1,65 @@
 """Finding a part of a frame: one of its models, or a submodel."""
 
 import contextlib
+import itertools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-from trajstore._adapters.binding import escape, join
 from trajstore._base import text
-from trajstore._base.types import WEIGHT
+from trajstore._base.keys import below, escape, join, unescape, without_wrappers
+from trajstore._base.nesting import LOOP
+from trajstore._base.types import EXTRA, WEIGHT
 from trajstore._history.naming import unique_names
 from trajstore._history.stored import StoredFrame
-from trajstore.errors import NotFoundError
+from trajstore.errors import NotFoundError, UsageError
 
 
-def below(key: str, prefix: str) -> str | None:
-    """The rest of a key or a path that starts with these steps."""
-    if not prefix or key == prefix:
-        return key[len(prefix) :]
-    return key[len(prefix) + 1 :] if key.startswith(f"{prefix}/") else None
+class Part(NamedTuple):
+    key: str = ""  # the start of its tensors' keys
+    submodule: str = ""  # and of their names in the PyTorch module there
+
+    def key_in_target(self, key: str) -> str | None:
+        """A target is walked from `key` down."""
+        if not (rest := below(key, self.key)):
+            return None
+        if not self.submodule:
+            return key
+        start = f"{escape(self.submodule)}."
+        return join(self.key, rest[len(start) :]) if rest.startswith(start) else None
+
+
+def find(frame: StoredFrame, part: str, wanted: Callable[[], list[str]] = list) -> Part:
+    """As `locate`, but it may also be a submodule, such as "encoder.layers.0"."""
+    try:
+        return Part(locate(frame, part, wanted))
+    except NotFoundError:
+        if (found := _submodule(frame, part)) is None:
+            raise
+    return found
+
+
+def _submodule(frame: StoredFrame, part: str) -> Part | None:
+    paths: dict[Part, tuple[str, str]] = {}  # its path from the root, and within its module
+    for spec in frame.schema.tensors:
+        steps = spec.key.split("/")
+        at = next((at for at, step in enumerate(steps) if "." in step), None)
+        if at is not None and spec.role != EXTRA and not spec.key.startswith(LOOP):
+            above, inner = list(map(unescape, steps[:at])), unescape(steps[at]).split(".")
+            for own in (inner[:count] for count in range(1, len(inner))):
+                found = Part("/".join(steps[:at]), ".".join(own))
+                paths[found] = ".".join(above + own), found.submodule
+    wanted = part.replace("/", ".")
+    spellings: list[Callable[[str], str]] = [str, without_wrappers]
+    for side, spelled in itertools.product((0, 1), spellings):
+        matches = [one for one, path in paths.items() if spelled(path[side]) == spelled(wanted)]
+        if len({one.key for one in matches}) > 1:
+            names = text.listing(join(one.key, one.submodule) for one in matches)
+            raise UsageError(f"{frame.title} has several parts {part!r}. Choose one of {names}.")
+        if matches and spelled(wanted):
+            return matches[0]
+    return None
 
 
 def ties(frame: StoredFrame) -> dict[str, str]:
@@ -76,13 +119,16 @@ def locate(frame: StoredFrame, part: str, wanted: Callable[[], list[str]] = list
         return "/".join(spec.key.split("/")[:-steps_below])
     if named:  # its tensors are all shared, or keep the names that they had before it was made
         return named[0]
-    found = dict.fromkeys(spec.name.partition("/")[0] for spec in specs)
+    found = dict.fromkeys(re.split("[/.]", spec.name)[0] for spec in specs)
     raise NotFoundError(f"{frame.title} has no part {part!r}. It has: {text.listing(found)}.")
 
 
 def weight_names(frame: StoredFrame, part: str) -> dict[str, str]:
     """The part's weights, by their names within it, to their names in the frame."""
     by_name = {rest: name for name in frame if (rest := below(name, part))}
+    if not by_name and (inner := _submodule(frame, part)):
+        keys = ((inner.key_in_target(spec.key), spec.name) for spec in frame.specs())
+        return {unescape(below(key, inner.key) or ""): name for key, name in keys if key}
     prefix = None
     if isinstance(frame.schema.tree, dict) or frame.schema.tree == "model":
         with contextlib.suppress(NotFoundError):

@@ -13,7 +13,7 @@ from trajstore._base.types import WEIGHT
 
 # A framework's package, and its adapter's module. Keras is first: its objects are others' too.
 _MODULES = {"keras": "keras.adapter", "tf_keras": "keras.adapter"}
-_MODULES |= {name: name for name in ("torch", "tensorflow", "jax")}
+_MODULES |= {"torch": "torch.adapter", "tensorflow": "tensorflow", "flax.nnx": "flax", "jax": "jax"}
 
 
 @functools.cache

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from trajstore._adapters import parts, restore
-from trajstore._adapters.binding import escape
 from trajstore._adapters.keras import budget, rebuild, sharing, structure, submodels, training
 from trajstore._adapters.keras.resolve import Resolver
 from trajstore._adapters.tree import Walk
+from trajstore._base.keys import below, escape
 from trajstore._base.types import Description, ModelPart
 from trajstore._history.state_files import with_state
 from trajstore._history.stored import StoredFrame
@@ -52,7 +52,7 @@ class Player:
         if before is None or (before.description, self._key) != (part.description, key):
             self._build(frame, part, part.description, key)
             before = None
-        restore.assign(self._walk, frame, key)
+        restore.assign(self._walk, frame, parts.Part(key))
         if before is None or (before.frozen, before.training) != (part.frozen, part.training):
             structure.freeze(self._walk.models[key], part.frozen)
             if self._options.compile and part.training:
@@ -72,7 +72,7 @@ class Player:
         if name is None or not models or any(one.key in (name, escape(name)) for one in models):
             return restore.find_part(frame, name), None
         key = parts.locate(frame, name)
-        whole = next((one for one in models if parts.below(key, one.key) is not None), None)
+        whole = next((one for one in models if below(key, one.key) is not None), None)
         if whole is None or whole.key == key:
             return whole or restore.find_part(frame, name), None
         if self._options.state:
@@ -85,12 +85,12 @@ class Player:
     def _build(
         self, frame: StoredFrame, part: ModelPart, description: Description, key: str
     ) -> None:
-        whole = next(one for one in frame.reader.models() if parts.below(key, one.key) is not None)
+        whole = next(one for one in frame.reader.models() if below(key, one.key) is not None)
         self._budget = budget.of_frame(frame.schema.tensors, whole)
         share = self._options.share
         model = rebuild.build(frame.title, description, self._resolver, self._budget, share)
         if key != part.key:
-            model = submodels.pick(frame.title, model, parts.below(key, part.key) or "")
+            model = submodels.pick(frame.title, model, below(key, part.key) or "")
         self._model, self._key, self._walk = model, key, Walk(frame.title, model, key=key)
         if share and "tied" in description.details:
             sharing.check_ties(frame.title, self._walk.models[key], parts.ties_within(frame, key))

@@ -1,17 +1,25 @@
 """Putting a frame into live objects. Everything is checked and decoded before anything changes."""
 
+import sys
+from dataclasses import replace
 from typing import Any
 
-from trajstore._adapters import parts
-from trajstore._adapters.binding import escape
+from trajstore._adapters import leftovers, parts
 from trajstore._adapters.keras import imported, state, which_keras
 from trajstore._adapters.keras.structure import Structure
-from trajstore._adapters.matching import Leftovers, Matching
+from trajstore._adapters.leftovers import Leftovers, Options
+from trajstore._adapters.matching import Matching
+from trajstore._adapters.parts import Part
+from trajstore._adapters.receiving import Load
 from trajstore._adapters.tree import Walk
-from trajstore._base import text
+from trajstore._base import dtypes, nesting, text, types
+from trajstore._base.keys import escape
 from trajstore._base.types import STATE, TF_CHECKPOINT, WEIGHT, ModelPart
 from trajstore._history.stored import StoredFrame
-from trajstore.errors import ModelError, NotFoundError
+from trajstore.errors import ModelError, NotFoundError, TrajstoreError, UsageError
+
+_PLAINLY = Options()
+_IMPORTED = (types.BY_LAYER, types.BY_LAYER_H5, types.IN_ORDER, types.KERAS_STORE)
 
 
 def find_part(frame: StoredFrame, part: str | None) -> ModelPart | None:
@@ -30,64 +38,118 @@ def find_part(frame: StoredFrame, part: str | None) -> ModelPart | None:
 class Restorer:
     """Puts frames into one target, which it walks only once."""
 
-    def __init__(
-        self, target: Any, part: str | None = None, *, state: bool = False, strict: bool = True
-    ) -> None:
-        self._target, self._part, self._state, self._strict = target, part, state, strict
+    def __init__(self, target: Any, part: str | None = None, **options: Any) -> None:
+        self._target, self._options = target, Options(part, **options)
         self._walks: dict[str, Walk] = {}
 
     def restore(self, frame: StoredFrame) -> Leftovers:
-        target, is_model = self._target, which_keras.is_layer(self._target)
-        if is_model and frame.schema.tree == TF_CHECKPOINT:
-            imported.load_through_file(frame, Structure(target), self._part)
+        target, options = self._target, self._options
+        if which_keras.is_layer(target) and frame.schema.tree == TF_CHECKPOINT:
+            _refuse_rename(frame, options)
+            imported.load_through_file(frame, Structure(target), options.part)
             return Leftovers(restored=target)
-        if self._part is not None:
-            prefix = parts.locate(frame, self._part, lambda: _weight_keys(frame, target))
-        else:
-            prefix = (model.key if (model := find_part(frame, None)) else "") if is_model else ""
-        if prefix not in self._walks:
-            if self._state:
-                for key, one in Walk(frame.title, target, key=prefix).models.items():
-                    state.build_optimizers(one.root, frame.of_role(STATE), key)
-            self._walks[prefix] = Walk(frame.title, target, key=prefix, with_state=self._state)
-        return assign(self._walks[prefix], frame, prefix, self._strict)
+        part = self._part(frame)
+        if (key := part.key) not in self._walks:
+            if options.state:
+                for own, one in Walk(frame.title, target, key=key, is_target=True).models.items():
+                    state.build_optimizers(one.root, frame.of_role(STATE), own)
+            self._walks[key] = Walk(
+                frame.title, target, key=key, with_state=options.state, is_target=True
+            )
+        return assign(self._walks[key], frame, part, options)
+
+    def _part(self, frame: StoredFrame) -> Part:
+        target, name = self._target, self._options.part
+        if name is not None:
+            return parts.find(frame, name, lambda: _weight_keys(frame, target))
+        if which_keras.is_layer(target):
+            return Part(model.key if (model := find_part(frame, None)) else "")
+        if isinstance(target, getattr(sys.modules.get("torch.nn"), "Module", ())):
+            modules = nesting.modules(frame.schema.tree)
+            if len(modules) == 1 and not self._options.rename:
+                return Part(modules[0].key)
+        return Part()
 
 
 def _weight_keys(frame: StoredFrame, target: Any) -> list[str]:
-    return [one.key for one in Walk(frame.title, target).bindings if one.role == WEIGHT]
+    bindings = Walk(frame.title, target, is_target=True).bindings
+    return [one.key for one in bindings if one.role == WEIGHT]
 
 
-def assign(walk: Walk, frame: StoredFrame, prefix: str, strict: bool = True) -> Leftovers:
+def _refuse_rename(frame: StoredFrame, options: Options) -> None:
+    if options.rename:
+        raise UsageError(
+            f"{frame.title} was imported from a file that Keras itself matches to a model, so "
+            "`rename` cannot apply. Restore it into the model that wrote it, and append that."
+        )
+
+
+def assign(walk: Walk, frame: StoredFrame, part: Part, options: Options = _PLAINLY) -> Leftovers:
+    if "" in walk.models and frame.schema.tree in _IMPORTED:
+        _refuse_rename(frame, options)
     if "" in walk.models and imported.load_through_file(frame, walk.models[""], None):
         return Leftovers(restored=walk.result())
-    matching = Matching(walk, frame, prefix, strict)
-    if strict and matching.leftovers:
-        raise _error(frame, walk, matching.leftovers)
+    matching = Matching(walk, frame, part, options)
+    if options.strict and (left := _all_left(matching)):
+        raise _error(frame, walk, leftovers.describe(left))
+    if options.assign:
+        _check_assign(frame, walk)
     arrays = frame.reader.read([slot for _, slot in matching.pairs])
     bundled = [frame.reader.read(list(slots.values())) for _, slots in matching.bundles]
+    matching.values.read(sorted(matching.received))
+    _run_those_that_may_fail(frame, walk, matching.loads)
     for (one, _), array in zip(matching.pairs, arrays, strict=True):
         assert one.write
-        one.write(array)
+        casts = options.cast and one.dtype not in (None, dtypes.name_of(array))
+        one.write(array.astype(dtypes.resolve(one.dtype)) if casts else array)
     for (bundle, slots), values in zip(matching.bundles, bundled, strict=True):
         bundle.write(dict(zip(slots, values, strict=True)))
+    for load in (load for load in matching.loads if not load.may_fail):
+        load.run()
     for model in walk.models.values():
         model.finalize()
-    matching.leftovers.restored = walk.result()
-    return matching.leftovers
+    return replace(_all_left(matching), restored=walk.result())
 
 
-def _error(frame: StoredFrame, walk: Walk, left: Leftovers) -> ModelError:
-    problems = {
-        "Not alike": [f"{name}: {how}" for name, how in left.mismatched.items()],
-        "Not in the frame": left.missing,
-        "Not in the target": left.unexpected,
-    }
-    details = " ".join(
-        f"{kind}: {text.listing(names)}." for kind, names in problems.items() if names
-    )
+def _all_left(matching: Matching) -> Leftovers:
+    found = Leftovers()
+    for one in (matching.leftovers, *(load.leftovers for load in matching.loads)):
+        leftovers.add(found, one)
+    return found
+
+
+def _check_assign(frame: StoredFrame, walk: Walk) -> None:
+    if any(getattr(one.of, "parameters", None) for one in walk.receivers):
+        raise UsageError(
+            f"{frame.title}: assign=True gives a module new parameters, and its optimizer would "
+            "keep the old ones. Restore the module first, then make the optimizer and restore that."
+        )
+
+
+def _run_those_that_may_fail(frame: StoredFrame, walk: Walk, loads: list[Load]) -> None:
+    """They run the user's code, so only trying tells whether they fit."""
+    risky = [load for load in loads if load.may_fail]
+    for count, load in enumerate(risky, 1):
+        try:
+            load.run()
+        except BaseException as error:
+            for one in reversed(risky[:count]):
+                one.undo()
+            if not isinstance(error, Exception) or isinstance(error, TrajstoreError | Warning):
+                raise
+            said = text.printable(" ".join(str(error).split())[:600])
+            who = f"{load.name!r}" if load.name else "It"
+            details = f"{who} refused its state ({type(error).__name__}: {said})."
+            raise _error(frame, walk, f"{details} {leftovers.describe(load.doubts)}") from error
+
+
+def _error(frame: StoredFrame, walk: Walk, details: str) -> ModelError:
     if any(not layer.built for model in walk.models.values() for layer in model.layers):
         details += " The model is not fully built: call it on a batch first."
+    roles = {one.role for one in walk.receivers} | {one.role for one in walk.bindings}
+    if STATE in roles and not frame.info.has_state:
+        details += " The archive has no training state here; state=True looks in the state files."
     return ModelError(
-        f"{frame.title} does not fit the target, which is unchanged. {details} "
+        f"{frame.title} does not fit the target, which is unchanged. {details.strip()} "
         "With strict=False, what matches is restored."
     )

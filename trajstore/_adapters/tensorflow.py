@@ -6,17 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trajstore._adapters.binding import (
-    Adapter,
-    Binding,
-    Bundle,
-    Found,
-    Place,
-    escape,
-    without_value,
-)
+from trajstore._adapters.binding import Adapter, Binding, Bundle, Found, Place, without_value
 from trajstore._adapters.registry import to_array
 from trajstore._base import optional
+from trajstore._base.keys import escape, unescape
 from trajstore._base.types import ASSET, WEIGHT
 
 if TYPE_CHECKING:
@@ -128,7 +121,7 @@ def _save(value: Any) -> dict[str, np.ndarray]:
 def _load(value: Any, found: Mapping[str, np.ndarray]) -> None:
     tensors = {}
     for step, array in found.items():
-        part = step.replace("%2F", "/").replace("%25", "%") if step != "%" else ""
+        part = unescape(step)
         if part.endswith(_VARIANT):
             tensors[part.removesuffix(_VARIANT)] = tf.io.parse_tensor(array.item(), tf.variant)
         else:

@@ -10,6 +10,7 @@ from trajstore._analysis import pairing
 from trajstore._analysis.tensor_diff import widen
 from trajstore._base import dtypes, text
 from trajstore._base import progress as progress_bar
+from trajstore._base.torch_values import SPARSE_VALUES
 from trajstore._base.types import ASSET, WEIGHT, Snapshot, TensorSpec, new_info
 from trajstore._history import memory
 from trajstore._history.stored import StoredFrame
@@ -35,6 +36,7 @@ def average(
         first, names = first if i else frame, _names_in(frame, last)
         for total, values in zip(sums.values(), frame.read([names[n] for n in sums]), strict=True):
             total.add(frame, names[total.spec.name], values, shares[i])
+        _check_places(frame, last)
         tolerance = max(tolerance, frame.info.tolerance or 0)
     if spoiled := [one for one in sums.values() if one.spoiled_by and len(one.digests) > 1]:
         text.warn(
@@ -64,6 +66,19 @@ def _shares(title: str, count: int, decay: float | None) -> np.ndarray:
         )
     shares = (1.0 if decay is None else float(decay)) ** np.arange(count)[::-1]
     return shares / math.fsum(shares)
+
+
+def _check_places(frame: StoredFrame, last: StoredFrame) -> None:
+    """A sparse tensor's values mean nothing without its indices."""
+    owners = {name.rpartition("/")[0] for name in last if name.endswith(f"/{SPARSE_VALUES}")}
+    for name in last if owners else ():
+        if name.rpartition("/")[0] in owners and name.endswith("indices"):
+            ours, theirs = (one.reader.digest(one.slot(name)) for one in (frame, last))
+            if ours != theirs:
+                raise UsageError(
+                    f"{frame.title}: {name!r} differs from frame {last.label!r}'s, so that sparse "
+                    "tensor cannot be averaged. Store it dense."
+                )
 
 
 def _is_averaged(spec: TensorSpec) -> bool:

@@ -8,7 +8,7 @@ TENSORS = 100_000
 RANK = 32
 NESTING = 64
 CHUNK_BYTES = 16 << 20
-KEYFRAME_INTERVAL = 1024
+KEYFRAME_INTERVAL, USUAL_KEYFRAME_INTERVAL = 1024, 32
 CHAIN = 2 * KEYFRAME_INTERVAL
 # A frame's values take at most this many times the size of the file that holds it.
 EXPANSION = 1024

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -85,6 +85,10 @@ class ModelPart:
     training: Training | None
 
 
+def _at_once() -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """Values copied out of a source. The writer may overwrite those that are writeable."""
@@ -92,6 +96,7 @@ class Snapshot:
     schema: Schema
     arrays: tuple[np.ndarray, ...]
     models: tuple[ModelPart, ...] = ()
+    wait: Callable[[], None] = _at_once  # until a device has filled the arrays
 
     @property
     def nbytes(self) -> int:
@@ -99,11 +104,14 @@ class Snapshot:
 
     def with_roles(self, roles: Collection[str]) -> "Snapshot":
         specs = self.schema.tensors
-        kept = [slot for slot, spec in enumerate(specs) if spec.role in roles]
+        return self.with_slots([slot for slot, spec in enumerate(specs) if spec.role in roles])
+
+    def with_slots(self, kept: Sequence[int]) -> "Snapshot":
+        specs = self.schema.tensors
         moved: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
         tensors = tuple(replace(specs[i], alias_of=moved.get(specs[i].alias_of)) for i in kept)
         arrays = tuple(self.arrays[slot] for slot in kept)
-        return Snapshot(Schema(tensors, self.schema.tree), arrays, self.models)
+        return replace(self, schema=Schema(tensors, self.schema.tree), arrays=arrays)
 
     def without_state(self) -> "Snapshot":
         if not self.schema.has_state:
@@ -113,7 +121,7 @@ class Snapshot:
     def with_fit_state(self, arrays: Mapping[str, np.ndarray]) -> "Snapshot":
         specs = (TensorSpec(k, k, dtypes.name_of(a), a.shape, FIT) for k, a in arrays.items())
         schema = Schema((*self.schema.tensors, *specs), self.schema.tree)
-        return Snapshot(schema, (*self.arrays, *arrays.values()), self.models)
+        return replace(self, schema=schema, arrays=(*self.arrays, *arrays.values()))
 
     def read_only(self) -> "Snapshot":
         """So that no tolerance changes its arrays."""
@@ -170,6 +178,7 @@ def checksum(data: Any) -> int:
 
 
 def tensor_digests(snapshot: Snapshot) -> list[int]:
+    snapshot.wait()
     pairs = zip(snapshot.schema.tensors, snapshot.arrays, strict=True)
     return [checksum(dtypes.to_bytes(array, spec.dtype)) for spec, array in pairs]
 

@@ -21,6 +21,14 @@ def whole_number(title: str, name: str, value: Any, least: int, most: int = 2**6
     return int(value)
 
 
+def count(title: str, name: str, value: Any) -> int:
+    """An epoch or a step, which a framework may hold in a tensor."""
+    if getattr(value, "shape", None) == () and not isinstance(value, np.generic):
+        value = value.item() if hasattr(value, "item") else np.asarray(value).item()
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+    return whole_number(title, name, value, 0)
+
+
 def unmasked(value: Any) -> Any:
     """NaN for each masked number. NumPy would give 0, or whatever lies under the mask."""
     if isinstance(value, list | tuple):

@@ -8,7 +8,7 @@ import numpy as np
 
 from trajstore._base import text
 from trajstore._base.types import EXTRA, STATE
-from trajstore._history import display
+from trajstore._history import display, trees
 from trajstore._history.stored import StoredFrame
 
 
@@ -77,6 +77,14 @@ class Frame(Tensors):
         """What the archive holds of the optimizer and the random state; mostly empty."""
         return Tensors(self._stored.of_role(STATE))
 
+    def tree(self, framework: str = "numpy") -> Any:
+        """What was appended, with its nesting and its plain values, as copies.
+
+        Tensors are those of `framework`: "numpy", "torch" or "jax". A PyTorch module, optimizer or
+        scheduler comes back as its `state_dict`, and a Keras model as its weights by name.
+        """
+        return trees.tree(self._stored, framework)
+
     @property
     def exact(self) -> bool:
         """Whether every value is, bit for bit, what was appended."""
@@ -94,7 +102,7 @@ class Frame(Tensors):
 
     @property
     def epoch(self) -> int | None:
-        """Keras's own number, counted from 0 or `initial_epoch`, of the epoch that led here."""
+        """The trainer's own number, counted from 0, of the epoch that led here."""
         return self._stored.info.fields.epoch
 
     @property

@@ -2,7 +2,8 @@
 
 An optimizer's slots are twice the size of the weights and compress worse, so keeping them with
 every frame would triple a history. Each file is a small archive with one exact frame, which has the
-id of the frame that it belongs to; its name has the archive's id too.
+id of the frame that it belongs to; its name has the archive's id too. Frozen weights that the
+archive holds exactly are left out.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from trajstore._base import limits, text
 from trajstore._base.types import NewFrame, checksum
 from trajstore._formats import opening
+from trajstore._history import frozen
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore._storage import local
@@ -66,7 +68,7 @@ def as_new(frame: StoredFrame) -> NewFrame:
 
 class StateFiles:
     def __init__(self, path: str, archive_id: str, group: str | None) -> None:
-        self._archive_path = path
+        self._archive_path, self._group = path, group
         self._start = f"{path}.state-{_mark(group)}-"
         self._ours = f"{self._start}{archive_id[:8]}-"
 
@@ -118,13 +120,20 @@ class StateFiles:
         for path in reversed(self._paths(self._ours)):
             if frame_id is None or path.endswith(f"-{frame_id}"):
                 try:
-                    frame = History.open(path, os.path.basename(path), None).frame(0)
+                    frame = self._whole(History.open(path, os.path.basename(path), None).frame(0))
                     frame.snapshot()
                 except (TrajstoreError, IndexError) as error:
                     text.warn(f"passing over a training state that cannot be read: {error}")
                 else:
                     return frame
         return None
+
+    def _whole(self, frame: StoredFrame) -> StoredFrame:
+        if not frozen.is_left_out(frame):
+            return frame
+        path = self._archive_path
+        with contextlib.closing(History.open(path, os.path.basename(path), self._group)) as history:
+            return frozen.put_back(frame, history.group, history.group.infos())
 
     def copy_to(self, other: "StateFiles", frame_ids: Collection[str]) -> None:
         """Written afresh, so that no damage comes along. One that is damaged gets a warning."""
@@ -133,7 +142,7 @@ class StateFiles:
                 name = os.path.basename(path)
                 try:
                     with contextlib.closing(History.open(path, name, None)) as history:
-                        other.write(as_new(history.frame(0)), True, self._number(path))
+                        other.write(as_new(self._whole(history.frame(0))), True, self._number(path))
                 except (DamageError, FormatError, IndexError) as error:
                     text.warn(f"not copying a training state that cannot be read: {error}")
 

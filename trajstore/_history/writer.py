@@ -13,7 +13,7 @@ from trajstore._base.fields import Counts, Parent
 from trajstore._base.types import FrameInfo, ModelPart, NewFrame, Snapshot, new_info
 from trajstore._codec import native
 from trajstore._formats import opening
-from trajstore._history import checks, naming, open_files
+from trajstore._history import checks, frozen, naming, open_files
 from trajstore._history.failures import Failures
 from trajstore._history.history import History
 from trajstore._history.labels import Labels, taken
@@ -119,6 +119,7 @@ class Writer:
 
     def add_values(self, position: int, snapshot: Snapshot) -> None:
         def write() -> None:
+            snapshot.wait()
             stored = self.group.reader.open(self.group.reader.info(position))
             self.group.write_values(position, naming.carry_names(snapshot, stored))
 
@@ -146,6 +147,7 @@ class Writer:
         return self._labels.is_used(label)
 
     def _write(self, frame: NewFrame, whole: NewFrame, how: Storing, numbered: bool) -> None:
+        whole.snapshot.wait()
         # A signal's handler may have appended between the choice of this label and its job.
         if not how.supersede and self._labels.is_stored(frame.info.label):
             if not numbered:
@@ -156,15 +158,18 @@ class Writer:
             frame = replace(frame, info=replace(frame.info, label=str(number)))
         archive = self._file.archive
         files = StateFiles(self.history.path, archive.reader.id, self._group_name)
-        if how.state_files:
+        has_file = how.state_files and (whole.snapshot.schema.has_state or how.fit_state)
+        if has_file:
             # The state file goes first, since the frame can be made again from it. The frames
             # before it cannot, so they must be on disk.
             archive.flush()
             whole = self._renamed(replace(whole, info=frame.info))
-            snapshot = whole.snapshot.with_fit_state(how.fit_state)
+            snapshot = frozen.leave_out(
+                whole.snapshot.with_fit_state(how.fit_state), self.group.reader
+            )
             files.write(replace(whole, snapshot=snapshot), self._parity)
         self._write_frame(self._renamed(frame))
-        if how.state_files:
+        if has_file:
             files.prune(how.state_files)
 
     def _write_frame(self, frame: NewFrame) -> None:

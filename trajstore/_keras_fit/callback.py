@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,13 @@ from trajstore._base import text
 from trajstore._history import checks, trials
 from trajstore._keras_fit import running
 from trajstore._storage import urls
-from trajstore.errors import MissingPackageError, StorageError, TrajstoreError, UsageError
+from trajstore.errors import (
+    MissingPackageError,
+    StorageError,
+    TrajstoreError,
+    UsageError,
+    UsageTypeError,
+)
 from trajstore.trajectory import Trajectory
 
 try:
@@ -17,13 +24,18 @@ try:
 except ImportError as error:
     raise MissingPackageError(
         f"the Logger needs Keras and a backend ({text.first_line(error)}). Run: pip install "
-        "tensorflow, or set KERAS_BACKEND to the one that you have."
+        "tensorflow, or set KERAS_BACKEND to the one that you have. Without Keras, use "
+        "trajstore.Recorder, trajstore.lightning.Callback or trajstore.transformers.Callback."
     ) from error
 
 _WHEN = ("pre_batch", "post_batch", "pre_epoch", "post_epoch")
 _TRAIN = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _TEST = ("on_test_batch_begin", "on_test_batch_end")
 _PREDICT = ("on_predict_batch_begin", "on_predict_batch_end")
+
+# The packages of other trainers, and our module for each.
+_OTHER_TRAINERS = {"lightning": "lightning", "pytorch_lightning": "lightning"}
+_OTHER_TRAINERS["transformers"] = "transformers"
 
 Logs = Mapping[str, Any] | None
 
@@ -57,6 +69,15 @@ class ArchiveCallback(keras.callbacks.Callback):
         self._run: Trajectory | None = None
         self._warns = False
         self._in_keras_fit = False
+
+    def __getattr__(self, name: str) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        if (module := _OTHER_TRAINERS.get(caller)) and not name.startswith("_"):
+            raise UsageTypeError(
+                f"{self.filename}: trajstore.{type(self).__name__} is for Keras. Give this trainer "
+                f"callbacks=[trajstore.{module}.Callback({os.fspath(self.filename)!r})] instead."
+            )
+        return object.__getattribute__(self, name)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if self.when.endswith("batch"):

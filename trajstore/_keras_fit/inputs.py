@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trajstore._adapters import randomness
 from trajstore._base import text
-from trajstore._keras_fit import randomness
+from trajstore._keras_fit import drawing
 from trajstore._keras_fit.place import Place
 from trajstore._keras_fit.running import Running
 
@@ -48,8 +49,8 @@ def needs_replay(title: str, fit: Running, place: Place, is_over: bool) -> bool:
 def check_draws(title: str, before: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
     """After a replay: whether the pipeline drew the random numbers that it drew the first time."""
     now = randomness.current()
-    drawn = randomness.changed(before, now).keys() & {"python", "numpy"} & expected.keys()
-    if shared := drawn & randomness.changed(expected, now).keys():
+    drawn = drawing.changed(before, now).keys() & {"python", "numpy"} & expected.keys()
+    if shared := drawn & drawing.changed(expected, now).keys():
         text.warn(
             f"{title}: the input pipeline shares the global random state of "
             f"{text.listing(sorted(shared))} with other code, so it may not go on in the order "

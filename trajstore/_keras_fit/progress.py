@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trajstore._adapters import randomness
 from trajstore._adapters.keras import state as keras_state
 from trajstore._adapters.keras import which_keras
 from trajstore._adapters.keras.structure import Structure
@@ -15,7 +16,7 @@ from trajstore._adapters.registry import to_array
 from trajstore._base import text
 from trajstore._base.types import FIT, FrameInfo
 from trajstore._history.stored import StoredFrame
-from trajstore._keras_fit import fitting, identity, inputs, randomness, running, side_effects
+from trajstore._keras_fit import drawing, fitting, identity, inputs, running, side_effects
 from trajstore._keras_fit.other_callbacks import OtherCallbacks
 from trajstore._keras_fit.place import Place
 from trajstore._keras_fit.skipping import Skipper
@@ -108,7 +109,7 @@ class Progress:
 
     def outcome(self) -> dict[str, Any]:
         model = self._logger.model
-        drawn = randomness.changed(self._first_random, randomness.current())
+        drawn = drawing.changed(self._first_random, randomness.current())
         self.place.seconds += time.monotonic() - self._clock
         place = {"logs": _storable(self.place.logs), "random": {}, "batch": None}
         state = {
@@ -162,7 +163,7 @@ class Progress:
         ):
             side_effects.set_settings(model, stored.get("settings", {}))
         if not is_over:
-            randomness.warn_if_unstored(self._title, model, self.fit)
+            drawing.warn_if_unstored(self._title, model, self.fit)
         if place.batch is not None and not is_over:
             self._at_epoch_begin = lambda: self._go_on_in_epoch(stored, restore_model)
         self._take_up(stored, place, is_over=is_over)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trajstore._base import adaptations, text
+from trajstore._base import adaptations, nesting, text
 from trajstore._base.fields import Counts, Parent
 from trajstore._base.types import FrameInfo, Snapshot, snapshot_digest, weights_digest
 from trajstore._history.requests import About, Storing
@@ -99,8 +99,9 @@ class Recorder:
     def is_due(self) -> bool:
         """Whether the count has reached a multiple of the period; it may move several at once."""
         before, self._checked, period = self._checked, self.count, self._settings.schedule.period
-        if self.count // period <= before // period:
-            return False
+        return self.count // period > before // period and self.is_wanted()
+
+    def is_wanted(self) -> bool:
         # Every rule is asked, since each keeps track of something.
         wanted = [rule(self.count, self._loop.logs()) for rule in self._rules]
         return any(wanted) or not wanted
@@ -195,7 +196,9 @@ class Recorder:
             fields, fit=at.fit, resumable=at.resumable, counts=at.counts, parent=parent
         )
         fields = replace(fields, config=at.config or fields.config)
-        how = Storing(last, label in at.undone, state=self._stores_state(last=last))
+        # State files can leave out only those frozen weights that the archive has exactly.
+        exact = last or bool(keep and taken and nesting.frozen_keys(taken.schema.tree))
+        how = Storing(exact, label in at.undone, state=self._stores_state(last=last))
         if keep:
             files = keep + (suffix == ".end")
             how = replace(how, state_files=files, fit_state=self._loop.fit_state())

@@ -59,6 +59,13 @@ class Plan:
     done: Sequence[FrameInfo] = ()  # its frames so far
 
 
+def add_lost_frame(writer: Writer) -> None:
+    """A state file is written first, and has all that its frame would have had but for a kill."""
+    newest = StateFiles.of(writer.history).read()
+    if newest is not None and not writer.is_used(newest.label):
+        writer.copy(newest, newest.snapshot().without_state())
+
+
 def plan(writer: Writer, request: Request) -> Plan:
     history, script = writer.history, _script(writer.history, request.setup)
     is_same_model = script.unfinished is not None and script.unfinished() is request.model
@@ -69,9 +76,7 @@ def plan(writer: Writer, request: Request) -> Plan:
     if not history.archive.features.state:
         raise UsageError(f"{history.name}: `resume` needs a .tar, not keras_gtar's layout.")
     files = StateFiles.of(history)
-    # A state file is written first, and has all that its frame would have had but for a kill.
-    if (newest := files.read()) is not None and not writer.is_used(newest.label):
-        writer.copy(newest, newest.snapshot().without_state())
+    add_lost_frame(writer)
     stored, place = fits.stored_fits(history), (request.setup.trial, script.after)
     candidates = [
         _Candidate(history, fit, fit is stored[-1])

@@ -25,6 +25,7 @@ class Schedule:
     monitor: str | None = None
     mode: str = "auto"
     rule: Rule | None = None
+    sparse: bool = False  # whether it is usual that a moment lacks the monitored metric
 
     def check(self, title: str) -> None:
         if self.seconds is not None and not (
@@ -56,7 +57,7 @@ class Schedule:
         if self.log_spaced:
             rules.append(_log_spaced(self.log_spaced, count))
         if self.monitor is not None:
-            rules.append(_on_improvement(self.monitor, self._sign or 1, history()))
+            rules.append(_on_improvement(self.monitor, self._sign or 1, history(), self.sparse))
         return rules
 
 
@@ -86,13 +87,13 @@ def _log_spaced(per_decade: int, start: int) -> Rule:
     return rule
 
 
-def _on_improvement(metric: str, sign: int, history: Iterable[FrameInfo]) -> Rule:
+def _on_improvement(metric: str, sign: int, history: Iterable[FrameInfo], sparse: bool) -> Rule:
     values = (sign * info.metrics.get(metric, math.nan) for info in history)
     best = min((value for value in values if not math.isnan(value)), default=math.inf)
 
     def rule(count: int, metrics: Mapping[str, float]) -> bool:
         nonlocal best
-        if metric not in metrics:
+        if metric not in metrics and not sparse:
             text.warn(f"cannot monitor {metric!r}: the metrics are {text.listing(metrics)}.")
         if better := sign * metrics.get(metric, math.nan) < best:
             best = sign * metrics[metric]

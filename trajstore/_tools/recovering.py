@@ -13,7 +13,7 @@ from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
-from trajstore._history import checks, open_files, state_files
+from trajstore._history import checks, frozen, open_files, state_files
 from trajstore._history.history import History
 from trajstore._history.state_files import StateFile, StateFiles
 from trajstore._history.stored import StoredFrame
@@ -118,7 +118,7 @@ def _states_by_group(
 
 @contextlib.contextmanager
 def _opened_state(
-    file: StateFile, report: RecoverReport
+    file: StateFile, home: GroupReader, report: RecoverReport
 ) -> Iterator[tuple[StoredFrame, NewFrame] | None]:
     """Its frame, and all that it holds. None, and a line in the report, if that is damaged."""
     with contextlib.ExitStack() as stack:
@@ -131,6 +131,8 @@ def _opened_state(
                 raise DamageError("its frame is not in it")
             frame = History(file.path, archive, group).frame(0)
             frame.reader = group.open(frame.info, explain=False)
+            if frozen.is_left_out(frame):
+                frame = frozen.put_back(frame, home, (info for _, info in _infos(home)))
             found = frame, state_files.as_new(frame)
         except TrajstoreError as error:
             why = reason(error) if isinstance(error, DamageError) else str(error)
@@ -139,10 +141,14 @@ def _opened_state(
 
 
 def _copy_from_state(
-    file: StateFile, info: FrameInfo | None, copy: Trajectory, report: RecoverReport
+    file: StateFile,
+    home: GroupReader,
+    info: FrameInfo | None,
+    copy: Trajectory,
+    report: RecoverReport,
 ) -> bool:
     """A state file has the whole frame, and exactly. `info` is what the archive still has of it."""
-    with _opened_state(file, report) as found:
+    with _opened_state(file, home, report) as found:
         if not found:
             return False
         frame, whole = found
@@ -165,7 +171,7 @@ def _places_of_missing(
     infos = dict(_infos(group)) if states else {}
     ids, place = {info.id for info in infos.values()}, 0
     for file in (one for one in states.values() if one.frame_id not in ids):
-        with _opened_state(file, report) as found:
+        with _opened_state(file, group, report) as found:
             if not found:
                 continue
             own = found[0].info
@@ -193,7 +199,7 @@ def _copy_states(states: dict[str | None, _States], out: str, report: RecoverRep
         for group, files in states.items():
             infos = {info.id: info for info in copy.group(group).infos()}
             for file in (one for one in files.values() if one.frame_id in infos):
-                with _opened_state(file, report) as found:
+                with _opened_state(file, copy.group(group), report) as found:
                     if not found:
                         continue
                     whole = found[1]
@@ -210,7 +216,7 @@ def _copy_group(
     missing = _places_of_missing(group, states, report)
     for position in progress_bar.track(range(len(group)), "frames", progress):
         for file in missing.pop(position, ()):
-            _copy_from_state(file, None, copy, report)
+            _copy_from_state(file, group, None, copy, report)
         info = None
         try:
             frame = history.frame(position)
@@ -220,10 +226,10 @@ def _copy_group(
         except DamageError as error:
             lost = Damage(reason(error), group.name, info.label if info else None)
         twin = states.get(info.id) if info else None
-        if lost and not (twin and _copy_from_state(twin, info, copy, report)):
+        if lost and not (twin and _copy_from_state(twin, group, info, copy, report)):
             report.lost.append(lost)
     for file in missing.pop(len(group), ()):
-        _copy_from_state(file, None, copy, report)
+        _copy_from_state(file, group, None, copy, report)
     report.lost += [Damage("its records are torn", group.name, one) for one in group.left_out]
     with noting(report.lost, group.name, what="its tags or counts: "):
         for tag in copying.copy_notes(history, copy):

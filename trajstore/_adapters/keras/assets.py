@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._adapters.binding import Binding, escape
+from trajstore._adapters.binding import Binding
 from trajstore._adapters.keras import which_keras
 from trajstore._adapters.registry import bind, to_array
+from trajstore._base.keys import escape
 from trajstore._base.types import ASSET
 from trajstore.errors import ModelError
 

@@ -12,9 +12,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from trajstore._adapters.binding import join
 from trajstore._adapters.keras import which_keras
 from trajstore._base import configs, text
+from trajstore._base.keys import join
 from trajstore._base.types import EXTRA, ModelPart, TensorSpec
 
 # All sizes count elements. This many are for what no frame stores: seeds, and metrics' sums.

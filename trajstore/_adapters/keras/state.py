@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._adapters.binding import Binding, escape, join
+from trajstore._adapters.binding import Binding
 from trajstore._adapters.keras import which_keras
 from trajstore._adapters.keras.structure import Structure, outline, short_name
 from trajstore._adapters.registry import bind
+from trajstore._base.keys import escape, join
 from trajstore._base.types import STATE
 
 _BUILT_ON = "trains"
@@ -58,7 +59,7 @@ def of_model(model: Structure) -> list[Binding]:
                 key = join(join("random", path), f"w{i}")
                 found.append(bind(variable, key, f"{layer.name}/random_state", STATE))
     if which_keras.package_of(root).backend.backend() == "torch":
-        from trajstore._adapters.torch import generators
+        from trajstore._adapters.torch.adapter import generators
 
         found += generators()  # a dropout layer without a seed of its own draws from these
     return found

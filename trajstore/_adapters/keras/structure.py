@@ -8,9 +8,10 @@ children that hold anything; Keras's own attribute names change between its vers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trajstore._adapters.binding import Binding, escape, join
+from trajstore._adapters.binding import Binding
 from trajstore._adapters.keras import assets, which_keras
 from trajstore._adapters.registry import bind
+from trajstore._base.keys import escape, join
 from trajstore._base.types import WEIGHT
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from trajstore._adapters import parts
-from trajstore._adapters.binding import join
 from trajstore._adapters.keras.structure import Structure
 from trajstore._base import configs
+from trajstore._base.keys import below, join
 from trajstore._base.types import Description, ModelPart
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError
@@ -17,7 +17,7 @@ _BUILD_IT = "Build it yourself and call `restore(model, frame, part=...)`."
 
 def narrow(frame: StoredFrame, whole: ModelPart, key: str, name: str) -> ModelPart:
     """The smallest model around `key` that has a config. What is frozen is keyed from `key`."""
-    description, own = whole.description, parts.below(key, whole.key) or ""
+    description, own = whole.description, below(key, whole.key) or ""
     if description is None:
         return whole
     if description.details.get("foreign"):
@@ -50,7 +50,7 @@ def _nearest_config(description: Description, key: str) -> tuple[Any, dict[str, 
     config = node = description.config and json.loads(description.config)
     around = {"path": "", "key": ""}
     for layer in description.details.get("layers", ()):
-        if not layer.get("key") or parts.below(key, layer["key"]) is None:
+        if not layer.get("key") or below(key, layer["key"]) is None:
             continue
         if layer["path"] in stored:
             node = json.loads(stored[layer["path"]])
@@ -73,7 +73,7 @@ def _child(node: Any, name: str | None) -> Any:
 def _layers_within(description: Description, path: str) -> list[dict[str, Any]]:
     found, firsts = [], dict[str, str]()
     for layer in description.details.get("layers", ()):
-        if (own := parts.below(layer["path"], path)) is not None:
+        if (own := below(layer["path"], path)) is not None:
             first = firsts.setdefault(layer.get("same_as", layer["path"]), own)
             kept = {field: layer[field] for field in layer if field not in ("key", "same_as")}
             found.append(kept | {"path": own} | ({"same_as": first} if first != own else {}))
@@ -88,7 +88,7 @@ def _frozen_within(whole: ModelPart, description: Description, key: str) -> dict
     variables |= {second for second, first in tied.items() if first in variables}
     frozen = {"layers": whole.frozen.get("layers", ()), "variables": sorted(variables)}
     return {
-        kind: [own for one in keys if (own := parts.below(one, key)) is not None]
+        kind: [own for one in keys if (own := below(one, key)) is not None]
         for kind, keys in frozen.items()
     }
 

@@ -1,12 +1,16 @@
 """The way from one frame to the next, with what is known of how each tensor is trained."""
 
 import math
+import re
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from trajstore._analysis.stats_reader import NumericWeights, Reading, carried, ratio
+from trajstore._base import nesting
+from trajstore._base.keys import below
 from trajstore._base.types import UNTRAINED
 from trajstore._history.stored import StoredFrame
 
@@ -33,8 +37,24 @@ def roles_of(weights: NumericWeights, frozen_by_model: list[tuple[str, Any]]) ->
                 own = spec.key[len(prefix) :]
                 frozen[i] = own.rpartition("/")[0] in layers
                 trainable[i] = learned[i] = not frozen[i] and own not in variables
+    for module in nesting.modules(weights.schema.tree):
+        for i, spec in enumerate(weights.specs):
+            if below(spec.key, module.key):
+                frozen[i] = spec.key in module.frozen
+                trainable[i] = learned[i] = not frozen[i] and spec.key not in module.buffers
+    if nesting.frozen_keys(weights.schema.tree) and _is_a_copy(weights, frozen, trainable):
+        frozen[:] = False
     floats = weights.floats & (weights.sizes > 0)
     return Roles(trainable & floats, frozen & floats, learned & floats)
+
+
+def _is_a_copy(weights: NumericWeights, frozen: np.ndarray, trainable: np.ndarray) -> bool:
+    """Whether what is frozen mirrors what is trained: a moving average, which is meant to move."""
+    ours, theirs = (
+        [(re.split("[./]", one.name)[-2:], one.shape) for one in compress(weights.specs, mask)]
+        for mask in (frozen, trainable)
+    )
+    return ours == theirs
 
 
 class Step:

@@ -11,6 +11,7 @@ from trajstore._base import text
 
 # A few roundings of a float32.
 _VANISHED = 1e-6
+_STILL_STEPPED = "Does an optimizer still step it, with an old gradient?"
 _STREAK = 5
 
 
@@ -58,9 +59,11 @@ class FrozenMoves:
         new = [i for i in moving if now.weights.names[i] not in self._reported]
         if new and step.is_training:
             self._reported.update(now.weights.names[i] for i in new)
+            is_keras = step.frame.reader.models()
+            cause = "Was the model compiled again after freezing?" if is_keras else _STILL_STEPPED
             message = (
                 f"its layer is frozen, yet it changed by {now.update_ratio[new[0]]:.3g} of its "
-                f"norm.{and_others(len(new))} Was the model compiled again after freezing?"
+                f"norm.{and_others(len(new))} {cause}"
             )
             self.findings.append(
                 finding("frozen moves", step.frame, now.weights.names[new[0]], message)

@@ -1,0 +1,54 @@
+"""What is asked of a restore, and what it could not match."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from trajstore._base import dtypes, text
+
+
+@dataclass(frozen=True)
+class Options:
+    part: str | None = None
+    state: bool = False
+    strict: bool = True
+    rename: Callable[[str], str | None] | None = None
+    cast: bool = False
+    assign: bool = False
+
+    def dtype_misfit(self, stored: str, own: str) -> str | None:
+        if stored == own:
+            return None
+        found = f"{stored} in the frame, {own} in the target"
+        loses_part = stored.startswith("complex") and not own.startswith("complex")
+        if not (dtypes.is_number(stored) and dtypes.is_number(own)) or loses_part:
+            return found
+        return None if self.cast else f"{found}; pass cast=True to convert"
+
+
+@dataclass
+class Leftovers:
+    """What `restore(strict=False)` could not match. False if there is nothing."""
+
+    missing: list[str] = field(default_factory=list)  # in the target, not in the frame
+    unexpected: list[str] = field(default_factory=list)  # in the frame, not in the target
+    mismatched: dict[str, str] = field(default_factory=dict)  # name: how they differ
+    restored: Any = field(default=None, repr=False)  # the target, or its copy if it is immutable
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.unexpected or self.mismatched)
+
+
+def add(left: Leftovers, more: Leftovers) -> None:
+    left.missing += more.missing
+    left.unexpected += more.unexpected
+    left.mismatched |= more.mismatched
+
+
+def describe(left: Leftovers) -> str:
+    problems = {
+        "Not alike": [f"{name}: {how}" for name, how in left.mismatched.items()],
+        "Not in the frame": left.missing,
+        "Not in the target": left.unexpected,
+    }
+    return " ".join(f"{kind}: {text.listing(names)}." for kind, names in problems.items() if names)

@@ -1,0 +1,1 @@
+"""PyTorch's objects. Importing these modules does not import PyTorch."""

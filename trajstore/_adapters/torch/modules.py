@@ -1,0 +1,86 @@
+"""A module's `state_dict`, with what else is worth knowing of its entries."""
+
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from trajstore._base import optional, values
+from trajstore._base.keys import WRAPPER_STEPS
+from trajstore.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = optional.Later("torch")
+
+
+def _is_wrapper(module: Any) -> bool:
+    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    parallel = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
+    return isinstance(module, (compiled, *parallel))
+
+
+class TorchModule:
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    @property
+    def plain(self) -> Any:
+        """Without its wrappers."""
+        found = self.module
+        while _is_wrapper(found):
+            found = next(found.children())
+        return found
+
+    def refuse_if_sharded(self, title: str) -> None:
+        """One rank alone cannot read such a model."""
+        classes = {base.__name__ for one in self.module.modules() for base in type(one).__mro__}
+        if sharded := classes & {"FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}:
+            raise UsageError(
+                f"{title}: the model is sharded ({min(sharded)}), and only rank 0 writes. Gather "
+                "its state_dict on every rank, and `append` that on rank 0."
+            )
+
+    def state(self) -> Mapping[str, Any]:
+        found: Mapping[str, Any] = self.module.state_dict(keep_vars=True)
+        return found
+
+    def owners(self, name: str) -> list[Any]:
+        """The modules on the way down to an entry, as far as its name leads."""
+        found = [self.module]
+        for step in name.split("."):
+            if (child := found[-1]._modules.get(step)) is None:
+                break
+            found.append(child)
+        return found
+
+    def unwrapped(self, name: str) -> str:
+        if not any(step in name for step in WRAPPER_STEPS):
+            return name
+        wrappers = {at for at, owner in enumerate(self.owners(name)) if _is_wrapper(owner)}
+        steps = enumerate(name.split("."))
+        return ".".join(
+            step for at, step in steps if at not in wrappers or step not in WRAPPER_STEPS
+        )
+
+    def describe(self, unwraps: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Its entries, and the fields of its node in the tree."""
+        state, rename = self.state(), self.unwrapped if unwraps else str
+        entries = {rename(name): value for name, value in state.items()}
+        # A hook may hand out copies, so the module itself is asked which are parameters.
+        parameters = self.module.named_parameters(remove_duplicate=False)
+        trained = {rename(name): one.requires_grad for name, one in parameters}
+        for name, value in entries.items():
+            if isinstance(value, torch.nn.Parameter):
+                trained[name] = value.requires_grad
+        details: dict[str, Any] = {
+            "frozen": [name for name in entries if trained.get(name) is False],
+            "buffers": [name for name in entries if name not in trained],
+            "empty": not entries,
+        }
+        details = {name: value for name, value in details.items() if value}
+        if (versions := getattr(state, "_metadata", None)) is not None:
+            details["metadata"] = values.encode(
+                {rename(path): one for path, one in versions.items()}
+            )
+        return entries, details

@@ -1,0 +1,96 @@
+"""An optimizer's state, which PyTorch would load into any optimizer with as many parameters."""
+
+import json
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from trajstore._adapters.binding import Stateful
+from trajstore._base import optional, torch_values
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = optional.Later("torch")
+
+# A state without its class, as format 1's, is told by these settings and the shapes of these slots.
+_SETTINGS = {"betas", "momentum", "nesterov", "alpha", "rho", "lr_decay", "etas", "lambd"}
+_SETTINGS |= {"max_iter", "amsgrad", "momentum_decay"}
+_SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "ax", "prev")
+
+
+def as_stateful(optimizer: Any) -> Stateful:
+    parameters = [one for group in optimizer.param_groups for one in group["params"]]
+
+    def about() -> dict[str, Any]:
+        groups, number = [], 0
+        for group in optimizer.param_groups:  # again as plain JSON, for people
+            groups.append({**group, "params": [*range(number, number + len(group["params"]))]})
+            number += len(group["params"])
+        plain = json.loads(json.dumps(groups, default=_number, skipkeys=True))
+        return {"class": _class(optimizer), "shapes": _shapes(parameters), "param_groups": plain}
+
+    put, misfit = partial(_load, optimizer), partial(_misfit, optimizer, parameters)
+    return Stateful(optimizer.state_dict, put, about, misfit, parameters, partial(_step, optimizer))
+
+
+def _step(optimizer: Any) -> int | None:
+    if not optimizer.state:
+        return None
+    first = next(iter(optimizer.state.values()))
+    return int(first["step"]) if isinstance(first, dict) and "step" in first else None
+
+
+def _number(value: Any) -> Any:
+    return float(value) if getattr(value, "ndim", None) == 0 else str(value)
+
+
+def _class(optimizer: Any) -> str:
+    while type(optimizer).__name__ == "AcceleratedOptimizer":
+        optimizer = optimizer.optimizer
+    return type(optimizer).__name__.removeprefix("Lightning")
+
+
+def _shapes(parameters: list[Any]) -> list[list[int] | None]:
+    return [None if torch.nn.parameter.is_lazy(one) else list(one.shape) for one in parameters]
+
+
+def _misfit(
+    optimizer: Any, parameters: list[Any], about: Mapping[str, Any], value: Any
+) -> str | None:
+    own = _class(optimizer)
+    if about.get("class", own) != own:
+        return f"{about['class']} in the frame, {own} in the target"
+    if not isinstance(value, Mapping) or not {"state", "param_groups"} <= value.keys():
+        return None if "class" in about else "the frame has no optimizer's state there"
+    groups = value["param_groups"]
+    sizes = [[len(group["params"]) for group in side] for side in (groups, optimizer.param_groups)]
+    if sizes[0] != sizes[1]:
+        return f"groups of {sizes[0]} parameters, not {sizes[1]}"
+    if "class" not in about and not all(map(_are_alike, groups, optimizer.param_groups)):
+        return f"the settings of another optimizer than {own}"
+    shapes = about.get("shapes") or [
+        next((list(slots[name].shape) for name in _SLOTS if slots.get(name) is not None), None)
+        for slots in (value["state"].get(at, {}) for group in groups for at in group["params"])
+    ]
+    for at, pair in enumerate(zip(shapes, _shapes(parameters), strict=False)):
+        if None not in pair and pair[0] != pair[1]:
+            stored, found = (tuple(one or ()) for one in pair)
+            return f"parameter {at} has shape {stored} in the frame, {found} in the target"
+    return None
+
+
+def _are_alike(stored: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
+    decays = {one.get("decoupled_weight_decay") for one in (stored, own)} - {None}
+    return not (stored.keys() ^ own.keys()) & _SETTINGS and len(decays) < 2
+
+
+def _load(optimizer: Any, value: Any) -> None:
+    groups = value.get("param_groups", ()) if isinstance(value, Mapping) else ()
+    for stored, own in zip(groups, optimizer.param_groups, strict=False):
+        for name in stored.keys() & own.keys():
+            if isinstance(own[name], tuple) and isinstance(stored[name], list):  # format 1
+                stored[name] = tuple(stored[name])
+            elif torch_values.is_tensor(own[name]) and torch_values.is_tensor(stored[name]):
+                stored[name] = stored[name].to(own[name].device)
+    optimizer.load_state_dict(value)

@@ -1,0 +1,83 @@
+"""One tensor: whether it is another, and copying it out and in."""
+
+import sys
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trajstore._base import dtypes, optional, torch_values
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = optional.Later("torch")
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """False for a subclass that only wraps other tensors, as DTensor does."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def is_distributed(tensor: Any) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def identity(tensor: Any) -> Hashable:
+    """Equal only for two that are certain to be one. A state_dict has two objects for a tie."""
+    is_dense = torch_values.is_plain(tensor) and not torch.nn.parameter.is_lazy(tensor)
+    # Lazy and XLA tensors have no address.
+    if is_dense and is_ordinary(tensor) and tensor.numel() and (address := tensor.data_ptr()):
+        view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+        return tensor.device, address, *view
+    return id(tensor)
+
+
+def to_array(tensor: Any) -> np.ndarray:
+    if is_distributed(tensor):
+        tensor = _whole(tensor)
+    if not is_ordinary(tensor) or not torch_values.is_plain(tensor):
+        raise TypeError(f"expected a plain tensor, found a {type(tensor).__name__}")
+    if tensor.device.type not in ("cpu", "cuda"):
+        tensor = tensor.detach().cpu()
+    # NumPy asks for huge pages, which makes this copy twice as fast as `clone`.
+    array = np.empty(tensor.shape, dtypes.resolve(torch_values.name_of(tensor.dtype)))
+    torch_values.view(array).copy_(tensor.detach())
+    return array
+
+
+def _whole(tensor: Any) -> Any:
+    """Gathering it would hang unless every rank did the same."""
+    mesh = tensor.device_mesh
+    if any(mesh.size(i) > 1 and not one.is_replicate() for i, one in enumerate(tensor.placements)):
+        raise TypeError(
+            "it is a DTensor that is sharded over several ranks. Gather it first, as "
+            "torch.distributed.checkpoint.state_dict.get_model_state_dict(model, "
+            "options=StateDictOptions(full_state_dict=True)) does"
+        )
+    return tensor.detach().to_local()
+
+
+def placed_like(own: Any, tensor: Any) -> Any:
+    """This rank's share of a whole tensor, if `own` is distributed."""
+    if not is_distributed(own):
+        return tensor
+    distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
+    return distribute(tensor, own.device_mesh, own.placements, src_data_rank=None)
+
+
+def fill(tensor: Any, array: np.ndarray) -> None:
+    with torch.no_grad():
+        tensor.copy_(placed_like(tensor, torch_values.to_torch(array)))
+
+
+def on_devices_of(own: Any, value: Any) -> Any:
+    """A stored value, with each tensor on the device of the one that it replaces."""
+    if torch_values.is_tensor(own) and torch_values.is_tensor(value):
+        return value if own.is_meta else value.to(own.device)
+    if isinstance(own, dict) and isinstance(value, dict):
+        for key in value.keys() & own.keys():
+            value[key] = on_devices_of(own[key], value[key])
+    elif isinstance(own, list | tuple) and type(value) in (list, tuple) and len(own) == len(value):
+        return type(value)(map(on_devices_of, own, value))
+    return value

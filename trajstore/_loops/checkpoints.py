@@ -1,0 +1,79 @@
+"""A trainer's own checkpoint, made from an archive for as long as this process lives."""
+
+import contextlib
+import glob
+import multiprocessing.util
+import os
+import shutil
+import socket
+import tempfile
+from typing import Any
+
+from trajstore._base import text
+from trajstore._base.types import checksum
+from trajstore._history import checks
+from trajstore._history.frame import Frame, unwrap
+from trajstore._history.history import History
+from trajstore._history.state_files import with_state
+from trajstore._history.stored import StoredFrame
+from trajstore._loops import states
+from trajstore._loops.states import Resumed
+from trajstore._storage import local
+from trajstore.errors import NotFoundError, StorageError, UsageError
+
+
+def read(archive: Any, frame: Any, group: Any, loop: str) -> tuple[Any, Resumed] | None:
+    """The state that this kind of loop stored. Without a `frame` the latest, or None."""
+    with states.opened(archive, group) as history:
+        if history is None and frame is not None:
+            where = "" if group is None else f" with a group {group!r}"
+            raise NotFoundError(f"{checks.file_name(archive)}: there is no such archive{where}.")
+        if history is None or (stored := _choose(history, frame)) is None:
+            return None
+        found = states.of_loop(stored)
+        if found is None or found[0] != loop:
+            by = "without a trainer's state" if found is None else f"by trajstore.{found[0]}"
+            raise UsageError(
+                f"{stored.title} was stored {by}, so trajstore.{loop} cannot resume from it. "
+                "`restore` puts its weights into a model."
+            )
+        return found[1:]
+
+
+def _choose(history: History, frame: Any) -> StoredFrame | None:
+    if isinstance(frame, Frame):
+        own = unwrap(frame)
+        if own.archive_id != history.archive.id or not isinstance(own.origin, History):
+            raise UsageError(f"{history.title}: {frame!r} is not one of its frames.")
+        return with_state(history.of_group(own.origin.group_name).expected(own.index, own.info.id))
+    if frame is not None:
+        is_label = isinstance(frame, str)
+        at = history.position_of(frame) if is_label else history.index_in(frame, len(history))
+        return with_state(history.frame(at))
+    found = states.latest(history)
+    if found is None and any(info.fields.step for info in history.group.infos()):
+        text.warn(
+            f"{history.title} has frames but no training state, so training starts afresh. Are "
+            "its state files beside it?"
+        )
+    return found
+
+
+def temporary_folder() -> str:
+    """It goes when this process ends. Those of killed processes go now."""
+    prefix = f"trajstore-checkpoint-{checksum(socket.gethostname().encode()) >> 32:08x}-"
+    for old in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), f"{prefix}*", "*", "")):
+        folder = os.path.dirname(os.path.dirname(old))
+        with contextlib.suppress(StorageError):  # its owner lives, or is another user
+            _remove(folder, local.lock_directory(folder, folder))
+    folder = tempfile.mkdtemp(prefix=prefix)
+    # Unlike `atexit`, this runs in a child of `multiprocessing` too, and only in its own process.
+    lock = local.lock_directory(folder, folder)
+    multiprocessing.util.Finalize(None, _remove, (folder, lock), exitpriority=0)
+    os.mkdir(inner := os.path.join(folder, "checkpoint"))  # only now may others look at the lock
+    return inner
+
+
+def _remove(folder: str, lock: local.LockedFile) -> None:
+    lock.close()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,228 @@
+"""One `fit` of Lightning's: where its frames are taken, and how its loops go on from one."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from trajstore._adapters.torch.modules import TorchModule
+from trajstore._base import text, values
+from trajstore._loops import configs, lightning_metrics, trainers
+from trajstore._loops.session import Moment
+from trajstore._loops.states import Resumed
+from trajstore._loops.trainers import Randomness, Setup, Wrappers
+
+_HYPER_PARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+Method = Callable[..., Any]
+
+
+class Fit:
+    def __init__(self, setup: Setup, trainer: Any, callback: Any, resumed: Resumed | None) -> None:
+        self._setup, self._trainer, self._resumed = setup, trainer, resumed
+        self._callback = callback
+        self._epochs, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._random = Randomness(
+            lambda: [*self._loaders(), *self._loaders(self._batches.val_loop)]
+        )
+        self._metrics = lightning_metrics.Metrics(trainer)
+        self._own: dict[str, Any] | None = None  # this rank's stored state, until it is in place
+        self._starts: dict[str, Any] = {}  # the random states that this epoch's batches follow from
+        self._is_cut = self._has_warned = False
+        self._wrappers = Wrappers()
+        self._wrap(self._epochs, "run", self._run)
+
+    def _wrap(self, loop: Any, name: str, around: Method) -> None:
+        # A search for a learning rate runs the same loops, with other callbacks.
+        def unless_searching(method: Method, *arguments: Any) -> Any:
+            is_ours = self._callback in self._trainer.callbacks
+            return around(method, *arguments) if is_ours else method(*arguments)
+
+        self._wrappers.add(loop, name, unless_searching)
+
+    def release(self) -> None:
+        self._wrappers.remove()
+
+    def _loaders(self, loop: Any = None) -> list[Any]:
+        combined = (loop or self._epochs)._combined_loader
+        return [] if combined is None else list(combined.flattened)
+
+    def _run(self, run: Method) -> None:
+        trainer, model = self._trainer, self._trainer.lightning_module
+        if trainer.world_size > 1:
+            TorchModule(trainer.strategy.model).refuse_if_sharded(self._setup.options.name)
+        about = configs.of_model(model)
+        if data := getattr(trainer.datamodule, "hparams", None):
+            about["datamodule_hyper_parameters"] = configs.plain(data)
+        epochs = self._epochs.epoch_progress.current.processed
+        start = self._moment(epochs, epochs - 1 if epochs else None)
+        session = self._session = self._setup.begin(
+            model, replace(start, state=None), self._resumed, about
+        )
+        try:
+            if self._resumed:
+                self._go_on(self._resumed)
+            self._starts["setup"] = self._random.current()
+            self._wrap(self._epochs, "on_advance_start", self._epoch_begins)
+            self._wrap(self._batches, "reset", self._reset)
+            self._wrap(self._batches, "on_run_start", self._data_begins)
+            self._wrap(self._batches, "on_advance_end", self._batch_ends)
+            self._wrap(self._epochs, "on_advance_end", self._epoch_ends)
+            run()
+        except BaseException as error:
+            session.close(error)
+            raise
+        finally:
+            self.release()
+        trainers.finish(session)
+
+    # Storing
+
+    def _moment(
+        self, epochs: int, epoch: int | None, last: bool = False, within: bool = False
+    ) -> Moment:
+        trainer = self._trainer
+
+        def metrics() -> dict[str, float]:
+            return trainers.learning_rate(trainer.optimizers) | self._metrics.fresh(within)
+
+        progress = epochs if self._setup.by_epoch else trainer.global_step
+        return Moment(
+            progress, epoch, trainer.global_step, metrics, lambda: self._state(within), last
+        )
+
+    def _batch_ends(self, end: Method, *arguments: Any) -> None:
+        self._metrics.add_earlier_batches()
+        end(*arguments)
+        loop, epoch = self._batches, self._trainer.current_epoch
+        if loop._num_ready_batches_reached() or loop._should_accumulate():
+            return
+        # An epoch that is cut short is stored as it stands, so that a longer run can finish it.
+        self._is_cut = loop.done
+        if self._is_cut or not self._setup.by_epoch:
+            self._session.offer(self._moment(epoch + 1, epoch, self._is_cut, within=True))
+
+    def _epoch_ends(self, end: Method) -> None:
+        end()
+        trainer, done = self._trainer, self._trainer.current_epoch
+        is_last = (
+            0 <= trainer.max_epochs <= done
+            or 0 <= trainer.max_steps <= trainer.global_step
+            or (trainer.should_stop and self._epochs._can_stop_early)
+        )
+        if not self._is_cut:
+            self._session.offer(self._moment(done, done - 1, is_last))
+
+    def evaluated(self) -> None:
+        self._metrics.evaluated()
+
+    def _state(self, within: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        trainer = self._trainer
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        self._keep_plain_hyper_parameters(checkpoint)
+        own = {
+            "random": self._random.current(),
+            "starts": self._starts if within else None,
+            "stopped": trainer.should_stop and any(map(_has_stopped, trainer.callbacks)),
+            "reloaded": self._epochs._last_train_dl_reload_epoch,
+            "loaders": self._epochs._combined_loader._state_dicts(),
+            "metrics": self._metrics.state(within),
+        }
+        return {"checkpoint": checkpoint}, own
+
+    def _keep_plain_hyper_parameters(self, checkpoint: dict[str, Any]) -> None:
+        """Resuming needs none of them, so one that would have to be pickled stops no training."""
+        left_out = []
+        for key in _HYPER_PARAMETERS:
+            checkpoint.pop(key.replace("hyper_parameters", "hparams_type"), None)
+            given, kept = checkpoint.get(key, {}), {}
+            for name, value in given.items():
+                with contextlib.suppress(TypeError):
+                    values.encode(value, lambda tensor, place: None)
+                    kept[name] = value
+            left_out += [f"{one} ({type(given[one]).__name__})" for one in given if one not in kept]
+            checkpoint |= {key: kept} if key in checkpoint else {}
+        if left_out and not self._has_warned:
+            self._has_warned = True
+            text.warn(
+                f"{self._session.title}: the hyperparameters {text.listing(left_out)} are stored "
+                "only as text. Resuming works, but `load_from_checkpoint` must be given them."
+            )
+
+    # Resuming. Lightning's loops are made to go on as if they had never stopped.
+
+    def _go_on(self, resumed: Resumed) -> None:
+        ranks = self._session.ranks
+        own = self._own = resumed.of_rank(self._session.title, ranks.rank, ranks.size)
+        if own is None:
+            return
+        self._trainer.should_stop = own["stopped"]
+        self._epochs._combined_loader_states_to_load = []
+        self._metrics.restore(own["metrics"])
+        if own["starts"]:  # the first epoch's loader is started before any hook
+            self._random.restore(own["starts"]["setup"])
+
+    def _forget_restart(self) -> None:
+        for loop in (self._epochs, self._batches, self._batches.val_loop):
+            loop.on_iteration_done()
+
+    def _epoch_begins(self, begin: Method) -> None:
+        if own := self._own:
+            trainers.warn_of_persistent_workers(self._session.title, self._loaders())
+            self._epochs._last_train_dl_reload_epoch = own["reloaded"]
+            if not own["starts"]:
+                self._forget_restart()
+                self._random.restore(own["random"])
+                # A DataLoader starts anew in each epoch, but another kind of loader may go on.
+                self._restore_loaders(own, lambda one: not hasattr(one, "batch_sampler"))
+                self._own = None
+        begin()
+
+    def _restore_loaders(self, own: dict[str, Any], wanted: Callable[[Any], bool]) -> None:
+        stateful = [one for one in self._loaders() if hasattr(one, "load_state_dict")]
+        for loader, state in zip(stateful, own["loaders"], strict=True):
+            if wanted(loader):
+                loader.load_state_dict(state)
+
+    def _reset(self, reset: Method) -> None:
+        if self._own:
+            self._forget_restart()
+        else:
+            reset()
+
+    def _data_begins(self, begin: Method, fetcher: Any) -> None:
+        own, self._own = self._own, None
+        if own is None:
+            self._starts["epoch"] = self._random.current()
+            begin(fetcher)
+            return
+        self._starts = own["starts"]
+        self._random.restore(self._starts["epoch"])
+        if len(own["loaders"]) == len(self._loaders()):
+            self._restore_loaders(own, lambda one: True)
+            if not self._trainer.current_epoch:
+                iter(fetcher)
+            begin(fetcher)
+        else:
+            begin(fetcher)
+            self._read_again(fetcher, self._batches.batch_progress.current.ready)
+        self._random.restore(own["random"])
+
+    def _read_again(self, fetcher: Any, batches: int) -> None:
+        fetcher.fetched -= batches
+        for number in range(batches):
+            item = next(fetcher)
+            if not isinstance(item, tuple):  # `training_step` takes the iterator itself
+                next(item)
+            if not number:
+                after_first = self._random.current()
+        if any(map(trainers.is_stream, self._loaders())) and self._random.has_moved(after_first):
+            trainers.warn_of_stream(self._session.title)
+
+
+def _has_stopped(callback: Any) -> bool:
+    """Unlike a timer, early stopping means that the run is over."""
+    if not hasattr(callback, "stopped_epoch"):
+        return False
+    return bool(
+        callback.stopped_epoch or getattr(getattr(callback, "stopping_reason", 0), "value", 0)
+    )

@@ -1,0 +1,295 @@
+"""`Recorder`, the logger for a training loop of one's own."""
+
+import builtins
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import TracebackType
+from typing import Any
+
+from trajstore._adapters import randomness
+from trajstore._adapters.binding import Stateful
+from trajstore._adapters.marks import State
+from trajstore._adapters.restore import Restorer
+from trajstore._adapters.torch.modules import TorchModule
+from trajstore._adapters.tree import Walk
+from trajstore._base import text, values
+from trajstore._history import checks
+from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
+from trajstore._loops import configs, states
+from trajstore._loops.session import Moment, Session
+from trajstore._loops.states import Resumed
+from trajstore._recording.counts import counts_at
+from trajstore._recording.options import Options
+from trajstore.errors import UsageError, UsageTypeError
+
+_LOOP = "Recorder"
+_SMALL = 65536  # bytes of a tensor, in a part of which each rank has its own
+
+
+class Recorder:
+    """Stores `source` on entering, and again at each `log`, with the latest training state.
+
+    `source` is anything that `Trajectory.append` takes. With `resume`, entering restores it and the
+    global random states from the last frame, and `range` leaves out the counts that are done:
+
+        with trajstore.Recorder("run.tar", {"model": model, "optimizer": opt}, resume=True) as r:
+            for epoch in r.range(100):
+                r.log({"loss": train_one_epoch()})
+
+    The other options are the `Logger`'s, but for `when`. `keep_states=0` writes no state files.
+    Under `torch.distributed`, use it on every rank; rank 0 writes.
+    """
+
+    def __init__(
+        self, filename: str | os.PathLike[str], source: Any, *, resume: bool = False, **options: Any
+    ) -> None:
+        own = self._options = Options.given(filename, options | {"resume": resume})
+        is_partial = own.include is not None or own.exclude
+        if resume and (not own.append or is_partial or not (own.keep_states or own.state)):
+            raise UsageError(
+                f"{own.name}: `resume` goes on from the whole source and its state, so it cannot "
+                "go with append=False, keep_states=0, `include` or `exclude`."
+            )
+        own.keep_states = 0 if is_partial else own.keep_states
+        self._source, self._is_replaced = source, False
+        self._handed: tuple[Any, list[int]] | None = None
+        self._session: Session | None = None
+
+    @property
+    def source(self) -> Any:
+        """The source, as restored or as last logged, without its `State` marks."""
+        self._adopt_handed()
+        bare = self._walk().result()
+        self._handed = None if bare is self._source else (bare, _identities(bare))
+        return bare
+
+    @source.setter
+    def source(self, source: Any) -> None:
+        self._source, self._is_replaced, self._handed = source, True, None
+
+    def _adopt_handed(self) -> None:
+        """Without its marks the source is a copy, which the caller may have assigned to."""
+        if self._handed and _identities(self._handed[0]) != self._handed[1]:
+            self.source = self._handed[0]
+
+    def _walk(self) -> Walk:
+        return Walk(self._options.name, self._source, is_target=True)
+
+    def __enter__(self) -> "Recorder":
+        if self._session:
+            raise UsageError(f"{self._options.name}: this Recorder is in use already.")
+        walk = self._walk()
+        session = self._session = Session(self._options, _LOOP, "epochs", lambda: self._source)
+        self._moment = Moment(0, state=self._state)
+        self._stop: int | None = None
+        self._random: Mapping[str, Any] | None = None  # as restored, until training goes on
+        self._checks_order = False
+        self._logged: str | None = None  # this rank's own state at the last frame
+        self._is_parallel = session.ranks.size > 1
+        try:
+            modules = [one.of for one in walk.receivers if isinstance(one.of, TorchModule)]
+            if self._is_parallel:
+                for module in modules:
+                    module.refuse_if_sharded(session.title)
+            session.open()
+            if session.run is not None:
+                session.run._capturer.marked = walk.marked
+            resumed = self._resume(session) if self._options.resume else None
+            about = [configs.of_model(one.plain) for one in modules]
+            self._moment = replace(self._moment, step=self._step(walk, self._moment.step))
+            session.begin(self._moment, resumed, next(filter(None, about), {}))
+        except BaseException as error:
+            self._session = None
+            session.close(error)
+            raise
+        self._options = replace(self._options, append=True)
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        session, self._session = self._session, None
+        assert session
+        try:
+            if error is None:
+                self._adopt_handed()
+                session.end(self._moment)
+        except BaseException as failure:
+            session.close(failure)
+            raise
+        session.close(error)
+
+    def _resume(self, session: Session) -> Resumed | None:
+        if not session.ranks.rank:
+            frame = None if session.run is None else _frame_to_resume(session.run._history)
+            session.ranks.share("resume", None if frame is None else frame.info.id)
+            return None if frame is None else self._restore(session, frame)
+        if (wanted := session.ranks.share("resume")) is None:
+            return None
+        with states.opened(self._options.name, self._options.group) as history:
+            frame = None if history is None else _frame_to_resume(history)
+            if frame is None or frame.info.id != wanted:
+                raise UsageError(
+                    f"{session.title}: rank {session.ranks.rank} does not see the frame that rank "
+                    "0 resumes from. Put the archive on a file system that all ranks share."
+                )
+            return self._restore(session, frame)
+
+    def _restore(self, session: Session, frame: StoredFrame) -> Resumed:
+        info, found = frame.info, states.of_loop(frame)
+        restored = Restorer(self._source, state=info.has_state).restore(frame).restored
+        if found is None or found[0] != _LOOP:
+            text.warn(
+                f"{frame.title} has no random state, so the run goes on from it, but will not end "
+                "bit for bit like an unbroken one."
+            )
+            found = _LOOP, {"count": counts_at(info).epochs}, Resumed(info.id, 0, [])
+        _, state, resumed = found
+        # A source that the loop replaces stays as it was in an unbroken run: others may use it.
+        self._is_replaced = state.get("is_replaced", False)
+        self._source = restored if self._is_replaced else _put_back(self._source, restored)
+        self._moment = Moment(
+            state["count"], info.fields.epoch, info.fields.step, state=self._state
+        )
+        ranks = session.ranks
+        if resumed.ranks and (own := resumed.of_rank(session.title, ranks.rank, ranks.size)):
+            for key, part in _small_parts(self._walk()).items():
+                if ranks.rank and key in own["parts"]:
+                    part.put(own["parts"][key])
+            randomness.restore(own["random"])
+            self._random = own["random"] if state["count"] else None
+        return resumed
+
+    def _state(self) -> tuple[Mapping[str, Any], Any]:
+        parts = _values(self._walk()) if self._is_parallel else {}
+        own = {"random": randomness.current(), "parts": parts}
+        return {"count": self._moment.progress, "is_replaced": self._is_replaced}, own
+
+    def _step(self, walk: Walk | None, given: Any) -> int | None:
+        """By default a PyTorch optimizer's, if it counts its steps."""
+        if given is None:
+            found = (one.of for one in (walk or self._walk()).receivers)
+            steps = (one.step() for one in found if isinstance(one, Stateful))
+            given = next((one for one in steps if one is not None), None)
+        return None if given is None else checks.count(self._options.name, "step", given)
+
+    def log(
+        self,
+        metrics: Mapping[str, Any] | None = None,
+        step: int | None = None,
+        *,
+        source: Any = None,
+    ) -> None:
+        """Count one epoch, or whatever the loop counts, and store a frame if one is wanted.
+
+        Call it last in the loop. `source` takes the old one's place, as JAX's trees need.
+        """
+        session, count = self._entered(), self._moment.progress + 1
+        checked = checks.metrics(session.title, metrics)
+        self._adopt_handed()
+        if source is not None:
+            self.source = source
+        is_last = count == self._stop
+        if step is not None or is_last or session.is_due(count):
+            step = self._step(None, step)
+        self._random = self._logged = None
+        self._moment = Moment(count, count - 1, step, lambda: checked, self._state, is_last)
+        if session.offer(self._moment) and self._checks_order:
+            self._logged = self._fingerprint()
+
+    def range(self, stop: int) -> Sequence[int]:
+        """The counts below `stop` that are still to do."""
+        stop = checks.whole_number(self._entered().title, "stop", stop, 0)
+        return _Remaining(builtins.range(self._moment.progress, stop), self._iterate)
+
+    def _iterate(self, counts: builtins.range) -> Iterator[int]:
+        if self._random and counts.stop >= counts.start:  # setting up may have drawn from them
+            randomness.restore(self._random)
+            self._random = None
+        self._stop, self._checks_order = counts.stop, self._options.resume
+        for count in counts:
+            yield count
+            if self._logged and self._logged != self._fingerprint():
+                self._checks_order = False
+                text.warn(
+                    f"{self._options.name}: a scheduler or a random state changed after `log`. A "
+                    "resumed run would miss that, so call `log` last in the loop."
+                )
+            self._logged = None
+        self._checks_order = False
+
+    def _fingerprint(self) -> str:
+        return states.to_text([randomness.current(), _values(self._walk())])
+
+    def _entered(self) -> Session:
+        if self._session is None:
+            raise UsageTypeError(f"{self._options.name}: use the Recorder in a `with` block.")
+        return self._session
+
+
+class _Remaining(Sequence[int]):
+    """A range that tells its recorder how the loop goes."""
+
+    def __init__(self, counts: range, iterate: Callable[[range], Iterator[int]]) -> None:
+        self._counts, self._iterate = counts, iterate
+
+    def __iter__(self) -> Iterator[int]:
+        return self._iterate(self._counts)
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._counts[at]
+
+    def __eq__(self, other: object) -> bool:
+        return self._counts == getattr(other, "_counts", other)
+
+    def __repr__(self) -> str:
+        return repr(self._counts)
+
+
+def _frame_to_resume(history: History) -> StoredFrame | None:
+    if (found := states.latest(history)) is not None:
+        return found
+    trained = [at for at, label in enumerate(history.labels()) if states.is_trained(label)]
+    return history.frame(trained[-1]) if trained else None
+
+
+def _small_parts(walk: Walk) -> dict[str, Stateful]:
+    """Generators, schedulers, loaders and the like."""
+    found = {one.key: one.of for one in walk.receivers if isinstance(one.of, Stateful)}
+    return {key: one for key, one in found.items() if one.parameters is None}
+
+
+def _values(walk: Walk) -> dict[str, Any]:
+    found = {}
+    for key, part in _small_parts(walk).items():
+        sizes: list[int] = []
+        values.encode(value := part.get(), lambda one, _, to=sizes: to.append(one.nbytes))  # type: ignore[misc]
+        if max(sizes, default=0) <= _SMALL:
+            found[key] = value
+    return found
+
+
+def _identities(tree: Any) -> list[int]:
+    if not isinstance(tree, dict | list):
+        return [id(tree)]
+    children = tree.values() if isinstance(tree, dict) else tree
+    return [one for child in children for one in _identities(child)]
+
+
+def _put_back(old: Any, new: Any) -> Any:
+    """Into the caller's own dicts, lists and marks, as its loop would have."""
+    if isinstance(old, State):
+        old.value = _put_back(old.value, new)
+    elif old is new or type(old) is not type(new) or not isinstance(old, dict | list):
+        return new
+    elif isinstance(old, list):
+        old[:] = list(map(_put_back, old, new)) if len(old) == len(new) else new
+    else:
+        for key, value in new.items():
+            old[key] = _put_back(old.get(key), value)
+    return old

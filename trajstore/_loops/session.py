@@ -1,0 +1,269 @@
+"""One run of a loop, on any rank: the archive, its recorder, and the state that goes into it."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trajstore._adapters.tree import Walk
+from trajstore._base import dtypes, nesting, text
+from trajstore._base.fields import FrameFields
+from trajstore._base.types import UNTRAINED, WEIGHT, Snapshot
+from trajstore._history import checks, trials
+from trajstore._loops import ranks, states
+from trajstore._loops.states import Resumed
+from trajstore._recording import resume
+from trajstore._recording.counts import counts_at
+from trajstore._recording.options import Options
+from trajstore._recording.recorder import Position, Recorder, next_fit
+from trajstore.errors import StorageError, UsageError
+from trajstore.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A point of training that may get a frame."""
+
+    progress: int  # the loop's own count of epochs or steps
+    epoch: int | None = None
+    step: int | None = None
+    # Each is called on every rank, and only where it is needed.
+    metrics: Callable[[], Mapping[str, float]] = dict
+    # The trainer's state, which is alike on all ranks; and this rank's own.
+    state: Callable[[], tuple[Mapping[str, Any], Any]] | None = None
+    is_last: bool = False
+
+
+@dataclass
+class _Loop:
+    """The moment as the recorder sees it."""
+
+    run: Trajectory
+    source: Callable[[], Any]
+    extras: Callable[[Any], Any] | None
+    moment: Moment = Moment(0)
+    values: dict[str, float] = field(default_factory=dict)
+    state: Any = None
+    probed: Callable[[], Any] | None = None
+
+    def snapshot(self, with_state: bool) -> Snapshot:
+        capturer, source = self.run._capturer, self.source()
+        extras = self.extras and self.extras(source)
+        walk = capturer.walk(source, with_state)
+        self.probed = _smallest_trained(walk)
+        return capturer.copy(walk, extras, self.state if with_state else None, with_state)
+
+    def logs(self) -> dict[str, float]:
+        return self.values
+
+    metrics = logs
+
+    def fields(self, with_metrics: bool) -> FrameFields:
+        return FrameFields(epoch=self.moment.epoch, step=self.moment.step)
+
+    def probe(self) -> object:
+        if self.probed is None:
+            self.probed = _smallest_trained(self.run._capturer.walk(self.source()))
+        return self.probed()
+
+    def stopped_early(self) -> bool:
+        return False
+
+    def fit_state(self) -> Mapping[str, np.ndarray]:
+        return {}
+
+    def outcome(self) -> Any:
+        return None
+
+
+def _smallest_trained(walk: Walk) -> Callable[[], bytes]:
+    """A cheap sign of whether the weights were swapped."""
+    untrained = {key for one in nesting.modules(walk.shape) for key in one.frozen | one.buffers}
+    trained = [
+        one
+        for one in walk.bindings
+        if one.role == WEIGHT and one.key not in untrained and not UNTRAINED.search(one.name)
+        if one.shape and dtypes.is_float(one.dtype or "") and not one.problem
+        if one.node != "jax"  # which may be donated
+    ]
+    smallest = sorted(trained, key=lambda one: math.prod(filter(None, one.shape or ())))[:2]
+    return lambda: b"".join(np.asarray(one.read()).tobytes() for one in smallest)
+
+
+class Session:
+    def __init__(self, options: Options, loop: str, unit: str, source: Callable[[], Any]) -> None:
+        """`loop` names the kind of loop, and `unit` the count that labels go by."""
+        self._options, self._kind, self._source = options, loop, source
+        keep = checks.whole_number(options.name, "keep_states", options.keep_states, 0)
+        self._settings = options.settings(unit, keep, sparse=True)
+        self.keeps_state = bool(keep or options.state)
+        self._group = trials.group_name(options.group)
+        self.title = (
+            options.name if self._group is None else f"{options.name}, group {self._group!r}"
+        )
+        self.ranks = ranks.join(options.name, self._group)
+        self.run: Trajectory | None = None  # on the rank that writes
+        self._recorder: Recorder | None = None
+        self._origin = self._progress = self._stored = 0
+        self._metric_names: set[str] = set()
+
+    def open(self) -> None:
+        options = self._options
+        if self.ranks.rank:
+            return
+        with self._tolerating():
+            mode = "a" if options.append else "w"
+            run = self.run = Trajectory(options.name, mode, self._group, **options.of_trajectory())
+            run._capturer.unwraps = True
+            if self.keeps_state and not run._history.archive.features.state:
+                raise UsageError(
+                    f"{self.title}: keras_gtar's layout holds no training state. Write a .tar."
+                )
+            resume.add_lost_frame(run._writing())
+            run._writing().wait()
+
+    def begin(self, moment: Moment, resumed: Resumed | None, about: Mapping[str, Any]) -> None:
+        """`about` is the model's config, or the like."""
+        self._progress = self._stored = moment.progress
+        state = None if resumed else self._gather(moment, "begin")
+        if (run := self.run) is None:
+            return
+        with self._tolerating():
+            self._write_metadata(run, about)
+            at, goes_on = self._position(run, moment, resumed)
+            self._loop = _Loop(run, self._source, self._options.extras, moment)
+            self._recorder = Recorder(run._writing(), self._loop, self._settings, at)
+            walk = run._capturer.walk(self._source())
+            has_values = not any(one.problem for one in walk.bindings)
+            # A lazy model has no weights before its first step.
+            if not goes_on and has_values and all(one.is_built for one in walk.models.values()):
+                self._do(self._recorder.begin, state)
+
+    def _write_metadata(self, run: Trajectory, about: Mapping[str, Any]) -> None:
+        given = dict(self._options.metadata or {})
+        try:
+            checks.metadata(self.title, {**about, **given})
+        except UsageError as error:
+            text.warn(f"not storing the model's config. {error}")
+            about = {}
+        run.update_metadata({**about, **given} if self._group is None else given)
+        run.update_metadata({**about, **given}, group=True)
+
+    def _position(
+        self, run: Trajectory, moment: Moment, resumed: Resumed | None
+    ) -> tuple[Position, bool]:
+        """And whether the loop goes on from the group's last step."""
+        unit, infos = self._settings.unit, run._history.group.infos()
+        at = next_fit(run._writing(), unit, self._options.step_offset)
+        last = next((one for one in reversed(infos) if states.is_trained(one.label)), None)
+        is_known = resumed is not None and any(one.id == resumed.frame for one in infos)
+        goes_on = resumed is not None and last is not None and last.id == resumed.frame
+        count = getattr(at.counts, unit)
+        if resumed and is_known:
+            count = resumed.origin + moment.progress
+        elif moment.progress and not (last and last.fields.step == moment.step):
+            count = moment.progress + self._options.step_offset  # from a checkpoint of its own
+        has_only_begun = len(infos) == 1 and last and last.fields.epoch is None
+        if last and last.fields.fit is not None and (goes_on or has_only_begun):
+            at.fit, at.counts = last.fields.fit, counts_at(last, unit)
+        at.counts, self._origin = at.counts._replace(**{unit: count}), count - moment.progress
+        return at, goes_on
+
+    def is_due(self, progress: int) -> bool:
+        period = self._options.period
+        return progress // period > self._progress // period
+
+    def offer(self, moment: Moment) -> bool:
+        """Returns whether it got a frame."""
+        is_due = (
+            moment.is_last or self.is_due(moment.progress)
+        ) and moment.progress != self._stored
+        moved, self._progress = moment.progress - self._progress, moment.progress
+        if recorder := self._recorder:
+            recorder.advance(**{self._settings.unit: moved})
+            self._loop.moment = moment
+        if is_due:
+            self._take_metrics(moment)
+            is_due = moment.is_last or self._is_wanted()
+        if is_due:
+            state, self._stored = self._gather(moment, f"state/{moment.progress}"), moment.progress
+            if recorder:
+                self._do(lambda: recorder.log(last=moment.is_last), state)
+        if recorder:
+            self._do(recorder.epoch_ended)
+        return is_due
+
+    def _take_metrics(self, moment: Moment) -> None:
+        values = dict(moment.metrics())
+        self._metric_names |= values.keys()
+        if self._recorder:
+            self._loop.values = values
+
+    def _is_wanted(self) -> bool:
+        options = self._options
+        if not (options.seconds or options.log_spaced or options.monitor or options.policy):
+            return True
+        wanted = self._recorder is not None and self._recorder.is_wanted()
+        return bool(self.ranks.share(f"wanted/{self._progress}", wanted))
+
+    def _gather(self, moment: Moment, topic: str) -> dict[str, Any] | None:
+        if not (self.keeps_state and moment.state):
+            return None
+        shared, own = moment.state()
+        return {
+            "loop": self._kind,
+            "ranks": self.ranks.gather(topic, states.to_text(own)),
+            **shared,
+        }
+
+    def _do(self, action: Callable[[], object], state: dict[str, Any] | None = None) -> None:
+        assert self.run is not None
+        # By itself, so that the report of an earlier frame's failure does not cost this one.
+        with self._tolerating():
+            self.run._writing().raise_failures()
+        self._loop.state = state and state | {"origin": self._origin}
+        try:
+            with self._tolerating():
+                action()
+        finally:
+            self._loop.state = None
+
+    @contextlib.contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            if self._options.on_error != "warn":
+                raise
+            text.warn(f"{error} Training goes on.")
+
+    def end(self, moment: Moment | None) -> None:
+        """Leave the final weights as the last frame. `moment` is the last that was offered."""
+        state = None
+        if moment is not None:
+            if moment.progress != self._stored:
+                self._take_metrics(moment)
+            state = self._gather(moment, "end")
+        if self._recorder:
+            self._do(self._recorder.end, state)
+        monitor = self._options.monitor
+        if monitor is not None and self._metric_names and monitor not in self._metric_names:
+            found = text.listing(sorted(self._metric_names))
+            text.warn(f"{self.title}: cannot monitor {monitor!r}: the metrics were {found}.")
+
+    def close(self, error: BaseException | None = None) -> None:
+        """`error` is what ended the loop, if anything did."""
+        run, recorder, self.run, self._recorder = self.run, self._recorder, None, None
+        try:
+            if run is not None:
+                with self._tolerating(), contextlib.ExitStack() as stack:
+                    stack.callback(run.__exit__, None, error, None)
+                    if recorder and not isinstance(error, StorageError):
+                        recorder.note_progress()
+        except BaseException:
+            self.ranks.close(waits=False)
+            raise
+        self.ranks.close(waits=error is None)

@@ -1,0 +1,107 @@
+"""For PyTorch Lightning. Importing this module imports it.
+
+trainer = Trainer(callbacks=[trajstore.lightning.Callback("run.tar")], enable_checkpointing=False)
+trainer.fit(model, ckpt_path=trajstore.lightning.checkpoint("run.tar"))
+"""
+
+import argparse
+import os
+import pathlib
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trajstore._base import optional
+from trajstore._frames import FrameKey
+from trajstore._loops import checkpoints, lightning_fit, trainers
+from trajstore._loops.states import Resumed
+from trajstore._storage import local
+from trajstore.errors import MissingPackageError
+
+if TYPE_CHECKING:
+    _Base = object
+else:  # either package's trainer takes the other's callbacks
+    _package = "pytorch_lightning" if "pytorch_lightning" in sys.modules else "lightning.pytorch"
+    _Base = optional.load(_package, "trajstore.lightning").Callback
+
+__all__ = ["Callback", "checkpoint"]
+
+_LOOP, _KEY = "lightning", "trajstore"
+
+
+class Callback(_Base):
+    """Stores the initial weights, then a frame every `period` epochs, with the latest state.
+
+    With when="post_batch", `period` counts optimizer steps. The other options are the `Logger`'s;
+    `keep_states=0` writes no state files. In a distributed run, rank 0 writes.
+    """
+
+    def __init__(
+        self,
+        filename: str | os.PathLike[str],
+        period: int = 1,
+        when: str = "post_epoch",
+        **options: Any,
+    ) -> None:
+        self._setup = trainers.Setup(_LOOP, filename, when, options | {"period": period})
+        self._resumed: Resumed | None = None
+        self._fit: lightning_fit.Fit | None = None
+
+    @property
+    def state_key(self) -> str:
+        options = self._setup.options
+        return f"trajstore.lightning.Callback({options.name!r}, group={options.group!r})"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._resumed = None
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._resumed = Resumed(**checkpoint[_KEY]) if _KEY in checkpoint else None
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if not hasattr(trainer.fit_loop, "is_resuming"):
+            raise MissingPackageError(
+                "trajstore.lightning needs a newer Lightning. Run: pip install --upgrade lightning"
+            )
+        if not trainer.fast_dev_run:
+            self._fit = lightning_fit.Fit(self._setup, trainer, self, self._resumed)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit and not trainer.sanity_checking:
+            self._fit.evaluated()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        fit, self._fit, self._resumed = self._fit, None, None
+        if fit:
+            fit.release()
+
+
+def checkpoint(
+    archive: str | os.PathLike[str], frame: FrameKey | None = None, *, group: str | None = None
+) -> str | None:
+    """A .ckpt file for `ckpt_path`, which goes when this process ends.
+
+    Without a `frame` it is of the latest that has state, or None if there is no such frame yet.
+    """
+    if (found := checkpoints.read(archive, frame, group, _LOOP)) is None:
+        return None
+    torch, (state, resumed) = sys.modules["torch"], found
+    path = os.path.join(checkpoints.temporary_folder(), "trajstore.ckpt")
+    with local.os_errors(path, "write a checkpoint"), open(path, "wb") as file:
+        torch.save(state["checkpoint"] | {_KEY: asdict(resumed)}, file)
+    # Lightning loads with weights_only=True. An archive gives only plain data, so these are safe.
+    unknown = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    torch.serialization.add_safe_globals(_plain_classes() if unknown else [])
+    return path
+
+
+def _plain_classes() -> list[Any]:
+    arrays = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float32(0).__reduce__()[0]]
+    arrays += [getattr(np.dtypes, name) for name in np.dtypes.__all__]
+    paths = [type(pathlib.Path()), pathlib.PurePosixPath, pathlib.PureWindowsPath]
+    return [*arrays, *paths, argparse.Namespace]
