@@ -14,6 +14,7 @@ SECTIONS = (
     "size",
     "speed",
     "pause",
+    "capture",
     "quality",
     "tolerance",
     "scale",
