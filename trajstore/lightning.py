@@ -4,16 +4,12 @@ trainer = Trainer(callbacks=[trajstore.lightning.Callback("run.tar")], enable_ch
 trainer.fit(model, ckpt_path=trajstore.lightning.checkpoint("run.tar"))
 """
 
-import argparse
 import os
-import pathlib
 import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from trajstore._base import optional
+from trajstore._base import optional, safe_pickles
 from trajstore._frames import FrameKey
 from trajstore._loops import checkpoints, lightning_fit, trainers
 from trajstore._loops.states import Resumed
@@ -47,6 +43,7 @@ class Callback(_Base):
     ) -> None:
         self._setup = trainers.Setup(_LOOP, filename, when, options | {"period": period})
         self._resumed: Resumed | None = None
+        self._step = 0
         self._fit: lightning_fit.Fit | None = None
 
     @property
@@ -58,7 +55,8 @@ class Callback(_Base):
         self._resumed = None
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._resumed = Resumed(**checkpoint[_KEY]) if _KEY in checkpoint else None
+        if _KEY in checkpoint:
+            self._resumed, self._step = Resumed(**checkpoint[_KEY]), checkpoint["global_step"]
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if not hasattr(trainer.fit_loop, "is_resuming"):
@@ -66,7 +64,7 @@ class Callback(_Base):
                 "trajstore.lightning needs a newer Lightning. Run: pip install --upgrade lightning"
             )
         if not trainer.fast_dev_run:
-            self._fit = lightning_fit.Fit(self._setup, trainer, self, self._resumed)
+            self._fit = lightning_fit.Fit(self._setup, trainer, self, self._resumed, self._step)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit and not trainer.sanity_checking:
@@ -96,12 +94,5 @@ def checkpoint(
         torch.save(state["checkpoint"] | {_KEY: asdict(resumed)}, file)
     # Lightning loads with weights_only=True. An archive gives only plain data, so these are safe.
     unknown = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-    torch.serialization.add_safe_globals(_plain_classes() if unknown else [])
+    torch.serialization.add_safe_globals(safe_pickles.plain_classes() if unknown else [])
     return path
-
-
-def _plain_classes() -> list[Any]:
-    arrays = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float32(0).__reduce__()[0]]
-    arrays += [getattr(np.dtypes, name) for name in np.dtypes.__all__]
-    paths = [type(pathlib.Path()), pathlib.PurePosixPath, pathlib.PureWindowsPath]
-    return [*arrays, *paths, argparse.Namespace]

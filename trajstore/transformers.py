@@ -56,7 +56,7 @@ class Callback(_Base):
             )
             start = transformers_fit.start_of(self._setup, state)
             self._session = self._setup.begin(
-                model, start, None, transformers_fit.about(model, args)
+                lambda: model, start, None, transformers_fit.about(model, args)
             )
         else:
             trainer, folder = call.f_locals["self"], call.f_locals["resume_from_checkpoint"]

@@ -121,3 +121,17 @@ with trajstore.Trajectory(sys.argv[1], "w") as run:
 
 def test_an_abstract_target_gets_arrays_with_its_sharding(path):
     processes.python("-c", SHARDING, path, XLA_FLAGS="--xla_force_host_platform_device_count=2")
+
+
+def test_a_tree_that_is_not_passed_on_or_not_taken_back(path):
+    tree = {"w": jnp.ones(3), "step": 0}
+    advance = jax.jit(lambda tree: jax.tree.map(lambda one: one + 1, tree))
+    with trajstore.Recorder(path, tree, resume=True) as recorder:
+        with pytest.warns(trajstore.errors.TrajstoreWarning, match=r"source=tree"):
+            recorder.log()
+        recorder.log(source=advance(tree))
+    with trajstore.Recorder(path, tree, resume=True) as recorder:
+        with pytest.raises(trajstore.errors.UsageError, match=r"tree = recorder\.source"):
+            recorder.log(source=advance(tree))
+        assert recorder.source["step"].dtype == jnp.int32
+    assert trajstore.Trajectory(path).frames == ["0", "1", "2"]

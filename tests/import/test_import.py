@@ -136,7 +136,7 @@ def test_pytorch_and_sharded_safetensors(folder, path):
     for i, layer in enumerate("01", 1):
         part = {name: tensor for name, tensor in state.items() if name[0] == layer}
         safetensors.torch.save_file(part, shards / f"model-0000{i}-of-00002.safetensors")
-    assert trajstore.import_checkpoints(folder, path).left_out_optimizer
+    assert trajstore.import_checkpoints(folder, path, state="none").left_out_optimizer
     trajstore.import_checkpoints(shards.parent, path)
     with trajstore.Trajectory(path) as run:
         assert run.frames == ["3", "500"]
@@ -229,7 +229,7 @@ def test_ambiguous_order_is_not_guessed(names):
 )
 def test_csv_as_spreadsheets_save_it(tmp_path, saved):
     (tmp_path / "log.csv").write_bytes(saved)
-    assert csv_log.read(tmp_path / "log.csv") == {
+    assert csv_log.by_epoch(tmp_path, csv_log.read(tmp_path / "log.csv")) == {
         0: {"acc": 0.5, "loss": 1250.25},
         1: {"loss": 1e-5},
     }

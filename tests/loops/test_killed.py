@@ -36,6 +36,13 @@ CASES = {
         },
         [3, 4, 5],
     ),
+    "lightning, random subsets": (
+        "lightning",
+        {"ours": BY_STEP, "subsets": True, "theirs": {"reload_dataloaders_every_n_epochs": 2}},
+        [5, 7],
+    ),
+    "lightning, unfreezing": ("lightning", {"ours": BY_STEP, "stock": "unfreezing"}, [15]),
+    "lightning, averaging": ("lightning", {"stock": "averaging"}, [14]),
     "trainer": ("transformers", {}, [0, 1, 4, 1, 3]),
     "trainer, by epoch": (
         "transformers",

@@ -1,5 +1,8 @@
 """`Recorder`, in this process."""
 
+import argparse
+import collections
+import math
 import os
 
 import numpy as np
@@ -195,3 +198,83 @@ def test_a_metric_that_never_came_gets_a_warning(path):
     with pytest.warns(TrajstoreWarning, match="cannot monitor 'val_loss': the metrics were 'loss'"):
         train(path, make(), 3, monitor="val_loss")
     assert trajstore.Trajectory(path).frames == ["0", "3"]
+
+
+def test_state_that_grows_and_shrinks_is_resumed_in_place(tmp_path):
+    def script(name, epochs):
+        seen, last = set(), collections.deque(maxlen=2)
+        settings, pair = argparse.Namespace(done=0), ([], {"left": 0})
+        kept = {"best": None, "lowest": math.inf, "todo": dict.fromkeys("abcd", 1), "outputs": []}
+        kept |= {"counts": collections.Counter(), "losses": collections.defaultdict(list)}
+        own = {"seen": seen, "last": last, "settings": settings, "pair": pair, "kept": kept}
+        source = (parts := make()) | {"own": trajstore.State(own)}
+        with trajstore.Recorder(tmp_path / name, source, resume=True) as recorder:
+            for epoch in recorder.range(epochs):
+                loss = step(parts)["loss"].detach()
+                seen.add(epoch), last.append(epoch), pair[0].append(epoch), kept["todo"].popitem()
+                settings.done += 1
+                kept["counts"][epoch % 2] += 1
+                kept["losses"][f"of {epoch}"].append(loss.item())
+                kept["outputs"].append(torch.rand(epoch + 1))
+                kept |= {"best": state_of(parts["model"]), "lowest": min(kept["lowest"], loss)}
+                recorder.log()
+        return seen, last, settings, pair, kept
+
+    script("b.tar", 2)
+    assert_same(script("b.tar", 2), script("c.tar", 2))
+    assert_same(script("b.tar", 3), script("a.tar", 3))
+    assert trajstore.Trajectory(tmp_path / "b.tar").frames == ["0", "1", "2", "3"]
+
+
+def test_what_the_loop_unfroze_stays_so_and_passes_without_a_log_count(tmp_path):
+    def script(name, epochs):
+        with trajstore.Recorder(tmp_path / name, parts := make(0, True), resume=True) as recorder:
+            for epoch in recorder.range(epochs):
+                if epoch == 1:
+                    parts["model"].requires_grad_().eval()
+                logs = step(parts)
+                if epoch % 2:
+                    recorder.log(logs)
+        return parts["model"].state_dict()
+
+    script("b.tar", 2)
+    assert_same(script("b.tar", 4), script("a.tar", 4))
+    assert trajstore.Trajectory(tmp_path / "b.tar").frames == ["0", "2", "4"]
+
+
+def test_logging_within_a_pass_is_not_resumed(path):
+    def script():
+        with trajstore.Recorder(path, parts := make(), resume=True) as recorder:
+            for _ in recorder.range(2):
+                recorder.log(step(parts)), recorder.log(step(parts))
+
+    with pytest.warns(TrajstoreWarning, match="several times in one pass"):
+        script()
+    with pytest.raises(UsageError, match="cannot tell which passes are done"):
+        script()
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        ("optimizer", "the Adam optimizer is not in the source"),
+        ("scheduler", "scheduler is not in the source"),
+        ("counts late", "changed after `log`"),
+        ("breaks", "will train on if the script is run again"),
+    ],
+)
+def test_a_slip_that_would_spoil_resuming_gets_a_warning(path, slip, message):
+    parts, progress = make(), {"waited": 0}
+    parts["scheduler"] = torch.optim.lr_scheduler.StepLR(parts["optimizer"], 1)
+    source = {key: one for key, one in parts.items() if key != slip}
+    source["progress"] = trajstore.State(progress)
+    with (
+        pytest.warns(TrajstoreWarning, match=message) as warned,
+        trajstore.Recorder(path, source, resume=True) as recorder,
+    ):
+        for _ in recorder.range(3):
+            recorder.log(step(parts))
+            progress["waited"] += slip == "counts late"
+            if slip == "breaks":
+                break
+    assert len(warned) == 1

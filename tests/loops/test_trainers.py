@@ -120,6 +120,31 @@ def test_a_search_for_the_learning_rate_leaves_no_frames(path):
     finder = lightning.pytorch.callbacks.LearningRateFinder(num_training_steps=25)
     fit(model, trajstore.lightning.Callback(path), finder, max_epochs=2)
     assert [frame.step for frame in trajstore.Trajectory(path)] == [0, 3, 6]
+    with pytest.raises(UsageError, match="of step 6, but Lightning is about to start from step 0"):
+        callback, made = trajstore.lightning.Callback(path), trajstore.lightning.checkpoint(path)
+        fit(model, callback, finder, resume=made)
+    assert len(trajstore.Trajectory(path)) == 3
+
+
+def test_an_averaged_models_frames_have_the_weights_that_were_validated(path):
+    averaging = lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.9)
+    fit(Model(), trajstore.lightning.Callback(path), averaging)
+    run = trajstore.Trajectory(path)
+    assert run.frames == ["0", "1", "2", "3", "4"]
+    for frame in run[1:]:
+        assert frame["net.weight"].sum() == pytest.approx(frame.metrics["val_loss"], abs=1e-6)
+
+
+def test_a_monitors_metric_stays_after_resuming_within_an_epoch(path):
+    for steps in (1, 3):
+        ours = trajstore.lightning.Callback(path, when="post_batch")
+        monitor = lightning.pytorch.callbacks.LearningRateMonitor("epoch")
+        logger, made = (
+            lightning.pytorch.loggers.CSVLogger("."),
+            trajstore.lightning.checkpoint(path),
+        )
+        fit(Model(), ours, monitor, resume=made, max_steps=steps, logger=logger)
+    assert ["lr-SGD" in frame.metrics for frame in trajstore.Trajectory(path)[1:]] == [True] * 3
 
 
 def test_a_trainers_frame_has_that_steps_loss_and_evaluation(path):

@@ -80,6 +80,10 @@ def loader(options):
     return data.DataLoader(Noisy(), 4, shuffle=True, num_workers=workers, generator=generator)
 
 
+def subset(size):
+    return data.Subset(Noisy(), torch.randperm(SAMPLES)[:size].tolist())
+
+
 def own(options, clock):
     if options.ranks:
         torch.distributed.init_process_group("gloo")
@@ -117,6 +121,8 @@ def lightning(options, clock):
             super().__init__()
             self.save_hyperparameters()
             self.net, self.error = network(), torchmetrics.MeanAbsoluteError()
+            if options.stock:
+                self.backbone = self.net[:2]
             if options.compiled:
                 self.net = torch.compile(self.net, backend="eager")
 
@@ -132,13 +138,16 @@ def lightning(options, clock):
             self.log("val_loss", (self.net(batch[0]) - batch[1]).square().mean(), sync_dist=True)
 
         def train_dataloader(self):
-            return loader(options)
+            return data.DataLoader(subset(16), 4, True) if options.subsets else loader(options)
 
         def val_dataloader(self):
-            return data.DataLoader(Noisy(1), 12)
+            return data.DataLoader(subset(12) if options.subsets else Noisy(1), 12)
 
         def configure_optimizers(self):
-            optimizer = torch.optim.AdamW(self.parameters(), self.hparams.rate)
+            trained = (one for one in self.parameters() if one.requires_grad)
+            optimizer = torch.optim.AdamW(trained, self.hparams.rate)
+            if options.stock:
+                return optimizer
             schedulers = torch.optim.lr_scheduler
             plateau = schedulers.ReduceLROnPlateau(optimizer, "max", 0.5, patience=1)
             return [optimizer], [
@@ -153,6 +162,15 @@ def lightning(options, clock):
     if options.patience:
         stopping = lightning.pytorch.callbacks.EarlyStopping("val_loss", 100, options.patience)
         callbacks.append(stopping)
+    if options.stock:
+        stock = lightning.pytorch.callbacks
+        callbacks += {
+            "unfreezing": [
+                stock.BackboneFinetuning(1),
+                stock.GradientAccumulationScheduler({1: 2}),
+            ],
+            "averaging": [stock.EMAWeightAveraging(decay=0.7)],
+        }[options.stock]
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
     settings = {"max_epochs": 5, "enable_checkpointing": False, **quiet, **(options.theirs or {})}
     if options.ranks:
@@ -209,6 +227,7 @@ def transformers(options, clock):
         "logging_steps": 4,
     }
     settings |= {"use_cpu": True, "disable_tqdm": True, "remove_unused_columns": False}
+    settings |= {"report_to": "none"}
     settings |= {"metric_for_best_model": "loss", "label_names": ["labels"]}
     settings |= {"ddp_backend": "gloo"} if options.ranks else {}
     arguments = transformers.TrainingArguments("out", **settings | (options.theirs or {}))

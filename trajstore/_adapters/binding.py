@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajstore._base.keys import join
+from trajstore._base.on_disk import OnDisk
 from trajstore._base.types import WEIGHT
 
 
@@ -24,6 +25,7 @@ class Binding:
     problem: str | None = None  # why it can be neither read nor written
     node: Any = "tensor"  # what the stored tree calls it
     on_gpu: Any = None  # the tensor itself, if it can be copied together with others
+    on_disk: OnDisk | None = None
 
 
 @dataclass

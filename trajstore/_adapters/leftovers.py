@@ -15,6 +15,7 @@ class Options:
     rename: Callable[[str], str | None] | None = None
     cast: bool = False
     assign: bool = False
+    resumes: bool = False  # then a number in the target gives way to the array that it became
 
     def dtype_misfit(self, stored: str, own: str) -> str | None:
         if stored == own:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from trajstore._base import text
 from trajstore._base.keys import below, escape, join, unescape, without_wrappers
-from trajstore._base.nesting import LOOP
+from trajstore._base.nesting import is_reserved
 from trajstore._base.types import EXTRA, WEIGHT
 from trajstore._history.naming import unique_names
 from trajstore._history.stored import StoredFrame
@@ -45,7 +45,7 @@ def _submodule(frame: StoredFrame, part: str) -> Part | None:
     for spec in frame.schema.tensors:
         steps = spec.key.split("/")
         at = next((at for at, step in enumerate(steps) if "." in step), None)
-        if at is not None and spec.role != EXTRA and not spec.key.startswith(LOOP):
+        if at is not None and spec.role != EXTRA and not is_reserved(spec.key):
             above, inner = list(map(unescape, steps[:at])), unescape(steps[at]).split(".")
             for own in (inner[:count] for count in range(1, len(inner))):
                 found = Part("/".join(steps[:at]), ".".join(own))

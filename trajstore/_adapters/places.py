@@ -8,7 +8,6 @@ from trajstore._adapters.parts import Part
 from trajstore._base import nesting
 from trajstore._base.cached import cached
 from trajstore._base.keys import below, escape, join, unescape
-from trajstore._base.nesting import LOOP
 from trajstore._base.types import ASSET, STATE, WEIGHT, TensorSpec
 from trajstore._history.trees import CONTAINERS, Builder
 from trajstore.errors import UsageError, UsageTypeError
@@ -23,7 +22,7 @@ class Places:
         self.slots: dict[tuple[str, str], int] = {}  # by role, and key in the target
         self.new_names: dict[int, str] = {}
         for slot, spec in enumerate(stored.specs):
-            if spec.role not in (WEIGHT, STATE, ASSET) or spec.key.startswith(LOOP):
+            if spec.role not in (WEIGHT, STATE, ASSET) or nesting.is_reserved(spec.key):
                 continue
             if (key := part.key_in_target(spec.key)) is None:
                 continue

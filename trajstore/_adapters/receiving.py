@@ -70,6 +70,8 @@ class Receiving:
         stored = self._stored
         if isinstance(target, Stateful):
             return stored.value(origin), stored.settings(origin) if stored.is_packed(origin) else {}
+        if self._options.resumes and nesting.kind_of(stored.node(origin)) in ("torch", "jax"):
+            return stored.value(origin), {}
         is_numpy = isinstance(target.old, np.number | np.bool_)
         if nesting.kind_of(stored.node(origin)) in ARRAYS or (is_numpy and origin in stored.slots):
             return _like(target.old, stored.stored(origin)), {}

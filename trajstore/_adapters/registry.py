@@ -9,6 +9,7 @@ import numpy as np
 
 from trajstore._adapters.binding import Adapter, Binding
 from trajstore._base import dtypes
+from trajstore._base.on_disk import OnDisk
 from trajstore._base.types import WEIGHT
 
 # A framework's package, and its adapter's module. Keras is first: its objects are others' too.
@@ -55,6 +56,13 @@ def bind(value: Any, key: str, name: str, role: str = WEIGHT) -> Binding:
     if not hasattr(value, "dtype") or isinstance(value, np.generic):
         return binding
     binding.identity, binding.write = id(value), getattr(value, "assign", None)
+    if isinstance(value, OnDisk):
+        binding.identity, binding.on_disk = value.identity or id(value), value
+        binding.read, binding.node = (
+            value.read,
+            "tensor" if value.traits is None else {"torch": value.traits},
+        )
+        return binding
     if isinstance(value, np.ndarray):
         binding.shape = value.shape
         binding.dtype = _fixed_name(value.dtype)

@@ -1,10 +1,12 @@
 """Putting a frame into live objects. Everything is checked and decoded before anything changes."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from trajstore._adapters import leftovers, parts
+from trajstore._adapters.capture import Capturer
 from trajstore._adapters.keras import imported, state, which_keras
 from trajstore._adapters.keras.structure import Structure
 from trajstore._adapters.leftovers import Leftovers, Options
@@ -14,8 +16,11 @@ from trajstore._adapters.receiving import Load
 from trajstore._adapters.tree import Walk
 from trajstore._base import dtypes, nesting, text, types
 from trajstore._base.keys import escape
+from trajstore._base.nesting import CHECKPOINT
 from trajstore._base.types import STATE, TF_CHECKPOINT, WEIGHT, ModelPart
+from trajstore._history import memory
 from trajstore._history.stored import StoredFrame
+from trajstore._history.trees import Builder
 from trajstore.errors import ModelError, NotFoundError, TrajstoreError, UsageError
 
 _PLAINLY = Options()
@@ -48,6 +53,12 @@ class Restorer:
             _refuse_rename(frame, options)
             imported.load_through_file(frame, Structure(target), options.part)
             return Leftovers(restored=target)
+        if which_keras.is_layer(target) and options.state and frame.schema.tree in _IMPORTED:
+            with imported.loading_optimizer(frame, target):
+                found = Restorer(target, options.part, strict=options.strict).restore(frame)
+            return found
+        if isinstance(target, Mapping) and options.part is None:
+            frame = _as_in_its_file(frame, target)
         part = self._part(frame)
         if (key := part.key) not in self._walks:
             if options.state:
@@ -65,10 +76,20 @@ class Restorer:
         if which_keras.is_layer(target):
             return Part(model.key if (model := find_part(frame, None)) else "")
         if isinstance(target, getattr(sys.modules.get("torch.nn"), "Module", ())):
-            modules = nesting.modules(frame.schema.tree)
-            if len(modules) == 1 and not self._options.rename:
-                return Part(modules[0].key)
+            return Part("" if self._options.rename else nesting.model_key(frame.schema.tree) or "")
         return Part()
+
+
+def _as_in_its_file(frame: StoredFrame, target: Mapping[Any, Any]) -> StoredFrame:
+    """An imported frame has only the weights in its tree, but its file had a dict like this one."""
+    stored = Builder(frame)
+    if all(escape(key) in stored.nodes for key in target) or not stored.is_packed(CHECKPOINT):
+        return frame
+    whole = stored.original()
+    if not isinstance(whole, Mapping) or not target.keys() & whole.keys():
+        return frame
+    wanted = Capturer(frame.title).snapshot({key: whole[key] for key in target if key in whole})
+    return memory.frame_of(frame.origin.title, frame.info, wanted)
 
 
 def _weight_keys(frame: StoredFrame, target: Any) -> list[str]:
@@ -91,13 +112,13 @@ def assign(walk: Walk, frame: StoredFrame, part: Part, options: Options = _PLAIN
         return Leftovers(restored=walk.result())
     matching = Matching(walk, frame, part, options)
     if options.strict and (left := _all_left(matching)):
-        raise _error(frame, walk, leftovers.describe(left))
+        raise _error(frame, walk, leftovers.describe(left), options)
     if options.assign:
         _check_assign(frame, walk)
     arrays = frame.reader.read([slot for _, slot in matching.pairs])
     bundled = [frame.reader.read(list(slots.values())) for _, slots in matching.bundles]
     matching.values.read(sorted(matching.received))
-    _run_those_that_may_fail(frame, walk, matching.loads)
+    _run_those_that_may_fail(frame, walk, matching.loads, options)
     for (one, _), array in zip(matching.pairs, arrays, strict=True):
         assert one.write
         casts = options.cast and one.dtype not in (None, dtypes.name_of(array))
@@ -126,7 +147,9 @@ def _check_assign(frame: StoredFrame, walk: Walk) -> None:
         )
 
 
-def _run_those_that_may_fail(frame: StoredFrame, walk: Walk, loads: list[Load]) -> None:
+def _run_those_that_may_fail(
+    frame: StoredFrame, walk: Walk, loads: list[Load], options: Options
+) -> None:
     """They run the user's code, so only trying tells whether they fit."""
     risky = [load for load in loads if load.may_fail]
     for count, load in enumerate(risky, 1):
@@ -140,16 +163,22 @@ def _run_those_that_may_fail(frame: StoredFrame, walk: Walk, loads: list[Load]) 
             said = text.printable(" ".join(str(error).split())[:600])
             who = f"{load.name!r}" if load.name else "It"
             details = f"{who} refused its state ({type(error).__name__}: {said})."
-            raise _error(frame, walk, f"{details} {leftovers.describe(load.doubts)}") from error
+            details += f" {leftovers.describe(load.doubts)}"
+            raise _error(frame, walk, details, options) from error
 
 
-def _error(frame: StoredFrame, walk: Walk, details: str) -> ModelError:
+def _error(frame: StoredFrame, walk: Walk, details: str, options: Options) -> ModelError:
     if any(not layer.built for model in walk.models.values() for layer in model.layers):
         details += " The model is not fully built: call it on a batch first."
     roles = {one.role for one in walk.receivers} | {one.role for one in walk.bindings}
     if STATE in roles and not frame.info.has_state:
         details += " The archive has no training state here; state=True looks in the state files."
+    advice = "With strict=False, what matches is restored."
+    if options.resumes:
+        advice = (
+            "Resume with the source that was logged, and put trajstore.State around a part that "
+            "grows. For a new run, choose another archive or `group`."
+        )
     return ModelError(
-        f"{frame.title} does not fit the target, which is unchanged. {details.strip()} "
-        "With strict=False, what matches is restored."
+        f"{frame.title} does not fit the target, which is unchanged. {details.strip()} {advice}"
     )

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import numbers
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -216,7 +216,8 @@ class Walk:
         if self._is_target:
             self.receivers.append(Receiver(key, name, plain, self._role))
         elif value is not None:
-            if (node := _as_one_array(value)) is None and self._role != EXTRA:
+            is_queue = self._role == STATE and isinstance(value, deque)
+            if is_queue or ((node := _as_one_array(value)) is None and self._role != EXTRA):
                 self._pack(Stateful(lambda: value), key, name, self._role)
                 return PACKED, lambda: value
             self.bindings.append(registry.bind(value, key, name, self._role))

@@ -1,14 +1,29 @@
 """A schema's tree, which says how the source was nested and what its leaves were."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from trajstore._base.keys import escape, join
 
 # Leaves whose tensors lie below their key: JSON in `SETTINGS`, and the arrays that it names.
 PACKED, OPTIMIZER, SETTINGS = "packed", "optimizer", "settings"
-# The key of a training loop's own state, which is packed too. No escaped step reads like it.
-LOOP = "%loop"
+# Keys outside the tree, which no escaped step reads like: a training loop's own state; an imported
+# checkpoint's files and the training state in them; and files that are kept as bytes.
+LOOP, CHECKPOINT, STATES, FILES = _RESERVED = "%loop", "%checkpoint", "%states", "%files"
+# What people call the model among other things.
+MODEL_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "weights")
+
+
+def is_reserved(key: str) -> bool:
+    return key.startswith(_RESERVED)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """In a packed value, it stands for what the frame has under this key."""
+
+    key: str
 
 
 def kind_of(node: Any) -> str | None:
@@ -50,6 +65,15 @@ def modules(tree: Any) -> list[Module]:
         for key, node in nodes(tree)
         if isinstance(node, dict) and kind_of(node) == "module"
     ]
+
+
+def model_key(tree: Any) -> str | None:
+    """Of the only PyTorch module, or of the entry that is named like a model."""
+    if len(found := modules(tree)) == 1:
+        return found[0].key
+    steps = {step: child for step, child in children(tree) if kind_of(child) in ("dict", "module")}
+    named = [key for key in MODEL_KEYS if key in steps and kind_of(tree) == "dict"]
+    return named[0] if len(named) == 1 else None
 
 
 def frozen_keys(tree: Any) -> set[str]:

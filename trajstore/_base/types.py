@@ -12,6 +12,7 @@ import xxhash
 from trajstore._base import dtypes
 from trajstore._base.cached import cached
 from trajstore._base.fields import FrameFields
+from trajstore._base.on_disk import LazyArrays
 
 WEIGHT, STATE, ASSET, EXTRA, FIT = ROLES = ("weight", "state", "asset", "extra", "fit")
 # In place of a schema's tree: the keys are another program's, and mean what it means by them.
@@ -94,13 +95,17 @@ class Snapshot:
     """Values copied out of a source. The writer may overwrite those that are writeable."""
 
     schema: Schema
-    arrays: tuple[np.ndarray, ...]
+    arrays: Sequence[np.ndarray]
     models: tuple[ModelPart, ...] = ()
     wait: Callable[[], None] = _at_once  # until a device has filled the arrays
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays)
+        return sum(one.nbytes for one in (self.schema.tensors if self.is_lazy else self.arrays))
+
+    @property
+    def is_lazy(self) -> bool:
+        return isinstance(self.arrays, LazyArrays)
 
     def with_roles(self, roles: Collection[str]) -> "Snapshot":
         specs = self.schema.tensors
@@ -110,7 +115,11 @@ class Snapshot:
         specs = self.schema.tensors
         moved: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
         tensors = tuple(replace(specs[i], alias_of=moved.get(specs[i].alias_of)) for i in kept)
-        arrays = tuple(self.arrays[slot] for slot in kept)
+        arrays: Sequence[np.ndarray]
+        if isinstance(self.arrays, LazyArrays):
+            arrays = LazyArrays(tuple(self.arrays.reads[slot] for slot in kept))
+        else:
+            arrays = tuple(self.arrays[slot] for slot in kept)
         return replace(self, schema=Schema(tensors, self.schema.tree), arrays=arrays)
 
     def without_state(self) -> "Snapshot":
@@ -119,13 +128,15 @@ class Snapshot:
         return self.with_roles({spec.role for spec in self.schema.tensors} - {STATE, FIT})
 
     def with_fit_state(self, arrays: Mapping[str, np.ndarray]) -> "Snapshot":
+        if not arrays:
+            return self
         specs = (TensorSpec(k, k, dtypes.name_of(a), a.shape, FIT) for k, a in arrays.items())
         schema = Schema((*self.schema.tensors, *specs), self.schema.tree)
         return replace(self, schema=schema, arrays=(*self.arrays, *arrays.values()))
 
     def read_only(self) -> "Snapshot":
         """So that no tolerance changes its arrays."""
-        for array in self.arrays:
+        for array in () if self.is_lazy else self.arrays:
             array.flags.writeable = False
         return self
 

@@ -13,6 +13,8 @@ import numpy as np
 
 from trajstore._base import dtypes, limits, torch_values
 from trajstore._base.keys import escape, join
+from trajstore._base.nesting import Reference
+from trajstore._base.on_disk import OnDisk
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 MAPPINGS: dict[str, Any] = {"OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
@@ -26,6 +28,7 @@ _PATHS: dict[str, Any] = {
 }
 _FACTORIES = {one.__name__: one for one in (int, float, list, dict, set)}
 
+ABSENT = object()
 # Takes an array or a tensor with its place in the value, and returns JSON that stands for it.
 Keep = Callable[[Any, str], Any]
 
@@ -83,6 +86,8 @@ def encode(root: Any, keep: Keep = inline) -> Any:
         return found
 
     def leaf(value: Any, at: str) -> Any:
+        if isinstance(value, Reference):
+            return {"part": value.key}
         if isinstance(value, np.generic):
             return {"scalar": inline(np.asarray(value))}
         if type(value) is complex:
@@ -105,6 +110,8 @@ def encode(root: Any, keep: Keep = inline) -> Any:
 
 
 def _traits(tensor: Any) -> dict[str, Any]:
+    if isinstance(tensor, OnDisk):
+        return {} if tensor.traits is None else {"of": "torch", **tensor.traits}
     if torch_values.is_tensor(tensor):
         return {"of": "torch", **torch_values.traits(tensor)}
     return {"of": "jax"} if type(tensor).__module__.startswith("jax") else {}
@@ -124,6 +131,10 @@ class Decoder:
     def tensor(self, stored: Any, traits: Mapping[str, Any]) -> Any:
         return self.array(stored)
 
+    def part(self, key: str) -> Any:
+        """ABSENT leaves its entry out of a dict."""
+        return ABSENT
+
     def torch_object(self, kind: str, parts: Any) -> Any:
         return parts
 
@@ -138,7 +149,8 @@ class Decoder:
         if kind in _NAMESPACES:
             return _NAMESPACES[kind](**dict(map(self.decode, stored)))
         if kind == "dict" or kind in MAPPINGS:
-            made = MAPPINGS.get(kind, dict)(dict(map(self.decode, stored)))
+            pairs = map(self.decode, stored)
+            made = MAPPINGS.get(kind, dict)({key: one for key, one in pairs if one is not ABSENT})
             if "metadata" in node:
                 made._metadata = self.decode(node["metadata"])
             factory = node.get("default")
@@ -151,6 +163,7 @@ class Decoder:
             return (bytes if kind == "bytes" else bytearray)(self.array(stored).tobytes())
         leaves: dict[str, Callable[[Any], Any]] = {
             **_PATHS,
+            "part": self.part,
             "path": pathlib.Path,
             "deque": lambda stored: collections.deque(*self.decode(stored)),
             "scalar": lambda stored: from_inline(stored)[()],

@@ -1,7 +1,8 @@
 """Make one history of a folder of checkpoints.
 
-Reads .keras, .weights.h5, .h5, .npz, .safetensors, .pt, TensorFlow checkpoints and SavedModels.
-The checkpoints are never touched. Run it again to add new ones.
+Reads the files of Keras, TensorFlow, PyTorch and Lightning, .npz and .safetensors, and the folders
+of Hugging Face's Trainer, torch.distributed.checkpoint and Orbax. The checkpoints are never
+touched. Run it again to add new ones. It ends by saying what the archive lacks of them.
 """
 
 import argparse
@@ -15,12 +16,20 @@ from trajstore._cli import addresses, output
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a folder, file or pattern")
     parser.add_argument("out", metavar="OUT[::GROUP]")
-    parser.add_argument("--metrics", metavar="FILE", help="what Keras's CSVLogger wrote")
+    parser.add_argument("--metrics", metavar="FILE", help="what a CSVLogger wrote")
     parser.add_argument(
         "--order",
         choices=("number", "given", "time"),
         default="number",
-        help="by the number in each name (the default), as listed, or by modification time",
+        help="by its own or its name's number (the default), as listed, or by modification time",
+    )
+    parser.add_argument(
+        "--state",
+        choices=("last", "all", "none"),
+        help="whose optimizer and random state to keep (default: last; for TensorFlow's, all)",
+    )
+    parser.add_argument(
+        "--follow", action="store_true", help="go on taking in new checkpoints, until Ctrl-C"
     )
     output.add_tolerance(parser)
     output.add_json(parser)
@@ -36,13 +45,18 @@ def run(arguments: argparse.Namespace) -> None:
         order=arguments.order,
         tolerance=arguments.tolerance,
         progress=True,
+        state=arguments.state,
+        follow=arguments.follow,
     )
     if arguments.json:
         output.print_json(asdict(report))
         return
     added = text.plural(len(report.added), "frame")
     known = f"; it had {len(report.already_there)} already" if report.already_there else ""
-    print(f"{text.printable(out)}: added and checked {added}{known}.")
-    print(output.saving(report.source_bytes, report.archive_bytes))
-    if report.left_out_optimizer:
-        print("The optimizer's state was left out: keep the last checkpoint to resume from.")
+    print(f"{text.printable(out)}: added {added}{known}.")
+    if report.source_bytes:
+        print(output.saving(report.source_bytes, report.archive_bytes))
+    if report.left_out:
+        print("Not in the archive:", *map(text.printable, report.left_out), sep="\n  ")
+    elif report.source_bytes:
+        print("Everything is in the archive, and was read back.")

@@ -9,27 +9,38 @@ from types import SimpleNamespace
 import numpy as np
 
 from trajstore._base import dtypes, nesting, text
-from trajstore._base.types import FIT, WEIGHT, FrameInfo, Schema, Snapshot, TensorSpec, checksum
+from trajstore._base.keys import below
+from trajstore._base.types import (
+    ASSET,
+    FIT,
+    WEIGHT,
+    FrameInfo,
+    Schema,
+    Snapshot,
+    TensorSpec,
+    checksum,
+)
 from trajstore._formats import checked, frame_json
 from trajstore._formats.protocol import GroupReader
 from trajstore._history import memory
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import DamageError
 
-_KEY = "frozen"
+_KEY, _ROLES = "frozen", (WEIGHT, ASSET)
 
 
 def leave_out(snapshot: Snapshot, group: GroupReader) -> Snapshot:
     """Those that the group's last frame holds exactly."""
     specs, keys = snapshot.schema.tensors, nesting.frozen_keys(snapshot.schema.tree)
-    if not keys or not len(group):
+    keys |= {one.key for one in specs if below(one.key, nesting.FILES)}
+    if not keys or not len(group) or snapshot.is_lazy:
         return snapshot
     digests: dict[int, int] = {}
     with contextlib.suppress(DamageError):
         last = group.open(info := group.info(len(group) - 1))
-        known = {one.key: at for at, one in enumerate(last.schema.tensors) if one.role == WEIGHT}
+        known = {one.key: at for at, one in enumerate(last.schema.tensors) if one.role in _ROLES}
         for slot, spec in enumerate(specs):
-            if spec.role == WEIGHT and spec.alias_of is None and spec.key in keys:
+            if spec.role in _ROLES and spec.alias_of is None and spec.key in keys:
                 digest = checksum(dtypes.to_bytes(snapshot.arrays[slot], spec.dtype))
                 if spec.key in known and last.digest(known[spec.key]) == digest:
                     digests[slot] = digest

@@ -11,7 +11,7 @@ import numpy as np
 from trajstore._base import dtypes, nesting, number_lists, optional, text, torch_values, values
 from trajstore._base.cached import cached
 from trajstore._base.keys import below, escape, join, unescape
-from trajstore._base.nesting import LOOP, OPTIMIZER, PACKED, SETTINGS, kind_of
+from trajstore._base.nesting import CHECKPOINT, OPTIMIZER, PACKED, SETTINGS, kind_of
 from trajstore._base.types import ASSET, STATE, WEIGHT
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import DamageError, TrajstoreError, UsageError
@@ -34,7 +34,9 @@ def tree(frame: StoredFrame, framework: str) -> Any:
         )
     optional.load(framework, f"{frame.title}: tree({framework!r})")
     builder = Builder(frame, framework)
-    builder.read(slot for key, slot in builder.slots.items() if below(key, LOOP) is None)
+    builder.read(slot for key, slot in builder.slots.items() if not nesting.is_reserved(key))
+    if (whole := builder.original()) is not None:
+        return whole
     try:
         return builder.value("")
     except Absent:
@@ -62,10 +64,22 @@ class Builder:
 
     @cached
     def nodes(self) -> dict[str, Any]:
-        return dict(nesting.nodes(self.frame.schema.tree)) | {LOOP: PACKED}
+        return dict(nesting.nodes(self.frame.schema.tree))
 
     def node(self, key: str) -> Any:
+        if nesting.is_reserved(key) and join(key, SETTINGS) in self.slots:
+            return PACKED
         return self.nodes.get(key, "tensor")
+
+    def files(self) -> dict[str, dict[str, Any]]:
+        """Those of the checkpoint that it came from, by their paths: each one's kind and value."""
+        return dict(self.value(CHECKPOINT)) if self.is_packed(CHECKPOINT) else {}
+
+    def original(self) -> Any:
+        """All that an imported PyTorch checkpoint held, if that was one value."""
+        if not self.is_packed(CHECKPOINT) or not (name := self.settings(CHECKPOINT).get("main")):
+            return None
+        return self.files()[name]["value"]
 
     def read(self, slots: Iterable[int]) -> None:
         """Ahead and at once, which lets threads share the work."""
@@ -99,6 +113,11 @@ class Builder:
     def settings(self, key: str) -> dict[str, Any]:
         with self._parsing(key):
             return dict(json.loads(self.stored(join(key, SETTINGS)).item()))
+
+    def decode(self, node: Any) -> Any:
+        """A value that stands in the tree itself."""
+        with self._parsing(""):
+            return _Decoder(self, "", self._framework).decode(node)
 
     def is_packed(self, key: str) -> bool:
         return self.node(key) in (PACKED, OPTIMIZER) and join(key, SETTINGS) in self.slots
@@ -175,7 +194,7 @@ class Builder:
         found = [
             (slot, rest)
             for own, slot in self.slots.items()
-            if (rest := below(own, key)) and below(own, LOOP) is None
+            if (rest := below(own, key)) and not nesting.is_reserved(own)
         ]
         return [one for one in found if self.specs[one[0]].role != STATE] or found
 
@@ -216,7 +235,16 @@ class _Decoder(values.Decoder):
 
     def tensor(self, stored: Any, traits: Mapping[str, Any]) -> Any:
         own = {name: value for name, value in traits.items() if name not in ("tensor", "of")}
+        if isinstance(stored, list):
+            into = traits.get("of", "numpy") if self._framework == AS_APPENDED else self._framework
+            return _convert(self.array(stored), into, own)
         return self._builder.array(self._key_of(stored), traits.get("of"), own or None)
+
+    def part(self, key: str) -> Any:
+        try:
+            return self._builder.value(key)
+        except Absent:
+            return values.ABSENT
 
     def torch_object(self, kind: str, parts: Any) -> Any:
         wanted = self._framework in ("torch", AS_APPENDED)

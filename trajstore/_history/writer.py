@@ -25,6 +25,7 @@ from trajstore._storage import locations
 from trajstore.errors import DamageError, StorageError, TrajstoreError, UsageError, UsageTypeError
 
 _NO_TOLERANCE = "{}: keras_gtar's layout cannot hold a tolerance. Write a new .tar instead."
+_LAZY_INTERVAL = 8
 _CLOSED = "{}: the archive is closed. Open it again with mode 'a'."
 
 
@@ -95,6 +96,8 @@ class Writer:
             moment = round(about.time or time.time(), 6)
             info = new_info(label, time=moment, metrics=metrics, fields=fields)
             whole = NewFrame(info, capture(), metadata, self._interval, how.models, base=base)
+            if whole.snapshot.is_lazy:  # no frame stays in memory, so each decodes its whole chain
+                whole = replace(whole, keyframe_interval=min(self._interval, _LAZY_INTERVAL))
             kept = whole.snapshot if how.state else whole.snapshot.without_state()
             tolerance = None if how.exact else self._tolerance_for(kept)
             frame = replace(whole, snapshot=kept, tolerance=tolerance, compress=how.compress)

@@ -1,21 +1,40 @@
-"""The metrics in a `CSVLogger` file, also after a spreadsheet has saved it."""
+"""The metrics in Keras's or Lightning's `CSVLogger` file, also as a spreadsheet saves it."""
 
 import codecs
 import csv
 import re
 import unicodedata
 from pathlib import Path
+from typing import NamedTuple
 
 from trajstore._base import text
 from trajstore._storage.local import os_errors
 from trajstore.errors import FormatError
 
+STEP = "step"
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-", "--", "\u2013", "\u2014"}
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([,.])[0-9]{3}")
 
 
-def read(path: Path) -> dict[int, dict[str, float]]:
-    """Each epoch's metrics, by Keras's own number. Of two rows for one epoch, the later counts."""
+class Row(NamedTuple):
+    epoch: int | None
+    metrics: dict[str, float]
+
+
+def by_epoch(path: Path, rows: list[Row]) -> dict[int, dict[str, float]]:
+    """Of two rows for one epoch the later counts, unless they are of different steps."""
+    found: dict[int, dict[str, float]] = {}
+    for epoch, metrics in ((epoch, dict(own)) for epoch, own in rows if epoch is not None):
+        if STEP in metrics:
+            found[epoch] = found.get(epoch, {}) | metrics
+            continue
+        if epoch in found:
+            text.warn(f"{path}: epochs stand twice, as after a second fit; the later rows count.")
+        found[epoch] = metrics
+    return found
+
+
+def read(path: Path) -> list[Row]:
     with os_errors(str(path), "read it"):
         lines = _decode(path.read_bytes()).splitlines(keepends=True)
     try:
@@ -24,6 +43,7 @@ def read(path: Path) -> dict[int, dict[str, float]]:
         rows = [(start + 1 + reader.line_num, [_clean(cell) for cell in row]) for row in reader]
     except csv.Error as error:
         raise FormatError(f"{path}: cannot read it as CSV: {error}.") from None
+    header = [STEP if name.lower() == STEP else name for name in header]
     at = [name.lower() for name in header].index("epoch")
     point = _decimal_mark([cell for _, row in rows for cell in row], delimiter)
     # A column without a single number is someone's remarks, or a metric that is a list.
@@ -33,12 +53,14 @@ def read(path: Path) -> dict[int, dict[str, float]]:
         for i, cell in enumerate(row)
         if re.match(r"[-+.,]?[0-9]|nan$|-?inf$", cell, re.I)
     }
-    found: dict[int, dict[str, float]] = {}
+    found: list[Row] = []
+    has_steps = STEP in header
     for line, row in rows:
         if not any(row) or [c.lower() for c in row] == [name.lower() for name in header]:
             continue
         epoch = _number(row[at], point) if at < len(row) else None
-        if epoch is None or not epoch.is_integer():
+        # Lightning leaves the epoch out of some rows, such as those of the learning rate.
+        if not (has_steps if epoch is None else epoch.is_integer()):
             text.warn(f"{path}, line {line}: skipped, because it has no epoch: {row!r:.80}.")
             continue
         if any(row[len(header) :]):
@@ -46,9 +68,7 @@ def read(path: Path) -> dict[int, dict[str, float]]:
                 f"{path}, line {line}: expected {len(header)} cells, found {len(row)}. If commas "
                 "are its decimal marks, save it with semicolons between the cells."
             )
-        if int(epoch) in found:
-            text.warn(f"{path}: epochs stand twice, as after a second fit; the later rows count.")
-        found[int(epoch)] = metrics = {}
+        found.append(Row(None if epoch is None else int(epoch), metrics := {}))
         for i, (name, cell) in enumerate(zip(header, row, strict=False)):
             if name and i != at and i in numeric and cell.lower() not in _MISSING:
                 if (value := _number(cell, point)) is None:

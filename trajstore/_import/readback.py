@@ -3,7 +3,7 @@
 import numpy as np
 
 from trajstore._analysis.tensor_diff import TensorDiff
-from trajstore._base import dtypes
+from trajstore._base import dtypes, on_disk
 from trajstore._base.types import Snapshot
 from trajstore._history.frame import unwrap
 from trajstore.errors import DamageError
@@ -20,19 +20,18 @@ class ReadBack:
         # A reader of its own, so that nothing comes from the writer's memory.
         self._reader = self._reader or Trajectory(self._writer.filename, group=self._writer.group)
         self._reader.refresh()
-        frame = unwrap(self._reader.at(label))
-        stored = frame.snapshot()
-        pairs = zip(stored.schema.tensors, stored.arrays, strict=True)
-        found = {(spec.role, spec.key): array for spec, array in pairs}
-        for slot, (spec, array) in enumerate(
-            zip(source.schema.tensors, source.arrays, strict=True)
-        ):
-            back = found.get((spec.role, spec.key), stored.arrays[slot])
-            if not _within(back, array, spec.dtype, frame.reader.bound(slot)):
-                raise DamageError(
-                    f"{frame.title}, {spec.name!r}: what was written differs from the source. "
-                    "Keep the checkpoints, and check the disk."
-                )
+        frame, specs = unwrap(self._reader.at(label)), source.schema.tensors
+        stored = {(spec.role, spec.key): slot for slot, spec in enumerate(frame.schema.tensors)}
+        for batch in on_disk.batches([one.nbytes for one in specs]):
+            if source.is_lazy:  # a reader keeps what it has decoded
+                frame = self._reader._history.independent_reader().frame(frame.index)
+            slots = [stored.get((specs[at].role, specs[at].key), at) for at in batch]
+            for at, slot, back in zip(batch, slots, frame.reader.read(slots), strict=True):
+                if not _within(back, source.arrays[at], specs[at].dtype, frame.reader.bound(slot)):
+                    raise DamageError(
+                        f"{frame.title}, {specs[at].name!r}: what was written differs from the "
+                        "source. Keep the checkpoints, and check the disk."
+                    )
 
     def close(self) -> None:
         if self._reader is not None:

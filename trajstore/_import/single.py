@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+from dataclasses import replace
 
-from trajstore._base.types import TF_CHECKPOINT
+from trajstore._base.types import TF_CHECKPOINT, Snapshot
 from trajstore._formats import opening
 from trajstore._history import memory
 from trajstore._history.stored import StoredFrame
@@ -19,7 +20,15 @@ def read_checkpoint(name: str) -> StoredFrame | None:
         if os.path.isfile(path := locations.locate(name)) and opening.is_packed(path, name):
             return None
     found = discovery.single(name)
-    return memory.frame_of(name, found.name, found.read().snapshot) if found else None
+    return (
+        memory.frame_of(name, found.name, _in_memory(found.read(with_state=True)[0]))
+        if found
+        else None
+    )
+
+
+def _in_memory(snapshot: Snapshot) -> Snapshot:
+    return replace(snapshot, arrays=tuple(snapshot.arrays))
 
 
 def named_like(frame: StoredFrame, other: StoredFrame) -> StoredFrame:

@@ -3,23 +3,30 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trajstore._adapters.torch.modules import TorchModule
+from trajstore._adapters.torch.switches import Switches
 from trajstore._base import text, values
-from trajstore._loops import configs, lightning_metrics, trainers
+from trajstore._loops import configs, lightning_callbacks, lightning_metrics, trainers
+from trajstore._loops.lightning_reloads import Reloads
 from trajstore._loops.session import Moment
 from trajstore._loops.states import Resumed
 from trajstore._loops.trainers import Randomness, Setup, Wrappers
+from trajstore.errors import UsageError
 
 _HYPER_PARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 Method = Callable[..., Any]
 
 
 class Fit:
-    def __init__(self, setup: Setup, trainer: Any, callback: Any, resumed: Resumed | None) -> None:
+    def __init__(
+        self, setup: Setup, trainer: Any, callback: Any, resumed: Resumed | None, step: int
+    ) -> None:
+        """`step` is that of the checkpoint, if it is `resumed`."""
         self._setup, self._trainer, self._resumed = setup, trainer, resumed
-        self._callback = callback
+        self._callback, self._step, self._reloads = callback, step, Reloads(trainer)
         self._epochs, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._random = Randomness(
             lambda: [*self._loaders(), *self._loaders(self._batches.val_loop)]
@@ -27,9 +34,11 @@ class Fit:
         self._metrics = lightning_metrics.Metrics(trainer)
         self._own: dict[str, Any] | None = None  # this rank's stored state, until it is in place
         self._starts: dict[str, Any] = {}  # the random states that this epoch's batches follow from
-        self._is_cut = self._has_warned = False
+        self._is_cut = self._has_warned = self._has_ended = False
         self._wrappers = Wrappers()
         self._wrap(self._epochs, "run", self._run)
+        for name, loop in self._reloads.loops.items():  # now, as the sanity check makes one
+            self._wrap(loop, "setup_data", partial(self._reloads.set_up, name))
 
     def _wrap(self, loop: Any, name: str, around: Method) -> None:
         # A search for a learning rate runs the same loops, with other callbacks.
@@ -50,13 +59,20 @@ class Fit:
         trainer, model = self._trainer, self._trainer.lightning_module
         if trainer.world_size > 1:
             TorchModule(trainer.strategy.model).refuse_if_sharded(self._setup.options.name)
-        about = configs.of_model(model)
+        if self._resumed and trainer.global_step != self._step:
+            raise UsageError(
+                f"{self._setup.options.name}: the checkpoint is of step {self._step}, but "
+                f"Lightning is about to start from step {trainer.global_step}. A "
+                "LearningRateFinder or BatchSizeFinder causes that: leave it out when there is a "
+                "checkpoint."
+            )
+        about, self._switches = configs.of_model(model), Switches({"": model})
         if data := getattr(trainer.datamodule, "hparams", None):
             about["datamodule_hyper_parameters"] = configs.plain(data)
         epochs = self._epochs.epoch_progress.current.processed
         start = self._moment(epochs, epochs - 1 if epochs else None)
         session = self._session = self._setup.begin(
-            model, replace(start, state=None), self._resumed, about
+            self._model, replace(start, state=None), self._resumed, about
         )
         try:
             if self._resumed:
@@ -67,7 +83,11 @@ class Fit:
             self._wrap(self._batches, "on_run_start", self._data_begins)
             self._wrap(self._batches, "on_advance_end", self._batch_ends)
             self._wrap(self._epochs, "on_advance_end", self._epoch_ends)
+            start_step = trainer.global_step
             run()
+            if self._resumed and trainer.global_step == start_step:
+                lightning_callbacks.take_average(trainer)
+            self._has_ended = True
         except BaseException as error:
             session.close(error)
             raise
@@ -76,6 +96,11 @@ class Fit:
         trainers.finish(session)
 
     # Storing
+
+    def _model(self) -> Any:
+        if self._has_ended:
+            return self._trainer.lightning_module
+        return lightning_callbacks.evaluated_model(self._trainer)
 
     def _moment(
         self, epochs: int, epoch: int | None, last: bool = False, within: bool = False
@@ -122,8 +147,12 @@ class Fit:
         own = {
             "random": self._random.current(),
             "starts": self._starts if within else None,
-            "stopped": trainer.should_stop and any(map(_has_stopped, trainer.callbacks)),
+            "stopped": trainer.should_stop
+            and any(map(lightning_callbacks.has_stopped, trainer.callbacks)),
             "reloaded": self._epochs._last_train_dl_reload_epoch,
+            "reloads": self._reloads.latest,
+            "switches": self._switches.changed(),
+            "accumulated": trainer.accumulate_grad_batches,
             "loaders": self._epochs._combined_loader._state_dicts(),
             "metrics": self._metrics.state(within),
         }
@@ -158,7 +187,11 @@ class Fit:
         self._trainer.should_stop = own["stopped"]
         self._epochs._combined_loader_states_to_load = []
         self._metrics.restore(own["metrics"])
-        if own["starts"]:  # the first epoch's loader is started before any hook
+        self._reloads.restore(own["reloads"])
+        self._switches.restore(own["switches"])
+        lightning_callbacks.warn_of_inexact(self._session.title, self._trainer)
+        if own["starts"]:
+            # The first epoch's loader is started before any hook.
             self._random.restore(own["starts"]["setup"])
 
     def _forget_restart(self) -> None:
@@ -169,7 +202,9 @@ class Fit:
         if own := self._own:
             trainers.warn_of_persistent_workers(self._session.title, self._loaders())
             self._epochs._last_train_dl_reload_epoch = own["reloaded"]
-            if not own["starts"]:
+            if own["starts"]:  # a callback sets this as an epoch begins, which this one has
+                self._trainer.accumulate_grad_batches = own["accumulated"]
+            else:
                 self._forget_restart()
                 self._random.restore(own["random"])
                 # A DataLoader starts anew in each epoch, but another kind of loader may go on.
@@ -217,12 +252,3 @@ class Fit:
                 after_first = self._random.current()
         if any(map(trainers.is_stream, self._loaders())) and self._random.has_moved(after_first):
             trainers.warn_of_stream(self._session.title)
-
-
-def _has_stopped(callback: Any) -> bool:
-    """Unlike a timer, early stopping means that the run is over."""
-    if not hasattr(callback, "stopped_epoch"):
-        return False
-    return bool(
-        callback.stopped_epoch or getattr(getattr(callback, "stopping_reason", 0), "value", 0)
-    )

@@ -29,7 +29,11 @@ class Metrics:
         return trainers.numbers({name: one for name, one in found.items() if name not in stale})
 
     def state(self, within_epoch: bool) -> dict[str, Any]:
-        found: dict[str, Any] = {"shown": dict(self._trainer.callback_metrics)}
+        shown, results = dict(self._trainer.callback_metrics), self._loop.val_loop._results
+        logged = _names([*results.values(), *self._loop._results.values()])
+        logged |= {f"{name}_step" for name in logged}
+        logged |= {name for name, value in self._restored.items() if shown.get(name) is value}
+        found: dict[str, Any] = {"shown": shown, "logged": sorted(logged)}
         if within_epoch:
             found["sums"] = {
                 key: (one.value, getattr(one, "cumulated_batch_size", None))
@@ -55,8 +59,10 @@ class Metrics:
             return value.to(device) if hasattr(value, "to") else value
 
         # A scheduler or a callback may look at them before the next evaluation.
-        self._restored = {name: placed(value) for name, value in state["shown"].items()}
-        self._trainer.callback_metrics.update(self._restored)
+        shown = {name: placed(value) for name, value in state["shown"].items()}
+        self._trainer.callback_metrics.update(shown)
+        # The rest were put there by callbacks, and hold until those put others.
+        self._restored = {name: shown[name] for name in shown.keys() & state["logged"]}
         self._sums = {key: placed(list(pair)) for key, pair in state.get("sums", {}).items()}
         for name, metric in self._objects().items():
             if name in state.get("objects", ()):

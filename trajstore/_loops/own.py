@@ -1,6 +1,7 @@
 """`Recorder`, the logger for a training loop of one's own."""
 
 import builtins
+import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,15 +10,17 @@ from typing import Any
 
 from trajstore._adapters import randomness
 from trajstore._adapters.binding import Stateful
-from trajstore._adapters.marks import State
 from trajstore._adapters.restore import Restorer
 from trajstore._adapters.torch.modules import TorchModule
-from trajstore._adapters.tree import Walk
+from trajstore._adapters.torch.switches import Switches
+from trajstore._adapters.tree import Plain, Walk
 from trajstore._base import text, values
+from trajstore._base.types import STATE
 from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
-from trajstore._loops import configs, states
+from trajstore._history.trees import Builder
+from trajstore._loops import configs, slips, sources, states
 from trajstore._loops.session import Moment, Session
 from trajstore._loops.states import Resumed
 from trajstore._recording.counts import counts_at
@@ -56,12 +59,13 @@ class Recorder:
         self._source, self._is_replaced = source, False
         self._handed: tuple[Any, list[int]] | None = None
         self._session: Session | None = None
+        self._is_unread = False  # a restored source, which only `source` gives to the loop
 
     @property
     def source(self) -> Any:
         """The source, as restored or as last logged, without its `State` marks."""
         self._adopt_handed()
-        bare = self._walk().result()
+        bare, self._is_unread = self._walk().result(), False
         self._handed = None if bare is self._source else (bare, _identities(bare))
         return bare
 
@@ -85,21 +89,26 @@ class Recorder:
         self._moment = Moment(0, state=self._state)
         self._stop: int | None = None
         self._random: Mapping[str, Any] | None = None  # as restored, until training goes on
-        self._checks_order = False
+        self._pass: int | None = None  # the count that `range` has given out
+        self._passed = 0  # how far it came, with or without a `log`
+        self._logs_within = self._left_after_log = self._checks_order = False
+        self._first: slips.FirstPass | None = None
         self._logged: str | None = None  # this rank's own state at the last frame
         self._is_parallel = session.ranks.size > 1
         try:
-            modules = [one.of for one in walk.receivers if isinstance(one.of, TorchModule)]
+            modules = {one.key: one.of for one in walk.receivers if isinstance(one.of, TorchModule)}
+            self._switches = Switches({key: one.plain for key, one in modules.items()})
             if self._is_parallel:
-                for module in modules:
+                for module in modules.values():
                     module.refuse_if_sharded(session.title)
             session.open()
             if session.run is not None:
                 session.run._capturer.marked = walk.marked
             resumed = self._resume(session) if self._options.resume else None
-            about = [configs.of_model(one.plain) for one in modules]
+            about = [configs.of_model(one.plain) for one in modules.values()]
             self._moment = replace(self._moment, step=self._step(walk, self._moment.step))
             session.begin(self._moment, resumed, next(filter(None, about), {}))
+            self._first = slips.FirstPass(session.title, self._walk(), self._options.resume)
         except BaseException as error:
             self._session = None
             session.close(error)
@@ -113,9 +122,17 @@ class Recorder:
         session, self._session = self._session, None
         assert session
         try:
+            if self._first:
+                self._first.release()
             if error is None:
                 self._adopt_handed()
                 session.end(self._moment)
+            if error is None and self._left_after_log and self._options.resume:
+                text.warn(
+                    f"{session.title}: the loop was left after `log`, so it will train on if the "
+                    "script is run again. To have it stay stopped, keep the reason in a `State`, "
+                    "and `break` first in the loop."
+                )
         except BaseException as failure:
             session.close(failure)
             raise
@@ -139,7 +156,8 @@ class Recorder:
 
     def _restore(self, session: Session, frame: StoredFrame) -> Resumed:
         info, found = frame.info, states.of_loop(frame)
-        restored = Restorer(self._source, state=info.has_state).restore(frame).restored
+        target = sources.as_it_grew(self._source, Builder(frame))
+        restored = Restorer(target, state=info.has_state, resumes=True).restore(frame).restored
         if found is None or found[0] != _LOOP:
             text.warn(
                 f"{frame.title} has no random state, so the run goes on from it, but will not end "
@@ -149,7 +167,10 @@ class Recorder:
         _, state, resumed = found
         # A source that the loop replaces stays as it was in an unbroken run: others may use it.
         self._is_replaced = state.get("is_replaced", False)
-        self._source = restored if self._is_replaced else _put_back(self._source, restored)
+        self._source = restored if self._is_replaced else sources.put_back(self._source, restored)
+        self._is_unread = self._is_replaced
+        self._logs_within = state.get("logs_within", False)
+        self._switches.restore(state.get("switches", {}))
         self._moment = Moment(
             state["count"], info.fields.epoch, info.fields.step, state=self._state
         )
@@ -165,7 +186,8 @@ class Recorder:
     def _state(self) -> tuple[Mapping[str, Any], Any]:
         parts = _values(self._walk()) if self._is_parallel else {}
         own = {"random": randomness.current(), "parts": parts}
-        return {"count": self._moment.progress, "is_replaced": self._is_replaced}, own
+        shared = {"count": self._moment.progress, "switches": self._switches.changed()}
+        return shared | {"is_replaced": self._is_replaced, "logs_within": self._logs_within}, own
 
     def _step(self, walk: Walk | None, given: Any) -> int | None:
         """By default a PyTorch optimizer's, if it counts its steps."""
@@ -186,12 +208,21 @@ class Recorder:
 
         Call it last in the loop. `source` takes the old one's place, as JAX's trees need.
         """
-        session, count = self._entered(), self._moment.progress + 1
+        session = self._entered()
         checked = checks.metrics(session.title, metrics)
+        if self._is_unread:
+            raise UsageError(
+                f"{session.title}: the run was resumed, but the loop has trained its own, "
+                "untrained tree. Begin with `tree = recorder.source`."
+            )
         self._adopt_handed()
         if source is not None:
             self.source = source
-        is_last = count == self._stop
+        if first := self._first:
+            self._first = None
+            first.check(self._walk())
+        count = self._next_count()
+        is_last = count == self._stop and not self._logs_within
         if step is not None or is_last or session.is_due(count):
             step = self._step(None, step)
         self._random = self._logged = None
@@ -199,29 +230,56 @@ class Recorder:
         if session.offer(self._moment) and self._checks_order:
             self._logged = self._fingerprint()
 
+    def _next_count(self) -> int:
+        """A pass of `range` counts, even if it did not log."""
+        done = self._moment.progress
+        if self._pass is not None and done > self._pass and not self._logs_within:
+            self._logs_within = True
+            if self._options.resume:
+                text.warn(self._out_of_step("cannot be resumed"))
+        return max(done, self._pass or 0) + 1
+
+    def _out_of_step(self, result: str) -> str:
+        return (
+            f"{self._options.name}: `log` was called several times in one pass of "
+            f"`recorder.range`, so the loop {result}. Call it once, or let `range` count what "
+            "`log` counts."
+        )
+
     def range(self, stop: int) -> Sequence[int]:
         """The counts below `stop` that are still to do."""
         stop = checks.whole_number(self._entered().title, "stop", stop, 0)
-        return _Remaining(builtins.range(self._moment.progress, stop), self._iterate)
+        if self._logs_within and self._first:
+            raise UsageError(self._out_of_step("cannot tell which passes are done"))
+        start = self._passed if self._logs_within else max(self._moment.progress, self._passed)
+        return _Remaining(builtins.range(start, stop), self._iterate)
 
     def _iterate(self, counts: builtins.range) -> Iterator[int]:
         if self._random and counts.stop >= counts.start:  # setting up may have drawn from them
             randomness.restore(self._random)
             self._random = None
         self._stop, self._checks_order = counts.stop, self._options.resume
-        for count in counts:
-            yield count
-            if self._logged and self._logged != self._fingerprint():
-                self._checks_order = False
-                text.warn(
-                    f"{self._options.name}: a scheduler or a random state changed after `log`. A "
-                    "resumed run would miss that, so call `log` last in the loop."
-                )
-            self._logged = None
-        self._checks_order = False
+        try:
+            for count in counts:
+                self._pass = count
+                yield count
+                if self._logged and self._logged != self._fingerprint():
+                    self._checks_order = False
+                    text.warn(
+                        f"{self._options.name}: a scheduler, a `State` or a random state changed "
+                        "after `log`. A resumed run would miss that, so end the loop with `log`."
+                    )
+                self._logged, self._pass, self._passed = None, None, count + 1
+        finally:
+            left = self._pass
+            self._left_after_log = left is not None and left < self._moment.progress < counts.stop
+            self._pass, self._checks_order = None, False
 
     def _fingerprint(self) -> str:
-        return states.to_text([randomness.current(), _values(self._walk())])
+        walk = self._walk()
+        plain = (one.of for one in walk.receivers if one.role == STATE)
+        marked = [one.old for one in plain if isinstance(one, Plain) and _is_small(one.old)]
+        return states.to_text([randomness.current(), _values(walk), marked])
 
     def _entered(self) -> Session:
         if self._session is None:
@@ -265,13 +323,16 @@ def _small_parts(walk: Walk) -> dict[str, Stateful]:
 
 
 def _values(walk: Walk) -> dict[str, Any]:
-    found = {}
-    for key, part in _small_parts(walk).items():
-        sizes: list[int] = []
-        values.encode(value := part.get(), lambda one, _, to=sizes: to.append(one.nbytes))  # type: ignore[misc]
-        if max(sizes, default=0) <= _SMALL:
-            found[key] = value
-    return found
+    found = {key: part.get() for key, part in _small_parts(walk).items()}
+    return {key: value for key, value in found.items() if _is_small(value)}
+
+
+def _is_small(value: Any) -> bool:
+    sizes: list[int] = []
+    with contextlib.suppress(TypeError):  # storing it says what is wrong
+        values.encode(value, lambda one, _: sizes.append(one.nbytes))
+        return max(sizes, default=0) <= _SMALL
+    return False
 
 
 def _identities(tree: Any) -> list[int]:
@@ -279,17 +340,3 @@ def _identities(tree: Any) -> list[int]:
         return [id(tree)]
     children = tree.values() if isinstance(tree, dict) else tree
     return [one for child in children for one in _identities(child)]
-
-
-def _put_back(old: Any, new: Any) -> Any:
-    """Into the caller's own dicts, lists and marks, as its loop would have."""
-    if isinstance(old, State):
-        old.value = _put_back(old.value, new)
-    elif old is new or type(old) is not type(new) or not isinstance(old, dict | list):
-        return new
-    elif isinstance(old, list):
-        old[:] = list(map(_put_back, old, new)) if len(old) == len(new) else new
-    else:
-        for key, value in new.items():
-            old[key] = _put_back(old.get(key), value)
-    return old

@@ -128,6 +128,12 @@ class Session:
     def begin(self, moment: Moment, resumed: Resumed | None, about: Mapping[str, Any]) -> None:
         """`about` is the model's config, or the like."""
         self._progress = self._stored = moment.progress
+        if (first := self.ranks.share("start", moment.progress)) not in (None, moment.progress):
+            raise UsageError(
+                f"{self.title}: rank {self.ranks.rank} starts from count {moment.progress}, and "
+                f"rank 0 from {first}. Give every rank the same checkpoint, from an archive on a "
+                "file system that all of them share."
+            )
         state = None if resumed else self._gather(moment, "begin")
         if (run := self.run) is None:
             return

@@ -31,13 +31,17 @@ class Setup:
         self._unit, self.by_epoch = _UNITS[when], when == "post_epoch"
 
     def begin(
-        self, model: Any, moment: Moment, resumed: Resumed | None, about: Mapping[str, Any]
+        self,
+        model: Callable[[], Any],
+        moment: Moment,
+        resumed: Resumed | None,
+        about: Mapping[str, Any],
     ) -> Session:
         options, self.options = self.options, replace(self.options, append=True)
         if resumed and not options.append:
             text.warn(f"{options.name}: the run is resumed, so append=False is ignored.")
             options = self.options
-        session = Session(options, self._loop, self._unit, lambda: model)
+        session = Session(options, self._loop, self._unit, model)
         try:
             session.open()
             run = session.run if options.resume and not (resumed or moment.step) else None

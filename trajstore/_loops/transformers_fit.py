@@ -7,24 +7,19 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trajstore._adapters.torch.modules import TorchModule
+from trajstore._adapters.torch.switches import Switches
 from trajstore._base import text
 from trajstore._loops import configs, trainers
 from trajstore._loops.session import Moment
 from trajstore._loops.states import Resumed
 from trajstore._loops.trainers import Randomness, Setup, Wrappers
+from trajstore._recording import trainer_logs
 
 Method = Callable[..., Any]
-_NOT_METRICS = ("step", "epoch")
 
 
 def metrics_of(state: Any) -> dict[str, float]:
-    """What was logged at this step."""
-    found: dict[str, Any] = {}
-    for row in reversed(state.log_history):
-        if row.get("step") != state.global_step:
-            break
-        found = {} if "train_runtime" in row else row | found
-    return trainers.numbers({name: one for name, one in found.items() if name not in _NOT_METRICS})
+    return trainer_logs.metrics_at(state.log_history, state.global_step)
 
 
 def moment_of(setup: Setup, state: Any, /, **rest: Any) -> Moment:
@@ -51,11 +46,14 @@ class Fit:
         if trainer.args.world_size > 1:
             TorchModule(trainer.model_wrapped).refuse_if_sharded(setup.options.name)
         start, config = start_of(setup, trainer.state), about(trainer.model, trainer.args)
-        self.session = setup.begin(trainer.model, start, resumed, config)
+        self.session = setup.begin(lambda: trainer.model, start, resumed, config)
+        self._switches = Switches({"": TorchModule(trainer.model).plain})
         self._random = Randomness(lambda: [handler.train_dataloader])
         ranks, title = self.session.ranks, self.session.title
         self._own = resumed.of_rank(title, ranks.rank, ranks.size) if resumed else None
         self._is_over = self._is_cut = self.epoch_has_ended = False
+        self._loss: Any = None  # the sum since Trainer last logged it
+        self._earlier_loss: Any = None
         self._batches = 0  # taken in this epoch
         # The random states before this epoch's first batch was taken, and before its latest.
         self._draws: dict[str, Any] = {}
@@ -75,6 +73,9 @@ class Fit:
     def _step_ends(self, end: Method, loss: Any, *arguments: Any, **named: Any) -> None:
         if self._is_over:
             return
+        if self._earlier_loss is not None:
+            loss += self._earlier_loss.to(loss.device)
+        self._loss, self._earlier_loss = loss, None
         end(loss, *arguments, **named)
         state, control = self._trainer.state, self._trainer.control
         stops = control.should_training_stop
@@ -127,7 +128,8 @@ class Fit:
             "batches": 0 if _is_whole(trainer.state.epoch) else self._batches,
             "draws": {} if _is_whole(trainer.state.epoch) else self._draws,
             "callbacks": exported,
-            "loss": (getattr(trainer, "_tr_loss", None), trainer._globalstep_last_logged),
+            "switches": self._switches.changed(),
+            "loss": (self._loss, trainer._globalstep_last_logged),
         }
         return shared, own
 
@@ -164,18 +166,25 @@ class Fit:
         for name, same in _exportable(handler.callbacks).items():
             for callback, stored in zip(same, own["callbacks"].get(name, ()), strict=False):
                 vars(callback).update(stored.get("attributes", {}))
-        loss, logged = own["loss"]
-        if loss is not None and hasattr(trainer, "_tr_loss"):
+        loss, trainer._globalstep_last_logged = own["loss"]
+        trainer._total_loss_scalar -= loss.item()  # which is of this call's steps alone
+        if hasattr(trainer, "_tr_loss"):
             trainer._tr_loss.copy_(loss)
-            trainer._total_loss_scalar -= loss.item()  # which is of this call's steps alone
-            trainer._globalstep_last_logged = logged
+        else:  # Transformers 4 has it in a local variable
+            self._earlier_loss = loss
         self._random.restore(own["random"])
+        self._switches.restore(own["switches"])
         # Trainer would take one more step before it looked.
         is_done = trainer.state.global_step >= trainer.state.max_steps
         if is_done or any(map(_has_stopped, handler.callbacks)):
             self._is_over = trainer.control.should_training_stop = True
             return
         trainers.warn_of_persistent_workers(self.session.title, [handler.train_dataloader])
+        if own["batches"] and trainer.args.ignore_data_skip:
+            text.warn(
+                f"{self.session.title}: with ignore_data_skip, this epoch starts from its first "
+                "batch again, so the run will not end like an unbroken one."
+            )
         if trainer.state.epoch >= 1 and trainer.state.num_train_epochs == sys.maxsize:
             text.warn(
                 f"{self.session.title}: Trainer cannot resume a dataset without a length after "

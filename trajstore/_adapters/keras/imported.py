@@ -1,8 +1,11 @@
 """Putting frames that another program wrote into a model. Their keys are that program's."""
 
+import contextlib
 import sys
 import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -11,13 +14,14 @@ from trajstore._adapters.keras import h5_matching, which_keras
 from trajstore._adapters.keras.assets import unpack_files
 from trajstore._adapters.keras.structure import Structure
 from trajstore._base import optional, text, types
+from trajstore._base.nesting import is_reserved
 from trajstore._base.types import ASSET, STATE, WEIGHT
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError, TrajstoreError
 
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 VARIABLE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
-STORE_ASSETS = "assets"
+STORE_ASSETS, OPTIMIZER = "assets", "optimizer/"
 
 
 def positional_keys(frame: StoredFrame, model: Structure) -> dict[str, int] | None:
@@ -76,7 +80,38 @@ def load_through_file(frame: StoredFrame, model: Structure, part: str | None) ->
     return True
 
 
-def write_store(frame: StoredFrame, path: Path | str) -> None:
+@contextlib.contextmanager
+def loading_optimizer(frame: StoredFrame, model: Any) -> Iterator[None]:
+    """Checks that the file's optimizer suits the model's, and puts it there after the block."""
+    state, optimizer = frame.of_role(STATE), getattr(model, "optimizer", None)
+    specs = [one for one in state.specs() if one.key.startswith(OPTIMIZER)]
+    if optimizer is None or not specs:
+        lacking = "the model is not compiled" if specs else "its file had no optimizer"
+        raise ModelError(f"{frame.title}: cannot restore the training state, as {lacking}.")
+    if hasattr(optimizer, "_create_all_weights"):  # one of Keras 2's first kind
+        optimizer._create_all_weights(model.trainable_variables)
+    elif not (getattr(optimizer, "built", False) or getattr(optimizer, "_built", False)):
+        optimizer.build(model.trainable_variables)
+    variables = (
+        optimizer.variables()
+        if isinstance(optimizer.variables, MethodType)
+        else optimizer.variables
+    )
+    # A loss scale's own variables come first, and Keras's file has them all again for that.
+    shallow = [one for one in specs if one.key.count("/") == min(s.key.count("/") for s in specs)]
+    specs = shallow if len(shallow) == len(variables) else specs
+    if [one.shape for one in specs] != [tuple(one.shape) for one in variables]:
+        raise ModelError(
+            f"{frame.title}: its optimizer has {len(specs)} variables, which do not fit the "
+            f"{len(variables)} of this {type(optimizer).__name__}. Compile the model as it was "
+            "trained, with the same Keras, or leave out state=True."
+        )
+    yield
+    for variable, array in zip(variables, state.read([one.name for one in specs]), strict=True):
+        variable.assign(array)
+
+
+def write_store(frame: StoredFrame, path: Path | str, *, with_optimizer: bool = True) -> None:
     """The frame as the .weights.h5 file that it came from."""
     h5py = optional.load("h5py", "this frame")
     with h5py.File(path, "w") as file:
@@ -84,6 +119,8 @@ def write_store(frame: StoredFrame, path: Path | str) -> None:
         state = frame.of_role(STATE)  # Keras 2 stores its metrics' sums, and wants them back
         specs, arrays = frame.specs() + state.specs(), frame.read() + state.read()
         for spec, array in zip(specs, arrays, strict=True):
+            if is_reserved(spec.key) or (spec.key.startswith(OPTIMIZER) and not with_optimizer):
+                continue
             if spec.dtype == "bfloat16":
                 file[spec.key] = array.view("V2")
                 file[spec.key].attrs["dtype"] = "bfloat16"
@@ -92,8 +129,8 @@ def write_store(frame: StoredFrame, path: Path | str) -> None:
 
 
 def _load_store(frame: StoredFrame, model: Any, folder: Path) -> None:
-    write_store(frame, folder / "frame.weights.h5")
-    # The frame has no optimizer, and Keras would insist on one.
+    write_store(frame, folder / "frame.weights.h5", with_optimizer=False)
+    # Keras would insist on the optimizer's variables too.
     optimizer = vars(model).pop("optimizer", None)
     try:
         model.load_weights(str(folder / "frame.weights.h5"))
@@ -107,13 +144,31 @@ def _load_store(frame: StoredFrame, model: Any, folder: Path) -> None:
         saving._load_state(model, None, store, "", False, set())
 
 
+def object_graph(data: bytes) -> Any:
+    module = optional.load("tensorflow.core.protobuf.trackable_object_graph_pb2", "this")
+    return module.TrackableObjectGraph.FromString(data)
+
+
+def _without_absent(data: bytes, values: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The graph of a checkpoint that may have been imported without its state."""
+    graph = object_graph(data)
+    for node in graph.nodes:
+        keys = [one.checkpoint_key for one in node.attributes]
+        if any(key.endswith(VARIABLE_SUFFIX) and key not in values for key in keys):
+            del node.attributes[:]
+    return np.array(graph.SerializeToString(), object)
+
+
 def _load_checkpoint(frame: StoredFrame, model: Structure, folder: Path, part: str | None) -> None:
     tf = optional.load("tensorflow", "this frame")
     values: dict[str, np.ndarray] = {}
     for tensors in (frame, frame.of_role(STATE), frame.of_role(ASSET)):
         for spec, array in zip(tensors.specs(), tensors.read(), strict=True):
             whole = spec.key == OBJECT_GRAPH or "/.ATTRIBUTES/" in spec.key
-            values[spec.key if whole else spec.key + VARIABLE_SUFFIX] = array
+            if not is_reserved(spec.key):
+                values[spec.key if whole else spec.key + VARIABLE_SUFFIX] = array
+    if OBJECT_GRAPH in values:
+        values[OBJECT_GRAPH] = _without_absent(values[OBJECT_GRAPH].item(), values)
     prefix = str(folder / "frame")
     tensors_in = [tf.constant(array) for array in values.values()]
     tf.raw_ops.SaveV2(

@@ -12,7 +12,7 @@ import numpy as np
 
 from trajstore._adapters import leftovers
 from trajstore._adapters.leftovers import Leftovers, Options
-from trajstore._adapters.torch import tensors
+from trajstore._adapters.torch import pretrained, tensors
 from trajstore._adapters.torch.modules import TorchModule
 from trajstore._base import optional, text, torch_values
 from trajstore._base.keys import join, without_wrappers
@@ -65,11 +65,36 @@ class ModuleLoad:
         self._hooked = {id(one) for one in module.modules() if _loads_its_own_way(one)}
         # Those that are certain, and those that a hook may yet deal with.
         self.leftovers, self.doubts = Leftovers(), Leftovers()
+        # What the target may keep as it is: the base under an adapter, and what is never saved.
+        self._optional = set(getattr(module, "_keys_to_ignore_on_save", None) or ())
+        if versions is None:
+            entries = self._from_a_file(entries)
         self._entries = self._pair(dict(entries))
         self._doubtful: dict[str, Entry] = {}
         self._check()
         self.may_fail = bool(self._hooked or self._overrides) or any(map(_is_extra, self._own))
         self._backup: Any = None
+
+    def _from_a_file(self, stored: Mapping[str, Entry]) -> Mapping[str, Entry]:
+        """Hugging Face's files may have other names than the model."""
+        model = self._target.plain
+        adapters = pretrained.adapter_names(model)
+        own = {self._target.unwrapped(name): name for name in self._own}
+        if adapters and not stored.keys() <= own.keys():
+            names = adapters[model.active_adapters[0]]
+            if any(name in names and name not in own for name in stored):
+                self._optional |= {own[name] for name in own.keys() - set(names.values())}
+                return {names.get(name) or name: entry for name, entry in stored.items()}
+        is_plain = all(entry.array for entry in stored.values())
+        if is_plain and not self._options.rename and pretrained.has_old_names(model, stored, own):
+            state = {
+                name: torch_values.to_torch(one.array())
+                for name, one in stored.items()
+                if one.array
+            }
+            if found := pretrained.with_current_names(type(model), model.config, state):
+                return {name: Entry([name], lambda one=one: one) for name, one in found.items()}  # type: ignore[misc]
+        return stored
 
     def _pair(self, stored: dict[str, Entry]) -> dict[str, Entry]:
         """By the target's names, where it has them."""
@@ -102,7 +127,7 @@ class ModuleLoad:
     def _check(self) -> None:
         for name in (name for name in self._own if name not in self._entries):
             # PyTorch asks for this counter only of a state that says it is recent.
-            if self._versions is not None or not _is_counter(name):
+            if name not in self._optional and (self._versions is not None or not _is_counter(name)):
                 found = self.doubts if self._is_hooked(name) else self.leftovers
                 found.missing.append(join(self.name, name))
         for name, entry in list(self._entries.items()):
@@ -173,7 +198,9 @@ class ModuleLoad:
         """`fills` gives what is not restored its own value, which a hook may insist on."""
         made: dict[int, Any] = {}
         state: Any = collections.OrderedDict(
-            (name, own) for name, own in self._own.items() if fills or _is_counter(name)
+            (name, own)
+            for name, own in self._own.items()
+            if fills or _is_counter(name) or name in self._optional
         )
         for name, entry in entries.items():
             own = self._own.get(name)

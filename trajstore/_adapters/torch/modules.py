@@ -1,9 +1,12 @@
 """A module's `state_dict`, with what else is worth knowing of its entries."""
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from trajstore._adapters import registry
+from trajstore._adapters.torch import pretrained
 from trajstore._base import optional, values
 from trajstore._base.keys import WRAPPER_STEPS
 from trajstore.errors import UsageError
@@ -83,4 +86,26 @@ class TorchModule:
             details["metadata"] = values.encode(
                 {rename(path): one for path, one in versions.items()}
             )
-        return entries, details
+        return entries, details | pretrained.details(self.plain) | _of_lightning(self.plain)
+
+
+def _of_lightning(model: Any) -> dict[str, Any]:
+    """What `load_from_checkpoint` needs to make the module, as far as it is plain data."""
+    if not hasattr(type(model), "CHECKPOINT_HYPER_PARAMS_KEY"):
+        return {}
+    kept = {}
+    for name, value in model.hparams.items():
+        with contextlib.suppress(TypeError):
+            values.encode(value, _small_array)
+            kept[name] = value
+    found = {"hyper_parameters": kept, "hparams_name": getattr(model, "_hparams_name", None)}
+    return {
+        "lightning": values.encode(found, _small_array),
+        "left_out": sorted(map(str, model.hparams.keys() - kept.keys())),
+    }
+
+
+def _small_array(value: Any, place: str) -> Any:
+    if value.nbytes > 1 << 16:
+        raise TypeError("it is too large for the tree")
+    return values.inline(registry.to_array(value))

@@ -94,15 +94,16 @@ class PackedGroupWriter(GroupWriter):
             head: dict[str, Any] = {"id": info.id, "label": info.label, "group": group.number}
             head["group_name"] = group.name
             row = frame_json.info_row(info)
-            if encoder.has_error:
-                # Each error is relative to the values that it was made on.
-                first, second = info.tolerance or 0, frame.tolerance or 0
-                row["tolerance"] = head["tolerance"] = first + second + first * second
             if frame.metadata:
                 head["metadata"] = frame.metadata
             if snapshot.models:
                 head["models"] = group.models.write(commit, snapshot.models, frame.store_models)
-            row["table"] = list(table := encoder.write(commit, head))
+            encoder.write_values(commit)
+            if encoder.has_error:
+                # Each error is relative to the values that it was made on.
+                first, second = info.tolerance or 0, frame.tolerance or 0
+                row["tolerance"] = head["tolerance"] = first + second + first * second
+            row["table"] = list(table := encoder.write_table(commit, head))
             row["digests"] = list(dict.fromkeys(encoder.digests()))
             if snapshot.schema.has_state:
                 row["state"] = True
@@ -117,7 +118,8 @@ class PackedGroupWriter(GroupWriter):
         frame = NewFrame(info, snapshot, {}, limits.KEYFRAME_INTERVAL)
         encoder = self._encoder(info.location, frame)
         with self._commit("trajstore/g#/frames/{}/supplement.u8.uni") as commit:
-            table = list(encoder.write(commit, {"id": info.id}))
+            encoder.write_values(commit)
+            table = list(encoder.write_table(commit, {"id": info.id}))
             digest, _ = encoder.digests()
             flags = {"exact": digest in info.digests, "state": snapshot.schema.has_state}
             self._supplement(commit, "values", position, id=info.id, table=table, **flags)

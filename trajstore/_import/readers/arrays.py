@@ -1,86 +1,100 @@
-"""Checkpoints that are only named arrays: .npz, .safetensors and PyTorch's files."""
+"""Checkpoints that are only named arrays: .npz and .safetensors."""
 
-import numbers
+import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import zipfile
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trajstore._adapters.capture import Capturer
-from trajstore._base import dtypes, optional
-from trajstore._base.types import IN_ORDER, Schema
-from trajstore._import.readers.checkpoint import Checkpoint
+from trajstore._adapters.tree import Walk
+from trajstore._base import dtypes
+from trajstore._base.keys import escape
+from trajstore._base.nesting import Reference
+from trajstore._base.on_disk import OnDisk
+from trajstore._base.types import IN_ORDER
+from trajstore._import.readers.checkpoint import Checkpoint, contiguous
+from trajstore._import.readers.files import OpenFile
 
 _SAFETENSORS_TYPES = {
     **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"},
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
+    **{"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "weights")
-_NOT_WEIGHTS = re.compile(r"(^|_)(optim\w*|opt|sched\w*|scaler|rng|callbacks|loops)(_|$)")
+_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def read_npz(files: Sequence[Path]) -> Checkpoint:
-    with np.load(files[0]) as archive:
-        arrays = dict(archive)
-    snapshot = Capturer(str(files[0])).snapshot(arrays)
-    if list(arrays) == [f"arr_{i}" for i in range(len(arrays))]:  # savez(f, *model.get_weights())
-        snapshot = replace(snapshot, schema=Schema(snapshot.schema.tensors, IN_ORDER))
-    return Checkpoint(snapshot)
+    archive = zipfile.ZipFile(files[0])
+    arrays = {one.removesuffix(".npy"): _member(archive, one) for one in archive.namelist()}
+    in_order = [f"arr_{i}" for i in range(len(arrays))]
+    if arrays.keys() == set(in_order):  # savez(file, *model.get_weights())
+        return Checkpoint(Walk(str(files[0]), {k: arrays[k] for k in in_order}).bindings, IN_ORDER)
+    walk = Walk(str(files[0]), arrays)
+    return Checkpoint(walk.bindings, walk.shape)
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> Any:
+    def read() -> np.ndarray:
+        with archive.open(name) as file:
+            return contiguous(np.lib.format.read_array(file, allow_pickle=False))
+
+    if archive.getinfo(name).file_size < 1 << 20:
+        return read()
+    with archive.open(name) as file:
+        if np.lib.format.read_magic(file) != (1, 0):
+            return read()
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    return OnDisk(dtype.newbyteorder("="), shape, read)
 
 
 def read_safetensors(files: Sequence[Path]) -> Checkpoint:
-    library = optional.load("safetensors", f"{files[0]}: reading it")
-    arrays: dict[str, np.ndarray] = {}
-    metadata: dict[str, Any] = {}
-    for file in files:
-        with library.safe_open(file, "numpy") as opened:
-            metadata |= opened.metadata() or {}
-        # Not through `opened`, which knows neither bfloat16 nor float8.
-        for name, tensor in library.deserialize(file.read_bytes()):
-            if name in arrays:
-                raise ValueError(f"two shards hold {name!r}")
-            data = np.frombuffer(tensor["data"], np.uint8)
-            dtype = _SAFETENSORS_TYPES[tensor["dtype"]]
-            arrays[name] = dtypes.from_bytes(data, dtype, tuple(tensor["shape"]))
-    ordered = {name: arrays[name] for name in sorted(arrays, key=natural_order)}
-    return Checkpoint(Capturer(str(files[0])).snapshot(ordered), metadata=metadata)
+    """Not through its library, which maps whole files, and gives NumPy no float8."""
+    arrays: dict[str, OnDisk] = {}
+    metadata: dict[str, str] = {}
+    found = Checkpoint([], None, metadata=metadata)
+    for path in files:
+        own, notes = _safetensors(OpenFile(path))
+        if twice := own.keys() & arrays.keys():
+            raise ValueError(f"two shards hold {min(twice)!r}")
+        arrays |= own
+        metadata |= notes
+        value = {name: Reference(escape(name)) for name in own}
+        found.files[path.name] = {"kind": "safetensors", "value": value, "metadata": notes}
+    walk = Walk(str(files[0]), {name: arrays[name] for name in sorted(arrays, key=natural_order)})
+    found.bindings, found.tree = walk.bindings, walk.shape
+    return found
+
+
+def _safetensors(file: OpenFile) -> tuple[dict[str, OnDisk], dict[str, str]]:
+    length = int(file.read(0, 8).view("<u8")[0])
+    if length > _HEADER_BYTES:
+        raise ValueError("it is no safetensors file")
+    header, start = json.loads(file.read(8, length).tobytes()), 8 + length
+    notes, tensors, total = header.pop("__metadata__", None) or {}, {}, start
+    for name, one in header.items():
+        if one["dtype"] not in _SAFETENSORS_TYPES:
+            raise ValueError(f"{name!r} is {one['dtype']}, which cannot be stored")
+        dtype, shape = _SAFETENSORS_TYPES[one["dtype"]], tuple(one["shape"])
+        first, stop = one["data_offsets"]
+        if stop - first != dtypes.byte_size(dtype, shape):
+            raise ValueError(f"{name!r} has the wrong size for its shape")
+        read = partial(_read, file, start + first, stop - first, dtype, shape)
+        tensors[name], total = OnDisk(dtypes.resolve(dtype), shape, read), total + stop - first
+    if total != file.size:
+        raise ValueError(f"expected {total:,} bytes, found {file.size:,}")
+    return tensors, notes
+
+
+def _read(file: OpenFile, offset: int, size: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    return dtypes.from_bytes(file.read(offset, size), dtype, shape)
 
 
 def natural_order(name: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", name))]
-
-
-def read_torch(files: Sequence[Path]) -> Checkpoint:
-    torch = optional.load("torch", f"{files[0]}: reading it")
-    stored = torch.load(files[0], map_location="cpu", weights_only=True)
-    if not isinstance(stored, Mapping):
-        raise ValueError(f"expected a state_dict, found {type(stored).__name__}")
-
-    def tensors(value: Mapping[Any, Any]) -> dict[Any, Any]:
-        found = {
-            key: tensors(item) if isinstance(item, Mapping) else item
-            for key, item in value.items()
-            if isinstance(item, torch.Tensor)
-            or (isinstance(item, Mapping) and not _NOT_WEIGHTS.search(str(key).lower()))
-        }
-        return {key: item for key, item in found.items() if not isinstance(item, dict) or item}
-
-    weights, plain = tensors(stored), {}
-    if any(isinstance(item, dict) for item in weights.values()):
-        scalars = [key for key, item in weights.items() if getattr(item, "ndim", None) == 0]
-        plain = {str(key): weights.pop(key).item() for key in scalars}
-    if len(weights) == 1 and (only := next(iter(weights))) in _WEIGHTS_KEYS:
-        weights = weights[only] if isinstance(weights[only], dict) else weights
-    plain |= {str(k): v for k, v in stored.items() if isinstance(v, numbers.Real | str)}
-    return Checkpoint(
-        Capturer(str(files[0])).snapshot(weights),
-        {name: value for name, value in plain.items() if isinstance(value, float)},
-        {name: value for name, value in plain.items() if not isinstance(value, float)},
-        any("opt" in str(key).lower() and key not in weights for key in stored),
-    )

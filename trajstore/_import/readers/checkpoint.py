@@ -4,37 +4,60 @@ from typing import Any
 
 import numpy as np
 
+from trajstore._adapters import registry
+from trajstore._adapters.binding import Binding
 from trajstore._base import dtypes
-from trajstore._base.types import Description, ModelPart, Schema, Snapshot, TensorSpec, Training
+from trajstore._base.on_disk import OnDisk
+from trajstore._base.types import Description, ModelPart, Training
 from trajstore._formats.keras_files import AS_CONFIGURED
-from trajstore._history.naming import unique_names
 
 Tensor = tuple[str, str, str, Any]  # role, key, name, values
+# A larger checkpoint goes through memory a few tensors at a time.
+IN_MEMORY_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    snapshot: Snapshot
+class Progress:
+    """What a checkpoint says of its own place in training."""
+
+    epoch: int | None = None
+    step: int | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
+    logged_step: int | None = None  # Lightning's: the `step` of its rows in metrics.csv
+    ends_epoch: bool = False
+    every: int | None = None  # the steps between two checkpoints
+
+
+@dataclass
+class Checkpoint:
+    bindings: list[Binding]
+    tree: Any
+    models: tuple[ModelPart, ...] = ()
+    progress: Progress = field(default_factory=Progress)
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    had_optimizer: bool = False  # whose state was left out
+    # How to write its files again: for each name, its "kind", and a "value" that refers to tensors.
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    main: str | None = None  # the file whose value is the whole checkpoint, if one's is
+    state: list[str] = field(default_factory=list)  # for people: what training state it has
 
 
-def snapshot(
+def of_tensors(
     tensors: Iterable[Tensor],
     tree: Any,
     description: Description | None = None,
     training: Training | None = None,
-) -> Snapshot:
-    specs, arrays = [], []
+) -> Checkpoint:
+    bindings = []
     for role, key, name, values in tensors:
-        array = np.asarray(values, object if isinstance(values, bytes) else None)
-        if not (array.flags.c_contiguous and array.dtype.isnative):
-            array = dtypes.own_copy(array)
-        specs.append(TensorSpec(key, name, dtypes.name_of(array), array.shape, role))
-        arrays.append(array)
+        if not isinstance(values, OnDisk):
+            values = np.asarray(values, object if isinstance(values, bytes) else None)
+        bindings.append(registry.bind(values, key, name, role))
     models = (ModelPart("", description, AS_CONFIGURED, training),) if description else ()
-    return Snapshot(Schema(tuple(unique_names(specs)), tree), tuple(arrays), models)
+    return Checkpoint(bindings, tree, models)
+
+
+def contiguous(array: np.ndarray) -> np.ndarray:
+    return array if array.flags.c_contiguous and array.dtype.isnative else dtypes.own_copy(array)
 
 
 def old_training(stored: Mapping[str, Any] | None) -> Training | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from trajstore._adapters.keras import assets, imported
 from trajstore._base import dtypes, optional
+from trajstore._base.on_disk import OnDisk
 from trajstore._base.types import (
     ASSET,
     BY_LAYER_H5,
@@ -20,7 +21,32 @@ from trajstore._base.types import (
     layer_key,
 )
 from trajstore._formats import keras_files
-from trajstore._import.readers.checkpoint import Checkpoint, Tensor, old_training, snapshot
+from trajstore._import.readers.checkpoint import (
+    Checkpoint,
+    Tensor,
+    contiguous,
+    of_tensors,
+    old_training,
+)
+
+INDEX, METRICS = ".weights.json", "metrics/"
+_OPTIMIZER = re.compile(r"(^|_)optimizers?(_|$)")  # a GAN has several, under names of its own
+_SHARD = re.compile(r"(.*)_[0-9]{5}\.weights\.h5")
+
+
+def shards_of(index: Path) -> list[Path]:
+    return [index.with_name(name) for name in _shard_names(json.loads(index.read_bytes()))]
+
+
+def _shard_names(index: Any) -> list[str]:
+    listed = (one if isinstance(one, list) else [one] for one in index["weight_map"].values())
+    return sorted({name for names in listed for name in names})
+
+
+def index_of(path: Path) -> Path | None:
+    """That of the sharded weights which this file is one of."""
+    found = _SHARD.fullmatch(path.name)
+    return index if found and (index := path.with_name(found[1] + INDEX)).is_file() else None
 
 
 def read_keras(files: Sequence[Path]) -> Checkpoint:
@@ -30,8 +56,11 @@ def read_keras(files: Sequence[Path]) -> Checkpoint:
         version = json.loads(archive.read("metadata.json"))["keras_version"]
         names = [n for n in archive.namelist() if n.startswith("assets/") and not n.endswith("/")]
         extra = {name.removeprefix("assets/"): archive.read(name) for name in names}
-        with h5py.File(io.BytesIO(archive.read("model.weights.h5"))) as file:
-            tensors, had_optimizer = list(_store_tensors(file, h5py)), "optimizer" in file
+        shards = ["model.weights.h5"]
+        if f"model{INDEX}" in archive.namelist():
+            shards = _shard_names(json.loads(archive.read(f"model{INDEX}")))
+        opened = [h5py.File(io.BytesIO(archive.read(name))) for name in shards]
+    tensors = list(_store_tensors(opened, h5py))
     if extra:
         tensors.append(
             (ASSET, imported.STORE_ASSETS, imported.STORE_ASSETS, assets.pack_files(extra))
@@ -39,46 +68,63 @@ def read_keras(files: Sequence[Path]) -> Checkpoint:
     compiled = config.get("compile_config")
     description = keras_files.describe(json.dumps(config), version=version, upgrade=False)
     training = Training({"config": compiled, "version": version}) if compiled else None
-    return Checkpoint(snapshot(tensors, KERAS_STORE, description, training), {}, {}, had_optimizer)
+    return _with_state(of_tensors(tensors, KERAS_STORE, description, training))
 
 
 def read_h5(files: Sequence[Path]) -> Checkpoint:
     """Told by content: Keras 2 writes its own layout under either suffix."""
     h5py = optional.load("h5py", f"{files[0]}: reading it")
-    with h5py.File(files[0], "r") as file:
-        weights = file.get("model_weights", file)
-        if _names(weights, "layer_names"):
-            return _read_old(file, weights)
-        tensors = list(_store_tensors(file, h5py))
-        return Checkpoint(snapshot(tensors, KERAS_STORE), had_optimizer="optimizer" in file)
+    # As file objects, which HDF5 does not lock against a trainer that writes there again.
+    paths = (path for path in files if not path.name.endswith(INDEX))
+    opened = [h5py.File(io.FileIO(path), "r") for path in paths]
+    weights = opened[0].get("model_weights", opened[0])
+    if _names(weights, "layer_names"):
+        return _with_state(_read_old(opened[0], weights))
+    return _with_state(of_tensors(_store_tensors(opened, h5py), KERAS_STORE))
 
 
-def _store_tensors(file: Any, h5py: Any) -> Iterator[Tensor]:
-    paths: list[str] = []
-    file.visit(paths.append)
-    groups = [p for p in paths if re.fullmatch("(.*/)?vars", p) and p.split("/")[0] != "optimizer"]
-    # HDF5 lists by name; by address they come as Keras wrote them, which is the model's order.
-    for path in sorted(groups, key=lambda path: h5py.h5o.get_info(file[path].id).addr):
+def _with_state(found: Checkpoint) -> Checkpoint:
+    if any(one.role == STATE and not one.key.startswith(METRICS) for one in found.bindings):
+        found.state.append("optimizer")
+    return found
+
+
+def _store_tensors(files: Sequence[Any], h5py: Any) -> Iterator[Tensor]:
+    groups: dict[str, dict[str, Any]] = {}  # a layer may go on in the next shard
+    names: dict[str, str] = {}
+    for file in files:
+        paths: list[str] = []
+        file.visit(paths.append)
+        own = [path for path in paths if re.fullmatch("(.*/)?vars", path)]
+        # HDF5 lists by name; by address they come as Keras wrote them, which is the model's order.
+        for path in sorted(own, key=lambda path, file=file: h5py.h5o.get_info(file[path].id).addr):  # type: ignore[misc]
+            groups.setdefault(path, {}).update(file[path])
+            if "name" in file[path].attrs:
+                names[path] = _text(file[path].attrs["name"])
+    for path, datasets in groups.items():
         steps = path.split("/")[:-1]
         owners = ("/".join([*steps[: i + 1], "vars"]) for i in range(len(steps)))
-        layer = [
-            _text(file[owner].attrs.get("name", owner.split("/")[-2]))
-            for owner in owners
-            if owner in file
-        ]
-        indices = sorted(file[path], key=lambda index: (len(index), index))
+        layer = [names.get(owner, owner.split("/")[-2]) for owner in owners if owner in groups]
+        indices = sorted(datasets, key=lambda index: (len(index), index))
         known = keras_files.names_by_class(steps[-1] if steps else "", len(indices))
+        is_state = steps[:1] == ["metrics"] or any(map(_OPTIMIZER.search, steps))
         for i, index in enumerate(indices):
             name = "/".join([*layer, known[i] if known else index])
-            role = STATE if steps[:1] == ["metrics"] else WEIGHT
-            yield role, f"{path}/{index}", name, _values(file[path][index])
+            yield STATE if is_state else WEIGHT, f"{path}/{index}", name, _values(datasets[index])
 
 
 def _values(dataset: Any) -> Any:
     if dataset.external or dataset.is_virtual:
         raise ValueError(f"{dataset.name!r} points to another file")
-    values = dataset[...]
-    return values.view(dtypes.resolve("bfloat16")) if values.dtype.str == "|V2" else values
+    dtype = dtypes.resolve("bfloat16") if dataset.dtype.str == "|V2" else dataset.dtype
+    if dtype.kind == "O":
+        return dataset[...]
+    file = dataset.file  # which stays open for as long as this lives
+    return OnDisk(
+        dtype.newbyteorder("=") if not dtype.isnative else dtype,
+        dataset.shape,
+        lambda: contiguous(file[dataset.name][...].view(dtype)),
+    )
 
 
 def _read_old(file: Any, weights: Any) -> Checkpoint:
@@ -95,8 +141,11 @@ def _read_old(file: Any, weights: Any) -> Checkpoint:
     version = _text(weights.attrs.get("keras_version", "2"))
     description = keras_files.describe(config, version=version) if config else None
     training = old_training(json.loads(_text(file.attrs.get("training_config", "null"))))
-    taken = snapshot(tensors, BY_LAYER_H5, description, training)
-    return Checkpoint(taken, had_optimizer="optimizer_weights" in file)
+    slots = file.get("optimizer_weights")
+    for i, name in enumerate(() if slots is None else _names(slots, "weight_names")):
+        own = imported.OPTIMIZER + name.partition(":")[0]
+        tensors.append((STATE, f"{imported.OPTIMIZER}{i}", own, _values(slots[name])))
+    return of_tensors(tensors, BY_LAYER_H5, description, training)
 
 
 def _nested_order(config: str | None) -> dict[str, list[str]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._base import dtypes, moments
+from trajstore._base import dtypes, moments, on_disk
 from trajstore._base.types import NewFrame, weights_digest
 from trajstore._codec import survey
 from trajstore._codec.encoding import CODED, Tensor, encode_frame
@@ -51,9 +51,11 @@ class FrameEncoder:
         self._since_keyframe = bases.next_distance(self._previous, frame.keyframe_interval)
         self._past = bases.find_past(known, self._previous, old_slots)
         self._records = np.zeros(len(outline.slots), RECORD)
-        self._tensors: list[Tensor] = []  # those that get chunks
+        self._measured = np.empty((len(outline.slots), len(moments.Moments._fields)), "<f8")
+        self._measured[:] = moments.Moments()
+        self._frame, self._chunks = frame, list[np.ndarray]()
+        self._tensors: list[Tensor] = []  # those of the last batch that got chunks
         self._coded: list[int] = []  # and their positions
-        self._prepare(frame, *self._survey(frame))
 
     @property
     def has_error(self) -> bool:
@@ -66,13 +68,13 @@ class FrameEncoder:
         first = weights_digest(specs, decoded.tolist())
         return first, weights_digest(specs, given.tolist()) if (decoded != given).any() else first
 
-    def _survey(self, frame: NewFrame) -> tuple[list[np.ndarray], np.ndarray]:
+    def _survey(self, some: slice) -> tuple[list[np.ndarray], np.ndarray]:
         """Make each record as it would be with no frame before it. Returns bytes, and errors."""
-        outline, records = self._outline, self._records
-        arrays = map(frame.snapshot.arrays.__getitem__, outline.slots)
-        data = list(map(dtypes.to_bytes, arrays, outline.dtypes))
-        tolerances = outline.is_trained * (frame.tolerance or 0.0)
-        records["digest"], codecs, allowed = survey.survey(outline.dtypes, data, tolerances)
+        frame, outline, records = self._frame, self._outline, self._records[some]
+        arrays = map(frame.snapshot.arrays.__getitem__, outline.slots[some])
+        data = list(map(dtypes.to_bytes, arrays, outline.dtypes[some]))
+        tolerances = outline.is_trained[some] * (frame.tolerance or 0.0)
+        records["digest"], codecs, allowed = survey.survey(outline.dtypes[some], data, tolerances)
         records["size"], records["chunk_bytes"] = [one.size for one in data], CHUNK_BYTES
         is_plain = (records["size"] <= _RAW_BYTES) | (not frame.compress)
         records["codec"], records["bound"] = (
@@ -80,23 +82,25 @@ class FrameEncoder:
             allowed,
         )
         if frame.inherited_bounds:
-            records["bound"] += np.array(frame.inherited_bounds)[outline.slots]
+            records["bound"] += np.array(frame.inherited_bounds)[outline.slots[some]]
         return data, allowed
 
-    def _prepare(self, frame: NewFrame, data: list[np.ndarray], allowed: np.ndarray) -> None:
-        outline, records, old = self._outline, self._records, self._past.records
-        most_depth = frame.keyframe_interval if self._since_keyframe else 0
+    def _prepare(self, some: slice, data: list[np.ndarray], allowed: np.ndarray) -> None:
+        outline, records, old = self._outline, self._records[some], self._past.records[some]
+        most_depth = self._frame.keyframe_interval if self._since_keyframe else 0
         found, same, delta = bases.choose_bases(records, allowed, old, most_depth)
-        wanted = (found & (same | np.array(outline.is_measured, bool))) | delta
+        wanted = (found & (same | np.array(outline.is_measured[some], bool))) | delta
         counts = wanted.astype(int) + (delta & (old["base_count"] > 0))
-        columns = self._past.places, counts, same, delta, records["codec"], allowed
+        columns = self._past.places[some], counts, same, delta, records["codec"], allowed
         rows = zip(*(column.tolist() for column in columns), strict=True)
-        for at, ((table, slot), count, is_same, is_delta, codec, error) in enumerate(rows):
+        for at, ((table, slot), count, is_same, is_delta, codec, error) in enumerate(
+            rows, some.start
+        ):
             # An unchanged one is read too, to know that it is still sound.
             past = self._read_past(at, table, slot, count) if count else ()
             if is_same and past:
                 continue
-            spec, own = outline.specs[at], data[at]
+            spec, own = outline.specs[at], data[at - some.start]
             # The decoded values take the given ones' place, to be the next frame's base.
             own = own.copy() if error and not own.flags.writeable else own
             rest = (
@@ -107,7 +111,7 @@ class FrameEncoder:
             )
             self._tensors.append(Tensor(codec, spec.dtype, spec.shape, own, *rest))
             self._coded.append(at)
-        same[self._coded] = False
+        same[np.array(self._coded, int) - some.start] = False
         # The error that the old values were given takes the place of the allowed one.
         added = np.where(old["digest"] == records["digest"], 0, np.minimum(old["bound"], allowed))
         np.copyto(
@@ -131,10 +135,23 @@ class FrameEncoder:
         except DamageError:
             return ()
 
-    def write(self, commit: Commit, head: dict[str, Any]) -> Ref:
-        outline = self._outline
-        coded, chunks = self._write_chunks(commit)
-        measured = self._finish_records(coded)
+    def write_values(self, commit: Commit) -> None:
+        """A snapshot that is on disk goes through memory a few tensors at a time."""
+        specs, is_lazy = self._outline.specs, self._frame.snapshot.is_lazy
+        sizes = [one.nbytes for one in specs] if is_lazy else []
+        for batch in on_disk.batches(sizes) if is_lazy else [range(len(specs))]:
+            some = slice(batch.start, batch.stop)
+            self._prepare(some, *self._survey(some))
+            coded, chunks = self._write_chunks(commit)
+            self._finish_records(coded, sum(map(len, self._chunks)))
+            self._chunks.append(chunks)
+            if is_lazy:
+                self._tensors, self._coded = [], []
+                self._decoder.keep_only(set())
+
+    def write_table(self, commit: Commit, head: dict[str, Any]) -> Ref:
+        outline, measured = self._outline, self._measured
+        chunks = self._chunks[0] if len(self._chunks) == 1 else np.concatenate(self._chunks)
         if not self._schema_page:
             stored = frame_json.schema_json(outline.schema)
             self._schema_page = commit.shared_page(Kind.SCHEMA, stored)
@@ -162,15 +179,14 @@ class FrameEncoder:
         chunks["length"], chunks["checksum"] = coded["length"], coded["checksum"]
         return coded, chunks
 
-    def _finish_records(self, coded: np.ndarray) -> np.ndarray:
-        """Returns each one's moments."""
+    def _finish_records(self, coded: np.ndarray, earlier_chunks: int) -> None:
         records, positions = self._records, np.array(self._coded, int)
         starts = np.ones(len(coded) + 1, bool)
         starts[1:-1] = coded["tensor"][1:] != coded["tensor"][:-1]
         edges = starts.nonzero()[0]
         firsts, counts = edges[:-1], edges[1:] - edges[:-1]
         owners = positions[coded["tensor"][firsts]]
-        records["first_chunk"][owners] = firsts
+        records["first_chunk"][owners] = firsts + earlier_chunks
         records["base_count"][owners] = np.maximum.reduceat(coded["bases_used"], firsts)
         deltas = positions[records["base_count"][positions] > 0]
         records["depth"][deltas] = self._past.records["depth"][deltas] + 1
@@ -180,14 +196,13 @@ class FrameEncoder:
                 [self._tensors[i].data for i in lossy]
             )
 
-        measured = np.empty((len(records), len(moments.Moments._fields)), "<f8")
-        measured[:], measured[owners] = moments.Moments(), coded["moments"][firsts]
+        measured = self._measured
+        measured[owners] = coded["moments"][firsts]
         for i in np.flatnonzero(counts > 1).tolist():
             if self._outline.is_measured[owners[i]]:
                 own = coded[firsts[i] : firsts[i] + counts[i]]
                 parts = map(moments.Moments._make, own["moments"].tolist())
                 measured[owners[i]] = moments.merge(zip(own["count"].tolist(), parts, strict=True))
-        return measured
 
     def committed(self, where: Ref) -> None:
         outline, counts = self._outline, self._records["base_count"].tolist()

@@ -1,0 +1,166 @@
+"""PyTorch's and Lightning's checkpoints: one nested value, with the weights somewhere in it."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trajstore._adapters import stateful
+from trajstore._adapters.binding import Binding, Stateful
+from trajstore._adapters.tree import Walk
+from trajstore._base.keys import escape, join
+from trajstore._base.nesting import MODEL_KEYS, STATES, Reference
+from trajstore._base.types import STATE
+from trajstore._import.readers import sorting, torch_files
+from trajstore._import.readers.checkpoint import Checkpoint, Progress
+
+_EPOCHS = ("epoch", "current_epoch")
+_STEPS = ("global_step", "step", "iteration", "iter", "iter_num", "num_updates", "global_steps")
+_LIGHTNING = "pytorch-lightning_version"
+_NOTHING = object()
+
+
+def read_torch(files: Sequence[Path]) -> Checkpoint:
+    if len(files) == 1:
+        return of_value(files[0], torch_files.load(files[0]))
+    shards = {path.name: torch_files.load(path, lazily=True) for path in files}
+    weights = {name: one for shard in shards.values() for name, one in shard.items()}
+    if len(weights) < sum(map(len, shards.values())):
+        raise ValueError("two shards hold the same name")
+    walk = Walk(str(files[0]), weights)
+    own = {
+        file: {"kind": "torch", "value": {name: Reference(escape(name)) for name in shard}}
+        for file, shard in shards.items()
+    }
+    return Checkpoint(walk.bindings, walk.shape, files=own)
+
+
+def peek(files: Sequence[Path]) -> Progress:
+    return progress_of(files[0], torch_files.load(files[0], lazily=True))
+
+
+def of_value(path: Path, stored: Any) -> Checkpoint:
+    if not isinstance(stored, Mapping):
+        raise ValueError(f"expected a state_dict, found {type(stored).__name__}")
+    if sorting.is_state("", stored) and not any(map(sorting.is_state_dict, stored.values())):
+        raise ValueError("it holds training state, but no weights")
+    weights = _weights(stored, is_root=True)
+    weights, root = {} if weights is _NOTHING else weights, None
+    if len(weights) == 1 and (only := next(iter(weights))) in MODEL_KEYS:
+        weights, root = (
+            (weights[only], only) if isinstance(weights[only], dict) else (weights, None)
+        )
+    walk = Walk(str(path), weights)
+    found = Checkpoint(walk.bindings, walk.shape, progress=progress_of(path, stored))
+    rest = _Rest(found).of(stored, weights if root is None else {root: weights}, "", "", root)
+    found.files[path.name], found.main = {"kind": "torch", "value": rest}, path.name
+    plain = _plain_values(stored, weights if root is None else {})
+    found.metadata = {name: one for name, one in plain.items() if not isinstance(one, float)}
+    return found
+
+
+def _weights(value: Any, is_root: bool = False) -> Any:
+    """The value itself, if it is nothing but weights."""
+    if isinstance(value, list | tuple):
+        if not sorting.has_tensors(value, least_rank=1):  # a list of losses is none
+            return _NOTHING
+        found = _weights(dict(enumerate(value)))
+        is_whole = found is not _NOTHING and len(found) == len(value)
+        return value if is_whole and all(found[at] is value[at] for at in found) else found
+    if not isinstance(value, Mapping):
+        return value if sorting.is_tensor(value) else _NOTHING
+    is_module, found = sorting.is_state_dict(value), {}
+    for key, item in value.items():
+        if is_module and ("." in str(key) or key == "_extra_state"):
+            found[key] = item
+        elif is_root and _LIGHTNING in value and "hyper_parameters" in str(key):
+            continue
+        elif not sorting.is_state(key, item) and (own := _weights(item)) is not _NOTHING:
+            found[key] = own
+    if is_root and any(isinstance(item, dict) for item in found.values()):
+        found = {key: one for key, one in found.items() if getattr(one, "ndim", None) != 0}
+    if len(found) == len(value) and all(found[key] is value[key] for key in found):
+        return value if found else _NOTHING
+    return found or _NOTHING
+
+
+class _Rest:
+    """The value with references in place of its weights and of its state, which it packs."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    def of(self, value: Any, weights: Any, key: str, path: str, root: Any = None) -> Any:
+        """`key` is that of `weights` in the frame; the entry `root` is the frame's root."""
+        if weights is value:
+            return Reference(key)
+        if not isinstance(value, dict) and (
+            weights is _NOTHING or type(value) not in (list, tuple)
+        ):
+            return value
+        made: Any = copy.copy(value) if isinstance(value, dict) else list(value)
+        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+            own = _NOTHING if weights is _NOTHING else weights.get(step, _NOTHING)
+            below = join(path, str(step))
+            if own is _NOTHING and sorting.is_state(step, item) and isinstance(value, dict):
+                self._checkpoint.bindings += pack_state(item, below)
+                self._checkpoint.state.append(below)
+                made[step] = Reference(state_key(below))
+            else:
+                at = "" if root is not None and step == root else join(key, escape(step))
+                made[step] = self.of(item, own, at, below)
+        return tuple(made) if isinstance(value, tuple) else made
+
+
+def state_key(name: str) -> str:
+    return join(STATES, escape(name))
+
+
+def pack_state(value: Any, name: str) -> list[Binding]:
+    return stateful.pack(Stateful(lambda: value), state_key(name), name, STATE)
+
+
+def _plain_values(stored: Mapping[Any, Any], weights: Mapping[Any, Any]) -> dict[str, Any]:
+    found = {str(key): sorting.plain(one) for key, one in stored.items() if key not in weights}
+    return {name: one for name, one in found.items() if isinstance(one, int | float | str)}
+
+
+def progress_of(path: Path, stored: Any) -> Progress:
+    if not isinstance(stored, Mapping):
+        return Progress()
+    is_flat = not any(isinstance(one, Mapping) for one in stored.values())
+    plain = _plain_values(
+        stored, {k: v for k, v in stored.items() if is_flat and sorting.is_tensor(v)}
+    )
+    epoch, step = (
+        next((plain[key] for key in keys if type(plain.get(key)) is int and plain[key] >= 0), None)
+        for keys in (_EPOCHS, _STEPS)
+    )
+    metrics = {name: one for name, one in plain.items() if isinstance(one, float)}
+    found = Progress(epoch, step, metrics)
+    return (
+        _of_lightning(path, stored, found) if _LIGHTNING in stored and step is not None else found
+    )
+
+
+def _of_lightning(path: Path, stored: Mapping[str, Any], found: Progress) -> Progress:
+    metrics, loop = dict(found.metrics), stored.get("loops", {}).get("fit_loop", {})
+    for callback in stored.get("callbacks", {}).values():
+        for file, score in (callback.get("best_k_models") or {}).items():
+            is_its_own = file.replace("\\", "/").rpartition("/")[2] == path.name
+            if is_its_own and callback.get("monitor"):
+                metrics[callback["monitor"]] = float(sorting.plain(score))
+    batches = loop.get("epoch_loop.batch_progress", {})
+    manual = loop.get("epoch_loop.manual_optimization.optim_step_progress", {})
+    # Its loggers count the batches that stepped, however many optimizers did.
+    steps = (
+        batches["total"]["processed"] if manual.get("total", {}).get("completed") else found.step
+    )
+    epochs = loop.get("epoch_progress", {}).get("current", {})
+    is_over = bool(epochs) and epochs["completed"] == epochs["started"] > 0  # saved after the fit
+    epoch = found.epoch - 1 if found.epoch and is_over else found.epoch
+    ends = bool(batches.get("is_last_batch"))
+    return replace(
+        found, epoch=epoch, metrics=metrics, logged_step=(steps or 0) - 1, ends_epoch=ends
+    )

@@ -1,0 +1,39 @@
+"""What must be known of Lightning's own callbacks."""
+
+from typing import Any
+
+from trajstore._base import text
+
+
+def _of_class(trainer: Any, name: str) -> list[Any]:
+    return [one for one in trainer.callbacks if name in (c.__name__ for c in type(one).__mro__)]
+
+
+def evaluated_model(trainer: Any) -> Any:
+    """`WeightAveraging` validates and saves its average, so a frame's metrics are of that."""
+    averages = (one._average_model for one in _of_class(trainer, "WeightAveraging"))
+    return next((one.module for one in averages if one is not None), trainer.lightning_module)
+
+
+def take_average(trainer: Any) -> None:
+    """As at the end of training, which a finished run does not reach again."""
+    for one in _of_class(trainer, "WeightAveraging"):
+        if one._average_model is not None:
+            one._copy_average_to_current(trainer.lightning_module)
+
+
+def warn_of_inexact(title: str, trainer: Any) -> None:
+    if _of_class(trainer, "ModelPruning"):
+        text.warn(
+            f"{title}: ModelPruning leaves its masks out of a checkpoint, so the run will not end "
+            "like an unbroken one."
+        )
+
+
+def has_stopped(callback: Any) -> bool:
+    """Unlike a timer, early stopping means that the run is over."""
+    if not hasattr(callback, "stopped_epoch"):
+        return False
+    return bool(
+        callback.stopped_epoch or getattr(getattr(callback, "stopping_reason", 0), "value", 0)
+    )

@@ -1,0 +1,22 @@
+"""The `log_history` of Hugging Face's Trainer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+_NOT_METRICS = ("step", "epoch")
+
+
+def metrics_at(history: Sequence[Mapping[str, Any]], step: int) -> dict[str, float]:
+    """What was logged at this step, which is the latest. The run's summary is not among it."""
+    found: dict[str, Any] = {}
+    for row in reversed(history):
+        if row.get("step") != step:
+            break
+        found = {} if "train_runtime" in row else {**row, **found}
+    return {
+        name: float(value)
+        for name, value in found.items()
+        if name not in _NOT_METRICS and isinstance(value, int | float | np.number)
+    }
