@@ -28,6 +28,8 @@ FULL_ONLY = [
     "adapters/torch",
     "codec/test_builds.py",
     "formats/test_classic.py",
+    "import/torch",
+    "import/test_orbax.py",
     "keras_fit/test_tuner.py",
     "loops",
     "ray",

@@ -16,6 +16,7 @@ LAYERS = [
     {"__init__"},
     {"ray"},
     {"callbacks", "lightning", "transformers", "plot", "_import", "_tools"},
+    {"_export"},
     {"_keras_fit", "_loops"},
     {"trajectory"},
     {"_frames", "_handle", "_recording"},

@@ -6,10 +6,10 @@ trainer.fit(model, ckpt_path=trajstore.lightning.checkpoint("run.tar"))
 
 import os
 import sys
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from trajstore._base import optional, safe_pickles
+from trajstore._export import files, pytorch
 from trajstore._frames import FrameKey
 from trajstore._loops import checkpoints, lightning_fit, trainers
 from trajstore._loops.states import Resumed
@@ -24,7 +24,7 @@ else:  # either package's trainer takes the other's callbacks
 
 __all__ = ["Callback", "checkpoint"]
 
-_LOOP, _KEY = "lightning", "trajstore"
+_LOOP, _KEY = pytorch.LIGHTNING, pytorch.OUR_KEY
 
 
 class Callback(_Base):
@@ -86,12 +86,17 @@ def checkpoint(
 
     Without a `frame` it is of the latest that has state, or None if there is no such frame yet.
     """
-    if (found := checkpoints.read(archive, frame, group, _LOOP)) is None:
-        return None
-    torch, (state, resumed) = sys.modules["torch"], found
-    path = os.path.join(checkpoints.temporary_folder(), "trajstore.ckpt")
-    with local.os_errors(path, "write a checkpoint"), open(path, "wb") as file:
-        torch.save(state["checkpoint"] | {_KEY: asdict(resumed)}, file)
+    with checkpoints.chosen(archive, frame, group) as stored:
+        if stored is None:
+            return None
+        if (content := pytorch.of_lightning(stored)) is None:
+            raise checkpoints.cannot_resume(stored, _LOOP)
+    torch, path = (
+        sys.modules["torch"],
+        os.path.join(checkpoints.temporary_folder(), "trajstore.ckpt"),
+    )
+    with local.os_errors(path, "write a checkpoint"):
+        files.write_torch(content, path)
     # Lightning loads with weights_only=True. An archive gives only plain data, so these are safe.
     unknown = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
     torch.serialization.add_safe_globals(safe_pickles.plain_classes() if unknown else [])

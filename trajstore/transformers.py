@@ -11,8 +11,9 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from trajstore._base import optional, text
+from trajstore._export import files, hugging_face
 from trajstore._frames import FrameKey
-from trajstore._loops import checkpoints, trainers, transformers_fit, transformers_folder
+from trajstore._loops import checkpoints, states, trainers, transformers_fit, transformers_folder
 from trajstore._loops.session import Session
 from trajstore._storage import local
 
@@ -23,7 +24,7 @@ else:
 
 __all__ = ["Callback", "checkpoint"]
 
-_LOOP = "transformers"
+_LOOP = transformers_folder.LOOP
 _NEEDED = ("get_batch_samples", "_maybe_log_save_evaluate", "_load_rng_state", "accelerator")
 
 
@@ -135,10 +136,19 @@ def checkpoint(
 
     Without a `frame` it is of the latest that has state, or None if there is no such frame yet.
     """
-    if (found := checkpoints.read(archive, frame, group, _LOOP)) is None:
-        return None
-    optional.load("torch", "trajstore.transformers")
-    folder = checkpoints.temporary_folder()
-    with local.os_errors(folder, "write a checkpoint"):
-        transformers_folder.write(folder, *found)
+    with checkpoints.chosen(archive, frame, group) as stored:
+        if stored is None:
+            return None
+        optional.load("torch", "trajstore.transformers")
+        found = states.of_loop(stored, _LOOP)
+        if found is None and not hugging_face.is_resumable(stored):
+            raise checkpoints.cannot_resume(stored, _LOOP)
+        folder = checkpoints.temporary_folder()
+        with local.os_errors(folder, "write a checkpoint"):
+            if found is None:
+                hugging_face.write_imported(stored, folder)
+            else:
+                # Not safetensors, which holds neither ties nor extra state.
+                files.write_torch(found[0]["model"], f"{folder}/{transformers_folder.PICKLED}")
+                transformers_folder.write_state(folder, *found)
     return folder

@@ -150,6 +150,87 @@ def test_pytorch_and_sharded_safetensors(folder, path):
         trajstore.import_checkpoints(shards.parent, path)
 
 
+@pytest.mark.parametrize("suffix", [".keras", ".h5", ".weights.h5"])
+@pytest.mark.full
+def test_a_keras_optimizer_comes_back_or_is_named(folder, path, keras, suffix):
+    model, other = small_model(keras), small_model(keras)
+    for one in (model, other):
+        one.compile("adam", keras.losses.MeanSquaredError())
+    save = model.save_weights if suffix == ".weights.h5" else model.save
+    save_twice(model, lambda epoch: save(folder / f"epoch_{epoch}{suffix}"))
+    (lacking,) = trajstore.import_checkpoints(folder, path).left_out
+    assert f"epoch_2{suffix}: its training state (optimizer)" in lacking
+    with trajstore.Trajectory(path) as run:
+        assert len(run["10"]) == len(model.weights)
+        run.restore(other, state=True)
+        trajstore.export(run["10"], back := folder / f"back{suffix}")
+    loaded = [keras.models.load_model(back)] if suffix == ".keras" else []
+    for one in (other, *loaded):
+        arrays.assert_same_list(
+            *([v.numpy() for v in owner.optimizer.variables] for owner in (one, model))
+        )
+
+
+def test_sharded_keras_weights_are_one_frame(folder, path, keras):
+    model, other = small_model(keras), small_model(keras)
+    for epoch in (1, 2):
+        model.save_weights(folder / f"epoch{epoch}.weights.json", max_shard_size=1.3e-7)
+    assert len(list(folder.glob("epoch1*.h5"))) > 1
+    assert trajstore.import_checkpoints(folder, path).added == ["1", "2"]
+    trajstore.Trajectory(path).restore(other)
+    arrays.assert_same_list(other.get_weights(), model.get_weights())
+
+
+@pytest.mark.full
+def test_hdf5_under_the_name_keras(folder, path, keras):
+    import tf_keras
+
+    (model := small_model(tf_keras)).save(folder / "1.h5")
+    (folder / "1.h5").rename(folder / "1.keras")
+    trajstore.import_checkpoints(folder, path)
+    arrays.assert_same_list(trajstore.Trajectory(path).get_weights(), model.get_weights())
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "saved model", "npz"])
+@pytest.mark.full
+def test_weights_are_in_the_models_order(folder, path, keras, kind):
+    import tensorflow as tf
+    import tf_keras
+
+    layers = [tf_keras.layers.Dense(size) for size in range(2, 14)]
+    model = tf_keras.Sequential(
+        [tf_keras.Input((4,)), *layers, tf_keras.layers.BatchNormalization()]
+    )
+    if kind == "npz":
+        np.savez(folder / "1.npz", *model.get_weights())
+    elif kind == "checkpoint":
+        tf.train.Checkpoint(model=model).write(folder / "ckpt-1")
+    else:
+        model.save(folder / "1")
+    trajstore.import_checkpoints(folder, path)
+    arrays.assert_same_list(trajstore.Trajectory(path).get_weights(), model.get_weights())
+
+
+@pytest.mark.full
+def test_tensorflow_1_slots_are_state(folder, path, keras):
+    import tensorflow.compat.v1 as tf
+
+    with tf.Graph().as_default(), tf.Session() as session:
+        tf.train.AdamOptimizer().minimize(tf.reduce_sum(tf.get_variable("dense/kernel", (2, 3))))
+        session.run(tf.global_variables_initializer())
+        tf.train.Saver().save(session, str(folder / "model.ckpt"), 5)
+    assert trajstore.import_checkpoints(folder, path).left_out == []
+    assert list(trajstore.Trajectory(path)["5"]) == ["dense/kernel"]
+
+
+def test_a_best_file_beside_a_series_is_named(folder, path):
+    for value, name in enumerate(["resnet18_1", "resnet18_2", "resnet18_best", "last-v1"]):
+        np.savez(folder / f"{name}.npz", w=[value])
+    with pytest.warns(TrajstoreWarning, match="resnet18_best"):
+        report = trajstore.import_checkpoints(folder, path)
+    assert report.added == ["1", "2"] and len(report.left_out) == 2
+
+
 def test_command_with_metrics_strays_and_a_second_run(folder, path, keras, capsys):
     model, log = small_model(keras), folder / "log.csv"
     pattern = str(folder / "weights.{epoch:02d}-{loss:.2f}.weights.h5")
@@ -202,6 +283,9 @@ def test_problems_are_errors_that_keep_what_was_imported(folder, path):
         ("e1_batch5 e1_batch10 e2_batch5", "1-5 1-10 2-5"),
         ("lr1e-05_3 lr1e-05_20", "3 20"),
         ("20260101_1 20260102_2", "1 2"),
+        ("model.1.0.53 model.2.0.41", "1 2"),
+        ("vgg16.01-0.53 vgg16.02-0.41", "1 2"),
+        ("m_20260101-093000 m_20260101-110500", "20260101-093000 20260101-110500"),
     ],
 )
 def test_order_is_by_the_number_that_counts(names, labels):

@@ -1,5 +1,6 @@
 """Each file is read back by the tool that owns its format."""
 
+import contextlib
 import os
 
 import ml_dtypes
@@ -120,3 +121,26 @@ def test_unbuilt_model_is_a_clear_error(keras, capsys):
         run.save_model(keras.Sequential([keras.layers.Dense(1)]))
     assert main(["export", "run.tar", "m/"]) == 2
     assert "there are no frames" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
+def test_what_exports_is_readable_by_others_and_imports(suffix):
+    small = [name for name in dir(ml_dtypes) if name.startswith(("float", "bfloat", "int", "uint"))]
+    kinds = [*np.typecodes["AllInteger"], *"?efdFD", *(getattr(ml_dtypes, one) for one in small)]
+    exported, before = set(), os.umask(0o027)
+    try:
+        for number, kind in enumerate(map(np.dtype, kinds)):
+            values, out = {"w": np.ones((2, 3)).astype(kind), "n": np.ones((), kind)}, f"1{suffix}"
+            arrays.write("run.tar", [values])
+            with contextlib.suppress(UsageError), trajstore.Trajectory("run.tar") as run:
+                trajstore.export(run[0], out, force=True)
+                exported.add(kind.name)
+            if kind.name in exported:
+                assert os.stat(out).st_mode & 0o777 == 0o640
+                trajstore.import_checkpoints(out, f"{number}.tar")
+                back = trajstore.Trajectory(f"{number}.tar")[0]
+                arrays.assert_same_list([back[name] for name in values], list(values.values()))
+    finally:
+        os.umask(before)
+    assert {"bool", "float16", "uint64", "complex64"} < exported
+    assert suffix == ".npz" or {"bfloat16", "float8_e4m3fn"} < exported

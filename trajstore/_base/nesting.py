@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from trajstore._base.keys import escape, join
+from trajstore._base.keys import escape, join, unescape
 
 # Leaves whose tensors lie below their key: JSON in `SETTINGS`, and the arrays that it names.
 PACKED, OPTIMIZER, SETTINGS = "packed", "optimizer", "settings"
@@ -13,10 +13,21 @@ PACKED, OPTIMIZER, SETTINGS = "packed", "optimizer", "settings"
 LOOP, CHECKPOINT, STATES, FILES = _RESERVED = "%loop", "%checkpoint", "%states", "%files"
 # What people call the model among other things.
 MODEL_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "weights")
+LIGHTNING_VERSION = "pytorch-lightning_version"  # only its checkpoints have this key
 
 
 def is_reserved(key: str) -> bool:
     return key.startswith(_RESERVED)
+
+
+def file_key(name: str, piece: int) -> str:
+    return f"{FILES}/{escape(name)}/{piece}"
+
+
+def file_of(key: str) -> str | None:
+    """The name of the file whose first piece has this key."""
+    steps = key.split("/")
+    return unescape(steps[1]) if steps[::2] == [FILES, "0"] else None
 
 
 @dataclass(frozen=True)
@@ -68,11 +79,12 @@ def modules(tree: Any) -> list[Module]:
 
 
 def model_key(tree: Any) -> str | None:
-    """Of the only PyTorch module, or of the entry that is named like a model."""
-    if len(found := modules(tree)) == 1:
-        return found[0].key
-    steps = {step: child for step, child in children(tree) if kind_of(child) in ("dict", "module")}
+    """Of the entry that is named like a model, or else of the only PyTorch module."""
+    steps = {step for step, child in children(tree) if kind_of(child) in ("dict", "module")}
     named = [key for key in MODEL_KEYS if key in steps and kind_of(tree) == "dict"]
+    found = [one.key for one in modules(tree)]
+    if len(found) == 1 and (len(named) != 1 or found[0].startswith(f"{named[0]}/")):
+        return found[0]
     return named[0] if len(named) == 1 else None
 
 

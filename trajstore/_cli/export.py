@@ -1,6 +1,7 @@
 """Write one frame as a file that needs no trajstore.
 
-OUT ends in .keras, .weights.h5, .h5, .npz or .safetensors; or in / for a SavedModel.
+OUT ends in .keras, .weights.h5, .h5, .npz, .safetensors, .pt or .ckpt; or in / for a SavedModel.
+With --format, it is the model as that library saves it, with its trainer's state if it has any.
 FRAME is a label, a tag, #POSITION or best:METRIC.
 """
 
@@ -19,6 +20,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("frame", metavar="FRAME", nargs="?", help="default: the last")
     parser.add_argument("out", metavar="OUT")
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    parser.add_argument(
+        "--format",
+        choices=("transformers", "lightning", "torch"),
+        help="a folder for from_pretrained, a Lightning checkpoint, or a state_dict",
+    )
     parser.add_argument("--part", help="one model of a frame that has several")
     parser.add_argument(
         "--input",
@@ -43,6 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
             input_signature=arguments.input and [_spec(one) for one in arguments.input],
             safe_mode=not arguments.unsafe,
             part=arguments.part,
+            format=arguments.format,
         )
     print(f"{text.printable(arguments.out)}: frame {frame.label!r}")
 

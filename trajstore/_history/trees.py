@@ -71,15 +71,34 @@ class Builder:
             return PACKED
         return self.nodes.get(key, "tensor")
 
-    def files(self) -> dict[str, dict[str, Any]]:
-        """Those of the checkpoint that it came from, by their paths: each one's kind and value."""
-        return dict(self.value(CHECKPOINT)) if self.is_packed(CHECKPOINT) else {}
+    @cached
+    def _files(self) -> dict[str, Any]:
+        """Those of the checkpoint that it came from, by their paths, and not yet decoded."""
+        with self._parsing(CHECKPOINT):
+            has_any = self.is_packed(CHECKPOINT)
+            return dict(self.settings(CHECKPOINT)["value"]["dict"]) if has_any else {}
+
+    def file_kinds(self) -> dict[str, str]:
+        with self._parsing(CHECKPOINT):
+            return {name: dict(node["dict"])["kind"] for name, node in self._files.items()}
+
+    def has_file(self, name: str) -> bool:
+        """Training state may have been left out, or be in a state file."""
+        with self._parsing(CHECKPOINT):
+            fields = dict(self._files[name]["dict"])
+            if (key := fields.get("value", {}).get("part")) and nesting.is_reserved(key):
+                return self.is_packed(key)
+            return "value" in fields or nesting.file_key(name, 0) in self.slots
+
+    def file(self, name: str) -> dict[str, Any]:
+        with self._parsing(CHECKPOINT):
+            return dict(_Decoder(self, CHECKPOINT, self._framework).decode(self._files[name]))
 
     def original(self) -> Any:
         """All that an imported PyTorch checkpoint held, if that was one value."""
-        if not self.is_packed(CHECKPOINT) or not (name := self.settings(CHECKPOINT).get("main")):
+        if not self._files or not (name := self.settings(CHECKPOINT).get("main")):
             return None
-        return self.files()[name]["value"]
+        return self.file(name)["value"]
 
     def read(self, slots: Iterable[int]) -> None:
         """Ahead and at once, which lets threads share the work."""

@@ -15,8 +15,7 @@ import numpy as np
 from trajstore._adapters import stateful
 from trajstore._adapters.binding import Binding, Stateful
 from trajstore._base import dtypes, limits, text
-from trajstore._base.keys import escape, join
-from trajstore._base.nesting import CHECKPOINT, FILES, Reference
+from trajstore._base.nesting import CHECKPOINT, Reference, file_key
 from trajstore._base.on_disk import LazyArrays, OnDisk, Read
 from trajstore._base.types import ASSET, STATE, WEIGHT, Schema, Snapshot, TensorSpec
 from trajstore._history.naming import unique_names
@@ -102,6 +101,8 @@ class Found:
             if with_state or not _is_state(name):
                 files[name], own = _other_file(name, path)
                 bindings += own
+            else:
+                files[name] = {"kind": "left out"}
         is_bare = not self.others and all(_is_only_weights(one) for one in files.values())
         if is_bare:
             return []
@@ -166,8 +167,7 @@ def _other_file(name: str, path: Path) -> tuple[dict[str, Any], list[Binding]]:
     file, bindings = OpenFile(path), []
     for number, start in enumerate(range(0, max(file.size, 1), _PIECE_BYTES)):
         read = partial(_piece, file, start, min(_PIECE_BYTES, file.size - start))
-        where = f"{join(FILES, escape(name))}/{number}", name
-        bindings.append(Binding(*where, read, None, role))
+        bindings.append(Binding(file_key(name, number), name, read, None, role))
         if file.size > _PIECE_BYTES:
             bindings[-1].on_disk = OnDisk(np.dtype(object), (), read)
     return {"kind": "bytes"}, bindings

@@ -7,6 +7,7 @@ import os
 import shutil
 import socket
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 from trajstore._base import text
@@ -17,27 +18,27 @@ from trajstore._history.history import History
 from trajstore._history.state_files import with_state
 from trajstore._history.stored import StoredFrame
 from trajstore._loops import states
-from trajstore._loops.states import Resumed
 from trajstore._storage import local
 from trajstore.errors import NotFoundError, StorageError, UsageError
 
 
-def read(archive: Any, frame: Any, group: Any, loop: str) -> tuple[Any, Resumed] | None:
-    """The state that this kind of loop stored. Without a `frame` the latest, or None."""
+@contextlib.contextmanager
+def chosen(archive: Any, frame: Any, group: Any) -> Iterator[StoredFrame | None]:
+    """With its state. Without a `frame` the latest that has any, or None."""
     with states.opened(archive, group) as history:
         if history is None and frame is not None:
             where = "" if group is None else f" with a group {group!r}"
             raise NotFoundError(f"{checks.file_name(archive)}: there is no such archive{where}.")
-        if history is None or (stored := _choose(history, frame)) is None:
-            return None
-        found = states.of_loop(stored)
-        if found is None or found[0] != loop:
-            by = "without a trainer's state" if found is None else f"by trajstore.{found[0]}"
-            raise UsageError(
-                f"{stored.title} was stored {by}, so trajstore.{loop} cannot resume from it. "
-                "`restore` puts its weights into a model."
-            )
-        return found[1:]
+        yield None if history is None else _choose(history, frame)
+
+
+def cannot_resume(frame: StoredFrame, loop: str) -> UsageError:
+    other = states.loop_of(frame)
+    by = f"by trajstore.{other}" if other else "without this trainer's state"
+    return UsageError(
+        f"{frame.title} was stored {by}, so trajstore.{loop} cannot resume from it. `restore` puts "
+        "its weights into a model."
+    )
 
 
 def _choose(history: History, frame: Any) -> StoredFrame | None:

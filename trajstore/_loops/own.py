@@ -155,16 +155,16 @@ class Recorder:
             return self._restore(session, frame)
 
     def _restore(self, session: Session, frame: StoredFrame) -> Resumed:
-        info, found = frame.info, states.of_loop(frame)
+        info, found = frame.info, states.of_loop(frame, _LOOP)
         target = sources.as_it_grew(self._source, Builder(frame))
         restored = Restorer(target, state=info.has_state, resumes=True).restore(frame).restored
-        if found is None or found[0] != _LOOP:
+        if found is None:
             text.warn(
                 f"{frame.title} has no random state, so the run goes on from it, but will not end "
                 "bit for bit like an unbroken one."
             )
-            found = _LOOP, {"count": counts_at(info).epochs}, Resumed(info.id, 0, [])
-        _, state, resumed = found
+            found = {"count": counts_at(info).epochs}, Resumed(info.id, 0, [])
+        state, resumed = found
         # A source that the loop replaces stays as it was in an unbroken run: others may use it.
         self._is_replaced = state.get("is_replaced", False)
         self._source = restored if self._is_replaced else sources.put_back(self._source, restored)

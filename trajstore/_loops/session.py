@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from trajstore._adapters import registry
 from trajstore._adapters.tree import Walk
 from trajstore._base import dtypes, nesting, text
 from trajstore._base.fields import FrameFields
-from trajstore._base.types import UNTRAINED, WEIGHT, Snapshot
+from trajstore._base.types import ASSET, UNTRAINED, WEIGHT, Snapshot, tensor_digests
 from trajstore._history import checks, trials
 from trajstore._loops import ranks, states
 from trajstore._loops.states import Resumed
@@ -44,6 +45,7 @@ class _Loop:
     run: Trajectory
     source: Callable[[], Any]
     extras: Callable[[Any], Any] | None
+    files: Mapping[str, bytes]
     moment: Moment = Moment(0)
     values: dict[str, float] = field(default_factory=dict)
     state: Any = None
@@ -54,6 +56,8 @@ class _Loop:
         extras = self.extras and self.extras(source)
         walk = capturer.walk(source, with_state)
         self.probed = _smallest_trained(walk)
+        for name, data in self.files.items():
+            walk.bindings.append(registry.bind(data, nesting.file_key(name, 0), name, ASSET))
         return capturer.copy(walk, extras, self.state if with_state else None, with_state)
 
     def logs(self) -> dict[str, float]:
@@ -106,6 +110,7 @@ class Session:
         )
         self.ranks = ranks.join(options.name, self._group)
         self.run: Trajectory | None = None  # on the rank that writes
+        self.files: Callable[[], Mapping[str, bytes]] = dict  # that go with every frame
         self._recorder: Recorder | None = None
         self._origin = self._progress = self._stored = 0
         self._metric_names: set[str] = set()
@@ -140,13 +145,22 @@ class Session:
         with self._tolerating():
             self._write_metadata(run, about)
             at, goes_on = self._position(run, moment, resumed)
-            self._loop = _Loop(run, self._source, self._options.extras, moment)
+            self._loop = _Loop(run, self._source, self._options.extras, self.files(), moment)
             self._recorder = Recorder(run._writing(), self._loop, self._settings, at)
             walk = run._capturer.walk(self._source())
             has_values = not any(one.problem for one in walk.bindings)
             # A lazy model has no weights before its first step.
-            if not goes_on and has_values and all(one.is_built for one in walk.models.values()):
+            is_built = has_values and all(one.is_built for one in walk.models.values())
+            if not goes_on and is_built and not self._is_imported(run, moment):
                 self._do(self._recorder.begin, state)
+
+    def _is_imported(self, run: Trajectory, moment: Moment) -> bool:
+        """Whether the last frame is the trainer's checkpoint, whose file has other names."""
+        last = run._history.frame(len(run) - 1) if len(run) and moment.step else None
+        if last is None or not last.info.fields.source or last.info.fields.step != moment.step:
+            return False
+        own = set(tensor_digests(self._loop.snapshot(False)))
+        return own.issuperset(map(last.reader.given_digest, last.slots.values()))
 
     def _write_metadata(self, run: Trajectory, about: Mapping[str, Any]) -> None:
         given = dict(self._options.metadata or {})

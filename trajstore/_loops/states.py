@@ -47,15 +47,22 @@ def from_text(stored: str) -> Any:
     return values.decode(json.loads(stored), {}, torch_values.to_torch)
 
 
-def of_loop(frame: StoredFrame) -> tuple[str, Any, Resumed] | None:
-    """Who recorded it, that trainer's state, and the session's."""
+def loop_of(frame: StoredFrame) -> str | None:
+    """The kind of loop whose state it has."""
     builder = Builder(frame)
-    if not builder.is_packed(LOOP):
+    return (
+        dict(builder.settings(LOOP)["value"]["dict"])["loop"] if builder.is_packed(LOOP) else None
+    )
+
+
+def of_loop(frame: StoredFrame, loop: str) -> tuple[Any, Resumed] | None:
+    """That kind of loop's state, and the session's."""
+    if loop_of(frame) != loop:
         return None
+    builder = Builder(frame)
     builder.read(builder.slots.values())
     state = builder.value(LOOP)
-    resumed = Resumed(frame.info.id, state.pop("origin"), state.pop("ranks"))
-    return state.pop("loop"), state, resumed
+    return state, Resumed(frame.info.id, state.pop("origin"), state.pop("ranks"))
 
 
 def is_trained(label: str) -> bool:

@@ -36,12 +36,14 @@ class Setup:
         moment: Moment,
         resumed: Resumed | None,
         about: Mapping[str, Any],
+        files: Callable[[], Mapping[str, bytes]] = dict,
     ) -> Session:
         options, self.options = self.options, replace(self.options, append=True)
         if resumed and not options.append:
             text.warn(f"{options.name}: the run is resumed, so append=False is ignored.")
             options = self.options
         session = Session(options, self._loop, self._unit, model)
+        session.files = files
         try:
             session.open()
             run = session.run if options.resume and not (resumed or moment.step) else None

@@ -3,7 +3,9 @@
 import dataclasses
 import math
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from trajstore._adapters.torch.modules import TorchModule
@@ -46,7 +48,7 @@ class Fit:
         if trainer.args.world_size > 1:
             TorchModule(trainer.model_wrapped).refuse_if_sharded(setup.options.name)
         start, config = start_of(setup, trainer.state), about(trainer.model, trainer.args)
-        self.session = setup.begin(lambda: trainer.model, start, resumed, config)
+        self.session = setup.begin(lambda: trainer.model, start, resumed, config, self._tokenizer)
         self._switches = Switches({"": TorchModule(trainer.model).plain})
         self._random = Randomness(lambda: [handler.train_dataloader])
         ranks, title = self.session.ranks, self.session.title
@@ -69,6 +71,24 @@ class Fit:
         self._wrappers.remove()
 
     # Storing
+
+    def _tokenizer(self) -> dict[str, bytes]:
+        """Its files, or another processor's, which Trainer would put into each checkpoint."""
+        trainer = self._trainer
+        own = trainer.processing_class
+        if (
+            own := getattr(trainer.data_collator, "tokenizer", None) if own is None else own
+        ) is None:
+            return {}
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                own.save_pretrained(folder)
+                paths = sorted(one for one in Path(folder).rglob("*") if one.is_file())
+                return {one.relative_to(folder).as_posix(): one.read_bytes() for one in paths}
+        except Exception as error:
+            name = self._setup.options.name
+            text.warn(f"{name}: not storing the tokenizer ({text.first_line(error)}).")
+            return {}
 
     def _step_ends(self, end: Method, loss: Any, *arguments: Any, **named: Any) -> None:
         if self._is_over:

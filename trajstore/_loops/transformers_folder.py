@@ -1,5 +1,6 @@
 """A Trainer's checkpoint folder, from the state that the callback stored."""
 
+import glob
 import json
 import os
 import sys
@@ -9,18 +10,18 @@ from typing import Any
 
 from trajstore._adapters.capture import Capturer
 from trajstore._adapters.restore import Restorer
-from trajstore._base import torch_values
+from trajstore._base import optional, torch_values
+from trajstore._base.keys import WRAPPER_STEPS
 from trajstore._history import memory
 from trajstore._loops import states
 from trajstore._loops.states import Resumed
 
-_WEIGHTS, _OURS = "pytorch_model.bin", "trajstore.json"
+LOOP, PROGRESS, _OURS = "transformers", "trainer_state.json", "trajstore.json"
+WEIGHTS, ADAPTER, PICKLED = "model.safetensors", "adapter_model.safetensors", "pytorch_model.bin"
 
 
-def write(folder: str, state: Mapping[str, Any], resumed: Resumed) -> None:
-    # Not safetensors, which holds neither ties nor extra state.
-    files = {_WEIGHTS: state["model"]}
-    files |= {f"{name}.pt": state[name] for name in ("optimizer", "scheduler", "scaler")}
+def write_state(folder: str, state: Mapping[str, Any], resumed: Resumed) -> None:
+    files = {f"{name}.pt": state[name] for name in ("optimizer", "scheduler", "scaler")}
     for rank, own in enumerate(resumed.ranks):
         name = f"rng_state_{rank}.pth" if len(resumed.ranks) > 1 else "rng_state.pth"
         files[name] = own and _random_states(states.from_text(own)["random"], len(resumed.ranks))
@@ -29,7 +30,7 @@ def write(folder: str, state: Mapping[str, Any], resumed: Resumed) -> None:
             with open(os.path.join(folder, name), "wb") as file:
                 sys.modules["torch"].save(value, file)
     ours = asdict(resumed) | {"weights": _shapes(state["model"])}
-    for name, value in (("trainer_state.json", state["trainer_state"]), (_OURS, ours)):
+    for name, value in ((PROGRESS, state["trainer_state"]), (_OURS, ours)):
         with open(os.path.join(folder, name), "w", encoding="utf-8") as text:
             json.dump(value, text, default=lambda one: one.tolist())
 
@@ -56,8 +57,16 @@ def resumed_from(folder: Any, model: Any, title: str) -> Resumed | None:
     with open(os.path.join(folder, _OURS), encoding="utf-8") as file:
         ours = json.load(file)
     # Trainer passes over weights whose names differ, as a compiled model's do.
-    if ours.pop("weights") != _shapes(model.state_dict()):
-        weights = sys.modules["torch"].load(os.path.join(folder, _WEIGHTS), weights_only=True)
-        frame = memory.frame_of(title, "to resume from", Capturer(title).snapshot(weights))
-        Restorer(model).restore(frame)
+    is_compiled = any(WRAPPER_STEPS[0] in name for name in model.state_dict())
+    if ours.pop("weights") != _shapes(model.state_dict()) or is_compiled:
+        snapshot = Capturer(title).snapshot(_weights_in(os.fspath(folder)))
+        Restorer(model).restore(memory.frame_of(title, "to resume from", snapshot))
     return Resumed(**ours)
+
+
+def _weights_in(folder: str) -> Any:
+    if os.path.isfile(path := os.path.join(folder, PICKLED)):
+        return sys.modules["torch"].load(path, weights_only=True)
+    paths = [os.path.join(folder, name) for name in (WEIGHTS, ADAPTER)]
+    paths += sorted(glob.glob(os.path.join(glob.escape(folder), "*", ADAPTER)))
+    return optional.load("safetensors.torch", "this").load_file(next(filter(os.path.isfile, paths)))

@@ -1,7 +1,6 @@
 """One frame as a file that needs no trajstore."""
 
 import os
-import zipfile
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +10,10 @@ from trajstore._adapters import parts
 from trajstore._adapters.keras import imported, serving, shared_files
 from trajstore._adapters.keras.structure import Structure, outline, repeated_calls
 from trajstore._adapters.replay import LoadOptions, Player
-from trajstore._base import optional, text
-from trajstore._base.paths import stays_inside
-from trajstore._base.types import KERAS_STORE
+from trajstore._adapters.restore import Restorer
+from trajstore._base import text
+from trajstore._base.types import KERAS_STORE, STATE
+from trajstore._export import files, hugging_face, models, pytorch
 from trajstore._history import checks
 from trajstore._history.frame import Frame, unwrap
 from trajstore._history.history import History
@@ -21,8 +21,14 @@ from trajstore._history.stored import StoredFrame
 from trajstore._tools import outputs
 from trajstore.errors import ModelError, TrajstoreError, UsageError, UsageTypeError
 
-_SUFFIXES = (".weights.h5", ".keras", ".h5", ".npz", ".safetensors")
-_SAVED_MODEL = "SavedModel"
+_SUFFIXES = (".weights.h5", ".keras", ".h5", ".npz", ".safetensors", ".pt", ".pth", ".ckpt")
+_SAVED_MODEL, _TRANSFORMERS = "SavedModel", "transformers"
+_FOR_TORCH_SAVE = {
+    "torch": pytorch.plain,
+    **dict.fromkeys((".pt", ".pth"), pytorch.everything),
+    **dict.fromkeys(("lightning", ".ckpt"), pytorch.for_lightning),
+}
+_FORMATS = (_TRANSFORMERS, "lightning", "torch")
 
 
 def export(
@@ -34,37 +40,74 @@ def export(
     extra_classes: Any = None,
     safe_mode: bool = True,
     part: str | None = None,
+    format: str | None = None,
 ) -> None:
-    """Write a frame as .keras, .weights.h5, .h5, .npz or .safetensors, as the name says.
+    """Write a frame as .keras, .weights.h5, .h5, .npz, .safetensors, .pt or .ckpt, by its name.
 
     A name without a suffix, or ending in "/", gives a SavedModel. `input_signature` is its list of
     `tf.TensorSpec`s, where the model's own is not wanted. The other options are `load`'s.
+
+    With a `format`, the frame's model is written as that library would: "transformers" gives a
+    folder for `from_pretrained`, "lightning" a checkpoint, and "torch" a state_dict or the file
+    that was imported. The first two have the training state, if the frame has its trainer's.
     """
     if not isinstance(frame, Frame):
         raise UsageTypeError(f"expected a Frame, such as run.at('17'), found {frame!r:.80}.")
     out, stored = checks.file_name(out), unwrap(frame)
-    kind = next((suffix for suffix in _SUFFIXES if out.endswith(suffix)), _SAVED_MODEL)
-    if kind == _SAVED_MODEL and os.path.splitext(out)[1]:
-        raise UsageError(
-            f"{out}: expected a name that ends in {text.listing(_SUFFIXES)}, or in '/' for a "
-            "SavedModel."
-        )
+    kind = _kind(out, format)
     if isinstance(stored.origin, History):
         outputs.refuse_same(stored.origin.path, out)
-    with outputs.staged(out, force, ("saved_model.pb",)) as staged:
-        if kind == ".npz":
-            _write_npz(_arrays(stored, part), staged, out)
+    marks = hugging_face.MARKS if kind == _TRANSFORMERS else ("saved_model.pb",)
+    with outputs.staged(out, force, marks) as staged:
+        if kind == _TRANSFORMERS:
+            os.mkdir(staged)
+            hugging_face.write(stored, staged, part)
+        elif kind in _FOR_TORCH_SAVE:
+            files.write_torch(_FOR_TORCH_SAVE[kind](stored, part), staged)
+        elif kind == ".npz":
+            files.write_npz(_arrays(stored, part), staged)
         elif kind == ".safetensors":
-            _write_safetensors(_arrays(stored, part), staged, out)
+            files.write_safetensors(_arrays(stored, part), staged)
         elif kind == ".weights.h5" and stored.schema.tree == KERAS_STORE and part is None:
             imported.write_store(stored, staged)
         else:
             whole = kind in (".keras", ".h5")
             options = LoadOptions(extra_classes, safe_mode, whole, part)
             model = Player(options).show(stored)
+            if whole and part is None:
+                _add_imported_optimizer(stored, model)
             _write_model(stored, model, kind, staged, input_signature)
             if whole:
                 _mend_sharing(stored, model, options, kind, staged)
+
+
+def _kind(out: str, format: str | None) -> str:
+    suffix = next((one for one in _SUFFIXES if out.endswith(one)), None)
+    if format is None:
+        if suffix is None and os.path.splitext(out)[1]:
+            raise UsageError(
+                f"{out}: expected a name that ends in {text.listing(_SUFFIXES, most=10)}, or in "
+                "'/' for a SavedModel; or a format."
+            )
+        return suffix or _SAVED_MODEL
+    if format not in _FORMATS:
+        raise UsageError(f"{out}: `format` is one of {text.listing(_FORMATS)}, found {format!r}.")
+    if format == _TRANSFORMERS and suffix:
+        raise UsageError(f"{out}: the format {format!r} is a folder. Leave out {suffix!r}.")
+    if format != _TRANSFORMERS and (out.endswith("/") or (suffix or ".pt") not in _FOR_TORCH_SAVE):
+        raise UsageError(f"{out}: the format {format!r} is a file of PyTorch's, such as model.pt.")
+    return format
+
+
+def _add_imported_optimizer(frame: StoredFrame, model: Any) -> None:
+    """Its file had it, so it goes back there."""
+    whole = models.with_any_state(frame) if frame.info.fields.source else None
+    keys = (one.key for one in whole.of_role(STATE).specs()) if whole is not None else ()
+    if whole is not None and any(not key.startswith("metrics/") for key in keys):
+        try:
+            Restorer(model, state=True).restore(whole)
+        except ModelError as error:
+            text.warn(f"exporting it without its optimizer's state. {error}")
 
 
 def _mend_sharing(
@@ -116,28 +159,3 @@ def _arrays(frame: StoredFrame, part: str | None) -> dict[str, np.ndarray]:
     if part is not None and not names:
         raise UsageError(f"{frame.title} has no part {part!r}. It has: {text.listing(frame)}.")
     return dict(zip(names, frame.read(list(names.values())), strict=True))
-
-
-def _write_npz(arrays: dict[str, np.ndarray], path: str, out: str) -> None:
-    """Not through `savez`, whose own arguments clash with names such as "file"."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in arrays.items():
-            portable = array.dtype.type.__module__ == "numpy" and array.dtype != object
-            if not portable or not stays_inside(f"{name}.npy"):
-                raise UsageError(
-                    f"{out}: .npz cannot hold {name!r} ({array.dtype}). Use .safetensors."
-                )
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
-
-
-def _write_safetensors(arrays: dict[str, np.ndarray], path: str, out: str) -> None:
-    library = optional.load("safetensors.numpy", f"{out}: writing it")
-    try:
-        library.save_file(arrays, path)
-    except Exception as error:
-        kinds = text.listing(sorted({str(array.dtype) for array in arrays.values()}))
-        raise UsageError(
-            f"{out}: safetensors cannot write the frame, which has {kinds} "
-            f"({text.first_line(error)})."
-        ) from None

@@ -35,6 +35,14 @@ class TorchModule:
             found = next(found.children())
         return found
 
+    def _wrappers(self) -> str:
+        """What they put before every name."""
+        found, start = self.module, ""
+        while _is_wrapper(found):
+            step, found = next(found.named_children())
+            start += f"{step}."
+        return start
+
     def refuse_if_sharded(self, title: str) -> None:
         """One rank alone cannot read such a model."""
         classes = {base.__name__ for one in self.module.modules() for base in type(one).__mro__}
@@ -80,6 +88,7 @@ class TorchModule:
             "frozen": [name for name in entries if trained.get(name) is False],
             "buffers": [name for name in entries if name not in trained],
             "empty": not entries,
+            "wrapped": "" if unwraps else self._wrappers(),
         }
         details = {name: value for name, value in details.items() if value}
         if (versions := getattr(state, "_metadata", None)) is not None:

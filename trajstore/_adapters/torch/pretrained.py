@@ -42,7 +42,27 @@ def details(model: Any) -> dict[str, Any]:
     files = {"config.json": config | {"dtype": str(model.dtype).removeprefix("torch.")}}
     if getattr(model, "generation_config", None) is not None:
         files["generation_config.json"] = json.loads(model.generation_config.to_json_string())
-    return {"files": _as_text(files)}
+    return {"files": _as_text(files), "tied": tied_names(model)}
+
+
+def tied_names(model: Any) -> list[str]:
+    """The weights that `from_pretrained` ties to others."""
+    if hasattr(model, "all_tied_weights_keys"):
+        return list(model.all_tied_weights_keys)
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
+    return list(model._tied_weights_keys or ()) if is_tied else []
+
+
+def empty_model(config: bytes) -> Any:
+    """On the meta device. None unless Transformers is installed, and has the class itself."""
+    with contextlib.suppress(Exception):
+        fields = json.loads(config)
+        library = optional.load("transformers", "this")
+        kind = getattr(library, fields["architectures"][0])
+        if issubclass(kind, library.PreTrainedModel):
+            with torch.device("meta"), torch.random.fork_rng([]):
+                return kind(kind.config_class.from_dict(fields))
+    return None
 
 
 def folder_of(adapter: str) -> str:

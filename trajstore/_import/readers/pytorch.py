@@ -10,14 +10,13 @@ from trajstore._adapters import stateful
 from trajstore._adapters.binding import Binding, Stateful
 from trajstore._adapters.tree import Walk
 from trajstore._base.keys import escape, join
-from trajstore._base.nesting import MODEL_KEYS, STATES, Reference
+from trajstore._base.nesting import LIGHTNING_VERSION, MODEL_KEYS, STATES, Reference
 from trajstore._base.types import STATE
 from trajstore._import.readers import sorting, torch_files
 from trajstore._import.readers.checkpoint import Checkpoint, Progress
 
 _EPOCHS = ("epoch", "current_epoch")
 _STEPS = ("global_step", "step", "iteration", "iter", "iter_num", "num_updates", "global_steps")
-_LIGHTNING = "pytorch-lightning_version"
 _NOTHING = object()
 
 
@@ -74,7 +73,7 @@ def _weights(value: Any, is_root: bool = False) -> Any:
     for key, item in value.items():
         if is_module and ("." in str(key) or key == "_extra_state"):
             found[key] = item
-        elif is_root and _LIGHTNING in value and "hyper_parameters" in str(key):
+        elif is_root and LIGHTNING_VERSION in value and "hyper_parameters" in str(key):
             continue
         elif not sorting.is_state(key, item) and (own := _weights(item)) is not _NOTHING:
             found[key] = own
@@ -140,7 +139,9 @@ def progress_of(path: Path, stored: Any) -> Progress:
     metrics = {name: one for name, one in plain.items() if isinstance(one, float)}
     found = Progress(epoch, step, metrics)
     return (
-        _of_lightning(path, stored, found) if _LIGHTNING in stored and step is not None else found
+        _of_lightning(path, stored, found)
+        if LIGHTNING_VERSION in stored and step is not None
+        else found
     )
 
 

@@ -1,0 +1,1 @@
+"""A frame as the files that other programs read."""

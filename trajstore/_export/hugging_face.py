@@ -1,0 +1,137 @@
+"""A folder for `from_pretrained`, and for `Trainer` to resume from."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from trajstore._adapters.registry import to_array
+from trajstore._adapters.torch import pretrained, tensors
+from trajstore._base import nesting, text
+from trajstore._base.types import STATE
+from trajstore._export import files, models
+from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
+from trajstore._history.trees import Builder
+from trajstore._loops import states, transformers_folder
+from trajstore._loops.transformers_folder import ADAPTER, LOOP, PROGRESS, WEIGHTS
+from trajstore.errors import UsageError
+
+MARKS = (WEIGHTS, f"{WEIGHTS}.index.json", ADAPTER, transformers_folder.PICKLED)
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_OF_WEIGHTS = re.compile(r"\w*model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?")
+_FOR_PYTORCH = {"format": "pt"}
+
+
+def write(frame: StoredFrame, folder: str, part: str | None) -> None:
+    whole = frame if part is not None else models.with_any_state(frame)
+    if part is None and _is_its_folder(Builder(whole)):
+        write_imported(whole, folder)
+        return
+    stored, loop = Builder(whole), None if part is not None else states.of_loop(whole, LOOP)
+    model = models.find(whole, part)
+    kept = [one for one in _kept_files(stored) if not _OF_WEIGHTS.fullmatch(one)]
+    configs = model.details.get("files", {})
+    if not (configs or _CONFIG in kept or loop or frame.info.fields.fit is not None):
+        raise UsageError(
+            f"{frame.title} has no {_CONFIG}, so `from_pretrained` could not load it. Export it as "
+            f"{WEIGHTS} into a folder that has one, or log the Hugging Face model itself."
+        )
+    for name in kept:
+        files.write_kept(stored, name, folder)
+    for name, content in configs.items():
+        with open(files.inside(folder, name, frame.title), "w", encoding="utf-8") as file:
+            file.write(content)
+    (_write_adapters if model.details.get("adapters") else _write_weights)(model, folder)
+    if loop:
+        transformers_folder.write_state(folder, *loop)
+    elif part is None and whole.info.has_state:
+        text.warn(f"{frame.title}: its training state is not a Trainer's, so it is left out.")
+    if not (configs or _CONFIG in kept):
+        text.warn(f"{frame.title} has no {_CONFIG}, so `from_pretrained` cannot load the folder.")
+
+
+def _kept_files(stored: Builder) -> list[str]:
+    """Those that are no training state."""
+    names = (nesting.file_of(one.key) for one in stored.specs if one.role != STATE)
+    return [name for name in names if name and name != PROGRESS]
+
+
+def _write_weights(model: models.Model, folder: str) -> None:
+    weights = model.state_dict("numpy")
+    if all(isinstance(one, np.ndarray) and one.dtype != object for one in weights.values()):
+        own = _without_ties(weights, model.details.get("tied", ()))
+        files.write_safetensors(own, f"{folder}/{WEIGHTS}", _FOR_PYTORCH)
+    else:  # extra state, or quantized tensors
+        files.write_torch(model.state_dict("torch"), f"{folder}/{transformers_folder.PICKLED}")
+
+
+def _without_ties(weights: Mapping[str, Any], tied: Collection[str]) -> dict[str, Any]:
+    """Only those that loading ties again are left out."""
+    held = {id(one) for name, one in weights.items() if name not in tied}
+    return {name: one for name, one in weights.items() if name not in tied or id(one) not in held}
+
+
+def _write_adapters(model: models.Model, folder: str) -> None:
+    weights, title = model.state_dict("numpy"), model.frame.title
+    for adapter, names in model.details["adapters"].items():
+        if lacking := [key for key, name in names.items() if name not in weights]:
+            raise UsageError(
+                f"{title} does not hold {text.listing(lacking)} as PEFT saves it. Restore the "
+                "frame into the model, and call its `save_pretrained`."
+            )
+        path = files.inside(folder, pretrained.folder_of(adapter) + ADAPTER, title)
+        files.write_safetensors({k: weights[name] for k, name in names.items()}, path, _FOR_PYTORCH)
+
+
+def _is_its_folder(stored: Builder) -> bool:
+    kinds = stored.file_kinds()
+    has_weights = any(_OF_WEIGHTS.fullmatch(name) and kinds[name] != "bytes" for name in kinds)
+    return has_weights and bool(kinds.keys() & {_CONFIG, _ADAPTER_CONFIG, PROGRESS})
+
+
+def is_resumable(frame: StoredFrame) -> bool:
+    """Whether it was imported from a Trainer's checkpoint, and has all of that."""
+    stored = Builder(frame)
+    kinds = stored.file_kinds()
+    is_whole = isinstance(frame.origin, History) or frame.info.has_state  # an average is not
+    has_all = all(map(stored.has_file, kinds))
+    return _is_its_folder(stored) and PROGRESS in kinds and has_all and is_whole
+
+
+def write_imported(frame: StoredFrame, folder: str) -> None:
+    """Its files as they were, one at a time."""
+    stored, resumes = Builder(frame), is_resumable(frame)
+    # With this file and no optimizer, Trainer would go on as if nothing were missing.
+    kinds = {name: one for name, one in stored.file_kinds().items() if resumes or name != PROGRESS}
+    if resumes and _CONFIG in kinds and _write_with_current_names(stored, folder):
+        kinds = {name: one for name, one in kinds.items() if not _OF_WEIGHTS.fullmatch(name)}
+    for name in filter(stored.has_file, kinds):
+        if kinds[name] == "bytes":
+            files.write_kept(stored, name, folder)
+        elif kinds[name] == "safetensors":
+            file = Builder(frame, "numpy").file(name)
+            path = files.inside(folder, name, frame.title)
+            files.write_safetensors(file["value"], path, file["metadata"])
+        else:
+            files.write_torch(
+                Builder(frame).file(name)["value"], files.inside(folder, name, frame.title)
+            )
+
+
+def _write_with_current_names(stored: Builder, folder: str) -> bool:
+    """Trainer saves some models under their first release's names, yet resumes from today's."""
+    frame = stored.frame
+    model = pretrained.empty_model(stored.stored(nesting.file_key(_CONFIG, 0)).item())
+    if model is None or not pretrained.has_old_names(model, frame, model.state_dict()):
+        return False
+    state = Builder(frame, "torch").value("")
+    if (found := pretrained.with_current_names(type(model), model.config, state)) is None:
+        text.warn(f"{frame.title}: its weights' names are not the model's, so Trainer skips some.")
+        return False
+    arrays = {tensors.identity(one): to_array(one) for one in found.values()}
+    tied = {name: arrays[tensors.identity(one)] for name, one in found.items()}
+    own = _without_ties(tied, pretrained.tied_names(model))
+    files.write_safetensors(own, f"{folder}/{WEIGHTS}", _FOR_PYTORCH)
+    return True

@@ -1,0 +1,64 @@
+"""What goes into a file of PyTorch's, or a checkpoint of Lightning's."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from trajstore._base import optional, text
+from trajstore._base.nesting import LIGHTNING_VERSION
+from trajstore._export import models
+from trajstore._history import trees
+from trajstore._history.stored import StoredFrame
+from trajstore._history.trees import Builder
+from trajstore._loops import states
+
+LIGHTNING, OUR_KEY = "lightning", "trajstore"
+_LAYOUT = "2.0.0"  # by this, Lightning knows that there is nothing to migrate
+
+
+def everything(frame: StoredFrame, part: str | None) -> Any:
+    """As it was appended, or as its file had it."""
+    if part is not None:
+        return state_dict(frame, part)
+    return trees.tree(models.with_any_state(frame), "torch")
+
+
+def plain(frame: StoredFrame, part: str | None) -> Any:
+    """An imported file as it was; of anything else, the model's state_dict."""
+    whole = None if part is not None else _imported(models.with_any_state(frame))
+    return state_dict(frame, part) if whole is None or LIGHTNING_VERSION in whole else whole
+
+
+def state_dict(frame: StoredFrame, part: str | None) -> Any:
+    optional.load("torch", f"{frame.title}: exporting it for PyTorch")
+    return models.find(frame, part).state_dict("torch")
+
+
+def _imported(frame: StoredFrame) -> Mapping[str, Any] | None:
+    optional.load("torch", f"{frame.title}: exporting it for PyTorch")
+    whole: Mapping[str, Any] | None = Builder(frame).original()
+    return whole
+
+
+def of_lightning(frame: StoredFrame) -> Mapping[str, Any] | None:
+    """The checkpoint that Lightning itself made of this frame, if it did."""
+    if (whole := _imported(frame)) is not None:
+        return whole if LIGHTNING_VERSION in whole else None
+    if (found := states.of_loop(frame, LIGHTNING)) is None:
+        return None
+    return dict(found[0]["checkpoint"]) | {OUR_KEY: asdict(found[1])}
+
+
+def for_lightning(frame: StoredFrame, part: str | None) -> Mapping[str, Any]:
+    if part is None and (own := of_lightning(models.with_any_state(frame))) is not None:
+        return own
+    model, fields = models.find(frame, part), frame.info.fields
+    found = {"epoch": fields.epoch or 0, "global_step": fields.step or 0}
+    if left_out := model.details.get("left_out"):
+        text.warn(
+            f"{frame.title} lacks the hyperparameters {text.listing(left_out)}, which are no plain "
+            "values. Give them to `load_from_checkpoint`."
+        )
+    about = Builder(frame).decode(model.details.get(LIGHTNING)) or {}
+    about = about if about.get("hyper_parameters") else {}
+    return found | {LIGHTNING_VERSION: _LAYOUT, "state_dict": state_dict(frame, part), **about}
