@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import importlib
 import os
@@ -6,6 +7,8 @@ from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support import buckets
 
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -33,6 +36,8 @@ FULL_ONLY = [
     "keras_fit/test_tuner.py",
     "loops",
     "ray",
+    "sharded",
+    "storage/test_buckets.py",
     "test_benchmarks.py",
     "test_lower_bounds.py",
     "test_notebooks.py",
@@ -142,3 +147,16 @@ def either_keras(request):
     keras = importlib.import_module(request.param)
     keras.utils.set_random_seed(0)
     return keras
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with buckets.seaweedfs() as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    with contextlib.closing(buckets.Bucket(s3_server)) as found:
+        yield found

@@ -36,7 +36,8 @@ class Logger(ArchiveCallback):
     thin those moments out: a frame is stored if any of them wants it. `state` ("last", "all" or
     every n-th frame) also stores what training needs to go on. With `resume`, a script that is run
     again goes on where it stopped, from the newest of `keep_states` files beside the archive.
-    `parent`, `include`, `exclude` and `parity` are `Trajectory`'s, and `metadata` is the archive's.
+    `parent`, `include`, `exclude`, `parity`, `segmented` and `storage_options` are `Trajectory`'s,
+    and `metadata` is the archive's.
     Under KerasTuner, `group=trajstore.AUTO` gives each trial a group with its hyperparameters.
 
     Put it last among the callbacks, so that it sees what the others did.
@@ -68,6 +69,8 @@ class Logger(ArchiveCallback):
         exclude: str | Iterable[str] = (),
         metadata: Mapping[str, Any] | None = None,
         parity: bool = True,
+        segmented: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(filename, period, when, append, step_offset, group)
         name = checks.file_name(filename)
@@ -89,6 +92,8 @@ class Logger(ArchiveCallback):
             exclude=exclude,
             metadata=metadata,
             parity=parity,
+            segmented=segmented,
+            storage_options=storage_options,
         )
         if resume and (when.startswith("pre") or not append or include or exclude):
             raise UsageError(
@@ -261,15 +266,22 @@ class GTARLogger(ArchiveCallback):
         group: str | None = None,
         *,
         parity: bool = True,
+        segmented: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(filename, period, when, append, step_offset, group)
-        self._parity = checks.flag(checks.file_name(filename), "parity", parity)
+        name = checks.file_name(filename)
+        self._options = {
+            "parity": checks.flag(name, "parity", parity),
+            "segmented": checks.flag(name, "segmented", segmented),
+            "storage_options": storage_options,
+        }
         self.batches = 0
         self._built = False
         self._waiting: list[str] = []
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        run = self.trajectory = self._open("a" if self.append else "w", parity=self._parity)
+        run = self.trajectory = self._open("a" if self.append else "w", **self._options)
         self._built, self._waiting = False, []
         fitting.when_built(self.model, lambda: self._begin(run))
 

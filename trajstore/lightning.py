@@ -6,6 +6,7 @@ trainer.fit(model, ckpt_path=trajstore.lightning.checkpoint("run.tar"))
 
 import os
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from trajstore._base import optional, safe_pickles
@@ -80,13 +81,17 @@ class Callback(_Base):
 
 
 def checkpoint(
-    archive: str | os.PathLike[str], frame: FrameKey | None = None, *, group: str | None = None
+    archive: str | os.PathLike[str],
+    frame: FrameKey | None = None,
+    *,
+    group: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> str | None:
     """A .ckpt file for `ckpt_path`, which goes when this process ends.
 
     Without a `frame` it is of the latest that has state, or None if there is no such frame yet.
     """
-    with checkpoints.chosen(archive, frame, group) as stored:
+    with checkpoints.chosen(archive, frame, group, storage_options) as stored:
         if stored is None:
             return None
         if (content := pytorch.of_lightning(stored)) is None:

@@ -21,7 +21,7 @@ from trajstore._history.history import History
 from trajstore._history.requests import About, Storing
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
-from trajstore._storage import locations
+from trajstore._storage import locations, urls
 from trajstore.errors import TrajstoreError, UsageError, UsageTypeError
 
 __all__ = ["Trajectory", "all_layers"]
@@ -49,7 +49,8 @@ class Trajectory(Frames):
 
     With `parity`, which takes about 1% more room, readers mend small damage by themselves.
 
-    `filename` may be a URL, for reading; `storage_options` then go to fsspec.
+    `filename` may be a URL; `storage_options` then go to fsspec. In a bucket an archive grows by
+    segments that never change. `segmented` gives a mount that cannot append cheaply the same.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Trajectory(Frames):
         exclude: str | Iterable[str] = (),
         storage_options: Mapping[str, Any] | None = None,
         parity: bool = True,
+        segmented: bool = False,
     ) -> None:
         name = checks.file_name(filename)
         if mode not in ("r", "a", "w", "x"):
@@ -81,6 +83,7 @@ class Trajectory(Frames):
         )
         tolerance = checks.tolerance(name, tolerance)
         parity = checks.flag(name, "parity", parity)
+        segmented = checks.flag(name, "segmented", segmented)
         included = None if include is None else checks.patterns(name, "include", include)
         excluded = checks.patterns(name, "exclude", exclude)
         if parent is not None and (not isinstance(parent, Frame) or group is None):
@@ -96,7 +99,10 @@ class Trajectory(Frames):
         else:
             from trajstore._adapters.capture import Capturer  # readers need none of it
 
-            self._writer = Writer(name, mode, group, interval, tolerance, parity)
+            where = path if isinstance(path, urls.Url) else name
+            self._writer = Writer(
+                where, mode, group, interval, tolerance, parity, segmented=segmented
+            )
             weakref.finalize(self, self._writer.abandon).atexit = False
             super().__init__(self._writer.history, None)
             self._capturer = Capturer(self._history.title, included, excluded)

@@ -7,6 +7,7 @@ trainer.train(resume_from_checkpoint=trajstore.transformers.checkpoint("run.tar"
 import inspect
 import os
 import sys
+from collections.abc import Mapping
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -130,13 +131,17 @@ def _is_running(call: FrameType) -> bool:
 
 
 def checkpoint(
-    archive: str | os.PathLike[str], frame: FrameKey | None = None, *, group: str | None = None
+    archive: str | os.PathLike[str],
+    frame: FrameKey | None = None,
+    *,
+    group: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> str | None:
     """A folder for `resume_from_checkpoint`, which goes when this process ends.
 
     Without a `frame` it is of the latest that has state, or None if there is no such frame yet.
     """
-    with checkpoints.chosen(archive, frame, group) as stored:
+    with checkpoints.chosen(archive, frame, group, storage_options) as stored:
         if stored is None:
             return None
         optional.load("torch", "trajstore.transformers")

@@ -11,7 +11,7 @@ import trajstore
 from tests.support import arrays, processes, training
 from trajstore import errors
 from trajstore._cli import main
-from trajstore._storage import remote, urls
+from trajstore._storage import connections, urls
 
 FRAMES = arrays.drifting(10, shapes={"a": (300, 500), "b": (600, 500), "bias": (9,)})
 
@@ -27,7 +27,8 @@ def store(request, path):
 
 def test_opening_takes_three_requests_and_a_tensor_only_its_records(store, path):
     run = store.open()
-    assert len(run) == 10 and len(store.sent) <= 3 and sum(store.sent) < 140_000
+    most = 3 + store.base.startswith("s3")  # which is asked for segments
+    assert len(run) == 10 and len(store.sent) <= most and sum(store.sent) < 140_000
     store.sent.clear()
     arrays.assert_same_bits(run[6]["a"], FRAMES[6]["a"])
     local = trajstore.Trajectory(path)
@@ -81,7 +82,7 @@ def test_long_history_opens_in_three_requests(http, path):
 
 
 def test_passing_failures_are_retried_and_lasting_ones_named(http, path, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(connections, "RETRY_SECONDS", (0, 0, 0))
     arrays.write(path, FRAMES[:2])
     http.put("run.tar", path.read_bytes())
     http.failures += [503, 503, 429]

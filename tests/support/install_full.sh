@@ -88,10 +88,19 @@ install_windows() {
   rm -rf "$windows/mamba"
 }
 
+# A real S3 server, for tests/support/buckets.py.
+install_seaweedfs() {
+  rm -rf .venv/seaweedfs
+  micromamba create --yes --quiet --prefix "$PWD/.venv/seaweedfs" --root-prefix "$PWD/.venv/mamba" \
+    --override-channels --channel conda-forge seaweedfs
+  rm -rf .venv/mamba
+}
+
 install_full() {
   local old judge gtar
   old=$(find_old_python)
   install_windows
+  install_seaweedfs
   install_keras_gtar "$old" &
   judge=$!
   # Through pip, which can be told of a local CPU build.

@@ -64,5 +64,6 @@ def frame_of(run: Frames, typed: str) -> Frame:
 
 def parse_output(typed: str) -> tuple[str, str | None]:
     """An archive that may not exist yet, and its group."""
-    path, separator, group = typed.partition("::")
-    return path, group if separator else None
+    start = urls.host_end(typed)
+    path, separator, group = typed[start:].partition("::")
+    return typed[:start] + path, group if separator else None

@@ -16,7 +16,9 @@ from trajstore._storage import local, locations, urls
 from trajstore._storage.local import LockedFile
 from trajstore._storage.owned import OwnedFile
 from trajstore._storage.protocol import Source
-from trajstore.errors import ExistingFileError, FormatError
+from trajstore._storage.segment_writer import SegmentWriter
+from trajstore._storage.segments import UNFINISHED, Segments
+from trajstore.errors import ExistingFileError, FormatError, UsageError
 
 
 def features_by_name(name: str) -> Features:
@@ -27,7 +29,7 @@ def features_by_name(name: str) -> Features:
 def is_packed(path: str, name: str) -> bool:
     if os.path.isdir(path):
         return False
-    with contextlib.closing(locations.open_source(path, name)) as source:
+    with contextlib.closing(locations.open_first(path, name)) as source:
         return _classic_kind(source) is None
 
 
@@ -52,11 +54,18 @@ def open_for_reading(path: str, name: str, *, warn: bool = True) -> ArchiveReade
     return archive
 
 
-def open_for_writing(path: str, name: str, mode: str) -> ArchiveWriter:
-    """`mode` is "a", "w" or "x". Nothing is changed before the lock is held."""
-    urls.refuse_writing(name)
+def open_for_writing(
+    path: str, name: str, mode: str, *, segmented: bool = False, guarded: bool = True
+) -> ArchiveWriter:
+    """`mode` is "a", "w" or "x". Nothing is changed before the lock is held.
+
+    One that is not `guarded` belongs to another archive, whose writer keeps others out.
+    """
+    urls.refuse_writing(path if isinstance(path, urls.Url) else name, is_archive=True)
+    if segmented or locations.is_segmented(path, name):
+        return _open_in_segments(path, name, mode, guarded)
     if mode == "x" and os.path.lexists(path):
-        raise ExistingFileError(f"{name}: the file exists. Use mode 'a' to append, 'w' to replace.")
+        raise _exists(name)
     with contextlib.ExitStack() as undo:
         is_folder = os.path.isdir(path)
         lock = local.lock_directory(path, name) if is_folder else local.lock_existing(path, name)
@@ -91,6 +100,38 @@ def open_for_writing(path: str, name: str, mode: str) -> ArchiveWriter:
         else:
             archive = PackedWriter(OwnedFile(path, lock))
         undo.pop_all()
+    return archive
+
+
+def _exists(name: str) -> ExistingFileError:
+    return ExistingFileError(f"{name}: the file exists. Use mode 'a' to append, 'w' to replace.")
+
+
+def _open_in_segments(path: str, name: str, mode: str, guarded: bool) -> ArchiveWriter:
+    only_ours = UsageError(f"{name}: keras_gtar's layout cannot be kept in segments. Write a .tar.")
+    if containers.by_name(name) or os.path.isdir(path):
+        raise only_ours
+    with contextlib.ExitStack() as guards:
+        if not isinstance(path, urls.Url) and (lock := local.lock_existing(path, name)):
+            guards.callback(lock.close)
+        if (
+            lease := locations.take_lease(path, name)
+            if guarded and UNFINISHED not in path
+            else None
+        ):
+            guards.callback(lease.release)
+        if is_there := locations.exists(path, name):
+            if mode == "x":
+                raise _exists(name)
+            with contextlib.closing(locations.open_first(path, name)) as first:
+                if _classic_kind(first):
+                    raise only_ours
+                commits.read_header(MendingSource(first, warn=False))
+        if not is_there or mode == "w":
+            locations.begin_segments(path, name, empty_archive(), replace=is_there)
+        stored = Segments(locations.open_first(path, name), path)
+        archive = PackedWriter(SegmentWriter(stored, lease, (held := contextlib.ExitStack()).close))
+        held.push(guards.pop_all())
     return archive
 
 

@@ -26,6 +26,7 @@ class Features:
     own_schemas: bool  # each frame has tensors and names of its own
     tolerance: bool
     state: bool
+    segmented: bool = False  # others see a frame only once it is flushed
 
 
 PACKED, GTAR = Features(True, True, True, True), Features(False, False, False, False)

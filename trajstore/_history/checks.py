@@ -9,6 +9,7 @@ import numpy as np
 import numpy.ma  # now: NumPy would import it inside the first append, where a signal may come
 
 from trajstore._base import limits
+from trajstore._storage import urls
 from trajstore.errors import UsageError, UsageTypeError
 
 
@@ -105,6 +106,11 @@ def file_name(given: Any) -> str:
     if not name or "\0" in name:
         raise UsageError(f"expected a file name, found {name!r}.")
     return f"{name[:-1]}/" if name.endswith(os.sep) else name  # a final "/" asks for a folder
+
+
+def archive_name(given: Any, storage_options: Any) -> str:
+    """A URL carries its options along."""
+    return urls.parse(name := file_name(given), storage_options) or name
 
 
 def flag(title: str, name: str, value: Any) -> bool:

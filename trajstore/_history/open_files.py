@@ -48,7 +48,9 @@ def drain(path: str) -> None:
         file.queue.drain()
 
 
-def claim(path: str, name: str, mode: str, group: str | None, holder: Holder) -> OpenFile:
+def claim(
+    path: str, name: str, mode: str, group: str | None, holder: Holder, **how: bool
+) -> OpenFile:
     if mode == "w" and group is not None:
         mode = "a"
     if mode != "x" and (file := _find(path)):
@@ -65,7 +67,7 @@ def claim(path: str, name: str, mode: str, group: str | None, holder: Holder) ->
             file.queue.drain()  # its last holder may have been giving it up
             if file in _open:
                 return file
-        file = OpenFile(opening.open_for_writing(path, name, mode))
+        file = OpenFile(opening.open_for_writing(path, name, mode, **how))
         file.holders[group] = holder
         _open.append(file)
         return file

@@ -38,6 +38,9 @@ class WriteQueue:
     def labels(self, group: str | None) -> set[str]:
         return {job.frame[1] for job in self._jobs.copy() if job.frame and job.frame[0] == group}
 
+    def is_at_its_last(self) -> bool:
+        return len(self._jobs) <= 1
+
     def wait_for_room(self) -> None:
         """Called before a frame is copied, so that the copy counts against the bound."""
         self._wait(lambda jobs: len(jobs) < MOST_FRAMES and sum(j.size for j in jobs) <= MOST_BYTES)

@@ -7,7 +7,6 @@ archive holds exactly are left out.
 """
 
 import contextlib
-import glob
 import os
 import re
 from collections.abc import Collection
@@ -20,7 +19,8 @@ from trajstore._formats import opening
 from trajstore._history import frozen
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
-from trajstore._storage import local
+from trajstore._storage import local, locations, urls
+from trajstore._storage.segments import UNFINISHED
 from trajstore.errors import DamageError, FormatError, NotFoundError, TrajstoreError
 
 _SUFFIX = re.compile(r"\.state-([0-9a-f]{6})-([0-9a-f]{8})-([0-9]+)-([^-.]+)")
@@ -48,7 +48,7 @@ class StateFile(NamedTuple):
 
 def beside(path: str, archive_id: str) -> list[StateFile]:
     """Those of all its groups. An empty id stands for one that is not known."""
-    paths = sorted(glob.glob(f"{glob.escape(path)}.state-*"))
+    paths = locations.starting_with(path, ".state-")
     return [
         StateFile(one, found[1], int(found[3]), found[4])
         for one in paths
@@ -67,30 +67,43 @@ def as_new(frame: StoredFrame) -> NewFrame:
 
 
 class StateFiles:
-    def __init__(self, path: str, archive_id: str, group: str | None) -> None:
+    def __init__(
+        self, path: str, archive_id: str, group: str | None, segmented: bool = False
+    ) -> None:
         self._archive_path, self._group = path, group
-        self._start = f"{path}.state-{_mark(group)}-"
+        self._is_segmented = segmented or isinstance(path, urls.Url)
+        self._start = f".state-{_mark(group)}-"
         self._ours = f"{self._start}{archive_id[:8]}-"
 
     @classmethod
     def of(cls, history: History) -> "StateFiles":
         return cls(history.path, history.archive.id, history.group_name)
 
-    def _paths(self, start: str) -> list[str]:
+    def _paths(self) -> list[str]:
         """Oldest first."""
-        return sorted(glob.glob(f"{glob.escape(start)}*"))
+        return self._finished(locations.starting_with(self._archive_path, self._ours))
+
+    def _finished(self, paths: list[str]) -> list[str]:
+        start = self._archive_path + self._ours
+        return [one for one in paths if one.startswith(start) and not one.endswith(UNFINISHED)]
 
     def _number(self, path: str) -> int:
-        return int(path[len(self._ours) :].partition("-")[0])
+        return int(path.rpartition(self._ours)[2].partition("-")[0])
 
     def write(self, frame: NewFrame, parity: bool, number: int | None = None) -> None:
         if number is None:
-            paths = self._paths(self._ours)
+            paths = self._paths()
             number = self._number(paths[-1]) + 1 if paths else 0
-        path = f"{self._ours}{number:09d}-{frame.info.id}"
-        temporary = f"{self._start}unfinished"  # one name, so that kills leave at most one
-        local.discard(temporary)
-        archive = opening.open_for_writing(temporary, path, "x")
+        path = urls.with_suffix(self._archive_path, f"{self._ours}{number:09d}-{frame.info.id}")
+        name, is_segmented = os.path.basename(path), self._is_segmented
+        # On a disk it has one name, so that kills leave at most one.
+        unfinished = f"{self._archive_path}{self._start}unfinished"
+        locations.remove(
+            temporary := urls.with_suffix(path, UNFINISHED) if is_segmented else unfinished
+        )
+        archive = opening.open_for_writing(
+            temporary, name, "x", segmented=is_segmented, guarded=False
+        )
         try:
             local.copy_mode(self._archive_path, temporary)
             if parity:
@@ -100,24 +113,30 @@ class StateFiles:
         finally:
             archive.unlock()
             archive.reader.close()
-        local.publish(temporary, path, replace=True)
+        if is_segmented:
+            locations.publish(temporary, path, name, replace=True)
+        else:
+            local.publish(temporary, path, replace=True)
 
     def prune(self, keep: int) -> None:
         """Also those of an archive that this one has replaced."""
-        kept = self._paths(self._ours)[-keep:] if keep else []
-        for path in self._paths(self._start):
+        paths = locations.starting_with(self._archive_path, self._start)
+        kept = self._finished(paths)[-keep:] if keep else []
+        for path in paths:
             if path not in kept:
-                local.discard(path)
+                locations.remove(path)
+        if self._is_segmented:
+            locations.remove_stray_segments(self._archive_path, self._start, kept)
 
     def size(self) -> int:
-        return sum(map(os.path.getsize, self._paths(self._ours)))
+        return sum(locations.size(path, path) for path in self._paths())
 
     def frame_ids(self) -> set[str]:
-        return {path.rpartition("-")[2] for path in self._paths(self._ours)}
+        return {path.rpartition("-")[2] for path in self._paths()}
 
     def read(self, frame_id: str | None = None) -> StoredFrame | None:
         """That frame's, or the newest. One that is damaged is passed over, with a warning."""
-        for path in reversed(self._paths(self._ours)):
+        for path in reversed(self._paths()):
             if frame_id is None or path.endswith(f"-{frame_id}"):
                 try:
                     frame = self._whole(History.open(path, os.path.basename(path), None).frame(0))
@@ -137,7 +156,7 @@ class StateFiles:
 
     def copy_to(self, other: "StateFiles", frame_ids: Collection[str]) -> None:
         """Written afresh, so that no damage comes along. One that is damaged gets a warning."""
-        for path in self._paths(self._ours):
+        for path in self._paths():
             if path.rpartition("-")[2] in frame_ids:
                 name = os.path.basename(path)
                 try:

@@ -21,7 +21,7 @@ from trajstore._history.queue import Job
 from trajstore._history.requests import PLAINLY, About, Storing
 from trajstore._history.state_files import StateFiles
 from trajstore._history.stored import StoredFrame
-from trajstore._storage import locations
+from trajstore._storage import locations, urls
 from trajstore.errors import DamageError, StorageError, TrajstoreError, UsageError, UsageTypeError
 
 _NO_TOLERANCE = "{}: keras_gtar's layout cannot hold a tolerance. Write a new .tar instead."
@@ -38,8 +38,12 @@ class Writer:
         interval: int,
         tolerance: float | None = None,
         parity: bool = True,
+        **how: bool,
     ) -> None:
-        self._name, self._group_name, path = name, group, locations.locate(name)
+        """`how` is for `open_for_writing`."""
+        path = locations.locate(name)
+        self._name = name = path.shown if isinstance(path, urls.Url) else name
+        self._group_name = group
         self._interval, self._tolerance, self._parity = interval, tolerance, parity
         self.parent: StoredFrame | None = None  # what a new group branches from
         self._pid = os.getpid()
@@ -53,7 +57,7 @@ class Writer:
         is_new = mode != "a" or not os.path.exists(path)
         if tolerance and is_new and not opening.features_by_name(name).tolerance:
             raise UsageError(_NO_TOLERANCE.format(name))
-        self._file = open_files.claim(path, name, mode, group, self._close_if_idle)
+        self._file = open_files.claim(path, name, mode, group, self._close_if_idle, **how)
         self._queue, archive = self._file.queue, self._file.archive
         try:
             if parity:
@@ -160,7 +164,8 @@ class Writer:
             )
             frame = replace(frame, info=replace(frame.info, label=str(number)))
         archive = self._file.archive
-        files = StateFiles(self.history.path, archive.reader.id, self._group_name)
+        is_segmented = archive.reader.features.segmented
+        files = StateFiles(self.history.path, archive.reader.id, self._group_name, is_segmented)
         has_file = how.state_files and (whole.snapshot.schema.has_state or how.fit_state)
         if has_file:
             # The state file goes first, since the frame can be made again from it. The frames
@@ -172,6 +177,9 @@ class Writer:
             )
             files.write(replace(whole, snapshot=snapshot), self._parity)
         self._write_frame(self._renamed(frame))
+        # Frames that come faster than the store takes them share a segment.
+        if is_segmented and (has_file or self._queue.is_at_its_last()):
+            archive.flush()
         if has_file:
             files.prune(how.state_files)
 

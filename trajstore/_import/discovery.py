@@ -19,6 +19,7 @@ _SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(\.safetensors|\.bin)")
 _TF_DATA = re.compile(r"(.*)\.data-[0-9]+-of-[0-9]+")
 _USUAL = ("model", "pytorch", "pytorch_model", "adapter", "adapter_model", "weights")
 _BESIDE_A_MODEL = ("config.json", "adapter_config.json", TRAINER_STATE, "optimizer.pt")
+_OF_AN_ARCHIVE = (".state-", ".segments", ".ranks")
 _DEPTH = 3  # as from lightning_logs down to its checkpoints
 
 
@@ -75,7 +76,9 @@ def single(name: str) -> Found | None:
 
 def _is_archive(path: Path, archive: str) -> bool:
     own = os.path.realpath(path)
-    return bool(archive) and (own == archive or own.startswith(f"{archive}.state-"))
+    return bool(archive) and (
+        own == archive or own.startswith(tuple(archive + one for one in _OF_AN_ARCHIVE))
+    )
 
 
 def _search(paths: list[Path], ignore: str, depth: int) -> Listing:

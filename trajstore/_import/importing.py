@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from trajstore._history import checks
 from trajstore._import import following, labelling
 from trajstore._import.adding import Adder, ImportReport
 from trajstore._import.job import Job
+from trajstore._storage import locations
 from trajstore.errors import UsageError
 from trajstore.trajectory import Trajectory
 
@@ -28,6 +29,7 @@ def import_checkpoints(
     progress: bool = False,
     state: str | None = None,
     follow: bool | Callable[[], bool] = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> ImportReport:
     """Append checkpoints (files, folders or patterns) to `out`, leaving out those that it has.
 
@@ -39,7 +41,7 @@ def import_checkpoints(
     With `follow`, it takes in each checkpoint that a trainer goes on to write: until Ctrl-C, or if
     `follow` is a function, for as long as that returns true.
     """
-    name = checks.file_name(out)
+    name = checks.archive_name(out, storage_options)
     if order not in labelling.ORDERS:
         raise UsageError(f"`order` must be 'number', 'given' or 'time', found {order!r}.")
     if state not in (None, "last", "all", "none"):
@@ -48,7 +50,7 @@ def import_checkpoints(
     job = Job(list(map(checks.file_name, several)), name, metrics, order, state, progress)
     listing = None if follow else job.listing()
     with (
-        Trajectory(out, "a", group, tolerance=tolerance) as run,
+        Trajectory(name, "a", group, tolerance=tolerance) as run,
         contextlib.closing(Adder(run, model, extra_classes)) as adder,
     ):
         if listing is None:
@@ -57,5 +59,5 @@ def import_checkpoints(
             job.add_all(listing, adder)
         run.flush()
         size = run._history.archive.size
-    job.report.archive_bytes = size() if os.path.isdir(name) else os.path.getsize(job.path)
+    job.report.archive_bytes = size() if os.path.isdir(name) else locations.size(job.path, name)
     return job.finished(adder)

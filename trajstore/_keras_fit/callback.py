@@ -57,7 +57,7 @@ class ArchiveCallback(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         name = checks.file_name(filename)
-        urls.refuse_writing(name)
+        urls.refuse_writing(name, is_archive=True)
         if when not in _WHEN:
             raise UsageError(
                 f"{name}: `when` must be one of {text.listing(_WHEN)}, found {when!r}."

@@ -23,12 +23,15 @@ from trajstore.errors import NotFoundError, StorageError, UsageError
 
 
 @contextlib.contextmanager
-def chosen(archive: Any, frame: Any, group: Any) -> Iterator[StoredFrame | None]:
+def chosen(
+    archive: Any, frame: Any, group: Any, storage_options: Any
+) -> Iterator[StoredFrame | None]:
     """With its state. Without a `frame` the latest that has any, or None."""
+    archive = checks.archive_name(archive, storage_options)
     with states.opened(archive, group) as history:
         if history is None and frame is not None:
             where = "" if group is None else f" with a group {group!r}"
-            raise NotFoundError(f"{checks.file_name(archive)}: there is no such archive{where}.")
+            raise NotFoundError(f"{archive}: there is no such archive{where}.")
         yield None if history is None else _choose(history, frame)
 
 

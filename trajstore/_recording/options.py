@@ -37,6 +37,8 @@ class Options:
     exclude: str | Iterable[str] = ()
     metadata: Mapping[str, Any] | None = None
     parity: bool = True
+    segmented: bool = False
+    storage_options: Mapping[str, Any] | None = None
 
     @classmethod
     def given(cls, filename: Any, options: Mapping[str, Any]) -> "Options":
@@ -48,8 +50,9 @@ class Options:
         return cls(name, **options)
 
     def __post_init__(self) -> None:
-        name = self.name
-        urls.refuse_writing(name)
+        name = self.name = urls.parse(self.name, self.storage_options) or self.name
+        urls.refuse_writing(name, is_archive=True)
+        self.segmented = checks.flag(name, "segmented", self.segmented)
         checks.group_name(name, trials.group_name(self.group))
         self.period = checks.whole_number(name, "period", self.period, 1)
         self.step_offset = checks.whole_number(name, "step_offset", self.step_offset, -(2**62))
@@ -82,4 +85,4 @@ class Options:
 
     def of_trajectory(self) -> dict[str, Any]:
         names = "tolerance", "keyframe_interval", "parent", "include", "exclude", "parity"
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*names, "segmented", "storage_options")}

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from trajstore._base import system, text
 from trajstore._base.paths import temporary_beside
-from trajstore._storage.protocol import Features, Source
+from trajstore._storage.protocol import Features, Sink, Source
 from trajstore.errors import (
     ExistingFileError,
     LockedError,
@@ -96,7 +96,7 @@ class LocalFile(Source):
         self._closer()
 
 
-class LockedFile(LocalFile):
+class LockedFile(LocalFile, Sink):
     """A file that this process alone writes. The kernel drops the lock when the process dies."""
 
     def __init__(self, path: str, name: str, flags: int = os.O_RDWR) -> None:

@@ -9,6 +9,7 @@ from typing import Protocol
 class Features:
     grows: bool  # a writer may be adding to it; else it was stored whole, and can only be replaced
     slow_requests: bool  # so `fetch` many ranges at once
+    segmented: bool = False  # only what is published can be seen, and none of that changes
 
 
 class Readable(Protocol):
@@ -40,6 +41,10 @@ class Source(Readable, Protocol):
         """Whether reads now give the bytes of something that replaced it."""
         return False
 
+    def update(self) -> None:
+        """Take in what was published since it was opened."""
+        return
+
     def mend(self, offset: int, length: int) -> bool:
         """For bytes that failed a check. Whether reading them again may give others."""
         return False
@@ -55,7 +60,11 @@ class Sink(Protocol):
     def truncate(self, size: int) -> None: ...
 
     def sync(self) -> None:
-        """Return once all that was written would survive a power cut."""
+        """Return once all that was written would survive a power cut, if it needs no publishing."""
+
+    def finished(self, offset: int) -> None:
+        """Nothing below it will be written again, unless it is cut off first."""
+        return
 
     def close(self) -> None: ...
 
@@ -70,6 +79,10 @@ class Appendable(Source, Sink, Protocol):
 
     def go_on_in_a_copy(self, why: str, size: int) -> None:
         """From now on read and write a copy of the first `size` bytes."""
+
+    def publish(self) -> None:
+        """Make all that was written durable and visible, as one step."""
+        return
 
     def unlock(self) -> None:
         """Stop writing, and go on reading."""

@@ -30,6 +30,8 @@ class Url(str):
 def parse(name: str, options: Mapping[str, Any] | None = None) -> Url | None:
     if not host_end(name):
         return None
+    if isinstance(name, Url) and options is None:
+        return name
     url = Url(unquote(name) if name.startswith("file://") else name)
     if not isinstance(options, Mapping | None):
         raise UsageTypeError(f"{url.shown}: expected a dict for `storage_options`.")
@@ -52,10 +54,24 @@ def join(folder: str, file: str) -> str:
     return f"{folder[:end].removesuffix('/')}/{file}{folder[end:]}"
 
 
-def refuse_writing(name: str) -> None:
+def with_suffix(path: str, suffix: str, *, instead_of: str = "") -> str:
+    """A URL keeps its options."""
+    longer = path.removesuffix(instead_of) + suffix
+    if isinstance(path, Url):
+        (longer := Url(longer)).options = path.options
+    return longer
+
+
+def refuse_writing(name: str, *, is_archive: bool = False) -> None:
+    """An archive can go to a store of objects. Nothing else can."""
     # pathlib drops one of the two slashes.
     whole = re.sub(r"^(s3|gs|gcs|az|abfss?|hdfs|https?):/(?!/)", r"\1://", name)
-    if url := parse(name if os.path.exists(name) else whole):
+    if not (url := parse(name if os.path.exists(name) else whole)):
+        return
+    if not is_archive or url.startswith("http") or "::" in url.partition("://")[0]:
         raise UsageError(
-            f"{url.shown}: a URL is read-only. Log to a local file, and upload it when closed."
+            f"{url.shown}: this URL is read-only. Log to a local file, and upload it when closed; "
+            "or write the archive to a store such as s3://, without a cache before it."
         )
+    if whole != name:
+        raise UsageError(f"{name}: a Path drops one slash of a URL. Pass the text {url.shown!r}.")

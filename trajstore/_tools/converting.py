@@ -10,6 +10,7 @@ from trajstore._frames import FrameKey, Selection
 from trajstore._history import checks, state_files
 from trajstore._history.frame import Frame
 from trajstore._history.history import overview
+from trajstore._storage import locations
 from trajstore._tools import copying, exact_frames, outputs, thinning, tolerance_search
 from trajstore.trajectory import KEYFRAME_INTERVAL
 
@@ -53,6 +54,7 @@ def convert(
     keyframe_interval: int = KEYFRAME_INTERVAL,
     force: bool = False,
     progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> ConvertReport:
     """Copy `source` to `out`, whose name picks the container.
 
@@ -65,7 +67,7 @@ def convert(
     kept frame `within` that much of the source's. With both, the finest that fits must keep the
     score. The `exact` frames are kept, and get no error; a dict names them by group.
     """
-    source, out = checks.file_name(source), checks.file_name(out)
+    source, out = (checks.archive_name(one, storage_options) for one in (source, out))
     counts = {"every": every, "last": last, "best": best, "log_spaced": log_spaced}
     rules = {k: checks.whole_number(source, k, n, 1) for k, n in counts.items() if n is not None}
     interval = checks.whole_number(
@@ -91,15 +93,17 @@ def convert(
             if dropped := sorted(set(range(len(run))).difference(positions[group])):
                 left_out[group or ""] = [labels[at] for at in dropped]
         plan = copying.Plan(first, positions, interval, exact_at)
-        with outputs.staged(out, force, ("keras",)) as staged:
+        with outputs.staged_archive(out, force, on_disk=bool(goal)) as staged:
             if goal:
                 choice = tolerance_search.write(plan, goal, staged, out, progress)
             else:
                 choice = tolerance_search.Choice(tolerance)
                 copying.write(plan, staged, tolerance, "convert", progress)
-            copying.copy_state_files(str(first.path), first.archive.id, staged, out)
-            state_bytes = sum(os.path.getsize(one.path) for one in state_files.beside(staged, ""))
-            size = overview(staged)[1] if os.path.isfile(staged) or os.listdir(staged) else 0
+            copying.copy_state_files(first.path, first.archive.id, staged, out)
+            state_bytes = sum(
+                locations.size(one.path, out) for one in state_files.beside(staged, "")
+            )
+            size = 0 if os.path.isdir(staged) and not os.listdir(staged) else overview(staged)[1]
             if goal:
                 goal.check_size(out, size + state_bytes)
         total = sum(map(len, runs.values()))

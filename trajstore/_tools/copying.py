@@ -1,7 +1,6 @@
 """Writing chosen frames of an archive, and all that goes with them, into a new one."""
 
 import contextlib
-import glob
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -114,9 +113,9 @@ def copy_models(descriptions: list[Description], copy: Trajectory) -> None:
 def copy_state_files(source: str, source_id: str, out: str, name: str | None = None) -> None:
     """Those of the frames that `out` has, so that a fit can resume from it."""
     path, name = locations.locate(out), name or out
-    if not glob.glob(f"{glob.escape(source)}.state-*"):
+    if not locations.starting_with(source, ".state-"):
         return
-    if not os.path.isfile(path) or not opening.is_packed(path, name):
+    if not opening.is_packed(path, name):
         text.warn(
             f"{name}: keras_gtar's layout holds no training state, so a fit cannot resume from "
             "this copy. Write a .tar for that."

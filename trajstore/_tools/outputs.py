@@ -3,23 +3,62 @@
 import contextlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from trajstore._base import system
 from trajstore._base.paths import temporary_beside
+from trajstore._formats import opening
 from trajstore._history import state_files
 from trajstore._storage import local, locations, urls
-from trajstore.errors import ExistingFileError, TrajstoreError, UsageError
+from trajstore._storage.segments import UNFINISHED
+from trajstore.errors import ExistingFileError, StorageError, TrajstoreError, UsageError
 
 
 def refuse_same(source: str, out: str) -> None:
     a, b = locations.locate(source), locations.locate(out)
-    if isinstance(a, urls.Url) or isinstance(b, urls.Url):
+    if a != b and (isinstance(a, urls.Url) or isinstance(b, urls.Url)):
         return
     same = os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
     if same or Path(a).is_relative_to(b) or Path(b).is_relative_to(a):
         raise UsageError(f"{out}: the output may not be, hold or lie in the input. Choose another.")
+
+
+@contextlib.contextmanager
+def staged_archive(out: str, force: bool, *, on_disk: bool) -> Iterator[str]:
+    """It may go to a bucket: directly, or from the temporary folder if it must be `on_disk`."""
+    urls.refuse_writing(out, is_archive=True)
+    if not isinstance(path := locations.locate(out), urls.Url):
+        with staged(out, force, ("keras",)) as written:
+            yield written
+        return
+    if not opening.features_by_name(out).state:
+        raise UsageError(f"{path.shown}: keras_gtar's layout cannot go to a URL. Write a .tar.")
+    name, written = path.shown, urls.with_suffix(path, UNFINISHED)
+    if not force and locations.exists(path, name):
+        raise ExistingFileError(f"{name}: it exists. Choose another name, or pass --force.")
+    with contextlib.ExitStack() as stack:
+        stack.callback(locations.take_lease(path, name).release)
+        _remove_with_states(written)  # what a kill has left
+        stack.callback(_remove_with_states, written)
+        if on_disk:
+            file = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "copy.tar")
+            yield file
+            for one in (file, *(state.path for state in state_files.beside(file, ""))):
+                locations.upload(one, urls.with_suffix(written, one.removeprefix(file)), name)
+        else:
+            yield written
+        for state in state_files.beside(written, ""):
+            final = urls.with_suffix(path, state.path.removeprefix(written))
+            locations.publish(state.path, final, name, replace=True)
+        locations.publish(written, path, name, replace=force)
+
+
+def _remove_with_states(path: str) -> None:
+    with contextlib.suppress(StorageError):
+        for one in (*locations.starting_with(path, ".state-"), path):
+            locations.remove(one)
 
 
 @contextlib.contextmanager
@@ -47,7 +86,8 @@ def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterato
             raise _renamed(error, written, out.rstrip("/")) from error.__cause__
         if os.path.isfile(written):
             system.sync_path(written)
-        _publish(written, path, force)
+        with locations.replacing(path):
+            _publish(written, path, force)
 
 
 def _publish(written: str, path: str, force: bool) -> None:

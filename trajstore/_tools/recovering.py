@@ -3,8 +3,9 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from trajstore._base import progress as progress_bar
 from trajstore._base.types import Custom, FrameInfo, ModelPart, NewFrame, Snapshot
@@ -38,18 +39,20 @@ def recover(
     *,
     force: bool = False,
     progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> RecoverReport:
     """Write every frame that can still be decoded to `out`. Never touches `source`.
 
     `lost` lists all that is not saved: by name, or where no trace of it is left, by its bytes.
     """
-    name, out, report = checks.file_name(source), checks.file_name(out), RecoverReport()
+    name, out = (checks.archive_name(one, storage_options) for one in (source, out))
+    report = RecoverReport()
     outputs.refuse_same(name, out)
     path = locations.locate(name)
     open_files.drain(path)
     with contextlib.closing(_open(path, name, report, progress)) as archive:
         states = _states_by_group(path, archive, report)
-        with outputs.staged(out, force, ("keras",)) as staged:
+        with outputs.staged_archive(out, force, on_disk=False) as staged:
             for group in dict.fromkeys((*archive.group_names(), *states)):
                 with Trajectory(staged, "a", group) as copy:
                     history = History(path, archive, archive.group(group))
@@ -72,7 +75,8 @@ def _open(path: str, name: str, report: RecoverReport, progress: bool) -> Archiv
         unknown = error
     if unknown and os.path.isdir(path):
         raise unknown
-    source = MendingSource(locations.open_source(path, name), warn=False)
+    missing: list[str] = []
+    source = MendingSource(locations.open_source(path, name, missing), warn=False)
     with progress_bar.of_bytes(source.size(), "parity", progress) as advance:
         source.mend_all(advance)
     with progress_bar.of_bytes(source.size(), "searching", progress) as advance:
@@ -81,7 +85,7 @@ def _open(path: str, name: str, report: RecoverReport, progress: bool) -> Archiv
     if unknown and not archive.group_names():
         archive.close()
         raise unknown
-    report.lost += [Damage(*loss) for loss in losses]
+    report.lost += [*(Damage(*loss) for loss in losses), *map(Damage, missing)]
     return archive
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from trajstore._base import progress as progress_bar
 from trajstore._formats import opening
@@ -37,9 +38,14 @@ class VerifyReport:
         return not self.damage
 
 
-def verify(archive: str | os.PathLike[str], *, progress: bool = False) -> VerifyReport:
+def verify(
+    archive: str | os.PathLike[str],
+    *,
+    progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> VerifyReport:
     """Check every checksum, and decode every frame of every group and state file. Never writes."""
-    name = checks.file_name(archive)
+    name = checks.archive_name(archive, storage_options)
     path = locations.locate(name)
     open_files.drain(path)
     report, archive_id = _verify_file(path, name, progress)

@@ -1,6 +1,7 @@
 """A packed archive, opened for reading."""
 
 import threading
+from dataclasses import replace
 
 from trajstore._base import text
 from trajstore._formats.packed.frames.tables import Tables
@@ -13,11 +14,9 @@ from trajstore._storage.protocol import Source
 
 
 class PackedArchive(ArchiveReader):
-    features = PACKED
-
     def __init__(self, source: Source, salvaged: Index | None = None, *, warn: bool = True) -> None:
         self.name = source.name
-        self.source = source
+        self.source, self.features = source, replace(PACKED, segmented=source.features.segmented)
         self.log = salvaged.log if salvaged else commits.Log(source, commits.read_header(source))
         self.id = self.log.archive_id.hex()
         self.index = salvaged or Index(self.log)
@@ -85,6 +84,7 @@ class PackedArchive(ArchiveReader):
     def refresh(self) -> bool:
         with self._lock:
             known = self.log.last
+            self.source.update()
             # A writer whose disk filled takes back a commit that we may have seen.
             if self.log.trailer_at(known.offset) != known:
                 return False

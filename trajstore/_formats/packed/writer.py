@@ -48,6 +48,11 @@ class PackedWriter(ArchiveWriter):
     def write_record(self, path: str, data: bytes) -> None:
         self.reader.files.write(self._appender, path, data)
 
+    def expose(self) -> None:
+        if self.reader.features.segmented:
+            with contextlib.suppress(Exception):  # the next flush reports it
+                self.flush()
+
     def flush(self, *, final: bool = False) -> None:
         self._appender.flush(final=final)
 

@@ -72,6 +72,7 @@ class Appender:
         """`name` is the last member's, with {} for the commit's number."""
         while self._foreign:
             self._adopt_foreign()
+        self._file.finished(self._end)
         with self._commit(name) as commit:
             yield commit
         sequence, moment = self._synced_at
@@ -80,7 +81,7 @@ class Appender:
             or self._log.last.sequence - sequence >= _SYNC_COMMITS
             or time.monotonic() - moment > _SYNC_SECONDS
         ):
-            self._seal(STRIPE_BYTES)
+            self.flush(final=False) if self._file.features.segmented else self._seal(STRIPE_BYTES)
 
     @contextlib.contextmanager
     def _commit(self, name: str, *, root: bool = False) -> Iterator[Commit]:
@@ -203,10 +204,12 @@ class Appender:
         """Make every commit durable. The `final` flush leaves an index root, and no parity owed."""
         if not self._wrote and not (final and self._is_bare()):
             return
-        if final and self._index.commits_since_root:
+        # So that a reader finds all of the index's news in the last segment.
+        is_segmented = self._file.features.segmented
+        if (final or is_segmented) and self._index.commits_since_root:
             if self.with_parity and self._end - self._owed_from >= STRIPE_BYTES:
                 self._seal(STRIPE_BYTES)  # a short last stripe keeps the root near the end
-            elif not self.with_parity:
+            elif not self.with_parity or is_segmented:
                 self._make_ready()
                 self._sync()
             with self._commit(_SEAL_MEMBER, root=True):
@@ -214,3 +217,4 @@ class Appender:
         self._seal(0 if final else STRIPE_BYTES)
         if self._synced < self._end:
             self._sync()
+        self._file.publish()

@@ -15,6 +15,7 @@ from trajstore._formats.packed.log.pages import Kind, Ref
 from trajstore._storage.protocol import Sink, Source
 
 MEMBER_BYTES = 1 << 30
+SEGMENTED_MEMBER_BYTES = 40 << 20  # a member stays on the local disk until it is whole
 _BUFFER_BYTES = 256 << 10
 _FILLER = b"\xff" * tar.BLOCK  # a sector of zeros would look torn
 
@@ -48,7 +49,8 @@ class Commit:
 
     def place(self, data: bytes | memoryview) -> int:
         """Returns its offset."""
-        if self._size and self._size + len(data) > MEMBER_BYTES:
+        most = SEGMENTED_MEMBER_BYTES if self._source.features.segmented else MEMBER_BYTES
+        if self._size and self._size + len(data) > most:
             self._end_part()
         self._put(data)
         return self._offset - len(data)
@@ -124,6 +126,7 @@ class Commit:
     def _end_part(self) -> None:
         self._end_member(f"{self._name.rpartition('/')[0]}/part{self._parts}.u8.uni")
         self._parts += 1
+        self._sink.finished(self._header_at)
 
     def _end_member(self, name: str) -> None:
         size = self._size

@@ -37,6 +37,9 @@ class MendingSource(Source):
     def is_stale(self) -> bool:
         return self._source.is_stale()
 
+    def update(self) -> None:
+        self._source.update()
+
     def close(self) -> None:
         self._source.close()
 

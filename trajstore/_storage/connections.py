@@ -1,0 +1,125 @@
+"""fsspec's file system for a URL, with retries and errors that say what went wrong."""
+
+import contextlib
+import errno
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from trajstore._base import optional, text
+from trajstore._base.system import hold_during_fork
+from trajstore._storage import caches
+from trajstore._storage.urls import NoRangesError, Url
+from trajstore.errors import MissingFileError, MissingPackageError, StorageError, UsageError
+
+T = TypeVar("T")
+
+RETRY_SECONDS = (0.2, 0.6, 2.0, 6.0)
+# The file systems that are not asynchronous, such as FTP and tar, share one connection or cursor.
+_one_at_a_time = threading.Lock()
+hold_during_fork(_one_at_a_time)
+# The last link of a chain, if it is HTTP: it runs to the end, whatever its query holds.
+HTTP = re.compile(r"(|.*?::)((https?)://.*)", re.DOTALL)
+
+
+class Connection:
+    def __init__(self, url: Url, *, skips_cache: bool = False) -> None:
+        self._url, self.name, self._skips_cache = url, url.shown, skips_cache
+        self._connect()
+
+    def _connect(self) -> None:
+        core = optional.load("fsspec.core", f"{self.name}: a URL")
+        try:
+            self._system, self._key = _file_system(core, self._url)
+        except ImportError as error:
+            raise MissingPackageError(f"{self.name}: {self._reason(error)}") from None
+        except OSError as error:
+            raise self._error("open it", error, 1) from None
+        except Exception as error:
+            raise UsageError(
+                f"{self.name}: fsspec cannot use it ({self._reason(error)})."
+            ) from None
+        self._pid, self._origin = os.getpid(), caches.origin(self._system)
+        if self._skips_cache:
+            self._system = self._origin
+        # Threads would read a cache's copy while another is still writing it.
+        is_cached = self._system is not self._origin
+        self.is_parallel = not is_cached and getattr(self._system, "async_impl", False)
+
+    def _patiently(self, action: str, attempt: Callable[[], T]) -> T:
+        if self._pid != os.getpid():  # a connection does not survive a fork
+            self._connect()
+        waits = iter(RETRY_SECONDS)
+        while True:
+            try:
+                with contextlib.nullcontext() if self.is_parallel else _one_at_a_time:
+                    return attempt()
+            except Exception as error:  # each file system has errors of its own
+                if not _may_pass(error):
+                    raise self._error(action, error, 1) from None
+                if (wait := next(waits, None)) is None:
+                    raise self._error(action, error, len(RETRY_SECONDS) + 1) from None
+            time.sleep(wait)
+
+    def _error(self, action: str, error: Exception, tries: int) -> StorageError:
+        cause = _cause(error)
+        if isinstance(cause, NoRangesError):
+            return StorageError(
+                f"{self.name}: the server does not serve byte ranges. Download the archive first, "
+                "or put simplecache:: before the URL."
+            )
+        if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) in (404, 410):
+            missing = MissingFileError(f"{self.name}: cannot {action}: there is no such object.")
+            missing.errno = errno.ENOENT
+            return missing
+        advice = (
+            f" Gave up after {tries} tries." if tries > 1 else " Check the URL and credentials."
+        )
+        ours = StorageError(f"{self.name}: cannot {action}: {self._reason(cause)}.{advice}")
+        ours.errno = errno.EACCES if isinstance(cause, PermissionError) else None
+        return ours
+
+    def _reason(self, error: BaseException) -> str:
+        """The library's words, without the URL, which may hold a signature."""
+        return re.sub(r",? ?(url=)?(URL\()?'?\w+://\S+|\?\S+", "", text.first_line(error))
+
+
+def _file_system(core: Any, url: Url) -> tuple[Any, str]:
+    """It, and what it calls the object."""
+    if not (found := HTTP.match(url)):
+        system, key = core.url_to_fs(str(url), **url.options)
+        return system, key
+    core.get_filesystem_class("http")  # says what to install
+    from trajstore._storage import http
+
+    chain, target, protocol = found[1], http.sendable(found[2]), found[3]
+    options = dict(url.options)
+    own = options.pop(protocol, {})
+    options = {**options, protocol: http.options(own)} if chain else http.options(own | options)
+    if "://" in chain:  # a file inside the one at the URL
+        system, key = core.url_to_fs(chain + target, **options)
+        return system, key
+    # fsspec would split the URL at any "::" in it.
+    return core.url_to_fs(f"{chain}{protocol}://", **options)[0], target
+
+
+def _cause(error: BaseException) -> BaseException:
+    """fsspec reports any failure to look at an HTTP file as a missing file."""
+    cause = error.__cause__
+    from_http = type(cause).__module__.startswith("aiohttp") or isinstance(
+        cause, OSError | TypeError
+    )
+    return cause if isinstance(error, FileNotFoundError) and cause and from_http else error
+
+
+def _may_pass(error: BaseException) -> bool:
+    cause = _cause(error)
+    if isinstance(status := getattr(cause, "status", None), int):
+        return status in (408, 429) or status >= 500
+    lasting = (FileNotFoundError, PermissionError, IsADirectoryError, ValueError, TypeError)
+    if isinstance(cause, NoRangesError):
+        return False
+    return not isinstance(cause, lasting) and "Credentials" not in type(cause).__name__

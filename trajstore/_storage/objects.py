@@ -1,0 +1,164 @@
+"""Objects that are written whole and never changed, in a bucket or in a folder.
+
+Each is known by what its name adds to one path.
+"""
+
+import contextlib
+import errno
+import glob
+import os
+import shutil
+from typing import Protocol
+
+from trajstore._storage import local
+from trajstore._storage.connections import HTTP, Connection
+from trajstore._storage.urls import Url
+from trajstore.errors import ExistingFileError, MissingFileError, StorageError
+
+# An object's first bytes tell who wrote it.
+_TELLING_BYTES = 4096
+
+
+class Objects(Protocol):
+    is_parallel: bool
+
+    def get(self, suffix: str, start: int = 0, stop: int = _TELLING_BYTES) -> bytes | None:
+        """None if there is no such object."""
+
+    def put(self, suffix: str, data: bytes) -> None: ...
+
+    def create(self, suffix: str, data: bytes) -> bool:
+        """False if another writer has that name. One that starts like `data` is our own."""
+
+    def starting_with(self, start: str, *, folders: bool = False) -> list[str]:
+        """The suffixes of the objects or `folders` that start so, but for those further down."""
+
+    def remove(self, suffix: str) -> None: ...
+
+    def remove_folder(self, suffix: str) -> None: ...
+
+
+def at(path: str, name: str) -> Objects:
+    if not isinstance(path, Url):
+        return _InFolder(path, name)
+    # fsspec would not write a file whole or not at all.
+    return _InFolder(path[7:], name) if path.startswith("file://") else _InBucket(path)
+
+
+def has_neighbours(url: Url) -> bool:
+    """False for a web server, which may not be asked for more, and for a file inside another."""
+    return not HTTP.match(url) and "::" not in url.partition("://")[2]
+
+
+class _InFolder(Objects):
+    is_parallel = False
+
+    def __init__(self, path: str, name: str) -> None:
+        self._path, self._name = path, name
+
+    def get(self, suffix: str, start: int = 0, stop: int = _TELLING_BYTES) -> bytes | None:
+        with contextlib.suppress(MissingFileError):
+            file = local.LocalFile(self._path + suffix, self._name)
+            with contextlib.closing(file):
+                return file.read(start, stop - start)
+        return None
+
+    def put(self, suffix: str, data: bytes) -> None:
+        local.create(self._path + suffix, self._name, [data], replace=True).close()
+
+    def create(self, suffix: str, data: bytes) -> bool:
+        try:
+            local.create(self._path + suffix, self._name, [data], replace=False).close()
+        except ExistingFileError:
+            return self.get(suffix) == data[:_TELLING_BYTES]
+        return True
+
+    def starting_with(self, start: str, *, folders: bool = False) -> list[str]:
+        paths = glob.glob(f"{glob.escape(self._path + start)}*")
+        found = (one[len(self._path) :] for one in paths if os.path.isdir(one) == folders)
+        return sorted(one.replace(os.sep, "/") for one in found)
+
+    def remove(self, suffix: str) -> None:
+        local.discard(self._path + suffix)
+
+    def remove_folder(self, suffix: str) -> None:
+        shutil.rmtree(folder := self._path + suffix, ignore_errors=True)
+        with contextlib.suppress(OSError):  # unless more is in it
+            os.rmdir(os.path.dirname(folder))
+
+
+class _InBucket(Connection, Objects):
+    def __init__(self, url: Url) -> None:
+        super().__init__(url, skips_cache=True)
+        self._is_conditional = True
+
+    def _get(self, suffix: str, start: int = 0, stop: int = _TELLING_BYTES) -> bytes | None:
+        try:
+            return bytes(self._system.cat_file(self._key + suffix, start=start, end=stop))
+        except FileNotFoundError:
+            return None
+
+    def get(self, suffix: str, start: int = 0, stop: int = _TELLING_BYTES) -> bytes | None:
+        return self._patiently("read it", lambda: self._get(suffix, start, stop))
+
+    def _put(self, suffix: str, data: bytes, **options: str) -> None:
+        if not getattr(self._system, "async_impl", False):  # which may have real folders
+            self._system.makedirs(self._system._parent(self._key + suffix), exist_ok=True)
+        try:
+            self._system.pipe_file(self._key + suffix, data, **options)
+        except FileNotFoundError:
+            raise ValueError("there is no such bucket") from None
+
+    def put(self, suffix: str, data: bytes) -> None:
+        self._patiently("write to it", lambda: self._put(suffix, data))
+
+    def create(self, suffix: str, data: bytes) -> bool:
+        def attempt() -> bool:
+            # Looking first serves a store that ignores the condition, and a reply that was lost.
+            if (there := self._get(suffix)) is None:
+                try:
+                    self._put(suffix, data, **{"mode": "create"} if self._is_conditional else {})
+                    return True
+                except Exception as error:  # each store has its own way to say that it is taken
+                    self._is_conditional &= getattr(error, "errno", None) != errno.ENOSYS
+                    if (there := self._get(suffix)) is None:
+                        raise
+            return there == data[:_TELLING_BYTES]
+
+        return self._patiently("write to it", attempt)
+
+    def _names(self, start: str) -> list[str]:
+        system, (folder, _, prefix) = self._system, (self._key + start).rpartition("/")
+        system.invalidate_cache()
+        with contextlib.suppress(FileNotFoundError):
+            if prefix and {"s3", "gs"} & {*system.protocol}:  # the rest of the bucket may be large
+                return list(system.find(folder, prefix=prefix))
+            found = system.ls(folder, detail=True)
+            return [one["name"].rstrip("/") + "/" * (one["type"] != "file") for one in found]
+        return []
+
+    def starting_with(self, start: str, *, folders: bool = False) -> list[str]:
+        if not has_neighbours(self._url):
+            return []
+        try:
+            names = self._patiently("list it", lambda: self._names(start))
+        except StorageError as error:
+            if error.errno == errno.EACCES:  # one may be allowed to read just that object
+                return []
+            raise
+        whole = self._key + start
+        steps = (one[len(whole) :].partition("/") for one in names if one.startswith(whole))
+        return sorted({start + step for step, slash, _ in steps if bool(slash) == folders})
+
+    def remove(self, suffix: str) -> None:
+        with contextlib.suppress(MissingFileError):
+            self._patiently("delete from it", lambda: self._system.rm_file(self._key + suffix))
+
+    def remove_folder(self, suffix: str) -> None:
+        def remove() -> None:
+            self._system.invalidate_cache()
+            if names := self._system.find(self._key + suffix):
+                self._system.rm(names)
+
+        with contextlib.suppress(MissingFileError):
+            self._patiently("delete from it", remove)

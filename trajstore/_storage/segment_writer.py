@@ -1,0 +1,222 @@
+"""Appending to an archive in segments, through a bounded amount of the local disk."""
+
+import bisect
+import contextlib
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from trajstore._base import system
+from trajstore._storage import leases, objects, segments
+from trajstore._storage.leases import Lease
+from trajstore._storage.protocol import Appendable, Features, Readable
+from trajstore._storage.ranges import fetch
+from trajstore._storage.segments import ZEROS, Segment, Segments
+from trajstore.errors import StorageError
+
+PART_BYTES = 32 << 20
+# What was uploaded last stays at hand, since parity is made of it.
+KEPT_BYTES = 256 << 20
+
+
+class _Spool:
+    """A temporary file, which has no name and so goes with its process."""
+
+    def __init__(self, start: int) -> None:
+        self.start, self._file = start, tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close).atexit = False
+
+    def read(self, offset: int, length: int) -> bytes:
+        return system.read(self._file.fileno(), length, offset - self.start).ljust(length, b"\0")
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        while view:
+            written = system.write(self._file.fileno(), view, offset - self.start)
+            view, offset = view[written:], offset + written
+
+    def truncate(self, size: int) -> None:
+        system.truncate(self._file.fileno(), size - self.start)
+
+
+class _Part(NamedTuple):
+    """Uploaded, for a segment that is still to come."""
+
+    name: str
+    start: int
+    end: int
+
+
+class SegmentWriter(Appendable):
+    """Whole members go up as parts. Publishing writes the segment that names them."""
+
+    notice = None
+
+    def __init__(self, stored: Segments, lease: Lease | None, release: Callable[[], None]) -> None:
+        self.name, self._stored, self._lease, self._release = stored.name, stored, lease, release
+        self.features = Features(False, stored.features.slow_requests, True)
+        self._token, self._size = os.urandom(8).hex(), stored.size()
+        self._start = stored.newest.end if stored.newest else self._size  # of the next segment
+        # Both are replaced whole, so that readers need no lock. The last spool is being written.
+        self._spools: tuple[_Spool, ...] = (_Spool(self._start),)
+        self._parts: tuple[_Part, ...] = ()
+        self._unanswered: tuple[Segment, bytes] | None = None
+        self._may_have_strays = True
+        self._refusal: StorageError | None = None
+
+    def size(self) -> int:
+        return self._size
+
+    def read(self, offset: int, length: int) -> bytes:
+        stop, spools, pieces = min(offset + length, self._size), self._spools, []
+        starts = [one.start for one in spools]
+        while offset < stop:
+            at = bisect.bisect_right(starts, offset)
+            end = min(stop, starts[at] if at < len(starts) else stop)
+            read = spools[at - 1].read if at else self._read_uploaded
+            pieces.append(piece := read(offset, min(end - offset, PART_BYTES)))
+            offset += len(piece)
+        return b"".join(pieces)
+
+    def _read_uploaded(self, offset: int, length: int) -> bytes:
+        number, parts = self._stored.next_number, self._parts
+        for part in (one for one in parts if one.start <= offset < one.end):
+            first, length = offset - part.start, min(length, part.end - offset)
+            found = self._stored.objects.get(
+                segments.part_of(number, part.name), first, first + length
+            )
+            if found is not None:  # else it has just been published
+                return found.ljust(length, b"\0")
+        length = (
+            min(length, parts[0].start - offset) if parts and offset < parts[0].start else length
+        )
+        return self._stored.read(offset, length).ljust(length, b"\0")
+
+    def fetch(self, ranges: Iterable[tuple[int, int]]) -> Readable:
+        return fetch(self, ranges, False)  # no thread can be started while Python exits
+
+    def is_at(self, path: str) -> bool:
+        own = self._stored.path
+        return path == own and getattr(path, "options", None) == getattr(own, "options", None)
+
+    def lost(self) -> str | None:
+        if self._refusal:
+            raise self._refusal
+        return None
+
+    def go_on_in_a_copy(self, why: str, size: int) -> None:
+        raise StorageError(f"{self.name}: {why}.")
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        self._writable_from(offset).write(offset, data)
+        self._size = max(self._size, offset + len(data))
+
+    def truncate(self, size: int) -> None:
+        self._size = min(self._size, size)
+        self._writable_from(size).truncate(size)
+        self._size = size
+
+    def _writable_from(self, offset: int) -> _Spool:
+        """It may lie in the first object's end, or in the parts of a commit that failed."""
+        if offset < self._spools[-1].start:
+            assert offset >= self._start or self._stored.newest is None
+            self._begin_spool(offset)
+            self._start = min(self._start, offset)
+            kept = (one for one in self._parts if one.start < offset)
+            self._may_have_strays |= bool(self._parts)
+            self._parts = tuple(one._replace(end=min(one.end, offset)) for one in kept)
+        return self._spools[-1]
+
+    def _begin_spool(self, offset: int) -> None:
+        new = _Spool(offset)
+        for at in range(offset, self._size, PART_BYTES):
+            new.write(at, self.read(at, PART_BYTES))
+        kept = [one for one in self._spools if offset - KEPT_BYTES <= one.start < offset]
+        self._spools = (*kept[-16:], new)
+
+    def sync(self) -> None:
+        return
+
+    def finished(self, offset: int) -> None:
+        if offset - self._spools[-1].start >= PART_BYTES:
+            self._settle()
+            self._upload_parts(offset)
+
+    def _upload_parts(self, stop: int) -> None:
+        number, start = self._stored.next_number, self._uploaded()
+        try:
+            while start < stop:
+                end = stop if stop - start < 2 * PART_BYTES else start + PART_BYTES
+                part = _Part(os.urandom(8).hex(), start, end)
+                data = self.read(start, end - start)
+                self._stored.objects.put(segments.part_of(number, part.name), data)
+                self._parts, start = (*self._parts, part), end
+        finally:
+            if start > self._spools[-1].start:
+                self._begin_spool(start)
+
+    def _uploaded(self) -> int:
+        return self._parts[-1].end if self._parts else self._start
+
+    def publish(self) -> None:
+        self._settle()
+        if (end := self._size - ZEROS) <= self._start:
+            return
+        if end - self._uploaded() >= 2 * PART_BYTES:
+            self._upload_parts(end)
+        stored, start = self._stored, self._uploaded()
+        parts = tuple((one.name, one.end - one.start) for one in self._parts)
+        earlier = stored.newest.with_earlier() if stored.newest else ()
+        place = stored.next_number, self._start, end, stored.first.size()
+        header = (segment := Segment(*place, parts, earlier, self._token)).pack()
+        self._unanswered = (
+            replace(segment, size=len(header)),
+            header + self.read(start, end - start),
+        )
+        self._settle()
+
+    def _settle(self) -> None:
+        """A segment whose upload failed may be there all the same, so that very one goes again."""
+        self.lost()
+        if self._unanswered is None:
+            return
+        (segment, data), stored = self._unanswered, self._stored
+        if not stored.is_begun:
+            stored.objects.create(segments.NEWEST, b"0")
+            stored.is_begun = True
+        if objects.at(stored.path, self.name).get("", 0, len(stored.head)) != stored.head:
+            self._refuse("it was replaced, moved or deleted while this writer had it open")
+        is_lost = self._lease is not None and self._lease.is_lost
+        if is_lost or not stored.objects.create(segments.name_of(segment.number), data):
+            self._refuse("another writer has taken this archive over")
+        stored.add(segment)
+        self._unanswered, self._parts, self._start = None, (), segment.end
+        if segment.end > self._spools[-1].start:
+            self._begin_spool(segment.end)
+        with contextlib.suppress(StorageError):  # readers look beyond it
+            stored.objects.put(segments.NEWEST, str(segment.number).encode())
+            if self._may_have_strays:
+                self._remove_stray_parts(segment)
+
+    def _refuse(self, why: str) -> None:
+        self._refusal = leases.locked_error(
+            self.name, f"{why}, so the frames since the last flush are not in it"
+        )
+        raise self._refusal
+
+    def _remove_stray_parts(self, segment: Segment) -> None:
+        """Those of a writer that was killed. Only now is it certain that they are not needed."""
+        self._may_have_strays, store = False, self._stored.objects
+        own = {segments.part_of(segment.number, name) for name, _ in segment.parts}
+        for name in set(store.starting_with(segments.part_of(segment.number, ""))) - own:
+            store.remove(name)
+
+    def unlock(self) -> None:
+        self._release()
+
+    def close(self) -> None:
+        self.unlock()
+        self._stored.close()
