@@ -15,6 +15,7 @@ SECTIONS = (
     "speed",
     "pause",
     "capture",
+    "sharded",
     "quality",
     "tolerance",
     "scale",

@@ -20,6 +20,7 @@ LAYERS = [
     {"_keras_fit", "_loops"},
     {"trajectory"},
     {"_frames", "_handle", "_recording"},
+    {"_sharding"},
     {"_parallel", "_tfdata"},
     {"_analysis", "_adapters"},
     {"_history"},

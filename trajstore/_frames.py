@@ -279,16 +279,25 @@ class Frames:
         `rename` turns a stored name into the target's, or into None to leave it out. `cast`
         converts to the target's dtypes. `assign` is for a PyTorch module on the meta device.
         """
-        from trajstore._adapters.restore import Restorer
-
         if rename is not None and not callable(rename):
             raise UsageTypeError(
                 f"{self._history.title}: `rename` is a function of a name, found {rename!r:.80}."
             )
-        found = with_state(self._stored(frame)) if state else self._stored(frame)
         options = {"state": state, "strict": strict, "rename": rename, "cast": cast}
-        leftovers = Restorer(target, part, assign=assign, **options).restore(found)
-        return leftovers.restored if strict else leftovers
+
+        def restore(stored: StoredFrame, before_changing: Callable[[], None]) -> Any:
+            from trajstore._adapters.restore import Restorer
+
+            restorer = Restorer(
+                target, part, assign=assign, before_changing=before_changing, **options
+            )
+            leftovers = restorer.restore(with_state(stored) if state else stored)
+            return leftovers.restored if strict else leftovers
+
+        return self._restore(lambda: self._stored(frame), restore)
+
+    def _restore(self, choose: Callable[[], StoredFrame], restore: Callable[..., Any]) -> Any:
+        return restore(choose(), lambda: None)
 
     def replay(
         self,

@@ -7,12 +7,13 @@ trainer.fit(model, ckpt_path=trajstore.lightning.checkpoint("run.tar"))
 import os
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trajstore._base import optional, safe_pickles
 from trajstore._export import files, pytorch
 from trajstore._frames import FrameKey
-from trajstore._loops import checkpoints, lightning_fit, trainers
+from trajstore._loops import checkpoints, lightning_fit, lightning_shards, states, trainers
 from trajstore._loops.states import Resumed
 from trajstore._storage import local
 from trajstore.errors import MissingPackageError
@@ -32,7 +33,8 @@ class Callback(_Base):
     """Stores the initial weights, then a frame every `period` epochs, with the latest state.
 
     With when="post_batch", `period` counts optimizer steps. The other options are the `Logger`'s;
-    `keep_states=0` writes no state files. In a distributed run, rank 0 writes.
+    `keep_states=0` writes no state files. In a distributed run rank 0 writes; but if the model is
+    sharded, or with `sharded`, every rank writes what it holds.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class Callback(_Base):
     ) -> None:
         self._setup = trainers.Setup(_LOOP, filename, when, options | {"period": period})
         self._resumed: Resumed | None = None
-        self._step = 0
+        self._step, self._loading = 0, trainers.Wrappers()
         self._fit: lightning_fit.Fit | None = None
 
     @property
@@ -54,10 +56,15 @@ class Callback(_Base):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._resumed = None
+        self._loading.remove()
+        load = partial(lightning_shards.load_checkpoint, trainer, self._setup.options)
+        self._loading.add(trainer.strategy, "load_checkpoint", load)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if _KEY in checkpoint:
             self._resumed, self._step = Resumed(**checkpoint[_KEY]), checkpoint["global_step"]
+            if self._fit:
+                self._fit.resumes(self._resumed, self._step)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if not hasattr(trainer.fit_loop, "is_resuming"):
@@ -76,6 +83,7 @@ class Callback(_Base):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         fit, self._fit, self._resumed = self._fit, None, None
+        self._loading.remove()
         if fit:
             fit.release()
 
@@ -90,16 +98,19 @@ def checkpoint(
     """A .ckpt file for `ckpt_path`, which goes when this process ends.
 
     Without a `frame` it is of the latest that has state, or None if there is no such frame yet.
+    Of a sharded frame the file is empty: the trainer's `Callback` reads from the archive instead.
     """
     with checkpoints.chosen(archive, frame, group, storage_options) as stored:
         if stored is None:
             return None
-        if (content := pytorch.of_lightning(stored)) is None:
+        is_logged = states.loop_of(stored) == _LOOP
+        is_hollow = is_logged and stored.reader.is_sharded
+        if (content := {} if is_hollow else pytorch.of_lightning(stored)) is None:
             raise checkpoints.cannot_resume(stored, _LOOP)
-    torch, path = (
-        sys.modules["torch"],
-        os.path.join(checkpoints.temporary_folder(), "trajstore.ckpt"),
-    )
+        folder = checkpoints.temporary_folder()
+        if is_logged:
+            checkpoints.note_origin(folder, archive, group, storage_options, stored)
+    torch, path = sys.modules["torch"], os.path.join(folder, "trajstore.ckpt")
     with local.os_errors(path, "write a checkpoint"):
         files.write_torch(content, path)
     # Lightning loads with weights_only=True. An archive gives only plain data, so these are safe.

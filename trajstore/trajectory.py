@@ -1,11 +1,12 @@
 """`Trajectory`: one group of one archive, opened for reading or writing."""
 
+import contextlib
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,12 +18,16 @@ from trajstore._handle import Handle
 from trajstore._history import attachments, checks, trials
 from trajstore._history.frame import Frame, unwrap
 from trajstore._history.groups import Groups
-from trajstore._history.history import History
+from trajstore._history.history import History, title_of
 from trajstore._history.requests import About, Storing
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
+from trajstore._sharding import restoring, teams
 from trajstore._storage import locations, urls
 from trajstore.errors import TrajstoreError, UsageError, UsageTypeError
+
+if TYPE_CHECKING:
+    from trajstore._sharding.members import Member
 
 __all__ = ["Trajectory", "all_layers"]
 
@@ -33,6 +38,19 @@ def all_layers(model: Any) -> Iterator[Any]:
     """A model's layers, with each nested model replaced by its own."""
     for layer in model.layers:
         yield from all_layers(layer) if which_keras.inherits(layer, "Model") else (layer,)
+
+
+def _branch(writer: Writer, parent: StoredFrame | None) -> None:
+    if parent is not None and len(history := writer.history):
+        known = history.frame(0).info.fields.parent
+        if known is None or known.id != parent.info.id:
+            writer.close()
+            history.close()
+            raise UsageError(
+                f"{history.title} has frames already, and did not branch from "
+                f"{parent.label!r}. Choose a new group."
+            )
+    writer.parent = parent
 
 
 class Trajectory(Frames):
@@ -51,6 +69,9 @@ class Trajectory(Frames):
 
     `filename` may be a URL; `storage_options` then go to fsspec. In a bucket an archive grows by
     segments that never change. `segmented` gives a mount that cannot append cheaply the same.
+
+    With `sharded`, True or a process group, every rank writes what it holds. Then opening,
+    `append`, `flush`, `restore` and closing are collective. A reader needs no option.
     """
 
     def __init__(
@@ -67,6 +88,7 @@ class Trajectory(Frames):
         storage_options: Mapping[str, Any] | None = None,
         parity: bool = True,
         segmented: bool = False,
+        sharded: Any = False,
     ) -> None:
         name = checks.file_name(filename)
         if mode not in ("r", "a", "w", "x"):
@@ -94,33 +116,34 @@ class Trajectory(Frames):
         self.filename, self.mode = filename, mode
         path = locations.locate(name, storage_options)
         self._writer: Writer | None = None
+        self._member: Member | None = None
+        self._sharded = sharded if teams.is_wanted(name, sharded) else False
         if mode == "r":
             super().__init__(History.open(path, name, group), None)
-        else:
-            from trajstore._adapters.capture import Capturer  # readers need none of it
+            return
+        from trajstore._adapters.capture import Capturer  # readers need none of it
 
+        def open_writer(make: Callable[..., Writer]) -> Writer:
             where = path if isinstance(path, urls.Url) else name
-            self._writer = Writer(
-                where, mode, group, interval, tolerance, parity, segmented=segmented
-            )
-            weakref.finalize(self, self._writer.abandon).atexit = False
-            super().__init__(self._writer.history, None)
-            self._capturer = Capturer(self._history.title, included, excluded)
+            writer = make(where, mode, group, interval, tolerance, parity, segmented=segmented)
+            weakref.finalize(self, writer.abandon).atexit = False
             if mode == "w" and group is not None:
-                attachments.clear_group_metadata(self._writer)
-            self._branch(None if parent is None else unwrap(parent))
+                attachments.clear_group_metadata(writer)
+            _branch(writer, None if parent is None else unwrap(parent))
+            return writer
 
-    def _branch(self, parent: StoredFrame | None) -> None:
-        writer = self._writing()
-        if parent is not None and len(self):
-            known = self._history.frame(0).info.fields.parent
-            if known is None or known.id != parent.info.id:
-                self.close()
-                raise UsageError(
-                    f"{self._history.title} has frames already, and did not branch from "
-                    f"{parent.label!r}. Choose a new group."
-                )
-        writer.parent = parent
+        shown = path.shown if isinstance(path, urls.Url) else name
+        self._capturer = Capturer(title_of(shown, group), included, excluded)
+        if self._sharded is False:
+            self._writer = open_writer(Writer)
+        else:
+            from trajstore._sharding import members
+
+            team = teams.join(shown, sharded)
+            self._member = members.Member(team, self._capturer, (path, group), open_writer, parity)
+            self._writer, self._sharded = self._member.writer, team
+            weakref.finalize(self, self._member.abandon).atexit = False
+        super().__init__(self._writer.history, None)
 
     @property
     def group(self) -> str | None:
@@ -194,8 +217,26 @@ class Trajectory(Frames):
             for name, value in (("epoch", epoch), ("step", step))
         )
         about = About(label, metrics, metadata, FrameFields(epoch=epoch, step=step))
-        capture = partial(self._capturer.snapshot, source, extras, state, waits=False)
-        writer.append(capture, about, Storing(exact or state))
+        capturer, how = self._capturer, Storing(exact or state)
+        if not (member := self._member):
+            writer.append(
+                partial(capturer.snapshot, source, extras, state, waits=False), about, how
+            )
+            return
+
+        def bind(_: None) -> Any:
+            return (walk := capturer.walk(source, state)), capturer.bindings(walk, extras, None)
+
+        member.run("append", lambda: writer.append(member.take, about, how), bind)
+
+    def _restore(self, choose: Callable[[], StoredFrame], restore: Callable[..., Any]) -> Any:
+        if self._sharded is False:
+            return super()._restore(choose, restore)
+        with contextlib.ExitStack() as stack:
+            team = teams.join(self._history.name, self._sharded)
+            if not self._member:
+                stack.push(lambda kind, error, trace: team.end(error))
+            return restoring.together(team, self._history, choose, restore)
 
     def save(self, model: Any, frame: str | int | None = None, only_weights: bool = False) -> None:
         """Store the model's architecture and, given a label as `frame`, its weights.
@@ -203,6 +244,8 @@ class Trajectory(Frames):
         Saving under a used label supersedes that frame.
         """
         writer, title = self._writing(), self._history.title
+        if self._member:
+            raise UsageError(f"{title}: with `sharded`, use `append`.")
         if frame is None:
             if only_weights:
                 raise UsageError(f"{title}: saving only the weights needs a label as `frame`.")
@@ -228,7 +271,9 @@ class Trajectory(Frames):
 
     def flush(self) -> None:
         """Return once every appended frame is on disk and synced."""
-        if self._writer:
+        if self._member:
+            self._member.run("flush", lambda: self._writing().flush())
+        elif self._writer:
             self._writer.flush()
 
     def refresh(self) -> None:
@@ -237,8 +282,13 @@ class Trajectory(Frames):
 
     def close(self) -> None:
         """Flush, and give up the file. Closing twice is harmless."""
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
         try:
-            if self._writer:
+            if self._member:
+                self._member.close(error)
+            elif self._writer:
                 self._writer.close()
         finally:
             self._history.close()
@@ -250,7 +300,7 @@ class Trajectory(Frames):
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         try:
-            self.close()
+            self._close(error)
         except TrajstoreError as failure:
             # Do not bury the report of a failed write under its own echo.
             if error is None or error.__cause__ is None or error.__cause__ is not failure.__cause__:
@@ -261,4 +311,4 @@ class Trajectory(Frames):
             raise UsageTypeError(
                 f"{self._history.name}: a writer cannot be pickled. Open a reader and pass that."
             )
-        return vars(self)
+        return vars(self) | {"_sharded": False}

@@ -33,7 +33,8 @@ class Callback(_Base):
     """Stores the initial weights, then a frame every `period` optimizer steps, and the state.
 
     With when="post_epoch", `period` counts epochs. The other options are the `Logger`'s;
-    `keep_states=0` writes no state files. In a distributed run, rank 0 writes.
+    `keep_states=0` writes no state files. In a distributed run rank 0 writes; but if the model is
+    sharded, or with `sharded`, every rank writes what it holds.
     """
 
     def __init__(
@@ -48,10 +49,14 @@ class Callback(_Base):
         self._session: Session | None = None
         self._call: FrameType | None = None  # of `train`
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if call := _find_caller(state, "callbacks"):
+            transformers_folder.keep_from_loading(call.f_locals["self"])
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._close(InterruptedError())
         name, model = self._setup.options.name, given["model"]
-        if (call := _find_train(state)) is None:
+        if (call := _find_caller(state, "resume_from_checkpoint")) is None:
             text.warn(
                 f"{name}: cannot find the Trainer that is running, so frames get no training "
                 "state, and the run cannot be resumed from them."
@@ -62,10 +67,12 @@ class Callback(_Base):
             )
         else:
             trainer, folder = call.f_locals["self"], call.f_locals["resume_from_checkpoint"]
-            resumed = transformers_folder.resumed_from(folder, trainer.model, name)
+            options = self._setup.options.storage_options
+            resumed = transformers_folder.load_from_archive(trainer, folder, options)
+            resumed = resumed or transformers_folder.resumed_from(folder, trainer.model, name)
             self._fit = transformers_fit.Fit(self._setup, trainer, resumed)
             self._session, self._call = self._fit.session, call
-        if self._session.run is not None:
+        if self._session.run is not None and not self._session.team:
             self._session.run._writing().owner = self._close_if_idle
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -107,11 +114,11 @@ class Callback(_Base):
             self._close(InterruptedError())
 
 
-def _find_train(state: Any) -> FrameType | None:
+def _find_caller(state: Any, variable: str) -> FrameType | None:
     """Callbacks are given neither the Trainer nor its checkpoint, but their caller has both."""
     frame = inspect.currentframe()
     while frame is not None:
-        if "resume_from_checkpoint" in frame.f_code.co_varnames:
+        if variable in frame.f_code.co_varnames:
             trainer = frame.f_locals.get("self")
             is_ours = getattr(trainer, "state", None) is state
             if is_ours and all(hasattr(trainer, name) for name in _NEEDED):
@@ -140,20 +147,28 @@ def checkpoint(
     """A folder for `resume_from_checkpoint`, which goes when this process ends.
 
     Without a `frame` it is of the latest that has state, or None if there is no such frame yet.
+    Of a sharded frame it lacks the tensors, which the trainer's `Callback` reads from the archive.
     """
     with checkpoints.chosen(archive, frame, group, storage_options) as stored:
         if stored is None:
             return None
         optional.load("torch", "trajstore.transformers")
-        found = states.of_loop(stored, _LOOP)
+        is_hollow = stored.reader.is_sharded
+        found = states.of_loop(
+            stored, _LOOP, transformers_folder.without_tensors if is_hollow else None
+        )
         if found is None and not hugging_face.is_resumable(stored):
             raise checkpoints.cannot_resume(stored, _LOOP)
         folder = checkpoints.temporary_folder()
         with local.os_errors(folder, "write a checkpoint"):
             if found is None:
                 hugging_face.write_imported(stored, folder)
+                return folder
+            checkpoints.note_origin(folder, archive, group, storage_options, stored)
+            if is_hollow:
+                found[0]["optimizer"] = None
             else:
                 # Not safetensors, which holds neither ties nor extra state.
                 files.write_torch(found[0]["model"], f"{folder}/{transformers_folder.PICKLED}")
-                transformers_folder.write_state(folder, *found)
+            transformers_folder.write_state(folder, *found)
     return folder

@@ -98,7 +98,7 @@ def test_a_scheduler_after_log_gets_a_warning(path):
     scheduler = torch.optim.lr_scheduler.StepLR((parts := make())["optimizer"], 1)
     with (
         trajstore.Recorder(path, parts | {"scheduler": scheduler}, resume=True) as recorder,
-        pytest.warns(TrajstoreWarning, match="call `log` last") as warned,
+        pytest.warns(TrajstoreWarning, match="end the loop with `log`") as warned,
     ):
         for _ in recorder.range(3):
             recorder.log(step(parts))

@@ -6,7 +6,7 @@ import pytest
 
 import trajstore
 import trajstore.ray
-from tests.support import arrays, cluster, ray_runs, training
+from tests.support import arrays, buckets, cluster, ray_runs, training
 from trajstore.errors import UsageError
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -18,34 +18,60 @@ def ray():
         yield ray
 
 
-def test_two_workers_survive_a_kill_and_pruning(ray, tmp_path):
+def test_two_workers_survive_a_kill_and_pruning(ray, tmp_path, bucket):
+    from pyarrow import fs
     from ray import train
     from ray.train.tensorflow import TensorflowTrainer
 
+    keys = {"access_key": buckets.KEY, "secret_key": buckets.SECRET, "region": "here"}
+    storage = fs.S3FileSystem(**keys, endpoint_override=f"127.0.0.1:{bucket.port}", scheme="http")
     result = TensorflowTrainer(
         ray_runs.two_workers,
         train_loop_config={"folder": str(tmp_path)},
         scaling_config=train.ScalingConfig(num_workers=2),
         run_config=train.RunConfig(
             name="run",
-            storage_path=str(tmp_path),
+            storage_path=bucket.folder,
+            storage_filesystem=storage,
             failure_config=train.FailureConfig(max_failures=1),
             checkpoint_config=train.CheckpointConfig(num_to_keep=1),
         ),
     ).fit()
-    history = Path(result.path, "history.tar")
-    run = trajstore.Trajectory(history)
-    assert (tmp_path / "killed").exists() and len(list(history.parent.glob("checkpoint_*/"))) == 1
+    bucket.url = f"s3://{result.path}/history.tar"
+    run, kept = bucket.open(), [name for name in bucket.objects() if name.endswith("frame.tar")]
+    assert (tmp_path / "killed").exists() and len(kept) == 1
     assert run.frames == list("0123456") and [frame.step for frame in run] == list(range(0, 28, 4))
     # Each frame is what both workers went on from, the moving statistics too.
     for rank, epoch in np.ndindex(2, 6):
         seen = np.load(tmp_path / f"{rank}-{epoch}.npz").values()
         for stored, live in zip(run.get_weights(epoch), seen, strict=True):
             np.testing.assert_allclose(stored, live, 1e-6)
-    assert result.metrics["loss"] == run[-1].metrics["loss"] and trajstore.verify(history).ok
+    assert result.metrics["loss"] == run[-1].metrics["loss"]
+    assert trajstore.verify(bucket.url, storage_options=bucket.options).ok
     model = trajstore.ray.get_model(result.checkpoint, state=True)
     arrays.assert_same_list(model.get_weights(), run.get_weights())
     assert int(model.optimizer.iterations) == 24 and not run[-1].state
+
+
+def test_a_sharded_model_survives_a_killed_worker(ray, tmp_path, bucket):
+    from ray import train
+    from ray.train.torch import TorchTrainer
+
+    from tests.support import ranks
+
+    TorchTrainer(
+        ray_runs.sharded,
+        train_loop_config={"folder": str(tmp_path), "url": bucket.url, "options": bucket.options},
+        scaling_config=train.ScalingConfig(num_workers=2),
+        run_config=train.RunConfig(
+            storage_path=str(tmp_path), failure_config=train.FailureConfig(max_failures=1)
+        ),
+    ).fit()
+    run, optimizer = bucket.open(), ranks.adam(net := ranks.model())
+    assert (tmp_path / "killed").exists() and run.frames == list("012345")
+    for step, frame in enumerate(run[1:]):
+        assert frame.metrics["loss"] == pytest.approx(ranks.train(net, optimizer, step), 1e-4)
+    np.testing.assert_allclose(run[-1]["model/up.weight"], net.up.weight.detach(), atol=1e-4)
 
 
 def test_each_trial_has_its_history_and_hyperparameters(ray, tmp_path, keras):

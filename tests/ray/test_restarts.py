@@ -1,6 +1,7 @@
 """Restarts at awkward moments. Ray is stood in for here; test_cluster.py has the real one."""
 
 import shutil
+import tracemalloc
 import types
 
 import pytest
@@ -9,7 +10,7 @@ from ray.train import Checkpoint
 import trajstore
 from tests.support import arrays
 from tests.support.training import X, Y, fit, small_model
-from trajstore.ray import _worker
+from trajstore.ray import _stores, _worker
 
 
 class Killed(Exception):
@@ -28,7 +29,9 @@ def attempt(tmp_path, monkeypatch, keras):
             taken.append(Checkpoint(shutil.copytree(checkpoint.path, tmp_path / f"c{len(taken)}")))
 
         api = types.SimpleNamespace(report=report, Checkpoint=Checkpoint)
-        worker = _worker.Worker(api, 0, str(tmp_path), True, config, taken[-1] if taken else None)
+        worker = _worker.Worker(
+            api, 0, str(tmp_path), str(tmp_path), config, taken[-1] if taken else None
+        )
         monkeypatch.setattr(_worker, "current", lambda name: worker)
         keras.utils.set_random_seed(0)
         if dies_at is None:
@@ -98,12 +101,37 @@ def test_a_changed_learning_rate_outlives_the_restored_optimizer(attempt, keras,
     assert (run[0].metadata, run.metadata) == ({"rate": 0.5}, {"rate": 0.25})
 
 
-def test_storage_that_cannot_be_appended_to():
+def test_where_a_history_goes():
+    import fsspec
+    from pyarrow import fs
+
     tune = types.SimpleNamespace(__name__="ray.tune")
-    worker = _worker.Worker(tune, 0, "bucket/sweep/trial_7", False, {}, None)
+    worker = _worker.Worker(tune, 0, "bucket/sweep/trial_7", None, {}, None)
     assert worker.path_of("/shared/run.tar") == "/shared/trial_7/run.tar"
-    with pytest.raises(trajstore.TrajstoreError, match="absolute `filename`"):
+    assert worker.path_of("s3://other/run.tar") == "s3://other/trial_7/run.tar"
+    with pytest.raises(trajstore.TrajstoreError, match="Give a URL"):
         worker.path_of("run.tar")
+    wrapped = fs.PyFileSystem(fs.FSSpecHandler(fsspec.filesystem("memory", own=1)))
+    worker.address = _stores.address(wrapped, worker.folder)
+    found = worker.path_of("run.tar")
+    assert (found, found.options) == ("memory://bucket/sweep/trial_7/run.tar", {"own": 1})
+
+
+def test_a_rank_that_does_not_write_keeps_no_copy(attempt, keras, tmp_path, monkeypatch):
+    api = types.SimpleNamespace(report=lambda metrics, checkpoint: None)
+    worker = _worker.Worker(api, 1, str(tmp_path), str(tmp_path), {}, None)
+    monkeypatch.setattr(_worker, "current", lambda name: worker)
+    layers = [keras.layers.Dense(size) for size in (*[500] * 12, 1)]
+    (model := keras.Sequential([keras.Input((4,)), *layers])).compile("adam", "mse")
+    peaks = []
+    start = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: tracemalloc.start())
+
+    def stop(*_):
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+
+    fit(model, start, trajstore.ray.Logger(), keras.callbacks.LambdaCallback(on_epoch_end=stop))
+    assert 1e6 < max(peaks) < 4 * model.count_params() / 2 and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("dies_at", [4, 5, 7])

@@ -16,6 +16,7 @@ def local_ray(cpus):
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         settings |= {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2", "RAY_enable_worker_prestart": "0"}
+        settings |= {"AWS_EC2_METADATA_DISABLED": "true", "GLOO_SOCKET_IFNAME": "lo"}
         with mock.patch.dict(os.environ, processes.environment(HOME=home, **settings)):
             import ray
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import xxhash
 from torch import nn
+from torch.distributed import fsdp
 from torch.utils import data
 
 import trajstore
@@ -47,8 +48,8 @@ class Stream(data.IterableDataset):
         yield from ((x, x.sum(0, keepdim=True)) for x in Noisy().x)
 
 
-def network():
-    layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1)
+def network(norm=nn.BatchNorm1d):
+    layers = nn.Linear(4, 8), norm(8), nn.Dropout(0.3), nn.Linear(8, 1)
     return nn.Sequential(*layers)
 
 
@@ -120,11 +121,16 @@ def lightning(options, clock):
         def __init__(self, rate=0.05):
             super().__init__()
             self.save_hyperparameters()
-            self.net, self.error = network(), torchmetrics.MeanAbsoluteError()
+            self.net = network(nn.BatchNorm1d if options.sharded is None else nn.LayerNorm)
+            self.error = torchmetrics.MeanAbsoluteError()
             if options.stock:
                 self.backbone = self.net[:2]
             if options.compiled:
                 self.net = torch.compile(self.net, backend="eager")
+
+        def configure_model(self):
+            if options.sharded == "fsdp2":
+                fsdp.fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
         def training_step(self, batch, number):
             clock.tick()
@@ -175,6 +181,8 @@ def lightning(options, clock):
     settings = {"max_epochs": 5, "enable_checkpointing": False, **quiet, **(options.theirs or {})}
     if options.ranks:
         settings |= {"devices": options.ranks, "strategy": "ddp", "accelerator": "cpu"}
+    if options.sharded == "fsdp2":
+        settings["strategy"] = lightning.pytorch.strategies.ModelParallelStrategy(options.ranks, 1)
     trainer, model = (
         lightning.Trainer(callbacks=[] if options.bare else callbacks, **settings),
         Model(),
@@ -195,10 +203,23 @@ def transformers(options, clock):
         vocab_size=20, num_hidden_layers=1, num_attention_heads=2, **sizes
     )
     plain = transformers.BertForMaskedLM(config)
+    if options.sharded is not None:
+        torch.manual_seed(0)
+        shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "tie_word_embeddings": True}
+        plain = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=20, **shape, **sizes)
+        )
+    if options.sharded:
+        from transformers.distributed import DistributedConfig
+
+        plain.save_pretrained(f"base-{rank()}")
+        spread = DistributedConfig(fsdp_size=options.ranks)
+        plain = type(plain).from_pretrained(f"base-{rank()}", distributed_config=spread)
     if options.peft:
         import peft
 
-        lora = peft.LoraConfig(r=2, lora_dropout=0.2, target_modules=["query", "value"])
+        targets = ["query", "value", "q_proj"]
+        lora = peft.LoraConfig(r=2, lora_dropout=0.2, target_modules=targets)
         plain = peft.get_peft_model(plain, lora)
     rows = list(torch.randint(20, (SAMPLES, 8), generator=torch.Generator().manual_seed(0)))
 
@@ -243,6 +264,7 @@ def transformers(options, clock):
 def digest(weights):
     found = xxhash.xxh3_64()
     for tensor in weights.values():
+        tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
         found.update(tensor.reshape(-1).view(torch.uint8).numpy())
     return found.hexdigest()
 

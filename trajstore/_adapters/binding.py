@@ -26,6 +26,7 @@ class Binding:
     node: Any = "tensor"  # what the stored tree calls it
     on_gpu: Any = None  # the tensor itself, if it can be copied together with others
     on_disk: OnDisk | None = None
+    value: Any = None  # the array or PyTorch tensor itself
 
 
 @dataclass
@@ -56,6 +57,9 @@ class Stateful:
     misfit: Callable[[Mapping[str, Any], Any], str | None] = lambda about, value: None
     parameters: Sequence[Any] | None = None  # an optimizer's
     step: Callable[[], Any] = lambda: None  # and how many steps it has taken, if it counts them
+    # An optimizer's: given a parameter's position and a slot's shape, a tensor spread as that is.
+    like: Callable[[int, tuple[int, ...]], Any] | None = None
+    as_it_is: "Stateful | None" = None  # where it is translated, for a frame in which it was not
 
 
 @dataclass
@@ -80,6 +84,8 @@ class Place(NamedTuple):
     tracked: bool  # whether it is among another `Found`'s children
     with_state: bool
     known: Any  # the model that an earlier walk found here
+    root: Any = None  # all that is walked
+    in_shards: bool = False  # whether every rank walks it, each for its own share
 
 
 class Adapter:

@@ -39,7 +39,7 @@ class Capturer:
         registry.load_all()
         self._include, self._exclude = include, exclude
         self._title = title
-        self.unwraps = False
+        self.unwraps = self.in_shards = False
         self.marked: Collection[str] = ()  # the keys of parts that count as state without a mark
         self._models: dict[str, Structure] = {}
         self._describers: dict[str, Describer] = {}
@@ -70,8 +70,17 @@ class Capturer:
             self._flat = layout, snapshot.schema
         return snapshot
 
+    def read_and_drop(self, source: Any, with_state: bool) -> None:
+        """Take part in a snapshot that another rank keeps, with one tensor in memory at a time."""
+        seen = set()
+        for one in self.bindings(self.walk(source, with_state), None, None):
+            if one.identity is None or (one.role, one.identity) not in seen:
+                one.read()
+            seen.add((one.role, one.identity))
+
     def walk(self, source: Any, with_state: bool = False) -> Walk:
         options: dict[str, Any] = {"unwraps": self.unwraps, "marked": self.marked}
+        options["in_shards"] = self.in_shards
         walk = Walk(self._title, source, with_state=with_state, known=self._models, **options)
         self._models = walk.models
         return walk
@@ -79,6 +88,14 @@ class Capturer:
     def copy(
         self, walk: Walk, extras: Mapping[str, Any] | None, loop: Any, keeps_state: bool = True
     ) -> Snapshot:
+        found = self.read(self.bindings(walk, extras, loop, keeps_state))
+        schema = Schema(found.schema.tensors, walk.shape)
+        return Snapshot(schema, found.arrays, self._parts(walk), found.wait)
+
+    def bindings(
+        self, walk: Walk, extras: Mapping[str, Any] | None, loop: Any, keeps_state: bool = True
+    ) -> list[Binding]:
+        """Of all that is to be stored."""
         for key, model in walk.models.items():
             if not model.is_built:
                 raise ModelError(
@@ -104,12 +121,15 @@ class Capturer:
                 f"{self._title}: a frame holds at most {limits.TENSORS:,} tensors, found "
                 f"{len(bindings):,}. Stack the small ones."
             )
+        return bindings
+
+    def read(self, bindings: list[Binding]) -> Snapshot:
         specs, arrays, wait = self._read(bindings)
         known, named = self._specs
         if specs != known:
             named = tuple(unique_names([TensorSpec(*fields) for fields in specs]))
             self._specs = specs, named
-        return Snapshot(Schema(named, walk.shape), tuple(arrays), self._parts(walk), wait)
+        return Snapshot(Schema(named), tuple(arrays), (), wait)
 
     def _of_loop(self, state: Any, bindings: list[Binding]) -> list[Binding]:
         """A trainer's checkpoint has the weights again, so it refers to them."""

@@ -16,6 +16,7 @@ class Options:
     cast: bool = False
     assign: bool = False
     resumes: bool = False  # then a number in the target gives way to the array that it became
+    before_changing: Callable[[], None] = lambda: None  # raises if another rank has failed
 
     def dtype_misfit(self, stored: str, own: str) -> str | None:
         if stored == own:

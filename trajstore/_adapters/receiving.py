@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from trajstore._adapters import shares
 from trajstore._adapters.binding import Stateful
 from trajstore._adapters.leftovers import Leftovers, Options
 from trajstore._adapters.places import Places
@@ -42,16 +43,29 @@ class Receiving:
         key, origin = receiver.key, self._places.origin(receiver.key)
         if not isinstance(receiver.of, Stateful | Plain):
             return self._module(receiver, origin)
+        if origin is not None and isinstance(receiver.of, Stateful):
+            receiver = receiver._replace(of=self._as_stored(receiver.of, origin))
         load = _ValueLoad(receiver)
         is_optional = isinstance(receiver.of, Plain) and receiver.of.is_empty
         if origin is not None and self._suits(receiver.of, origin):
-            self._take(self._places.slots_under(key))
+            slots = self._places.slots_under(key)
+            if isinstance(receiver.of, Stateful):
+                shares.of_stateful(self._stored, slots, origin, receiver.of)
+            self._take(slots)
             with contextlib.suppress(Absent):
                 load.give(*self._value(receiver.of, origin))
                 return load
         if not is_optional:
             load.leftovers.missing.append(receiver.name or "its state")
         return load
+
+    def _as_stored(self, target: Stateful, origin: str) -> Stateful:
+        if not (target.as_it_is and self._stored.is_packed(origin)):
+            return target
+        own = target.as_it_is.about()["shapes"]
+        return (
+            target.as_it_is if self._stored.settings(origin).get("shapes", own) == own else target
+        )
 
     def _take(self, slots: list[int]) -> None:
         self.used.update(slots)
@@ -88,12 +102,19 @@ class Receiving:
                 slot, array = stored.slots[old], partial(stored.stored, old)
                 is_numpy = stored.nodes.get(old) == "tensor"
                 value = partial(stored.array, old, "numpy" if is_numpy else "torch")
-                digest = stored.frame.reader.digest(slot)
-                entries[unescape(step)] = Entry(names, value, stored.specs[slot], array, digest)
+                rest = partial(self._digest, slot), partial(shares.take, stored, slot)
+                entries[unescape(step)] = Entry(names, value, stored.specs[slot], array, *rest)
             else:
                 entries[unescape(step)] = Entry(names, partial(stored.value, old))
         title, versions = stored.frame.title, self._versions(origin)
         return ModuleLoad(title, receiver.of, receiver.name, entries, versions, self._options)
+
+    def _digest(self, slot: int) -> int:
+        """Equal for equal values. Of a sharded frame, a tie is known without reading it."""
+        specs, reader = self._stored.specs, self._stored.frame.reader
+        owner = slot if (tied := specs[slot].alias_of) is None else tied
+        is_tied = reader.is_sharded and any(one.alias_of == owner for one in specs)
+        return owner if is_tied else reader.digest(slot)
 
     def _versions(self, origin: str | None) -> dict[str, Any] | None:
         """The `_metadata` of the stored state_dict, by which a module may upgrade an old one."""

@@ -64,7 +64,7 @@ def bind(value: Any, key: str, name: str, role: str = WEIGHT) -> Binding:
         )
         return binding
     if isinstance(value, np.ndarray):
-        binding.shape = value.shape
+        binding.shape, binding.value = value.shape, value
         binding.dtype = _fixed_name(value.dtype)
         binding.write = functools.partial(np.copyto, value) if value.flags.writeable else None
         return binding

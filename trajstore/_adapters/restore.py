@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from trajstore._adapters import leftovers, parts
+from trajstore._adapters import leftovers, parts, shares
 from trajstore._adapters.capture import Capturer
 from trajstore._adapters.keras import imported, state, which_keras
 from trajstore._adapters.keras.structure import Structure
@@ -115,11 +115,17 @@ def assign(walk: Walk, frame: StoredFrame, part: Part, options: Options = _PLAIN
         raise _error(frame, walk, leftovers.describe(left), options)
     if options.assign:
         _check_assign(frame, walk)
-    arrays = frame.reader.read([slot for _, slot in matching.pairs])
+    pieces = [(one, shares.take(matching.values, at, one.value)) for one, at in matching.pairs]
+    pairs = [pair for pair, (_, piece) in zip(matching.pairs, pieces, strict=True) if piece is None]
+    arrays = frame.reader.read([slot for _, slot in pairs])
     bundled = [frame.reader.read(list(slots.values())) for _, slots in matching.bundles]
     matching.values.read(sorted(matching.received))
+    options.before_changing()
     _run_those_that_may_fail(frame, walk, matching.loads, options)
-    for (one, _), array in zip(matching.pairs, arrays, strict=True):
+    for one, piece in pieces:
+        if one.write and piece is not None:
+            one.write(piece)
+    for (one, _), array in zip(pairs, arrays, strict=True):
         assert one.write
         casts = options.cast and one.dtype not in (None, dtypes.name_of(array))
         one.write(array.astype(dtypes.resolve(one.dtype)) if casts else array)

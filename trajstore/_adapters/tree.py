@@ -61,10 +61,11 @@ class Walk:
         is_target: bool = False,
         unwraps: bool = False,
         marked: Collection[str] = (),
+        in_shards: bool = False,
     ) -> None:
         """`unwraps` names a compiled or DDP module's tensors like the plain one's."""
         self._title = title
-        self._role = role
+        self._role, self._root, self._in_shards = role, root, in_shards or is_target
         self._known = known or {}  # the models of an earlier walk
         self._with_state, self._is_target, self._unwraps = with_state, is_target, unwraps
         self._above: list[int] = []
@@ -97,7 +98,8 @@ class Walk:
             return None, lambda: value
         self._above.append(id(value))
         try:
-            place = Place(key, name or "", tracked, self._with_state, self._known.get(key))
+            known, whole = self._known.get(key), (self._root, self._in_shards)
+            place = Place(key, name or "", tracked, self._with_state, known, *whole)
             if found := registry.ask("find", value, place):
                 with self._as_state() if found.is_state else contextlib.nullcontext():
                     return self._add(found, value, key, name)

@@ -111,6 +111,12 @@ def carried(values: np.ndarray, places: np.ndarray, missing: float = math.nan) -
     return np.concatenate([values, np.full((1, *values.shape[1:]), missing, values.dtype)])[places]
 
 
+def _of_values(frame: StoredFrame, weights: NumericWeights) -> _Digests:
+    """For two frames that were cut up differently, as by another number of ranks."""
+    found = np.array(list(map(frame.reader.digest, weights.slots.tolist())), np.uint64)
+    return _Digests(found, found)
+
+
 class StatsReader:
     def __init__(self, names: Collection[str] | None = None) -> None:
         self._names = names
@@ -141,8 +147,11 @@ class StatsReader:
         if last:
             places = weights.places_in(last.weights)
             norm_before = carried(last.norm, places)
-            moved = (places >= 0) & (carried(last.digests.given, places, 0) != digests.given)
-            same = (places >= 0) & (carried(last.digests.read, places, 0) == digests.read)
+            now, before = digests, last.digests
+            if (stored and stored.layout) != (last.stored and last.stored.layout):
+                now, before = _of_values(frame, weights), _of_values(last.frame, last.weights)
+            moved = (places >= 0) & (carried(before.given, places, 0) != now.given)
+            same = (places >= 0) & (carried(before.read, places, 0) == now.read)
             if not (stored and last.stored and stored.since == last.stored.frame):
                 rows[:, _UPDATE] = UNKNOWN
             rows[same] = last.rows[places[same]]

@@ -35,6 +35,7 @@ class Measures:
     frame: Hashable
     since: Hashable  # the `frame` that the updates were measured from
     inherited: Callable[[int], np.ndarray | None]  # an unchanged tensor's row
+    layout: Hashable = None  # of the pieces that the digests are of, if tensors were cut up
 
 
 Piece = tuple[int, Moments]  # with its number of finite elements
@@ -61,6 +62,13 @@ def distance(a: np.ndarray, b: np.ndarray) -> float:
             for at in range(0, a.size, _PIECE)
         )
         return math.hypot(*parts)
+
+
+def norm(values: np.ndarray) -> float:
+    flat = real_parts(values)
+    with np.errstate(all="ignore"):
+        parts = (flat[at : at + _PIECE].astype(np.float64) for at in range(0, flat.size, _PIECE))
+        return math.hypot(*map(_norm, parts))
 
 
 def real_parts(values: np.ndarray) -> np.ndarray:

@@ -166,6 +166,8 @@ class NewFrame:
     tolerance: float | None = None
     # For values that came from a frame with an error of its own; `info.tolerance` is that frame's.
     inherited_bounds: tuple[float, ...] = ()
+    # For pieces of larger tensors: a factor on the tolerance for each slot.
+    scales: tuple[float, ...] = field(default=(), kw_only=True)
     compress: bool = True
     base: FrameInfo | None = None  # another group's frame, for a branch's first to stand on
 

@@ -10,9 +10,9 @@ from trajstore._export import models
 from trajstore._history import trees
 from trajstore._history.stored import StoredFrame
 from trajstore._history.trees import Builder
-from trajstore._loops import states
+from trajstore._loops import lightning_shards, states
 
-LIGHTNING, OUR_KEY = "lightning", "trajstore"
+LIGHTNING, OUR_KEY = lightning_shards.LOOP, lightning_shards.OUR_KEY
 _LAYOUT = "2.0.0"  # by this, Lightning knows that there is nothing to migrate
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from trajstore._formats import tar
@@ -12,13 +13,15 @@ from trajstore._formats.packed.log.appender import empty_archive
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.writer import PackedWriter
 from trajstore._formats.protocol import GTAR, PACKED, ArchiveReader, ArchiveWriter, Features
+from trajstore._formats.sharded import places
+from trajstore._formats.sharded.parts import Parts
 from trajstore._storage import local, locations, urls
 from trajstore._storage.local import LockedFile
 from trajstore._storage.owned import OwnedFile
 from trajstore._storage.protocol import Source
 from trajstore._storage.segment_writer import SegmentWriter
 from trajstore._storage.segments import UNFINISHED, Segments
-from trajstore.errors import ExistingFileError, FormatError, UsageError
+from trajstore.errors import ExistingFileError, FormatError, TrajstoreError, UsageError
 
 
 def features_by_name(name: str) -> Features:
@@ -49,9 +52,41 @@ def open_for_reading(path: str, name: str, *, warn: bool = True) -> ArchiveReade
                     "it; 'trajstore convert' makes a .tar that can."
                 )
             return _gtar().ClassicArchive(kind, path, name, warn=warn)
-        archive = PackedArchive(MendingSource(source, warn=warn), warn=warn)
+        archive = PackedArchive(
+            MendingSource(source, warn=warn), warn=warn, joiner=parts_of(path, name, warn)
+        )
         undo.pop_all()
     return archive
+
+
+def parts_of(path: str, name: str, warn: bool = True) -> Parts:
+    def open_part(part: str, shown: str) -> ArchiveReader:
+        """Nothing is said of a torn end: a frame that needs it says so."""
+        with contextlib.ExitStack() as undo:
+            undo.callback((source := locations.open_source(part, shown)).close)
+            archive = PackedArchive(MendingSource(source, warn=warn), warn=False)
+            undo.pop_all()
+        return archive
+
+    return Parts(path, name, open_part)
+
+
+@contextlib.contextmanager
+def replacing(path: str, name: str) -> Iterator[None]:
+    """Afterwards the ranks' parts of the archive that was there are removed."""
+    old = _id_at(path, name) if places.may_have_parts(path) else None
+    yield
+    if old and _id_at(path, name) != old:
+        places.remove(path, places.of_archive(old))
+
+
+def _id_at(path: str, name: str) -> str | None:
+    with (
+        contextlib.suppress(TrajstoreError),
+        contextlib.closing(locations.open_first(path, name)) as first,
+    ):
+        return commits.read_header(MendingSource(first, warn=False)).hex()
+    return None
 
 
 def open_for_writing(
@@ -62,8 +97,13 @@ def open_for_writing(
     One that is not `guarded` belongs to another archive, whose writer keeps others out.
     """
     urls.refuse_writing(path if isinstance(path, urls.Url) else name, is_archive=True)
-    if segmented or locations.is_segmented(path, name):
-        return _open_in_segments(path, name, mode, guarded)
+    with replacing(path, name) if mode == "w" and guarded else contextlib.nullcontext():
+        if segmented or locations.is_segmented(path, name):
+            return _open_in_segments(path, name, mode, guarded)
+        return _open_file(path, name, mode)
+
+
+def _open_file(path: str, name: str, mode: str) -> ArchiveWriter:
     if mode == "x" and os.path.lexists(path):
         raise _exists(name)
     with contextlib.ExitStack() as undo:
@@ -98,7 +138,7 @@ def open_for_writing(
         if kind:
             archive = _gtar().open_locked(kind, path, lock, clear=is_folder and mode == "w")
         else:
-            archive = PackedWriter(OwnedFile(path, lock))
+            archive = PackedWriter(OwnedFile(path, lock), parts_of(path, name))
         undo.pop_all()
     return archive
 
@@ -130,7 +170,8 @@ def _open_in_segments(path: str, name: str, mode: str, guarded: bool) -> Archive
         if not is_there or mode == "w":
             locations.begin_segments(path, name, empty_archive(), replace=is_there)
         stored = Segments(locations.open_first(path, name), path)
-        archive = PackedWriter(SegmentWriter(stored, lease, (held := contextlib.ExitStack()).close))
+        sink = SegmentWriter(stored, lease, (held := contextlib.ExitStack()).close)
+        archive = PackedWriter(sink, parts_of(path, name))
         held.push(guards.pop_all())
     return archive
 

@@ -1,5 +1,6 @@
 """What a format offers the layers above it: readers, and apart from them, writers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -7,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from trajstore._base import dtypes
+from trajstore._base.boxes import Box
 from trajstore._base.fields import Counts
 from trajstore._base.moments import Measures
 from trajstore._base.types import (
@@ -37,12 +39,20 @@ class FrameReader(Protocol):
 
     schema: Schema
     metadata: Mapping[str, Any]
+    is_sharded: bool = False  # then it may be larger than memory, and a digest takes reading
 
     def read(self, slots: Sequence[int]) -> list[np.ndarray]: ...
 
     def read_elements(self, slot: int, start: int, stop: int) -> np.ndarray:
         """A run of a flattened numeric tensor, decoding as little else as possible."""
         return self.read([slot])[0].reshape(-1)[start:stop]
+
+    def read_box(self, slot: int, box: Box) -> np.ndarray:
+        if box.shape == (shape := self.schema.tensors[slot].shape):
+            return self.read([slot])[0]
+        rows, length = box.slices[0], math.prod(shape[1:])
+        found = self.read_elements(slot, rows.start * length, rows.stop * length)
+        return found.reshape(box.shape[0], *shape[1:])[(slice(None), *box.slices[1:])]
 
     def digest(self, slot: int) -> int:
         """Equal for equal bytes."""
@@ -65,6 +75,17 @@ class FrameReader(Protocol):
         return None
 
     def models(self) -> tuple[ModelPart, ...]: ...
+
+
+class Joiner(Protocol):
+    """For frames whose values are in other files."""
+
+    def join(self, frame: FrameReader, info: FrameInfo) -> FrameReader:
+        """The whole frame that this one stands for, or else itself."""
+
+    def reopen(self) -> "Joiner": ...
+
+    def close(self) -> None: ...
 
 
 class GroupReader(Protocol):

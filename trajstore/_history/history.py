@@ -11,12 +11,17 @@ from trajstore._base import system, text
 from trajstore._base.types import FrameInfo
 from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
+from trajstore._formats.sharded import places
 from trajstore._history import open_files
 from trajstore._history.stored import Origin, StoredFrame
 from trajstore._storage import locations
 from trajstore.errors import NotFoundError, PositionError, UsageError, UsageTypeError
 
 _ROWS_AT_ONCE = 256
+
+
+def title_of(name: str, group: str | None) -> str:
+    return name if group is None else f"{name}, group {group!r}"
 
 
 class History(Origin):
@@ -79,10 +84,14 @@ class History(Origin):
 
     @property
     def title(self) -> str:
-        return self.name if self.group_name is None else f"{self.name}, group {self.group_name!r}"
+        return title_of(self.name, self.group_name)
 
     def __len__(self) -> int:
         return len(self.group)
+
+    def size(self) -> int:
+        """In bytes, with the parts of its ranks."""
+        return self.archive.size() + places.size(self.path, self.archive.id)
 
     def frame(self, position: int, info: FrameInfo | None = None) -> StoredFrame:
         group = self.group
@@ -198,8 +207,10 @@ def _is_in_use(archive: ArchiveReader) -> bool:
 
 def overview(name: str) -> tuple[list[str | None], int]:
     """The archive's groups, and its size in bytes."""
-    with contextlib.closing(opening.open_for_reading(locations.locate(name), name)) as archive:
-        return archive.group_names(), archive.size()
+    with contextlib.closing(
+        opening.open_for_reading(path := locations.locate(name), name)
+    ) as archive:
+        return archive.group_names(), archive.size() + places.size(path, archive.id)
 
 
 def _choose_group(archive: ArchiveReader, group: str | None) -> str | None:

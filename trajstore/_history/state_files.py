@@ -16,6 +16,7 @@ from typing import NamedTuple
 from trajstore._base import limits, text
 from trajstore._base.types import NewFrame, checksum
 from trajstore._formats import opening
+from trajstore._formats.sharded import places
 from trajstore._history import frozen
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
@@ -70,7 +71,7 @@ class StateFiles:
     def __init__(
         self, path: str, archive_id: str, group: str | None, segmented: bool = False
     ) -> None:
-        self._archive_path, self._group = path, group
+        self._archive_path, self._archive_id, self._group = path, archive_id, group
         self._is_segmented = segmented or isinstance(path, urls.Url)
         self._start = f".state-{_mark(group)}-"
         self._ours = f"{self._start}{archive_id[:8]}-"
@@ -125,8 +126,12 @@ class StateFiles:
         for path in paths:
             if path not in kept:
                 locations.remove(path)
+                places.remove(self._archive_path, self._parts_of(path))
         if self._is_segmented:
             locations.remove_stray_segments(self._archive_path, self._start, kept)
+
+    def _parts_of(self, path: str) -> str:
+        return places.of_state(self._archive_id, self._group, path.rpartition("-")[2])
 
     def size(self) -> int:
         return sum(locations.size(path, path) for path in self._paths())
@@ -140,7 +145,8 @@ class StateFiles:
             if frame_id is None or path.endswith(f"-{frame_id}"):
                 try:
                     frame = self._whole(History.open(path, os.path.basename(path), None).frame(0))
-                    frame.snapshot()
+                    if not frame.reader.is_sharded:  # of which each rank reads only its share
+                        frame.snapshot()
                 except (TrajstoreError, IndexError) as error:
                     text.warn(f"passing over a training state that cannot be read: {error}")
                 else:

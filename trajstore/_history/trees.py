@@ -50,6 +50,8 @@ class Builder:
         self.frame, self._framework, self.specs = frame, framework, frame.schema.tensors
         self._arrays: dict[int, np.ndarray] = {}
         self._made: dict[tuple[int, str], Any] = {}
+        # By slot, what to give in place of a whole tensor, such as this rank's share of it.
+        self.stand_ins: dict[int, Any] = {}
 
     @cached
     def slots(self) -> dict[str, int]:
@@ -102,6 +104,13 @@ class Builder:
 
     def read(self, slots: Iterable[int]) -> None:
         """Ahead and at once, which lets threads share the work."""
+        skipped = set(map(self._owner, self.stand_ins))
+        self._read([slot for slot in slots if self._owner(slot) not in skipped])
+
+    def _owner(self, slot: int) -> int:
+        return slot if (tied := self.specs[slot].alias_of) is None else tied
+
+    def _read(self, slots: list[int]) -> None:
         new = [slot for slot in dict.fromkeys(slots) if slot not in self._arrays]
         self._arrays.update(zip(new, self.frame.reader.read(new), strict=True))
 
@@ -110,18 +119,19 @@ class Builder:
         if (slot := self.slots.get(key)) is None:
             raise Absent(key)
         if slot not in self._arrays:
-            self.read([slot])
+            self._read([slot])
         return self._arrays[slot]
 
     def array(
         self, key: str, of: str | None = None, traits: Mapping[str, Any] | None = None
     ) -> Any:
         """`of` is the framework that it came from, or None if that is not known."""
+        if self.slots.get(key) in self.stand_ins:
+            return self.stand_ins[self.slots[key]]
         array, slot = self.stored(key), self.slots[key]
         into = (of or "numpy") if self._framework == AS_APPENDED else self._framework
         into = "numpy" if of == "numpy" else into
-        owner = slot if (tied := self.specs[slot].alias_of) is None else tied
-        if (known := (owner, f"{into} {traits}")) not in self._made:
+        if (known := (self._owner(slot), f"{into} {traits}")) not in self._made:
             self._made[known] = _convert(array, into, traits or {})
         return self._made[known]
 

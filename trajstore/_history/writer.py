@@ -10,9 +10,10 @@ from dataclasses import replace
 
 from trajstore._base import text
 from trajstore._base.fields import Counts, Parent
-from trajstore._base.types import FrameInfo, ModelPart, NewFrame, Snapshot, new_info
+from trajstore._base.types import FrameInfo, ModelPart, NewFrame, Snapshot, new_info, weights_digest
 from trajstore._codec import native
 from trajstore._formats import opening
+from trajstore._formats.sharded.joined import JoinedFrame
 from trajstore._history import checks, frozen, naming, open_files
 from trajstore._history.failures import Failures
 from trajstore._history.history import History
@@ -105,10 +106,12 @@ class Writer:
             kept = whole.snapshot if how.state else whole.snapshot.without_state()
             tolerance = None if how.exact else self._tolerance_for(kept)
             frame = replace(whole, snapshot=kept, tolerance=tolerance, compress=how.compress)
-            size = whole.snapshot.nbytes + sum(one.nbytes for one in how.fit_state.values())
-            numbered = about.label is None
-            self._enqueue(frame, size, lambda: self._write(frame, whole, how, numbered))
+            self._add(frame, whole, how, about.label is None)
             return info
+
+    def _add(self, frame: NewFrame, whole: NewFrame, how: Storing, numbered: bool) -> None:
+        size = whole.snapshot.nbytes + sum(one.nbytes for one in how.fit_state.values())
+        self._enqueue(frame, size, lambda: self._write(frame, whole, how, numbered))
 
     def _tolerance_for(self, snapshot: Snapshot) -> float | None:
         """A frame that training can resume from stays exact."""
@@ -124,10 +127,32 @@ class Writer:
         new = NewFrame(frame.info, snapshot, metadata, self._interval, True, tolerance, bounds)
         self._enqueue(new, snapshot.nbytes, lambda: self._write_frame(new))
 
+    def add_lost(self, twin: StoredFrame) -> None:
+        """From its state file."""
+        if isinstance(twin.reader, JoinedFrame):
+            stub = twin.reader.for_the_history(self._interval)
+            self._enqueue(stub, 0, lambda: self._write_frame(stub))
+        else:
+            self.copy(twin, twin.snapshot().without_state())
+
+    def is_cut_otherwise(self, frame: StoredFrame, digest: int) -> bool:
+        """Whether it has the weights that were just taken, in pieces whose digests differ."""
+        digests = map(frame.reader.digest, range(len(specs := frame.schema.tensors)))
+        return frame.reader.is_sharded and weights_digest(specs, digests) == digest
+
+    def _anew(self, position: int, snapshot: Snapshot) -> NewFrame:
+        """That frame with these values, to supersede it."""
+        frame = self.history.frame(position)
+        info = replace(frame.info, tolerance=None)
+        return NewFrame(info, snapshot, frame.reader.metadata, self._interval)
+
     def add_values(self, position: int, snapshot: Snapshot) -> None:
         def write() -> None:
             snapshot.wait()
             stored = self.group.reader.open(self.group.reader.info(position))
+            if stored.is_sharded:
+                self._write_frame(self._anew(position, snapshot))
+                return
             self.group.write_values(position, naming.carry_names(snapshot, stored))
 
         self.submit("add to a frame", write, snapshot.nbytes)

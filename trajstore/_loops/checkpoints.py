@@ -2,12 +2,15 @@
 
 import contextlib
 import glob
+import json
 import multiprocessing.util
 import os
 import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from trajstore._base import text
@@ -15,11 +18,14 @@ from trajstore._base.types import checksum
 from trajstore._history import checks
 from trajstore._history.frame import Frame, unwrap
 from trajstore._history.history import History
-from trajstore._history.state_files import with_state
+from trajstore._history.state_files import StateFiles, with_state
 from trajstore._history.stored import StoredFrame
 from trajstore._loops import states
-from trajstore._storage import local
+from trajstore._storage import local, locations
 from trajstore.errors import NotFoundError, StorageError, UsageError
+
+_ORIGIN = "trajstore-origin.json"
+_urls: dict[str, str] = {}
 
 
 @contextlib.contextmanager
@@ -61,6 +67,53 @@ def _choose(history: History, frame: Any) -> StoredFrame | None:
             "its state files beside it?"
         )
     return found
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The frame that a checkpoint was made of. A sharded model reads its pieces from there."""
+
+    archive: str
+    group: str | None
+    frame: str  # its id
+    is_hollow: bool  # the checkpoint lacks the tensors, since it is of a sharded frame
+
+    @contextlib.contextmanager
+    def opened(self, storage_options: Any) -> Iterator[StoredFrame]:
+        name = _urls.get(self.archive) or checks.archive_name(self.archive, storage_options)
+        with states.opened(name, self.group) as history:
+            found = None if history is None else _with_id(history, self.frame)
+            if found is None:
+                raise NotFoundError(
+                    f"{name}: the state that this checkpoint stands for is no longer there. Call "
+                    "`checkpoint` again."
+                )
+            yield found
+
+
+def _with_id(history: History, frame_id: str) -> StoredFrame | None:
+    for position, info in enumerate(history.group.infos()):
+        if info.id == frame_id and info.has_state:
+            return history.frame(position, info)
+    return StateFiles.of(history).read(frame_id)
+
+
+def note_origin(
+    folder: str, archive: Any, group: Any, storage_options: Any, frame: StoredFrame
+) -> None:
+    name = checks.archive_name(archive, storage_options)
+    path = locations.locate(name)
+    _urls[str(path)] = path  # with its credentials, which go into no file
+    with states.opened(name, group) as history:
+        assert history is not None
+        origin = Origin(path, history.group_name, frame.info.id, frame.reader.is_sharded)
+    Path(folder, _ORIGIN).write_text(json.dumps(vars(origin)), encoding="utf-8")
+
+
+def origin_in(folder: Any) -> Origin | None:
+    if not isinstance(folder, str | os.PathLike) or not Path(folder, _ORIGIN).is_file():
+        return None
+    return Origin(**json.loads(Path(folder, _ORIGIN).read_text(encoding="utf-8")))
 
 
 def temporary_folder() -> str:

@@ -9,7 +9,13 @@ from typing import Any
 from trajstore._adapters.torch.modules import TorchModule
 from trajstore._adapters.torch.switches import Switches
 from trajstore._base import text, values
-from trajstore._loops import configs, lightning_callbacks, lightning_metrics, trainers
+from trajstore._loops import (
+    configs,
+    lightning_callbacks,
+    lightning_metrics,
+    lightning_shards,
+    trainers,
+)
 from trajstore._loops.lightning_reloads import Reloads
 from trajstore._loops.session import Moment
 from trajstore._loops.states import Resumed
@@ -40,6 +46,10 @@ class Fit:
         for name, loop in self._reloads.loops.items():  # now, as the sanity check makes one
             self._wrap(loop, "setup_data", partial(self._reloads.set_up, name))
 
+    def resumes(self, resumed: Resumed, step: int) -> None:
+        """A strategy that shards loads its checkpoint only after the fit has started."""
+        self._resumed, self._step = resumed, step
+
     def _wrap(self, loop: Any, name: str, around: Method) -> None:
         # A search for a learning rate runs the same loops, with other callbacks.
         def unless_searching(method: Method, *arguments: Any) -> Any:
@@ -58,7 +68,7 @@ class Fit:
     def _run(self, run: Method) -> None:
         trainer, model = self._trainer, self._trainer.lightning_module
         if trainer.world_size > 1:
-            TorchModule(trainer.strategy.model).refuse_if_sharded(self._setup.options.name)
+            TorchModule(trainer.strategy.model).refuse_deepspeed(self._setup.options.name)
         if self._resumed and trainer.global_step != self._step:
             raise UsageError(
                 f"{self._setup.options.name}: the checkpoint is of step {self._step}, but "
@@ -98,8 +108,9 @@ class Fit:
     # Storing
 
     def _model(self) -> Any:
-        if self._has_ended:
-            return self._trainer.lightning_module
+        model = lightning_shards.model_of(self._trainer)
+        if self._has_ended or model is not self._trainer.lightning_module:
+            return model
         return lightning_callbacks.evaluated_model(self._trainer)
 
     def _moment(
@@ -142,7 +153,10 @@ class Fit:
 
     def _state(self, within: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         trainer = self._trainer
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        if self._session.team:
+            checkpoint = lightning_shards.dump_checkpoint(trainer)
+        else:
+            checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         self._keep_plain_hyper_parameters(checkpoint)
         own = {
             "random": self._random.current(),
@@ -182,13 +196,14 @@ class Fit:
     def _go_on(self, resumed: Resumed) -> None:
         ranks = self._session.ranks
         own = self._own = resumed.of_rank(self._session.title, ranks.rank, ranks.size)
+        if alike := own or resumed.of_any_rank():
+            self._trainer.should_stop = alike["stopped"]
+            self._switches.restore(alike["switches"])
         if own is None:
             return
-        self._trainer.should_stop = own["stopped"]
         self._epochs._combined_loader_states_to_load = []
         self._metrics.restore(own["metrics"])
         self._reloads.restore(own["reloads"])
-        self._switches.restore(own["switches"])
         lightning_callbacks.warn_of_inexact(self._session.title, self._trainer)
         if own["starts"]:
             # The first epoch's loader is started before any hook.

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 from trajstore._adapters import randomness
 from trajstore._adapters.binding import Stateful
 from trajstore._adapters.restore import Restorer
+from trajstore._adapters.torch import shards
 from trajstore._adapters.torch.modules import TorchModule
 from trajstore._adapters.torch.switches import Switches
 from trajstore._adapters.tree import Plain, Walk
@@ -42,7 +44,8 @@ class Recorder:
                 r.log({"loss": train_one_epoch()})
 
     The other options are the `Logger`'s, but for `when`. `keep_states=0` writes no state files.
-    Under `torch.distributed`, use it on every rank; rank 0 writes.
+    Under `torch.distributed`, use it on every rank. Rank 0 writes; but if the model is sharded, or
+    with `sharded`, every rank writes what it holds.
     """
 
     def __init__(
@@ -98,12 +101,9 @@ class Recorder:
         try:
             modules = {one.key: one.of for one in walk.receivers if isinstance(one.of, TorchModule)}
             self._switches = Switches({key: one.plain for key, one in modules.items()})
-            if self._is_parallel:
-                for module in modules.values():
-                    module.refuse_if_sharded(session.title)
             session.open()
-            if session.run is not None:
-                session.run._capturer.marked = walk.marked
+            if session.opened is not None:
+                session.opened._capturer.marked = walk.marked
             resumed = self._resume(session) if self._options.resume else None
             about = [configs.of_model(one.plain) for one in modules.values()]
             self._moment = replace(self._moment, step=self._step(walk, self._moment.step))
@@ -139,25 +139,30 @@ class Recorder:
         session.close(error)
 
     def _resume(self, session: Session) -> Resumed | None:
-        if not session.ranks.rank:
-            frame = None if session.run is None else _frame_to_resume(session.run._history)
-            session.ranks.share("resume", None if frame is None else frame.info.id)
-            return None if frame is None else self._restore(session, frame)
-        if (wanted := session.ranks.share("resume")) is None:
+        frame = None if session.run is None else _frame_to_resume(session.run._history)
+        if (
+            wanted := session.ranks.share("resume", None if frame is None else frame.info.id)
+        ) is None:
             return None
-        with states.opened(self._options.name, self._options.group) as history:
-            frame = None if history is None else _frame_to_resume(history)
+        with contextlib.ExitStack() as stack:
+            agree = stack.enter_context(session.team.together("resume")) if session.team else None
+            if frame is None:
+                history = stack.enter_context(
+                    states.opened(self._options.name, self._options.group)
+                )
+                frame = None if history is None else _frame_to_resume(history)
             if frame is None or frame.info.id != wanted:
                 raise UsageError(
                     f"{session.title}: rank {session.ranks.rank} does not see the frame that rank "
                     "0 resumes from. Put the archive on a file system that all ranks share."
                 )
-            return self._restore(session, frame)
+            return self._restore(session, frame, agree or (lambda: None))
 
-    def _restore(self, session: Session, frame: StoredFrame) -> Resumed:
-        info, found = frame.info, states.of_loop(frame, _LOOP)
+    def _restore(self, session: Session, frame: StoredFrame, agree: Callable[[], None]) -> Resumed:
+        info, found = frame.info, states.of_loop(frame, _LOOP, lambda stored: None)
         target = sources.as_it_grew(self._source, Builder(frame))
-        restored = Restorer(target, state=info.has_state, resumes=True).restore(frame).restored
+        restorer = Restorer(target, state=info.has_state, resumes=True, before_changing=agree)
+        restored = restorer.restore(frame).restored
         if found is None:
             text.warn(
                 f"{frame.title} has no random state, so the run goes on from it, but will not end "
@@ -328,9 +333,12 @@ def _values(walk: Walk) -> dict[str, Any]:
 
 
 def _is_small(value: Any) -> bool:
-    sizes: list[int] = []
+    sizes: list[float] = []
     with contextlib.suppress(TypeError):  # storing it says what is wrong
-        values.encode(value, lambda one, _: sizes.append(one.nbytes))
+        values.encode(
+            value,
+            lambda one, _: sizes.append(math.inf if shards.is_distributed(one) else one.nbytes),
+        )
         return max(sizes, default=0) <= _SMALL
     return False
 

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trajstore._base import text
+from trajstore._sharding.teams import Team
 from trajstore.errors import UsageError
 
 PATIENCE = 120.0  # seconds that the writer waits for another rank
@@ -48,6 +49,19 @@ def join(title: str, group: str | None) -> Ranks:
     is_member = ranks.share("archive", [title, group]) == [title, group]
     ranks.announce(is_member)
     return ranks if is_member else Ranks()
+
+
+class OfTeam(Ranks):
+    """Those of a sharded run, of which none may stay away."""
+
+    def __init__(self, team: Team) -> None:
+        self._team, self.rank, self.size = team, team.rank, team.size
+
+    def share(self, topic: str, value: Any = None) -> Any:
+        return self._team.run(f"agree on {topic}", lambda: value)
+
+    def gather(self, topic: str, value: str) -> list[str | None]:
+        return self._team.gather(f"store {topic}", value)
 
 
 class _Several(Ranks):

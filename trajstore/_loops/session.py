@@ -1,7 +1,6 @@
 """One run of a loop, on any rank: the archive, its recorder, and the state that goes into it."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,17 +8,21 @@ from typing import Any
 import numpy as np
 
 from trajstore._adapters import registry
+from trajstore._adapters.binding import Binding
 from trajstore._adapters.tree import Walk
-from trajstore._base import dtypes, nesting, text
+from trajstore._base import nesting, text
 from trajstore._base.fields import FrameFields
-from trajstore._base.types import ASSET, UNTRAINED, WEIGHT, Snapshot, tensor_digests
+from trajstore._base.types import ASSET, Snapshot, tensor_digests
 from trajstore._history import checks, trials
-from trajstore._loops import ranks, states
+from trajstore._history.history import title_of
+from trajstore._loops import probes, ranks, sharding, states
 from trajstore._loops.states import Resumed
 from trajstore._recording import resume
 from trajstore._recording.counts import counts_at
 from trajstore._recording.options import Options
 from trajstore._recording.recorder import Position, Recorder, next_fit
+from trajstore._sharding import teams
+from trajstore._storage import urls
 from trajstore.errors import StorageError, UsageError
 from trajstore.trajectory import Trajectory
 
@@ -52,13 +55,26 @@ class _Loop:
     probed: Callable[[], Any] | None = None
 
     def snapshot(self, with_state: bool) -> Snapshot:
-        capturer, source = self.run._capturer, self.source()
+        if member := self.run._member:
+            found = member.take(with_state)
+            self.probed = probes.of_own_pieces(self.run._history.title, self.source())
+            return found
+        walk, extras = self._walk(with_state)
+        self.probed = probes.of_smallest(walk)
+        return self.run._capturer.copy(walk, extras, self.state if with_state else None, with_state)
+
+    def bind(self, with_state: bool) -> tuple[Walk, list[Binding]]:
+        """On every rank of a sharded run."""
+        (walk, extras), state = self._walk(with_state), self.state if with_state else None
+        return walk, self.run._capturer.bindings(walk, extras, state, with_state)
+
+    def _walk(self, with_state: bool) -> tuple[Walk, Any]:
+        source = self.source()
         extras = self.extras and self.extras(source)
-        walk = capturer.walk(source, with_state)
-        self.probed = _smallest_trained(walk)
+        walk = self.run._capturer.walk(source, with_state)
         for name, data in self.files.items():
             walk.bindings.append(registry.bind(data, nesting.file_key(name, 0), name, ASSET))
-        return capturer.copy(walk, extras, self.state if with_state else None, with_state)
+        return walk, extras
 
     def logs(self) -> dict[str, float]:
         return self.values
@@ -69,8 +85,10 @@ class _Loop:
         return FrameFields(epoch=self.moment.epoch, step=self.moment.step)
 
     def probe(self) -> object:
+        if self.probed is None and self.run._member:
+            self.probed = probes.of_own_pieces(self.run._history.title, self.source())
         if self.probed is None:
-            self.probed = _smallest_trained(self.run._capturer.walk(self.source()))
+            self.probed = probes.of_smallest(self.run._capturer.walk(self.source()))
         return self.probed()
 
     def stopped_early(self) -> bool:
@@ -83,20 +101,6 @@ class _Loop:
         return None
 
 
-def _smallest_trained(walk: Walk) -> Callable[[], bytes]:
-    """A cheap sign of whether the weights were swapped."""
-    untrained = {key for one in nesting.modules(walk.shape) for key in one.frozen | one.buffers}
-    trained = [
-        one
-        for one in walk.bindings
-        if one.role == WEIGHT and one.key not in untrained and not UNTRAINED.search(one.name)
-        if one.shape and dtypes.is_float(one.dtype or "") and not one.problem
-        if one.node != "jax"  # which may be donated
-    ]
-    smallest = sorted(trained, key=lambda one: math.prod(filter(None, one.shape or ())))[:2]
-    return lambda: b"".join(np.asarray(one.read()).tobytes() for one in smallest)
-
-
 class Session:
     def __init__(self, options: Options, loop: str, unit: str, source: Callable[[], Any]) -> None:
         """`loop` names the kind of loop, and `unit` the count that labels go by."""
@@ -105,30 +109,43 @@ class Session:
         self._settings = options.settings(unit, keep, sparse=True)
         self.keeps_state = bool(keep or options.state)
         self._group = trials.group_name(options.group)
-        self.title = (
-            options.name if self._group is None else f"{options.name}, group {self._group!r}"
-        )
-        self.ranks = ranks.join(options.name, self._group)
-        self.run: Trajectory | None = None  # on the rank that writes
+        url = urls.parse(options.name)
+        self.title = title_of(name := url.shown if url else options.name, self._group)
+        sharded = options.sharded or sharding.is_sharded(self.title, source())
+        self.team = teams.join(name, sharded) if teams.is_wanted(name, sharded) else None
+        self.ranks = ranks.OfTeam(self.team) if self.team else ranks.join(options.name, self._group)
+        self.opened: Trajectory | None = None  # on each rank that writes
+        self.run: Trajectory | None = None  # on the first of them
         self.files: Callable[[], Mapping[str, bytes]] = dict  # that go with every frame
         self._recorder: Recorder | None = None
         self._origin = self._progress = self._stored = 0
         self._metric_names: set[str] = set()
 
     def open(self) -> None:
-        options = self._options
-        if self.ranks.rank:
+        options, team = self._options, self.team
+        if self.ranks.rank and not team:
             return
         with self._tolerating():
-            mode = "a" if options.append else "w"
-            run = self.run = Trajectory(options.name, mode, self._group, **options.of_trajectory())
-            run._capturer.unwraps = True
-            if self.keeps_state and not run._history.archive.features.state:
-                raise UsageError(
-                    f"{self.title}: keras_gtar's layout holds no training state. Write a .tar."
-                )
-            resume.add_lost_frame(run._writing())
-            run._writing().wait()
+            mode, given = "a" if options.append else "w", options.of_trajectory()
+            self.opened = Trajectory(
+                options.name, mode, self._group, sharded=team or False, **given
+            )
+        if (opened := self.opened) is None:
+            self.team, self.ranks = None, ranks.Ranks() if team else self.ranks
+            return
+        opened._capturer.unwraps, self.run = True, None if self.ranks.rank else opened
+        self._loop = _Loop(opened, self._source, options.extras, {})
+        if opened._member:
+            opened._member.share.taker.warns_of_state = False
+        self._do(lambda: self._prepare(opened))
+
+    def _prepare(self, run: Trajectory) -> None:
+        if self.keeps_state and not run._history.archive.features.state:
+            raise UsageError(
+                f"{self.title}: keras_gtar's layout holds no training state. Write a .tar."
+            )
+        resume.add_lost_frame(run._writing())
+        run._writing().flush() if self.team else run._writing().wait()
 
     def begin(self, moment: Moment, resumed: Resumed | None, about: Mapping[str, Any]) -> None:
         """`about` is the model's config, or the like."""
@@ -140,19 +157,23 @@ class Session:
                 "file system that all of them share."
             )
         state = None if resumed else self._gather(moment, "begin")
-        if (run := self.run) is None:
-            return
-        with self._tolerating():
-            self._write_metadata(run, about)
-            at, goes_on = self._position(run, moment, resumed)
-            self._loop = _Loop(run, self._source, self._options.extras, self.files(), moment)
-            self._recorder = Recorder(run._writing(), self._loop, self._settings, at)
-            walk = run._capturer.walk(self._source())
-            has_values = not any(one.problem for one in walk.bindings)
-            # A lazy model has no weights before its first step.
-            is_built = has_values and all(one.is_built for one in walk.models.values())
-            if not goes_on and is_built and not self._is_imported(run, moment):
-                self._do(self._recorder.begin, state)
+        self._do(lambda: self._begin(moment, resumed, about), state)
+
+    def _begin(self, moment: Moment, resumed: Resumed | None, about: Mapping[str, Any]) -> None:
+        run = self._loop.run
+        self._write_metadata(run, about)
+        at, goes_on = self._position(run, moment, resumed)
+        self._loop.files, self._loop.moment = self.files(), moment
+        self._loop.state = self._loop.state and self._loop.state | {"origin": self._origin}
+        self._recorder = Recorder(run._writing(), self._loop, self._settings, at)
+        if not goes_on and (self.team or (self._is_built() and not self._is_imported(run, moment))):
+            self._recorder.begin()
+
+    def _is_built(self) -> bool:
+        """A lazy model has no weights before its first step."""
+        walk = self._loop.run._capturer.walk(self._source())
+        has_values = not any(one.problem for one in walk.bindings)
+        return has_values and all(one.is_built for one in walk.models.values())
 
     def _is_imported(self, run: Trajectory, moment: Moment) -> bool:
         """Whether the last frame is the trainer's checkpoint, whose file has other names."""
@@ -210,9 +231,10 @@ class Session:
             is_due = moment.is_last or self._is_wanted()
         if is_due:
             state, self._stored = self._gather(moment, f"state/{moment.progress}"), moment.progress
-            if recorder:
-                self._do(lambda: recorder.log(last=moment.is_last), state)
-        if recorder:
+            self._do(lambda: recorder and recorder.log(last=moment.is_last), state)
+        if recorder and self.team:  # a failure here would be raised on this rank alone
+            recorder.epoch_ended(may_write=False)
+        elif recorder:
             self._do(recorder.epoch_ended)
         return is_due
 
@@ -240,14 +262,20 @@ class Session:
         }
 
     def _do(self, action: Callable[[], object], state: dict[str, Any] | None = None) -> None:
-        assert self.run is not None
-        # By itself, so that the report of an earlier frame's failure does not cost this one.
-        with self._tolerating():
-            self.run._writing().raise_failures()
-        self._loop.state = state and state | {"origin": self._origin}
-        try:
+        """On every rank. The first does it, and in a sharded run the others serve it."""
+        if (opened := self.opened) is None:
+            return
+
+        def act() -> None:
+            # By itself, so that the report of an earlier frame's failure does not cost this one.
+            with self._tolerating():
+                opened._writing().raise_failures()
             with self._tolerating():
                 action()
+
+        self._loop.state = state and state | {"origin": self._origin}
+        try:
+            opened._member.run("record", act, self._loop.bind) if opened._member else act()
         finally:
             self._loop.state = None
 
@@ -267,8 +295,7 @@ class Session:
             if moment.progress != self._stored:
                 self._take_metrics(moment)
             state = self._gather(moment, "end")
-        if self._recorder:
-            self._do(self._recorder.end, state)
+        self._do(self._recorder.end if self._recorder else bool, state)
         monitor = self._options.monitor
         if monitor is not None and self._metric_names and monitor not in self._metric_names:
             found = text.listing(sorted(self._metric_names))
@@ -276,7 +303,10 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         """`error` is what ended the loop, if anything did."""
-        run, recorder, self.run, self._recorder = self.run, self._recorder, None, None
+        run, recorder, self._recorder = self.opened, self._recorder, None
+        self.run = self.opened = None
+        if run is None and self.team:
+            self.team.end(error)
         try:
             if run is not None:
                 with self._tolerating(), contextlib.ExitStack() as stack:

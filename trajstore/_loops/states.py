@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,10 @@ class Resumed:
             )
         return from_text(own) if own is not None and size == len(self.ranks) else None
 
+    def of_any_rank(self) -> dict[str, Any] | None:
+        """For what is alike on all, such as whether training was stopped early."""
+        return from_text(self.ranks[0]) if self.ranks and self.ranks[0] else None
+
 
 def to_text(value: Any) -> str:
     return json.dumps(values.encode(value, None, to_array))
@@ -55,12 +59,17 @@ def loop_of(frame: StoredFrame) -> str | None:
     )
 
 
-def of_loop(frame: StoredFrame, loop: str) -> tuple[Any, Resumed] | None:
-    """That kind of loop's state, and the session's."""
+def of_loop(
+    frame: StoredFrame, loop: str, prepare: Callable[[Builder], None] | None = None
+) -> tuple[Any, Resumed] | None:
+    """That kind of loop's state, and the session's. `prepare` may give the builder stand-ins."""
     if loop_of(frame) != loop:
         return None
     builder = Builder(frame)
-    builder.read(builder.slots.values())
+    if prepare:
+        prepare(builder)
+    else:
+        builder.read(builder.slots.values())
     state = builder.value(LOOP)
     return state, Resumed(frame.info.id, state.pop("origin"), state.pop("ranks"))
 

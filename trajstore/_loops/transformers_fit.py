@@ -11,7 +11,7 @@ from typing import Any
 from trajstore._adapters.torch.modules import TorchModule
 from trajstore._adapters.torch.switches import Switches
 from trajstore._base import text
-from trajstore._loops import configs, trainers
+from trajstore._loops import configs, sharding, trainers
 from trajstore._loops.session import Moment
 from trajstore._loops.states import Resumed
 from trajstore._loops.trainers import Randomness, Setup, Wrappers
@@ -46,13 +46,14 @@ class Fit:
     def __init__(self, setup: Setup, trainer: Any, resumed: Resumed | None) -> None:
         self._setup, self._trainer, handler = setup, trainer, trainer.callback_handler
         if trainer.args.world_size > 1:
-            TorchModule(trainer.model_wrapped).refuse_if_sharded(setup.options.name)
+            TorchModule(trainer.model_wrapped).refuse_deepspeed(setup.options.name)
         start, config = start_of(setup, trainer.state), about(trainer.model, trainer.args)
         self.session = setup.begin(lambda: trainer.model, start, resumed, config, self._tokenizer)
         self._switches = Switches({"": TorchModule(trainer.model).plain})
         self._random = Randomness(lambda: [handler.train_dataloader])
         ranks, title = self.session.ranks, self.session.title
         self._own = resumed.of_rank(title, ranks.rank, ranks.size) if resumed else None
+        self._alike = self._own or (resumed and resumed.of_any_rank())
         self._is_over = self._is_cut = self.epoch_has_ended = False
         self._loss: Any = None  # the sum since Trainer last logged it
         self._earlier_loss: Any = None
@@ -136,9 +137,10 @@ class Fit:
             name: same if len(same) > 1 else same[0] for name, same in exported.items()
         }
         scaler = getattr(trainer.accelerator, "scaler", None)
+        trained = sharding.Trained(trainer.model, [trainer.optimizer])
         shared = {
-            "model": trainer.model.state_dict(keep_vars=True),
-            "optimizer": trainer.optimizer.state_dict(),
+            "model": trained.weights(),
+            "optimizer": trained.optimizer_state(0),
             "scheduler": trainer.lr_scheduler.state_dict(),
             "scaler": scaler and scaler.state_dict(),
             "trainer_state": state,
@@ -175,17 +177,30 @@ class Fit:
 
     def _epoch_begins(self, begin: Method, *arguments: Any, **named: Any) -> Any:
         self._batches, self._replacement, self.epoch_has_ended = 0, None, False
+        if alike := self._alike:
+            self._alike = None
+            self._go_on_alike(alike)
         if own := self._own:
             self._go_on(own)
             if not own["batches"] or self._trainer.args.ignore_data_skip:
                 self._own = None
         return begin(*arguments, **named)
 
+    def _go_on_alike(self, stored: Mapping[str, Any]) -> None:
+        """Also with another number of ranks."""
+        trainer, callbacks = self._trainer, self._trainer.callback_handler.callbacks
+        for name, same in _exportable(callbacks).items():
+            for callback, state in zip(same, stored["callbacks"].get(name, ()), strict=False):
+                vars(callback).update(state.get("attributes", {}))
+        self._switches.restore(stored["switches"])
+        # Trainer would take one more step before it looked.
+        if trainer.state.global_step >= trainer.state.max_steps or any(
+            map(_has_stopped, callbacks)
+        ):
+            self._is_over = trainer.control.should_training_stop = True
+
     def _go_on(self, own: Mapping[str, Any]) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
-        for name, same in _exportable(handler.callbacks).items():
-            for callback, stored in zip(same, own["callbacks"].get(name, ()), strict=False):
-                vars(callback).update(stored.get("attributes", {}))
         loss, trainer._globalstep_last_logged = own["loss"]
         trainer._total_loss_scalar -= loss.item()  # which is of this call's steps alone
         if hasattr(trainer, "_tr_loss"):
@@ -193,11 +208,7 @@ class Fit:
         else:  # Transformers 4 has it in a local variable
             self._earlier_loss = loss
         self._random.restore(own["random"])
-        self._switches.restore(own["switches"])
-        # Trainer would take one more step before it looked.
-        is_done = trainer.state.global_step >= trainer.state.max_steps
-        if is_done or any(map(_has_stopped, handler.callbacks)):
-            self._is_over = trainer.control.should_training_stop = True
+        if self._is_over:
             return
         trainers.warn_of_persistent_workers(self.session.title, [handler.train_dataloader])
         if own["batches"] and trainer.args.ignore_data_skip:

@@ -6,14 +6,17 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from trajstore._adapters.capture import Capturer
 from trajstore._adapters.restore import Restorer
-from trajstore._base import optional, torch_values
+from trajstore._base import nesting, optional, torch_values
 from trajstore._base.keys import WRAPPER_STEPS
 from trajstore._history import memory
-from trajstore._loops import states
+from trajstore._history.trees import Builder
+from trajstore._loops import checkpoints, sharding, states
+from trajstore._loops.checkpoints import Origin
 from trajstore._loops.states import Resumed
 
 LOOP, PROGRESS, _OURS = "transformers", "trainer_state.json", "trajstore.json"
@@ -62,6 +65,47 @@ def resumed_from(folder: Any, model: Any, title: str) -> Resumed | None:
         snapshot = Capturer(title).snapshot(_weights_in(os.fspath(folder)))
         Restorer(model).restore(memory.frame_of(title, "to resume from", snapshot))
     return Resumed(**ours)
+
+
+def without_tensors(stored: Builder) -> None:
+    """For a hollow folder."""
+    heavy = tuple(f"{nesting.LOOP}/{name}/" for name in ("model", "optimizer"))
+    for key, slot in stored.slots.items():
+        if key.startswith(heavy) or not nesting.is_reserved(key):
+            stored.stand_ins[slot] = None
+
+
+def _origin_for(trainer: Any, folder: Any) -> Origin | None:
+    """If Trainer cannot load the folder by itself."""
+    if (origin := checkpoints.origin_in(folder)) is None or origin.is_hollow:
+        return origin
+    is_sharded = trainer.is_fsdp_enabled or sharding.is_sharded(origin.archive, trainer.model)
+    return origin if is_sharded else None
+
+
+def keep_from_loading(trainer: Any) -> None:
+    """It loads before it tells any callback that training begins."""
+    for name in ("_load_from_checkpoint", "_load_optimizer_and_scheduler"):
+        if hasattr(trainer, name):
+            setattr(trainer, name, partial(_unless_ours, trainer, name))
+
+
+def _unless_ours(trainer: Any, name: str, folder: Any, *rest: Any, **named: Any) -> None:
+    if _origin_for(trainer, folder) is None:
+        getattr(type(trainer), name)(trainer, folder, *rest, **named)
+
+
+def load_from_archive(trainer: Any, folder: Any, storage_options: Any) -> Resumed | None:
+    """Each rank reads its own pieces. None if Trainer has loaded the folder."""
+    if (origin := _origin_for(trainer, folder)) is None:
+        return None
+    trained = sharding.Trained(trainer.model, [trainer.optimizer])
+    with origin.opened(storage_options) as frame:
+        found = states.of_loop(frame, LOOP, trained.choose_pieces)
+    assert found
+    trained.load(frame.title, found[0]["model"], [found[0]["optimizer"]])
+    trainer.lr_scheduler.load_state_dict(found[0]["scheduler"])
+    return found[1]
 
 
 def _weights_in(folder: str) -> Any:

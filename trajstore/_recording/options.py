@@ -38,6 +38,7 @@ class Options:
     metadata: Mapping[str, Any] | None = None
     parity: bool = True
     segmented: bool = False
+    sharded: Any = False
     storage_options: Mapping[str, Any] | None = None
 
     @classmethod

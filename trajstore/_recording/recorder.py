@@ -114,11 +114,11 @@ class Recorder:
             return None
         return self._append(None, "", About(metrics=self._loop.metrics()), last=last)
 
-    def epoch_ended(self) -> None:
+    def epoch_ended(self, *, may_write: bool = True) -> None:
         """Call last, whether it got a frame or not."""
         if self._stored != self.count:
             self._probe = self._loop.probe()
-        if time.monotonic() - self._noted[1] >= _NOTE_SECONDS:
+        if may_write and time.monotonic() - self._noted[1] >= _NOTE_SECONDS:
             self.note_progress()
 
     def end(self) -> None:
@@ -172,7 +172,8 @@ class Recorder:
             known = set(map(frame.reader.given_digest, frame.slots.values()))
             digests.append(adaptations.digest_before_lora(with_lora, known) or digest)
         if frame.info.digests:
-            return any(one in frame.info.digests for one in digests)
+            is_same = any(one in frame.info.digests for one in digests)
+            return is_same or self._writer.is_cut_otherwise(frame, digest)
         specs = frame.schema.tensors  # keras_gtar stored none
         return weights_digest(specs, map(frame.reader.digest, range(len(specs)))) in digests
 

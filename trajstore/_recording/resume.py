@@ -63,7 +63,7 @@ def add_lost_frame(writer: Writer) -> None:
     """A state file is written first, and has all that its frame would have had but for a kill."""
     newest = StateFiles.of(writer.history).read()
     if newest is not None and not writer.is_used(newest.label):
-        writer.copy(newest, newest.snapshot().without_state())
+        writer.add_lost(newest)
 
 
 def plan(writer: Writer, request: Request) -> Plan:

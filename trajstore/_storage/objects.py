@@ -33,6 +33,8 @@ class Objects(Protocol):
     def starting_with(self, start: str, *, folders: bool = False) -> list[str]:
         """The suffixes of the objects or `folders` that start so, but for those further down."""
 
+    def size_of_folder(self, suffix: str) -> int: ...
+
     def remove(self, suffix: str) -> None: ...
 
     def remove_folder(self, suffix: str) -> None: ...
@@ -77,6 +79,10 @@ class _InFolder(Objects):
         paths = glob.glob(f"{glob.escape(self._path + start)}*")
         found = (one[len(self._path) :] for one in paths if os.path.isdir(one) == folders)
         return sorted(one.replace(os.sep, "/") for one in found)
+
+    def size_of_folder(self, suffix: str) -> int:
+        found = os.walk(self._path + suffix)
+        return sum(os.path.getsize(f"{at}/{one}") for at, _, files in found for one in files)
 
     def remove(self, suffix: str) -> None:
         local.discard(self._path + suffix)
@@ -149,6 +155,13 @@ class _InBucket(Connection, Objects):
         whole = self._key + start
         steps = (one[len(whole) :].partition("/") for one in names if one.startswith(whole))
         return sorted({start + step for step, slash, _ in steps if bool(slash) == folders})
+
+    def size_of_folder(self, suffix: str) -> int:
+        self._system.invalidate_cache()
+        found = self._patiently(
+            "list it", lambda: self._system.find(self._key + suffix, detail=True)
+        )
+        return sum(one["size"] for one in found.values())
 
     def remove(self, suffix: str) -> None:
         with contextlib.suppress(MissingFileError):

@@ -52,7 +52,8 @@ def staged_archive(out: str, force: bool, *, on_disk: bool) -> Iterator[str]:
         for state in state_files.beside(written, ""):
             final = urls.with_suffix(path, state.path.removeprefix(written))
             locations.publish(state.path, final, name, replace=True)
-        locations.publish(written, path, name, replace=force)
+        with opening.replacing(path, name):
+            locations.publish(written, path, name, replace=force)
 
 
 def _remove_with_states(path: str) -> None:
@@ -86,7 +87,7 @@ def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterato
             raise _renamed(error, written, out.rstrip("/")) from error.__cause__
         if os.path.isfile(written):
             system.sync_path(written)
-        with locations.replacing(path):
+        with opening.replacing(path, out), locations.replacing(path):
             _publish(written, path, force)
 
 

@@ -14,6 +14,7 @@ from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
+from trajstore._formats.sharded.parts import Parts
 from trajstore._history import checks, frozen, open_files, state_files
 from trajstore._history.history import History
 from trajstore._history.state_files import StateFile, StateFiles
@@ -81,7 +82,9 @@ def _open(path: str, name: str, report: RecoverReport, progress: bool) -> Archiv
         source.mend_all(advance)
     with progress_bar.of_bytes(source.size(), "searching", progress) as advance:
         index, losses = rebuild_index(source, advance)
-    archive = PackedArchive(source, index)
+    # What a part has lost shows in the frames that need it.
+    parts = Parts(path, name, lambda part, shown: _open(part, shown, RecoverReport(), progress))
+    archive = PackedArchive(source, index, joiner=parts)
     if unknown and not archive.group_names():
         archive.close()
         raise unknown

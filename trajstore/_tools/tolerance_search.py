@@ -176,7 +176,7 @@ def _by_size(trials: _Trials, max_size: int) -> Choice:
     if fits > _COARSEST:
         raise _too_large(trials, max_size, found[_COARSEST], state_bytes)
     trials.take_best()
-    if trials.plan.source.archive.size() <= room and _is_lossy(trials.plan):
+    if trials.plan.source.size() <= room and _is_lossy(trials.plan):
         text.warn(
             f"{trials.name}: the source has a tolerance and fits in {limit} as it is, but a copy "
             f"fits only with a second one, of {TOLERANCES[fits]:g}. Copying the file adds no error."

@@ -13,6 +13,7 @@ from trajstore._formats.packed.log import audit, commits
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
+from trajstore._formats.sharded import places
 from trajstore._history import checks, open_files, state_files
 from trajstore._storage import locations
 from trajstore.errors import DamageError, MissingFileError, TrajstoreError
@@ -51,7 +52,29 @@ def verify(
     report, archive_id = _verify_file(path, name, progress)
     for file in state_files.beside(path, archive_id):
         _check_state_file(file, report, progress)
+    for folder in places.folders(path, archive_id) if archive_id else ():
+        for rank in places.ranks_in(path, folder):
+            part, shown = (places.part(one, folder, rank) for one in (path, name))
+            _check_part(part, shown, report, progress)
     return report
+
+
+def _check_part(path: str, name: str, report: VerifyReport, progress: bool) -> None:
+    """Only its bytes: its frames were decoded with the archive's."""
+    own, inside = VerifyReport(), set[Damage]()
+    try:
+        source = MendingSource(locations.open_source(path, name), warn=False)
+        with contextlib.closing(source):
+            inside = _check_bytes(source, own, progress)
+    except MissingFileError:  # a live writer has pruned it
+        return
+    except TrajstoreError as error:
+        own.damage.append(Damage(str(error).removeprefix(f"{name}: ")))
+    is_harmless = all(one.mendable for one in report.damage)
+    for one in own.damage:
+        is_mendable = one.mendable or (is_harmless and one in inside)
+        report.damage.append(Damage(f"{name}: {one.message}", mendable=is_mendable))
+    report.notes += [f"{name}: {note}" for note in own.notes]
 
 
 def _check_state_file(file: state_files.StateFile, report: VerifyReport, progress: bool) -> None:
@@ -80,7 +103,8 @@ def _verify_file(path: str, name: str, progress: bool) -> tuple[VerifyReport, st
             source = MendingSource(locations.open_source(path, name), warn=False)
             stack.callback(source.close)
             inside = _check_bytes(source, report, progress)
-            opened = PackedArchive(source, warn=False)
+            opened = PackedArchive(source, warn=False, joiner=opening.parts_of(path, name, False))
+            stack.callback(opened.close)
         else:
             report.notes.append("in keras_gtar's layout, only a .zip has checksums")
             stack.callback((opened := opening.open_for_reading(path, name)).close)

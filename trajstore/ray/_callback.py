@@ -5,25 +5,27 @@ that Ray restarts from.
 """
 
 import os
-import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trajstore._adapters.capture import Capturer
 from trajstore._adapters.keras import training
 from trajstore._base import text
 from trajstore._base.fields import FrameFields, Parent
-from trajstore._base.types import Snapshot
+from trajstore._base.types import Schema, Snapshot
 from trajstore._formats import opening
 from trajstore._history import checks, memory
 from trajstore._history.stored import StoredFrame
+from trajstore._history.writer import Writer
 from trajstore._keras_fit import fitting, loop
 from trajstore._keras_fit.callback import ArchiveCallback, Logs
 from trajstore._keras_fit.progress import Progress
 from trajstore._recording import fits, resume
 from trajstore._recording.recorder import Recorder, Settings
+from trajstore._storage import locations
 from trajstore.errors import LockedError, UsageError
 from trajstore.ray import _checkpoints, _worker
 from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
@@ -33,10 +35,17 @@ _LOCK_SECONDS = 60
 
 
 class _RankLoop(loop.KerasLoop):
-    """Every rank takes each snapshot: reading a variable can be a collective operation."""
+    """Every rank reads every variable, since that can be a collective operation."""
+
+    writes = True
 
     def take(self, about: FrameFields, *, with_state: bool = False) -> None:
-        self._about, self.taken = about, super().snapshot(with_state).read_only()
+        self._about = about
+        if self.writes:
+            self.taken = super().snapshot(with_state).read_only()
+        else:
+            self._capturer.read_and_drop(self._callback.model, with_state)
+            self.taken = Snapshot(Schema(()), ())
 
     def snapshot(self, with_state: bool) -> Snapshot:
         return self.taken
@@ -61,6 +70,8 @@ class Logger(ArchiveCallback):
         *,
         tolerance: float | None = None,
         parity: bool = True,
+        segmented: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
         keyframe_interval: int = KEYFRAME_INTERVAL,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
@@ -72,7 +83,9 @@ class Logger(ArchiveCallback):
             "tolerance": checks.tolerance(name, tolerance),
             "keyframe_interval": keyframe_interval,
             "parity": checks.flag(name, "parity", parity),
+            "segmented": checks.flag(name, "segmented", segmented),
         }
+        self._storage_options = storage_options
         self._metadata = checks.metadata(name, metadata)
         self._recorder: Recorder | None = None  # rank 0's
         self._loop = _RankLoop(self)
@@ -85,8 +98,10 @@ class Logger(ArchiveCallback):
         worker, progress = _worker.current(self._name), self._loop.take_progress(self._name)
         self._close_quietly()
         self._loop.begin(Capturer(self._name), progress)
+        self._loop.writes = worker.rank == 0
         progress.begin(self._param("steps"))
-        self.filename, self._config = worker.path_of(self._name), worker.config | self._metadata
+        self.filename = checks.archive_name(worker.path_of(self._name), self._storage_options)
+        self._config = worker.config | self._metadata
         self._fit, worker.fits = worker.fits, worker.fits + 1
         self._about = FrameFields(run=_worker.digest(os.fsencode(worker.folder)))
         self._earlier = self._frames_before_the_restart()
@@ -111,7 +126,7 @@ class Logger(ArchiveCallback):
         fitting.when_built(self.model, begin)
 
     def _frames_before_the_restart(self) -> list[StoredFrame]:
-        if not os.path.exists(self.filename):
+        if not locations.exists(locations.locate(name := os.fspath(self.filename)), name):
             return []
         history, ours = Trajectory(self.filename)._history, (self._fit, self._about.run)
         frames = history.frames(range(len(history)))
@@ -170,25 +185,23 @@ class Logger(ArchiveCallback):
             return
         config = _worker.config_digest(self._config)
         about = replace(self._about, config=config, stopped_early=bool(stopped) or None)
+        (worker := _worker.current(self._name)).wait_for_upload()
         self._loop.take(about, with_state=True)
-        metrics, folder = self._loop.metrics(), None
+        metrics, write = self._loop.metrics(), None
         if self._recorder and self._run is not None and (info := self._recorder.log(last=last)):
             whole = self._loop.taken.with_fit_state(self._loop.fit_state())
-            folder = _checkpoints.of_frame(memory.frame_of(self._name, info, whole)).path
+            frame = memory.frame_of(self._name, info, whole)
+            write = partial(_write_checkpoint, self._run._writing(), frame)
+        del self._loop.taken
         try:
-            if self._run is not None:
-                self._run.flush()
-            _worker.current(self._name).report({**metrics, "epoch": epoch + 1}, folder)
+            worker.report({**metrics, "epoch": epoch + 1}, write)
         except BaseException:  # Tune ends a trial from in there
             self._close_quietly()
             raise
-        finally:
-            del self._loop.taken
-            if folder:
-                shutil.rmtree(folder, ignore_errors=True)
 
     def on_train_end(self, logs: Logs = None) -> None:
         try:
+            _worker.current(self._name).wait_for_upload()
             fitting.start_at(self.model, None)
             if self._was_over:
                 self._restore_outcome()
@@ -219,3 +232,8 @@ class Logger(ArchiveCallback):
 
     def _before_close(self) -> None:
         self._recorder = None
+
+
+def _write_checkpoint(history: Writer, frame: StoredFrame, folder: str) -> None:
+    _checkpoints.write_frame(frame, folder)
+    history.flush()

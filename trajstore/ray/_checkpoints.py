@@ -46,8 +46,14 @@ def to_checkpoint(source: Any, preprocessor: Any = None, metadata: Metadata = No
     return create(write, FRAME_FILE, preprocessor, metadata)
 
 
-def of_frame(frame: StoredFrame) -> Any:
-    return to_checkpoint(Frame(frame))
+def write_frame(frame: StoredFrame, folder: str) -> None:
+    """Make the folder a checkpoint of it."""
+    with Trajectory(os.path.join(folder, FRAME_FILE), "x") as run:
+        run._writing().copy(frame, frame.snapshot())
+    checkpoint = optional.load(
+        "ray.train", "a Ray checkpoint", "ray[train]"
+    ).Checkpoint.from_directory(folder)
+    checkpoint.set_metadata({MODEL_KEY: FRAME_FILE})
 
 
 @contextlib.contextmanager

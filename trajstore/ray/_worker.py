@@ -3,16 +3,22 @@
 import inspect
 import json
 import os
+import shutil
 import sys
+import tempfile
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from trajstore._base import optional, text
 from trajstore._base.types import checksum
+from trajstore._storage import urls
 from trajstore.errors import UsageError
+from trajstore.ray import _stores
 
 _current = threading.local()
+_UPLOAD_SECONDS = 3600
 
 
 @dataclass
@@ -20,25 +26,64 @@ class Worker:
     api: Any  # ray.train or ray.tune
     rank: int
     folder: str  # the run's, or the trial's
-    is_mounted: bool
+    address: str | None  # of that folder, as a path or a URL
     config: dict[str, Any]
     restarted_from: Any  # a checkpoint, or None
     fits: int = 0  # that the function has begun
     positions: dict[str, Any] = field(default_factory=dict)  # how far each history has come
+    _uploaded: threading.Event | None = None
 
     def path_of(self, name: str) -> str:
-        if not (self.is_mounted or os.path.isabs(name)):
+        if os.path.isabs(name) or urls.host_end(name):
+            if self.api.__name__ != "ray.tune":
+                return name
+            parent, file = os.path.split(name)  # or trials would share it
+            return urls.join(urls.join(parent, os.path.basename(self.folder)), file)
+        if self.address is None:
             raise UsageError(
-                f"{name}: the run's storage, {self.folder}, is an object store, where nothing can "
-                "be appended to. Give an absolute `filename` on a disk that all nodes share."
+                f"{name}: trajstore cannot write to the run's storage, {self.folder}. Give a URL "
+                "as `filename`, or an absolute path on a disk that all nodes share."
             )
-        if os.path.isabs(name) and self.api.__name__ == "ray.tune":  # or trials would share it
-            parent, file = os.path.split(name)
-            return os.path.join(parent, os.path.basename(self.folder), file)
-        return os.path.join(self.folder, name)
+        return urls.with_suffix(
+            self.address, urls.join(self.address, name), instead_of=self.address
+        )
 
-    def report(self, metrics: dict[str, Any], folder: str | None) -> None:
-        self.api.report(metrics, checkpoint=folder and self.api.Checkpoint.from_directory(folder))
+    def report(self, metrics: dict[str, Any], write: Callable[[str], None] | None) -> None:
+        """`write` fills a checkpoint's folder. Under Ray Train it does so in the background."""
+        folder = tempfile.mkdtemp(prefix="trajstore-") if write else None
+        checkpoint = folder and self.api.Checkpoint.from_directory(folder)
+        if mode := getattr(self.api, "CheckpointUploadMode", None):
+            upload = write and folder and self._uploader(write, folder)
+            options = {"checkpoint_upload_mode": mode.ASYNC, "checkpoint_upload_fn": upload}
+            options["delete_local_checkpoint_after_upload"] = False
+            self.api.report(metrics, checkpoint=checkpoint, **options)
+            return
+        try:
+            if write and folder:
+                write(folder)
+            self.api.report(metrics, checkpoint=checkpoint)
+        finally:
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _uploader(self, write: Callable[[str], None], folder: str) -> Callable[[Any, str], Any]:
+        storage, held = self.api.get_context().get_storage(), [write]
+        self._uploaded = done = threading.Event()
+
+        def upload(checkpoint: Any, name: str) -> Any:
+            try:
+                held.pop()(folder)
+                return storage.persist_current_checkpoint(checkpoint, name)
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+                done.set()
+
+        return upload
+
+    def wait_for_upload(self) -> None:
+        """So that only one checkpoint is in memory. Ray drops a report if a worker has failed."""
+        if self._uploaded:
+            self._uploaded.wait(_UPLOAD_SECONDS)
 
 
 def digest(data: bytes) -> str:
@@ -70,8 +115,8 @@ def _find(name: str) -> Worker:
             f"({text.first_line(error)}). Elsewhere, use trajstore.Logger."
         ) from None
     config = _as_json(trial.get_config()) if trial else {}
-    is_mounted = storage.storage_filesystem.type_name == "local"
-    return Worker(api, rank, folder, is_mounted, config, api.get_checkpoint())
+    address = _stores.address(storage.storage_filesystem, folder)
+    return Worker(api, rank, folder, address, config, api.get_checkpoint())
 
 
 def _trainable() -> Any:

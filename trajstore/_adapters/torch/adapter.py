@@ -8,7 +8,7 @@ import numpy as np
 from trajstore._adapters import stateful
 from trajstore._adapters.binding import Adapter, Binding, Found, Place, without_value
 from trajstore._adapters.registry import to_array
-from trajstore._adapters.torch import optimizers, tensors
+from trajstore._adapters.torch import optimizers, shards, tensors
 from trajstore._adapters.torch.modules import TorchModule
 from trajstore._base import optional, torch_values
 from trajstore._base.nesting import OPTIMIZER, PACKED
@@ -23,9 +23,12 @@ else:
 class _Torch(Adapter):
     def find(self, value: Any, place: Place) -> Found | None:
         if isinstance(value, torch.optim.Optimizer):
-            return Found(OPTIMIZER, stateful=optimizers.as_stateful(value))
+            own = optimizers.in_shards(value, place.root) if place.in_shards else None
+            return Found(OPTIMIZER, stateful=own or optimizers.as_stateful(value))
+        if shards.is_older_kind(value):
+            return Found("tensor", through=(shards.of_older_kind(value), lambda same: None))
         if isinstance(value, torch.nn.Module):
-            return Found("module", module=TorchModule(value))
+            return Found("module", module=TorchModule(value, place.in_shards))
         if isinstance(value, torch.Generator):
             own = stateful.of_class(value, value.get_state, lambda new: value.set_state(new.cpu()))
             return Found(PACKED, stateful=own)
@@ -41,7 +44,7 @@ class _Torch(Adapter):
             return without_value(plain)
         plain.identity, plain.node = tensors.identity(value), {"torch": torch_values.traits(value)}
         plain.read, plain.write = partial(tensors.to_array, value), partial(tensors.fill, value)
-        plain.dtype = torch_values.name_of(value.dtype)
+        plain.dtype, plain.value = torch_values.name_of(value.dtype), value
         if value.is_cuda and value.numel() and tensors.is_ordinary(value):
             plain.on_gpu = value
         return plain

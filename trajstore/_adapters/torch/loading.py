@@ -12,7 +12,7 @@ import numpy as np
 
 from trajstore._adapters import leftovers
 from trajstore._adapters.leftovers import Leftovers, Options
-from trajstore._adapters.torch import pretrained, tensors
+from trajstore._adapters.torch import pretrained, shards, tensors
 from trajstore._adapters.torch.modules import TorchModule
 from trajstore._base import optional, text, torch_values
 from trajstore._base.keys import join, without_wrappers
@@ -35,7 +35,8 @@ class Entry:
     # Where it is one tensor:
     spec: TensorSpec | None = None
     array: Callable[[], np.ndarray] | None = None
-    digest: int | None = None
+    digest: Callable[[], object] = lambda: None
+    share: Callable[[Any], Any] | None = None  # this rank's piece, spread like the given tensor
 
 
 def _loads_its_own_way(module: Any) -> bool:
@@ -72,6 +73,11 @@ class ModuleLoad:
         self._entries = self._pair(dict(entries))
         self._doubtful: dict[str, Entry] = {}
         self._check()
+        self._shares = {
+            name: entry.share(self._own[name])
+            for name, entry in self._entries.items()
+            if entry.share and shards.is_distributed(self._own[name])
+        }
         self.may_fail = bool(self._hooked or self._overrides) or any(map(_is_extra, self._own))
         self._backup: Any = None
 
@@ -111,7 +117,7 @@ class ModuleLoad:
                 ties[tensors.identity(value)].append(name)
         for tied in (one for one in ties.values() if len(one) > 1):
             found = [stored[name] for name in tied if name in stored]
-            if len({one.digest for one in found}) > 1:
+            if len({one.digest() for one in found}) > 1:
                 text.warn(
                     f"{self._title}: {text.listing(tied)} are one tensor in the target, but "
                     "differ in the frame. It gets the values of the last."
@@ -218,25 +224,25 @@ class ModuleLoad:
             for name in empty:
                 del state[name]
         options = {"assign": True} if self._options.assign else {}
-        return self._target.module.load_state_dict(
-            state, **options, **{} if strict else {"strict": False}
-        )
+        return self._target.load(state, **options, **{} if strict else {"strict": False})
 
     def _value(self, name: str, entry: Entry, own: Any) -> Any:
         is_tensor, assigns = isinstance(own, torch.Tensor), self._options.assign
         if not entry.array or not (is_tensor or own is None):
             return tensors.on_devices_of(own, entry.value())
         swaps = sys.modules["torch.__future__"].get_swap_module_params_on_conversion()
-        if is_tensor and not (assigns or swaps or _is_extra(name) or self._is_hooked(name)):
-            return tensors.placed_like(own, torch_values.view(entry.array()))  # only copied from
+        value = self._shares.get(name)
+        is_kept = assigns or swaps or _is_extra(name) or self._is_hooked(name)
+        if is_tensor and value is None and not is_kept:
+            return shards.placed_like(own, torch_values.view(entry.array()))  # only copied from
         if _is_extra(name) and not is_tensor:
             return entry.value()
-        value = torch_values.to_torch(entry.array())
+        value = torch_values.to_torch(entry.array()) if value is None else value
         if is_tensor and (assigns or _is_extra(name)):
             value = tensors.on_devices_of(own, value)
         if is_tensor and self._options.cast and not _is_extra(name):
             value = value.to(own.dtype)
-        value = tensors.placed_like(own, value)
+        value = shards.placed_like(own, value)
         if assigns and isinstance(own, torch.nn.Parameter):
             return torch.nn.Parameter(value, own.requires_grad)  # one object keeps a tie
         return value
@@ -245,7 +251,7 @@ class ModuleLoad:
         if self._backup is not None:
             with contextlib.suppress(Exception):
                 options = {"assign": True} if self._options.assign else {}
-                self._target.module.load_state_dict(copy.copy(self._backup), False, **options)
+                self._target.load(copy.copy(self._backup), strict=False, **options)
 
 
 def _is_extra(name: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from trajstore._adapters import registry
-from trajstore._adapters.torch import pretrained
+from trajstore._adapters.torch import flat, pretrained, shards
 from trajstore._base import optional, values
 from trajstore._base.keys import WRAPPER_STEPS
 from trajstore.errors import UsageError
@@ -24,14 +24,14 @@ def _is_wrapper(module: Any) -> bool:
 
 
 class TorchModule:
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, module: Any, in_shards: bool = False) -> None:
+        self.module, self._is_flat = module, in_shards and flat.is_in(module)
 
     @property
     def plain(self) -> Any:
         """Without its wrappers."""
         found = self.module
-        while _is_wrapper(found):
+        while _is_wrapper(found) or flat.is_wrapper(found):
             found = next(found.children())
         return found
 
@@ -43,18 +43,31 @@ class TorchModule:
             start += f"{step}."
         return start
 
-    def refuse_if_sharded(self, title: str) -> None:
-        """One rank alone cannot read such a model."""
-        classes = {base.__name__ for one in self.module.modules() for base in type(one).__mro__}
-        if sharded := classes & {"FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}:
+    def refuse_deepspeed(self, title: str) -> None:
+        if any(base.__name__ == "DeepSpeedEngine" for base in type(self.module).__mro__):
             raise UsageError(
-                f"{title}: the model is sharded ({min(sharded)}), and only rank 0 writes. Gather "
-                "its state_dict on every rank, and `append` that on rank 0."
+                f"{title}: trajstore cannot read what DeepSpeed has sharded. Gather the "
+                "state_dict on every rank, and `append` that on rank 0."
             )
 
+    def is_sharded(self, title: str) -> bool:
+        self.refuse_deepspeed(title)
+        classes = {base.__name__ for one in self.module.modules() for base in type(one).__mro__}
+        is_spread = any(map(shards.is_distributed, self.module.parameters()))
+        return is_spread or "FSDPModule" in classes or flat.is_in(self.module)
+
     def state(self) -> Mapping[str, Any]:
-        found: Mapping[str, Any] = self.module.state_dict(keep_vars=True)
+        found: Mapping[str, Any] = (
+            flat.state_dict(self.module)
+            if self._is_flat
+            else self.module.state_dict(keep_vars=True)
+        )
         return found
+
+    def load(self, state: Any, **options: Any) -> Any:
+        if self._is_flat:
+            return flat.load_state_dict(self.module, state, **options)
+        return self.module.load_state_dict(state, **options)
 
     def owners(self, name: str) -> list[Any]:
         """The modules on the way down to an entry, as far as its name leads."""
@@ -81,6 +94,11 @@ class TorchModule:
         # A hook may hand out copies, so the module itself is asked which are parameters.
         parameters = self.module.named_parameters(remove_duplicate=False)
         trained = {rename(name): one.requires_grad for name, one in parameters}
+        if self._is_flat:
+            trained = {flat.plain_name(name): on for name, on in trained.items()}
+            trained |= {
+                rename(k): one.is_trained for k, one in flat.parameters(self.module).items()
+            }
         for name, value in entries.items():
             if isinstance(value, torch.nn.Parameter):
                 trained[name] = value.requires_grad

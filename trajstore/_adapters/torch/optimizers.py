@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trajstore._adapters.binding import Stateful
+from trajstore._adapters.torch import flat
 from trajstore._base import optional, torch_values
 
 if TYPE_CHECKING:
@@ -17,21 +19,48 @@ else:
 _SETTINGS = {"betas", "momentum", "nesterov", "alpha", "rho", "lr_decay", "etas", "lambd"}
 _SETTINGS |= {"max_iter", "amsgrad", "momentum_decay"}
 _SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "ax", "prev")
+_Shapes = list[list[int] | None]
 
 
 def as_stateful(optimizer: Any) -> Stateful:
-    parameters = [one for group in optimizer.param_groups for one in group["params"]]
+    groups = [group["params"] for group in optimizer.param_groups]
+    parameters = [one for group in groups for one in group]
+    shapes = [None if torch.nn.parameter.is_lazy(one) else list(one.shape) for one in parameters]
+    found = _stateful(optimizer, list(map(len, groups)), shapes, optimizer)
+    return replace(found, like=lambda at, shape: parameters[at])
+
+
+def in_shards(optimizer: Any, source: Any) -> Stateful | None:
+    """For one of FSDP1's, whose model is in `source`."""
+    if not any(
+        flat.is_flattened(one) for group in optimizer.param_groups for one in group["params"]
+    ):
+        return None
+    if (model := flat.model_of(optimizer, source)) is None:
+        return replace(own := as_stateful(optimizer), get=_needs_its_model, as_it_is=own)
+    plain = flat.Optimizer(_unwrapped(optimizer), model)
+    found = _stateful(optimizer, list(map(len, plain.groups)), plain.shapes(), plain)
+    return replace(found, like=plain.like, as_it_is=as_stateful(optimizer))
+
+
+def _needs_its_model() -> Any:
+    raise TypeError("only FSDP's model knows what its optimizer holds. Put both into one dict")
+
+
+def _stateful(optimizer: Any, sizes: list[int], shapes: _Shapes, keeper: Any) -> Stateful:
+    """`sizes` are its groups', and `keeper` gives and takes its state."""
 
     def about() -> dict[str, Any]:
         groups, number = [], 0
-        for group in optimizer.param_groups:  # again as plain JSON, for people
-            groups.append({**group, "params": [*range(number, number + len(group["params"]))]})
-            number += len(group["params"])
-        plain = json.loads(json.dumps(groups, default=_number, skipkeys=True))
-        return {"class": _class(optimizer), "shapes": _shapes(parameters), "param_groups": plain}
+        for group, size in zip(optimizer.param_groups, sizes, strict=True):
+            groups.append({**group, "params": [*range(number, number + size)]})
+            number += size
+        plain = json.loads(json.dumps(groups, default=_number, skipkeys=True))  # for people
+        return {"class": _class(optimizer), "shapes": shapes, "param_groups": plain}
 
-    put, misfit = partial(_load, optimizer), partial(_misfit, optimizer, parameters)
-    return Stateful(optimizer.state_dict, put, about, misfit, parameters, partial(_step, optimizer))
+    parameters = [one for group in optimizer.param_groups for one in group["params"]]
+    put, misfit = partial(_load, optimizer, keeper), partial(_misfit, optimizer, sizes, shapes)
+    return Stateful(keeper.state_dict, put, about, misfit, parameters, partial(_step, optimizer))
 
 
 def _step(optimizer: Any) -> int | None:
@@ -45,18 +74,18 @@ def _number(value: Any) -> Any:
     return float(value) if getattr(value, "ndim", None) == 0 else str(value)
 
 
-def _class(optimizer: Any) -> str:
+def _unwrapped(optimizer: Any) -> Any:
     while type(optimizer).__name__ == "AcceleratedOptimizer":
         optimizer = optimizer.optimizer
-    return type(optimizer).__name__.removeprefix("Lightning")
+    return optimizer
 
 
-def _shapes(parameters: list[Any]) -> list[list[int] | None]:
-    return [None if torch.nn.parameter.is_lazy(one) else list(one.shape) for one in parameters]
+def _class(optimizer: Any) -> str:
+    return type(_unwrapped(optimizer)).__name__.removeprefix("Lightning")
 
 
 def _misfit(
-    optimizer: Any, parameters: list[Any], about: Mapping[str, Any], value: Any
+    optimizer: Any, sizes: list[int], own_shapes: _Shapes, about: Mapping[str, Any], value: Any
 ) -> str | None:
     own = _class(optimizer)
     if about.get("class", own) != own:
@@ -64,16 +93,15 @@ def _misfit(
     if not isinstance(value, Mapping) or not {"state", "param_groups"} <= value.keys():
         return None if "class" in about else "the frame has no optimizer's state there"
     groups = value["param_groups"]
-    sizes = [[len(group["params"]) for group in side] for side in (groups, optimizer.param_groups)]
-    if sizes[0] != sizes[1]:
-        return f"groups of {sizes[0]} parameters, not {sizes[1]}"
+    if (stored_sizes := [len(group["params"]) for group in groups]) != sizes:
+        return f"groups of {stored_sizes} parameters, not {sizes}"
     if "class" not in about and not all(map(_are_alike, groups, optimizer.param_groups)):
         return f"the settings of another optimizer than {own}"
     shapes = about.get("shapes") or [
         next((list(slots[name].shape) for name in _SLOTS if slots.get(name) is not None), None)
         for slots in (value["state"].get(at, {}) for group in groups for at in group["params"])
     ]
-    for at, pair in enumerate(zip(shapes, _shapes(parameters), strict=False)):
+    for at, pair in enumerate(zip(shapes, own_shapes, strict=False)):
         if None not in pair and pair[0] != pair[1]:
             stored, found = (tuple(one or ()) for one in pair)
             return f"parameter {at} has shape {stored} in the frame, {found} in the target"
@@ -85,7 +113,7 @@ def _are_alike(stored: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
     return not (stored.keys() ^ own.keys()) & _SETTINGS and len(decays) < 2
 
 
-def _load(optimizer: Any, value: Any) -> None:
+def _load(optimizer: Any, keeper: Any, value: Any) -> None:
     groups = value.get("param_groups", ()) if isinstance(value, Mapping) else ()
     for stored, own in zip(groups, optimizer.param_groups, strict=False):
         for name in stored.keys() & own.keys():
@@ -93,4 +121,4 @@ def _load(optimizer: Any, value: Any) -> None:
                 stored[name] = tuple(stored[name])
             elif torch_values.is_tensor(own[name]) and torch_values.is_tensor(stored[name]):
                 stored[name] = stored[name].to(own[name].device)
-    optimizer.load_state_dict(value)
+    keeper.load_state_dict(value)

@@ -1,11 +1,11 @@
 """One tensor: whether it is another, and copying it out and in."""
 
-import sys
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trajstore._adapters.torch import shards
 from trajstore._base import dtypes, optional, torch_values
 
 if TYPE_CHECKING:
@@ -19,12 +19,10 @@ def is_ordinary(tensor: Any) -> bool:
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
-def is_distributed(tensor: Any) -> bool:
-    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
 def identity(tensor: Any) -> Hashable:
     """Equal only for two that are certain to be one. A state_dict has two objects for a tie."""
+    if shards.is_distributed(tensor):
+        return shards.identity(tensor)
     is_dense = torch_values.is_plain(tensor) and not torch.nn.parameter.is_lazy(tensor)
     # Lazy and XLA tensors have no address.
     if is_dense and is_ordinary(tensor) and tensor.numel() and (address := tensor.data_ptr()):
@@ -34,7 +32,7 @@ def identity(tensor: Any) -> Hashable:
 
 
 def to_array(tensor: Any) -> np.ndarray:
-    if is_distributed(tensor):
+    if shards.is_distributed(tensor):
         tensor = _whole(tensor)
     if not is_ordinary(tensor) or not torch_values.is_plain(tensor):
         raise TypeError(f"expected a plain tensor, found a {type(tensor).__name__}")
@@ -51,24 +49,17 @@ def _whole(tensor: Any) -> Any:
     mesh = tensor.device_mesh
     if any(mesh.size(i) > 1 and not one.is_replicate() for i, one in enumerate(tensor.placements)):
         raise TypeError(
-            "it is a DTensor that is sharded over several ranks. Gather it first, as "
-            "torch.distributed.checkpoint.state_dict.get_model_state_dict(model, "
-            "options=StateDictOptions(full_state_dict=True)) does"
+            "it is a DTensor that is sharded over several ranks. Open the archive with "
+            "sharded=True, and append on every rank"
         )
     return tensor.detach().to_local()
 
 
-def placed_like(own: Any, tensor: Any) -> Any:
-    """This rank's share of a whole tensor, if `own` is distributed."""
-    if not is_distributed(own):
-        return tensor
-    distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
-    return distribute(tensor, own.device_mesh, own.placements, src_data_rank=None)
-
-
-def fill(tensor: Any, array: np.ndarray) -> None:
+def fill(tensor: Any, values: Any) -> None:
+    """From an array, or from a tensor that is distributed alike."""
+    values = torch_values.to_torch(values) if isinstance(values, np.ndarray) else values
     with torch.no_grad():
-        tensor.copy_(placed_like(tensor, torch_values.to_torch(array)))
+        tensor.copy_(shards.placed_like(tensor, values))
 
 
 def on_devices_of(own: Any, value: Any) -> Any:

@@ -9,13 +9,20 @@ from trajstore._formats.packed.group import PackedGroup, group_names
 from trajstore._formats.packed.log import commits
 from trajstore._formats.packed.log.index import GROUPS, Index
 from trajstore._formats.packed.user_files import UserFiles
-from trajstore._formats.protocol import PACKED, ArchiveReader
+from trajstore._formats.protocol import PACKED, ArchiveReader, Joiner
 from trajstore._storage.protocol import Source
 
 
 class PackedArchive(ArchiveReader):
-    def __init__(self, source: Source, salvaged: Index | None = None, *, warn: bool = True) -> None:
-        self.name = source.name
+    def __init__(
+        self,
+        source: Source,
+        salvaged: Index | None = None,
+        *,
+        warn: bool = True,
+        joiner: Joiner | None = None,
+    ) -> None:
+        self.name, self._joiner = source.name, joiner
         self.source, self.features = source, replace(PACKED, segmented=source.features.segmented)
         self.log = salvaged.log if salvaged else commits.Log(source, commits.read_header(source))
         self.id = self.log.archive_id.hex()
@@ -56,7 +63,7 @@ class PackedArchive(ArchiveReader):
         return self.index.find(GROUPS, name) is not None
 
     def group(self, name: str | None) -> PackedGroup:
-        return PackedGroup(name, self.index, self.tables)
+        return PackedGroup(name, self.index, self.tables, self._joiner)
 
     def _model_paths(self) -> dict[str, str | None]:
         """Where keras_gtar's users look for each group's JSON."""
@@ -79,7 +86,7 @@ class PackedArchive(ArchiveReader):
         return self.source.is_at(path)
 
     def reopen(self) -> "PackedArchive":
-        return PackedArchive(self.source, warn=False)
+        return PackedArchive(self.source, warn=False, joiner=self._joiner and self._joiner.reopen())
 
     def refresh(self) -> bool:
         with self._lock:
@@ -96,3 +103,5 @@ class PackedArchive(ArchiveReader):
 
     def close(self) -> None:
         self.source.close()
+        if self._joiner:
+            self._joiner.close()

@@ -20,7 +20,7 @@ from trajstore._formats.packed.frames.tables import Tables
 from trajstore._formats.packed.log import pages
 from trajstore._formats.packed.log.index import GROUPS, TAGS, Index
 from trajstore._formats.packed.log.pages import Ref
-from trajstore._formats.protocol import GroupReader
+from trajstore._formats.protocol import FrameReader, GroupReader, Joiner
 from trajstore._storage.protocol import Source
 from trajstore.errors import DamageError, StorageError
 
@@ -57,8 +57,10 @@ class _Supplements:
 
 
 class PackedGroup(GroupReader):
-    def __init__(self, name: str | None, index: Index, tables: Tables) -> None:
-        self.name = name
+    def __init__(
+        self, name: str | None, index: Index, tables: Tables, joiner: Joiner | None
+    ) -> None:
+        self.name, self._joiner = name, joiner
         self._index = index
         self._tables = tables
         self._source = tables.source
@@ -128,7 +130,7 @@ class PackedGroup(GroupReader):
     def descriptions(self) -> list[Description]:
         return self.models.descriptions()
 
-    def open(self, info: FrameInfo, *, explain: bool = True) -> PackedFrame:
+    def open(self, info: FrameInfo, *, explain: bool = True) -> FrameReader:
         added = self._supplemented().values.get(info.id, ())
         report = functools.partial(self._explain, info) if explain else _as_it_is
         try:
@@ -139,7 +141,7 @@ class PackedGroup(GroupReader):
         if own[0].schema_ref != self._opened_schema:
             self._opened_schema = own[0].schema_ref
             self.decoder.keep_only({lineage(spec) for spec in contents.schema.tensors})
-        return contents
+        return self._joiner.join(contents, info) if self._joiner else contents
 
     def _explain(self, info: FrameInfo, fault: Fault) -> DamageError:
         if self._source.is_stale():

@@ -17,15 +17,15 @@ from trajstore._formats.packed.log.commit_writer import Commit
 from trajstore._formats.packed.log.index import GROUPS, TAGS
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.log.pages import Ref
-from trajstore._formats.protocol import ArchiveWriter, GroupWriter
+from trajstore._formats.protocol import ArchiveWriter, GroupWriter, Joiner
 from trajstore._storage.protocol import Appendable
 
 
 class PackedWriter(ArchiveWriter):
     reader: PackedArchive
 
-    def __init__(self, file: Appendable) -> None:
-        self.reader, self._file = PackedArchive(MendingSource(file)), file
+    def __init__(self, file: Appendable, joiner: Joiner | None = None) -> None:
+        self.reader, self._file = PackedArchive(MendingSource(file), joiner=joiner), file
         self._appender = Appender(file, self.reader.log, self.reader.index)
 
     def use_parity(self) -> None:

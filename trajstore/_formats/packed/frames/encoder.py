@@ -74,6 +74,8 @@ class FrameEncoder:
         arrays = map(frame.snapshot.arrays.__getitem__, outline.slots[some])
         data = list(map(dtypes.to_bytes, arrays, outline.dtypes[some]))
         tolerances = outline.is_trained[some] * (frame.tolerance or 0.0)
+        if frame.scales:
+            tolerances = tolerances * np.array(frame.scales)[outline.slots[some]]
         records["digest"], codecs, allowed = survey.survey(outline.dtypes[some], data, tolerances)
         records["size"], records["chunk_bytes"] = [one.size for one in data], CHUNK_BYTES
         is_plain = (records["size"] <= _RAW_BYTES) | (not frame.compress)

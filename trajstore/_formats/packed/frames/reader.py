@@ -17,6 +17,7 @@ from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.models import ModelStore
 from trajstore._formats.packed.frames.plans import Request, lineage
 from trajstore._formats.packed.frames.tables import SAME, Place, Table, Tables, TensorRecord
+from trajstore._formats.protocol import FrameReader
 from trajstore.errors import DamageError
 
 
@@ -32,7 +33,7 @@ def _read_only_copy(array: np.ndarray) -> np.ndarray:
     return copy.view()
 
 
-class PackedFrame:
+class PackedFrame(FrameReader):
     def __init__(
         self,
         all_tables: Tables,
