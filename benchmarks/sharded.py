@@ -116,7 +116,7 @@ def _train(setup: Setup, with_state: bool, tolerance: float | None) -> Figures:
         trajstore.Trajectory(folder / "run.tar", "w", sharded=True, tolerance=tolerance) as run,
         trajstore.Trajectory(folder / "exact.tar", "w", sharded=True) as exact,
     ):
-        for _ in range(2 if setup.quick else 8):
+        for _ in range(2 if setup.quick else 10):
             step()
             times["append"].append(seconds(lambda: run.append(source)))
             times["written"].append(times["append"][-1] + seconds(run.flush))
@@ -143,18 +143,19 @@ def _added_memory(setup: Setup, source: Any, model: Any, tolerance: float | None
     before, options = _memory("VmRSS"), {"tolerance": tolerance, "append": False}
     with trajstore.Recorder(setup.scratch / "memory.tar", source, **options) as recorder:
         for _ in range(2 if setup.quick else 6):
-            for one in model.parameters():
-                one.to_local().detach().add_(torch.randn(one.shape[-1]), alpha=1e-4)
+            for one in (parameter.detach().to_local() for parameter in model.parameters()):
+                one.add_(torch.randn(one.shape[-1]), alpha=1e-4)
             recorder.log()
     return _memory("VmHWM") - before
 
 
 def _write_pieces(setup: Setup) -> Figures:
-    from torch.distributed.tensor import Shard, randn
+    from torch.distributed.tensor import DTensor, Shard
 
     mesh = distributed.init_device_mesh("cpu", (distributed.get_world_size(),))
-    shape = (128, 64) if setup.quick else (2048, 1024)
-    source = {f"w{n}": randn(shape, device_mesh=mesh, placements=[Shard(0)]) for n in range(24)}
+    shape = (8, 64) if setup.quick else (128, 1024)
+    torch.manual_seed(setup.seed + mesh.get_local_rank())
+    source = {f"w{n}": DTensor.from_local(torch.randn(shape), mesh, [Shard(0)]) for n in range(12)}
     with trajstore.Trajectory(setup.scratch / "many.tar", "w", sharded=True) as run:
         for _ in range(2 if setup.quick else 6):
             for one in source.values():
@@ -176,7 +177,7 @@ def _many_ranks(setup: Setup) -> Table:
         "opening": len,
         "stats": lambda run: run.stats(),
         "one row of a tensor": lambda run: run[-1]._stored.reader.read_elements(3, 0, 64),
-        "one tensor of 24": lambda run: run[-1]["w3"],
+        "one tensor of 12": lambda run: run[-1]["w3"],
         "the last frame": lambda run: dict(run[-1].items()),
     }
     for name, work in works.items():

@@ -168,6 +168,8 @@ class NewFrame:
     inherited_bounds: tuple[float, ...] = ()
     # For pieces of larger tensors: a factor on the tolerance for each slot.
     scales: tuple[float, ...] = field(default=(), kw_only=True)
+    # So many bytes of tensors stand on one earlier frame only, and the writer keeps no other.
+    spared_bytes: int = field(default=0, kw_only=True)
     compress: bool = True
     base: FrameInfo | None = None  # another group's frame, for a branch's first to stand on
 

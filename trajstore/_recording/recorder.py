@@ -125,6 +125,7 @@ class Recorder:
         """Leave the final weights as the last frame, and exact."""
         if self._stored != self.count and self._probe == self._loop.probe():
             self.log(last=True)
+        self._writer.wait()  # or there would be one more copy in memory
         snapshot, with_state = self._snapshot(last=True), self._stores_state(last=True)
         if not self._is_last(digest := snapshot_digest(snapshot)):
             self._append(snapshot, ".end", About(), self._frame_with(digest), last=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,10 @@ from trajstore._formats.sharded import places
 from trajstore._sharding import figures
 from trajstore._sharding.taking import Taken
 from trajstore._storage import local
+
+# A writer holds a frame and the two before it. For this many bytes of it, it holds one less, which
+# makes up for the buffers that it works in.
+_WORKING_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class PartWriter:
         reader, info = self._group.reader, FrameInfo(order.label, order.label)
         since = reader.info(len(reader) - 1).label if len(reader) else None
         frame = NewFrame(info, kept, {}, order.interval, True, order.tolerance, scales=factors)
+        if kept.nbytes > _WORKING_BYTES:
+            frame = replace(frame, spared_bytes=min(_WORKING_BYTES, kept.nbytes // 3))
         self._group.write_frame(frame, None)
         self._archive.flush()
         written = reader.open(reader.info(len(reader) - 1))

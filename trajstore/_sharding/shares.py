@@ -13,6 +13,7 @@ from trajstore._base.types import WEIGHT, checksum
 from trajstore._history.history import History
 from trajstore._history.queue import Job, WriteQueue
 from trajstore._sharding import figures, messages
+from trajstore._sharding.buffers import Buffers
 from trajstore._sharding.part_writer import Order, PartWriter
 from trajstore._sharding.taking import Bind, Taken, Taker
 from trajstore._sharding.teams import Handlers, Team
@@ -67,6 +68,7 @@ class Share:
 
     def _follow(self, order: Order, held: list[Taken]) -> None:
         line, scales = self.team.background, None
+        self.team.let_the_call_end()
         with contextlib.suppress(TrajstoreError):  # rank 0 reports it, or the next call does
             if order.tolerance:
                 scales = line.trade(self._trying(lambda: _norms(held[0])))
@@ -78,6 +80,7 @@ class Share:
         """On rank 0. It calls `commit` once every rank has its part on disk."""
         line, size = self.team.background, self.team.size
         scales: list[Any] = [None] * size
+        self.team.let_the_call_end()
         if order.tolerance:
             replies = line.gather(self._trying(lambda: _norms(taken)))
             try:
@@ -105,7 +108,7 @@ class Share:
     def close(self) -> None:
         if self.queue:
             self.queue.drain()
-        part, self.part = self.part, None
+        part, self.part, self.taker.buffers = self.part, None, Buffers()
         if part:
             part.close()
 

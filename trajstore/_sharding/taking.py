@@ -1,7 +1,8 @@
 """Copying a frame out of a sharded source: on each rank, only the pieces that it is to write."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,15 @@ import numpy as np
 from trajstore._adapters import registry
 from trajstore._adapters.binding import Binding
 from trajstore._adapters.capture import Capturer
-from trajstore._adapters.torch import shards
+from trajstore._adapters.torch import shards, tensors
 from trajstore._adapters.tree import Walk, cannot_store
-from trajstore._base import dtypes, nesting, text
+from trajstore._base import dtypes, nesting, text, torch_values
 from trajstore._base.boxes import Box
 from trajstore._base.types import STATE, UNTRAINED, WEIGHT, Snapshot, TensorSpec, checksum
 from trajstore._formats.sharded.layouts import Cut, Layout
 from trajstore._history.naming import unique_names
 from trajstore._sharding import plans
+from trajstore._sharding.buffers import Buffers
 from trajstore._sharding.plans import Holding, Key
 from trajstore._sharding.teams import Handlers, Team
 from trajstore.errors import UsageError
@@ -47,6 +49,7 @@ class Taker:
         self.warns_of_state = True  # unless each rank's own is stored another way
         self._said: list[Holding] | None = None
         self._mine: list[Key] = []
+        self.buffers = Buffers()
         self._forget_source()
         # Rank 0's.
         self._holdings: list[list[Holding]] = [[]] * team.size
@@ -113,9 +116,22 @@ class Taker:
         if not self._team.rank:
             own = set(keys)
             keys = [key for key in every if key in own or key not in self._held]
-        found = self._capturer.read([_local(every[key]) for key in keys])
+        found = self._capturer.read([self._local(every[key]) for key in keys])
+        self.buffers.drop_unused()
         self.taken = Taken(found, self._tree, {key: self._held[key].box for key in self._mine})
         return found.nbytes
+
+    def _local(self, one: Binding) -> Binding:
+        read, on_gpu, identity = one.read, one.on_gpu, (one.role, one.key)
+        if identity in self._held and torch_values.is_tensor(one.value):
+            piece = shards.local(one.value)
+            read = partial(tensors.to_array, piece, self.buffers.empty)
+            on_gpu = (
+                piece if piece.is_cuda and piece.numel() and tensors.is_ordinary(piece) else None
+            )
+        return Binding(
+            one.key, one.name, read, None, one.role, identity, problem=one.problem, on_gpu=on_gpu
+        )
 
     # On rank 0
 
@@ -187,12 +203,6 @@ def _without_ties(bindings: list[Binding]) -> list[Binding]:
     for one in bindings:
         firsts.setdefault(id(one) if one.identity is None else (one.role, one.identity), one)
     return list(firsts.values())
-
-
-def _local(one: Binding) -> Binding:
-    if shards.is_distributed(one.value):
-        one = registry.bind(shards.local(one.value), one.key, one.name, one.role)
-    return replace(one, identity=(one.role, one.key))
 
 
 def _sample(value: Any, dtype: str) -> int:

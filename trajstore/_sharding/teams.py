@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ class Team:
         self.rank, self.size, self.title = presence.rank, presence.size, presence.title
         self.background = Line(presence, "frames")
         self._calls, self._handlers = 0, dict[str, Any]()
-        self.is_leading = False
+        self._is_in_a_call = False
 
     @property
     def is_ours(self) -> bool:
@@ -74,14 +75,20 @@ class Team:
             raise UsageError(
                 f"{self.title}: a forked process may read, but only its parent writes."
             )
-        if self.is_leading:  # as from a signal's handler
+        if self._is_in_a_call:  # as from a signal's handler
             raise UsageError(f"{self.title}: cannot {call} in the middle of another call.")
         self._calls, self._handlers = self._calls + 1, dict(handlers or {})
-        self.is_leading = True
+        self._is_in_a_call = True
         try:
             return self._serve(call) if self.rank else self._lead(call, action)
         finally:
-            self._handlers, self.is_leading = {}, False
+            self._handlers, self._is_in_a_call = {}, False
+
+    def let_the_call_end(self) -> None:
+        """For the background, which would take the processor from the last of its messages."""
+        deadline = time.monotonic() + 0.03  # the call may be waiting for the background
+        while self._is_in_a_call and time.monotonic() < deadline:
+            time.sleep(0.002)
 
     def _lead(self, call: str, action: Callable[[], Any]) -> Any:
         with contextlib.suppress(RuntimeError):  # the line reports it

@@ -1,6 +1,6 @@
 """One tensor: whether it is another, and copying it out and in."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,15 +31,19 @@ def identity(tensor: Any) -> Hashable:
     return id(tensor)
 
 
-def to_array(tensor: Any) -> np.ndarray:
+def _new(dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    """NumPy asks for huge pages, which makes a copy twice as fast as `clone`."""
+    return np.empty(shape, dtypes.resolve(dtype))
+
+
+def to_array(tensor: Any, empty: Callable[..., np.ndarray] = _new) -> np.ndarray:
     if shards.is_distributed(tensor):
         tensor = _whole(tensor)
     if not is_ordinary(tensor) or not torch_values.is_plain(tensor):
         raise TypeError(f"expected a plain tensor, found a {type(tensor).__name__}")
     if tensor.device.type not in ("cpu", "cuda"):
         tensor = tensor.detach().cpu()
-    # NumPy asks for huge pages, which makes this copy twice as fast as `clone`.
-    array = np.empty(tensor.shape, dtypes.resolve(torch_values.name_of(tensor.dtype)))
+    array = empty(torch_values.name_of(tensor.dtype), tuple(tensor.shape))
     torch_values.view(array).copy_(tensor.detach())
     return array
 

@@ -54,6 +54,7 @@ class FrameEncoder:
         self._measured = np.empty((len(outline.slots), len(moments.Moments._fields)), "<f8")
         self._measured[:] = moments.Moments()
         self._frame, self._chunks = frame, list[np.ndarray]()
+        self._may_have_two = outline.starts >= frame.spared_bytes
         self._tensors: list[Tensor] = []  # those of the last batch that got chunks
         self._coded: list[int] = []  # and their positions
 
@@ -92,7 +93,7 @@ class FrameEncoder:
         most_depth = self._frame.keyframe_interval if self._since_keyframe else 0
         found, same, delta = bases.choose_bases(records, allowed, old, most_depth)
         wanted = (found & (same | np.array(outline.is_measured[some], bool))) | delta
-        counts = wanted.astype(int) + (delta & (old["base_count"] > 0))
+        counts = wanted.astype(int) + (delta & (old["base_count"] > 0) & self._may_have_two[some])
         columns = self._past.places[some], counts, same, delta, records["codec"], allowed
         rows = zip(*(column.tolist() for column in columns), strict=True)
         for at, ((table, slot), count, is_same, is_delta, codec, error) in enumerate(
@@ -213,7 +214,7 @@ class FrameEncoder:
         for at, tensor in zip(self._coded, self._tensors, strict=True):
             if tensor.codec != RAW or tensor.data.size <= _RAW_BYTES:
                 kept: tuple[Any, ...] = where.offset, outline.slots[at], tensor.data
-                if counts[at]:
+                if counts[at] and self._may_have_two[at]:
                     table, slot = places[at]
                     kept += self._past.tables[table].offset, slot, tensor.bases[0]
                 self._decoder.remember(outline.lineages[at], kept)
