@@ -269,6 +269,15 @@ class Trajectory(Frames):
         """Give a frame a second name, which works wherever a label does. A tag can be moved."""
         self._writing().tag(name, self._position(frame))
 
+    def annotate(
+        self,
+        frame: FrameKey,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Add results to a stored frame, such as a test score. They replace their namesakes."""
+        self._writing().annotate(self._position(frame), metrics, metadata)
+
     def flush(self) -> None:
         """Return once every appended frame is on disk and synced."""
         if self._member:

@@ -1,6 +1,7 @@
 """Each file is written by the tool that owns its format."""
 
 import json
+import zipfile
 
 import numpy as np
 import pytest
@@ -323,3 +324,59 @@ def test_csv_that_is_not_numbers_names_the_line(tmp_path):
     (tmp_path / "log.csv").write_text("epoch,loss\n0,0.5\n1,01-Feb\n")
     with pytest.raises(FormatError, match="line 3: 'loss' is '01-Feb'"):
         csv_log.read(tmp_path / "log.csv")
+
+
+def test_runs_in_several_folders_are_one_only_if_each_is_named(folder, path):
+    for run, epochs in (("first", (1, 2)), ("second", (3, 4))):
+        (folder / run).mkdir()
+        for epoch in epochs:
+            np.savez(folder / run / f"epoch_{epoch}", w=np.full(2, epoch))
+    with pytest.raises(UsageError, match="several runs, in 'first', 'second'"):
+        trajstore.import_checkpoints(folder, path)
+    assert trajstore.import_checkpoints(sorted(folder.iterdir()), path).added == list("1234")
+
+
+@pytest.mark.parametrize(
+    ("names", "rows", "expected"),
+    [
+        (["m_2", "m_3", "m_4"], (1, 2, 3), [1, 2, 3]),  # Keras, from initial_epoch=1
+        (["m_1", "m_2", "m_3"], (1, 2, 3), [1, 2, 3]),
+        (["m_3-2.25", "m_5-4.25"], range(1, 9), [2, 4]),
+        (["m_3-3.25", "m_5-5.25"], range(9), [3, 5]),
+    ],
+)
+def test_metrics_come_later_and_from_the_right_rows(folder, path, names, rows, expected):
+    for name in names:
+        np.savez(folder / f"{name}.npz", w=np.full(2, len(name)))
+    (log := path.with_name("log.csv")).write_text(
+        "epoch,loss\n" + "".join(f"{n},{n}.25\n" for n in rows)
+    )
+    trajstore.import_checkpoints(folder, path)
+    trajstore.import_checkpoints(folder, path, metrics=log)
+    assert list(trajstore.Trajectory(path).metrics["loss"]) == [n + 0.25 for n in expected]
+
+
+def test_many_layers_of_a_weights_file_keep_the_models_order(folder, path, keras):
+    x = h = keras.Input((2, 4))
+    for n in range(30):
+        h = (keras.layers.Dense(4) if n % 3 else keras.layers.LayerNormalization())(h)
+    h = keras.layers.Bidirectional(keras.layers.GRU(2))(keras.layers.MultiHeadAttention(1, 2)(h, h))
+    model, draws = keras.Model(x, h), np.random.default_rng(0)
+    model.set_weights([draws.normal(size=one.shape) for one in model.get_weights()])
+    model.save_weights(folder / "1.weights.h5")
+    trajstore.import_checkpoints(folder, path)
+    arrays.assert_same_list(trajstore.Trajectory(path).get_weights(), model.get_weights())
+
+
+def test_what_was_added_to_a_file_of_keras_is_named(folder, path, keras):
+    import h5py
+
+    fit(model := small_model(keras), epochs=1)
+    model.save(folder / "1.keras"), model.save_weights(folder / "2.weights.h5")
+    with zipfile.ZipFile(folder / "1.keras", "a") as file:
+        file.writestr("labels.txt", "cat")
+    with h5py.File(folder / "2.weights.h5", "a") as file:
+        file.attrs["classes"], file["mean"] = "cat", np.ones(2)
+    for name, added in (("1.keras", "'labels.txt'"), ("2.weights.h5", "'mean', 'classes'")) * 2:
+        (said,) = trajstore.import_checkpoints(folder / name, path, state="all").left_out
+        assert added in said

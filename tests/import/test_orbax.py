@@ -42,3 +42,14 @@ def test_a_modules_state_restores_into_it(tmp_path, path):
     assert trajstore.import_checkpoints(tmp_path / "step_5", path).left_out == []
     trajstore.Trajectory(path).restore(other, "5")
     assert_same_leaves(nnx.state(other), nnx.state(model))
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "rmsprop", "adafactor", "adagrad", "lion"])
+def test_state_is_told_by_content_and_no_parameter_by_its_name(tmp_path, path, optimizer):
+    ones = jax.numpy.ones(2)
+    params = {"params": {"scaler": {"scale": ones}, "opt_head": {"kernel": ones}, "step": ones}}
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "1", (params, getattr(optax, optimizer)(0.1).init(params)))
+    trajstore.import_checkpoints(tmp_path / "1", path, state="none")
+    names = sorted(name.removeprefix("0/params/") for name in trajstore.Trajectory(path)[0])
+    assert names == ["opt_head/kernel", "scaler/scale", "step"]

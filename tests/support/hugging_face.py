@@ -25,10 +25,17 @@ def base(kind):
 
 
 def model(kind="llama"):
-    if kind != "lora":
+    if not kind.startswith("lora"):
         return base(kind)
     lora = peft.LoraConfig(r=2, lora_dropout=0.1, target_modules=["q_proj"], task_type="CAUSAL_LM")
-    return peft.get_peft_model(base(kind), lora)
+    if kind == "lora, built in":
+        (found := base(kind)).add_adapter(lora)
+        return found
+    found = peft.get_peft_model(base(kind), lora, "own" if kind == "lora, named" else "default")
+    if kind == "lora, second":
+        found.add_adapter("own", lora)
+        found.set_adapter("own")
+    return found
 
 
 def loaded(kind, folder):

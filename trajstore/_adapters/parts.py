@@ -13,6 +13,7 @@ from trajstore._base.nesting import is_reserved
 from trajstore._base.types import EXTRA, WEIGHT
 from trajstore._history.naming import unique_names
 from trajstore._history.stored import StoredFrame
+from trajstore._history.trees import Builder
 from trajstore.errors import NotFoundError, UsageError
 
 
@@ -36,6 +37,8 @@ def find(frame: StoredFrame, part: str, wanted: Callable[[], list[str]] = list) 
         return Part(locate(frame, part, wanted))
     except NotFoundError:
         if (found := _submodule(frame, part)) is None:
+            if Builder(frame).root_in_its_file() == part:
+                return Part()
             raise
     return found
 

@@ -92,9 +92,14 @@ class Receiving:
         return stored.value(origin), {}
 
     def _module(self, receiver: Receiver, origin: str | None) -> Load:
+        title, versions = self._stored.frame.title, self._versions(origin)
+        entries = self._entries(receiver.key)
+        return ModuleLoad(title, receiver.of, receiver.name, entries, versions, self._options)
+
+    def _entries(self, above: str) -> dict[str, Entry]:
         stored, places, entries = self._stored, self._places, {}
-        for step in places.steps_under(receiver.key):
-            key = join(receiver.key, step)
+        for step in places.steps_under(above):
+            key = join(above, step)
             old, slots = places.origin(key) or "", places.slots_under(key)
             self.used.update(slots)
             names = [stored.specs[slot].name for slot in slots] or [unescape(step)]
@@ -105,9 +110,11 @@ class Receiving:
                 rest = partial(self._digest, slot), partial(shares.take, stored, slot)
                 entries[unescape(step)] = Entry(names, value, stored.specs[slot], array, *rest)
             else:
-                entries[unescape(step)] = Entry(names, partial(stored.value, old))
-        title, versions = stored.frame.title, self._versions(origin)
-        return ModuleLoad(title, receiver.of, receiver.name, entries, versions, self._options)
+                model = (
+                    self._entries(key) if "safetensors" in stored.file_kinds().values() else None
+                )
+                entries[unescape(step)] = Entry(names, partial(stored.value, old), model=model)
+        return entries
 
     def _digest(self, slot: int) -> int:
         """Equal for equal values. Of a sharded frame, a tie is known without reading it."""

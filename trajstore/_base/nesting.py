@@ -85,6 +85,8 @@ def model_key(tree: Any) -> str | None:
     found = [one.key for one in modules(tree)]
     if len(found) == 1 and (len(named) != 1 or found[0].startswith(f"{named[0]}/")):
         return found[0]
+    if not named and len(every := children(tree)) == 1 and (inner := model_key(every[0][1])):
+        return join(escape(every[0][0]), inner)  # as in {"app": {"model": ...}}
     return named[0] if len(named) == 1 else None
 
 

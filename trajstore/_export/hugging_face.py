@@ -87,7 +87,8 @@ def _write_adapters(model: models.Model, folder: str) -> None:
 
 def _is_its_folder(stored: Builder) -> bool:
     kinds = stored.file_kinds()
-    has_weights = any(_OF_WEIGHTS.fullmatch(name) and kinds[name] != "bytes" for name in kinds)
+    own = (name for name in kinds if _OF_WEIGHTS.fullmatch(name) or name.endswith(f"/{ADAPTER}"))
+    has_weights = any(kinds[name] != "bytes" for name in own)
     return has_weights and bool(kinds.keys() & {_CONFIG, _ADAPTER_CONFIG, PROGRESS})
 
 

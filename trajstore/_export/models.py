@@ -37,6 +37,9 @@ class Model:
         start = (
             f"{self.part.submodule}." if self.part.submodule else self.details.get("wrapped", "")
         )
+        is_wrapped = all(_uncompiled(str(name)).startswith("module.") for name in whole)
+        if is_wrapped and not (start or self.details):  # a state_dict that was taken from DDP
+            start = "".join(next(iter(whole), "").partition("module.")[:2])
 
         def renamed(entries: Mapping[str, Any], dot: str) -> Any:
             own = ((f"{name}{dot}", one) for name, one in entries.items())

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from trajstore._adapters.torch import pretrained
 from trajstore._base import optional, text
-from trajstore._base.nesting import LIGHTNING_VERSION
+from trajstore._base.nesting import CHECKPOINT, LIGHTNING_VERSION, file_key
 from trajstore._export import models
 from trajstore._history import trees
 from trajstore._history.stored import StoredFrame
@@ -19,19 +20,55 @@ _LAYOUT = "2.0.0"  # by this, Lightning knows that there is nothing to migrate
 def everything(frame: StoredFrame, part: str | None) -> Any:
     """As it was appended, or as its file had it."""
     if part is not None:
-        return state_dict(frame, part)
+        return plain(frame, part)
+    _tell_of_other_files(frame)
     return trees.tree(models.with_any_state(frame), "torch")
+
+
+def _files(frame: StoredFrame) -> tuple[Builder, list[str]]:
+    """Those of PyTorch's that were imported beside its main one."""
+    stored = Builder(models.with_any_state(frame), "torch")
+    kinds = stored.file_kinds()
+    main = stored.settings(CHECKPOINT).get("main") if kinds else None
+    others = (name for name in kinds if main and name != main and kinds[name] == "torch")
+    return stored, list(filter(stored.has_file, others))
+
+
+def _tell_of_other_files(frame: StoredFrame) -> None:
+    if others := _files(frame)[1]:
+        text.warn(
+            f"{frame.title} also holds {text.listing(others)}. To get one, export it with that "
+            "name as `part`."
+        )
 
 
 def plain(frame: StoredFrame, part: str | None) -> Any:
     """An imported file as it was; of anything else, the model's state_dict."""
-    whole = None if part is not None else _imported(models.with_any_state(frame))
-    return state_dict(frame, part) if whole is None or LIGHTNING_VERSION in whole else whole
+    optional.load("torch", f"{frame.title}: exporting it for PyTorch")
+    if part is not None:
+        stored, others = _files(frame)
+        return stored.file(part)["value"] if part in others else state_dict(frame, part)
+    _tell_of_other_files(frame)
+    whole = _imported(models.with_any_state(frame))
+    return state_dict(frame, part) if whole is None or _is_lightnings(whole) else whole
+
+
+def _is_lightnings(whole: Any) -> bool:
+    return isinstance(whole, Mapping) and LIGHTNING_VERSION in whole
 
 
 def state_dict(frame: StoredFrame, part: str | None) -> Any:
     optional.load("torch", f"{frame.title}: exporting it for PyTorch")
-    return models.find(frame, part).state_dict("torch")
+    found, stored = models.find(frame, part).state_dict("torch"), Builder(frame)
+    if part is not None or "config.json" not in stored.file_kinds():
+        return found
+    # Hugging Face's files leave out tied weights, and may have older names.
+    model = pretrained.empty_model(stored.stored(file_key("config.json", 0)).item())
+    if model is None or found.keys() == model.state_dict().keys():
+        return found
+    if (current := pretrained.with_current_names(type(model), model.config, dict(found))) is None:
+        text.warn(f"{frame.title}: its weights' names are not all those of {type(model).__name__}.")
+    return current or found
 
 
 def _imported(frame: StoredFrame) -> Mapping[str, Any] | None:
@@ -43,7 +80,7 @@ def _imported(frame: StoredFrame) -> Mapping[str, Any] | None:
 def of_lightning(frame: StoredFrame) -> Mapping[str, Any] | None:
     """The checkpoint that Lightning itself made of this frame, if it did."""
     if (whole := _imported(frame)) is not None:
-        return whole if LIGHTNING_VERSION in whole else None
+        return whole if _is_lightnings(whole) else None
     if (found := states.of_loop(frame, LIGHTNING)) is None:
         return None
     return dict(found[0]["checkpoint"]) | {OUR_KEY: asdict(found[1])}

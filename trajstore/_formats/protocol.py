@@ -171,6 +171,12 @@ class GroupWriter(Protocol):
     def write_values(self, position: int, snapshot: Snapshot) -> None:
         """Add tensors to a committed frame; they replace those of the same role and key."""
 
+    def write_results(
+        self, position: int, metrics: Mapping[str, float], metadata: Mapping[str, Any]
+    ) -> None:
+        """Add to a committed frame's. Only for a format that holds state."""
+        return
+
     def write_model(self, part: ModelPart) -> None: ...
 
     def write_tag(self, name: str, position: int) -> None: ...

@@ -96,6 +96,14 @@ class Builder:
         with self._parsing(CHECKPOINT):
             return dict(_Decoder(self, CHECKPOINT, self._framework).decode(self._files[name]))
 
+    def root_in_its_file(self) -> Any:
+        """The key that an imported frame's weights had, such as "model"."""
+        with self._parsing(CHECKPOINT):
+            name = self.settings(CHECKPOINT).get("main") if self._files else None
+            whole = dict(self._files[name]["dict"])["value"] if name else None
+            pairs = whole.get("dict", ()) if isinstance(whole, dict) else ()
+            return next((key for key, node in pairs if node == {"part": ""}), None)
+
     def original(self) -> Any:
         """All that an imported PyTorch checkpoint held, if that was one value."""
         if not self._files or not (name := self.settings(CHECKPOINT).get("main")):

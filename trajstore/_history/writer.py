@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from trajstore._base import text
 from trajstore._base.fields import Counts, Parent
@@ -229,6 +230,27 @@ class Writer:
         if self.history.group.labelled(name) is not None:
             raise UsageError(f"{title}: {name!r} is a frame's label. Choose another tag.")
         self.write_tag(name, position)
+
+    def annotate(self, position: int, metrics: Any, metadata: Any) -> None:
+        frame = self.history.frame(position)
+        numbers, notes = (
+            checks.metrics(frame.title, metrics),
+            checks.metadata(frame.title, metadata),
+        )
+        if not self.history.archive.features.state:
+            raise UsageError(
+                f"{frame.title}: keras_gtar's layout cannot add to a frame. Convert it to a .tar."
+            )
+        # A copy has them in the frame's own row and table.
+        every = frame.label, {**frame.info.metrics, **numbers}
+        checks.fits_in_row(frame.title, "a frame's label and metrics", every)
+        checks.metadata(frame.title, {**frame.reader.metadata, **notes})
+        checks.fits_in_row(frame.title, "what is added at once", (numbers, notes))
+        if numbers or notes:
+            self.submit(
+                "add to a frame", lambda: self.group.write_results(position, numbers, notes)
+            )
+            self.wait()
 
     def write_tag(self, name: str, position: int) -> None:
         self.submit(f"write the tag {name!r}", lambda: self.group.write_tag(name, position))

@@ -68,10 +68,13 @@ class Adder:
         with_state &= self._is_packed
         if one.label in self.run:
             self._complete(one, unwrap(self.run.at(one.label)), source, with_state and not beside)
+            self.add_metrics(one.label, metrics)
             return False
         raw, checkpoint = found.read(with_state=with_state, with_files=self._is_packed)
         snapshot = self._through_keras(found, raw, with_state).read_only()  # for the check
         source["state"] = checkpoint.state
+        if checkpoint.left_out:
+            source["left_out"] = text.listing(checkpoint.left_out)
         if snapshot is not raw:
             source["digest"] = snapshot_digest(raw)
         progress = checkpoint.progress
@@ -82,6 +85,16 @@ class Adder:
         self._readback.check(one.label, snapshot.without_state() if beside else snapshot)
         self._account(one, checkpoint.state, with_state and not beside)
         return True
+
+    def add_metrics(self, label: str, metrics: Mapping[str, float]) -> None:
+        """To a frame that lacks them."""
+        known = unwrap(self.run.at(label)).info.metrics
+        if not (new := {name: one for name, one in metrics.items() if name not in known}):
+            return
+        if self._is_packed:
+            self.run.annotate(label, new)
+        else:
+            text.warn(f"{self.run.filename}: only a .tar can add metrics to its frame {label!r}.")
 
     def _complete(
         self, one: Labelled, frame: StoredFrame, source: dict[str, Any], with_state: bool
@@ -129,7 +142,10 @@ class Adder:
         if not self._is_packed:
             others = (path for name, path in found.others.items() if name not in found.state_files)
             lacks += [f"{path}: a file, {why}" for path in others]
-        if tolerance := self.run.at(one.label).tolerance:
+        frame = unwrap(self.run.at(one.label))
+        if added := (frame.info.fields.source or {}).get("left_out"):
+            lacks.append(f"{found.path}: {added}, which Keras did not write into it")
+        if tolerance := frame.info.tolerance:
             lacks.append(f"{found.path}: its exact weights, which are stored within {tolerance:g}")
         self.lacks[one.label] = lacks
 

@@ -5,14 +5,16 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from trajstore._base import text
+from trajstore._base.keys import join
 from trajstore._import import kinds, order
 from trajstore._import.found import STATE_FILE, TRAINER_STATE, Found
-from trajstore._import.readers import distributed, hdf5, orbax, tensorflow
+from trajstore._import.readers import arrays, distributed, hdf5, orbax, tensorflow
 from trajstore.errors import FormatError, MissingFileError
 
 _SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(\.safetensors|\.bin)")
@@ -30,7 +32,7 @@ class Listing:
     broken: list[FormatError] = field(default_factory=list)  # those that lack a part, so far
 
 
-def discover(sources: Iterable[str], ignore: str) -> Listing:
+def discover(sources: Sequence[str], ignore: str) -> Listing:
     """`ignore` is the archive, which may lie among them."""
     paths: list[Path] = []
     lone: list[Found] = []
@@ -46,6 +48,8 @@ def discover(sources: Iterable[str], ignore: str) -> Listing:
             paths += sorted(Path(source).iterdir())
     unique = {os.path.abspath(path): path for path in paths if not _is_archive(path, ignore)}
     listing = _search(list(unique.values()), ignore, _DEPTH)
+    if len(sources) > 1:  # whoever names several folders means them as one run
+        listing.found = [replace(one, run=()) for one in listing.found]
     found = lone + listing.found
     if len({one.name for one in found}) < len(found):  # epoch3/model.pt, epoch4/model.pt
         parents = [one.path.absolute().parent for one in found]
@@ -96,10 +100,15 @@ def _search(paths: list[Path], ignore: str, depth: int) -> Listing:
         for path in (path for path in paths if path.is_dir()):
             is_open = depth and not path.name.startswith(".") and orbax.UNFINISHED not in path.name
             inner = _search(sorted(path.iterdir()), ignore, depth - 1) if is_open else Listing()
-            listing.found += inner.found
+            listing.found += [_inside(path, one) for one in inner.found]
             listing.broken += inner.broken
             listing.strays += inner.strays if inner.found or inner.broken else [path]
     return replace(listing, found=_with_companions(listing.found))
+
+
+def _inside(folder: Path, one: Found) -> Found:
+    """Folders that count epochs or steps are of one run, and any others are of one each."""
+    return one if order.is_counted(folder.name) else replace(one, run=(folder.name, *one.run))
 
 
 def _files(paths: list[Path], by_content: bool = False) -> Listing:
@@ -147,7 +156,10 @@ def _files(paths: list[Path], by_content: bool = False) -> Listing:
 
 def _is_tf_list(path: Path) -> bool:
     data = _TF_DATA.fullmatch(path.name)
-    return path.name == "checkpoint" or bool(data and (path.parent / f"{data[1]}.index").exists())
+    if path.name == "checkpoint":
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(21) == b"model_checkpoint_path"
+    return bool(data and (path.parent / f"{data[1]}.index").exists())
 
 
 def _add_sharded_weights(index: Path, listing: Listing) -> None:
@@ -184,7 +196,8 @@ def _lone_folder(folder: Path, ignore: str) -> Found | None:
         return one
     if not any((folder / name).is_file() for name in _BESIDE_A_MODEL):
         return None
-    inside = _search(sorted(folder.iterdir()), ignore, 0).found
+    is_trainers = (folder / TRAINER_STATE).is_file() and order.is_counted(folder.absolute().name)
+    inside = [] if is_trainers else _search(sorted(folder.iterdir()), ignore, 0).found
     if any(order.is_numbered(one.name) and not STATE_FILE.search(one.name) for one in inside):
         return None
     one = _folder(folder, ignore)
@@ -209,12 +222,34 @@ def _folder(folder: Path, ignore: str) -> Found | None:
         inside = sorted(usual, key=lambda one: one.files[0].suffix != ".safetensors")[:1]
     if not inside and (sharded := sorted(folder.glob(f"*model*/{distributed.METADATA}"))):
         return _of_a_library(sharded[0].parent, ignore, folder)  # as Trainer saves under FSDP
+    if not inside and any(folder.glob("*/adapter_config.json")) and _is_checkpoints(folder):
+        return _with_other_models(folder, (), ignore)
     if len(inside) != 1:
         return None
     # A folder such as "checkpoints" that holds one so far is not itself that checkpoint.
     if order.is_numbered(inside[0].name) and not order.is_numbered(folder.absolute().name):
         return None
+    if inside[0].reader is arrays.read_safetensors:
+        return _with_other_models(folder, inside[0].files, ignore)
     return _whole(folder, inside[0].files, inside[0].reader, ignore)
+
+
+def _is_checkpoints(folder: Path) -> bool:
+    """Whether the adapters in its folders are of one moment, and no series."""
+    return not any(order.is_counted(one.name) for one in folder.iterdir() if one.is_dir())
+
+
+def _with_other_models(folder: Path, main: tuple[Path, ...], ignore: str) -> Found | None:
+    """Such as a second adapter in a folder of its own, or Accelerate's model_1.safetensors."""
+    parts: dict[Path, arrays.Part] = {}
+    for path in sorted({*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors")} - {*main}):
+        name = path.relative_to(folder).as_posix()
+        stem = shard[1] if (shard := _SHARD.fullmatch(path.name)) else path.stem
+        above = name.rpartition("/")[0]
+        if not (STATE_FILE.search(name) or order.is_counted(above) or name.startswith(".")):
+            parts[path] = above if above and stem in _USUAL else join(above, stem), name
+    reader = partial(arrays.read_safetensors, parts=parts) if parts else arrays.read_safetensors
+    return _whole(folder, (*main, *parts), reader, ignore) if main or parts else None
 
 
 def _of_a_library(folder: Path, ignore: str, owner: Path | None = None) -> Found | None:

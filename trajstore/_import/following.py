@@ -1,11 +1,13 @@
 """Taking in each checkpoint once it is complete, while a trainer writes and prunes its folder."""
 
 import contextlib
+import importlib.util
 import itertools
 import signal
 import sys
 import threading
 import time
+import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,13 +27,15 @@ _PAUSE = 0.05
 # Seconds that a checkpoint must stay as it is: one whose last file is known, and any other.
 _SETTLE, _SETTLE_UNMARKED = 0.05, 1.0
 _MARKED = (distributed.read_folder, orbax.read_folder)
-_WAIT_FOR_METRICS = 5.0  # which a logger writes after the checkpoint
+# What has not changed for so long, and then does without growing, was a whole checkpoint.
+_WHOLE_AFTER = 0.2
 
 
 @dataclass
 class _Seen:
     stamps: list[tuple[int, float]]
     since: float
+    is_whole: bool  # by its library's last file, or its last bytes
     is_done: bool = False
     problem: str | None = None  # why it could not be taken in as it is now
 
@@ -40,18 +44,32 @@ class Follower:
     def __init__(self, job: Job, adder: Adder) -> None:
         self._job, self._adder, self._run = job, adder, adder.run
         self._seen: dict[Path, _Seen] = {}
+        # A logger writes a checkpoint's metrics after it, maybe long after.
+        self._without_metrics: list[Labelled] = []
+        self._metrics_stamp: tuple[int, int] | None = None
+        job.is_live = True
         self._placed: list[Labelled] = []
         self._last: Labelled | None = None
         self._lost: list[int] = []  # the numbers of those that have been reported as missed
 
     def run(self, follow: bool | Callable[[], bool]) -> None:
         with _stopped_by_signals() as stopped:
+            # It takes seconds, in which a trainer could prune its first checkpoints.
+            if importlib.util.find_spec("torch") and not self._has_any():
+                importlib.import_module("torch")
             while not stopped and (not callable(follow) or follow()):
                 start = time.monotonic()
                 self._look(is_final=False)
+                self._add_late_metrics()
                 time.sleep(max(_PAUSE, min(time.monotonic() - start, 1.0)))
             listing, others = self._look(is_final=True)
+            self._add_late_metrics()
             self._finish(listing, others)
+
+    def _has_any(self) -> bool:
+        with contextlib.suppress(StorageError):
+            return bool(self._job.discover().found)
+        return False
 
     def _look(self, is_final: bool) -> tuple[Listing, list[Labelled]]:
         for _ in range(100 if is_final else 1):
@@ -66,7 +84,7 @@ class Follower:
             except StorageError:  # the folder is not there yet, or changed while it was read
                 continue
             self._note_pruned(listing)
-            self._add(placed, is_final)
+            self._add(placed)
             for one in others:
                 self._seen[one.found.path].is_done = True
             return listing, others
@@ -74,30 +92,48 @@ class Follower:
 
     def _is_ready(self, found: Found, is_final: bool) -> bool:
         stamps, now = found.stamps(), time.monotonic()
-        if (seen := self._seen.get(found.path)) is None or seen.stamps != stamps:
-            seen = self._seen[found.path] = _Seen(stamps, now)
         has_mark = TRAINER_STATE in found.others or found.reader in _MARKED
+        if (seen := self._seen.get(found.path)) is None or seen.stamps != stamps:
+            if seen and not seen.is_done and _was_whole(seen, stamps, now):
+                self._miss(f"{found.path}: missed one, which was written over before it was read.")
+            # A zip file's index comes last.
+            is_zip = found.files == (found.path,) and zipfile.is_zipfile(found.path)
+            seen = self._seen[found.path] = _Seen(stamps, now, has_mark or is_zip)
         # Trainer writes that file last, and its arguments with the weights.
         if "training_args.bin" in found.others and not has_mark:
             return False
-        return is_final or now - seen.since >= (_SETTLE if has_mark else _SETTLE_UNMARKED)
+        return is_final or now - seen.since >= (_SETTLE if seen.is_whole else _SETTLE_UNMARKED)
 
-    def _add(self, placed: list[Labelled], is_final: bool) -> None:
-        self._placed = placed
+    def _metrics_of(self, some: list[Labelled]) -> dict[str, dict[str, float]]:
+        with contextlib.suppress(FormatError, StorageError):  # its first rows are still to come
+            return self._job.metrics_of(some, self._run.frames, quiet=True)
+        return {}
+
+    def _add(self, placed: list[Labelled]) -> None:
+        self._placed, metrics = placed, self._metrics_of(placed)
         for one in (one for one in placed if not self._seen[one.found.path].is_done):
-            seen, metrics = self._seen[one.found.path], None
-            with contextlib.suppress(FormatError, StorageError):  # its first rows are still to come
-                metrics = self._job.metrics_of(placed, self._run.frames, quiet=True).get(one.label)
-            is_early = time.monotonic() - seen.since < _WAIT_FOR_METRICS and not is_final
-            if not metrics and self._job.metrics_file(placed) and is_early and one is placed[-1]:
-                return
+            seen = self._seen[one.found.path]
             try:
-                self._add_one(one, metrics or {})
+                self._add_one(one, metrics.get(one.label, {}))
             except (FormatError, StorageError) as error:
                 if str(error).startswith(self._job.name):  # it is the archive that fails
                     raise
                 seen.problem = str(error)
             seen.is_done = True
+
+    def _add_late_metrics(self) -> None:
+        waiting = self._without_metrics
+        if not (waiting and (path := self._job.metrics_file(waiting)) and path.is_file()):
+            return
+        stamp = path.stat().st_size, len(self._run)
+        if stamp != self._metrics_stamp:
+            self._metrics_stamp, found = stamp, self._metrics_of(waiting)
+            for label, metrics in found.items():
+                self._adder.add_metrics(label, metrics)
+            # The newest may get more rows yet, such as its validation's.
+            self._without_metrics = [o for o in waiting[:-1] if not found.get(o.label)] + waiting[
+                -1:
+            ]
 
     def _add_one(self, one: Labelled, metrics: dict[str, float]) -> None:
         state = self._job.state_of(one.found)
@@ -110,6 +146,7 @@ class Follower:
         self._run.flush()
         self._job.note(own, is_new)
         if is_new:
+            self._without_metrics.append(own)
             self._note_gap(own)
             if self._job.shows_progress:
                 print(f"{text.printable(one.found.path)}: frame {label!r}", file=sys.stderr)
@@ -150,7 +187,7 @@ class Follower:
             self._lost += missing
             self._miss(
                 f"{new.found.path.parent}: missed the checkpoints {text.listing(missing)}, if they "
-                "were written: they were pruned before they could be read."
+                "were written: they were pruned or written over before they could be read."
             )
 
     def _finish(self, listing: Listing, others: list[Labelled]) -> None:
@@ -170,6 +207,14 @@ class Follower:
             self._adder.add(last, {}, with_state=True, beside=False)
             self._run.flush()
             StateFiles.of(self._run._history).prune(0)
+
+
+def _was_whole(seen: _Seen, stamps: list[tuple[int, float]], now: float) -> bool:
+    """For one that has changed: whether that is the next checkpoint, and not more of this one."""
+    if len(stamps) != len(seen.stamps) or stamps[0] == seen.stamps[0]:
+        return False
+    has_grown = stamps[0][0] > seen.stamps[0][0]
+    return seen.is_whole or (now - seen.since > _WHOLE_AFTER and not has_grown)
 
 
 @contextlib.contextmanager

@@ -29,8 +29,8 @@ from trajstore.errors import FormatError, MissingPackageError
 
 TRAINER_STATE = "trainer_state.json"
 STATE_FILE = re.compile(
-    r"(^|[/_.-])(optim\w*|opt|sched\w*|scaler|rng|random_states?|sampler|dl_state_dict)([/_.-]|$)"
-    r"|^global_step[0-9]+/",
+    r"(^|[/_.-])(optim\w*|opt(?-i:[A-Z])?|sched\w*|scaler|rng|random_states?|sampler|dl_state_dict)"
+    r"([/_.-]|$)|^global_step[0-9]+/",
     re.IGNORECASE,
 )
 _PIECE_BYTES = 16 << 20
@@ -44,6 +44,7 @@ class Found:
     files: tuple[Path, ...]  # those that the reader takes
     reader: kinds.Reader
     others: Mapping[str, Path] = field(default_factory=dict)  # by their names within it
+    run: tuple[str, ...] = ()  # the folders that were searched to find it
 
     def stamps(self) -> list[tuple[int, float]]:
         with os_errors(str(self.path), "read it"):

@@ -21,6 +21,8 @@ from trajstore.errors import UsageError
 
 _OF_TENSORFLOW = (tensorflow.read_checkpoint, tensorflow.read_saved_model)
 
+_WHY_NOT = "another checkpoint has its place in the series", "it has no epoch or step of its own"
+
 
 class Job:
     def __init__(
@@ -36,7 +38,7 @@ class Job:
         self._metrics = Path(metrics) if metrics else None
         self._order, self._state, self.shows_progress = order, state, progress
         self._peeked: dict[Path, tuple[list[tuple[int, float]], Progress]] = {}
-        self.report = ImportReport()
+        self.report, self.is_live = ImportReport(), False
         self.sizes: dict[str, int] = {}  # of the checkpoints, by label
 
     def discover(self) -> Listing:
@@ -69,7 +71,7 @@ class Job:
         infos = adder.run._infos() if adder else []
         sources = [(info.label, info.fields.source) for info in infos if info.fields.source]
         earlier = list(dict.fromkeys(str(one.get("name")) for _, one in sources))
-        placed, others = labelling.label(found, self._peek, self._order, earlier)
+        placed, others = labelling.label(found, self._peek, self._order, earlier, self.is_live)
         # A checkpoint keeps the label that it got, whatever the names beside it say by now.
         known = {(one.get("name"), one.get("modified")): label for label, one in sources}
 
@@ -126,7 +128,7 @@ class Job:
         self.report.skipped = [*map(str, strays), *(str(one.found.path) for one in others)]
         self.report.left_out += [f"{path}: no checkpoint, and part of none" for path in strays]
         self.report.left_out += [
-            f"{one.found.path}: it has no epoch or step of its own; import it by itself"
+            f"{one.found.path}: {_WHY_NOT[one.place is None]}; import it by itself"
             for one in others
         ]
         if self.report.skipped:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from trajstore._base import text
 from trajstore._import import order as ordering
 from trajstore._import.found import Found
 from trajstore._import.readers.checkpoint import Progress
@@ -25,24 +26,36 @@ class Labelled:
 
 
 def label(
-    found: Sequence[Found], peek: Callable[[Found], Progress], order: str, earlier: Sequence[str]
+    found: Sequence[Found],
+    peek: Callable[[Found], Progress],
+    order: str,
+    earlier: Sequence[str],
+    is_live: bool = False,
 ) -> tuple[list[Labelled], list[Labelled]]:
     """The checkpoints in order, and those that have no place of their own among them.
 
-    `earlier` are the names of those that the archive has.
+    `earlier` are the names of those that the archive has. In a folder that `is_live`, one name
+    may stand for a checkpoint after another.
     """
     every = [Labelled(one, peek(one), one.name) for one in found]
     if order == "time":
         every.sort(key=lambda one: one.found.stamps()[0][1])
     if order != "number":
         return every, []
+    if len(runs := sorted({"/".join(one.run) for one in found})) > 1:
+        raise UsageError(
+            f"the checkpoints are of several runs, in {text.listing(runs)}. Import each folder "
+            "into a group of its own; or if one went on from the other, name both folders."
+        )
     numbered = [one for one in every if ordering.is_numbered(one.label)]
     series = [one for one in numbered if not ordering.is_extra(one.label)]
     series = series or [
         one for one in numbered if len(numbered) > 1 or ordering.is_counted(one.label)
     ]
-    if len(every) == 1 and not series:
+    if len(every) == 1 and not series and not (is_live and every[0].place):
         return every, []
+    if not series and all(one.place for one in every):
+        series = _without_copies(every)
     try:
         placed = _in_order(series or every, earlier)
     except ordering.Ambiguous as reason:
@@ -52,6 +65,13 @@ def label(
         ) from None
     names = {one.found.name for one in placed}
     return _with_extras(placed, [one for one in every if one.found.name not in names])
+
+
+def _without_copies(every: list[Labelled]) -> list[Labelled]:
+    """The best or the last is often of the same moment as another."""
+    ranked = sorted(every, key=lambda o: ("best" in o.label.lower(), ordering.is_extra(o.label)))
+    firsts = {one.place: one for one in reversed(ranked)}
+    return [one for one in every if firsts[one.place] is one or not ordering.is_extra(one.label)]
 
 
 def _in_order(series: list[Labelled], earlier: Sequence[str]) -> list[Labelled]:

@@ -1,7 +1,8 @@
 """Which row of a metrics file belongs to which checkpoint."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from trajstore._base import text
@@ -11,6 +12,7 @@ from trajstore._import.labelling import Labelled
 from trajstore._import.readers.checkpoint import Progress
 
 Metrics = dict[str, float]
+_OF_KERAS = ".keras", ".h5", ".hdf5"
 
 
 def beside(checkpoints: Sequence[Labelled]) -> Path | None:
@@ -31,7 +33,9 @@ def by_label(
     if all(one.progress.logged_step is not None for one in checkpoints):
         found = {one.label: _of_lightning(rows, one.progress) for one in checkpoints}
     else:
-        found = _by_own_step(rows, checkpoints) or _by_epoch(path, rows, checkpoints, earlier)
+        found = _by_own_step(rows, checkpoints) or _by_epoch(
+            path, rows, checkpoints, earlier, quiet
+        )
     if (missing := [one for one in found if not found[one] and one != "0"]) and not quiet:
         epochs = [row.epoch for row in rows if row.epoch is not None] or [0]
         text.warn(
@@ -65,33 +69,55 @@ def _by_own_step(rows: list[Row], checkpoints: Sequence[Labelled]) -> dict[str, 
 
 
 def _by_epoch(
-    path: Path, rows: list[Row], checkpoints: Sequence[Labelled], earlier: Iterable[str]
+    path: Path,
+    rows: list[Row],
+    checkpoints: Sequence[Labelled],
+    earlier: Iterable[str],
+    quiet: bool,
 ) -> dict[str, Metrics]:
-    log = csv_log.by_epoch(path, rows)
-    if all(one.progress.epoch is not None for one in checkpoints):
-        shift = _shift_of_own_epochs(log, [one.progress for one in checkpoints])
-        return {one.label: log.get((one.progress.epoch or 0) - shift, {}) for one in checkpoints}
-    labels = [one.label for one in checkpoints]
-    numbers = {one: int(one) for one in (*labels, *earlier) if one.isascii() and one.isdigit()}
-    # ModelCheckpoint counts epochs from 1 and CSVLogger from 0; but a hand-written loop may not.
-    from_zero = 0 in numbers.values() and max(numbers.values()) <= max(log, default=0)
-    shift = 0 if from_zero or min(log, default=0) == 1 else 1
-    return {one: log.get(numbers[one] - shift, {}) if one in numbers else {} for one in labels}
-
-
-def _shift_of_own_epochs(log: Mapping[int, Metrics], progresses: list[Progress]) -> int:
-    """Many loops save `epoch + 1`. A metric that both have tells; else the last epoch does."""
-
-    def agreeing(shift: int) -> int:
-        return sum(
-            math.isclose(
-                value, log.get((one.epoch or 0) - shift, {}).get(name, math.nan), rel_tol=1e-3
+    """A checkpoint's epoch is its row's, or one more: many count the epochs that are done."""
+    log, every = csv_log.by_epoch(path, rows), [one.label for one in checkpoints]
+    knows = all(one.progress.epoch is not None for one in checkpoints)
+    if knows:
+        epochs = {one.label: one.progress.epoch or 0 for one in checkpoints}
+    else:
+        epochs = {one: int(one) for one in (*every, *earlier) if one.isascii() and one.isdigit()}
+    shift = _shift_by_values(log, checkpoints, epochs)
+    if shift is None and (shift := _shift_by_range(log, epochs.values())) is None:
+        # ModelCheckpoint counts from 1 and CSVLogger from 0; but a hand-written loop may not.
+        first = min(log, default=0)
+        shift = 0 if knows or first == 1 else 1
+        is_keras = any(one.found.path.name.endswith(_OF_KERAS) for one in checkpoints)
+        if not quiet and (first == 0 if knows else first == 1 and is_keras):
+            number = min(epochs.values())
+            text.warn(
+                f"{path}: nothing tells whether the checkpoint of epoch {number} belongs to its "
+                f"row {number} or {number - 1}. It gets row {number - shift}; if that is wrong, "
+                "renumber the rows and import anew."
             )
-            for one in progresses
-            for name, value in one.metrics.items()
-        )
+    return {one: log.get(epochs[one] - shift, {}) if one in epochs else {} for one in every}
 
-    if agreeing(0) != agreeing(1):
-        return int(agreeing(1) > agreeing(0))
-    epochs = [one.epoch or 0 for one in progresses]
-    return int(min(log, default=1) == 0 and min(epochs) > 0 and max(epochs) == max(log) + 1)
+
+def _shift_by_values(
+    log: Mapping[int, Metrics], checkpoints: Sequence[Labelled], epochs: Mapping[str, int]
+) -> int | None:
+    """From a metric that a checkpoint has too, in it or in its name."""
+
+    def agreeing(one: Labelled, shift: int) -> int:
+        row = log.get(epochs.get(one.label, -1) - shift, {})
+        own = one.progress.metrics.items()
+        typed = re.findall(r"[0-9]\.([0-9]{2,})(?![0-9])", one.found.name)
+        shown = {f"{value:.{len(digits)}f}" for value in row.values() for digits in typed}
+        same = (math.isclose(value, row.get(name, math.nan), rel_tol=1e-3) for name, value in own)
+        return sum(same) + any(number in one.found.name for number in shown)
+
+    plain, shifted = (sum(agreeing(one, shift) for one in checkpoints) for shift in (0, 1))
+    return None if plain == shifted else int(shifted > plain)
+
+
+def _shift_by_range(log: Mapping[int, Metrics], epochs: Collection[int]) -> int | None:
+    if not (log and epochs):
+        return 0
+    if max(epochs) == max(log) + 1:
+        return 1
+    return 0 if min(epochs) == min(log) else None

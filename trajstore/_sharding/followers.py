@@ -42,5 +42,8 @@ class Follower:
     def write_record(self, path: str, data: bytes, *, copied: bool = False) -> None:
         self.written.add(path)
 
+    def annotate(self, position: int, metrics: object, metadata: object) -> None:
+        self.written.add(f"the results of frame {position}")
+
     def tag(self, name: str, position: int) -> None:
         self.written.add(name)

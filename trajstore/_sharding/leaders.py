@@ -33,6 +33,10 @@ class Leader(Writer):
         self.written.add(path)
         super().write_record(path, data, copied=copied)
 
+    def annotate(self, position: int, metrics: Any, metadata: Any) -> None:
+        self.written.add(f"the results of frame {position}")
+        super().annotate(position, metrics, metadata)
+
     def write_tag(self, name: str, position: int) -> None:
         self.written.add(name)
         super().write_tag(name, position)

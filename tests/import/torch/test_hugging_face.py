@@ -248,3 +248,32 @@ def test_a_follower_says_what_it_missed():
     with pytest.warns(TrajstoreWarning, match="missed the checkpoints 1, 2, 3, 4"):
         report = trajstore.import_checkpoints("out", "run.tar", follow=train_between_looks)
     assert report.added == ["5", "6"] and any("missed" in one for one in report.left_out)
+
+
+@pytest.mark.parametrize("kind", ["lora, named", "lora, second", "lora, built in"])
+def test_adapters_of_any_name_are_weights(kind):
+    (trainer := hf.trainer(kind)).train()
+    assert trajstore.import_checkpoints("out", "run.tar").added == ["2", "4", "6"]
+    assert trajstore.import_checkpoints("out/checkpoint-6", "lone.tar").left_out == []
+    run, weights = trajstore.Trajectory("run.tar"), trainer.model.state_dict()
+    hf.assert_has(run.restore(hf.spoiled(hf.model(kind))), weights)
+    with trajstore.Trajectory("logged.tar", "w") as logged:
+        logged.append(trainer.model)
+        trajstore.export(logged[0], "logged", format="transformers")
+    trajstore.export(run[1:].average(), "average", format="transformers")
+    file = "own/" * (kind != "lora, built in") + "adapter_model.safetensors"
+    folders = "out/checkpoint-4", "out/checkpoint-6", "logged", "average"
+    first, last, own, mean = (safetensors.torch.load_file(f"{folder}/{file}") for folder in folders)
+    assert own.keys() == last.keys() == mean.keys()
+    for name, value in last.items():
+        assert torch.equal(own[name], value) and not torch.equal(first[name], value)
+        torch.testing.assert_close(mean[name], (first[name] + value) / 2)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_folder_exports_as_a_state_dict_that_loads_strictly(kind):
+    (model := hf.model(kind)).save_pretrained("checkpoint-1")
+    trajstore.import_checkpoints("checkpoint-1", "run.tar")
+    trajstore.export(trajstore.Trajectory("run.tar")[0], "model.pt", format="torch")
+    (other := hf.spoiled(hf.model(kind))).load_state_dict(torch.load("model.pt"))
+    hf.assert_has(other, model.state_dict())

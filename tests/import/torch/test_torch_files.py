@@ -4,6 +4,7 @@ import argparse
 import fractions
 import os
 import random
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,9 @@ from torch import nn
 import trajstore
 from tests.support import processes
 from tests.support.same import assert_same, state_of
+from trajstore._import import following
 from trajstore._import.readers import checkpoint
-from trajstore.errors import FormatError, UsageError
+from trajstore.errors import FormatError, TrajstoreWarning, UsageError
 
 
 def trained():
@@ -155,3 +157,111 @@ def test_a_checkpoint_larger_than_the_memory_allowed(name):
     )
     assert 4 < int(done.stdout) < 256  # of its 512 MB
     assert trajstore.Trajectory("run.tar")[0]["127.weight"][-1] == 127
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_a_tuple_of_a_model_and_its_optimizer(kind):
+    model, optimizer = trained()
+    torch.save(saved := kind([model.state_dict(), optimizer.state_dict()]), "epoch_1.pt")
+    torch.save([one.data for one in model.parameters()], "epoch_2.pt")
+    assert trajstore.import_checkpoints("epoch_*", "run.tar", state="all").left_out == []
+    run = trajstore.Trajectory("run.tar")
+    assert list(run["1"]) == list(model.state_dict()) and len(run["2"]) == 4
+    trajstore.export(run["1"], "back.pt")
+    assert_same(torch.load("back.pt"), saved)
+
+
+def test_an_optimizer_in_a_file_of_its_own_comes_back_by_name():
+    for epoch in (1, 2):
+        model, optimizer = trained()
+        torch.save(model.state_dict(), f"netG_{epoch}.pt")
+        torch.save(optimizer.state_dict(), f"optG_{epoch}.pt")
+    assert (
+        "optG_1.pt: training state" in trajstore.import_checkpoints("*.pt", "run.tar").left_out[0]
+    )
+    frame = trajstore.Trajectory("run.tar")["2"]
+    with pytest.warns(TrajstoreWarning, match="also holds 'optG.pt'"):
+        trajstore.export(frame, "model.pth")
+    trajstore.export(frame, "optimizer.pth", part="optG.pt")
+    assert_same(torch.load("optimizer.pth"), optimizer.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_flattened_optimizer_is_state_and_a_nested_model_is_found():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+
+    model, optimizer = trained()
+    flat = StateDictOptions(flatten_optimizer_state_dict=True)
+    weights, slots = get_state_dict(model, optimizer, options=flat)
+    dcp.save({"app": {"model": weights, "adam": slots}}, checkpoint_id="step_1")
+    safetensors.torch.save_file(
+        {"w": torch.ones(2), "w.exp_avg": torch.ones(2)}, "step_2.safetensors"
+    )
+    assert len(trajstore.import_checkpoints("step_*", "run.tar", state="none").left_out) == 2
+    run = trajstore.Trajectory("run.tar")
+    assert len(run["1"]) == len(weights) and list(run["2"]) == ["w"]
+    assert_same(state_of(run.restore(trained()[0], "1")), state_of(model))
+
+
+def test_a_state_dict_of_ddp_exports_with_plain_names():
+    model = trained()[0]
+    torch.save({"epoch": 1, "model": nn.DataParallel(model).state_dict()}, "1.pt")
+    trajstore.import_checkpoints("1.pt", "run.tar")
+    trajstore.export(trajstore.Trajectory("run.tar")[0], "plain.pt", format="torch", part="model")
+    assert list(torch.load("plain.pt")) == list(model.state_dict())
+
+
+def test_a_file_called_checkpoint_is_not_passed_over():
+    torch.save(trained()[0].state_dict(), "epoch_1.pt")
+    torch.save(trained()[0].state_dict(), "checkpoint")
+    with pytest.warns(TrajstoreWarning, match="skipped"):
+        assert trajstore.import_checkpoints(".", "run.tar").left_out[0].startswith("checkpoint: ")
+
+
+def test_epochs_that_may_count_either_way_get_a_warning():
+    for epoch in (3, 6):
+        torch.save({"epoch": epoch, "model": trained()[0].state_dict()}, f"epoch_{epoch}.pt")
+    Path("log.csv").write_text("epoch,loss\n" + "".join(f"{n},{n}\n" for n in range(9)))
+    with pytest.warns(TrajstoreWarning, match="row 3 or 2"):
+        trajstore.import_checkpoints("*.pt", "run.tar", metrics="log.csv")
+
+
+def follow(*steps, **options):
+    """Each step acts between two looks, and lasts until it is true."""
+    waiting, deadline = list(steps), time.monotonic() + 60
+
+    def goes_on():
+        assert time.monotonic() < deadline
+        if waiting[0]() is not False:
+            waiting.pop(0)
+        return bool(waiting)
+
+    os.mkdir("out")
+    return trajstore.import_checkpoints("out", "run.tar", follow=goes_on, **options)
+
+
+def saving(epoch, *names):
+    saved = {"epoch": epoch, "model": trained()[0].state_dict()}
+    return lambda: [torch.save(saved, f"out/{name}") for name in names]
+
+
+def has(label):
+    return lambda: label in trajstore.Trajectory("run.tar")
+
+
+def test_following_a_latest_and_a_best_file_with_late_metrics():
+    def log():
+        Path("log.csv").write_text("epoch,loss\n0,0.5\n1,0.4\n2,0.6\n")
+
+    both, latest = ("checkpoint.pth", "model_best.pth"), ("checkpoint.pth",)
+    steps = saving(0, *both), has("0"), saving(1, *both), has("1"), saving(2, *latest), has("2")
+    follow(*steps, log, metrics="log.csv", state="all")
+    run = trajstore.Trajectory("run.tar")
+    assert run.frames == ["0", "1", "2"] and list(run.metrics["loss"]) == [0.5, 0.4, 0.6]
+
+
+def test_one_that_is_written_over_unread_is_reported(monkeypatch):
+    monkeypatch.setattr(following, "_SETTLE", 100)
+    with pytest.warns(TrajstoreWarning, match="written over"):
+        report = follow(saving(0, "model.pt"), saving(1, "model.pt"), lambda: None)
+    assert report.added == ["1"] and "missed" in report.left_out[0]

@@ -37,6 +37,7 @@ class Entry:
     array: Callable[[], np.ndarray] | None = None
     digest: Callable[[], object] = lambda: None
     share: Callable[[Any], Any] | None = None  # this rank's piece, spread like the given tensor
+    model: "Mapping[str, Entry] | None" = None  # where it is another file of an imported folder
 
 
 def _loads_its_own_way(module: Any) -> bool:
@@ -84,13 +85,23 @@ class ModuleLoad:
     def _from_a_file(self, stored: Mapping[str, Entry]) -> Mapping[str, Entry]:
         """Hugging Face's files may have other names than the model."""
         model = self._target.plain
-        adapters = pretrained.adapter_names(model)
         own = {self._target.unwrapped(name): name for name in self._own}
-        if adapters and not stored.keys() <= own.keys():
-            names = adapters[model.active_adapters[0]]
-            if any(name in names and name not in own for name in stored):
-                self._optional |= {own[name] for name in own.keys() - set(names.values())}
-                return {names.get(name) or name: entry for name, entry in stored.items()}
+        main = {name: entry for name, entry in stored.items() if entry.model is None}
+        others = {name: entry.model for name, entry in stored.items() if entry.model is not None}
+        if (adapters := pretrained.adapter_names(model)) and not stored.keys() <= own.keys():
+            files = others | ({"default": main} if main else {})
+            if len(files) == 1 and not files.keys() <= adapters.keys() & others.keys():
+                files = {pretrained.active_adapter(model): next(iter(files.values()))}
+            names = {k: adapters[k] for k in files if adapters.get(k, {}).keys() & files[k].keys()}
+            if any(name not in own for adapter in names for name in files[adapter]):
+                loaded = {name for found in names.values() for name in found.values()}
+                self._optional |= {own[name] for name in own.keys() - loaded}
+                return {
+                    names[adapter].get(name) or name: entry
+                    for adapter in names
+                    for name, entry in files[adapter].items()
+                }
+        stored = main or stored
         is_plain = all(entry.array for entry in stored.values())
         if is_plain and not self._options.rename and pretrained.has_old_names(model, stored, own):
             state = {

@@ -29,10 +29,11 @@ def _is_a(model: Any, name: str) -> bool:
 
 def details(model: Any) -> dict[str, Any]:
     """Fields for its node in the tree: the text of its config files, and its adapters' names."""
-    if _is_a(model, "PeftModel"):
+    if adapters := _adapters(model):
         files = {
-            f"{folder_of(name)}adapter_config.json": one.to_dict() | {"inference_mode": True}
-            for name, one in model.peft_config.items()
+            f"{folder_of(name)}adapter_config.json": model.peft_config[own].to_dict()
+            | {"inference_mode": True}
+            for name, own in adapters.items()
         }
         return {"files": _as_text(files), "adapters": adapter_names(model)}
     if not _is_a(model, "PreTrainedModel"):
@@ -43,6 +44,21 @@ def details(model: Any) -> dict[str, Any]:
     if getattr(model, "generation_config", None) is not None:
         files["generation_config.json"] = json.loads(model.generation_config.to_json_string())
     return {"files": _as_text(files), "tied": tied_names(model)}
+
+
+def _adapters(model: Any) -> dict[str, str]:
+    """Each one's name in a folder, and in the model. Transformers' own go to the folder's root."""
+    if _is_a(model, "PeftModel"):
+        return {name: name for name in model.peft_config}
+    if not (_is_a(model, "PreTrainedModel") and getattr(model, "_hf_peft_config_loaded", False)):
+        return {}
+    return {"default" if len(model.peft_config) == 1 else one: one for one in model.peft_config}
+
+
+def active_adapter(model: Any) -> str:
+    active = model.active_adapters
+    own = (active() if callable(active) else active)[0]
+    return next(name for name, one in _adapters(model).items() if one == own)
 
 
 def tied_names(model: Any) -> list[str]:
@@ -77,11 +93,14 @@ def _as_text(files: Mapping[str, Any]) -> dict[str, str]:
 
 
 def adapter_names(model: Any) -> Adapters:
-    if not _is_a(model, "PeftModel"):
+    if not (adapters := _adapters(model)):
         return {}
     state = model.state_dict()
     if model not in _known or _known[model][0] != list(state):
-        _known[model] = list(state), {one: _names(model, state, one) for one in model.peft_config}
+        _known[model] = (
+            list(state),
+            {name: _names(model, state, own) for name, own in adapters.items()},
+        )
     return _known[model][1]
 
 
@@ -94,8 +113,9 @@ def _names(model: Any, state: Mapping[str, Any], adapter: str) -> dict[str, str 
     own = [(name, one) for name, one in state.items() if isinstance(one, torch.Tensor)]
     by_identity = {tensors.identity(one): name for name, one in reversed(own)}
     prompts = [(name, one) for name, one in own if name.startswith(f"prompt_encoder.{adapter}.")]
+    start = "" if _is_a(model, "PeftModel") else "base_model.model."
     return {
-        key: by_identity.get(tensors.identity(value))
+        start + key: by_identity.get(tensors.identity(value))
         or next((name for name, one in prompts if torch.equal(one, value.to(one.device))), None)
         for key, value in saved.items()
     }

@@ -41,6 +41,8 @@ class _Supplements:
     values: dict[str, tuple[Ref, ...]] = field(default_factory=dict)  # by a frame's id
     amended: dict[str, dict[str, Any]] = field(default_factory=dict)
     tags: dict[str, int] = field(default_factory=dict)  # format 1 kept them here
+    metrics: dict[str, dict[str, float]] = field(default_factory=dict)  # added later, by id
+    metadata: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def add(self, row: dict[str, Any], last: int, size: int) -> None:
         position = checked.natural(row["position"], last)
@@ -52,8 +54,18 @@ class _Supplements:
             changes: dict[str, Any] = {"tolerance": None} if row.get("exact") else {}
             changes |= {"has_state": True} if row.get("state") else {}
             self.amended[frame] = self.amended.get(frame, {}) | changes
+        elif row["kind"] == "results":
+            frame, numbers = row["id"], {k: float(v) for k, v in row["metrics"].items()}
+            self.metrics[frame] = self.metrics.get(frame, {}) | numbers
+            notes = checked.json_value(checked.expect(row["metadata"], dict))
+            self.metadata[frame] = self.metadata.get(frame, {}) | notes
         elif row["kind"] == "tag":
             self.tags[checked.expect(row["name"], str)] = position
+
+    def amend(self, info: FrameInfo) -> FrameInfo:
+        if info.id in self.metrics:
+            info = replace(info, metrics={**info.metrics, **self.metrics[info.id]})
+        return replace(info, **self.amended[info.id]) if info.id in self.amended else info
 
 
 class PackedGroup(GroupReader):
@@ -86,7 +98,7 @@ class PackedGroup(GroupReader):
                 known.superseded.get(position) or parse_info(row, size)
                 for position, row in enumerate(rows, start)
             ]
-        return [replace(e, **known.amended[e.id]) if e.id in known.amended else e for e in infos]
+        return list(map(known.amend, infos)) if known.count else infos
 
     def _supplemented(self) -> _Supplements:
         if (known := self._known).count < self._index.count(self._supplements):
@@ -131,13 +143,15 @@ class PackedGroup(GroupReader):
         return self.models.descriptions()
 
     def open(self, info: FrameInfo, *, explain: bool = True) -> FrameReader:
-        added = self._supplemented().values.get(info.id, ())
+        added = (known := self._supplemented()).values.get(info.id, ())
         report = functools.partial(self._explain, info) if explain else _as_it_is
         try:
             own = [self._tables.table(at) for at in (info.location, *added)]
             contents = PackedFrame(self._tables, self.decoder, self.models, own, report)
         except Fault as fault:
             raise report(fault) from None
+        if notes := known.metadata.get(info.id):
+            contents.metadata = {**contents.metadata, **notes}
         if own[0].schema_ref != self._opened_schema:
             self._opened_schema = own[0].schema_ref
             self.decoder.keep_only({lineage(spec) for spec in contents.schema.tensors})

@@ -1,7 +1,7 @@
 """Appending to a packed archive: each call is one commit."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trajstore._base import limits
@@ -128,6 +128,13 @@ class PackedGroupWriter(GroupWriter):
             digest, _ = encoder.digests()
             flags = {"exact": digest in info.digests, "state": snapshot.schema.has_state}
             self._supplement(commit, "values", position, id=info.id, table=table, **flags)
+
+    def write_results(
+        self, position: int, metrics: Mapping[str, float], metadata: Mapping[str, Any]
+    ) -> None:
+        own = {"id": self.reader.info(position).id, "metrics": metrics, "metadata": metadata}
+        with self._commit(NOTE_MEMBER) as commit:
+            self._supplement(commit, "results", position, **own)
 
     def write_tag(self, name: str, position: int) -> None:
         with self._commit(NOTE_MEMBER) as commit:

@@ -3,7 +3,7 @@
 import json
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,11 @@ import numpy as np
 
 from trajstore._adapters.tree import Walk
 from trajstore._base import dtypes
-from trajstore._base.keys import escape
+from trajstore._base.keys import escape, join
 from trajstore._base.nesting import Reference
 from trajstore._base.on_disk import OnDisk
 from trajstore._base.types import IN_ORDER
+from trajstore._import.readers import sorting
 from trajstore._import.readers.checkpoint import Checkpoint, contiguous
 from trajstore._import.readers.files import OpenFile
 
@@ -28,6 +29,7 @@ _SAFETENSORS_TYPES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _HEADER_BYTES = 100_000_000  # the format's own limit
+Part = tuple[str, str]  # a model's name in the frame, and a file's in the checkpoint
 
 
 def read_npz(files: Sequence[Path]) -> Checkpoint:
@@ -36,8 +38,14 @@ def read_npz(files: Sequence[Path]) -> Checkpoint:
     in_order = [f"arr_{i}" for i in range(len(arrays))]
     if arrays.keys() == set(in_order):  # savez(file, *model.get_weights())
         return Checkpoint(Walk(str(files[0]), {k: arrays[k] for k in in_order}).bindings, IN_ORDER)
-    walk = Walk(str(files[0]), arrays)
-    return Checkpoint(walk.bindings, walk.shape)
+    return _with_tensors(Checkpoint([], None), files[0], arrays)
+
+
+def _with_tensors(found: Checkpoint, path: Path, tree: dict[str, Any]) -> Checkpoint:
+    state = sorting.flat_state(tree)
+    walk = Walk(str(path), tree, marked=list(map(escape, state)))
+    found.bindings, found.tree, found.state = walk.bindings, walk.shape, ["optimizer"] * bool(state)
+    return found
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> Any:
@@ -54,22 +62,27 @@ def _member(archive: zipfile.ZipFile, name: str) -> Any:
     return OnDisk(dtype.newbyteorder("="), shape, read)
 
 
-def read_safetensors(files: Sequence[Path]) -> Checkpoint:
-    """Not through its library, which maps whole files, and gives NumPy no float8."""
-    arrays: dict[str, OnDisk] = {}
+def read_safetensors(files: Sequence[Path], parts: Mapping[Path, Part] = {}) -> Checkpoint:
+    """Not through its library, which maps whole files, and gives NumPy no float8.
+
+    `parts` has those files that are of other models than the main one, such as further adapters.
+    """
+    models: dict[str, dict[str, OnDisk]] = {"": {}}
     metadata: dict[str, str] = {}
     found = Checkpoint([], None, metadata=metadata)
     for path in files:
-        own, notes = _safetensors(OpenFile(path))
-        if twice := own.keys() & arrays.keys():
+        (own, notes), (model, file) = _safetensors(OpenFile(path)), parts.get(path, ("", path.name))
+        if twice := own.keys() & models.setdefault(model, {}).keys():
             raise ValueError(f"two shards hold {min(twice)!r}")
-        arrays |= own
+        models[model] |= own
         metadata |= notes
-        value = {name: Reference(escape(name)) for name in own}
-        found.files[path.name] = {"kind": "safetensors", "value": value, "metadata": notes}
-    walk = Walk(str(files[0]), {name: arrays[name] for name in sorted(arrays, key=natural_order)})
-    found.bindings, found.tree = walk.bindings, walk.shape
-    return found
+        value = {name: Reference(join(model and escape(model), escape(name))) for name in own}
+        found.files[file] = {"kind": "safetensors", "value": value, "metadata": notes}
+    ordered: dict[str, Any] = {
+        model: {name: own[name] for name in sorted(own, key=natural_order)}
+        for model, own in models.items()
+    }
+    return _with_tensors(found, files[0], ordered.pop("") | ordered)
 
 
 def _safetensors(file: OpenFile) -> tuple[dict[str, OnDisk], dict[str, str]]:

@@ -39,6 +39,7 @@ class Checkpoint:
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     main: str | None = None  # the file whose value is the whole checkpoint, if one's is
     state: list[str] = field(default_factory=list)  # for people: what training state it has
+    left_out: list[str] = field(default_factory=list)  # what another program has added to it
 
 
 def of_tensors(

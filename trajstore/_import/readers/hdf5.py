@@ -21,6 +21,7 @@ from trajstore._base.types import (
     layer_key,
 )
 from trajstore._formats import keras_files
+from trajstore._import.readers import hdf5_order
 from trajstore._import.readers.checkpoint import (
     Checkpoint,
     Tensor,
@@ -31,6 +32,8 @@ from trajstore._import.readers.checkpoint import (
 
 INDEX, METRICS = ".weights.json", "metrics/"
 _OPTIMIZER = re.compile(r"(^|_)optimizers?(_|$)")  # a GAN has several, under names of its own
+_IN_A_STORE = re.compile(r"(.*/)?vars/[^/]+")
+_ATTRIBUTES = re.compile(r"backend|keras_version|(model|training)_config|layer_names[0-9]*")
 _SHARD = re.compile(r"(.*)_[0-9]{5}\.weights\.h5")
 
 
@@ -59,8 +62,11 @@ def read_keras(files: Sequence[Path]) -> Checkpoint:
         shards = ["model.weights.h5"]
         if f"model{INDEX}" in archive.namelist():
             shards = _shard_names(json.loads(archive.read(f"model{INDEX}")))
-        opened = [h5py.File(io.BytesIO(archive.read(name))) for name in shards]
-    tensors = list(_store_tensors(opened, h5py))
+        raw = [io.BytesIO(archive.read(name)) for name in shards]
+        known = {"config.json", "metadata.json", f"model{INDEX}", *names, *shards}
+        added = [one for one in archive.namelist() if one not in known and not one.endswith("/")]
+    opened = list(map(h5py.File, raw))
+    tensors = list(_store_tensors(opened, raw))
     if extra:
         tensors.append(
             (ASSET, imported.STORE_ASSETS, imported.STORE_ASSETS, assets.pack_files(extra))
@@ -68,36 +74,48 @@ def read_keras(files: Sequence[Path]) -> Checkpoint:
     compiled = config.get("compile_config")
     description = keras_files.describe(json.dumps(config), version=version, upgrade=False)
     training = Training({"config": compiled, "version": version}) if compiled else None
-    return _with_state(of_tensors(tensors, KERAS_STORE, description, training))
+    found = of_tensors(tensors, KERAS_STORE, description, training)
+    return _finished(found, added + _added(opened, _IN_A_STORE))
 
 
 def read_h5(files: Sequence[Path]) -> Checkpoint:
     """Told by content: Keras 2 writes its own layout under either suffix."""
     h5py = optional.load("h5py", f"{files[0]}: reading it")
     # As file objects, which HDF5 does not lock against a trainer that writes there again.
-    paths = (path for path in files if not path.name.endswith(INDEX))
-    opened = [h5py.File(io.FileIO(path), "r") for path in paths]
+    raw = [io.FileIO(path) for path in files if not path.name.endswith(INDEX)]
+    opened = [h5py.File(one, "r") for one in raw]
     weights = opened[0].get("model_weights", opened[0])
-    if _names(weights, "layer_names"):
-        return _with_state(_read_old(opened[0], weights))
-    return _with_state(of_tensors(_store_tensors(opened, h5py), KERAS_STORE))
+    if layers := _names(weights, "layer_names"):
+        own = "|".join(map(re.escape, [*layers, "top_level_model_weights"]))
+        known = re.compile(rf"((model_weights/)?({own})|optimizer_weights)/.*")
+        return _finished(_read_old(opened[0], weights), _added(opened, known))
+    found = of_tensors(_store_tensors(opened, raw), KERAS_STORE)
+    return _finished(found, _added(opened, _IN_A_STORE))
 
 
-def _with_state(found: Checkpoint) -> Checkpoint:
-    if any(one.role == STATE and not one.key.startswith(METRICS) for one in found.bindings):
-        found.state.append("optimizer")
-    return found
-
-
-def _store_tensors(files: Sequence[Any], h5py: Any) -> Iterator[Tensor]:
-    groups: dict[str, dict[str, Any]] = {}  # a layer may go on in the next shard
-    names: dict[str, str] = {}
+def _added(files: Sequence[Any], known: re.Pattern[str]) -> list[str]:
+    """The datasets and the files' attributes that are not Keras's."""
+    found: list[str] = []
     for file in files:
         paths: list[str] = []
         file.visit(paths.append)
-        own = [path for path in paths if re.fullmatch("(.*/)?vars", path)]
-        # HDF5 lists by name; by address they come as Keras wrote them, which is the model's order.
-        for path in sorted(own, key=lambda path, file=file: h5py.h5o.get_info(file[path].id).addr):  # type: ignore[misc]
+        found += [one for one in paths if not known.fullmatch(one) and hasattr(file[one], "dtype")]
+        found += [name for name in file.attrs if not _ATTRIBUTES.fullmatch(name)]
+    return found
+
+
+def _finished(found: Checkpoint, added: list[str]) -> Checkpoint:
+    if any(one.role == STATE and not one.key.startswith(METRICS) for one in found.bindings):
+        found.state.append("optimizer")
+    found.left_out = added
+    return found
+
+
+def _store_tensors(files: Sequence[Any], raw: Sequence[Any]) -> Iterator[Tensor]:
+    groups: dict[str, dict[str, Any]] = {}  # a layer may go on in the next shard
+    names: dict[str, str] = {}
+    for file, data in zip(files, raw, strict=True):
+        for path in hdf5_order.variable_groups(file, data):
             groups.setdefault(path, {}).update(file[path])
             if "name" in file[path].attrs:
                 names[path] = _text(file[path].attrs["name"])

@@ -93,18 +93,24 @@ def _array(folder: Path, name: str, index: Mapping[str, Any]) -> OnDisk:
     )
 
 
-def _marked(node: Any, path: str, state: list[str]) -> Any:
-    if isinstance(node, list):
-        return [_marked(one, f"{path}{at}/", state) for at, one in enumerate(node)]
-    if not isinstance(node, dict):
+def _marked(node: Any, path: str, state: list[str], in_params: bool = False) -> Any:
+    if not isinstance(node, list | dict):
         return node
-    if node.keys() == {"value"} and path:  # an NNX variable, which a module names without this step
-        return node["value"]
+    if isinstance(node, dict) and node.keys() == {"value"} and path:
+        return node["value"]  # an NNX variable, which a module names without this step
     found = {}
-    for key, one in node.items():
-        is_counter = key in _COUNTERS and not (isinstance(one, dict) and key == "key")
-        is_state = sorting.is_state(key, one) or is_counter
+    for key, one in node.items() if isinstance(node, dict) else enumerate(node):
+        is_state = not in_params and _is_state(key, one)
         state += [f"{path}{key}"] * is_state
-        own = _marked(one, f"{path}{key}/", [] if is_state else state)
+        own = _marked(one, f"{path}{key}/", [] if is_state else state, in_params or key == "params")
         found[key] = State(own) if is_state else own
-    return found
+    return found if isinstance(node, dict) else list(found.values())
+
+
+def _is_state(key: Any, value: Any) -> bool:
+    own = value.get("value", value) if isinstance(value, dict) else value
+    is_float = isinstance(own, OnDisk) and dtypes.is_float(own.dtype.name)
+    is_counter = key in _COUNTERS and not is_float and not (isinstance(own, dict) and key == "key")
+    if isinstance(value, list) and not sorting.is_state(key, []):  # it may have weights too
+        return sorting.is_of_optax(value)
+    return is_counter or sorting.is_state(key, value) or sorting.is_of_optax(value)

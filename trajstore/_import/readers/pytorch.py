@@ -40,21 +40,22 @@ def peek(files: Sequence[Path]) -> Progress:
 
 
 def of_value(path: Path, stored: Any) -> Checkpoint:
-    if not isinstance(stored, Mapping):
+    if not isinstance(stored, Mapping) and type(stored) not in (list, tuple):
         raise ValueError(f"expected a state_dict, found {type(stored).__name__}")
-    if sorting.is_state("", stored) and not any(map(sorting.is_state_dict, stored.values())):
+    entries = stored if isinstance(stored, Mapping) else dict(enumerate(stored))
+    if sorting.is_state("", entries) and not any(map(sorting.is_state_dict, entries.values())):
         raise ValueError("it holds training state, but no weights")
     weights = _weights(stored, is_root=True)
     weights, root = {} if weights is _NOTHING else weights, None
-    if len(weights) == 1 and (only := next(iter(weights))) in MODEL_KEYS:
-        weights, root = (
-            (weights[only], only) if isinstance(weights[only], dict) else (weights, None)
-        )
+    if isinstance(weights, dict) and len(weights) == 1:
+        ((only, inner),) = weights.items()
+        if isinstance(inner, dict) and (only in MODEL_KEYS or entries is not stored):
+            weights, root = inner, only
     walk = Walk(str(path), weights)
     found = Checkpoint(walk.bindings, walk.shape, progress=progress_of(path, stored))
     rest = _Rest(found).of(stored, weights if root is None else {root: weights}, "", "", root)
     found.files[path.name], found.main = {"kind": "torch", "value": rest}, path.name
-    plain = _plain_values(stored, weights if root is None else {})
+    plain = _plain_values(stored, weights if root is None else {}) if entries is stored else {}
     found.metadata = {name: one for name, one in plain.items() if not isinstance(one, float)}
     return found
 
@@ -102,7 +103,11 @@ class _Rest:
         for step, item in value.items() if isinstance(value, dict) else enumerate(value):
             own = _NOTHING if weights is _NOTHING else weights.get(step, _NOTHING)
             below = join(path, str(step))
-            if own is _NOTHING and sorting.is_state(step, item) and isinstance(value, dict):
+            if (
+                own is _NOTHING
+                and sorting.is_state(step, item)
+                and (isinstance(value, dict) or not path)
+            ):
                 self._checkpoint.bindings += pack_state(item, below)
                 self._checkpoint.state.append(below)
                 made[step] = Reference(state_key(below))

@@ -57,6 +57,8 @@ def _tensors(prefix: Path) -> Iterator[Tensor]:
     if OBJECT_GRAPH in shapes:
         nodes = object_graph(reader.get_tensor(OBJECT_GRAPH)).nodes
         weights, state = _by_graph(nodes)
+        every = (one for node in nodes for one in node.attributes)
+        state |= {one.checkpoint_key for one in every if "seed_generator" in one.full_name}
         names = list(dict.fromkeys([*(one for one in weights if one in shapes), *names]))
     else:
         state = {name for name in names if _is_slot(name, shapes)}

@@ -29,6 +29,8 @@ _DICTS = [
 
 
 def load(path: Path, *, lazily: bool = False) -> Any:
+    if not path.stat().st_size:
+        raise ValueError("it is empty")
     if lazily or path.stat().st_size > checkpoint.IN_MEMORY_BYTES // 8:
         # An old or a compressed file, or one with quantized tensors, can only be read whole.
         with contextlib.suppress(Exception):
@@ -45,6 +47,10 @@ def load_safely(source: Any, device: str) -> Any:
         warnings.filterwarnings("ignore", module="torch")
         try:
             return torch.load(source, map_location=device, weights_only=True)
+        except RuntimeError as error:
+            if "TorchScript" in str(error):
+                raise UnsafeError("it is a TorchScript program. Save its state_dict") from None
+            raise
         except pickle.UnpicklingError as error:
             names = re.findall(r"GLOBAL (\S+)", str(error))[:1]
             with contextlib.suppress(Exception):

@@ -162,7 +162,7 @@ class _Rebuilder:
             with self._skipping():
                 if (kind := one.row.get("kind", "tag")) == "tag":
                     tags[checked.expect(one.row["name"], str)] = one, by_id.get(one.row["id"])
-                elif kind == "values" and one.row["id"] in by_id:
+                elif kind in ("values", "results") and one.row["id"] in by_id:
                     yield f"supplements/{new}", {**one.row, "position": by_id[one.row["id"]]}
         for tag, (one, position) in tags.items():
             if position is None:
