@@ -1,6 +1,7 @@
 """A model under FSDP2, in real processes: the pause, the memory, the size, and many ranks."""
 
 import ctypes
+import gc
 import json
 import multiprocessing
 import os
@@ -34,7 +35,10 @@ def measure(setup: Setup) -> Iterator[Table]:
             table.add(row, column, value)
         own = _size(setup.scratch / "run.tar")
         one = trajstore.convert(
-            setup.scratch / "exact.tar", setup.scratch / "one.tar", tolerance=tolerance, force=True
+            setup.scratch / ("exact.tar" if tolerance else "run.tar"),
+            setup.scratch / "one.tar",
+            tolerance=tolerance,
+            force=True,
         )
         table.add("size over one writer's", column, own / one.archive_bytes)
     yield table
@@ -94,7 +98,7 @@ def _memory(field: str) -> int:
 
 
 def _train(setup: Setup, with_state: bool, tolerance: float | None) -> Figures:
-    """Real steps of AdamW. Each method has finished its work in the background before the next."""
+    """Real steps of AdamW. Each method follows one, and finishes before the next."""
     model, folder = _model(setup.quick), setup.scratch
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     source = {"model": model, "optimizer": optimizer} if with_state else model
@@ -116,12 +120,14 @@ def _train(setup: Setup, with_state: bool, tolerance: float | None) -> Figures:
         trajstore.Trajectory(folder / "run.tar", "w", sharded=True, tolerance=tolerance) as run,
         trajstore.Trajectory(folder / "exact.tar", "w", sharded=True) as exact,
     ):
-        for _ in range(2 if setup.quick else 10):
+        for _ in range(2 if setup.quick else 8):
             step()
             times["append"].append(seconds(lambda: run.append(source)))
             times["written"].append(times["append"][-1] + seconds(run.flush))
-            exact.append(source)
-            exact.flush()
+            if tolerance:
+                exact.append(source)
+                exact.flush()
+            step()
             start, saving = time.perf_counter(), save()
             times["async_save"].append(time.perf_counter() - start)
             saving.result()
@@ -172,7 +178,7 @@ def _many_ranks(setup: Setup) -> Table:
     count, path = 4 if setup.quick else _MANY, setup.scratch / "many.tar"
     table = Table("many_ranks", f"Reading a history that {count} ranks wrote", plotted=False)
     _on_ranks(setup, count, _write_pieces)
-    whole, files = _size(path), len(os.listdir("/proc/self/fd"))
+    whole = _size(path)
     works: dict[str, Callable[[Any], object]] = {
         "opening": len,
         "stats": lambda run: run.stats(),
@@ -182,7 +188,8 @@ def _many_ranks(setup: Setup) -> Table:
     }
     for name, work in works.items():
         trajstore.Trajectory(path).stats()  # which imports what is needed
-        before, start = _bytes_read(), time.perf_counter()
+        gc.collect()
+        files, before, start = len(os.listdir("/proc/self/fd")), _bytes_read(), time.perf_counter()
         with trajstore.Trajectory(path) as run:
             work(run)
             table.add(name, "ms", 1e3 * (time.perf_counter() - start))

@@ -44,8 +44,18 @@ def to_array(tensor: Any, empty: Callable[..., np.ndarray] = _new) -> np.ndarray
     if tensor.device.type not in ("cpu", "cuda"):
         tensor = tensor.detach().cpu()
     array = empty(torch_values.name_of(tensor.dtype), tuple(tensor.shape))
-    torch_values.view(array).copy_(tensor.detach())
+    if array.nbytes >= 1 << 16 and _is_a_block(tensor) and torch.get_num_threads() == 1:
+        # As under torchrun. NumPy's copy is twice as fast as that of one of PyTorch's threads.
+        array.reshape(-1).view(np.uint8)[:] = tensor.detach().view(-1).view(torch.uint8).numpy()
+    else:
+        torch_values.view(array).copy_(tensor.detach())
     return array
+
+
+def _is_a_block(tensor: Any) -> bool:
+    return bool(
+        tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    )
 
 
 def _whole(tensor: Any) -> Any:
