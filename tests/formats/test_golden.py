@@ -123,3 +123,28 @@ def test_format_2_with_its_parity_and_trees(path):
     path.write_bytes(bytes(4096) + (folder / "history.tar").read_bytes()[4096:])
     with pytest.warns(match="mended"):
         assert golden.contents(path) == KNOWN["history.tar"]
+
+
+LOOPS = GOLDEN.with_name("loops-2")
+OF_LOOPS = json.loads((LOOPS / "truth.json").read_text())
+
+
+@pytest.mark.parametrize("name", golden.LOOPS)
+def test_parts_segments_results_and_imported_files(name):
+    assert golden.contents(LOOPS / name) == OF_LOOPS[name]
+    assert trajstore.verify(LOOPS / name).ok
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:.*random state")
+@pytest.mark.parametrize("name", ["alone.tar", "sharded.tar"])
+def test_a_loop_goes_on_from_its_state_file(tmp_path, name):
+    path = shutil.copytree(LOOPS, tmp_path / "copy") / name
+    assert golden.loop(path, 4) == pytest.approx(OF_LOOPS["losses"][2:], 1e-5)
+
+
+@pytest.mark.full
+def test_an_imported_folder_comes_back(tmp_path):
+    frame = trajstore.Trajectory(LOOPS / "imported.tar")[-1]
+    trajstore.export(frame, tmp_path / "out", format="transformers")
+    assert sorted(one.name for one in (tmp_path / "out").iterdir()) == OF_LOOPS["files"]

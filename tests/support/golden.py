@@ -7,6 +7,7 @@ import trajstore
 from tests.support import training
 
 ARCHIVES = ["resume.tar", "torch.tar", "history.tar", "classic.zip"]
+LOOPS = ["alone.tar", "sharded.tar", "segments.tar", "imported.tar"]
 FIELDS = ["label", "time", "metrics", "metadata", "epoch", "step", "fit", "parent", "tolerance"]
 
 
@@ -74,3 +75,18 @@ def two_fits(keras, path, stop_at=None):
         training.fit(model, counter, slower, logger, epochs=epochs)
         histories.append(model.history.history)
     return histories, len(batches)
+
+
+def loop(path, steps, way=None):
+    """The losses of the steps that were still to do."""
+    from tests.support import ranks
+
+    net = ranks.model(width=4)
+    net.norm.requires_grad_(False)
+    parts = {"model": ranks.shard(net, way), "optimizer": ranks.adam(net)}
+    losses = []
+    with trajstore.Recorder(path, parts, resume=True) as recorder:
+        for step in recorder.range(steps):
+            losses.append(ranks.train(net, parts["optimizer"], step))
+            recorder.log({"loss": losses[-1]})
+    return losses
