@@ -17,7 +17,7 @@ LAYERS = [
     {"ray"},
     {"callbacks", "lightning", "transformers", "plot", "_import", "_tools"},
     {"_export"},
-    {"_keras_fit", "_loops"},
+    {"_keras_fit", "_loops", "_runs"},
     {"trajectory"},
     {"_frames", "_handle", "_recording"},
     {"_sharding"},

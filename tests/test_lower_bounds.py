@@ -31,7 +31,6 @@ USED_IN = {
     "safetensors": ["tools/test_export.py"],
     "matplotlib": ["analysis/test_plots.py"],
     "pandas": ["analysis/test_stats.py", "analysis/test_pca.py"],
-    "plotly": ["viewer/test_page.py::test_panels_show_the_archives_numbers"],
     "starlette": ["viewer/test_page.py::test_server_is_local_and_read_only"],
     "uvicorn": ["viewer/test_page.py::test_server_is_local_and_read_only"],
     "ray": ["ray/test_checkpoints.py", "ray/test_restarts.py"],

@@ -18,11 +18,14 @@ from trajstore.trajectory import Trajectory, all_layers
 if TYPE_CHECKING:
     from trajstore._adapters.leftovers import Leftovers
     from trajstore._adapters.marks import State
+    from trajstore._analysis.average import interpolate
     from trajstore._analysis.doctor.findings import Diagnosis, Finding
     from trajstore._analysis.pca import Projection
     from trajstore._analysis.stats import Stats
     from trajstore._import.importing import import_checkpoints
     from trajstore._loops.own import Recorder
+    from trajstore._runs.comparing import Comparison, compare, pca
+    from trajstore._runs.finding import groups
     from trajstore._tfdata.loading import load_dataset
     from trajstore._tfdata.saving import save_dataset
     from trajstore._tools.converting import convert
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "AUTO",
+    "Comparison",
     "Diagnosis",
     "Diff",
     "Finding",
@@ -50,11 +54,15 @@ __all__ = [
     "Trajectory",
     "TrajstoreError",
     "all_layers",
+    "compare",
     "convert",
     "diff",
     "export",
+    "groups",
     "import_checkpoints",
+    "interpolate",
     "load_dataset",
+    "pca",
     "recover",
     "save_dataset",
     "verify",
@@ -64,11 +72,14 @@ __all__ = [
 _LAZY = {
     "_adapters.leftovers": ["Leftovers"],
     "_adapters.marks": ["State"],
+    "_analysis.average": ["interpolate"],
     "_analysis.doctor.findings": ["Diagnosis", "Finding"],
     "_analysis.pca": ["Projection"],
     "_analysis.stats": ["Stats"],
     "_import.importing": ["import_checkpoints"],
     "_loops.own": ["Recorder"],
+    "_runs.comparing": ["Comparison", "compare", "pca"],
+    "_runs.finding": ["groups"],
     "_tfdata.loading": ["load_dataset"],
     "_tfdata.saving": ["save_dataset"],
     "_tools.converting": ["convert"],

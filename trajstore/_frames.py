@@ -195,28 +195,41 @@ class Frames:
         return Stats(self._history, self._positions, names, progress)
 
     def average(
-        self, frames: Selection = None, *, decay: float | None = None, progress: bool = True
+        self,
+        frames: Selection = None,
+        *,
+        decay: float | None = None,
+        weights: Iterable[float] | None = None,
+        progress: bool = True,
     ) -> Frame:
         """The mean of the frames' weights, as a Frame to `load`, `restore`, `diff` or export.
 
-        With a `decay`, each frame weighs that much times the next.
+        The frames may be of other runs. `weights` has a number for each, and is divided by its
+        sum. With a `decay` instead, each frame weighs that much times the next.
         """
-        from trajstore._analysis.average import average
+        from trajstore._analysis import average
 
         chosen, title = self._select(frames), self._history.title
         if not len(chosen):
             raise UsageError(f"{title}: there are no frames to average.")
-        last = unwrap(chosen[-1])
-        return Frame(average(title, map(unwrap, chosen), len(chosen), last, decay, progress))
+        shares = average.shares_of(title, len(chosen), decay, weights)
+        first, last = chosen[0].label, chosen[-1].label
+        notes = {"averaged": len(chosen), "first": first, "last": last, "decay": decay}
+        notes |= {} if weights is None else {"weights": shares.tolist()}
+        model = unwrap(chosen[int(np.flatnonzero(shares)[-1])])
+        parts = progress_bar.if_slow(map(unwrap, chosen), len(chosen), "average", progress)
+        label = f"average of {first} to {last}"
+        return Frame(average.average(title, parts, shares, model, label, notes))
 
     def pca(
         self, components: int = 2, names: Patterns = None, *, progress: bool = True
     ) -> "Projection":
         """The path of training on its main components. The model need not fit in memory."""
+        from trajstore._analysis.frame_list import FrameList
         from trajstore._analysis.pca import LANDMARKS, pca
 
         count = checks.whole_number(self._history.title, "components", components, 1, LANDMARKS)
-        steps = pca(self._history, self._positions, count, names)
+        steps = pca(FrameList([(self._history, self._positions)]), count, names)
         return progress_bar.finish(steps, "pca", progress)
 
     def bisect(self, predicate: Callable[[Frame], Any]) -> Frame | None:

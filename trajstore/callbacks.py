@@ -146,7 +146,7 @@ class Logger(ArchiveCallback):
         if self._metadata:
             run.update_metadata(self._metadata)
         trial = trials.current() if self.group is trials.AUTO else None
-        if run.group is not None and (own := (trial.values if trial else {}) | self._metadata):
+        if own := (trial.values if trial else {}) | self._metadata:
             run.update_metadata(own, group=True)
 
     def _resume(self, run: Trajectory, progress: Progress) -> resuming.Plan:

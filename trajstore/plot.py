@@ -1,49 +1,77 @@
-"""Matplotlib plots of a run or a slice of one. Each returns its axes: `ax`, or new ones."""
+"""Matplotlib plots. Each returns its axes: `ax`, or new ones.
 
-from collections.abc import Iterable
+`metrics`, `pca` and `landscape` also take several runs, as `trajstore.compare` does.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from trajstore._analysis import metrics as _metrics
 from trajstore._analysis import selection, stats
+from trajstore._analysis.average import interpolate
 from trajstore._analysis.change_map import ChangeMap
 from trajstore._analysis.losses import OwnLosses, is_loss
+from trajstore._analysis.pca import Projection
+from trajstore._analysis.plane import Plane
 from trajstore._analysis.tensor_diff import real_values
 from trajstore._base import optional, text
 from trajstore._base import progress as progress_bar
 from trajstore._frames import Frames
-from trajstore._history.frame import unwrap
+from trajstore._history import checks
+from trajstore._history.frame import Frame, unwrap
+from trajstore._runs import comparing, finding
+from trajstore._runs.finding import Run, Runs
 from trajstore.errors import NotFoundError, UsageError, UsageTypeError
 
-__all__ = ["changes", "distribution", "metrics", "pca"]
+__all__ = ["changes", "distribution", "interpolation", "landscape", "metrics", "pca"]
 
 _BINS = 1000
 _DISTRIBUTIONS = 200
+_LINES = ("-", "--", ":", "-.")
+_MARGIN = 0.25  # around a path, as a share of its extent
 _BANDS = ((0, 100), (1, 99), (10, 90), (25, 75))
 
 
-def metrics(run: Frames, names: str | Iterable[str] | None = None, *, ax: Any = None) -> Any:
-    """A curve a metric; by default the losses. Frames within an epoch also show their own loss."""
-    (x, what), known, title = _axis(run), run.metrics, run._history.title
-    wanted = [names] if isinstance(names, str) else list(names or ())
-    wanted = wanted or [name for name in known if is_loss(name)] or list(known)
-    if missing := [name for name in wanted if name not in known]:
-        raise NotFoundError(
-            f"{title}: no frame has the metric {missing[0]!r}. Metrics: {text.listing(known)}."
-        )
-    if not wanted:
-        raise NotFoundError(f"{title}: no frame has a metric. `append` takes them as `metrics`.")
-    ax = _axes(ax)
-    if "loss" in wanted:
-        own = np.array(list(map(OwnLosses().read, run._infos())))
-        if not np.array_equal(own, known["loss"], equal_nan=True):
-            ax.plot(x, own, color="0.7", linewidth=0.8, label="loss of each frame's own batches")
-    for name in wanted:
-        has = ~np.isnan(known[name])
-        ax.plot(x[has], known[name][has], marker="." if has.sum() < 50 else "", label=_plain(name))
-    ax.set_xlabel(what)
-    ax.legend()
+def metrics(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = None) -> Any:
+    """A curve a metric; by default the losses. Frames within an epoch also show their own loss.
+
+    Of several runs, each has a colour, and each metric a kind of line.
+    """
+    with finding.opened(run) as found:
+        runs = _with_frames(found)
+        columns, title = [one.frames.metrics for one in runs], runs[0].frames._history.title
+        known = list(dict.fromkeys(name for one in columns for name in one))
+        wanted = [names] if isinstance(names, str) else list(names or ())
+        wanted = wanted or [name for name in known if is_loss(name)] or known
+        if missing := [name for name in wanted if name not in known]:
+            raise NotFoundError(
+                f"{title}: no frame has the metric {missing[0]!r}. Metrics: {text.listing(known)}."
+            )
+        if not wanted:
+            raise NotFoundError(
+                f"{title}: no frame has a metric. `append` takes them as `metrics`."
+            )
+        ax, axes = _axes(ax), [_axis(one.frames) for one in runs]
+        if len(runs) == 1 and "loss" in wanted:
+            own = np.array(list(map(OwnLosses().read, runs[0].frames._infos())))
+            if not np.array_equal(own, columns[0]["loss"], equal_nan=True):
+                label = "loss of each frame's own batches"
+                ax.plot(axes[0][0], own, color="0.7", linewidth=0.8, label=label)
+    for one, color, (x, _), values in zip(runs, _colors(len(runs)), axes, columns, strict=True):
+        for i, name in ((i, name) for i, name in enumerate(wanted) if name in values):
+            has, label, style = ~np.isnan(values[name]), name, {}
+            if len(found) > 1:
+                label = one.name if len(wanted) == 1 else f"{one.name}: {name}"
+                style = {"color": color, "linestyle": _LINES[i % len(_LINES)]}
+            marker = "." if has.sum() < 50 else ""
+            ax.plot(x[has], values[name][has], marker=marker, label=_plain(label), **style)
+    ax.set_xlabel(" or ".join(sorted({what for _, what in axes})))
+    if len(found) > 1 and len(wanted) == 1:
+        ax.set_ylabel(_plain(wanted[0]))
+    _legend(ax)
     return ax
 
 
@@ -94,15 +122,145 @@ def distribution(run: Frames, name: str, *, ax: Any = None) -> Any:
     return ax
 
 
-def pca(run: Frames, names: str | Iterable[str] | None = None, *, ax: Any = None) -> Any:
-    """The path of training on its two main components."""
-    (x, what), found = _axis(run), run.pca(2, names)
+def pca(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = None) -> Any:
+    """The path of training on its two main components. Several runs share one plane."""
+    with finding.opened(run) as found:
+        runs = _with_frames(found)
+        path = comparing.pca({one.name: one.frames for one in runs}, 2, names)
+        ax = _axes(ax)
+        if len(found) > 1:
+            return _paths(ax, runs, path, _colors(len(runs)))
+        x, what = _axis(runs[0].frames)
+    ax.plot(*path.coordinates.T, color="0.7", linewidth=1, zorder=1)
+    ax.figure.colorbar(ax.scatter(*path.coordinates.T, c=x, s=16), ax=ax, label=what)
+    return _name_components(ax, path)
+
+
+def interpolation(
+    a: Frame,
+    b: Frame,
+    score: Callable[[Frame], Any],
+    *,
+    points: int | Iterable[float] = 21,
+    ax: Any = None,
+) -> Any:
+    """`score(frame)` along the line from `a` to `b`. It returns a number, or a dict of them.
+
+    `points` says how many from 0 to 1, or lists the values of `t` for `trajstore.interpolate`.
+    """
+    if not isinstance(points, Iterable):
+        points = np.linspace(0, 1, checks.whole_number("interpolation", "points", points, 2))
+    places = list(points)
+    shown = progress_bar.if_slow(places, len(places), "interpolation", True, "point")
+    found = [_scores(score, interpolate(a, b, t)) for t in shown]
     ax = _axes(ax)
-    ax.plot(*found.coordinates.T, color="0.7", linewidth=1, zorder=1)
-    ax.figure.colorbar(ax.scatter(*found.coordinates.T, c=x, s=16), ax=ax, label=what)
-    first, second = (f"component {i + 1} ({share:.1%})" for i, share in enumerate(found.explained))
+    for name in (names := dict.fromkeys(name for one in found for name in one)):
+        ax.plot(places, [one.get(name, np.nan) for one in found], marker=".", label=_plain(name))
+    ends = [unwrap(one) for one in (a, b)]
+    runs = [
+        (getattr(one.origin, "name", ""), getattr(one.origin, "group_name", None)) for one in ends
+    ]
+    starts = ["", ""] if runs[0] == runs[1] else [f"{one}, " for one in finding.names_for(runs)]
+    first, last = (f"{start}frame {one.label}" for start, one in zip(starts, ends, strict=True))
+    ax.set_xlabel(_plain(f"from {first} (0) to {last} (1)"))
+    _legend(ax) if len(names) > 1 else ax.set_ylabel(_plain(next(iter(names), "")))
+    return ax
+
+
+def landscape(
+    run: Runs,
+    score: Callable[[Frame], Any],
+    names: str | Iterable[str] | None = None,
+    *,
+    points: int = 15,
+    ax: Any = None,
+) -> Any:
+    """`score(frame)` at `points` by `points` places in the plane of `pca`, with the path on it.
+
+    The plane passes through the (first) run's last frame. Weights outside `names` are that frame's.
+    """
+    with finding.opened(run) as found:
+        runs, names = _with_frames(found), names if isinstance(names, str | None) else list(names)
+        count = checks.whole_number(runs[0].frames._history.title, "points", points, 2)
+        path = comparing.pca({one.name: one.frames for one in runs}, 2, names)
+        plane = Plane(comparing.frame_list(runs), path.coordinates, names)
+        low, high = np.nanmin(path.coordinates, 0), np.nanmax(path.coordinates, 0)
+        xs, ys = np.linspace(low - _MARGIN * (high - low), high + _MARGIN * (high - low), count).T
+        places = [(x, y) for y in ys.tolist() for x in xs.tolist()]
+        shown = progress_bar.if_slow(places, len(places), "landscape", True, "point")
+        scores = [_scores(score, Frame(plane.at(*one)), only_one=True) for one in shown]
+        table = np.ma.masked_invalid([[*one.values()] for one in scores]).reshape(count, count)
+        if broken := np.ma.count_masked(table):
+            text.warn(
+                f"the score is not finite at {broken} of {table.size} points; those stay blank."
+            )
+        ax = _axes(ax)
+        if table.count():
+            levels = _levels(table.compressed())
+            spaced = optional.load("matplotlib.colors", "plotting").BoundaryNorm(levels, 256)
+            filled = ax.contourf(xs, ys, table, levels, norm=spaced, cmap="bone", alpha=0.75)
+            ax.figure.colorbar(filled, ax=ax, label=_plain(*scores[0]), format="%.3g")
+        return _paths(ax, runs, path, _colors(len(runs)) if len(runs) > 1 else ["C1"])
+
+
+def _levels(values: np.ndarray) -> np.ndarray:
+    """A loss can span decades, and all that matters is at its low end."""
+    low, high = values.min(), values.max()
+    if low > 0 and high > 20 * low:
+        return np.geomspace(low, high, 16)
+    margin = 0 if high - low > 1e-9 * abs(high) else abs(high) / 2 or 0.5
+    return np.linspace(low - margin, high + margin, 16)
+
+
+def _scores(score: Any, frame: Frame, *, only_one: bool = False) -> dict[str, float]:
+    title = unwrap(frame).title
+    if not callable(score):
+        raise UsageTypeError(f"{title}: `score` is a function of a frame, found {score!r:.80}.")
+    found = score(frame)
+    name = getattr(score, "__name__", "<lambda>").replace("<lambda>", "score")
+    named = found if isinstance(found, Mapping) else {name: found}
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if len(named) == 1 or (named and not only_one):
+            return {str(name): float(value) for name, value in named.items()}
+    wanted = "a number" if only_one else "a number, or a dict of numbers"
+    raise UsageTypeError(f"{title}: expected `score` to return {wanted}; found {found!r:.80}.")
+
+
+def _paths(ax: Any, runs: list[Run], path: Projection, colors: list[Any]) -> Any:
+    """Each starts at a ring, and ends at a star."""
+    ends = np.cumsum([len(one.frames) for one in runs])
+    for one, color, own in zip(runs, colors, np.split(path.coordinates, ends[:-1]), strict=True):
+        ax.plot(*own.T, color=color, marker=".", markersize=4, linewidth=1, label=_plain(one.name))
+        own = own[np.isfinite(own).all(1)]
+        ax.scatter(*own[:1].T, s=50, facecolors="none", edgecolors=[color], zorder=3)
+        ax.scatter(*own[-1:].T, s=90, marker="*", color=[color], zorder=3)
+    if len(runs) > 1:
+        _legend(ax)
+    return _name_components(ax, path)
+
+
+def _name_components(ax: Any, path: Projection) -> Any:
+    first, second = (f"component {i + 1} ({share:.1%})" for i, share in enumerate(path.explained))
     ax.set(xlabel=first, ylabel=second)
     return ax
+
+
+def _colors(count: int) -> list[Any]:
+    if count <= 10:
+        return [f"C{i}" for i in range(count)]
+    colors = optional.load("matplotlib", "plotting").colormaps["turbo"]
+    return [colors(one) for one in np.linspace(0.05, 0.95, count)]
+
+
+def _legend(ax: Any) -> None:
+    count = len(ax.get_legend_handles_labels()[0])
+    ax.legend(**{"fontsize": "x-small", "ncols": -(-count // 16)} if count > 6 else {})
+
+
+def _with_frames(runs: list[Run]) -> list[Run]:
+    if not (found := [one for one in runs if len(one.frames)]):
+        raise UsageError(f"{runs[0].frames._history.title}: there are no frames to plot.")
+    return found
 
 
 def _axis(run: Frames) -> tuple[np.ndarray, str]:
@@ -120,5 +278,5 @@ def _axes(ax: Any) -> Any:
 
 
 def _plain(name: str) -> str:
-    """Matplotlib reads what stands between dollar signs as mathematics."""
-    return text.printable(name).replace("$", r"\$")
+    """Matplotlib reads mathematics between dollar signs, and hides a label that starts with _."""
+    return (" " * name.startswith("_") + text.printable(name)).replace("$", r"\$")

@@ -15,7 +15,7 @@ from trajstore._base import limits
 from trajstore._base.fields import FrameFields
 from trajstore._frames import FrameKey, Frames
 from trajstore._handle import Handle
-from trajstore._history import attachments, checks, trials
+from trajstore._history import attachments, checks, copies, trials
 from trajstore._history.frame import Frame, unwrap
 from trajstore._history.groups import Groups
 from trajstore._history.history import History, title_of
@@ -158,12 +158,17 @@ class Trajectory(Frames):
     @property
     def metadata(self) -> dict[str, Any]:
         """A copy of the archive's own metadata, which all its groups share."""
-        return attachments.metadata(self._history)
+        found = attachments.metadata(self._history)
+        return copies.of(found, self._history.name, "run.metadata", "run.update_metadata({...})")
 
     @property
     def group_metadata(self) -> dict[str, Any]:
         """A copy of this group's own metadata, such as a trial's hyperparameters."""
-        return attachments.metadata(self._history, group=True)
+        found, way = (
+            attachments.metadata(self._history, True),
+            "run.update_metadata({...}, group=True)",
+        )
+        return copies.of(found, self._history.title, "run.group_metadata", way)
 
     def update_metadata(self, changes: Mapping[str, Any], *, group: bool = False) -> None:
         attachments.update_metadata(self._writing(), changes, group)

@@ -1,4 +1,4 @@
-"""A real viewer process, and a real Chromium to look at it."""
+"""A real viewer process, and real browsers to look at it."""
 
 import contextlib
 import os
@@ -16,9 +16,9 @@ _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--
 
 
 @contextlib.contextmanager
-def viewer(archive):
+def viewer(*archives):
     """Yields its address."""
-    command = [sys.executable, "-m", "trajstore", "view", str(archive), "--no-browser", "--port=0"]
+    command = [sys.executable, "-m", "trajstore", "view", *archives, "--no-browser", "--port=0"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=processes.environment()
     ) as server:
@@ -36,6 +36,15 @@ def chromium():
         yield playwright.chromium.launch(executable_path=found, args=_OFFLINE)
 
 
+@contextlib.contextmanager
+def firefox():
+    found = next(filter(None, map(shutil.which, ("firefox-esr", "firefox"))), None)
+    options = {"channel": "moz-firefox", "executable_path": found} if found else {}
+    with sync_playwright() as playwright:
+        yield playwright.firefox.launch(**options)
+
+
 def settle(page):
     """Wait until every panel has its answer."""
-    page.wait_for_function("() => state.run && !slow.wanted.size && !slow.urgent", timeout=120_000)
+    is_done = "() => app.overview && !app.queued && !waiting().length && !lastStep.timer"
+    page.wait_for_function(is_done, timeout=120_000)

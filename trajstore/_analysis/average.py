@@ -1,21 +1,25 @@
 """The weighted mean of several frames, as a frame."""
 
 import math
-from collections.abc import Iterable
+import numbers
+import re
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from trajstore._analysis import pairing
 from trajstore._analysis.tensor_diff import widen
 from trajstore._base import dtypes, text
-from trajstore._base import progress as progress_bar
 from trajstore._base.torch_values import SPARSE_VALUES
-from trajstore._base.types import ASSET, WEIGHT, Snapshot, TensorSpec, new_info
+from trajstore._base.types import ASSET, WEIGHT, FrameInfo, Snapshot, TensorSpec, new_info
 from trajstore._history import memory
+from trajstore._history.frame import Frame, unwrap
 from trajstore._history.stored import StoredFrame
-from trajstore.errors import UsageError
+from trajstore.errors import UsageError, UsageTypeError
 
+VARIANCE = re.compile(r"(variance|[_./]var)$")
 _PIECE = 1 << 16
 _CHOOSE = " Average frames of one architecture, such as run[-10:] or run.fits[-1]."
 
@@ -23,49 +27,113 @@ _CHOOSE = " Average frames of one architecture, such as run[-10:] or run.fits[-1
 def average(
     title: str,
     frames: Iterable[StoredFrame],
-    count: int,
+    shares: np.ndarray,
     last: StoredFrame,
-    decay: float | None,
-    shown: bool,
+    label: str,
+    notes: dict[str, Any],
 ) -> StoredFrame:
     """Only floats are averaged; the rest, and the model, are the `last` frame's."""
-    shares = _shares(title, count, decay)
     sums = {spec.name: _Sum(spec) for spec in last.specs() if _is_averaged(spec)}
-    tolerance, first = 0.0, last
-    for i, frame in enumerate(progress_bar.if_slow(frames, count, "average", shown)):
-        first, names = first if i else frame, _names_in(frame, last)
-        for total, values in zip(sums.values(), frame.read([names[n] for n in sums]), strict=True):
-            total.add(frame, names[total.spec.name], values, shares[i])
-        _check_places(frame, last)
-        tolerance = max(tolerance, frame.info.tolerance or 0)
+    tolerance = 0.0
+    for frame, share in zip(frames, shares.tolist(), strict=True):
+        names = _names_in(frame, last)
+        if share:
+            for total, values in zip(
+                sums.values(), frame.read([names[n] for n in sums]), strict=True
+            ):
+                total.add(frame, names[total.spec.name], values, share)
+            _check_places(frame, last)
+            tolerance = max(tolerance, frame.info.tolerance or 0)
     if spoiled := [one for one in sums.values() if one.spoiled_by and len(one.digests) > 1]:
         text.warn(
             f"{spoiled[0].spoiled_by} has NaN or infinity in {spoiled[0].spec.name!r}, and so has "
             "the average. Leave such frames out."
         )
-    kept = last.snapshot().with_roles((WEIGHT, ASSET))
+    results = {name: sums.pop(name).result(last) for name in list(sums)}
+    if (shares < 0).any():  # which can take it beyond all of the frames
+        tolerance *= float(np.abs(shares).sum())
+        if odd := [n for n, (one, _) in results.items() if VARIANCE.search(n) and (one < 0).any()]:
+            text.warn(f"{title}: {label} has a negative variance in {text.listing(odd)}.")
+    return in_place_of(last, title, new_info(label, tolerance=tolerance or None), results, notes)
+
+
+def in_place_of(
+    frame: StoredFrame,
+    title: str,
+    info: FrameInfo,
+    values: Mapping[str, tuple[np.ndarray, float]],
+    notes: Mapping[str, Any],
+) -> StoredFrame:
+    """A frame in memory with that one's model. `values` has some of its weights, with bounds."""
+    kept = frame.snapshot().with_roles((WEIGHT, ASSET))
     arrays, bounds = list(kept.arrays), [0.0] * len(kept.arrays)
     for slot, spec in enumerate(kept.schema.tensors):
         if spec.alias_of is not None:
             arrays[slot], bounds[slot] = arrays[spec.alias_of], bounds[spec.alias_of]
-        elif spec.role == WEIGHT and spec.name in sums:
-            total = sums.pop(spec.name)
-            arrays[slot], bounds[slot] = total.result(arrays[slot]), total.bound
-    averaged: Snapshot = replace(kept, arrays=tuple(arrays))
-    notes = {"averaged": count, "first": first.label, "last": last.label, "decay": decay}
-    info = new_info(f"average of {first.label} to {last.label}", tolerance=tolerance or None)
-    return memory.frame_of(title, info, averaged, metadata=notes, bounds=bounds)
+        elif spec.role == WEIGHT and spec.name in values:
+            arrays[slot], bounds[slot] = values[spec.name]
+    snapshot: Snapshot = replace(kept, arrays=tuple(arrays))
+    return memory.frame_of(title, info, snapshot, metadata=notes, bounds=bounds)
 
 
-def _shares(title: str, count: int, decay: float | None) -> np.ndarray:
-    real = isinstance(decay, int | float | np.floating) and not isinstance(decay, bool)
-    if decay is not None and not (real and 0 <= decay <= 1):
+def interpolate(a: Frame, b: Frame, t: float) -> Frame:
+    """The frame `(1 - t) * a + t * b`, in memory. `a` and `b` may be of different runs.
+
+    A `t` below 0 or above 1 goes on along that line. What is no float is the nearer frame's.
+    """
+    if odd := [one for one in (a, b) if not isinstance(one, Frame)]:
+        raise UsageTypeError(f"expected two Frames, such as run[0], found {odd[0]!r:.80}.")
+    old, new = unwrap(a), unwrap(b)
+    if not (_is_real(t) and math.isfinite(t)):
+        raise UsageError(
+            f"{old.title}: `t` is a number, 0 for this frame and 1 for the other; found {t!r:.80}."
+        )
+    t, title = float(t), old.origin.title
+    label, notes = (
+        f"{t:g} of the way from {a.label} to {b.label}",
+        {"first": a.label, "last": b.label, "t": t},
+    )
+    return Frame(
+        average(title, (old, new), np.array([1 - t, t]), old if t < 0.5 else new, label, notes)
+    )
+
+
+def shares_of(title: str, count: int, decay: Any, weights: Any) -> np.ndarray:
+    if decay is not None and weights is not None:
+        raise UsageError(f"{title}: pass either `decay` or `weights`, not both.")
+    if decay is not None and not (_is_real(decay) and 0 <= decay <= 1):
         raise UsageError(
             f"{title}: `decay` is each frame's weight over the next one's, from 0 to 1, such as "
             f"0.9; found {decay!r}."
         )
-    shares = (1.0 if decay is None else float(decay)) ** np.arange(count)[::-1]
+    if weights is None:
+        shares = (1.0 if decay is None else float(decay)) ** np.arange(count)[::-1]
+    else:
+        shares = _numbers(title, count, weights)
     return shares / math.fsum(shares)
+
+
+def _numbers(title: str, count: int, weights: Any) -> np.ndarray:
+    try:
+        is_in_order = not isinstance(weights, str | bytes | Mapping | Set)
+        found = np.array([float(one) for one in weights] if is_in_order else [])
+    except (TypeError, ValueError):
+        found = np.empty(0)
+    if len(found) != count or not np.isfinite(found).all():
+        raise UsageError(
+            f"{title}: expected `weights` to list {text.plural(count, 'finite number')}, one for "
+            f"each frame; found {weights!r:.200}."
+        )
+    if not math.fsum(found) > 1e-12 * np.abs(found).sum():
+        raise UsageError(
+            f"{title}: `weights` are divided by their sum, which must be above 0; "
+            f"found {weights!r:.200}."
+        )
+    return found
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def _check_places(frame: StoredFrame, last: StoredFrame) -> None:
@@ -117,16 +185,18 @@ class _Sum:
         contents, slot, flat = frame.reader, frame.slot(name), values.reshape(-1)
         if len(self.digests) < 2:
             self.digests.add(contents.digest(slot))
-        self.bound += share * contents.bound(slot)
+        self.bound += abs(share) * contents.bound(slot)
         with np.errstate(all="ignore"):
-            for at in range(0, flat.size if share else 0, _PIECE):
+            for at in range(0, flat.size, _PIECE):
                 piece = widen(flat[at : at + _PIECE]) * share
                 self._total[at : at + _PIECE] += piece
                 if not self.spoiled_by and not np.isfinite(piece).all():
                     self.spoiled_by = frame.title
 
-    def result(self, last: np.ndarray) -> np.ndarray:
-        """A tensor that never changed keeps its very bits."""
+    def result(self, last: StoredFrame) -> tuple[np.ndarray, float]:
+        """With its bound. A tensor that never changed keeps its very bits."""
         if len(self.digests) < 2:
-            return last
-        return self._total.astype(last.dtype).reshape(last.shape)
+            return last[self.spec.name], self.bound
+        with np.errstate(over="ignore"):
+            found = self._total.astype(dtypes.resolve(self.spec.dtype))
+        return found.reshape(self.spec.shape), self.bound

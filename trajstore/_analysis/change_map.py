@@ -4,49 +4,55 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from trajstore._analysis.stats_reader import Reading, ratio
+from trajstore._analysis.stats_reader import Breakage, Reading, ratio
 
 
 class ChangeMap:
     """Each layer's update over its norm. It can go on as a run grows."""
 
     def __init__(self, readings: Iterable[Reading] = ()) -> None:
+        self.count, self._breakage = 0, Breakage()
         self._rows: dict[str, int] = {}
-        self._columns: list[tuple[np.ndarray, np.ndarray]] = []
+        self._blocks: list[tuple[int, np.ndarray, np.ndarray]] = []  # first frame, rows, ratios
         self._layers: list[str] | None = None
         for reading in readings:
             self.add(reading)
 
     def add(self, reading: Reading) -> None:
-        if (layers := reading.weights.layers) is not self._layers:
-            rows = [self._rows.setdefault(layer, len(self._rows)) for layer in layers]
-            self._layers, self._places = layers, np.array(rows, np.intp)
-        by_layer = reading.weights.by_layer
-        with np.errstate(all="ignore"):
+        weights = reading.weights
+        if weights.layers is not self._layers:
+            rows = [self._rows.setdefault(layer, len(self._rows)) for layer in weights.layers]
+            self._layers, self._places = weights.layers, np.array(rows, np.intp)
             # Not a counter such as PyTorch's num_batches_tracked, unless the layer has no more.
-            floats = reading.weights.floats
-            counted = floats | (by_layer(floats) == 0)[reading.weights.layer_numbers]
-            update, before = (by_layer(x * counted) for x in (reading.update, reading.norm_before))
+            has_floats = weights.by_layer(weights.floats)[weights.layer_numbers]
+            self._counted = weights.floats | ~has_floats
+        with np.errstate(all="ignore"):
+            update = weights.by_layer(reading.update * self._counted)
+            before = weights.by_layer(reading.norm_before * self._counted)
             # A layer that starts from zero has changed by all of its new norm.
             ratios = np.minimum(ratio(update, np.where(before == 0, update, before)), 1e38)
+            ratios = np.where(ratios > 0, np.maximum(ratios, 1e-37), ratios)
         spoiled = (reading.places >= 0) & ~np.isfinite(reading.update)
-        spoiled |= reading.non_finite >= np.maximum(reading.weights.sizes, 1)
-        ratios[by_layer(spoiled) > 0] = np.inf
-        self._columns.append((self._places, ratios.astype(np.float32)))
+        ratios[weights.by_layer(spoiled | self._breakage.read(reading))] = np.inf
+        self._blocks.append((self.count, self._places, ratios.astype(np.float32)))
+        self.count += len(ratios)
 
     @property
     def layers(self) -> list[str]:
         return list(self._rows)
 
-    def binned(self, most: int) -> tuple[np.ndarray, np.ndarray]:
+    def binned(self, most: int, frames: range | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The first frame of each bin, then the end; and a layer's largest in each, as a row.
 
         Infinity marks values that are not finite, and NaN a frame with nothing to compare.
         """
-        count = len(self._columns)
-        edges = np.linspace(0, count, min(count, most) + 1).round().astype(int)
+        frames = range(self.count) if frames is None else frames
+        edges = np.linspace(frames.start, frames.stop, min(len(frames), most) + 1)
+        edges = edges.round().astype(int)
         table = np.full((len(edges) - 1, len(self._rows)), np.nan, np.float32)
-        bins = np.searchsorted(edges, np.arange(count), "right") - 1
-        for number, (rows, ratios) in zip(bins, self._columns, strict=True):
-            table[number, rows] = np.fmax(table[number, rows], ratios)
+        for first, rows, ratios in self._blocks:
+            own = np.arange(max(first, frames.start), min(first + len(ratios), frames.stop))
+            bins, starts = np.unique(np.searchsorted(edges, own, "right") - 1, return_index=True)
+            cells = np.ix_(bins, rows)
+            table[cells] = np.fmax(table[cells], np.fmax.reduceat(ratios[own - first], starts))
         return edges, table.T

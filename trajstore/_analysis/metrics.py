@@ -1,7 +1,8 @@
 """Metrics across frames, read from the index alone."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from trajstore._base import text
 from trajstore._base.types import FrameInfo
 from trajstore.errors import NotFoundError, UsageError
 
+PASS_A_MODE = "Pass mode='min' or mode='max'."
 _LOWER_IS_BETTER = {
     *("loss", "error", "err", "mae", "mse", "rmse", "mape", "msle", "crossentropy", "nll", "hinge"),
     *("divergence", "kld", "poisson", "logcosh", "perplexity", "ppl", "false", "wer", "cer", "fid"),
@@ -17,6 +19,10 @@ _HIGHER_IS_BETTER = {
     *("accuracy", "acc", "auc", "precision", "recall", "sensitivity", "specificity", "f1", "fbeta"),
     *("iou", "miou", "dice", "r2", "similarity", "correlation", "psnr", "ssim", "bleu", "reward"),
 }
+_SPLITS = dict.fromkeys(("train", "training"), "train")
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "validation")
+_SPLITS |= {"test": "test"}
+_SPLIT = re.compile(rf"(?i)^({'|'.join(_SPLITS)})[\W_](?=.)|(?<=.)[\W_]({'|'.join(_SPLITS)})$")
 
 
 def columns(infos: Sequence[FrameInfo]) -> dict[str, np.ndarray]:
@@ -38,26 +44,52 @@ def direction(metric: str) -> str | None:
     return "max" if higher and not lower else None
 
 
-def ranking(title: str, infos: Sequence[FrameInfo], metric: str, mode: str) -> list[int]:
-    """The rows that have a value for the metric, best first; the earlier wins a tie."""
+def family(metric: str) -> tuple[str, str]:
+    """What it measures, and on which data: "val_loss" and "Loss/train" are both of "loss"."""
+    name = re.sub(r"(?<=.)_(epoch|step)$", "", metric)  # Lightning's
+    if found := _SPLIT.search(name):
+        return _SPLIT.sub("", name, 1).lower(), _SPLITS[(found[1] or found[2]).lower()]
+    return name.lower(), "train"
+
+
+def usual(runs: Iterable[Iterable[str]]) -> str | None:
+    """The metric to judge runs by: of validation if there is one, and then a loss."""
+    counts = Counter(name for names in runs for name in names if direction(name))
+
+    def rank(name: str) -> tuple[bool, ...]:
+        kind, split = family(name)
+        return split == "validation", split == "train", kind == "loss", not name.endswith("_step")
+
+    return max(counts, key=lambda name: (counts[name], rank(name)), default=None)
+
+
+def better(title: str, metric: str, mode: str) -> str:
+    """Either "min" or "max"."""
     if mode not in ("auto", "min", "max"):
         raise UsageError(f"{title}: `mode` must be 'auto', 'min' or 'max', found {mode!r}.")
+    if (chosen := direction(metric) if mode == "auto" else mode) is None:
+        raise UsageError(
+            f"{title}: cannot tell whether {metric!r} should be low or high. {PASS_A_MODE}"
+        )
+    return chosen
+
+
+def best_first(values: np.ndarray, way: str | None) -> list[int]:
+    """The rows that are not NaN; the earlier wins a tie."""
+    order = np.argsort(values if way == "min" else -values, kind="stable")
+    return list(order[: np.count_nonzero(~np.isnan(values))].tolist())
+
+
+def ranking(title: str, infos: Sequence[FrameInfo], metric: str, mode: str) -> list[int]:
+    """The rows that have a value for the metric, best first."""
     known = columns(infos)
     if metric not in known:
         raise NotFoundError(
             f"{title}: no frame has the metric {metric!r}. Metrics: {text.listing(known)}."
         )
-    chosen = direction(metric) if mode == "auto" else mode
-    if chosen is None:
-        raise UsageError(
-            f"{title}: cannot tell whether {metric!r} should be low or high. "
-            "Pass mode='min' or mode='max'."
-        )
-    values = known[metric] if chosen == "min" else -known[metric]
-    usable = np.count_nonzero(~np.isnan(values))
-    if not usable:
+    if not (order := best_first(known[metric], better(title, metric, mode))):
         raise NotFoundError(f"{title}: {metric!r} is NaN in every frame.")
-    return list(np.argsort(values, kind="stable")[:usable].tolist())
+    return order
 
 
 def axis(labels: Sequence[str], positions: Sequence[int]) -> tuple[np.ndarray, str]:

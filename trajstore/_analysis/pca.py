@@ -7,17 +7,17 @@ projected on their span, in which the components are then found exactly.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from trajstore._analysis import selection
+from trajstore._analysis.frame_list import FrameList
 from trajstore._analysis.selection import Span
 from trajstore._base import dtypes, moments, optional, text
 from trajstore._base.progress import Steps
 from trajstore._base.types import TensorSpec
-from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import UsageError
 
@@ -37,10 +37,12 @@ class Projection:
     frames: list[str]
     coordinates: np.ndarray
     explained: np.ndarray  # each component's share of the whole variance
+    runs: list[str] | None = None  # from `trajstore.pca`: the run that each row is of
 
     def to_pandas(self) -> Any:
         columns = {f"pc{i + 1}": column for i, column in enumerate(self.coordinates.T)}
-        return optional.load("pandas", "to_pandas").DataFrame({"frame": self.frames, **columns})
+        names = ({} if self.runs is None else {"run": self.runs}) | {"frame": self.frames}
+        return optional.load("pandas", "to_pandas").DataFrame({**names, **columns})
 
     def __repr__(self) -> str:
         shares = ", ".join(f"{share:.1%}" for share in self.explained)
@@ -71,21 +73,19 @@ class _Products:
         self.exponents = exponents
 
 
-def moving_spans(
-    history: History, positions: Sequence[int], names: selection.Patterns
-) -> Steps[list[Span]]:
+def moving_spans(frames: FrameList, names: selection.Patterns) -> Steps[list[Span]]:
     """The chosen floats, without those that never change: they add nothing but time."""
-    chosen = selection.chosen(history.title, names, history.frames(positions))
+    chosen = selection.chosen(frames.title, names, frames.frames())
     specs: dict[str, TensorSpec] = {}
     still: dict[str, int] = {}
     schema = None
-    for frame in history.frames(positions):
+    for frame in frames.frames():
         if frame.schema is not schema:
-            found = _floats(frame, chosen)
+            found = floats(frame, chosen)
             if schema is None:
                 specs = found
                 still = {name: frame.reader.digest(frame.slot(name)) for name in specs}
-            _check_alike(frame, specs, found)
+            _check_alike(frame, specs, found, frames)
             schema = frame.schema
         digest = frame.reader.digest
         still = {name: old for name, old in still.items() if digest(frame.slot(name)) == old}
@@ -94,47 +94,44 @@ def moving_spans(
     return [span for spec in moving for span in selection.spans(spec, SPAN)]
 
 
-def _floats(frame: StoredFrame, chosen: list[str] | None) -> dict[str, TensorSpec]:
+def floats(frame: StoredFrame, chosen: list[str] | None) -> dict[str, TensorSpec]:
     own: dict[int, TensorSpec] = {}  # tied tensors count once
-    for slot, spec in zip(frame.slots.values(), frame.specs(), strict=True):
-        if dtypes.is_float(spec.dtype) and (chosen is None or spec.name in chosen):
-            own.setdefault(slot if spec.alias_of is None else spec.alias_of, spec)
+    for (name, slot), spec in zip(frame.slots.items(), frame.specs(), strict=True):
+        if dtypes.is_float(spec.dtype) and (chosen is None or name in chosen):
+            own.setdefault(
+                slot if spec.alias_of is None else spec.alias_of, replace(spec, name=name)
+            )
     return {spec.name: spec for spec in own.values()}
 
 
 def _check_alike(
-    frame: StoredFrame, first: dict[str, TensorSpec], found: dict[str, TensorSpec]
+    frame: StoredFrame, first: dict[str, TensorSpec], found: dict[str, TensorSpec], of: FrameList
 ) -> None:
     old, new = ({(name, spec.shape) for name, spec in one.items()} for one in (first, found))
     if odd := sorted({name for name, _ in old ^ new}):
+        where = "" if of.is_one_run else f" of {of.title}"
+        way = "Take a slice of the run" if of.is_one_run else "Take runs of one architecture"
         raise UsageError(
-            f"{frame.title} differs from the first frame in having, or in the shape of, "
-            f"{text.listing(odd)}. Take a slice of the run, or pass the `names` that all share."
+            f"{frame.title} differs from the first frame{where} in having, or in the shape of, "
+            f"{text.listing(odd)}. {way}, or pass the `names` that all share."
         )
 
 
-def pca(
-    history: History, positions: Sequence[int], components: int, names: selection.Patterns
-) -> Steps[Projection]:
-    spans = yield from moving_spans(history, positions, names)
-    return (yield from project(history, positions, components, spans))
+def pca(frames: FrameList, components: int, names: selection.Patterns) -> Steps[Projection]:
+    spans = yield from moving_spans(frames, names)
+    return (yield from project(frames, components, spans))
 
 
 def project(
-    history: History,
-    positions: Sequence[int],
-    components: int,
-    spans: list[Span],
-    block_values: int | None = None,
+    frames: FrameList, components: int, spans: list[Span], block_values: int | None = None
 ) -> Steps[Projection]:
-    marks = selection.evenly(len(positions), LANDMARKS)
-    products = _Products(len(positions), marks)
+    marks = frames.evenly(LANDMARKS)
+    products = _Products(len(frames), marks)
     blocks = _blocks(spans, block_values or BLOCK_BYTES // 8 // (len(marks) + _ROWS_AT_ONCE))
     for number, block in enumerate(blocks):
-        # A reader of its own, so that the decoded values of the block before are freed.
-        for done in _add_block(history.independent_reader(), positions, block, products):
+        for done in _add_block(frames, block, products):
             yield (number + done) / len(blocks)
-    labels = [frame.label for frame in history.frames(positions)]
+    labels = [frame.label for frame in frames.frames()]
     return Projection(labels, *_components(products, components))
 
 
@@ -153,27 +150,28 @@ def _blocks(spans: list[Span], size: int) -> list[list[Span]]:
     return blocks
 
 
-def _add_block(
-    history: History, positions: Sequence[int], block: list[Span], total: _Products
-) -> Iterator[float]:
-    marks, products = total.marks, _Products(len(positions), total.marks)
+def _add_block(frames: FrameList, block: list[Span], total: _Products) -> Iterator[float]:
+    count, marks = len(frames), total.marks
+    products, every = _Products(count, marks), frames.frames()
     # Measured from the first frame, since the path is short beside the weights themselves.
-    origin = np.nan_to_num(_vector(history.frame(positions[0]), block), posinf=0, neginf=0)
+    origin = np.nan_to_num(_vector(next(frames.frames([0])), block), posinf=0, neginf=0)
     landmarks = np.empty((len(marks), origin.size))
-    reads = len(marks) + len(positions) * (len(marks) < len(positions))
+    reads = len(marks) + count * (len(marks) < count)
 
-    def fill(rows: np.ndarray, numbers: Sequence[int], done: int) -> Iterator[float]:
-        for i, frame in enumerate(history.frames([positions[number] for number in numbers])):
-            products.exponents[numbers[i]] = _subtract(_vector(frame, block), origin, rows[i])
+    def fill(
+        rows: np.ndarray, numbers: Sequence[int], source: Iterator[StoredFrame], done: int
+    ) -> Iterator[float]:
+        for i, (number, frame) in enumerate(zip(numbers, source, strict=False)):
+            products.exponents[number] = _subtract(_vector(frame, block), origin, rows[i])
             yield (done + i) / reads
 
-    yield from fill(landmarks, marks, 0)
+    yield from fill(landmarks, marks, frames.frames(marks), 0)
     buffer = np.empty((_ROWS_AT_ONCE, origin.size))
-    for start in range(0, len(positions), _ROWS_AT_ONCE):
-        some = slice(start, min(start + _ROWS_AT_ONCE, len(positions)))
+    for start in range(0, count, _ROWS_AT_ONCE):
+        some = slice(start, min(start + _ROWS_AT_ONCE, count))
         rows = landmarks[some] if reads == len(marks) else buffer[: some.stop - start]
         if reads > len(marks):
-            yield from fill(rows, range(some.start, some.stop), len(marks) + start)
+            yield from fill(rows, range(some.start, some.stop), every, len(marks) + start)
         with np.errstate(all="ignore"):
             products.with_landmarks[some] = rows @ landmarks.T
             products.squares[some] = np.einsum("ij,ij->i", rows, rows)

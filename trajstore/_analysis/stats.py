@@ -20,7 +20,7 @@ def readings(
     history: History, positions: Sequence[int], names: Collection[str] | None, progress: bool
 ) -> Iterator[Reading]:
     frames = progress_bar.if_slow(history.frames(positions), len(positions), "stats", progress)
-    return map(StatsReader(names).read, frames)
+    return StatsReader(names).read(frames)
 
 
 def check_figures(title: str, figures: Iterable[str]) -> list[str]:
@@ -42,11 +42,14 @@ class Distances:
         self._last = np.empty(0)
 
     def read(self, reading: Reading) -> np.ndarray:
+        return np.array([self._read(reading, row) for row in range(len(reading.frames))])
+
+    def _read(self, reading: Reading, row: int) -> np.ndarray:
         names, distances = reading.weights.names, np.zeros(len(reading.places))
-        still = reading.update == 0
+        still, frame = reading.update[row] == 0, reading.frames[row]
         distances[still] = self._last[reading.places[still]]
         others = np.flatnonzero(~still)
-        for i, values in zip(others, reading.frame.read([names[i] for i in others]), strict=True):
+        for i, values in zip(others, frame.read([names[i] for i in others]), strict=True):
             if reading.places[i] < 0:
                 self._starts[names[i]] = values
             else:
@@ -70,13 +73,14 @@ class Stats(Mapping[str, np.ndarray]):
         self._figures = {figure: np.empty((len(positions), 0)) for figure in STORED}
         weights = None
         chosen = selection.chosen(history.title, names, history.frames(positions))
-        for row, reading in enumerate(readings(history, positions, chosen, progress)):
+        for reading in readings(history, positions, chosen, progress):
             if reading.weights is not weights:
                 weights = reading.weights
                 columns = self._columns_of(weights.names)
-            self.frames.append(reading.frame.label)
+            start = len(self.frames)
+            self.frames += [frame.label for frame in reading.frames]
             for figure, table in self._figures.items():
-                table[row, columns] = reading.figure(figure)
+                table[start : len(self.frames), columns] = reading.figure(figure)
 
     def _columns_of(self, names: list[str]) -> np.ndarray:
         known = len(self._columns)
@@ -98,11 +102,11 @@ class Stats(Mapping[str, np.ndarray]):
 
     def _distances(self) -> np.ndarray:
         table, distances = np.full_like(self["norm"], np.nan), Distances()
-        every = readings(
-            self._history.independent_reader(), self._positions, self._columns, self._progress
-        )
-        for row, reading in enumerate(every):
-            table[row, self._columns_of(reading.weights.names)] = distances.read(reading)
+        history, row = self._history.independent_reader(), 0
+        for reading in readings(history, self._positions, self._columns, self._progress):
+            found = distances.read(reading)
+            table[row : row + len(found), self._columns_of(reading.weights.names)] = found
+            row += len(found)
         return table
 
     def __iter__(self) -> Iterator[str]:

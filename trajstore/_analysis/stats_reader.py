@@ -2,18 +2,21 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from trajstore._analysis.tensor_diff import widen
 from trajstore._base import dtypes, moments
 from trajstore._base.moments import UNKNOWN, Measures, Moments
 from trajstore._base.types import WEIGHT, Schema
 from trajstore._history.stored import StoredFrame
 
 _MEAN, _STD, _MIN, _MAX, _ZEROS, _NON_FINITE, _UPDATE = range(len(Moments._fields))
+# So many frames, with so many tensors in all, share each call of NumPy.
+_FRAMES_AT_ONCE, _TENSORS_AT_ONCE = 128, 1 << 16
 
 
 def layer_of(name: str) -> str:
@@ -42,6 +45,8 @@ class NumericWeights:
         numbers = {layer: number for number, layer in enumerate(dict.fromkeys(layers))}
         self.layers = list(numbers)
         self.layer_numbers = np.array([numbers[layer] for layer in layers], np.intp)
+        self._order = np.argsort(self.layer_numbers, kind="stable")
+        self._starts = np.searchsorted(self.layer_numbers[self._order], np.arange(len(numbers)))
 
     def places_in(self, other: "NumericWeights") -> np.ndarray:
         """Where each tensor stands there; -1 if it has no like."""
@@ -53,11 +58,10 @@ class NumericWeights:
     def _sized(self) -> zip:
         return zip(self.specs, self.sizes, strict=True)
 
-    def by_layer(self, norms: np.ndarray) -> np.ndarray:
-        """The norm over each layer's tensors."""
-        total = np.zeros(len(self.layers))
-        np.hypot.at(total, self.layer_numbers, norms.astype(np.float64, copy=False))
-        return total
+    def by_layer(self, values: np.ndarray) -> np.ndarray:
+        """Along the last axis: the norm over each layer's tensors or, of a mask, whether any is."""
+        way = np.logical_or if values.dtype == bool else np.hypot
+        return way.reduceat(values[..., self._order], self._starts, -1)
 
 
 class _Digests(NamedTuple):
@@ -65,27 +69,41 @@ class _Digests(NamedTuple):
     given: np.ndarray
 
 
-@dataclass(frozen=True)
-class Reading:
-    """Each array has an item for each of the `weights`."""
-
+class _Last(NamedTuple):
     frame: StoredFrame
     weights: NumericWeights
-    rows: np.ndarray  # `Moments`
+    rows: np.ndarray
     norm: np.ndarray
-    norm_before: np.ndarray
-    places: np.ndarray  # in the reading before
-    moved: np.ndarray  # whether other values were appended, even if a tolerance hides that
     digests: _Digests
     stored: Measures | None
 
+
+@dataclass(frozen=True)
+class Reading:
+    """Each array has a row for each of the `frames`, and a column for each of the `weights`.
+
+    A frame with other tensors than the one before it is read alone.
+    """
+
+    frames: list[StoredFrame]
+    weights: NumericWeights
+    places: np.ndarray  # each tensor's column in the frame before
+    rows: np.ndarray  # `Moments`, along a third axis
+    norm: np.ndarray
+    norm_before: np.ndarray
+    moved: np.ndarray  # whether other values were appended, even if a tolerance hides that
+
+    def part(self, start: int, stop: int) -> "Reading":
+        arrays = (one[start:stop] for one in (self.rows, self.norm, self.norm_before, self.moved))
+        return Reading(self.frames[start:stop], self.weights, self.places, *arrays)
+
     @property
     def update(self) -> np.ndarray:
-        return self.rows[:, _UPDATE]
+        return self.rows[..., _UPDATE]
 
     @property
     def non_finite(self) -> np.ndarray:
-        return self.rows[:, _NON_FINITE]
+        return self.rows[..., _NON_FINITE]
 
     @property
     def update_ratio(self) -> np.ndarray:
@@ -93,11 +111,24 @@ class Reading:
 
     def figure(self, name: str) -> np.ndarray:
         if name == "zeros":
-            return ratio(self.rows[:, _ZEROS], self.weights.sizes)
+            return ratio(self.rows[..., _ZEROS], self.weights.sizes)
         if name in Moments._fields:
-            return self.rows[:, Moments._fields.index(name)]
+            return self.rows[..., Moments._fields.index(name)]
         found: np.ndarray = getattr(self, name)
         return found
+
+
+class Breakage:
+    """Which tensors hold NaN or infinity. Infinities that one had from its start are a mask."""
+
+    def __init__(self) -> None:
+        self._masked = np.empty(0)
+
+    def read(self, now: Reading) -> np.ndarray:
+        self._masked = masked = carried(self._masked, now.places, 0)
+        for i in np.flatnonzero((now.places < 0) & (now.non_finite[0] > 0)):
+            masked[i] = np.isinf(widen(now.frames[0][now.weights.names[i]])).sum()
+        return now.non_finite > masked
 
 
 def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
@@ -117,13 +148,66 @@ def _of_values(frame: StoredFrame, weights: NumericWeights) -> _Digests:
     return _Digests(found, found)
 
 
+def _norms(weights: NumericWeights, rows: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        finite = weights.sizes - rows[..., _NON_FINITE]
+        norm = np.sqrt(finite) * np.hypot(rows[..., _MEAN], rows[..., _STD])
+    return np.where(weights.sizes == 0, 0.0, norm)
+
+
 class StatsReader:
     def __init__(self, names: Collection[str] | None = None) -> None:
         self._names = names
-        self._last: Reading | None = None
+        self._last: _Last | None = None
 
-    def read(self, frame: StoredFrame) -> Reading:
+    def read(self, frames: Iterable[StoredFrame]) -> Iterator[Reading]:
         """Updates are measured from the frame that was read before."""
+        waiting: list[tuple[StoredFrame, Measures]] = []
+        for frame in frames:
+            stored, last = frame.reader.measures(), self._last
+            before = waiting[-1][1] if waiting else last and last.stored
+            if (
+                last
+                and stored
+                and before
+                and (stored.since, stored.layout) == (before.frame, before.layout)
+                and frame.schema == last.weights.schema
+            ):
+                waiting.append((frame, stored))
+                count = len(waiting)
+                if count == _FRAMES_AT_ONCE or count * len(stored.rows) >= _TENSORS_AT_ONCE:
+                    yield from self._read_together(waiting)
+                    waiting = []
+            else:
+                yield from self._read_together(waiting)
+                waiting = []
+                yield self._read_alone(frame, stored)
+        yield from self._read_together(waiting)
+
+    def _read_together(self, waiting: list[tuple[StoredFrame, Measures]]) -> Iterator[Reading]:
+        """Each was measured from the one before it."""
+        if not (waiting and (last := self._last)):
+            return
+        frames, weights = [frame for frame, _ in waiting], last.weights
+
+        def stacked(first: np.ndarray, field: str) -> np.ndarray:
+            others = np.array([getattr(one, field) for _, one in waiting])[:, weights.slots]
+            return np.concatenate([first[None], others])
+
+        read, given = stacked(last.digests.read, "digests"), stacked(last.digests.given, "given")
+        same, columns = read[1:] == read[:-1], np.arange(len(weights.slots))
+        changed_in = np.where(same, 0, np.arange(1, len(read))[:, None])
+        rows = stacked(last.rows, "rows")[np.maximum.accumulate(changed_in), columns]
+        rows[same, _UPDATE] = 0
+        if (rows[..., [_ZEROS, _UPDATE]] == UNKNOWN).any():
+            yield from (self._read_alone(*one) for one in waiting)
+            return
+        norm, digests = _norms(weights, rows), _Digests(read[-1], given[-1])
+        self._last = _Last(frames[-1], weights, rows[-1], norm[-1], digests, waiting[-1][1])
+        before = np.concatenate([last.norm[None], norm[:-1]])
+        yield Reading(frames, weights, columns, rows, norm, before, given[1:] != given[:-1])
+
+    def _read_alone(self, frame: StoredFrame, stored: Measures | None) -> Reading:
         contents, last = frame.reader, self._last
         if last and (
             last.weights.schema is contents.schema or last.weights.schema == contents.schema
@@ -131,7 +215,7 @@ class StatsReader:
             weights = last.weights
         else:
             weights = NumericWeights(contents.schema, self._names)
-        stored, count = contents.measures(), len(weights.slots)
+        count = len(weights.slots)
         if stored:
             rows = stored.rows[weights.slots]
             digests = _Digests(stored.digests[weights.slots], stored.given[weights.slots])
@@ -158,14 +242,10 @@ class StatsReader:
             rows[same, _UPDATE] = 0
         rows[places < 0, _UPDATE] = np.nan
         self._complete(frame, weights, rows, stored)
-        with np.errstate(all="ignore"):
-            finite = weights.sizes - rows[:, _NON_FINITE]
-            norm = np.sqrt(finite) * np.hypot(rows[:, _MEAN], rows[:, _STD])
-        norm[weights.sizes == 0] = 0
-        self._last = Reading(
-            frame, weights, rows, norm, norm_before, places, moved, digests, stored
-        )
-        return self._last
+        norm = _norms(weights, rows)
+        self._last = _Last(frame, weights, rows, norm, digests, stored)
+        arrays = (one[None] for one in (rows, norm, norm_before, moved))
+        return Reading([frame], weights, places, *arrays)
 
     def _complete(
         self, frame: StoredFrame, weights: NumericWeights, rows: np.ndarray, stored: Measures | None

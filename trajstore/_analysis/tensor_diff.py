@@ -62,7 +62,7 @@ class TensorDiff:
         """b - a, a and b."""
         for raw_a, raw_b in zip(_blocks(self._a), _blocks(self._b), strict=True):
             a, b = widen(raw_a), widen(raw_b)
-            yield _integer_delta(raw_a, raw_b) if self._integers else _float_delta(a, b), a, b
+            yield integer_delta(raw_a, raw_b) if self._integers else _float_delta(a, b), a, b
 
     @property
     def _integers(self) -> bool:
@@ -77,7 +77,7 @@ class TensorDiff:
                 delta = a.astype(object) != b.astype(object)
             elif self._integers:
                 fits = self.max_abs < 2.0**63
-                delta = b.astype(np.int64) - a.astype(np.int64) if fits else _integer_delta(a, b)
+                delta = b.astype(np.int64) - a.astype(np.int64) if fits else integer_delta(a, b)
             else:
                 kinds = (x.dtype if x.dtype.itemsize > 2 else np.float32 for x in (a, b))
                 common = np.result_type(np.float32, *kinds)
@@ -114,7 +114,7 @@ def _float_delta(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return delta
 
 
-def _integer_delta(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def integer_delta(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Subtracted before it becomes a float, so that 2**60 + 1 differs from 2**60."""
     distance = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
     return np.where(b < a, -1.0, 1.0) * distance

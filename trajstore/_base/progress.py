@@ -37,6 +37,16 @@ def finish(steps: Steps[T], what: str, shown: bool) -> T:
                 return result
 
 
+def part(steps: Steps[T], number: int, count: int) -> Steps[T]:
+    """The same work, as one of `count` that follow each other."""
+    while True:
+        try:
+            yield (number + next(steps)) / count
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+
 def of_bytes(total: int, what: str, shown: bool) -> AbstractContextManager[Callable[[int], None]]:
     return counter(total, what, shown, "B")
 

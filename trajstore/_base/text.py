@@ -4,8 +4,9 @@ import difflib
 import fnmatch
 import html
 import math
+import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from trajstore.errors import TrajstoreWarning
@@ -50,6 +51,11 @@ def matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
+def in_order(name: str) -> list[Any]:
+    """A key for sorting, by which "run2" comes before "run10"."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]{1,18})", name))]
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
@@ -72,6 +78,24 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -
         for row in cells
     )
     return "\n".join(lines)
+
+
+def columns(
+    fields: Sequence[str],
+    names: Sequence[str],
+    prefix: str,
+    escape: Callable[[str], str] = lambda name: printable(name).strip(),
+) -> list[str]:
+    """A header whose names differ as they are printed. A name that can stay as it is does."""
+    kept = {name for name in names if escape(name) == name and name not in fields}
+    header, taken = list(fields), {*fields, *kept}
+    for name in names:
+        column = escape(name)
+        while name not in kept and column in taken:
+            column = prefix + column
+        header.append(column)
+        taken.add(column)
+    return header
 
 
 def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -13,7 +13,7 @@ from trajstore._base import system, text
 from trajstore._codec import native
 from trajstore.errors import TrajstoreError, TrajstoreWarning
 
-_COMMANDS = ["demo", "info", "log", "stats", "diff", "doctor", "view"]
+_COMMANDS = ["demo", "info", "log", "stats", "diff", "compare", "doctor", "view"]
 _COMMANDS += ["import_", "export", "convert", "verify", "recover", "install_gtar"]
 _FRAMES = """\
 Naming a frame:

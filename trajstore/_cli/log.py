@@ -1,7 +1,6 @@
 """List the frames and their metrics."""
 
 import argparse
-from collections.abc import Callable
 from typing import Any
 
 from trajstore._base import text
@@ -25,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     elif arguments.csv:
         metrics = _metric_names(frames)
         fields = [name for name in _FIELDS if name != "metrics"]
-        header = _header(fields, metrics, output.csv_cell)
+        header = text.columns(fields, metrics, "metrics/", output.csv_cell)
         rows = (
             [*(getattr(frame, name) for name in fields), *map(frame.metrics.get, metrics)]
             for frame in frames
@@ -41,19 +40,6 @@ def _metric_names(frames: list[Frame]) -> list[str]:
     return list(dict.fromkeys(name for frame in frames for name in frame.metrics))
 
 
-def _header(fields: list[str], metrics: list[str], escape: Callable[[str], str]) -> list[str]:
-    """Names that differ as they are printed. A metric that can keep its own name does."""
-    kept = {name for name in metrics if escape(name) == name and name not in fields}
-    header, taken = list(fields), {*fields, *kept}
-    for name in metrics:
-        column = escape(name)
-        while name not in kept and column in taken:
-            column = f"metrics/{column}"
-        header.append(column)
-        taken.add(column)
-    return header
-
-
 def _table(frames: list[Frame]) -> str:
     fields = [
         name for name in ("step", "parent") if any(getattr(f, name) is not None for f in frames)
@@ -66,9 +52,7 @@ def _table(frames: list[Frame]) -> str:
         + [_cell(value) for value in map(frame.metrics.get, metrics)]
         for frame in frames
     )
-    header = _header(
-        ["#", "label", "time", *fields], metrics, lambda name: text.printable(name).strip()
-    )
+    header = text.columns(["#", "label", "time", *fields], metrics, "metrics/")
     return text.table(header, rows, left=3)
 
 

@@ -50,12 +50,10 @@ def _rows(
     history: History, positions: list[int], names: list[str] | None, distance: bool, skipped: int
 ) -> Iterator[list[Any]]:
     distances = stats.Distances()
-    for i, reading in enumerate(stats.readings(history, positions, names, True)):
-        columns = [reading.figure(figure) for figure in stats.STORED]
-        columns += [distances.read(reading)] if distance else []
-        if i >= skipped:
-            frame = reading.frame
-            for name, *row in zip(
-                reading.weights.names, *(c.tolist() for c in columns), strict=True
-            ):
-                yield [frame.index, frame.label, name, *row]
+    for reading in stats.readings(history, positions, names, True):
+        tables = [reading.figure(figure) for figure in stats.STORED]
+        tables += [distances.read(reading)] if distance else []
+        for frame, *columns in zip(reading.frames, *(t.tolist() for t in tables), strict=True):
+            if frame.index >= positions[skipped]:
+                for name, *row in zip(reading.weights.names, *columns, strict=True):
+                    yield [frame.index, frame.label, name, *row]

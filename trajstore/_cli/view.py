@@ -1,4 +1,4 @@
-"""Explore a run in the browser, even while it trains.
+"""Explore runs in the browser, even while they train.
 
 The page is served to this machine only. From another, forward the port: ssh -L 8642:localhost:8642
 """
@@ -13,7 +13,7 @@ _PORT = 8642
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("archive", metavar="ARCHIVE[::GROUP]")
+    parser.add_argument("archives", nargs="+", metavar="ARCHIVE[::GROUP]")
     parser.add_argument("--port", type=int, help=f"default: {_PORT}, or a free one if it is taken")
     parser.add_argument("--no-browser", action="store_true", help="only print the address")
     parser.add_argument("--html", metavar="OUT", help="write a self-contained report instead")
@@ -23,8 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from trajstore._viewer.session import Session
 
-    address = addresses.parse(arguments.archive, with_frame=False)
-    session = Session(address.path, address.group)
+    for typed in arguments.archives:
+        addresses.parse(typed, with_frame=False)  # which explains a stray @FRAME
+    session = Session(arguments.archives)
     if arguments.html:
         from trajstore._viewer import report
 
@@ -35,5 +36,5 @@ def run(arguments: argparse.Namespace) -> None:
 
     ports = [_PORT, 0]
     if arguments.port is not None:
-        ports = [checks.whole_number(address.path, "--port", arguments.port, 0, 65535)]
+        ports = [checks.whole_number(session.name, "--port", arguments.port, 0, 65535)]
     server.serve(session, ports, open_browser=not arguments.no_browser)

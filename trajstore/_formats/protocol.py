@@ -76,6 +76,10 @@ class FrameReader(Protocol):
 
     def models(self) -> tuple[ModelPart, ...]: ...
 
+    def frozen(self) -> list[tuple[str, Mapping[str, Any]]]:
+        """Each model's key, with what is frozen in it."""
+        return [(part.key, part.frozen) for part in self.models()]
+
 
 class Joiner(Protocol):
     """For frames whose values are in other files."""
@@ -120,6 +124,10 @@ class GroupReader(Protocol):
     def amendments(self) -> int:
         """Grows whenever a frame that was there is changed, until the archive is opened anew."""
         return 0
+
+    def stored_bytes(self, info: FrameInfo) -> int | None:
+        """What a frame's own values take in this file, if the format can tell."""
+        return None
 
     def progress(self) -> Counts:
         """The last counts passed to `write_progress`."""

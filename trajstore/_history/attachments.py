@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote
 
 from trajstore._base import limits, text
 from trajstore._base.types import checksum
+from trajstore._formats.protocol import ArchiveReader
 from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.writer import Writer
@@ -16,19 +17,31 @@ _METADATA = "trajstore/metadata.json"
 _FOLDER = "trajstore/attachments/_"  # the underscore keeps "" and ".." from being a path's step
 
 
+def _path_for(group: str | None) -> str:
+    name = checksum(ascii(group).encode())  # a name may be too long for a path
+    return f"trajstore/metadata/{name:016x}.json"
+
+
 def _metadata_path(history: History, group: bool) -> str:
-    name = checksum(ascii(history.group_name).encode())  # a name may be too long for a path
-    return f"trajstore/metadata/{name:016x}.json" if group else _METADATA
+    return _path_for(history.group_name) if group else _METADATA
 
 
 def metadata(history: History, group: bool = False) -> dict[str, Any]:
-    data = history.archive.read_record(_metadata_path(history, group)) or b"{}"
+    return _read_metadata(history.archive, _metadata_path(history, group))
+
+
+def metadata_of_group(archive: ArchiveReader, group: str | None) -> dict[str, Any]:
+    return _read_metadata(archive, _path_for(group))
+
+
+def _read_metadata(archive: ArchiveReader, path: str) -> dict[str, Any]:
+    data = archive.read_record(path) or b"{}"
     try:
         found = json.loads(data) if len(data) <= limits.METADATA_BYTES else None
     except (ValueError, RecursionError):
         found = None
     if not isinstance(found, dict) or limits.too_deep(found):
-        raise DamageError(f"{history.name}: its metadata is no JSON object within the limits.")
+        raise DamageError(f"{archive.name}: its metadata is no JSON object within the limits.")
     return found
 
 

@@ -8,8 +8,10 @@ import numpy as np
 
 from trajstore._base import text
 from trajstore._base.types import EXTRA, STATE
-from trajstore._history import display, trees
+from trajstore._history import copies, display, trees
 from trajstore._history.stored import StoredFrame
+
+_ANNOTATE = "run.annotate(frame, {}={{...}})"
 
 
 class Tensors(Mapping[str, np.ndarray]):
@@ -61,11 +63,22 @@ class Frame(Tensors):
 
     @property
     def metrics(self) -> dict[str, float]:
-        return dict(self._stored.info.metrics)
+        """A copy. `Trajectory.annotate` adds to what is stored."""
+        stored = self._stored
+        return copies.of(
+            stored.info.metrics, stored.title, "frame.metrics", _ANNOTATE.format("metrics")
+        )
+
+    @metrics.setter
+    def metrics(self, _: object) -> None:
+        raise AttributeError(
+            f"{self._stored.title}: metrics cannot be set. Call `{_ANNOTATE.format('metrics')}`."
+        )
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return copy.deepcopy(dict(self._stored.reader.metadata))
+        own = copy.deepcopy(dict(self._stored.reader.metadata))
+        return copies.of(own, self._stored.title, "frame.metadata", _ANNOTATE.format("metadata"))
 
     @property
     def extras(self) -> Mapping[str, np.ndarray]:

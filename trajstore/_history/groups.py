@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from trajstore._base import text
 from trajstore._formats.protocol import ArchiveReader
+from trajstore._history import attachments
 from trajstore.errors import NotFoundError
 
 
@@ -14,6 +16,7 @@ class GroupInfo:
     name: str | None
     frames: int
     parent: tuple[str | None, str] | None  # the group and the label of the frame it started from
+    metadata: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # its own
 
 
 class Groups(Mapping[str | None, GroupInfo]):
@@ -62,4 +65,4 @@ def _info(archive: ArchiveReader, name: str | None) -> GroupInfo:
     group = archive.group(name)
     parent = group.info(0).fields.parent if len(group) else None
     start = (parent.group, parent.label) if parent and parent.is_branch else None
-    return GroupInfo(name, len(group), start)
+    return GroupInfo(name, len(group), start, attachments.metadata_of_group(archive, name))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trajstore._base import system, text
+from trajstore._base.progress import Steps
 from trajstore._base.types import FrameInfo
 from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
@@ -92,6 +93,21 @@ class History(Origin):
     def size(self) -> int:
         """In bytes, with the parts of its ranks."""
         return self.archive.size() + places.size(self.path, self.archive.id)
+
+    def own_size(self) -> Steps[int | None]:
+        """This group's share of that: its frames. None if the format cannot tell."""
+        group, archive = self.group, self.archive
+        if len(archive.group_names()) == 1:
+            return self.size()
+        total, folder = 0, places.of_group(archive.id, self.group_name)
+        for frame in self.frames(range(count := len(self))):
+            if (own := group.stored_bytes(frame.info)) is None:
+                return None
+            total += own
+            yield frame.index / count
+        return total + (
+            places.size_of(self.path, folder) if places.may_have_parts(self.path) else 0
+        )
 
     def frame(self, position: int, info: FrameInfo | None = None) -> StoredFrame:
         group = self.group

@@ -20,7 +20,7 @@ from trajstore._formats.sharded import places
 from trajstore._history import frozen
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
-from trajstore._storage import local, locations, urls
+from trajstore._storage import local, locations, segments, urls
 from trajstore._storage.segments import UNFINISHED
 from trajstore.errors import DamageError, FormatError, NotFoundError, TrajstoreError
 
@@ -45,6 +45,13 @@ class StateFile(NamedTuple):
 
     def is_of(self, group: str | None) -> bool:
         return self.group_mark == _mark(group)
+
+
+def owner(path: str) -> str:
+    """The archive that this is a state file of, or a folder beside; else the path itself."""
+    path = path.removesuffix(segments.FOLDER).removesuffix(places.SUFFIX)
+    found = _SUFFIX.search(path)
+    return path[: found.start()] if found and found.end() == len(path) else path
 
 
 def beside(path: str, archive_id: str) -> list[StateFile]:

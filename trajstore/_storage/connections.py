@@ -64,6 +64,13 @@ class Connection:
                     raise self._error(action, error, len(RETRY_SECONDS) + 1) from None
             time.sleep(wait)
 
+    def matches(self) -> list[str]:
+        """The URLs that fit this one, taken as a shell pattern."""
+        self._system.invalidate_cache()
+        keys = self._patiently("list it", lambda: self._system.glob(self._key))
+        start = self._url[: len(self._url) - len(self._key)]
+        return [start + key for key in sorted(keys)]
+
     def _error(self, action: str, error: Exception, tries: int) -> StorageError:
         cause = _cause(error)
         if isinstance(cause, NoRangesError):

@@ -1,90 +1,185 @@
-"""A tensor as something to draw: a window of its values, and its histogram over time."""
+"""A tensor of two frames as pixels. Each keeps the value furthest from zero under it, or a NaN."""
 
-import base64
 import math
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import asdict
 
 import numpy as np
 
-from trajstore._analysis import selection
-from trajstore._analysis.selection import Span
-from trajstore._analysis.tensor_diff import real_values
+from trajstore._base import moments
 from trajstore._base.progress import Steps
-from trajstore._base.types import TensorSpec
-from trajstore._history.history import History
-from trajstore._history.stored import StoredFrame
+from trajstore._viewer.answers import Answer, exact, marked, packed
+from trajstore._viewer.layouts import Layout, Window
+from trajstore._viewer.tensors import Band, Pair
 
-# About one chunk, which may stand on a whole chain of deltas.
-WINDOW = 1 << 17
-_WRAP = 64
-_BINS = 60
-_FRAMES = 100
-_SAMPLE = 1 << 14
-_SPANS = 4
+PIXELS = 128, 192  # down and across
+_TEXTS, _LISTED = 1024, 12
 
 
-def spec_of(frame: StoredFrame, name: str) -> TensorSpec | None:
-    return frame.schema.tensors[frame.slot(name)] if name in frame else None
+def picture(pair: Pair, window: Window, pixels: tuple[int, int] = PIXELS) -> Steps[Answer]:
+    """Of the whole tensor, it also has the figures and the items that changed most."""
+    layout, is_whole = pair.layout, window == pair.layout.whole
+    factors = [-(-size // most) or 1 for size, most in zip(window[2:], pixels, strict=True)]
+    sides = [side for side in ("a", "b", "delta") if side not in pair.notices]
+    images = {side: _Image(window, factors) for side in sides}
+    figures, texts = _Figures(layout), {side: list[str]() for side in sides}
+    is_plain = all(one.dtype in ("float32", "float16", "bfloat16") for one in pair.specs.values())
+    cells = window.height * window.width
+    for band in pair.bands(window):
+        matrices = {side: layout.arranged(values) for side, values in band.drawn.items()}
+        for side, image in images.items():
+            image.add(band.top, matrices[side])
+        if is_whole:
+            figures.add(band, matrices)
+        if factors == [1, 1] and (cells == 1 or (cells <= _TEXTS and not is_plain)):
+            bottom = min(window.top + window.height, band.top + len(matrices[sides[0]]))
+            for row in range(max(window.top, band.top), bottom):
+                for column in range(window.left, window.left + window.width):
+                    for side, text in _texts(layout, band, row, column).items():
+                        texts[side].append(text)
+        yield max(0, band.top - window.top) / window.height
+    return {
+        "layout": asdict(layout),
+        "window": window,
+        "factors": factors,
+        "notices": pair.notices,
+        "names": {side: one.name for side, one in pair.specs.items()},
+        "dtypes": {side: one.dtype for side, one in pair.specs.items()},
+        "bounds": pair.bounds,
+        "images": {side: one.answer() | {"texts": texts[side]} for side, one in images.items()},
+        "whole": figures.answer() if is_whole else None,
+    }
 
 
-def window(frame: StoredFrame, name: str, first_row: int, most: int) -> dict[str, Any]:
-    """Some rows of the tensor as a matrix, whose columns are its last axis; a vector is wrapped."""
-    answer: dict[str, Any] = {"index": frame.index}
-    if (spec := spec_of(frame, name)) is None:
-        return answer
-    size = math.prod(spec.shape)
-    fits = len(spec.shape) > 1 and 0 < spec.shape[-1] <= most // 4
-    width = spec.shape[-1] if fits else max(1, min(size, max(_WRAP, math.isqrt(min(size, most)))))
-    total = -(-size // width)
-    rows = min(total, most // width)
-    first = max(0, min(first_row, total - rows))
-    span = Span(name, first * width, min(size, (first + rows) * width))
-    values, limit = real_values(frame.title, name, span.read(frame)), np.finfo(np.float32).max
-    short = np.where(np.isinf(values), values, values.clip(-limit, limit)).astype("<f4")
-    place = {"width": width, "rows": rows, "first": first, "total": total, "shape": spec.shape}
-    return answer | place | {"values": base64.b64encode(short.data).decode()}
+def cell(pair: Pair, window: Window, side: str) -> Steps[Answer]:
+    """The element that a pixel of that side stands for, with its exact values."""
+    found, best = {}, -1.0
+    for band in pair.bands(window) if side not in pair.notices else ():
+        top = max(window.top, band.top)
+        part = _within(window, band.top, pair.layout.arranged(band.drawn[side]))
+        row, column = divmod(int(np.argmax(sizes := _ranked(part))), window.width)
+        if sizes[row, column] > best:
+            best, place = sizes[row, column], (top + row, window.left + column)
+            found = {"place": place, "texts": _texts(pair.layout, band, *place)}
+        yield max(0, band.top - window.top) / window.height
+    return found
 
 
-def histogram(history: History, positions: Sequence[int], name: str) -> Steps[dict[str, Any]]:
-    """Of a sample of the frames, and of a sample of a large tensor's values."""
-    picked = selection.spread(history, positions, _FRAMES)
-    specs = [spec_of(frame, name) for frame in history.frames(picked)]
-    parts = [_some_spans(spec) if spec else [] for spec in specs]
-    samples: list[list[np.ndarray]] = [[] for _ in picked]
-    # A span at a time, so that each frame's chunks stand on the ones just decoded.
-    for turn in range(turns := max(map(len, parts), default=0)):
-        for i, frame in enumerate(history.frames(picked)):
-            if turn < len(parts[i]):
-                values = real_values(frame.title, name, parts[i][turn].read(frame))
-                if values.size > (most := _SAMPLE // len(parts[i])):
-                    values = values[np.random.default_rng(turn).integers(0, values.size, most)]
-                samples[i].append(values[np.isfinite(values)])
-                yield (turn + i / len(picked)) / turns
-    joined = [np.concatenate([np.empty(0), *one]).clip(-1e300, 1e300) for one in samples]
-    most_values = max((one.size for one in joined), default=0)
-    bins = min(_BINS, max(8, round(1.5 * math.sqrt(most_values))))
-    edges = _edges([one for one in joined if one.size], bins)
-    shares = [
-        np.histogram(one.clip(edges[0], edges[-1]), edges)[0] / (one.size or math.nan)
-        for one in joined
-    ]
-    sampled = any(spec and math.prod(spec.shape) > _SAMPLE for spec in specs)
-    table = np.round(np.array(shares).reshape(len(picked), bins).T, 5).tolist()
-    return {"frames": picked, "edges": edges.tolist(), "shares": table, "sampled": sampled}
+def _ranked(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), np.inf, np.abs(values))
 
 
-def _some_spans(spec: TensorSpec) -> list[Span]:
-    spans = selection.spans(spec, WINDOW)
-    return [spans[i] for i in selection.evenly(len(spans), _SPANS)]
+def _within(window: Window, top: int, matrix: np.ndarray) -> np.ndarray:
+    rows = slice(max(0, window.top - top), window.top + window.height - top)
+    return matrix[rows, window.left : window.left + window.width]
 
 
-def _edges(samples: list[np.ndarray], bins: int) -> np.ndarray:
-    """A frame that blew up must not squeeze all others into one bin; it fills the outer ones."""
-    ranges = np.array([np.quantile(one, (0.001, 0.999)) for one in samples] or [np.zeros(2)])
-    low, high = ranges[:, 0].min(), ranges[:, 1].max()
-    usual_low, usual_high = np.median(ranges, 0)
-    if room := 2 * (usual_high - usual_low):
-        low, high = max(low, usual_low - room), min(high, usual_high + room)
-    margin = 0 if high - low > 1e-9 * abs(high) else abs(high) / 2 or 0.5
-    return np.linspace(low - margin, high + margin, bins + 1)
+def _texts(layout: Layout, band: Band, row: int, column: int) -> dict[str, str]:
+    if (flat := layout.flat(row, column)) >= math.prod(layout.shape):
+        return dict.fromkeys(band.drawn, "")
+    at = flat - band.top * layout.whole.width
+    own = {side: values[at] for side, values in band.stored.items()}
+    texts = {side: exact(value) for side, value in own.items()}
+    if "delta" in band.drawn:
+        are_whole = all(value.dtype.kind in "iub" for value in own.values())
+        change = str(int(own["b"]) - int(own["a"])) if are_whole else None
+        texts["delta"] = change or exact(band.drawn["delta"][at])
+    return texts
+
+
+class _Image:
+    def __init__(self, window: Window, factors: list[int]) -> None:
+        self._window, self._factors = window, factors
+        shape = [-(-size // factor) for size, factor in zip(window[2:], factors, strict=True)]
+        self._ends = {np.maximum: np.zeros(shape), np.minimum: np.zeros(shape)}
+
+    def add(self, top: int, matrix: np.ndarray) -> None:
+        (down, across), offset = self._factors, max(0, top - self._window.top)
+        part = _within(self._window, top, matrix)
+        with np.errstate(all="ignore"):
+            for way, image in self._ends.items():
+                rows = np.ascontiguousarray(_fold(part, offset, down, way).T)
+                found = _fold(rows, 0, across, way).T
+                own = image[offset // down :][: len(found)]
+                way(own, found, out=own)
+
+    def answer(self) -> Answer:
+        """Its values are in `unit`s, since float32 cannot hold all that float64 can."""
+        high, low = self._ends.values()
+        values = np.where(high >= -low, high, low)
+        top = np.abs(values[np.isfinite(values)]).max(initial=0)
+        unit = 1.0 if top == 0 or 1e-30 < top < 3e38 else top
+        with np.errstate(all="ignore"):
+            short = (values / unit).astype(np.float32)
+        lost = (short == 0) & (values != 0)
+        short[lost] = np.copysign(1e-45, values[lost])
+        is_exact = unit == 1 and np.array_equal(short, values, equal_nan=True)
+        return {"values": packed(short), "unit": unit, "exact": bool(is_exact)}
+
+
+def _fold(values: np.ndarray, offset: int, factor: int, way: np.ufunc) -> np.ndarray:
+    """Each `factor` rows into one. The first of `values` is row `offset` of all."""
+    if factor == 1:
+        return values
+    head = min(-offset % factor, len(values))
+    tail = len(values) - (len(values) - head) % factor
+    body = values[head:tail].reshape(-1, factor, values.shape[1])
+    parts = values[None, :head], body, values[None, tail:]
+    return np.concatenate([way.reduce(one, 1) for one in parts if one.size])
+
+
+class _Figures:
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._stayed_nan = layout, 0
+        self._pieces: dict[str, list[moments.Piece]] = {}
+        self._items: list[tuple[float, Answer]] = []
+
+    def add(self, band: Band, matrices: dict[str, np.ndarray]) -> None:
+        for side, values in band.drawn.items():
+            self._pieces.setdefault(side, []).extend(own := moments.pieces(values, None))
+        if "delta" in matrices:  # which came last
+            change = moments.merge(own)
+            if change.non_finite:
+                self._stayed_nan += int(
+                    (np.isnan(band.drawn["a"]) & np.isnan(band.drawn["b"])).sum()
+                )
+            with np.errstate(all="ignore"):
+                self._add_items(band.top, matrices["delta"], max(-change.min, change.max))
+
+    def _add_items(self, top: int, delta: np.ndarray, largest: float) -> None:
+        height, width = self._layout.item
+        items = delta.reshape(-1, height, delta.shape[1] // width, width)
+        unit = largest if largest > 0 and not 1e-9 < largest < 1e9 else 1.0
+        scaled = items if unit == 1 else items.astype(np.float64) / unit
+        norms = (
+            np.sqrt(np.einsum("aibj,aibj->ab", scaled, scaled).ravel()).astype(np.float64) * unit
+        )
+        ranks = _ranked(norms)
+        most = (
+            np.argpartition(-ranks, _LISTED)[:_LISTED]
+            if len(ranks) > _LISTED
+            else range(len(ranks))
+        )
+        for number in (int(one) for one in most if ranks[one] > 0):
+            line, across = divmod(number, items.shape[2])
+            own = items[line, :, across]
+            row, column = divmod(int(np.argmax(_ranked(own))), width)
+            item = {
+                "number": number + top // height * items.shape[2],
+                "norm": marked(float(norms[number])),
+                "largest": marked(float(own[row, column])),
+                "place": (top + line * height + row, across * width + column),
+            }
+            self._items.append((ranks[number], item))
+        self._items = sorted(self._items, key=lambda one: (-one[0], one[1]["number"]))[:_LISTED]
+
+    def answer(self) -> Answer:
+        found: Answer = {"items": [item for _, item in self._items]}
+        for side, pieces in self._pieces.items():
+            own = moments.merge(pieces)
+            found[side] = {"min": own.min, "max": own.max, "odd": own.non_finite}
+            found[side]["rms"] = math.hypot(own.mean, own.std)
+            if side == "delta":
+                found[side]["changed"] = (
+                    math.prod(self._layout.shape) - own.zeros - self._stayed_nan
+                )
+        return found

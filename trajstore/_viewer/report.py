@@ -1,5 +1,6 @@
 """The page with its answers in it: every frame's metrics, and a few frames' values."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,46 +8,119 @@ from trajstore._analysis import selection
 from trajstore._base import progress as progress_bar
 from trajstore._tools import outputs
 from trajstore._viewer import page, pictures
+from trajstore._viewer.answers import Answer
 from trajstore._viewer.session import Session
 from trajstore.errors import TrajstoreError
 
-_FRAMES = 6
-_TENSORS = 64
-_VALUES = 1 << 20  # in all its pictures together
+_FRAMES, _FINDINGS, _PAIRS = 6, 20, 24  # of one run, and of all runs
+_TENSORS, _PICTURES, _PIXELS = 64, 400, 1 << 19  # the last two in all
+_AROUND = 12  # rows and columns on each side of the largest change
+_Frame = tuple[str, int]  # a run's name, and a position
 
 
 def write(session: Session, out: str, force: bool) -> int:
     """Returns its size."""
-    outputs.refuse_same(session.name, out)
-    page.chart_library()
+    for name in session.runs.files:
+        outputs.refuse_same(name, out)
     with outputs.staged(out, force) as staged:
-        return Path(staged).write_bytes(page.render(_answers(session)).encode())
+        return Path(staged).write_bytes(page.render(_Report(session).contents()).encode())
 
 
-def _answers(session: Session) -> dict[str, Any]:
-    def ask(question: str, **query: Any) -> dict[str, Any]:
+class _Report:
+    def __init__(self, session: Session) -> None:
+        self._session, self._asked = session, session.runs.asked_for()
+        self._counts = {name: session.runs.by_name[name].count for name in self._asked}
+        self._answers: list[tuple[list[str], Answer]] = []
+        self._images: dict[str, int] = {}  # frame A's is the same in many pictures
+
+    def _ask(self, question: str, **query: Any) -> Answer:
         try:
-            return session.answer(question, query)
+            return self._session.answer(question, query)
         except TrajstoreError as error:
             return {"error": str(error)}
 
-    answers: dict[str, Any] = {"survey": ask("survey")}  # first, since it finds all the tensors
-    overview = session.answer("overview", {})
-    count, tensors = len(overview["labels"]), overview["tensors"]
-    answers["overview"] = overview | {"groups": [overview["group"]]}
-    if not count:
-        return answers
-    answers["path"] = ask("path")
-    findings = answers["survey"].get("findings", [])[:3]
-    frames = sorted({*selection.evenly(count, _FRAMES), *(one["index"] for one in findings)})
-    shown = {tensors[i]["name"] for i in selection.evenly(len(tensors), _TENSORS)}
-    shown.update(one["tensor"] for one in findings)
-    names = [one["name"] for one in tensors if one["name"] in shown]
-    most = min(pictures.WINDOW, _VALUES // (len(frames) * len(names) or 1))
-    answers |= {"frames": frames, "tensors": names, "histogram": [], "values": [], "difference": []}
-    for name in progress_bar.if_slow(names, len(names), "histograms", True, "tensor"):
-        answers["histogram"].append(ask("histogram", tensor=name))
-    for at in progress_bar.if_slow(frames, len(frames), "values", True):
-        answers["values"].append([ask("values", frame=at, tensor=one, most=most) for one in names])
-        answers["difference"].append(ask("difference", a=0, b=at))
-    return answers
+    def _keep(self, question: str, **query: Any) -> Answer:
+        found = self._ask(question, **query)
+        self._answers.append(([question, *query.values()], found))
+        return found
+
+    def contents(self) -> Answer:
+        table = self._ask("table", runs=self._asked) if self._asked else {}
+        runs = [name for name in self._asked if self._counts[name]]
+        findings, tensors = {}, {}
+        for name in progress_bar.if_slow(runs, len(runs), "runs", True, "run"):
+            findings[name] = self._keep("survey", run=name).get("findings", [])[:_FINDINGS]
+            tensors[name] = self._keep("tensors", run=name).get("tensors", [])
+            self._keep("curves", run=name)
+            self._keep("paths", runs=[name])
+        together = self._ask("paths", runs=runs) if len(runs) > 1 else None
+        pairs = self._pairs(runs, table, findings)
+        each = min(_TENSORS, max(2, _PICTURES // (len(pairs) or 1)))
+        held = {name: _some(tensors[name], each) for name in runs}
+        for name in runs:
+            found = (one["tensor"] for one in findings[name])
+            self._add_timelines(name, tensors[name], {*held[name], *found})
+        wanted = {
+            (a, b): [name for one in own for name in (held[b[0]] if one is None else [one])]
+            for (a, b), own in pairs.items()
+        }
+        count = sum(map(len, wanted.values()))
+        pixels = min(*pictures.PIXELS, max(24, math.isqrt(_PIXELS // (count or 1))))
+        shown = progress_bar.if_slow(wanted.items(), len(wanted), "values", True)
+        stored = [self._pair(*pair, names, pixels) for pair, names in shown]
+        overview = self._session.runs.overview()
+        overview["runs"] = [one for one in overview["runs"] if one["asked"]]
+        about = {"runs": overview, "table": table, "together": together, "answers": self._answers}
+        return about | {"pairs": stored, "images": list(self._images)}
+
+    def _pairs(
+        self, runs: list[str], table: Answer, findings: dict[str, list[Answer]]
+    ) -> dict[tuple[_Frame, _Frame], list[str | None]]:
+        """Each with the tensors to draw, where None stands for the usual ones."""
+        labels = {row["name"]: row["frame"] for row in table.get("rows", ())}
+        pairs: dict[tuple[_Frame, _Frame], list[str | None]] = {}
+        ends = []
+        for name in runs:
+            count, history = self._counts[name], self._session.runs.by_name[name].history
+            best = None if labels.get(name) is None else history.find(labels[name])
+            ends.append((name, count - 1 if best is None else best))
+            some = selection.evenly(count, min(_FRAMES, _PAIRS // len(runs)))
+            for position in sorted({*some, count - 1, ends[-1][1]}):
+                pairs[(name, 0), (name, position)] = [None]
+            for one in findings[name]:
+                pair = (name, max(0, one["index"] - 1)), (name, one["index"])
+                pairs.setdefault(pair, []).append(one["tensor"])
+        return pairs | {(ends[0], other): [None] for other in ends[1:]}
+
+    def _add_timelines(self, run: str, tensors: list[Answer], names: set[str]) -> None:
+        for one in (one for one in tensors if one["name"] in names):
+            question = "scalar" if math.prod(one["shape"]) == 1 else "histogram"
+            self._keep(question, run=run, tensor=one["name"])
+
+    def _pair(self, a: _Frame, b: _Frame, names: list[str], pixels: int) -> Answer:
+        difference = self._ask("difference", a=a, b=b)
+        found = [
+            (name, self._pictures(a=a, b=b, tensor=name, pixels=pixels))
+            for name in dict.fromkeys(names)
+        ]
+        return {"a": a, "b": b, "difference": difference, "pictures": found}
+
+    def _pictures(self, **query: Any) -> list[Answer]:
+        """The whole tensor and, if that has no single values, those around its largest change."""
+        found = [self._ask("picture", **query)]
+        if (whole := found[0].get("whole")) and whole["items"] and found[0]["factors"] != [1, 1]:
+            window = [*(at - _AROUND for at in whole["items"][0]["place"]), *[2 * _AROUND] * 2]
+            found.append(self._ask("close-up", **query, window=window))
+        return [one | {"images": self._shared(one.get("images", {}))} for one in found]
+
+    def _shared(self, images: Answer) -> Answer:
+        return {
+            side: one | {"values": self._images.setdefault(one["values"], len(self._images))}
+            for side, one in images.items()
+        }
+
+
+def _some(tensors: list[Answer], most: int) -> list[str]:
+    """With the first matrix, which the page opens on."""
+    first = [one["name"] for one in tensors if len(one["shape"]) > 1][:1]
+    return [*first, *(tensors[i]["name"] for i in selection.evenly(len(tensors), most))]

@@ -22,7 +22,7 @@ try:
     from starlette.routing import Route
 except ImportError as error:
     raise MissingPackageError(
-        f"the viewer needs a server ({text.first_line(error)}). Run: pip install {page.PACKAGES}"
+        f"the viewer needs a server ({text.first_line(error)}). Run: pip install starlette uvicorn"
     ) from None
 
 _HOST = "127.0.0.1"
@@ -36,16 +36,9 @@ _HEADERS = {
 
 
 def application(session: Session) -> Starlette:
-    library = page.chart_library().read_bytes()
-
     # Coroutines, so that all of them run on one thread.
     async def index(request: Request) -> Response:
         return HTMLResponse(page.render(), headers=_HEADERS)
-
-    async def charts(request: Request) -> Response:
-        return Response(
-            library, headers={"Cache-Control": "max-age=3600"}, media_type="text/javascript"
-        )
 
     async def answer(request: Request) -> Response:
         try:
@@ -58,7 +51,7 @@ def application(session: Session) -> Starlette:
             return _json({"error": str(failure)}, 400)
 
     return Starlette(
-        routes=[Route("/", index), Route("/plotly.js", charts), Route("/api/{question}", answer)],
+        routes=[Route("/", index), Route("/api/{question}", answer)],
         # Or any web site could point its own name at this machine, and read the answers.
         middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=["localhost", _HOST])],
     )

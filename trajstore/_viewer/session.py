@@ -1,165 +1,165 @@
-"""Answers the page's questions about one archive. For one thread only."""
+"""Answers the page's questions. For one thread only."""
 
+import json
 import math
-import os
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from trajstore._analysis import metrics
-from trajstore._analysis.losses import OwnLosses
-from trajstore._analysis.stats_reader import NumericWeights
 from trajstore._base.progress import Steps
-from trajstore._base.types import FrameInfo
+from trajstore._base.types import checksum
+from trajstore._frames import Frames
 from trajstore._history import checks
-from trajstore._history.history import overview
-from trajstore._viewer import background_jobs, pictures
-from trajstore._viewer.background_jobs import Answer
+from trajstore._runs import comparing, finding
+from trajstore._viewer import differences, paths, pictures, timelines
+from trajstore._viewer.answers import Answer, marked
+from trajstore._viewer.layouts import Layout, Window
+from trajstore._viewer.runs import Run, Runs
+from trajstore._viewer.tensors import BandReader, Pair, Place
 from trajstore.errors import NotFoundError, UsageError
-from trajstore.trajectory import Trajectory
 
 Query = Mapping[str, Any]
-_JOBS = 12
+_JOBS_OF_A_KIND = 3
 
 
 class Session:
-    def __init__(self, name: str, group: str | None) -> None:
-        self.name = name
-        if group is None and None not in (names := overview(name)[0]):
-            group = next(iter(names), None)
-        self._first = group
-        self._groups = {group: _Group(Trajectory(name, group=group))}
+    def __init__(self, typed: Sequence[str]) -> None:
+        """Each is ARCHIVE[::GROUP]."""
+        self.runs = Runs(typed)
+        self.name = self.runs.name
+        self._readers = {side: BandReader() for side in "ab"}
+        self._jobs: dict[str, dict[str, Steps[Answer] | Answer]] = {}
+        self._slow: dict[str, Callable[[Query], Steps[Answer]]] = {
+            "table": self._table,
+            "survey": self._survey,
+            "paths": self._paths,
+            "histogram": lambda query: timelines.histogram(*self._timeline(query)),
+            "scalar": lambda query: timelines.scalar(*self._timeline(query)),
+            "difference": lambda query: differences.difference(*self._places(query)),
+            "picture": self._picture,
+            "close-up": self._picture,
+            "cell": self._cell,
+        }
 
     def answer(self, question: str, query: Query, seconds: float = math.inf) -> Answer:
         """One that takes longer than `seconds` gives its `progress`, and is asked again."""
-        name = query.get("group", self._first)
-        if not isinstance(name, str | None):
-            raise UsageError(f"{self.name}: expected a group's name, found {name!r}.")
-        if name not in self._groups:
-            self._groups[name] = _Group(Trajectory(self.name, group=name))
-        group = self._groups[name]
-        if question == "overview":
-            if not group.follow():
-                group = self._groups[name] = _Group(group.run)
-            return group.overview(query)
-        return group.answer(question, query, seconds)
-
-
-class _Group:
-    def __init__(self, run: Trajectory) -> None:
-        self.run, self._history = run, run._history
-        self._edition = os.urandom(8).hex()  # a page that holds another must start over
-        self._archive, self._size = self._history.archive, self._history.archive.size()
-        self._amendments = self._history.group.amendments()
-        self._infos: list[FrameInfo] = []
-        self._own_losses, self._losses = OwnLosses(), np.empty(0)
-        self._jobs: dict[Hashable, Steps[Answer] | Answer] = {}
-        self._survey = background_jobs.Survey(self._history.independent_reader())
-        self._pictures = self._history.independent_reader()
-        self._take_in()
-
-    def follow(self) -> bool:
-        """False if frames that were shown are no longer the same."""
-        self.run.refresh()
-        archive, group = self._history.archive, self._history.group
-        grew, self._size = archive.size() != self._size, archive.size()
-        if archive is not self._archive:  # keras_gtar's layout is opened anew each time
-            return archive.id == self._archive.id and not grew
-        if group.amendments() != self._amendments:
-            self._amendments = group.amendments()
-            now = group.infos(0, len(self._infos))
-            if [info.id for info in now] != [info.id for info in self._infos]:
-                return False
-        self._take_in()
-        return True
-
-    def _take_in(self) -> None:
-        new = self._history.group.infos(len(self._infos))
-        if self._infos and not new:
-            return
-        self._infos += new
-        self._losses = np.append(self._losses, list(map(self._own_losses.read, new)))
-        labels = [info.label for info in self._infos]
-        self._places, self._axis = metrics.axis(labels, range(len(labels)))
-        for position in (-1, 0) if new else ():  # the survey finds those in between
-            self._survey.note_tensors(
-                NumericWeights(self._history.frame(position % len(labels)).schema, None)
-            )
-
-    def overview(self, query: Query) -> Answer:
-        groups, count = self._archive.group_names(), len(self._infos)
-        version = f"{self._edition} {count} {len(groups)} {len(self._survey.tensors)}"
-        if query.get("known") == version:
-            return {"version": version}
-        columns = metrics.columns(self._infos)
-        smeared = "loss" in columns and not np.array_equal(self._losses, columns["loss"], True)
-        return {
-            "version": version,
-            "edition": self._edition,
-            "title": os.path.basename(self._history.name.rstrip("/")),
-            "groups": groups,
-            "group": self.run.group,
-            "labels": [info.label for info in self._infos],
-            "places": self._places.tolist(),
-            "axis": self._axis,
-            "metrics": [[name, self._marked(name, column)] for name, column in columns.items()],
-            "losses": self._losses.tolist() if smeared else None,
-            "tensors": list(self._survey.tensors.values()),
-        }
-
-    def _marked(self, name: str, column: np.ndarray) -> list[float | str]:
-        """A value that is not finite goes as text, since null stands for none."""
-        values = column.tolist()
-        for row in np.flatnonzero(~np.isfinite(column)):
-            if name in self._infos[row].metrics:
-                values[row] = str(values[row])
-        return list(values)
-
-    def answer(self, question: str, query: Query, seconds: float) -> Answer:
-        history, count = self._history, query.get("count")
-        # A slow answer keeps the count that it began with, or a growing run would starve it.
-        everything = range(len(self._infos))[: count if isinstance(count, int) else None]
-
-        def position(key: str) -> int:
-            return history.index_in(query.get(key), len(everything))
-
-        name = str(query.get("tensor"))
-        if query.get("edition", self._edition) != self._edition:
-            return {"notice": "The run has started over."}
-        if question == "values":
-            row = checks.whole_number(history.name, "row", query.get("row", 0), 0)
-            most = query.get("most", pictures.WINDOW)
-            most = checks.whole_number(history.name, "most", most, 64, pictures.WINDOW)
-            frame = self._pictures.frame(position("frame"))
-            return pictures.window(frame, name, row, most)
-        own, places = history.independent_reader, self._places
-        if question == "survey":
-            return self._job((question, len(places)), seconds, self._survey.catch_up(places))
-        if question == "path":
-            return self._job(
-                (question, everything), seconds, background_jobs.path(own(), everything)
-            )
-        if question == "histogram":
-            steps = pictures.histogram(own(), everything, name)
-            return self._job((question, name, everything), seconds, steps)
-        if question == "difference":
-            a, b = position("a"), position("b")
-            return self._job((question, a, b), seconds, background_jobs.difference(history, a, b))
-        raise NotFoundError(f"{history.name}: the viewer has no answer to {question!r}.")
-
-    def _job(self, key: Hashable, seconds: float, steps: Steps[Answer]) -> Answer:
-        job = self._jobs.pop(key, None) or steps
+        if question == "runs":
+            self.runs.follow()
+            found = self.runs.overview()
+            version = str(checksum(json.dumps(found).encode()))
+            return {"version": version} | ({} if query.get("known") == version else found)
+        if query.get("edition", self.runs.edition) != self.runs.edition:
+            return {"notice": "A run has started over."}
+        if question in ("curves", "tensors"):
+            run = self._run(query.get("run"))
+            return run.curves() if question == "curves" else run.tensors()
+        if question not in self._slow:
+            raise NotFoundError(f"{self.name}: the viewer has no answer to {question!r}.")
+        jobs, key = self._jobs.setdefault(question, {}), self.runs.edition + json.dumps(query)
+        job = jobs.pop(key, None) or self._slow[question](query)
         deadline, done = time.monotonic() + seconds, 0.0
         try:
-            while not isinstance(job, dict):
+            while not isinstance(job, dict) and time.monotonic() <= deadline:
                 done = next(job)
-                if time.monotonic() > deadline:
-                    break
         except StopIteration as end:
             job = end.value
-        self._jobs[key] = job
-        if len(self._jobs) > _JOBS:
-            del self._jobs[next(iter(self._jobs))]
+        jobs[key] = job
+        if len(jobs) > _JOBS_OF_A_KIND:
+            del jobs[next(iter(jobs))]
         return job if isinstance(job, dict) else {"progress": done}
+
+    def _run(self, name: Any) -> Run:
+        if not isinstance(name, str) or name not in self.runs.by_name:
+            raise NotFoundError(f"{self.name}: there is no run {name!r:.80}.")
+        return self.runs.by_name[name]
+
+    def _list(self, query: Query, key: str, kind: Any, length: int | None = None) -> list[Any]:
+        found = query.get(key)
+        is_list = isinstance(found, list | tuple) and len(found) == (length or len(found) or 1)
+        if not (found and is_list and all(isinstance(one, kind) for one in found)):
+            raise UsageError(f"{self.name}: expected a list as {key!r}, found {found!r:.80}.")
+        return list(found)
+
+    def _places(self, query: Query) -> tuple[Place, Place]:
+        def place(name: Any, position: Any) -> Place:
+            run = self._run(name)
+            return Place(run.history, run.history.index_in(position, run.count))
+
+        return place(*self._list(query, "a", str | int, 2)), place(
+            *self._list(query, "b", str | int, 2)
+        )
+
+    def _timeline(self, query: Query) -> tuple[Any, int, str]:
+        run = self._run(query.get("run"))
+        return run.history.independent_reader(), run.count, str(query.get("tensor"))
+
+    def _survey(self, query: Query) -> Steps[Answer]:
+        run = self._run(query.get("run"))
+        ends = self._list(query, "x", int | float, 2) if query.get("x") else (-math.inf, math.inf)
+        return run.survey.catch_up(run.history, run.axis()[0], *ends)
+
+    def _paths(self, query: Query) -> Steps[Answer]:
+        runs = {name: self._run(name) for name in self._list(query, "runs", str)}
+        return paths.paths({name: (run.history, run.count) for name, run in runs.items()})
+
+    def _table(self, query: Query) -> Steps[Answer]:
+        names = self._list(query, "runs", str) if "runs" in query else self.runs.by_name
+        runs = {name: self._run(name) for name in names}
+        if not runs:
+            return {"notice": "There are no runs yet."}
+        views = [
+            finding.Run(name, Frames(run.history, range(run.count))) for name, run in runs.items()
+        ]
+        sizes = {run.history: run.size for run in runs.values()}
+        metric = None if query.get("metric") is None else str(query["metric"])
+        mode = str(query.get("mode") or "auto")
+        table = yield from comparing.summarize(
+            views, metric, mode, lambda history: sizes[history]()
+        )
+        rows = [
+            {"name": one.name, "frame": one.frame, "bytes": one.bytes}
+            | {"best": None if one.best is None else marked(one.best)}
+            | {"values": [_setting(one.hyperparameters, name) for name in table.differing]}
+            for one in table
+        ]
+        return {
+            "metric": table.metric,
+            "mode": table.mode,
+            "differing": table.differing,
+            "rows": rows,
+        }
+
+    def _pair(self, query: Query) -> tuple[Pair, Window]:
+        pair = Pair(*self._places(query), str(query.get("tensor")), self._readers)
+        if query.get("window") is None:
+            return pair, pair.layout.whole
+        return pair, _inside(Window(*self._list(query, "window", int, 4)), pair.layout)
+
+    def _picture(self, query: Query) -> Steps[Answer]:
+        down, across = (
+            checks.whole_number(self.name, "pixels", query.get("pixels", most), 1, 1024)
+            for most in pictures.PIXELS
+        )
+        found = yield from pictures.picture(*self._pair(query), (down, across))
+        return found | {key: query.get(key) for key in ("a", "b", "tensor")}
+
+    def _cell(self, query: Query) -> Steps[Answer]:
+        side = query.get("side")
+        return pictures.cell(*self._pair(query), side if side in ("a", "b") else "delta")
+
+
+def _setting(values: Mapping[str, Any], name: str) -> str | None:
+    return comparing.shown(values[name], 200) if name in values else None
+
+
+def _inside(window: Window, layout: Layout) -> Window:
+    """A link may be older than the tensor's shape."""
+    whole = layout.whole
+    height, width = (
+        min(max(1, own), most) for own, most in zip(window[2:], whole[2:], strict=True)
+    )
+    top, left = (
+        min(max(0, window.top), whole.height - height),
+        min(max(0, window.left), whole.width - width),
+    )
+    return Window(top, left, height, width)

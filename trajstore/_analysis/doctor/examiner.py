@@ -2,15 +2,17 @@
 
 from array import array
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 
 from trajstore._analysis.doctor import faults, trends
 from trajstore._analysis.doctor.findings import Diagnosis, Finding
-from trajstore._analysis.doctor.step import Roles, Step, roles_of
+from trajstore._analysis.doctor.step import Roles, Step, is_swap, move_to, roles_of
 from trajstore._analysis.losses import OwnLosses
 from trajstore._analysis.stats_reader import Reading
+from trajstore._history.stored import StoredFrame
 
 
 class _Check(Protocol):
@@ -32,22 +34,31 @@ class Examiner:
             trends.Stalls(),
         ]
         self._own_losses, self._losses = OwnLosses(), array("d")
-        self._step: Step | None = None
+        self._previous: StoredFrame | None = None
+        self._roles: Roles | None = None
         self._roles_from: Any = None
 
     def see(self, reading: Reading) -> None:
-        self._losses.append(self._own_losses.read(reading.frame.info))
-        with np.errstate(all="ignore"):
-            self._step = Step(self._step, reading, self._roles(reading), self._losses[-1])
-            for check in self._checks:
-                check.see(self._step)
+        sources = [(reading.weights, frame.reader.frozen()) for frame in reading.frames]
+        cuts = {0, len(sources)}
+        for row, (old, new) in enumerate(pairwise([self._roles_from, *sources])):
+            if old != new or is_swap(reading.frames[row]):
+                cuts |= {row, row + 1}
+        for start, stop in pairwise(sorted(cuts)):
+            self._see(reading.part(start, stop), sources[start])
 
-    def _roles(self, reading: Reading) -> Roles:
-        frozen = [(part.key, part.frozen) for part in reading.frame.reader.models()]
-        if self._step and self._roles_from == (reading.weights, frozen):
-            return self._step.roles
-        self._roles_from = (reading.weights, frozen)
-        return roles_of(reading.weights, frozen)
+    def _see(self, now: Reading, roles_from: Any) -> None:
+        before, moves = self._roles, []
+        roles = before if before and roles_from == self._roles_from else roles_of(*roles_from)
+        self._roles, self._roles_from = roles, roles_from
+        for frame in now.frames:
+            self._losses.append(self._own_losses.read(frame.info))
+            moves.append(move_to(frame, self._previous, self._losses[-1]))
+            self._previous = frame
+        with np.errstate(all="ignore"):
+            step = Step(now, roles, before, moves)
+            for check in self._checks:
+                check.see(step)
 
     def diagnosis(self) -> Diagnosis:
         found = [one for check in self._checks for one in check.findings]

@@ -6,9 +6,9 @@ from collections import deque
 import numpy as np
 
 from trajstore._analysis.doctor.findings import Finding, and_others, finding
-from trajstore._analysis.doctor.step import Step
+from trajstore._analysis.doctor.step import Move, Step
 from trajstore._analysis.losses import is_loss, logged_loss
-from trajstore._analysis.tensor_diff import widen
+from trajstore._analysis.stats_reader import Breakage
 
 # An update is a spike if it is this many times the largest of the last few.
 _SPIKE, _SPIKE_AT_A_RESUME, _RECENT, _ENOUGH = 10, 5, 16, 3
@@ -18,39 +18,39 @@ _NOTICEABLE = 0.05
 class NonFinite:
     def __init__(self) -> None:
         self.findings: list[Finding] = []
-        self._masked = np.empty(0)  # how many infinities each tensor had from its start
-        self._weights_broken = False
+        self._breakage, self._weights_broken = Breakage(), False
         self._broken_losses: set[str] = set()
 
     def see(self, step: Step) -> None:
-        now = step.now
-        self._masked = masked = step.carry(self._masked, 0)
-        for i in np.flatnonzero((now.places < 0) & (now.non_finite > 0)):
-            masked[i] = np.isinf(widen(step.frame[now.weights.names[i]])).sum()
-        broken = now.non_finite > masked
-        if broken.any() and not self._weights_broken:
-            self._report(step, broken)
-        self._weights_broken = bool(broken.any())
-        for name, loss in step.frame.info.metrics.items():
+        broken = self._breakage.read(step.now)
+        for row, is_broken in enumerate(np.any(broken, 1).tolist()):
+            if is_broken and not self._weights_broken:
+                self._report(step, row, broken[row])
+            self._weights_broken = is_broken
+            self._see_losses(step, row)
+
+    def _see_losses(self, step: Step, row: int) -> None:
+        frame = step.moves[row].frame
+        for name, loss in frame.info.metrics.items():
             if math.isfinite(loss):
                 self._broken_losses.discard(name)
             elif is_loss(name):
                 if not (self._broken_losses or self._weights_broken):
                     message = f"{name!r} is {loss}, though the weights are finite."
                     self.findings.append(
-                        finding("non-finite", step.frame, step.most_moved, message)
+                        finding("non-finite", frame, step.most_moved(row), message)
                     )
                 self._broken_losses.add(name)
 
-    def _report(self, step: Step, broken: np.ndarray) -> None:
-        now, first = step.now, int(np.argmax(broken))
+    def _report(self, step: Step, row: int, broken: np.ndarray) -> None:
+        now, move, first = step.now, step.moves[row], int(np.argmax(broken))
         message = (
-            f"{now.non_finite[first]:,.0f} of its {now.weights.sizes[first]:,.0f} values are "
+            f"{now.non_finite[row, first]:,.0f} of its {now.weights.sizes[first]:,.0f} values are "
             f"NaN or infinite.{and_others(int(broken.sum()))}"
         )
-        if step.previous is not None:
-            message += f" The last frame without any is {step.previous.label!r}."
-        self.findings.append(finding("non-finite", step.frame, now.weights.names[first], message))
+        if move.previous is not None:
+            message += f" The last frame without any is {move.previous.label!r}."
+        self.findings.append(finding("non-finite", move.frame, now.weights.names[first], message))
 
 
 class Leaps:
@@ -63,54 +63,55 @@ class Leaps:
         self._doublings = 0
 
     def see(self, step: Step) -> None:
-        now = step.now
-        self._recent = recent = step.carry(self._recent, math.nan)
-        if step.starts_elsewhere and step.previous is not None:
-            parent = step.frame.info.fields.parent
+        self._recent = step.carry(self._recent, math.nan)
+        frame, previous = step.moves[0][:2]
+        if step.starts_elsewhere and previous is not None:
+            parent = frame.info.fields.parent
             source = "weights new to this history" if parent is None else f"frame {parent.label!r}"
-            message = f"this fit starts from {source}, not from frame {step.previous.label!r}."
-            self.findings.append(finding("jump", step.frame, step.most_moved, message))
-            recent[:] = math.nan
+            message = f"this fit starts from {source}, not from frame {previous.label!r}."
+            self.findings.append(finding("jump", frame, step.most_moved(0), message))
+            self._recent[:] = math.nan
         if not step.is_training:
             return
+        steps = np.array([[move.steps or math.nan] for move in step.moves], np.float64)
         # Between a random walk and a straight line: frames need not be evenly spaced.
-        pace = now.update / (step.count or 1) ** 0.75
-        known = (recent > 0).sum(1) >= _ENOUGH
-        with np.errstate(all="ignore"):
-            times = np.where(known & (step.size > _NOTICEABLE), pace / np.fmax.reduce(recent, 1), 0)
-        spiking = times > (_SPIKE_AT_A_RESUME if step.is_resume else _SPIKE)
+        times = self._times_the_recent(step, step.now.update / np.fmax(steps, 1) ** 0.75)
+        limits = [[_SPIKE_AT_A_RESUME if move.is_resume else _SPIKE] for move in step.moves]
         # Healthy steps add up like a random walk, and none is half the size of the weights.
-        huge = step.size > (10 if step.count is None else max(1, math.sqrt(step.count) / 2))
-        if not (hit := spiking | huge).any() and self._keeps_growing(step):
-            hit = step.size == step.size.max()
-        if hit.any():
-            if self._quiet_for >= _ENOUGH:
-                self._report(step, hit, times)
-            self._quiet_for = 0
-        else:
-            self._quiet_for += 1
-        recent[:, :-1] = recent[:, 1:]
-        recent[:, -1] = np.where(step.is_sound, pace, math.nan)
+        huge = step.size > np.where(np.isnan(steps), 10, np.maximum(1, np.sqrt(steps) / 2))
+        hits, before = (times > limits) | huge, step.total(step.now.norm_before)
+        doubled = ((step.total(step.now.norm) > 2 * before) & (before > 0)).tolist()
+        for row, is_hit in enumerate(np.any(hits, 1).tolist()):
+            if not is_hit:
+                self._doublings = self._doublings + 1 if doubled[row] else 0
+                if is_hit := self._doublings > _ENOUGH:
+                    hits[row] = step.size[row] == step.size[row].max()
+            if is_hit and self._quiet_for >= _ENOUGH:
+                self._report(step, row, hits[row], times[row])
+            self._quiet_for = 0 if is_hit else self._quiet_for + 1
 
-    def _keeps_growing(self, step: Step) -> bool:
-        """Whether the weights' norm has at least doubled in each of the last few frames."""
-        usable = step.is_sound & step.roles.learned
-        now, before = (math.hypot(*x[usable]) for x in (step.now.norm, step.now.norm_before))
-        self._doublings = self._doublings + 1 if now > 2 * before > 0 else 0
-        return self._doublings > _ENOUGH
+    def _times_the_recent(self, step: Step, pace: np.ndarray) -> np.ndarray:
+        """Each update over the largest of the last few; 0 if it is small, or too few are known."""
+        paces = np.concatenate([self._recent, np.where(step.is_sound, pace, math.nan).T], 1)
+        self._recent, times = paces[:, -_RECENT:], np.zeros(pace.shape)
+        rows, columns = np.nonzero(step.size > _NOTICEABLE)
+        recent = paces[columns[:, None], rows[:, None] + np.arange(_RECENT)]
+        found = pace[rows, columns] / np.fmax.reduce(recent, 1)
+        times[rows, columns] = np.where((recent > 0).sum(1) >= _ENOUGH, found, 0)
+        return times
 
-    def _report(self, step: Step, hit: np.ndarray, times: np.ndarray) -> None:
-        worst = int(np.argmax(np.where(hit, step.size, -1)))
-        message = f"its update is {step.size[worst]:.3g} times the size of the weights"
+    def _report(self, step: Step, row: int, hit: np.ndarray, times: np.ndarray) -> None:
+        move, worst = step.moves[row], int(np.argmax(np.where(hit, step.size[row], -1)))
+        message = f"its update is {step.size[row, worst]:.3g} times the size of the weights"
         if 2 < times[worst] < 1e9:
             message += f", and {times[worst]:,.0f} times its recent largest"
         message += f".{and_others(int(hit.sum()))}"
-        if step.is_resume:
+        if move.is_resume:
             message += " A fit begins here: was the optimizer's state lost, or the rate raised?"
         else:
             message += " Is the learning rate too high, or a batch bad?"
-        kind = "jump" if step.is_resume else "exploding"
-        self.findings.append(finding(kind, step.frame, step.now.weights.names[worst], message))
+        kind = "jump" if move.is_resume else "exploding"
+        self.findings.append(finding(kind, move.frame, step.now.weights.names[worst], message))
 
 
 class LossSpikes:
@@ -121,9 +122,13 @@ class LossSpikes:
         self._spiking = False
 
     def see(self, step: Step) -> None:
-        if step.is_resume or step.starts_elsewhere:  # it may have another loss, or other data
+        for row, move in enumerate(step.moves):
+            self._see(step, row, move)
+
+    def _see(self, step: Step, row: int, move: Move) -> None:
+        if move.is_resume or step.starts_elsewhere:  # it may have another loss, or other data
             self._recent.clear()
-        if not math.isfinite(loss := step.loss):
+        if not math.isfinite(loss := move.loss):
             return
         if not self._recent:
             self._first = loss
@@ -136,8 +141,8 @@ class LossSpikes:
         spike = (undoes and leaps) or runs_away
         if spike and not self._spiking:
             message = f"the loss is {loss:.4g}, and was from {low:.4g} to {high:.4g} before."
-            if (logged := logged_loss(step.frame.info)) != loss:
+            if (logged := logged_loss(move.frame.info)) != loss:
                 message += f" Keras's running mean shows only {logged:.4g}."
-            self.findings.append(finding("loss spike", step.frame, step.most_moved, message))
+            self.findings.append(finding("loss spike", move.frame, step.most_moved(row), message))
         self._spiking = spike
         self._recent.append(loss)

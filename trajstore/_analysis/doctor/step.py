@@ -1,10 +1,10 @@
-"""The way from one frame to the next, with what is known of how each tensor is trained."""
+"""The way through some frames, with what is known of how each tensor is trained."""
 
 import math
 import re
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,57 +57,69 @@ def _is_a_copy(weights: NumericWeights, frozen: np.ndarray, trainable: np.ndarra
     return ours == theirs
 
 
-class Step:
-    def __init__(self, before: "Step | None", now: Reading, roles: Roles, loss: float) -> None:
-        self.now, self.roles, self.loss = now, roles, loss
-        self.frame: StoredFrame = now.frame
-        old = before.now if before else None
-        self.previous = old.frame if old else None
-        self.was_frozen = self.carry(before.roles.frozen if before else np.empty(0, bool), False)
-        # The Logger's frames for weights that were swapped in, before a fit or after it.
-        fields = self.frame.info.fields
-        label = self.frame.label if fields.fit is not None else ""
-        self.starts_elsewhere = ".start" in label
-        self.is_swap = self.starts_elsewhere or ".end" in label
-        self.is_resume, self.count = False, None  # of the optimizer's steps in it
-        self.may_rest = False
-        if self.previous is not None:
-            first, last = self.previous.info.fields.step, fields.step
-            self.is_resume = self.previous.info.fields.fit != fields.fit
-            if first is not None and last is not None:
-                self.is_resume |= last < first
-                if min(first, last) >= 0 and max(first, last) < 2**63:
-                    self.count = (last if last < first else last - first) or None
-                    # Between batches, gradients may be accumulating; and a warm-up starts from 0.
-                    per_batch = fields.samples is not None
-                    self.may_rest = (per_batch and first == last) or (first, last) == (0, 1)
-        self.is_sound = np.isfinite(now.update) & np.isfinite(now.norm_before)
-        self.size = self._sizes()
+class Move(NamedTuple):
+    """From one frame to the next."""
 
-    @property
-    def is_training(self) -> bool:
-        return self.previous is not None and not self.is_swap
+    frame: StoredFrame
+    previous: StoredFrame | None
+    loss: float
+    is_resume: bool
+    steps: int | None  # of the optimizer
+    may_rest: bool
+
+
+def move_to(frame: StoredFrame, previous: StoredFrame | None, loss: float) -> Move:
+    is_resume, steps, may_rest = False, None, False
+    if previous is not None:
+        fields = frame.info.fields
+        first, last = previous.info.fields.step, fields.step
+        is_resume = previous.info.fields.fit != fields.fit
+        if first is not None and last is not None:
+            is_resume |= last < first
+            if min(first, last) >= 0 and max(first, last) < 2**63:
+                steps = (last if last < first else last - first) or None
+                # Between batches, gradients may be accumulating; and a warm-up starts from 0.
+                per_batch = fields.samples is not None
+                may_rest = (per_batch and first == last) or (first, last) == (0, 1)
+    return Move(frame, previous, loss, is_resume, steps, may_rest)
+
+
+def is_swap(frame: StoredFrame) -> bool:
+    """Whether it is a Logger's frame for weights that were swapped in, before a fit or after it."""
+    return frame.info.fields.fit is not None and (".start" in frame.label or ".end" in frame.label)
+
+
+class Step:
+    """Arrays have a row for each of the `moves`. A swap, or a frame with new roles, is alone."""
+
+    def __init__(self, now: Reading, roles: Roles, before: Roles | None, moves: list[Move]) -> None:
+        self.now, self.roles, self.moves = now, roles, moves
+        self.was_frozen = self.carry(before.frozen if before else np.empty(0, bool), False)
+        first = moves[0].frame
+        self.starts_elsewhere = is_swap(first) and ".start" in first.label
+        self.is_training = moves[0].previous is not None and not is_swap(first)
+        self.is_sound = np.isfinite(now.update) & np.isfinite(now.norm_before)
+        self.usable = self.is_sound & roles.learned
+        self.size = self._sizes()
+        # Whether anything moved but running statistics and counters.
+        self.has_learned = (now.moved & roles.learned if roles.learned.any() else now.moved).any(1)
 
     def carry(self, values: np.ndarray, missing: float) -> np.ndarray:
-        """An array over the tensors of the frame before, as one over this frame's."""
+        """An array over the tensors of the frame before, as one over these frames'."""
         return carried(values, self.now.places, missing)
+
+    def total(self, norms: np.ndarray) -> np.ndarray:
+        """For each frame, the norm over its `usable` tensors."""
+        return np.hypot.reduce(np.where(self.usable, norms, 0), 1, initial=0)
 
     def _sizes(self) -> np.ndarray:
         """Each update over its tensor; or over a typical weight, since a bias starts from 0."""
-        now, usable = self.now, self.is_sound & self.roles.learned
-        count = now.weights.sizes
-        typical = math.hypot(*now.norm_before[usable]) / math.sqrt(count[usable].sum() or 1)
-        scale = np.maximum(now.norm_before, typical * np.sqrt(count))
-        return np.where(usable & (scale > 0), ratio(now.update, scale), 0.0)
+        now, count = self.now, self.now.weights.sizes
+        typical = self.total(now.norm_before) / np.sqrt(np.maximum((self.usable * count).sum(1), 1))
+        scale = np.maximum(now.norm_before, typical[:, None] * np.sqrt(count))
+        return np.where(self.usable & (scale > 0), ratio(now.update, scale), 0.0)
 
-    @property
-    def has_learned(self) -> bool:
-        """Whether anything moved but running statistics and counters."""
-        learned = self.roles.learned
-        return bool((self.now.moved & learned if learned.any() else self.now.moved).any())
-
-    @property
-    def most_moved(self) -> str | None:
-        names = self.now.weights.names
-        scores = self.size if self.size.any() else np.nan_to_num(self.now.update, nan=math.inf)
+    def most_moved(self, row: int) -> str | None:
+        names, size = self.now.weights.names, self.size[row]
+        scores = size if size.any() else np.nan_to_num(self.now.update[row], nan=math.inf)
         return names[int(np.argmax(scores))] if names else None

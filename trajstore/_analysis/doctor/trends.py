@@ -1,6 +1,7 @@
 """Things that last: what should move and does not, and what should not and does."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from trajstore._base import text
 # A few roundings of a float32.
 _VANISHED = 1e-6
 _STILL_STEPPED = "Does an optimizer still step it, with an old gradient?"
+_NOT_COMPILED = "Was the model compiled again after freezing?"
 _STREAK = 5
 
 
@@ -23,28 +25,27 @@ class Repeats:
         self._twin: str | None = None
 
     def see(self, step: Step) -> None:
-        now, previous = step.now, step.previous
-        if step.may_rest:
-            return
-        alike = now.places.size and step.is_sound.all() and not step.has_learned
+        now = step.now
         # Weights that have all become NaN are another check's business.
-        if (
-            previous is None
-            or not alike
-            or len(previous) != len(step.frame)
-            or now.non_finite.all()
-        ):
-            self._twin = None
-            return
-        but = ", but for running statistics," if now.moved.any() else ""
+        alike = step.is_sound.all(1) & ~step.has_learned & ~now.non_finite.all(1)
+        for row, move in enumerate(step.moves):
+            if move.may_rest:
+                continue
+            if move.previous is not None and alike[row] and len(move.previous) == len(move.frame):
+                self._report(step, row, move.previous.label)
+            else:
+                self._twin = None
+
+    def _report(self, step: Step, row: int, previous: str) -> None:
+        frame = step.moves[row].frame
+        but = ", but for running statistics," if step.now.moved[row].any() else ""
         same = f"it and all other weights{but} are those of frame {{!r}}"
         if self._twin is None:
-            self._twin = previous.label
-            message = f"{same.format(self._twin)}."
-            tensor = now.weights.names[int(np.argmax(step.roles.learned))]
-            self.findings.append(finding("identical", step.frame, tensor, message))
+            self._twin = previous
+            tensor = step.now.weights.names[int(np.argmax(step.roles.learned))]
+            self.findings.append(finding("identical", frame, tensor, f"{same.format(previous)}."))
         else:
-            message = f"{same.format(self._twin)}, up to frame {step.frame.label!r}."
+            message = f"{same.format(self._twin)}, up to frame {frame.label!r}."
             self.findings[-1] = replace(self.findings[-1], message=message)
 
 
@@ -54,20 +55,18 @@ class FrozenMoves:
         self._reported: set[str] = set()
 
     def see(self, step: Step) -> None:
-        now = step.now
-        moving = np.flatnonzero(step.roles.frozen & step.was_frozen & now.moved)
-        new = [i for i in moving if now.weights.names[i] not in self._reported]
-        if new and step.is_training:
-            self._reported.update(now.weights.names[i] for i in new)
-            is_keras = step.frame.reader.models()
-            cause = "Was the model compiled again after freezing?" if is_keras else _STILL_STEPPED
-            message = (
-                f"its layer is frozen, yet it changed by {now.update_ratio[new[0]]:.3g} of its "
-                f"norm.{and_others(len(new))} {cause}"
-            )
-            self.findings.append(
-                finding("frozen moves", step.frame, now.weights.names[new[0]], message)
-            )
+        now, names = step.now, step.now.weights.names
+        moving = step.roles.frozen & step.was_frozen & now.moved
+        for row in np.flatnonzero(moving.any(1) & step.is_training):
+            if new := [i for i in np.flatnonzero(moving[row]) if names[i] not in self._reported]:
+                self._reported.update(names[i] for i in new)
+                frame, change = now.frames[row], now.update_ratio[row, new[0]]
+                cause = _NOT_COMPILED if frame.reader.models() else _STILL_STEPPED
+                message = (
+                    f"its layer is frozen, yet it changed by {change:.3g} of its "
+                    f"norm.{and_others(len(new))} {cause}"
+                )
+                self.findings.append(finding("frozen moves", frame, names[new[0]], message))
 
 
 @dataclass
@@ -91,39 +90,35 @@ class Stalls:
         self._top_rate = 0.0
 
     def see(self, step: Step) -> None:
-        now = step.now
-        weights = step.now.weights
-        rate = step.frame.info.metrics.get("learning_rate")
-        self._top_rate = max(self._top_rate, rate or 0)
-        decayed = rate is not None and rate < self._top_rate / 100
-        if not step.is_training or not step.has_learned or not step.is_sound.all():
-            return
-        learned = step.roles.learned
-        moved, trainable = (
-            weights.by_layer(mask) > 0 for mask in (now.moved & learned, step.roles.trainable)
-        )
-        size = ratio(
-            weights.by_layer(now.update * learned), weights.by_layer(now.norm_before * learned)
-        )
+        now, weights, learned = step.now, step.now.weights, step.roles.learned
+        moved = weights.by_layer(now.moved & learned)
+        size = ratio(*(weights.by_layer(x * learned) for x in (now.update, now.norm_before)))
         # A tolerance can hide a small update, and plain arrays may be frozen on purpose.
-        stalled = np.where(
-            moved, (size < _VANISHED) & (step.frame.info.tolerance is None), trainable
-        )
-        going_on = {}
-        for number in np.flatnonzero(stalled):
-            layer = weights.layers[number]
-            if decayed and (moved[number] or layer in self._ever_moved):
+        is_exact = [[frame.info.tolerance is None] for frame in now.frames]
+        trainable = weights.by_layer(step.roles.trainable)
+        stalled = np.where(moved, (size < _VANISHED) & is_exact, trainable)
+        counts = (step.has_learned & step.is_sound.all(1) & step.is_training).tolist()
+        has_stalls, noted = np.any(stalled, 1).tolist(), None
+        for row, frame in enumerate(now.frames):
+            rate = frame.info.metrics.get("learning_rate")
+            self._top_rate = max(self._top_rate, rate or 0)
+            if not counts[row]:
                 continue
-            if (stall := self._current.get(layer)) is None:
-                tensor = weights.names[int(np.argmax((weights.layer_numbers == number) & learned))]
-                stall = _Stall(step.frame.label, step.frame.index, tensor)
-            stall.frames, stall.largest = stall.frames + 1, max(stall.largest, size[number])
-            going_on[layer] = stall
-            if stall.frames >= _STREAK:
-                self._first_long.setdefault(layer, stall)
-        self._current = going_on
-        if len(self._ever_moved) < len(weights.layers) or (now.places < 0).any():
-            self._ever_moved.update(weights.layers[number] for number in np.flatnonzero(moved))
+            decayed, going_on = rate is not None and rate < self._top_rate / 100, {}
+            for number in np.flatnonzero(stalled[row]) if has_stalls[row] else ():
+                layer = weights.layers[number]
+                if decayed and (moved[row, number] or layer in self._ever_moved):
+                    continue
+                if (stall := self._current.get(layer)) is None:
+                    first = int(np.argmax((weights.layer_numbers == number) & learned))
+                    stall = _Stall(frame.label, frame.index, weights.names[first])
+                stall.frames += 1
+                stall.largest, going_on[layer] = max(stall.largest, size[row, number]), stall
+                if stall.frames >= _STREAK:
+                    self._first_long.setdefault(layer, stall)
+            self._current = going_on
+            if noted != (noted := moved[row].tobytes()):
+                self._ever_moved.update(compress(weights.layers, moved[row]))
 
     @property
     def findings(self) -> list[Finding]:

@@ -134,6 +134,10 @@ class PackedGroup(GroupReader):
     def amendments(self) -> int:
         return self._index.count(self._supplements)
 
+    def stored_bytes(self, info: FrameInfo) -> int:
+        refs = (info.location, *self._supplemented().values.get(info.id, ()))
+        return sum(one.length + self._tables.table(one).chunks.total_length() for one in refs)
+
     def progress(self) -> Counts:
         with checked.parsing(self._source, "index row", None):
             rows = self._index.last(f"progress/{self.number}", 1)

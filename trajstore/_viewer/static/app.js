@@ -1,302 +1,223 @@
-// What is chosen, and the panels that follow it.
-"use strict";
+// From the address and the answers to what every panel shows; and the controls at the top.
 
-const $ = (selector) => document.querySelector(selector);
 const POLL_MS = 1500;
 const PLAY_MS = 100;
-const state = { run: null, picked: {}, frame: 0, base: 0, tensor: null, row: 0, playing: false };
-const shown = { curves: [] }; // and each slow panel's last answer
-const plural = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
-const about = () => ({ group: state.run.group, edition: state.run.edition });
-const frameName = (index) => `frame ${state.run.labels[index]}`;
+const [FIRST_RUNS, MOST_RUNS] = [10, 200];
+const app = { overview: null, trouble: "", queued: false, playing: null };
+let current = null;
 
-function frameAt(x) {
-  const gaps = state.run.places.map((place) => Math.abs(place - x));
-  return gaps.indexOf(gaps.reduce((a, b) => Math.min(a, b)));
-}
-
-const charts = {
-  changes: new Chart($("#changes .chart"), "line", ({ x, y }) => {
-    const size = (tensor) => tensor.shape.reduce((a, b) => a * b, 1);
-    const own = state.run.tensors.filter((one) => one.layer === shown.survey.layers[Math.round(y)]);
-    choose(frameAt(x), own.sort((a, b) => size(b) - size(a))[0]?.name);
-  }),
-  path: new Chart($("#path .chart"), "ring", ({ pointIndex }) => choose(shown.path.frames[pointIndex])),
-  histogram: new Chart($("#histogram .chart"), "line", ({ x }) => choose(frameAt(x))),
-};
-
-function say(panel, text, tone = "") {
-  const note = $(`#${panel} h2 .note`);
-  if (note.textContent !== text) Object.assign(note, { textContent: text, className: `note ${tone}` });
-}
-
-const panels = {
-  survey: {
-    sections: ["doctor", "changes"],
-    draw(survey) {
-      const count = survey.findings.length + survey.more;
-      say("doctor", count ? plural(count, "finding") : "Nothing wrong found.", count ? "bad" : "good");
-      $("#findings").replaceChildren(...survey.findings.map((one) => element("li", {}, element(
-        "button", { onclick: () => choose(one.index, one.tensor) },
-        element("b", { className: "bad" }, one.kind), ` at ${frameName(one.index)}`,
-        one.tensor === null ? "" : `, ${one.tensor}`, ":", element("span", { className: "note" }, ` ${one.message}`),
-      ))));
-      const binned = survey.starts.length <= survey.starts.at(-1) ? "; the largest in each column" : "";
-      say("changes", `update / weights${binned}; grey: none, red: not finite`);
-      drawChanges(charts.changes, state.run, survey);
-    },
-  },
-  path: {
-    sections: ["path"],
-    draw(path) {
-      const notes = ["principal components"];
-      if (path.frames.length < state.run.labels.length) notes.push(plural(path.frames.length, "frame"));
-      if (path.share < 1) notes.push(`${(100 * path.share).toPrecision(2)}% of the weights that move`);
-      say("path", notes.join(", "));
-      drawPath(charts.path, state.run, path);
-    },
-  },
-  histogram: {
-    sections: ["histogram"],
-    draw(histogram) {
-      say("histogram", state.tensor + (histogram.sampled ? ", a sample of its values" : ""));
-      drawHistogram(charts.histogram, state.run, histogram);
-    },
-  },
-  difference: {
-    sections: ["difference"],
-    draw({ rows, unmatched, b = state.frame }) {
-      const odd = unmatched.length ? `; ${plural(unmatched.length, "tensor")} not comparable` : "";
-      say("difference", `${frameName(state.base)} → ${frameName(b)}${odd}`);
-      $("#difference tbody").replaceChildren(...rows.map((row) => element(
-        "tr", { onclick: () => choose(state.frame, row[0]), className: row[0] === state.tensor ? "chosen" : "" },
-        ...row.map((cell) => element("td", {}, cell)),
-      )));
-    },
-  },
-};
-
-// A `quiet` one only brings a panel up to date, so what it shows meanwhile is still true.
-function load(question, query = {}, { quiet = false, delay = 0 } = {}) {
-  const { sections, draw } = panels[question];
-  if (quiet && slow.wanted.has(question)) return;
-  const body = $(`#${sections.at(-1)} > div`);
-  const count = state.run.labels.length;
-  const onProgress = (share) => quiet || sections.forEach((one) => say(one, `working… ${Math.round(100 * share)}%`));
-  body.classList.toggle("stale", !quiet);
-  if (!quiet) shown[question] = null;
-  onProgress(0);
-  askSlowly(question, { ...about(), ...query, count }, onProgress, (answer) => {
-    const problem = answer.error ?? answer.notice;
-    body.classList.toggle("stale", Boolean(problem));
-    shown[question] = problem ? null : answer;
-    if (problem) sections.forEach((one) => say(one, problem, answer.error ? "bad" : ""));
-    else draw(answer);
-    moveCursors();
-    if (question !== "difference" && count < state.run.labels.length) followUp(question, query);
-  }, delay);
-}
-
-// The map is carried on, but these two start from nothing: a long run can wait for them.
-function followUp(question, query) {
-  load(question, query, { quiet: true, delay: question === "survey" ? 0 : Math.min(20 * state.run.labels.length, 20000) });
-}
-
-function drawMetrics() {
-  const families = curveFamilies(state.run);
-  const most = 24;
-  const kept = new Map(shown.curves.map((one) => [one.key, one]));
-  say("metrics", families.length ? (families.length > most ? `the first ${most} of ${families.length}` : "") : "No frame has any.");
-  shown.curves = families.slice(0, most).map(([key, curves]) => {
-    const [legend, box] = [element("div", { className: "legend" }), element("div", { className: "chart" })];
-    const old = kept.get(key);
-    kept.delete(key);
-    const chart = () => new Chart(box, "line", ({ x }) => choose(frameAt(x)));
-    return { ...(old ?? { key, legend, card: element("div", {}, legend, box), chart: chart() }), curves };
+function update() {
+  if (app.queued) return;
+  app.queued = true;
+  queueMicrotask(() => {
+    app.queued = false;
+    asking.round++;
+    if (app.overview) draw();
+    $("#trouble").textContent = app.trouble;
+    takeTurns();
   });
-  kept.forEach((gone) => gone.chart.clear());
-  $("#curves").replaceChildren(...shown.curves.map((one) => one.card));
-  moveCursors();
-  return Promise.all(shown.curves.map((one) => drawCurves(one.chart, state.run, one.curves, $("#logarithmic").checked)));
 }
 
-function moveCursors() {
-  const x = state.run.places[state.frame];
-  for (const { chart, legend, curves } of shown.curves) {
-    chart.point(x);
-    legend.replaceChildren(...curves.map(({ name, values, hue }) => element(
-      "span", { style: `color: var(--${hue})` }, `${name} `, element("b", {}, number(values[state.frame])),
-    )));
+const curvesOf = (run) => need("curves", { run: run.name }, { slot: `curves ${run.name}`, version: run.version, lead: 2000 });
+const positionOf = ({ labels, tags }, label) => (labels.includes(label) ? labels.indexOf(label) : (tags.find(([name]) => name === label)?.[1] ?? -1));
+
+function draw() {
+  const now = chosen();
+  current = now.frame === undefined ? null : now;
+  document.title = [now.runs.length > 1 && now.run.name, app.overview.title, "trajstore"].filter(Boolean).join(" · ");
+  $("#title").textContent = app.overview.title;
+  $("#transport").hidden = $("#panels").hidden = !current;
+  $("#empty").textContent = current ? "" : now.problem ?? (now.run?.count ? "Loading…" : STORED ? "This run has no frames." : "No frames yet. They will show here as they are written.");
+  updateHeading(now);
+  updateRuns(now);
+  if (current) {
+    for (const panel of [updateCurves, updateSurvey, updatePaths, updateTransport, updateBase, updateTree]) panel(now);
+    $("#values").hidden = $("#timeline").hidden = !now.tensor;
+    if (now.b && now.a) [...(now.tensor ? [updatePictures, updateTimeline] : []), updateDifference].forEach((panel) => panel(now));
   }
-  charts.changes.point(x);
-  charts.histogram.point(x);
-  const near = shown.path?.frames.findLastIndex((one) => one <= state.frame);
-  charts.path.point(shown.path?.coordinates[0][near], shown.path?.coordinates[1][near] ?? 0);
+  $("#missing").textContent = now.missing.join(" ");
 }
 
-// One request at a time: a dragged slider skips the frames that it passes meanwhile.
-const pictures = { busy: false, wanted: false, baseKey: null, base: null };
-
-async function showValues() {
-  pictures.wanted = state.tensor !== null;
-  if (pictures.busy) return;
-  pictures.busy = true;
-  slow.urgent++;
-  try {
-    while (pictures.wanted) {
-      pictures.wanted = false;
-      const query = { ...about(), tensor: state.tensor, row: state.row };
-      const [base, frame, edition] = [state.base, state.frame, state.run.edition];
-      const key = JSON.stringify([query, base]);
-      if (key !== pictures.baseKey) {
-        pictures.base = decode(await ask("values", { ...query, frame: base }));
-        pictures.baseKey = pictures.base.error ? null : key;
-      }
-      const current = decode(await ask("values", { ...query, frame }));
-      if (edition === state.run.edition) drawValues({ index: base, ...pictures.base }, { index: frame, ...current });
-    }
-  } finally {
-    pictures.busy = false;
-    slow.urgent--;
-  }
+// What the address asks for, as far as it is there. The rest stays in the address, in case it comes.
+function chosen() {
+  const { runs } = app.overview;
+  const [named, asked, missing] = [new Map(runs.map((one) => [one.name, one])), runs.filter((one) => one.asked), []];
+  const run = named.get(view.run) ?? asked.find((one) => one.count) ?? asked[0] ?? runs.find((one) => one.count) ?? runs[0];
+  const gone = view.run ?? app.watched;
+  if (run && gone !== undefined && !named.has(gone)) missing.push(`The run “${gone}” is not there now, so this is “${run.name}”.`);
+  if (run && (app.watched === undefined || named.has(app.watched))) app.watched = run.name;
+  const wanted = new Set(view.show?.map((name) => named.get(name)) ?? [...asked.slice(0, FIRST_RUNS), named.get(run?.parent?.run)]);
+  const shownRuns = runs.filter((one) => one === run || wanted.has(one));
+  const version = runs.reduce((sum, one) => sum + one.version.split(" ").reduce((a, b) => a + Number(b), 1), 0);
+  const table = runs.length > 1 ? need("table", { metric: view.metric, mode: view.mode }, { version, rest: 2000, share: 2 }) : {};
+  const now = { runs, run, shownRuns, table, missing };
+  if (!run?.count) return now;
+  const { answer: curves, problem } = curvesOf(run);
+  if (!curves?.labels.length) return { ...now, problem };
+  const shown = shownRuns.filter((one) => one.count).map((one) => ({ run: one, curves: curvesOf(one).answer })).filter((one) => one.curves?.labels.length);
+  let frame = view.frame === undefined ? -1 : positionOf(curves, view.frame);
+  if (frame < 0 && view.frame !== undefined) missing.push(`There is no frame “${view.frame}”, so this is the last.`);
+  if (frame < 0) frame = curves.labels.length - 1;
+  const metric = view.metric ?? table.answer?.metric ?? curves.usual;
+  const mode = view.mode ?? shown.flatMap((one) => one.curves.metrics).find((one) => one.name === metric)?.better;
+  Object.assign(now, { curves, shown, frame, metric, mode, b: [run.name, frame] });
+  return Object.assign(now, chosenBase(now, named), chosenTensor(now));
 }
 
-function drawValues(a, b) {
-  // One scale for both, unless that would leave one of them blank.
-  const shared = Math.max(a.reach ?? 0, b.reach ?? 0);
-  const reach = (one) => (one.reach < shared / 4 ? one.reach : shared);
-  const delta = subtracted(a, b);
-  drawImage($("#image-a"), `A: ${frameName(a.index)}`, a, reach(a));
-  drawImage($("#image-b"), `B: ${frameName(b.index)}${STORED && b.index !== state.frame ? ", the nearest in this report" : ""}`, b, reach(b));
-  drawImage($("#image-delta"), "B − A", delta, delta.reach);
-  const { shape, first, rows, total } = b.values ? b : a;
-  say("values", shape ? `${shape.join(" × ") || "scalar"}; blue: below zero, orange: above` : "");
-  $("#rows").hidden = !(rows < total);
-  Object.assign($("#row"), { max: total - rows, value: state.row, hidden: Boolean(STORED) });
-  $("#rows output").textContent = `${first} to ${first + rows - 1} of ${total}`;
+function chosenBase({ run, curves, frame, missing }, named) {
+  const baseRun = named.get(view.arun)?.count ? named.get(view.arun) : run;
+  if (view.arun !== undefined && baseRun.name !== view.arun) missing.push(`The run “${view.arun}” has no frames to compare with.`);
+  const baseCurves = curvesOf(baseRun).answer;
+  if (!baseCurves?.labels.length) return { baseRun };
+  let base = view.a === undefined ? -1 : positionOf(baseCurves, view.a);
+  if (base < 0 && view.a !== undefined) missing.push(`There is no frame “${view.a}” to compare with.`);
+  // Another run is met at the frame of the same label.
+  if (base < 0) base = baseRun === run ? 0 : (positionOf(baseCurves, curves.labels[frame]) + 1 || baseCurves.labels.length) - 1;
+  if (view.lag && baseRun === run) base = Math.max(0, frame - 1);
+  return { baseRun, baseCurves, a: [baseRun.name, base], amendments: `${[run, baseRun].map((one) => one.version.split(" ")[1])}` };
 }
 
-function choose(frame, tensor) {
-  const { labels, tensors } = state.run;
-  state.frame = Math.max(0, Math.min(labels.length - 1, frame));
-  $("#slider").value = state.frame;
-  $("#current").textContent = frameName(state.frame);
-  if (tensor !== state.tensor && tensors.some((one) => one.name === tensor)) {
-    Object.assign(state, { tensor, row: 0 });
-    $("#tensor").value = tensor;
-    load("histogram", { tensor });
-  }
-  moveCursors();
-  showValues();
-  load("difference", { a: state.base, b: state.frame }, { delay: STORED ? 0 : 400 });
+const NO_TENSORS = [];
+
+function chosenTensor({ run, missing }) {
+  const asked = need("tensors", { run: run.name }, { slot: `tensors ${run.name}`, version: `${run.version} ${run.tensors}`, lead: 1000 });
+  const tensors = asked.answer?.tensors ?? NO_TENSORS;
+  const held = STORED && storedTensors(run.name);
+  const usable = held ? tensors.filter((one) => held.has(one.name)) : tensors;
+  const own = tensors.find((one) => one.name === view.tensor);
+  if (asked.problem) missing.push(asked.problem);
+  else if (!own && asked.answer && view.tensor !== undefined) missing.push(`This run has no tensor “${view.tensor}”.`);
+  return { tensors, tensor: own ?? usable.find((one) => one.shape.length > 1) ?? usable[0] };
 }
 
-function compareWith(frame) {
-  $("#base").setCustomValidity(frame < 0 ? "No frame has this label." : "");
-  if (!$("#base").reportValidity()) return;
-  state.base = frame;
-  $("#base").value = state.run.labels[frame];
-  choose(state.frame);
+// `wanted` is what was asked for, which a report may not have.
+function frameText(now, [name, position], wanted) {
+  const { labels } = name === now.run.name ? now.curves : name === now.baseRun.name ? now.baseCurves : { labels: [] };
+  const run = now.baseRun === now.run ? "" : `${name}, `;
+  return `${run}frame ${labels[position] ?? "…"}${STORED && wanted[1] !== position ? " (the nearest in this report)" : ""}`;
 }
 
-async function show(run) {
-  const before = state.run;
-  const fresh = before?.edition !== run.edition || !before.labels.length;
-  const atEnd = fresh || state.frame === before.labels.length - 1;
-  const count = run.labels.length;
-  state.run = run;
-  $("#title").textContent = run.title;
-  document.title = `${run.title} · trajstore`;
-  $("#summary").textContent = `${plural(count, "frame")} · ${plural(run.tensors.length, "tensor")}${STORED ? " · report" : ""}`;
-  if (fresh || `${before.groups}` !== `${run.groups}`) {
-    $("#group").replaceChildren(...run.groups.map((name) => new Option(name ?? "(unnamed)", "", false, name === run.group)));
-    $("#group").hidden = run.groups.length < 2 && run.group === null;
-  }
-  $("main").hidden = $("#transport").hidden = !count;
-  $("#empty").hidden = count > 0;
-  $("#empty").textContent = STORED ? "This run has no frames." : "No frames yet. They will show here as they are written.";
-  if (fresh) {
-    slow.wanted.clear();
-    Object.values(charts).forEach((chart) => chart.clear());
-    $("#findings").replaceChildren();
-    shown.curves.splice(0).forEach((one) => one.chart.clear());
-    Object.assign(state, { base: 0, frame: Math.max(0, count - 1), tensor: null });
-    $("#base").value = run.labels[0] ?? "";
-  }
-  if (!count) return;
-  $("#slider").max = count - 1;
-  if (fresh || before.tensors.length !== run.tensors.length) {
-    $("#tensor").replaceChildren(...run.tensors.map(({ name }) => new Option(name, name, false, name === state.tensor)));
-  }
-  $("#values").hidden = $("#histogram").hidden = !run.tensors.length;
-  const first = run.tensors.find((one) => one.shape.length > 1) ?? run.tensors[0];
-  for (const question of ["survey", "path"]) (fresh ? load : followUp)(question);
-  if (!fresh && state.tensor !== null) followUp("histogram", { tensor: state.tensor });
-  if (atEnd) choose(count - 1, state.tensor ?? first?.name);
-  slow.urgent++;
-  try {
-    while (fresh && pictures.busy) await pause(10);
-    if (state.run === run) await drawMetrics();
-  } finally {
-    slow.urgent--;
-  }
+function runOptions(select, runs, run) {
+  select.hidden = runs.length < 2;
+  if (changed(select, runs, run)) select.replaceChildren(...runs.map((one) => new Option(one.name, one.name, false, one === run)));
 }
 
-async function refresh() {
-  const picked = state.picked;
-  const run = await ask("overview", { ...picked, known: state.run?.version });
-  if (picked !== state.picked) return;
-  $("#trouble").textContent = run.error ?? "";
-  if (run.labels) await show(run);
+function updateHeading({ runs, run, tensors }) {
+  runOptions($("#run"), runs, run);
+  const own = runs.length === 1 && run.name !== "(unnamed)" && run.name;
+  $("#summary").textContent = [own, run && plural(run.count, "frame"), tensors && plural(tensors.length, "tensor"), STORED && "report"].filter(Boolean).join(" · ");
+  if (!changed("parent", run)) return;
+  const parent = run?.parent && runs.find((one) => one.name === run.parent.run);
+  const words = run?.parent && `${run.parent.name}, frame ${run.parent.label}`;
+  $("#parent").replaceChildren(...(words ? ["branched from ", parent ? link(words, () => chooseRun(parent, run.parent.label)) : words] : []));
+}
+
+function updateTransport(now) {
+  const { curves, frame, metric, mode } = now;
+  const last = curves.labels.length - 1;
+  Object.assign($("#slider"), { max: last, value: frame, ariaValueText: `frame ${curves.labels[frame]}` });
+  fill($("#frame"), curves.labels[frame]);
+  $("#live").hidden = Boolean(STORED) || view.frame === undefined;
+  if (changed("best", curves, metric, mode)) app.best = mode ? bestOf(curves, metric, mode) : null;
+  if (changed("judging", metric, mode, ...now.shown.map((one) => one.curves))) {
+    const known = new Map(now.shown.flatMap((one) => one.curves.metrics).filter((one) => one.split !== "batches").map((one) => [one.name, one.better]));
+    const ways = [...known].flatMap(([name, better]) => (better && !(name === metric && mode !== better) ? [better] : ["min", "max"]).map((way) => [name, way]));
+    const options = ways.map(([name, way]) => new Option(`${way === "min" ? "lowest" : "highest"} ${name}`, JSON.stringify([name, way]), false, name === metric && way === mode));
+    $("#judge").replaceChildren(...(options.some((one) => one.selected) ? [] : [new Option("by…", "[]")]), ...options);
+    $("#judging").hidden = !options.length;
+  }
+  $("#best").disabled = !app.best;
+  if (!changed("marks", app.best, now.findings.length && now.findings, last, now.runs, now.run)) return;
+  const forks = now.runs.filter((one) => one.parent?.run === now.run.name).map((one) => ["fork", curves.labels.indexOf(one.parent.label), `${one.name} branches off here`]);
+  const marks = [
+    ...(STORED ? storedFrames(now.run.name).map((at) => ["held", at, "this report has its weights"]) : []), ...forks,
+    ...now.findings.map((one) => ["finding", one.index, one.kind]), ...(app.best ? [["best", app.best.frame, `the best ${metric}`]] : []),
+  ];
+  $("#marks").replaceChildren(...marks.filter(([, at]) => at >= 0 && at <= last).map(([className, at, why]) => element("button", {
+    className, title: `frame ${curves.labels[at]}: ${why}`, tabIndex: -1, style: `left: ${(100 * at) / (last || 1)}%`, onclick: () => chooseFrame(at),
+  })));
+}
+
+function updateBase({ runs, run, baseRun, baseCurves, a }) {
+  runOptions($("#base-run"), runs, baseRun);
+  fill($("#base"), a ? baseCurves.labels[a[1]] : "");
+  $("#lag").checked = Boolean(view.lag) && baseRun === run;
+}
+
+function chooseFrame(frame, how) {
+  const { labels } = current.curves;
+  go({ frame: labels[clamp(frame, 0, labels.length - 1)] }, how);
+}
+
+function typedFrame(input, curves, key, more = {}) {
+  const label = [input.value, input.value.trim()].find((one) => positionOf(curves, one) >= 0);
+  input.setCustomValidity(label === undefined ? `No frame has this label. They run from ${curves.labels[0]} to ${curves.labels.at(-1)}.` : "");
+  if (!input.reportValidity()) return;
+  input.blur();
+  go({ [key]: label, ...more });
 }
 
 async function play() {
-  state.playing = !state.playing;
-  $("#play").textContent = state.playing ? "Pause" : "Play";
-  const turn = (play.turn = {});
-  const last = () => state.run.labels.length - 1;
-  if (state.playing && state.frame === last()) choose(0);
-  while (state.playing && play.turn === turn) {
+  const turn = (app.playing = app.playing ? null : {});
+  $("#play").textContent = turn ? "Pause" : "Play";
+  const last = () => current.curves.labels.length - 1;
+  if (turn) chooseFrame(current.frame === last() ? 0 : current.frame + 1);
+  while (turn && app.playing === turn) {
     await pause(PLAY_MS);
-    if (pictures.busy || play.turn !== turn) continue;
-    if (state.frame >= last()) return play();
-    choose(state.frame + Math.ceil(last() / 600)); // a minute at most
+    if (app.playing !== turn || waiting().some((one) => ["picture", "close-up"].includes(one.question))) continue;
+    if (!current || current.frame >= last()) return play();
+    chooseFrame(current.frame + Math.ceil(last() / 600), { replace: true }); // a minute at most
   }
 }
 
+const pin = () => go({ a: current.curves.labels[current.frame], arun: current.runs.length > 1 ? current.run.name : null, lag: null });
+const goToBest = () => app.best && chooseFrame(app.best.frame);
+
 $("#play").onclick = play;
-$("#slider").oninput = ({ target }) => choose(target.valueAsNumber);
-$("#tensor").onchange = ({ target }) => choose(state.frame, target.value);
-$("#base").onchange = ({ target }) => {
-  const { labels } = state.run;
-  compareWith(labels.indexOf(labels.includes(target.value) ? target.value : target.value.trim()));
-};
-$("#pin").onclick = () => compareWith(state.frame);
-$("#logarithmic").onchange = drawMetrics;
-$("#row").oninput = ({ target }) => {
-  state.row = target.valueAsNumber;
-  showValues();
-};
-$("#group").onchange = ({ target }) => {
-  state.picked = { group: state.run.groups[target.selectedIndex] };
-  refresh();
+$("#best").onclick = goToBest;
+$("#pin").onclick = pin;
+$("#live").onclick = () => go({ frame: null });
+$("#slider").oninput = ({ target }) => chooseFrame(target.valueAsNumber, { gesture: true });
+$("#run").onchange = ({ target }) => chooseRun(app.overview.runs[target.selectedIndex]);
+$("#base-run").onchange = ({ target }) => go({ arun: app.overview.runs[target.selectedIndex].name, a: null, lag: null });
+$("#lag").onchange = ({ target }) => go({ lag: target.checked ? "1" : null, arun: null, a: null });
+$("#frame").onchange = ({ target }) => typedFrame(target, current.curves, "frame");
+$("#base").onchange = ({ target }) => typedFrame(target, current.baseCurves, "a", { lag: null });
+for (const input of [$("#frame"), $("#base")]) input.oninput = () => input.setCustomValidity("");
+$("#judge").onchange = ({ target }) => {
+  const [metric = null, mode = null] = JSON.parse(target.value);
+  go({ metric, mode });
 };
 document.onkeydown = (event) => {
-  if (!state.run?.labels.length || event.altKey || event.ctrlKey || event.metaKey) return;
-  if (event.target.matches("select, #base, #row")) return;
-  const page = Math.ceil(state.run.labels.length / 10);
+  if (!current || event.altKey || event.ctrlKey || event.metaKey) return;
+  if (event.key === "Escape") return event.target.blur?.();
+  if (event.target.matches("input:not([type=range], [type=checkbox])")) return;
+  const page = Math.ceil(current.curves.labels.length / 10);
   const step = { ArrowLeft: -1, ArrowRight: 1, PageUp: -page, PageDown: page, Home: -Infinity, End: Infinity }[event.key];
-  if (step) choose(state.frame + step);
-  else if (event.key === " " && !event.target.matches("button, #logarithmic")) play();
+  const action = { a: pin, b: goToBest, "/": () => $("#tensor-search").focus() }[event.key.toLowerCase()];
+  if (step && !event.target.matches("select")) chooseFrame(current.frame + step, { gesture: true });
+  else if (action) action();
+  else if (event.key === " " && !event.target.matches("button, summary, select, [type=checkbox]")) play();
   else return;
   event.preventDefault();
 };
 matchMedia("(prefers-color-scheme: dark)").onchange = () => {
-  if (!state.run?.labels.length) return;
-  for (const [question, { draw }] of Object.entries(panels)) if (shown[question]) draw(shown[question]);
-  drawMetrics();
-  showValues();
+  theme.clear();
+  charts.forEach((chart) => chart.redraw());
+  update();
 };
+
+async function refresh() {
+  const found = STORED?.runs ?? (await ask("runs", { known: app.overview?.version }));
+  if (found.runs) {
+    if (found.edition !== asking.edition) slots.clear();
+    asking.edition = found.edition;
+    app.overview = { ...found, runs: found.runs.map((run, number) => ({ ...run, number })) };
+  }
+  const trouble = found.error ?? app.overview.trouble;
+  if (found.runs || trouble !== app.trouble) update();
+  app.trouble = trouble;
+}
 
 (async () => {
   await refresh();

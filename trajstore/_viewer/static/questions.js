@@ -1,62 +1,76 @@
-// Asking the server or, in a report, looking the answer up.
-"use strict";
+// Asking the server. Each panel says what it needs, and is drawn again when that has come.
 
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-
-function lookUp(question, query) {
-  if (["overview", "survey", "path"].includes(question)) return STORED[question];
-  const nearest = (at) => {
-    const gaps = STORED.frames.map((one) => Math.abs(one - at));
-    return gaps.indexOf(Math.min(...gaps));
-  };
-  if (question === "difference") {
-    if (query.a) return { notice: "A report has this table only from the first frame." };
-    return { ...STORED.difference[nearest(query.b)], b: STORED.frames[nearest(query.b)] };
-  }
-  const tensor = STORED.tensors.indexOf(query.tensor);
-  if (tensor < 0) return { notice: "This report leaves that tensor out." };
-  return question === "values" ? STORED.values[nearest(query.frame)][tensor] : STORED.histogram[tensor];
-}
+const slots = new Map();
+const asking = { round: 0, running: false, edition: null };
 
 async function ask(question, query) {
-  if (STORED) return lookUp(question, query);
   try {
     const response = await fetch(`api/${question}?q=${encodeURIComponent(JSON.stringify(query))}`);
     if (response.status >= 500) return { error: "The viewer failed; its terminal says why." };
     return await response.json();
   } catch {
-    return { error: "The viewer has stopped. Run `trajstore view` again." };
+    return { error: "The viewer has stopped. Run `trajstore view` again.", stopped: true };
   }
 }
 
-// Slow answers take turns on the server, and stand back while the slider is waiting for one.
-const slow = { wanted: new Map(), running: false, urgent: 0 };
-
-function askSlowly(question, query, onProgress, onAnswer, delay = 0) {
-  slow.wanted.set(question, { query, onProgress, onAnswer, after: performance.now() + delay });
-  if (!slow.running) takeTurns();
+// A new `query` replaces the old one at once. A new `version` waits until that is answered, or a
+// growing run would starve it. Until then the last answer stays, with `isCurrent` false for a new query.
+function need(question, query, { slot = question, version = "", delay = 0, rest = 0, lead = 0, share = 1 } = {}) {
+  if (!slots.has(slot)) slots.set(slot, {});
+  const own = slots.get(slot);
+  const topic = JSON.stringify([question, query]);
+  const start = (wait) => Object.assign(own, {
+    question, topic, version, share, pending: true, progress: 0, spent: -lead, after: performance.now() + wait,
+    query: { ...query, edition: asking.edition, version },
+  });
+  own.round = asking.round;
+  if (STORED) {
+    if (own.topic !== topic) Object.assign(own, { topic, answered: topic, answer: lookUp(question, query) });
+  } else if (own.topic !== topic) start(own.topic ? delay : 0);
+  else if (!own.pending && own.version !== version) start(rest);
+  const isCurrent = own.answered === topic;
+  const problem = own.answer?.error ?? own.answer?.notice;
+  return {
+    answer: problem ? undefined : own.answer, isCurrent, problem: isCurrent ? problem : undefined,
+    failed: isCurrent && Boolean(own.answer.error), progress: own.progress,
+  };
 }
 
+const waiting = () => [...slots.values()].filter((one) => one.pending && one.round === asking.round);
+
+// The server works in short turns. What has had the least of them goes next, so quick answers come first.
 async function takeTurns() {
-  slow.running = true;
+  if (asking.running) return;
+  asking.running = true;
   try {
-    while (slow.wanted.size) {
-      let asked = false;
-      for (const [question, job] of [...slow.wanted]) {
-        if (slow.urgent || performance.now() < job.after) continue;
-        const answer = await ask(question, job.query);
-        asked = true;
-        if (slow.wanted.get(question) !== job) continue;
-        if ("progress" in answer) {
-          job.onProgress(answer.progress);
-        } else {
-          while (slow.urgent) await pause(20);
-          if (slow.wanted.get(question) === job && slow.wanted.delete(question)) job.onAnswer(answer);
-        }
+    while (waiting().length) {
+      const ready = waiting().filter((one) => one.after <= performance.now());
+      if (!ready.length) {
+        await pause(15);
+        continue;
       }
-      if (!asked) await pause(20);
+      const own = ready.reduce((a, b) => (b.spent < a.spent ? b : a));
+      const [{ topic, query }, start] = [own, performance.now()];
+      const answer = await ask(own.question, query);
+      const isWanted = own.query === query;
+      if (isWanted) own.spent += (performance.now() - start) / own.share;
+      if (!("progress" in answer)) Object.assign(own, { answer, answered: topic }, isWanted && { pending: false });
+      else if (isWanted) own.progress = answer.progress;
+      if (answer.stopped) Object.assign(own, { pending: true, after: performance.now() + 2000 });
+      update();
+      await null;
     }
   } finally {
-    slow.running = false;
+    asking.running = false;
   }
+}
+
+// Says how far a panel is, and greys it meanwhile. True once it has what it asked for.
+function isReady(panel, { answer, isCurrent, problem, failed, progress }) {
+  $(`#${panel}`).classList.toggle("stale", !isCurrent);
+  $(`#${panel}`).classList.toggle("blank", !answer);
+  if (problem) say(panel, problem, failed ? "bad" : "");
+  else if (!isCurrent && (progress || !answer)) say(panel, `working… ${Math.round(100 * progress)}%`);
+  return isCurrent && Boolean(answer);
 }

@@ -26,6 +26,7 @@ class ModelStore:
         self._description = functools.lru_cache(maxsize=8)(
             functools.partial(_read_description, source)
         )
+        self._frozen = functools.lru_cache(maxsize=8)(functools.partial(_read_frozen, source))
 
     def write(self, commit: Commit, parts: tuple[ModelPart, ...], describe: bool) -> list[Any]:
         """Returns what a frame's table says of its models."""
@@ -93,12 +94,18 @@ class ModelStore:
         with checked.parsing(self._source, "table", table.offset):
             return tuple(self._read_part(checked.fields(part), table.offset) for part in stored)
 
+    def frozen(self, stored: Any, table: Ref) -> list[tuple[str, Any]]:
+        with checked.parsing(self._source, "table", table.offset):
+            return [
+                (checked.expect(part["key"], str), self._frozen_in(part, table.offset))
+                for part in map(checked.fields, stored)
+            ]
+
+    def _frozen_in(self, part: dict[str, Any], before: int) -> dict[str, Any]:
+        return dict(self._frozen(pages.ref(part["frozen"], before))) if part["frozen"] else {}
+
     def _read_part(self, part: dict[str, Any], before: int) -> ModelPart:
-        frozen, training = {}, None
-        if part["frozen"]:
-            where = pages.ref(part["frozen"], before)
-            with pages.json_page(self._source, where, Kind.FROZEN) as page:
-                frozen = frame_json.frozen(page)
+        frozen, training = self._frozen_in(part, before), None
         if part["training"]:
             where = pages.ref(part["training"], before)
             with pages.json_page(self._source, where, Kind.TRAINING) as page:
@@ -121,6 +128,11 @@ class ModelStore:
     def descriptions(self) -> list[Description]:
         with checked.parsing(self._source, "list of descriptions", None):
             return [self._of_row(row) for row in self._index.rows(self._descriptions)]
+
+
+def _read_frozen(source: Source, where: Ref) -> dict[str, Any]:
+    with pages.json_page(source, where, Kind.FROZEN) as page:
+        return frame_json.frozen(page)
 
 
 def _read_description(source: Source, where: Ref) -> Description:

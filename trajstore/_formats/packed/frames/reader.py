@@ -170,3 +170,9 @@ class PackedFrame(FrameReader):
             return self._models.read(self.table.head.get("models", ()), self.table.ref)
         except Fault as fault:
             raise self._explain(fault) from None
+
+    def frozen(self) -> list[tuple[str, Mapping[str, Any]]]:
+        try:
+            return self._models.frozen(self.table.head.get("models", ()), self.table.ref)
+        except Fault as fault:
+            raise self._explain(fault) from None

@@ -152,6 +152,9 @@ class Chunks:
     def __init__(self, name: str, data: bytes, before: int) -> None:
         self._name, self._data, self._before = name, data, before
 
+    def total_length(self) -> int:
+        return int(np.frombuffer(self._data, CHUNK)["length"].sum(dtype=np.int64))
+
     def __getitem__(self, number: int) -> Ref:
         offset, length, digest = _CHUNK.unpack_from(self._data, number * _CHUNK.size)
         if offset + length > self._before or length > 2 * limits.CHUNK_BYTES:

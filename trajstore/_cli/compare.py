@@ -1,0 +1,51 @@
+"""Compare runs: what differs in their setup, and the best frame of each.
+
+trajstore compare sweep.tar                 every group of an archive
+trajstore compare 'sweep.tar::fold*' *.tar  some groups, and more archives
+"""
+
+import argparse
+from dataclasses import asdict
+
+from trajstore._analysis import metrics
+from trajstore._cli import output
+from trajstore.errors import UsageError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("archives", nargs="+", metavar="ARCHIVE[::GROUP]")
+    parser.add_argument(
+        "--metric", help="to judge by, or min:METRIC or max:METRIC; default: a validation loss"
+    )
+    parser.add_argument("--sort", action="store_true", help="put the best run first")
+    output.add_json_and_csv(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from trajstore._runs import comparing
+
+    metric, mode = _judged_by(arguments.metric)
+    try:
+        table = comparing.compare(arguments.archives, metric, mode=mode)
+    except UsageError as error:
+        advice = f"Write --metric min:{metric} or max:{metric}."
+        raise UsageError(str(error).replace(metrics.PASS_A_MODE, advice)) from None
+    table = table.ranked() if arguments.sort else table
+    if arguments.json:
+        about = {"metric": table.metric, "mode": table.mode, "differing": table.differing}
+        output.print_json(about | {"runs": list(map(asdict, table))})
+    elif arguments.csv:
+        rows = (
+            [comparing.shown(one) if isinstance(one, dict | list) else one for one in row]
+            for row in table._cells()
+        )
+        output.print_csv(table._header(output.csv_cell), rows)
+    else:
+        print(table)
+
+
+def _judged_by(typed: str | None) -> tuple[str | None, str]:
+    rule, colon, metric = (typed or "").partition(":")
+    if colon and rule in ("best", "min", "max"):
+        return metric, "auto" if rule == "best" else rule
+    return typed, "auto"

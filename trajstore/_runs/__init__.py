@@ -1,0 +1,1 @@
+"""Several runs at once: finding them, naming them, and comparing them."""

@@ -1,0 +1,62 @@
+"""What runs were set up with, and where that differs."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from trajstore._history import attachments
+from trajstore._history.history import History
+
+
+def of_runs(histories: Sequence[History]) -> list[dict[str, Any]]:
+    """Each group's own metadata over its archive's, with nested names joined by dots."""
+    shared: dict[tuple[str, str], dict[str, Any]] = {}
+    found = []
+    for history in histories:
+        if (key := (history.path, history.archive.id)) not in shared:
+            shared[key] = _shared(history)
+        own = shared[key] | attachments.metadata(history, group=True)
+        flat: dict[str, Any] = {}
+        for name, value in _flattened(own):
+            while name in flat:  # as for {"a.b": 1, "a": {"b": 2}}
+                name += "'"
+            flat[name] = value
+        found.append(flat)
+    return found
+
+
+def _shared(history: History) -> dict[str, Any]:
+    """A logger writes a group's metadata into the archive's too. That is no other group's."""
+    archive, found = history.archive, attachments.metadata(history)
+    for group in archive.group_names() if found else ():
+        for name, value in attachments.metadata_of_group(archive, group).items():
+            if name in found and _alike(found[name]) == _alike(value):
+                del found[name]
+    return found
+
+
+def _flattened(values: Mapping[str, Any], start: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from _flattened(value, f"{start}{name}.")
+        else:
+            yield start + name, value
+
+
+def differing(runs: Sequence[Mapping[str, Any]]) -> list[str]:
+    names = dict.fromkeys(name for one in runs for name in one)
+    return [
+        name
+        for name in names
+        if len({_alike(one[name]) if name in one else () for one in runs}) > 1
+    ]
+
+
+def _alike(value: Any) -> Any:
+    """Equal for 1 and 1.0, and for two NaNs; but not for 1 and True."""
+    if isinstance(value, dict):
+        return frozenset((name, _alike(one)) for name, one in value.items())
+    if isinstance(value, list):
+        return ("list", *map(_alike, value))
+    is_odd = isinstance(value, bool) or (isinstance(value, float) and math.isnan(value))
+    return (repr(value),) if is_odd else value

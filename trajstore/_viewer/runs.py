@@ -1,0 +1,201 @@
+"""The runs that the page can show, kept up with their archives."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from trajstore._analysis import metrics
+from trajstore._analysis.losses import OwnLosses
+from trajstore._analysis.stats_reader import NumericWeights
+from trajstore._base.progress import Steps
+from trajstore._base.types import FrameInfo
+from trajstore._history.history import History
+from trajstore._runs import finding
+from trajstore._viewer.answers import Answer, marked
+from trajstore._viewer.survey import Survey
+from trajstore.errors import NotFoundError, TrajstoreError
+
+
+class Run:
+    """One group. Its frames are read only once the page asks about it."""
+
+    def __init__(self, history: History) -> None:
+        self.history, self.count, self.survey = history, len(history), Survey()
+        self.amendments = history.group.amendments()
+        self._first = history.group.info(0) if self.count else None
+        self._infos: list[FrameInfo] = []
+        self._size: tuple[str, int | None] = "", None
+
+    def follow(self, history: History) -> bool:
+        """False if frames that were shown are no longer the same."""
+        group, archive = history.group, history.archive
+        first = group.info(0) if len(group) else None
+        if self._first and not (first and first.id == self._first.id and archive.features.in_order):
+            return False
+        if len(group) < self.count:
+            return False
+        if group.amendments() != self.amendments:
+            now = group.infos(0, len(self._infos))
+            if [info.id for info in now] != [info.id for info in self._infos]:
+                return False
+            self._infos, self.amendments = now, group.amendments()
+        self.count, self._first = len(group), first
+        if archive is not self.history.archive or not self.count or not len(self.history):
+            self.history = history
+        return True
+
+    @property
+    def version(self) -> str:
+        return f"{self.count} {self.amendments}"
+
+    @property
+    def parent(self) -> tuple[str | None, str, str] | None:
+        """The group, label and id of the frame that it branched from."""
+        found = self._first and self._first.fields.parent
+        return (found.group, found.label, found.id) if found and found.is_branch else None
+
+    def infos(self) -> list[FrameInfo]:
+        self._infos += self.history.group.infos(len(self._infos), self.count)
+        return self._infos
+
+    def axis(self) -> tuple[np.ndarray, str]:
+        return metrics.axis([info.label for info in self.infos()], range(self.count))
+
+    def size(self) -> Steps[int | None]:
+        if self._size[0] != (version := self.version):
+            self._size = version, (yield from self.history.own_size())
+        return self._size[1]
+
+    def curves(self) -> Answer:
+        infos, (places, axis) = self.infos(), self.axis()
+        columns = metrics.columns(infos)
+        curves = [_curve(name, column, infos) for name, column in columns.items()]
+        if "loss" in columns:
+            own = np.array(list(map(OwnLosses().read, infos)))
+            if not np.array_equal(own, columns["loss"], equal_nan=True):
+                smooth = {"name": "own batches", "family": "loss", "split": "batches"}
+                curves.insert(0, smooth | {"better": None, "values": own.tolist()})
+        return {
+            "labels": [info.label for info in infos],
+            "tags": list(self.history.group.tags().items()),
+            "places": places.tolist(),
+            "axis": axis,
+            "metrics": curves,
+            "usual": metrics.usual([columns]),
+        }
+
+    def tensors(self) -> Answer:
+        self.infos()  # so that a frame which is superseded later is noticed
+        for position in (self.count - 1, 0) if self.count else ():  # the survey finds the rest
+            self.survey.note_tensors(NumericWeights(self.history.frame(position).schema, None))
+        return {"tensors": list(self.survey.tensors.values())}
+
+
+def _curve(name: str, column: np.ndarray, infos: list[FrameInfo]) -> Answer:
+    values, (family, split) = column.tolist(), metrics.family(name)
+    for row in np.flatnonzero(~np.isfinite(column)):
+        values[row] = marked(values[row]) if name in infos[row].metrics else None
+    about = {"name": name, "family": family, "split": split}
+    return about | {"better": metrics.direction(name), "values": values}
+
+
+class _Archive:
+    def __init__(self, name: str) -> None:
+        self.history, self.runs = finding.open_archive(name), dict[str | None, Run]()
+        self._seen: tuple[str, int] | None = None
+        self.follow()
+
+    def follow(self) -> bool:
+        """False if a run has gone, or has started over."""
+        if self._seen:
+            self.history.refresh()
+        archive, old = self.history.archive, self.runs
+        if self._seen == (seen := (archive.id, archive.size())):
+            return True
+        runs = {}
+        for name in archive.group_names():
+            own = self.history.of_group(name)
+            runs[name] = old[name] if name in old and old[name].follow(own) else Run(own)
+        self.runs, self._seen = runs, seen
+        return all(runs.get(name) is run for name, run in old.items())
+
+
+class Runs:
+    def __init__(self, typed: Sequence[str]) -> None:
+        self._typed, self._wanted = typed, finding.archives(typed)
+        self._archives = {name: _Archive(name) for name in dict(self._wanted)}
+        for name, pattern in self._wanted:
+            finding.matching(self._archives[name].history, pattern)
+        self.name = next(iter(self._archives.values())).history.name
+        self.edition, self.trouble = os.urandom(8).hex(), ""  # a page with another must start over
+        self.by_name: dict[str, Run] = {}
+        self._name_runs()
+
+    @property
+    def files(self) -> list[str]:
+        return list(self._archives)
+
+    def follow(self) -> None:
+        self.trouble, is_same = "", True
+        if any("*" in one and "://" not in one for one in self._typed):  # a sweep may have grown
+            with contextlib.suppress(TrajstoreError):
+                self._wanted = list(dict.fromkeys(self._wanted + finding.archives(self._typed)))
+        for name in dict(self._wanted):
+            try:
+                if name in self._archives:
+                    is_same &= self._archives[name].follow()
+                else:
+                    self._archives[name] = _Archive(name)
+            except TrajstoreError as error:
+                self.trouble = str(error)
+        old = self.by_name
+        self._name_runs()
+        if not is_same or any(self.by_name.get(name) is not run for name, run in old.items()):
+            self.edition = os.urandom(8).hex()
+
+    def _name_runs(self) -> None:
+        runs = [run for one in self._archives.values() for run in one.runs.values()]
+        keys = [(run.history.name, run.history.group_name) for run in runs]
+        names = finding.names_for(keys) if runs else []
+        if len(self._archives) == 1:  # these stay when a second group appears
+            names = finding.distinct([finding.UNNAMED if g is None else g for _, g in keys])
+        self.by_name = dict(zip(names, runs, strict=True))
+
+    def asked_for(self) -> list[str]:
+        found: set[Run] = set()
+        for name, pattern in self._wanted:
+            with contextlib.suppress(NotFoundError, KeyError):
+                archive = self._archives[name]
+                found.update(
+                    map(archive.runs.__getitem__, finding.matching(archive.history, pattern))
+                )
+        return [name for name, run in self.by_name.items() if run in found]
+
+    def overview(self) -> Answer:
+        names = {(run.history.path, run.history.group_name): n for n, run in self.by_name.items()}
+        asked, rows = set(self.asked_for()), []
+        for name, run in self.by_name.items():
+            row: Answer = {
+                "name": name,
+                "count": run.count,
+                "version": run.version,
+                "asked": name in asked,
+            }
+            row["tensors"] = len(run.survey.tensors)
+            if run.parent:
+                group, label, frame_id = run.parent
+                row["parent"] = self._parent(names.get((run.history.path, group)), label, frame_id)
+                row["parent"]["name"] = finding.UNNAMED if group is None else group
+            rows.append(row)
+        files = len(self._archives)
+        title = finding.names_for([(self.name, None)])[0] if files == 1 else f"{files} archives"
+        return {"title": title, "edition": self.edition, "trouble": self.trouble, "runs": rows}
+
+    def _parent(self, name: str | None, label: str, frame_id: str) -> Answer:
+        """Its `run` is None if that frame is no longer there."""
+        group = None if name is None else self.by_name[name].history.group
+        at = None if group is None else group.labelled(label)
+        is_there = group is not None and at is not None and group.info(at).id == frame_id
+        return {"run": name if is_there else None, "label": label}

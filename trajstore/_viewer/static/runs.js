@@ -1,0 +1,81 @@
+// The table of runs: what differs in their setup, and the best of each.
+
+const runColor = (run) => color(`run-${run.number % 10}`);
+const swatch = (run) => element("i", { className: "dot", style: `background: var(--run-${run.number % 10})` });
+
+// The earlier frame wins a tie, as in `Trajectory.best`.
+function bestOf(curves, metric, mode) {
+  const sign = mode === "max" ? -1 : 1;
+  let best = null;
+  curves.metrics.find((one) => one.name === metric)?.values.forEach((value, frame) => {
+    const rank = sign * (typeof value === "number" ? value : { inf: Infinity, "-inf": -Infinity }[value]);
+    if (!Number.isNaN(rank) && !(best?.rank <= rank)) best = { frame, value, rank };
+  });
+  return best;
+}
+
+function chooseRun(run, frame = null, more = {}) {
+  go({ run: run.name, frame, ...more });
+}
+
+function updateRuns(now) {
+  const { runs, table } = now;
+  $("#runs").hidden = runs.length < 2;
+  if ($("#runs").hidden) return;
+  const shown = new Set(now.shownRuns);
+  const { answer } = table;
+  const judged = answer?.metric != null && table.isCurrent;
+  const status = table.problem ?? (table.isCurrent ? `${shown.size} of ${runs.length} drawn` : `working… ${Math.round(100 * table.progress)}%`);
+  say("runs", status, table.failed ? "bad" : "");
+  if (!changed("runs", runs, answer, judged, now.run, view.order, JSON.stringify([...shown].map((one) => one.name)))) return;
+  const summaries = new Map(answer?.rows.map((row) => [row.name, row]));
+  const of = (run) => summaries.get(run.name) ?? {};
+  const settings = (answer?.differing ?? []).map((title, i) => ({
+    key: `metadata/${title}`, title, ascends: true, className: "setting", value: (run) => of(run).values?.[i],
+  }));
+  const leader = judged && sortedRows(runs, [{ key: "best", value: (run) => of(run).best }], answer.mode === "max" ? "-best" : "best")[0];
+  const columns = [
+    { key: "run", title: "run", ascends: true, className: "name", value: (run) => run.name },
+    runs.some((run) => run.parent) && {
+      key: "parent", title: "branched from", ascends: true, className: "name",
+      value: ({ parent }) => parent && `${parent.name}, frame ${parent.label}`,
+    },
+    ...settings,
+    judged && {
+      key: "best", title: `${answer.mode === "max" ? "highest" : "lowest"} ${answer.metric}`, ascends: answer.mode !== "max",
+      value: (run) => of(run).best, text: (best, run) => (run === leader ? element("b", {}, `★ ${number(best, 5)}`) : number(best, 5)),
+    },
+    judged && {
+      key: "frame", title: "at frame", ascends: true, value: (run) => of(run).frame,
+      text: (label, run) => link(label, () => chooseRun(run, label)),
+    },
+    { key: "frames", title: "frames", value: (run) => run.count, text: grouped },
+    { key: "size", title: "size", value: (run) => of(run).bytes, text: byteText },
+  ].filter(Boolean);
+  const toggle = (run, isOn) => go({ show: runs.filter((one) => (one === run ? isOn : shown.has(one))).map((one) => one.name) });
+  const every = element("input", {
+    type: "checkbox", ariaLabel: "Draw all runs", checked: shown.size === runs.length,
+    onchange: ({ target }) => go({ show: target.checked ? runs.slice(0, MOST_RUNS).map((one) => one.name) : [] }),
+  });
+  const header = sortingHeader(columns, view.order, (order) => go({ order }));
+  header.prepend(element("th", { className: "tick" }, every));
+  $("#runs thead").replaceChildren(header);
+  $("#runs tbody").replaceChildren(...sortedRows(runs, columns, view.order).map((run) => element(
+    "tr", { className: run === now.run ? "chosen" : "", onclick: ({ target }) => target.closest("input, button") || chooseRun(run) },
+    element("td", { className: "tick" }, element("input", {
+      type: "checkbox", ariaLabel: `Draw ${run.name}`, checked: shown.has(run), disabled: run === now.run,
+      onchange: ({ target }) => toggle(run, target.checked),
+    }), swatch(run)),
+    ...columns.map(({ value, text = String, className = "" }) => {
+      const own = value(run);
+      return element("td", { className, title: className && (own ?? "") }, own == null ? "" : text(own, run));
+    }),
+  )));
+}
+
+const link = (text, onclick) => element("button", { className: "link", onclick }, text);
+
+function byteText(count) {
+  const unit = clamp(Math.floor(Math.log10(count + 0.5) / 3), 0, 4);
+  return `${Number((count / 1000 ** unit).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][unit]}`;
+}
