@@ -1,5 +1,7 @@
 """Each way of sharding, against what PyTorch itself gathers."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -160,3 +162,87 @@ def test_one_process_alone_writes_an_ordinary_archive(path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="init_process_group"):
         trajstore.Trajectory(path, "a", sharded=True)
+
+
+class Loader:
+    def __init__(self, size):
+        self.order, self.at = torch.zeros(size, dtype=torch.int64), 0
+
+    def state_dict(self):
+        return vars(self)
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("way", ["fsdp2", "fsdp1", "ddp"])
+def test_each_rank_goes_on_with_its_own_loader_cursor_and_average(path, way):
+    def loop(name, steps):
+        optimizer, own = ranks.adam(net := ranks.model(way, width=8)), ranks.rank() + 1
+        loader, cursor = Loader(20_000), {"at": 0, "seen": np.zeros(3)}
+        mean = [one.detach().clone() for one in net.parameters()]
+        parts = {"net": net, "optimizer": optimizer, "loader": loader}
+        parts |= {"cursor": trajstore.State(cursor), "mean": trajstore.State(mean)}
+        first = mean[0]
+        with trajstore.Recorder(path.with_name(name), parts, resume=True) as recorder:
+            for step in recorder.range(steps):
+                ranks.train(net, optimizer, step)
+                loader.order[1 + step], loader.at = own, loader.at + own
+                cursor["at"] += own
+                cursor["seen"] += own
+                for one, now in zip(mean, net.parameters(), strict=True):
+                    one.lerp_(now.detach(), 0.1)
+                recorder.log()
+        assert mean[0] is first
+        pieces = [getattr(one, "_local_tensor", one).tolist() for one in mean]
+        return loader.order.tolist(), loader.at, cursor["at"], cursor["seen"].tolist(), pieces
+
+    def work():
+        loop("broken.tar", 2)
+        assert loop("broken.tar", 4) == loop("unbroken.tar", 4)
+
+    ranks.run(2, work)
+
+
+def test_a_loader_too_large_to_keep_for_each_rank_is_named(path):
+    def work():
+        parts = {"net": ranks.model("ddp", width=8), "loader": (loader := Loader(300_000))}
+        loader.order += ranks.rank()
+        with pytest.raises(ValueError, match="'loader/order' differ"):
+            trajstore.Recorder(path.with_name("other.tar"), parts, sharded=True).__enter__()
+        with trajstore.Recorder(path, parts):
+            pass
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            with trajstore.Recorder(path, parts, resume=True):
+                return [str(one.message) for one in said if "'loader' differed" in str(one.message)]
+
+    assert list(map(len, ranks.run(2, work))) == [0, 1]
+
+
+def test_state_that_appears_in_training_comes_back_sharded(path):
+    def loop(name, steps):
+        net, mean = ranks.model("fsdp2", width=8), {}
+        optimizer, weight = torch.optim.SGD(net.parameters(), 0.1), net.up.weight
+        parts = {"net": net, "optimizer": optimizer, "mean": trajstore.State(mean)}
+        with trajstore.Recorder(path.with_name(name), parts, resume=True) as recorder:
+            for step in recorder.range(steps):
+                ranks.train(net, optimizer, step)
+                slots = optimizer.state[weight]
+                mean["up"] = weight.detach() + mean.get("up", 0)
+                slots["rows"] = weight.detach().square().mean(1) + slots.get("rows", 0)
+                recorder.log()
+        return [one.full_tensor().tolist() for one in (mean["up"], slots["rows"])]
+
+    def work():
+        loop("broken.tar", 2)
+        assert loop("broken.tar", 4) == loop("unbroken.tar", 4)
+        with (
+            trajstore.Trajectory(path, "w", sharded=True) as run,
+            warnings.catch_warnings(record=True) as said,
+        ):
+            warnings.simplefilter("always")
+            run.append({"n": 1}, metrics={"norm": ranks.model("fsdp2").up.weight.norm()})
+        assert ranks.rank() or "full_tensor" in str(said[0].message)
+
+    ranks.run(2, work)

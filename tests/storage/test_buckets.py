@@ -3,6 +3,9 @@
 import itertools
 import random
 import signal
+import subprocess
+import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -245,3 +248,18 @@ def test_keras_resumes_from_a_bucket(bucket, keras, path):
 def test_a_missing_bucket_and_wrong_credentials_are_named(bucket):
     with pytest.raises(errors.StorageError, match=r"run\.tar.*credentials"):
         trajstore.Trajectory(bucket.url, "w", storage_options=bucket.options | {"secret": "no"})
+
+
+def test_a_script_that_does_not_close_ends_with_its_frames_stored(bucket):
+    code = """
+        import faulthandler, sys, trajstore
+        faulthandler.dump_traceback_later(40, exit=True)
+        run = trajstore.Trajectory(sys.argv[1], "a")
+        run.append({"n": 1})
+    """
+    subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), bucket.url],
+        env=processes.environment() | bucket.environment,
+        check=True,
+    )
+    assert len(bucket.open()) == 1

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from trajstore._adapters import parts
+from trajstore._adapters import parts, shares
 from trajstore._adapters.binding import Binding, Bundle
 from trajstore._adapters.keras import imported
 from trajstore._adapters.leftovers import Leftovers, Options
@@ -23,6 +23,7 @@ class Matching:
         self._frame, self._options, prefix = frame, options, part.key
         self._specs = frame.schema.tensors
         self.values = Builder(frame)
+        shares.place_what_is_new(self.values, walk)
         keys = {one.name: one.key for one in walk.bindings} if options.rename else {}
         places = Places(self.values, part, options, keys)
         self._stored, self._new_names = places.slots, places.new_names

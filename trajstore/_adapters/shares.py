@@ -1,6 +1,7 @@
 """Giving a sharded target only this rank's piece of each stored tensor."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from trajstore._adapters import stateful
 from trajstore._adapters.binding import Stateful
 from trajstore._adapters.torch import shards
+from trajstore._adapters.torch.modules import TorchModule
+from trajstore._adapters.tree import Walk
 from trajstore._base import dtypes
 from trajstore._base.keys import below
 from trajstore._base.types import STATE
@@ -29,6 +32,7 @@ def of_stateful(stored: Builder, slots: Iterable[int], key: str, target: Statefu
     if "torch.distributed.tensor" not in sys.modules and not target.as_it_is:
         return
     own: dict[str, Any] = {}
+    whole: set[int] = set()  # which the target has as plain tensors
     if target.like is None:
         with contextlib.suppress(TypeError):  # its own state is about to be replaced
             own = {one.key: one.value for one in stateful.pack(target, key, key, STATE)}
@@ -38,4 +42,36 @@ def of_stateful(stored: Builder, slots: Iterable[int], key: str, target: Statefu
         if target.like and number.isdecimal():
             with contextlib.suppress(IndexError):  # a misfit, which is reported later
                 own[spec.key] = target.like(int(number), spec.shape)
-        take(stored, slot, own.get(spec.key))
+        like = own.get(spec.key)
+        if (
+            take(stored, slot, like) is None
+            and like is not None
+            and not shards.is_distributed(like)
+        ):
+            whole.add(slot)
+    sharder = stored.sharder
+    stored.sharder = lambda slot, how: None if slot in whole else sharder(slot, how)
+
+
+def place_what_is_new(stored: Builder, walk: Walk) -> None:
+    """A DTensor that the target has no like of yet comes back as one, on the target's mesh."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return
+
+    @functools.cache
+    def live() -> list[Any]:
+        modules = (one.of.plain for one in walk.receivers if isinstance(one.of, TorchModule))
+        every = [
+            *(p for one in modules for p in one.parameters()),
+            *(b.value for b in walk.bindings),
+        ]
+        found = {
+            (one.device_mesh, one.placements): one for one in filter(shards.is_distributed, every)
+        }
+        return list(found.values())
+
+    def sharder(slot: int, how: Any) -> Any:
+        shape = stored.specs[slot].shape
+        return take(stored, slot, shards.as_it_was(shape, how, live())) if live() else None
+
+    stored.sharder = sharder

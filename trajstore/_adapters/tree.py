@@ -162,7 +162,9 @@ class Walk:
             self.bindings += stateful.pack(own, key, name, role)
         except TrajstoreError:
             raise
-        except TypeError as error:
+        except (TypeError, RuntimeError) as error:
+            if not (self._in_shards or isinstance(error, TypeError)):
+                raise
             raise cannot_store(self._title, name or "the source", error) from None
 
     def _container(self, value: Any, key: str, name: str | None) -> tuple[Any, _Make] | None:

@@ -59,6 +59,8 @@ def traits(tensor: Any) -> dict[str, Any]:
     found = {"parameter": isinstance(tensor, torch.nn.Parameter), "grad": tensor.requires_grad}
     if not tensor.is_contiguous():  # a fused optimizer needs its slots laid out like the weights
         found["order"] = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    if placements := getattr(tensor, "placements", ()):  # a DTensor's, for each axis of its mesh
+        found["shards"] = [getattr(one, "dim", None) for one in placements]
     return {name: value for name, value in found.items() if value}
 
 

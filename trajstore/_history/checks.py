@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.ma  # now: NumPy would import it inside the first append, where a signal may come
 
-from trajstore._base import limits
+from trajstore._base import limits, text
 from trajstore._storage import urls
 from trajstore.errors import UsageError, UsageTypeError
 
@@ -48,6 +48,11 @@ def metrics(title: str, given: Mapping[str, Any] | None) -> dict[str, float]:
         try:
             if not isinstance(name, str) or isinstance(value, str | bytes | complex):
                 raise TypeError
+            if any(one.is_partial() for one in getattr(value, "placements", ())):
+                text.warn(
+                    f"{title}: the metric {name!r} is a DTensor that is not reduced, "
+                    "so one rank's part is stored. Pass its `full_tensor()`."
+                )
             number = unmasked(value)
             checked[name] = float(number.item() if hasattr(number, "item") else number)
         except (TypeError, ValueError, RuntimeError, OverflowError):

@@ -2,6 +2,7 @@
 
 import atexit
 import threading
+import weakref
 from collections.abc import Callable
 
 from trajstore._base import system
@@ -71,6 +72,10 @@ def claim(
         file.holders[group] = holder
         _open.append(file)
         return file
+
+
+# Exit hooks run last to first. This starts that of `weakref`, which closes a bucket's connections.
+weakref.finalize(_lock, int)
 
 
 @atexit.register

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,8 @@ class Builder:
         self._made: dict[tuple[int, str], Any] = {}
         # By slot, what to give in place of a whole tensor, such as this rank's share of it.
         self.stand_ins: dict[int, Any] = {}
+        # Given a slot that has none, and how it was sharded: a stand-in, or None.
+        self.sharder: Callable[[int, Any], Any] = lambda slot, shards: None
 
     @cached
     def slots(self) -> dict[str, int]:
@@ -136,6 +138,9 @@ class Builder:
         """`of` is the framework that it came from, or None if that is not known."""
         if self.slots.get(key) in self.stand_ins:
             return self.stand_ins[self.slots[key]]
+        shards = traits.get("shards") if traits and key in self.slots else None
+        if shards and (piece := self.sharder(self.slots[key], shards)) is not None:
+            return piece
         array, slot = self.stored(key), self.slots[key]
         into = (of or "numpy") if self._framework == AS_APPENDED else self._framework
         into = "numpy" if of == "numpy" else into

@@ -2,27 +2,26 @@
 
 import builtins
 import contextlib
-import math
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
-from trajstore._adapters import randomness
+from trajstore._adapters import randomness, shares
 from trajstore._adapters.binding import Stateful
 from trajstore._adapters.restore import Restorer
-from trajstore._adapters.torch import shards
 from trajstore._adapters.torch.modules import TorchModule
 from trajstore._adapters.torch.switches import Switches
 from trajstore._adapters.tree import Plain, Walk
-from trajstore._base import text, values
+from trajstore._base import text
 from trajstore._base.types import STATE
 from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore._history.trees import Builder
-from trajstore._loops import configs, slips, sources, states
+from trajstore._loops import configs, own_parts, slips, sources, states
 from trajstore._loops.session import Moment, Session
 from trajstore._loops.states import Resumed
 from trajstore._recording.counts import counts_at
@@ -30,7 +29,7 @@ from trajstore._recording.options import Options
 from trajstore.errors import UsageError, UsageTypeError
 
 _LOOP = "Recorder"
-_SMALL = 65536  # bytes of a tensor, in a part of which each rank has its own
+_SMALL = 1 << 18  # bytes of a part that is checked for changes after `log`
 
 
 class Recorder:
@@ -89,6 +88,7 @@ class Recorder:
             raise UsageError(f"{self._options.name}: this Recorder is in use already.")
         walk = self._walk()
         session = self._session = Session(self._options, _LOOP, "epochs", lambda: self._source)
+        self._state = functools.partial(self._state_in, session)
         self._moment = Moment(0, state=self._state)
         self._stop: int | None = None
         self._random: Mapping[str, Any] | None = None  # as restored, until training goes on
@@ -97,7 +97,7 @@ class Recorder:
         self._logs_within = self._left_after_log = self._checks_order = False
         self._first: slips.FirstPass | None = None
         self._logged: str | None = None  # this rank's own state at the last frame
-        self._is_parallel = session.ranks.size > 1
+        self._marked = walk.marked
         try:
             modules = {one.key: one.of for one in walk.receivers if isinstance(one.of, TorchModule)}
             self._switches = Switches({key: one.plain for key, one in modules.items()})
@@ -160,7 +160,9 @@ class Recorder:
 
     def _restore(self, session: Session, frame: StoredFrame, agree: Callable[[], None]) -> Resumed:
         info, found = frame.info, states.of_loop(frame, _LOOP, lambda stored: None)
-        target = sources.as_it_grew(self._source, Builder(frame))
+        before, stored = own_parts.marked_data(self._source, self._marked), Builder(frame)
+        shares.place_what_is_new(stored, self._walk())
+        target = sources.as_it_grew(self._source, stored)
         restorer = Restorer(target, state=info.has_state, resumes=True, before_changing=agree)
         restored = restorer.restore(frame).restored
         if found is None:
@@ -181,16 +183,33 @@ class Recorder:
         )
         ranks = session.ranks
         if resumed.ranks and (own := resumed.of_rank(session.title, ranks.rank, ranks.size)):
-            for key, part in _small_parts(self._walk()).items():
-                if ranks.rank and key in own["parts"]:
-                    part.put(own["parts"][key])
+            if ranks.rank:
+                self._restore_own(session.title, own, resumed.of_any_rank() or {}, before)
             randomness.restore(own["random"])
             self._random = own["random"] if state["count"] else None
         return resumed
 
-    def _state(self) -> tuple[Mapping[str, Any], Any]:
-        parts = _values(self._walk()) if self._is_parallel else {}
-        own = {"random": randomness.current(), "parts": parts}
+    def _restore_own(self, title: str, own: Any, first: Any, before: Mapping[str, Any]) -> None:
+        """So far this rank has what rank 0 had."""
+        for key, part in own_parts.objects(self._walk()).items():
+            if key in own["parts"]:
+                part.put(own["parts"][key])
+        self._source = own_parts.put_data(self._source, self._marked, before, own["parts"])
+        ours, theirs = own.get("digests", {}), first.get("digests", {})
+        if odd := [key for key in ours if ours[key] != theirs.get(key)]:
+            text.warn(
+                f"{title}: {text.listing(odd)} differed between the ranks, but were too large to "
+                "keep for each, so this rank goes on with rank 0's. Keep a seed and a position in "
+                "their place."
+            )
+
+    def _state_in(self, session: Session) -> tuple[Mapping[str, Any], Any]:
+        own: dict[str, Any] = {"random": randomness.current(), "parts": {}}
+        if session.ranks.size > 1:
+            every = {key: one.get() for key, one in own_parts.objects(self._walk()).items()}
+            every |= own_parts.marked_data(self._source, self._marked)
+            own["parts"], own["digests"] = own_parts.take(every, session.ranks.size)
+            session.leave_to_each_rank(own["parts"])
         shared = {"count": self._moment.progress, "switches": self._switches.changed()}
         return shared | {"is_replaced": self._is_replaced, "logs_within": self._logs_within}, own
 
@@ -283,8 +302,10 @@ class Recorder:
     def _fingerprint(self) -> str:
         walk = self._walk()
         plain = (one.of for one in walk.receivers if one.role == STATE)
-        marked = [one.old for one in plain if isinstance(one, Plain) and _is_small(one.old)]
-        return states.to_text([randomness.current(), _values(walk), marked])
+        found = [one.old for one in plain if isinstance(one, Plain)]
+        found += [one.get() for one in own_parts.objects(walk).values()]
+        small = [one for one in found if own_parts.size_of(one) <= _SMALL]
+        return states.to_text([randomness.current(), small])
 
     def _entered(self) -> Session:
         if self._session is None:
@@ -319,28 +340,6 @@ def _frame_to_resume(history: History) -> StoredFrame | None:
         return found
     trained = [at for at, label in enumerate(history.labels()) if states.is_trained(label)]
     return history.frame(trained[-1]) if trained else None
-
-
-def _small_parts(walk: Walk) -> dict[str, Stateful]:
-    """Generators, schedulers, loaders and the like."""
-    found = {one.key: one.of for one in walk.receivers if isinstance(one.of, Stateful)}
-    return {key: one for key, one in found.items() if one.parameters is None}
-
-
-def _values(walk: Walk) -> dict[str, Any]:
-    found = {key: part.get() for key, part in _small_parts(walk).items()}
-    return {key: value for key, value in found.items() if _is_small(value)}
-
-
-def _is_small(value: Any) -> bool:
-    sizes: list[float] = []
-    with contextlib.suppress(TypeError):  # storing it says what is wrong
-        values.encode(
-            value,
-            lambda one, _: sizes.append(math.inf if shards.is_distributed(one) else one.nbytes),
-        )
-        return max(sizes, default=0) <= _SMALL
-    return False
 
 
 def _identities(tree: Any) -> list[int]:

@@ -1,7 +1,7 @@
 """One run of a loop, on any rank: the archive, its recorder, and the state that goes into it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -135,9 +135,12 @@ class Session:
             return
         opened._capturer.unwraps, self.run = True, None if self.ranks.rank else opened
         self._loop = _Loop(opened, self._source, options.extras, {})
-        if opened._member:
-            opened._member.share.taker.warns_of_state = False
         self._do(lambda: self._prepare(opened))
+
+    def leave_to_each_rank(self, keys: Iterable[str]) -> None:
+        """These parts are in each rank's own state, so they may differ between the ranks."""
+        if self.opened is not None and self.opened._member:
+            self.opened._member.share.taker.kept_apart = list(keys)
 
     def _prepare(self, run: Trajectory) -> None:
         if self.keeps_state and not run._history.archive.features.state:

@@ -17,7 +17,7 @@ def as_it_grew(source: Any, stored: Builder, key: str = "", is_state: bool = Fal
     """A target like the source, whose dicts and lists under a `State` have the frame's entries."""
     if isinstance(source, State):
         return State(as_it_grew(source.value, stored, key, True))
-    if is_state and key in stored.nodes and _is_data(source):
+    if is_state and key in stored.nodes and is_data(source):
         with contextlib.suppress(Absent):
             return _merged(source, stored.value(key))
     if not isinstance(source, dict) and type(source) not in (list, tuple):
@@ -26,12 +26,12 @@ def as_it_grew(source: Any, stored: Builder, key: str = "", is_state: bool = Fal
     new = {at: as_it_grew(source[at], stored, join(key, escape(at)), is_state) for at in steps}
     if all(new[at] is source[at] for at in steps):
         return source
-    return _refilled(source, new) if isinstance(source, dict) else type(source)(new.values())
+    return refilled(source, new) if isinstance(source, dict) else type(source)(new.values())
 
 
-def _is_data(value: Any) -> bool:
+def is_data(value: Any) -> bool:
     if isinstance(value, dict) or type(value) in (list, tuple):
-        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+        return all(map(is_data, value.values() if isinstance(value, dict) else value))
     is_array = hasattr(value, "dtype") and hasattr(value, "shape") and not stateful.find(value)
     return is_array or value is None or isinstance(value, bool | int | float | str)
 
@@ -39,7 +39,7 @@ def _is_data(value: Any) -> bool:
 def _merged(old: Any, new: Any) -> Any:
     """`new`, with the old arrays where they fit: those are written to, and keep their device."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return _refilled(old, {key: _merged(old.get(key), one) for key, one in new.items()})
+        return refilled(old, {key: _merged(old.get(key), one) for key, one in new.items()})
     if type(old) is type(new) and isinstance(old, list | tuple) and len(old) == len(new):
         return type(old)(map(_merged, old, new))
     if not (hasattr(old, "dtype") and hasattr(new, "dtype")):
@@ -48,7 +48,7 @@ def _merged(old: Any, new: Any) -> Any:
     return old if is_same or hasattr(old, "assign") or getattr(old, "requires_grad", 0) else new
 
 
-def _refilled(old: dict[Any, Any], entries: dict[Any, Any]) -> Any:
+def refilled(old: dict[Any, Any], entries: dict[Any, Any]) -> Any:
     made = copy.copy(old)
     _refill(made, entries)
     return made

@@ -27,7 +27,7 @@ def of_error(error: BaseException, rank: int) -> dict[str, Any]:
     if (known := getattr(error, "_for_other_ranks", None)) is not None:
         return dict(known)
     ours = [one.__name__ for one in type(error).__mro__ if one.__module__ == errors.__name__]
-    said = str(error) if ours else f"{type(error).__name__}: {text.first_line(error)}"
+    said = str(error) if ours else text.first_line(error)
     kind = "StorageError" if isinstance(error, OSError) else "TrajstoreError"
     return {"error": ours[0] if ours else kind, "said": said, "rank": rank}
 

@@ -1,20 +1,19 @@
 """Copying a frame out of a sharded source: on each rank, only the pieces that it is to write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from trajstore._adapters import registry
+from trajstore._adapters import samples
 from trajstore._adapters.binding import Binding
 from trajstore._adapters.capture import Capturer
 from trajstore._adapters.torch import shards, tensors
 from trajstore._adapters.tree import Walk, cannot_store
 from trajstore._base import dtypes, nesting, text, torch_values
 from trajstore._base.boxes import Box
-from trajstore._base.types import STATE, UNTRAINED, WEIGHT, Snapshot, TensorSpec, checksum
+from trajstore._base.nesting import LOOP
+from trajstore._base.types import STATE, UNTRAINED, WEIGHT, Snapshot, TensorSpec
 from trajstore._formats.sharded.layouts import Cut, Layout
 from trajstore._history.naming import unique_names
 from trajstore._sharding import plans
@@ -26,7 +25,6 @@ from trajstore.errors import UsageError
 Bind = Callable[[Any], tuple[Walk, list[Binding]]]
 # Rank 0 writes all plain tensors that are smaller.
 _SPREAD_BYTES = 64 << 10
-_SAMPLES = 8  # along an axis
 
 
 @dataclass
@@ -46,7 +44,7 @@ class Taker:
         self._team, self._capturer, self._title = team, capturer, team.title
         capturer.in_shards = True
         self.taken: Taken | None = None
-        self.warns_of_state = True  # unless each rank's own is stored another way
+        self.kept_apart: Collection[str] = ()  # the keys of state that each rank keeps another way
         self._said: list[Holding] | None = None
         self._mine: list[Key] = []
         self.buffers = Buffers()
@@ -81,7 +79,7 @@ class Taker:
                 f"{self._title}: `sharded` is for PyTorch. Append a Keras model on one rank alone."
             )
         self._bindings, self._tree, self._held = bindings, walk.shape, {}
-        self._samples = {kind: {} for kind in ("spread", "small", "state")}
+        self._samples = {kind: {} for kind in ("spread", "small")}
         buffers = {key for one in nesting.modules(walk.shape) for key in one.buffers}
         for one in _without_ties(bindings):
             if one.value is None or one.problem or not dtypes.is_number(one.dtype or "S"):
@@ -98,13 +96,15 @@ class Taker:
         shape, dtype = tuple(one.value.shape), str(one.dtype)
         if shards.is_distributed(one.value):
             box = shards.box_of(one.value)
-        elif may_differ:  # as running statistics do under DDP, which also takes rank 0's
+        elif (one.role == STATE and _is_under(one.key, self.kept_apart)) or may_differ:
             return
         else:
             is_large = dtypes.byte_size(dtype, shape) >= _SPREAD_BYTES
             is_spread, box = is_large and one.role in (WEIGHT, STATE), Box.whole(shape)
-            kind = "spread" if is_spread else "state" if one.role == STATE else "small"
-            self._samples[kind][one.name] = _sample(one.value, dtype)
+            if is_spread or not _is_under(one.key, [LOOP]):  # of which a trainer takes rank 0's
+                self._samples["spread" if is_spread else "small"][one.name] = samples.digest(
+                    one.value
+                )
             if not is_spread:
                 return
         self._held[one.role, one.key] = Holding(one.role, one.key, dtype, shape, box)
@@ -156,7 +156,7 @@ class Taker:
 
     def _check_samples(self, marks: list[dict[str, int]]) -> None:
         """A plain tensor is taken to be the same on every rank."""
-        for kind in ("spread", "small", "state")[: 2 + self.warns_of_state]:
+        for kind in ("spread", "small"):
             if kind in self._warned or len({one[kind] for one in marks}) == 1:
                 continue
             first, *others = self._team.ask("samples", kind)
@@ -164,8 +164,8 @@ class Taker:
             if kind == "spread":
                 raise UsageError(
                     f"{self._title}: {text.listing(odd)} differ between the ranks, but are no "
-                    "DTensors, so it cannot be told how they make one. Make them DTensors, or "
-                    "give each rank an archive of its own."
+                    "DTensors, so it cannot be told how they make one. Make them DTensors; or "
+                    "for a loader's order, keep a seed and a position in its place."
                 )
             self._warned.add(kind)
             text.warn(
@@ -205,8 +205,5 @@ def _without_ties(bindings: list[Binding]) -> list[Binding]:
     return list(firsts.values())
 
 
-def _sample(value: Any, dtype: str) -> int:
-    steps = tuple(slice(None, None, max(1, size // _SAMPLES)) for size in value.shape)
-    some = value if isinstance(value, np.ndarray) else value.detach()
-    some = some[steps] if steps else some
-    return checksum(dtypes.to_bytes(registry.to_array(some), dtype))
+def _is_under(key: str, parts: Collection[str]) -> bool:
+    return any(key == one or key.startswith(f"{one}/") for one in parts)

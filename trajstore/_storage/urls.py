@@ -68,7 +68,12 @@ def refuse_writing(name: str, *, is_archive: bool = False) -> None:
     whole = re.sub(r"^(s3|gs|gcs|az|abfss?|hdfs|https?):/(?!/)", r"\1://", name)
     if not (url := parse(name if os.path.exists(name) else whole)):
         return
-    if not is_archive or url.startswith("http") or "::" in url.partition("://")[0]:
+    if not is_archive:
+        raise UsageError(
+            f"{url.shown}: for this output a URL is read-only. Write it to a local path, and "
+            "upload that."
+        )
+    if url.startswith("http") or "::" in url.partition("://")[0]:
         raise UsageError(
             f"{url.shown}: this URL is read-only. Log to a local file, and upload it when closed; "
             "or write the archive to a store such as s3://, without a cache before it."

@@ -11,7 +11,7 @@ from trajstore._base import system
 from trajstore._base.paths import temporary_beside
 from trajstore._formats import opening
 from trajstore._history import state_files
-from trajstore._storage import local, locations, urls
+from trajstore._storage import local, locations, objects, urls
 from trajstore._storage.segments import UNFINISHED
 from trajstore.errors import ExistingFileError, StorageError, TrajstoreError, UsageError
 
@@ -38,6 +38,10 @@ def staged_archive(out: str, force: bool, *, on_disk: bool) -> Iterator[str]:
     name, written = path.shown, urls.with_suffix(path, UNFINISHED)
     if not force and locations.exists(path, name):
         raise ExistingFileError(f"{name}: it exists. Choose another name, or pass --force.")
+    if objects.at(path, name).starting_with("/") and not locations.exists(path, name):
+        raise ExistingFileError(
+            f"{name}: it is a folder. Name the archive, as in {name.rstrip('/')}/run.tar."
+        )
     with contextlib.ExitStack() as stack:
         stack.callback(locations.take_lease(path, name).release)
         _remove_with_states(written)  # what a kill has left

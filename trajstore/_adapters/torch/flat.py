@@ -69,6 +69,9 @@ def _in_shards(model: Any) -> Iterator[Any]:
     package = _package()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # of these very calls, and of ShardedTensor
+        warnings.filterwarnings(
+            "ignore", module=r"torch\.distributed"
+        )  # or each frame repeats them
         fsdp = package.FullyShardedDataParallel
         with fsdp.state_dict_type(model, package.StateDictType.SHARDED_STATE_DICT):
             yield fsdp

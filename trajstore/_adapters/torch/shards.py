@@ -86,6 +86,27 @@ def placed_like(own: Any, tensor: Any) -> Any:
     return _package().distribute_tensor(tensor, own.device_mesh, own.placements, **options)
 
 
+def as_it_was(shape: Any, axes: Any, others: list[Any]) -> Any:
+    """A tensor without values that is cut along these `axes`, or as near as the `others` allow."""
+    package = _package()
+    valid = [one if one in range(len(shape)) else None for one in axes]
+    own = [package.Replicate() if one is None else package.Shard(one) for one in valid]
+
+    def cut_along(placements: Any) -> set[int]:
+        return {one.dim for one in placements if hasattr(one, "dim")}
+
+    ways = [
+        (one.device_mesh, one.placements)
+        for one in others
+        if cut_along(one.placements) == cut_along(own)
+    ]
+    ways += [(one.device_mesh, own) for one in others if one.device_mesh.ndim == len(own)]
+    ways.sort(key=lambda way: [getattr(one, "dim", None) for one in way[1]] != valid)
+    mesh, placements = ways[0] if ways else (others[0].device_mesh, None)
+    empty = torch.empty(shape, device="meta")
+    return package.distribute_tensor(empty, mesh, placements, src_data_rank=None)
+
+
 @functools.lru_cache(maxsize=16)
 def _mesh_of(group: Any, device: str) -> Any:
     return _package().DeviceMesh.from_group(group, device)
