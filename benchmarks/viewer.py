@@ -1,7 +1,6 @@
 """The viewer in Chromium, on a long run and on a heavy one. Both are of a 100 MB model."""
 
 import statistics
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,10 +18,18 @@ _STEP = """async (frame) => {
   const start = performance.now();
   slider.value = frame;
   slider.dispatchEvent(new Event("input"));
-  while (pictures.busy) await pause(1);
+  await null;
+  while (waiting().some((one) => one.question === "picture")) await pause(1);
   await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
   return performance.now() - start;
 }"""
+# When each panel was first drawn, since the address was asked for.
+_WATCH = """window.times = {};
+setInterval(() => {
+  for (const [name, panel] of [["curves", "curves"], ["tensor", "image-b"], ["map", "changes"]]) {
+    if (document.querySelector(`#${panel} .chart`)?.chart?.x) times[name] ??= performance.now();
+  }
+}, 10);"""
 
 
 def measure(setup: Setup) -> Iterator[Table]:
@@ -38,7 +45,8 @@ def measure(setup: Setup) -> Iterator[Table]:
             "`stats()`", name, 1e3 * seconds(lambda at=path: trajstore.Trajectory(at).stats())
         )
         with browser.chromium() as chromium, browser.viewer(path) as address:
-            for row, value in _look(chromium.new_page(), address, frames):
+            page = chromium.new_page(viewport={"width": 1400, "height": 1500})
+            for row, value in _look(page, address, frames):
                 table.add(row, name, value)
     yield table
 
@@ -68,20 +76,21 @@ def _look(page: Any, address: str, frames: int) -> Iterator[tuple[str, float]]:
     def steps(positions: Any) -> list[float]:
         return [page.evaluate(_STEP, int(position)) for position in positions]
 
-    start = time.perf_counter()
+    page.add_init_script(_WATCH)
     page.goto(address, wait_until="commit")
-    painted = "() => document.querySelector('#image-b .note')?.textContent"
-    page.wait_for_function(painted)
-    yield "first paint: the slider and a tensor", 1e3 * (time.perf_counter() - start)
-    page.wait_for_selector("#curves .scatterlayer path", state="attached")
-    yield "until the curves", 1e3 * (time.perf_counter() - start)
+    page.wait_for_function("() => times.tensor && times.curves")
     busy = steps(range(frames - 2, frames - 12, -1))
-    yield "a step back while the other panels load, the slowest", max(busy)
-    page.wait_for_function("() => shown.survey", timeout=600_000)
-    yield "until the map and the findings", 1e3 * (time.perf_counter() - start)
+    page.wait_for_function("() => times.map", timeout=600_000)
     browser.settle(page)
-    yield "until every panel", 1e3 * (time.perf_counter() - start)
-    page.select_option("#tensor", "layer_0/kernel" if frames < 1000 else "head/kernel")
+    times = page.evaluate("({ ...times, all: performance.now() })")
+    yield "until the curves", times["curves"]
+    yield "until a whole tensor", times["tensor"]
+    yield "until the map and the findings", times["map"]
+    yield "until every panel", times["all"]
+    yield "a step back while the other panels load, the slowest", max(busy)
+    page.evaluate(
+        "(name) => showTensor(name)", "layer_0/kernel" if frames < 1000 else "head/kernel"
+    )
     steps([0])  # the first look at a tensor reads both of its frames
     jumps = steps(np.random.default_rng(0).integers(0, frames, 30))
     yield "a step forward, the median", statistics.median(steps(range(30)))

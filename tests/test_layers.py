@@ -79,7 +79,7 @@ def test_reading_diffing_and_the_command_import_no_framework(path, keras):
         run = trajstore.Trajectory(sys.argv[1])
         run.get_weights(), run.series("dense/bias"), run.best("loss"), str(run.diff(0, -1))
         run.stats()["distance"], run.average(), run.pca()
-        for command in ("info", "log", "diff", "stats", "doctor"):
+        for command in ("info", "log", "diff", "stats", "doctor", "compare"):
             assert main([command, sys.argv[1]]) == 0
         assert not {"keras", "tf_keras", "tensorflow", "torch", "jax"} & set(sys.modules)
         assert "ml_dtypes" not in sys.modules  # which can take a second

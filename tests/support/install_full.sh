@@ -49,6 +49,16 @@ install_chromium() {
   fi
 }
 
+install_firefox() {
+  ! { command -v firefox-esr || command -v firefox; } >/dev/null || return 0
+  if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+    apt-get update -qq && apt-get install -qq --no-install-recommends firefox-esr >/dev/null
+  else
+    echo "The full tier needs Firefox. Put firefox on your PATH." >&2
+    return 1
+  fi
+}
+
 install_wine() {
   ! command -v wine >/dev/null || return 0
   if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
@@ -110,6 +120,7 @@ install_full() {
   gtar=$!
   install_lowest "$old"
   install_chromium
+  install_firefox
   install_arm
   wait $judge
   wait $gtar

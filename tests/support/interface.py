@@ -80,6 +80,8 @@ def _returned(folder):
             "recover()": trajstore.recover(path, folder / "recovered.tar"),
             "verify()": trajstore.verify(path),
             "verify().damage[]": damage("message"),
+            "compare()": trajstore.compare(path),
+            "compare()[]": trajstore.compare(path)[0],
             "run": run,
             "run.diff()": run.diff(0, 0),
             "run.diff()[]": run.diff(0, 0)["w"],
@@ -107,7 +109,9 @@ def _flags(name, parser):
     positional = [one for one in parser._actions if not one.option_strings]
     for one in parser._actions:
         for flag in one.option_strings or [f"argument {positional.index(one)}"]:
-            yield f"$ {name} {flag} (takes {one.nargs}, default {one.default!r})"
+            # What takes several takes one too.
+            for count in (None, "+") if one.nargs == "+" else (one.nargs,):
+                yield f"$ {name} {flag} (takes {count}, default {one.default!r})"
             yield from (f"$ {name} {flag} {choice}" for choice in one.choices or ())
 
 

@@ -1,22 +1,43 @@
-"""The viewer's own process, and its report, in a real Chromium."""
+"""The viewer's own process, and its report, in real browsers."""
 
+import asyncio
 import contextlib
 import http.client
 import socket
+import threading
+import time
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
+from werkzeug import Request
+from werkzeug.serving import make_server
+from werkzeug.utils import send_file
 
 import trajstore
 from tests.support import arrays, browser
 from trajstore._cli import main
 
-pytestmark = pytest.mark.xdist_group("chromium")
+pytestmark = pytest.mark.xdist_group("browsers")
 HOSTILE = "<img src=x onerror=alert(1)></script>"
-FRAMES = arrays.drifting(8, shapes={"a/kernel": (40, 30), f"{HOSTILE}/kernel": (600, 500)})
-expect.set_options(timeout=30_000)
+SHAPES = {"embedding.weight": (50_000, 32), "conv/kernel": (3, 3, 4, 8), f"{HOSTILE}/bias": (100,)}
+expect.set_options(timeout=20_000)
+
+
+def history():
+    """One row of the embedding moves in frame 15, and a NaN comes in frame 30."""
+    (first,) = arrays.drifting(1, shapes=SHAPES)
+    frames = [{name: one.copy() for name, one in first.items()} for _ in range(8)]
+    for i, frame in enumerate(frames):
+        frame["conv/kernel"] += np.float32(i / 1000)
+        frame["embedding.weight"][31337, 7] += 45 * (i >= 3)
+        frame["embedding.weight"][49_999, 31] = np.nan if i >= 6 else 0
+        frame["steps"] = np.int64(61662 + 9 * i)
+    return frames
+
+
+FRAMES = history()
 
 
 @pytest.fixture(scope="module")
@@ -28,12 +49,16 @@ def chromium():
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
     path = tmp_path_factory.mktemp("viewer") / "run.tar"
-    with trajstore.Trajectory(path, "w") as run:
+    with trajstore.Trajectory(path, "w", "base") as run:
+        run.update_metadata({"lr": 0.1, "note": HOSTILE}, group=True)
         for i, frame in enumerate(FRAMES):
-            run.append(frame, str(5 * i), metrics={"loss": 9 - i, "val_loss": 10 - i, HOSTILE: 1})
-    with trajstore.Trajectory(path, "a", "broken") as run:
-        for value in (1, 1.1, np.nan):
-            run.append({"w": np.full((2, 3), value)}, metrics={"loss": value})
+            metrics = {"train/loss": 9 - i, "eval/loss": 1 + (i - 2) ** 2, HOSTILE: 1}
+            run.append(frame, str(5 * i), metrics=metrics | {f"m{n}": n for n in range(30)})
+        with trajstore.Trajectory(path, "a", "retry", parent=run["10"]) as branch:
+            branch.update_metadata({"lr": 0.01, "note": HOSTILE}, group=True)
+            for i in (3, 4):
+                frame = FRAMES[2] | {"conv/kernel": FRAMES[2]["conv/kernel"] + i}
+                branch.append(frame, str(5 * i), metrics={"eval/loss": 1 / i})
     return path
 
 
@@ -46,110 +71,275 @@ def address(archive):
 
 
 @contextlib.contextmanager
-def opened(chromium, address, **options):
+def opened(launched, address, view="", **options):
     """Fails on any script error, dialog, or request to another place."""
-    page, problems = chromium.new_page(**options), []
+    page, problems = (
+        launched.new_page(**{"viewport": {"width": 1400, "height": 1900}} | options),
+        [],
+    )
     page.on("pageerror", lambda error: problems.append(error))
     page.on("dialog", lambda dialog: problems.append(dialog.message))
     page.on("console", lambda line: line.type == "error" and problems.append(line.text))
-    page.on(
-        "request",
-        lambda to: to.url.startswith((address, "data:", "blob:")) or problems.append(to.url),
-    )
-    page.goto(address)
+    page.on("request", lambda to: to.url.startswith((address, "data:")) or problems.append(to.url))
+    page.goto(address + view)
     browser.settle(page)
     yield page
     page.close()
     assert not problems
 
 
-def data(page, panel, trace=0):
-    return page.evaluate(f"document.querySelector('#{panel} .js-plotly-plot').data[{trace}]")
+def has(page, **texts):
+    """Each name is an element's id, with _ for -."""
+    for name, text in texts.items():
+        expect(page.locator(f"#{name.replace('_', '-')}")).to_contain_text(text)
 
 
-def test_panels_show_the_archives_numbers(chromium, address, archive):
-    run = trajstore.Trajectory(archive)
+def point(page, panel, x, y):
+    """Where on the screen a chart has these values."""
+    code = """(box, [x, y]) => {
+      const { left, top } = box.getBoundingClientRect();
+      return [left + box.chart.x(x), top + box.chart.y(y)];
+    }"""
+    browser.settle(page)
+    return page.locator(f"#{panel} .chart").first.evaluate(code, [x, y])
+
+
+def colors_near(page, panel, x, y):
+    code = """({ chart }, [x, y]) => {
+      const { data } = chart.pen.getImageData(chart.x(x) - 3, chart.y(y) - 3, 6, 6);
+      const byte = (at) => data[at].toString(16).padStart(2, "0");
+      const hex = (at) => `#${byte(at)}${byte(at + 1)}${byte(at + 2)}`;
+      return Array.from({ length: 36 }, (_, i) => hex(4 * i));
+    }"""
+    browser.settle(page)
+    found = page.locator(f"#{panel} .chart").first.evaluate(code, [x, y])
+    names = ("card", "accent", "second", "odd", "still")
+    return {name for name in names if page.evaluate("(name) => color(name)", name) in found}
+
+
+def test_one_row_of_an_embedding_is_seen_and_found(chromium, address):
     with opened(chromium, address) as page:
-        expect(page.locator("#doctor .note")).to_have_text("Nothing wrong found.")
-        assert data(page, "curves")["y"] == [9 - i for i in range(8)]
-        levels = data(page, "changes", 1)["z"][0][1:]
-        np.testing.assert_allclose(levels, np.log10(run.stats()["update_ratio"][1:, 0]), atol=1e-3)
-        np.testing.assert_allclose(data(page, "path")["x"], run.pca().coordinates[:, 0], 1e-6)
-        np.testing.assert_allclose(
-            np.sum(np.array(data(page, "histogram")["customdata"]), 0), 1, 1e-3
-        )
-        for row, one in enumerate(run.diff(0, -1).values(), 1):
-            cell = page.locator(f"#difference tbody tr:nth-child({row}) td:nth-child(2)")
-            expect(cell).to_have_text(f"{one.l2:.3g}")
-        page.select_option("#tensor", index=1)
-        page.fill("#row", "338")
-        expect(page.locator("#rows output")).to_have_text("338 to 599 of 600")
-        old, new = (frame[f"{HOSTILE}/kernel"][338:] for frame in FRAMES[::7])
-        shown = page.inner_text("#image-delta .note").split()[-1]
-        assert float(shown) == pytest.approx(np.sqrt(np.mean((new - old) ** 2)), 1e-3)
-        assert HOSTILE in page.inner_text("#curves")
+        page.fill("#frame", "25")
+        page.press("#frame", "Enter")
+        has(page, image_delta="0 to 45 · RMS 0.03558 · 1 changed (<0.1%)", difference="<0.1%")
+        has(page, image_b=f"to {FRAMES[5]['embedding.weight'].max():.4g}")
+        assert "second" in colors_near(page, "image-delta", 7, 31337)
+        assert colors_near(page, "image-delta", 7, 20000) == {"card"}
+        page.mouse.move(*point(page, "image-delta", 7, 31337))
+        has(page, tip="[31337, 7]")
+        page.click("#items button:has-text('row 31337')")
+        page.mouse.move(*point(page, "image-b", 8, 31338))
+        has(page, tip=f"[31338, 8]A: {FRAMES[0]['embedding.weight'][31338, 8]!s}")
+        page.keyboard.press("b")
+        expect(page.locator("#frame")).to_have_value("10")
+        page.go_back()
+        has(page, image_b="B: frame 25")
+        for typed, mark in (("12,345", [12345, -1]), (" [7, 31] ", [7, 31]), ("-1", [49999, -1])):
+            page.fill("#go-to", typed)
+            page.press("#go-to", "Enter")
+            assert page.evaluate("view.mark") == mark
+        page.fill("#go-to", "")
+        page.keyboard.type("50000")
+        page.press("#go-to", "Enter")
+        assert "0 to 49999" in page.evaluate("$('#go-to').validationMessage")
+        page.click("#zoom-whole")
+        for _ in range(4):  # each click keeps to the largest change
+            before = page.url
+            page.mouse.click(*point(page, "image-delta", 7, 31337))
+            page.wait_for_function("(before) => location.href !== before", arg=before)
+        assert page.evaluate("[view.mark, view.zoom.slice(2)]") == [[31337, 7], [12, 7]]
 
 
-def test_keys_play_clicks_and_groups(chromium, address):
+@contextlib.contextmanager
+def forwarded(port):
+    """Another port that leads there, as `ssh -L` makes."""
+
+    async def copy(reader, writer):
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            while data := await reader.read(65536):
+                writer.write(data)
+
+    async def connect(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+    async def serve():
+        async with await asyncio.start_server(connect, sock=listener):
+            await asyncio.to_thread(ended.wait)
+
+    listener, ended = socket.create_server(("127.0.0.1", 0)), threading.Event()
+    own = listener.getsockname()[1]
+    threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
+    try:
+        yield f"http://localhost:{own}/"
+    finally:
+        ended.set()
+
+
+def test_in_firefox_from_a_url_through_a_forwarded_port(archive, tmp_path):
+    files = Request.application(lambda request: send_file(archive, request.environ))
+    server = make_server("127.0.0.1", 0, files, threaded=True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with contextlib.ExitStack() as stack:
+        stack.callback(server.shutdown)
+        far = stack.enter_context(browser.viewer(f"http://127.0.0.1:{server.port}/run.tar"))
+        near = stack.enter_context(forwarded(urlsplit(far).port))
+        page = stack.enter_context(browser.firefox(tmp_path))
+
+        def until(code):
+            deadline = time.monotonic() + 30
+            while not page.execute_script(f"return {browser.IS_SETTLED} && {code}", sandbox=None):
+                assert time.monotonic() < deadline, page.find_element("tag name", "body").text
+                time.sleep(0.05)
+
+        page.navigate(f"{near}#frame=25")
+        until("$('#image-delta .note').textContent.startsWith('0 to 45 · RMS 0.03558')")
+        until("[mapChart, pathChart, timelineChart, cards.get('loss').chart].every((one) => one.x)")
+        page.find_element("css selector", "#items button").click()
+        until("`${view.zoom}` === '31332,0,11,32'")
+        image = page.find_element("css selector", "#image-delta .chart")
+        page.actions.sequence("pointer", "mouse").pointer_move(0, 0, origin=image).perform()
+        until("$('#tip').textContent.startsWith('[31337, ')")
+        page.actions.sequence("key", "keys").send_keys("b").perform()
+        until("$('#frame').value === '10'")
+        page.refresh()
+        until("$('#frame').value === '10' && picture.window[0] === 31332")
+        page.go_back()
+        until("$('#frame').value === '25'")
+
+
+def test_a_finding_leads_to_its_place_and_the_map_keeps_the_nan(chromium, address):
+    with opened(chromium, address, "#frame=0&tensor=steps") as page:
+        assert [colors_near(page, "changes", x, 0) for x in (25, 35)] == [{"still"}, {"odd"}]
+        page.click("#findings button:has-text('non-finite')")
+        has(page, image_a="A: frame 25", image_b="1 not finite", timeline="not finite")
+        assert "odd" in colors_near(page, "image-b", 31, 49_999)
+        assert page.evaluate("view.mark") == [49_999, 31]
+        page.mouse.click(*point(page, "changes", 10, 1))
+        has(page, tensor="conv/kernel", image_b="B: frame 10")
+
+
+def test_scalars_are_exact_and_filters_have_their_own_index(chromium, address):
+    with opened(chromium, address, "#tensor=steps&lag=1") as page:
+        expect(page.locator("#images output")).to_have_text(["61716", "61725", "9"])
+        page.mouse.move(*point(page, "timeline", 5, 61700))
+        has(page, tip="frame 561671")
+        page.keyboard.press("/")
+        page.keyboard.type("CONV ker")
+        page.keyboard.press("Enter")
+        has(page, tree_note="1 of 4 tensors", values="a strip for each filter (axis 3)")
+        page.fill("#go-to", "1, 2, 3, 7")
+        page.press("#go-to", "Enter")
+        browser.settle(page)
+        middle = page.evaluate("""() => {
+          const { left, right, top, bottom, box } = imageCharts.b;
+          const { x, y } = box.getBoundingClientRect();
+          const share = (i) => (view.mark[i] - picture.window[i] + 0.5) / picture.window[2 + i];
+          return [x + left + share(1) * (right - left), y + top + share(0) * (bottom - top)];
+        }""")
+        page.mouse.move(*middle)
+        a, b = (frame["conv/kernel"][1, 2, 3, 7] for frame in FRAMES[-2:])
+        has(page, tip=f"[1, 2, 3, 7]A: {a!s}B: {b!s}")
+
+
+def test_runs_are_drawn_together_and_diffed_against_each_other(chromium, address, archive):
+    base, retry = (trajstore.Trajectory(archive, group=name) for name in ("base", "retry"))
     with opened(chromium, address) as page:
+        rows = page.locator("#runs tbody tr")
+        expect(rows).to_contain_text(["base0.11108", "retrybase, frame 100.01★ 0.25202"])
+        page.mouse.click(*point(page, "curves", 20, 0.25))
+        has(page, parent="branched from base, frame 10", image_b="frame 20")
+        page.select_option("#base-run", "base")
+        page.fill("#base", "5")
+        page.press("#base", "Enter")
+        has(page, difference="base, frame 5 → retry, frame 20")
+        page.click("#difference th button:text('l2')")
+        expected = trajstore.diff(base["5"], retry["20"])["conv/kernel"].l2
+        first = page.locator("#difference tbody tr").first
+        expect(first).to_contain_text(f"conv/kernel{expected:.3g}")
+        page.fill("#diff-search", "onerror")
+        expect(page.locator("#difference tbody td.name")).to_have_text([f"{HOSTILE}/bias"])
+        browser.settle(page)
+        shown = page.inner_text("body")
+        page.reload()
+        browser.settle(page)
+        assert page.inner_text("body") == shown
+        paths = page.evaluate("overview.paths.flatMap((one) => one.x)")
+        found = np.array(paths, float)
+        assert np.isnan(found).tolist() == [False] * 6 + [True] * 2 + [False] * 2
+
+
+def test_every_metric_is_reached_and_keys_step_and_play(chromium, address):
+    with opened(chromium, address, "#show=") as page:
+        assert "second" in colors_near(page, "curves", 10, 1)
         for key, label in (("Home", 0), ("ArrowRight", 5), ("ArrowRight", 10), ("ArrowLeft", 5)):
             page.keyboard.press(key)
-            expect(page.locator("#image-b figcaption")).to_have_text(f"B: frame {label}")
-        expect(page.locator(".legend").first).to_have_text("loss 8val_loss 9")
+            has(page, image_b=f"B: frame {label}")
+        expect(page.locator("#curves .legend").first).to_have_text("train/loss 8eval/loss 2")
         page.keyboard.press("Space")
-        expect(page.locator("#current")).to_have_text("frame 35")
-        expect(page.locator("#play")).to_have_text("Play")
-        page.fill("#base", "20")
-        page.press("#base", "Enter")
-        expect(page.locator("#difference .note")).to_have_text("frame 20 → frame 35")
-        cells = page.locator("#changes .nsewdrag")
-        box = cells.bounding_box()
-        cells.click(
-            position={"x": box["width"] * 3.5 / 8, "y": box["height"] * 0.75}, force=True, delay=50
-        )
-        expect(page.locator("#current")).to_have_text("frame 15")
-        expect(page.locator("#tensor")).to_have_value(f"{HOSTILE}/kernel")
-        page.select_option("#group", index=1)
-        expect(page.locator("#image-b .note")).to_have_text("6 not finite")
-        page.fill("#slider", "0")
-        page.click("#findings button:has-text('non-finite')")
-        expect(page.locator("#current")).to_have_text("frame 2")
+        expect(page.locator("#frame")).to_have_value("35")
+        has(page, play="Play", curves=HOSTILE)
+        page.click("#more-metrics")
+        expect(page.locator("#curves .legend")).to_have_count(32)
+        page.fill("#metric-search", "m29")
+        expect(page.locator("#curves .legend")).to_have_text(["m29 29"])
 
 
-def test_dark_and_narrow(chromium, address):
-    with opened(
-        chromium, address, color_scheme="dark", viewport={"width": 360, "height": 700}
-    ) as page:
+def test_dark_narrow_and_a_link_to_what_is_not_there(chromium, address):
+    options = {"color_scheme": "dark", "viewport": {"width": 360, "height": 700}}
+    with opened(chromium, address, "#run=x&frame=y&tensor=z&zoom=1,[", **options) as page:
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 21, 27)"
+        assert all(f"“{one}”" in page.inner_text("#missing") for one in "xyz")
 
 
-def test_follows_a_run_from_empty_and_through_a_restart(chromium, path):
-    run = trajstore.Trajectory(path, "w")
+def test_follows_a_run_from_empty_and_through_restarts(chromium, path):
+    run = trajstore.Trajectory(path, "w", "first")
     with browser.viewer(path) as address, opened(chromium, address) as page:
-        expect(page.locator("#empty")).to_be_visible()
+        has(page, empty="No frames yet")
         for count, value in enumerate((1, 1.1, np.inf)):
             run.append({"w": np.full(3, value)})
-            expect(page.locator("#image-b figcaption")).to_have_text(f"B: frame {count}")
-        expect(page.locator("#findings")).to_contain_text("non-finite at frame 2, w")
+            has(page, image_b=f"B: frame {count}")
+        has(page, findings="non-finite at frame 2, w")
         run.close()
-        arrays.write(path, [{"other": np.ones(2)}])
-        expect(page.locator("#tensor")).to_have_value("other")
-        expect(page.locator("#doctor .note")).to_have_text("Nothing wrong found.")
+        path.unlink()
+        for name in ("second", "third"):
+            arrays.write(path, [{name: np.ones(2)}], "a", group=name)
+        has(page, tensor="second", doctor="Nothing wrong found.", missing="“first” is not there")
 
 
-def test_report_needs_no_server(chromium, archive, tmp_path, capsys):
+def test_report_needs_no_server(chromium, archive, tmp_path):
     out = tmp_path / "report.html"
     assert main(["view", str(archive), "--html", str(out)]) == 0
     assert main(["view", str(archive), "--html", str(out)]) == 2
     assert main(["view", str(archive), "--html", str(archive), "--force"]) == 2
     with opened(chromium, out.as_uri(), offline=True) as page:
-        assert data(page, "curves", 1)["y"] == [10 - i for i in range(8)]
-        page.fill("#slider", "2")
-        expect(page.locator("#image-b figcaption")).to_have_text(
-            "B: frame 5, the nearest in this report"
+        has(page, runs="retry", image_b="1 not finite")
+        page.keyboard.press("b")
+        expect(page.locator("#image-b figcaption")).to_have_text("B: frame 10")
+        page.click("#findings button:has-text('non-finite')")
+        expect(page.locator("#images figcaption")).to_have_text(
+            ["A: frame 25", "B: frame 30", "B − A"]
         )
-        expect(page.locator("#difference .note")).to_have_text("frame 0 → frame 5")
+        page.reload()
+        page.mouse.move(*point(page, "image-b", 31, 49_999))
+        has(page, tip="[49999, 31]A: 0B: nan")
+        page.go_back()
+        has(page, image_b="B: frame 10")
+
+
+def test_a_report_covers_the_groups_asked_for_and_marks_what_it_left_out(chromium, path):
+    shapes = {f"layers.{n}.bias": (2,) for n in range(99)} | {"layers.99.weight": (2, 2), "z": (1,)}
+    for group in ("mine", "secret"):
+        arrays.write(path, arrays.drifting(20, shapes=shapes), "a", group=group)
+    out = path.with_name("out.html")
+    assert main(["view", f"{path}::mine", "--html", str(out)]) == 0
+    assert "secret" not in out.read_text()
+    with opened(chromium, out.as_uri(), "#frame=1") as page:
+        has(page, tensor="layers.99.weight", tree_note="65 are in this report")
+        has(page, image_b="frame 0 (the nearest in this report)")
+        page.locator("#tree .left-out").first.click()
+        has(page, values="This report leaves that tensor out.")
 
 
 def test_server_is_local_and_read_only(address, archive, capsys):
@@ -161,11 +351,17 @@ def test_server_is_local_and_read_only(address, archive, capsys):
             return connection.getresponse().status
 
     assert urlsplit(address).hostname == "127.0.0.1"
-    assert status("GET", "/api/overview") == status("GET", "/", Host="localhost:1") == 200
-    assert status("GET", "/api/overview", Host="localhost.example.com") == 400
-    assert status("POST", "/api/overview") == 405 and status("GET", "/../run.tar") == 404
-    for query in ("[", "7", '{"frame":99}', '{"frame":"x"}', '{"group":[]}', '{"group":"x"}'):
-        assert status("GET", f"/api/values?q={query}") == 400
+    assert status("GET", "/api/runs") == status("GET", "/", Host="localhost:1") == 200
+    assert status("GET", "/api/runs", Host="localhost.example.com") == 400
+    assert status("POST", "/api/runs") == 405 and status("GET", "/../run.tar") == 404
+    frames = '{"a":["base",0],"b":%s}'
+    for query in (
+        "[",
+        "7",
+        "{}",
+        *(frames % b for b in ('["base",99]', '["x",0]', "[[],0]", "[0,0]")),
+    ):
+        assert status("GET", f"/api/picture?q={query}") == 400
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["view", str(archive), "--port", str(taken.getsockname()[1])]) == 2
     assert "Choose another with --port" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """One tensor over time: its histogram, or a scalar's value."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +56,9 @@ def histogram(history: History, count: int, name: str) -> Steps[Answer]:
     joined = [np.concatenate([np.empty(0), *one]).clip(-1e300, 1e300) for one in samples]
     most_values = max((one.size for one in joined), default=0)
     bins = min(_BINS, max(8, round(1.5 * math.sqrt(most_values))))
-    edges = _edges([one for one in joined if one.size], bins)
+    edges = _edges(
+        [_most_of(*one) for one in zip(joined, ranges, strict=True) if one[0].size], bins
+    )
     shares = [
         np.array([(one < edges[0]).sum(), *np.histogram(one, edges)[0], (one > edges[-1]).sum()])
         / (one.size or math.nan)
@@ -88,9 +91,9 @@ def _some_spans(spec: TensorSpec) -> list[Span]:
     return [spans[i] for i in selection.evenly(len(spans), _SPANS)]
 
 
-def _edges(samples: list[np.ndarray], bins: int) -> np.ndarray:
+def _edges(each: list[np.ndarray], bins: int) -> np.ndarray:
     """A frame that blew up must not squeeze all others into one bin."""
-    ranges = np.array([_most_of(one) for one in samples] or [np.zeros(2)])
+    ranges = np.array(each or [np.zeros(2)])
     low, high = ranges[:, 0].min(), ranges[:, 1].max()
     usual_low, usual_high = np.median(ranges, 0)
     if room := 2 * (usual_high - usual_low):
@@ -99,9 +102,10 @@ def _edges(samples: list[np.ndarray], bins: int) -> np.ndarray:
     return np.linspace(low - margin, high + margin, bins + 1)
 
 
-def _most_of(values: np.ndarray) -> np.ndarray:
+def _most_of(values: np.ndarray, whole: Any) -> np.ndarray:
     """Its range, without outliers that lie far from the rest."""
     skipped = values.size // 1000
     low, high = np.partition(values, (skipped, -1 - skipped))[[skipped, -1 - skipped]]
     room = (high - low) / 2
-    return np.array([max(values.min(), low - room), min(values.max(), high + room)])
+    least, most = np.fmin(values.min(), whole["min"]), np.fmax(values.max(), whole["max"])
+    return np.array([max(least, low - room), min(most, high + room)])

@@ -1,4 +1,4 @@
-// Drawing one side of a picture: blue below zero, orange above, red where it is not finite.
+// Drawing one side of a picture: blue below zero, orange above, magenta where it is not finite.
 
 // The first and the last pixel that the window sees, down and across.
 function pixelsSeen({ window: own, factors }, window) {
@@ -23,7 +23,7 @@ function drawImage(chart, source, window, image, reach) {
   imageAxes(chart, layout, window);
   const [tall, wide] = [(chart.bottom - chart.top) / window[2], (chart.right - chart.left) / window[3]];
   const box = ([top, left, height, length]) => [chart.left + (left - window[1]) * wide, chart.top + (top - window[0]) * tall, length * wide, height * tall];
-  const [middle, below, above, bad] = ["card", "accent", "second", "bad"].map((name) => channels(color(name)));
+  const [middle, below, above, bad] = ["card", "accent", "second", "odd"].map((name) => channels(color(name)));
   // The least that is not zero still has a tint.
   const shades = [below, above].map((end) => Array.from({ length: 128 }, (_, level) => pixel(mix(middle, end, 0.1 + (0.9 * level) / 127))));
   const [blank, broken, [[top, bottom], [left, right]]] = [pixel(middle), pixel(bad), pixelsSeen(source, window)];

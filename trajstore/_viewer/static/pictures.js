@@ -153,7 +153,7 @@ function drawPictures(now) {
     note.textContent = notices[side] ?? (!size ? "It is empty." : size === 1 ? "" : figuresText(figures, size));
     note.classList.toggle("bad", figures?.odd > 0);
     const stops = ["accent", "card", "second"].map((name) => `var(--${name})`);
-    scale.replaceChildren(reaches[side] && images[side] ? colorBar(number(-reaches[side], 3), number(reaches[side], 3), ...stops) : "");
+    scale.replaceChildren(figures?.odd > 0 ? key("odd", "not finite") : "", reaches[side] && images[side] ? colorBar(number(-reaches[side], 3), number(reaches[side], 3), ...stops) : "");
     imageCharts[side].show(images[side] && size > 1 ? (chart) => drawImage(chart, source, window, images[side], reaches[side]) : null);
   }
   $("#zoom-tools").hidden = size < 2;
@@ -180,5 +180,7 @@ $("#zoom-out").onclick = () => {
   const [top, left, height, width] = picture.window;
   zoomTo([top - 1.5 * height, left - 1.5 * width, 4 * height, 4 * width]);
 };
-$("#go-to").onkeydown = ({ key, target }) => key === "Enter" && picture.whole && goToTyped(target);
+$("#go-to").onkeydown = ({ key, target }) => {
+  if (key === "Enter" && picture.whole) goToTyped(target);
+};
 $("#go-to").oninput = ({ target }) => target.setCustomValidity("");

@@ -72,7 +72,7 @@ function drawMap(survey, now) {
   const notes = ["update / weights", width < starts.at(-1) - starts[0] && "the largest in each column", view.find && `${rows.length} of ${plural(layers.length, "layer")} fit the search`];
   overview.map = { ...survey, rows, valueAt, note: notes.filter(Boolean).join("; ") };
   const scale = high ? colorBar(number(low, 1), number(high, 1), ...HEAT) : "";
-  $("#changes .legend").replaceChildren(scale, key("still", "no change"), key("bad", "NaN or infinite"));
+  $("#changes .legend").replaceChildren(scale, key("still", "no change"), key("odd", "NaN or infinite"));
   mapChart.box.style.height = `${clamp(50 + 13 * rows.length, 250, 440)}px`;
   mapChart.show((chart) => {
     if (!rows.length) return;
@@ -80,7 +80,7 @@ function drawMap(survey, now) {
     const label = (row) => (layers[rows[row]].length > most ? `…${layers[rows[row]].slice(1 - most)}` : layers[rows[row]]);
     const x = { ...frameAxis([now.curves]), ...(view.x ? {} : { range: [borders[0], borders.at(-1)] }) };
     chart.axes(x, { range: [rows.length - 0.5, -0.5], ticks: [...rows.keys()].filter((row) => row % every === 0), label }, { grid: false });
-    const [still, bad] = ["still", "bad"].map((name) => pixel(channels(color(name))));
+    const [still, bad] = ["still", "odd"].map((name) => pixel(channels(color(name))));
     const colorOf = (value) => (value === 0 ? still : value === Infinity ? bad : heat(Math.log(value / low) / Math.log(high / low)));
     chart.cells(borders, [...rows.keys(), rows.length].map((row) => row - 0.5), valueAt, colorOf);
   });

@@ -44,7 +44,7 @@ function outsideText({ frames, edges, shares, ranges, sampled }, { curves }) {
     ranges[broken].odd > 0 && `${plural(ranges[broken].odd, "value")} of frame ${curves.labels[frames[broken]]} that ${ranges[broken].odd > 1 ? "are" : "is"} not finite`,
   ].filter(Boolean);
   const some = frames.length < curves.labels.length ? ` It shows ${frames.length} of the frames.` : "";
-  return (found.length ? `Outside it, at the worst: ${found.join("; ")}. Orange and red mark such frames.` : "No value falls outside it.") + some;
+  return (found.length ? `Outside it, at the worst: ${found.join("; ")}. Orange and magenta mark such frames.` : "No value falls outside it.") + some;
 }
 
 function drawHistogram({ frames, edges, shares, ranges }, curves) {
@@ -63,7 +63,7 @@ function drawHistogram({ frames, edges, shares, ranges }, curves) {
   };
   timelineChart.show((chart) => {
     chart.axes({ ...frameAxis([curves]), ...(view.x ? {} : { range: [borders[0], borders.at(-1)] }) }, { range: [rows[0], rows.at(-1)] }, { grid: false });
-    const [outside, broken] = ["second", "bad"].map((name) => pixel(channels(color(name))));
+    const [outside, broken] = ["second", "odd"].map((name) => pixel(channels(color(name))));
     // Above 1 are the marks. The root lets thin tails show.
     chart.cells(borders, rows, (row, i) => {
       if (row && row < edges.length) return shares[i][row] ? Math.sqrt(shares[i][row] / top) : NaN;

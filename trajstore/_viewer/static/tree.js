@@ -74,4 +74,6 @@ function branch(tensors, skipped, chosen) {
 }
 
 $("#tensor-search").oninput = ({ target }) => go({ find: target.value || null }, { gesture: true });
-$("#tensor-search").onkeydown = ({ key }) => key === "Enter" && $("#tree button")?.click();
+$("#tensor-search").onkeydown = ({ key }) => {
+  if (key === "Enter") $("#tree button")?.click();
+};
