@@ -22,6 +22,10 @@ EXPECTED = {
         r".*26 of \d+ tensors moved.*nothing wrong found",
         1,
     ),
+    "5-compare-a-sweep": (
+        r"lowest val_loss.*learning_rate +dropout.*highest test_accuracy.*of the mean: 0\.[89]",
+        4,
+    ),
 }
 
 

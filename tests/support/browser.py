@@ -13,7 +13,6 @@ from playwright.sync_api import sync_playwright
 
 from tests.support import processes
 
-IS_SETTLED = "app.overview && !app.queued && !waiting().length && !lastStep.timer"
 _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
@@ -62,4 +61,5 @@ def firefox(folder):
 
 def settle(page):
     """Wait until every panel has its answer."""
-    page.wait_for_function(f"() => {IS_SETTLED}", timeout=120_000)
+    is_done = "() => app.overview && !app.queued && !waiting().length && !lastStep.timer"
+    page.wait_for_function(is_done, timeout=120_000)

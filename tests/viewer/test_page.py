@@ -186,26 +186,29 @@ def test_in_firefox_from_a_url_through_a_forwarded_port(archive, tmp_path):
         near = stack.enter_context(forwarded(urlsplit(far).port))
         page = stack.enter_context(browser.firefox(tmp_path))
 
-        def until(code):
+        def until(selector, test):
+            code = f"""const found = [...document.querySelectorAll(arguments[0])];
+                return found.length && found.every((it) => {test})"""
             deadline = time.monotonic() + 30
-            while not page.execute_script(f"return {browser.IS_SETTLED} && {code}", sandbox=None):
+            while not page.execute_script(code, [selector], sandbox=None):
                 assert time.monotonic() < deadline, page.find_element("tag name", "body").text
                 time.sleep(0.05)
 
         page.navigate(f"{near}#frame=25")
-        until("$('#image-delta .note').textContent.startsWith('0 to 45 · RMS 0.03558')")
-        until("[mapChart, pathChart, timelineChart, cards.get('loss').chart].every((one) => one.x)")
+        until("#image-delta .note", "it.textContent.startsWith('0 to 45 · RMS 0.03558')")
+        until(".chart", "it.chart.x")
         page.find_element("css selector", "#items button").click()
-        until("`${view.zoom}` === '31332,0,11,32'")
+        until("#image-delta .chart", "Math.round(it.chart.y.back(it.chart.top + 1)) === 31332")
+        until("#values h2", "!it.textContent.includes('each pixel')")
         image = page.find_element("css selector", "#image-delta .chart")
-        page.actions.sequence("pointer", "mouse").pointer_move(0, 0, origin=image).perform()
-        until("$('#tip').textContent.startsWith('[31337, ')")
+        page.actions.sequence("pointer", "mouse").pointer_move(0, -6, origin=image).perform()
+        until("#tip", "it.textContent.startsWith('[31337, ')")
         page.actions.sequence("key", "keys").send_keys("b").perform()
-        until("$('#frame').value === '10'")
+        until("#frame", "it.value === '10'")
         page.refresh()
-        until("$('#frame').value === '10' && picture.window[0] === 31332")
+        until("#image-b figcaption", "it.textContent === 'B: frame 10'")
         page.go_back()
-        until("$('#frame').value === '25'")
+        until("#image-b figcaption", "it.textContent === 'B: frame 25'")
 
 
 def test_a_finding_leads_to_its_place_and_the_map_keeps_the_nan(chromium, address):

@@ -21,11 +21,16 @@ class FrameList:
     def __init__(self, runs: Sequence[tuple[History, Sequence[int]]]) -> None:
         self.title, self._runs = runs[0][0].title, [_Run(*one) for one in runs if len(one[1])]
         self.starts = [0, *accumulate(len(one.positions) for one in self._runs)]
+        self._infos = [at.info for one in self._runs for at in one.history.frames(one.positions)]
         if len(self._runs) > 1:
             first, *others = (one.history.frame(one.positions[0]) for one in self._runs)
             for run, frame in zip(self._runs[1:], others, strict=True):
                 pairs = pairing.pair(first, frame)
                 run.names.update({b.name: a.name for a, b in pairs if a.name != b.name})
+
+    @property
+    def labels(self) -> list[str]:
+        return [info.label for info in self._infos]
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -39,10 +44,9 @@ class FrameList:
         rows = range(len(self)) if rows is None else rows
         for number, some in groupby(rows, lambda row: bisect_right(self.starts, row) - 1):
             run, start = self._runs[number], self.starts[number]
-            positions = [run.positions[row - start] for row in some]
-            if positions == list(in_order := range(positions[0], positions[-1] + 1)):
-                positions = in_order  # type: ignore[assignment]
-            for frame in run.history.independent_reader().frames(positions):
+            history = run.history.independent_reader()
+            for row in some:
+                frame = history.frame(run.positions[row - start], self._infos[row])
                 yield _renamed(frame, run.names) if run.names else frame
 
     def evenly(self, most: int) -> list[int]:

@@ -131,8 +131,7 @@ def project(
     for number, block in enumerate(blocks):
         for done in _add_block(frames, block, products):
             yield (number + done) / len(blocks)
-    labels = [frame.label for frame in frames.frames()]
-    return Projection(labels, *_components(products, components))
+    return Projection(frames.labels, *_components(products, components))
 
 
 def _blocks(spans: list[Span], size: int) -> list[list[Span]]:

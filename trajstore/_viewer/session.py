@@ -96,7 +96,7 @@ class Session:
     def _survey(self, query: Query) -> Steps[Answer]:
         run = self._run(query.get("run"))
         ends = self._list(query, "x", int | float, 2) if query.get("x") else (-math.inf, math.inf)
-        return run.survey.catch_up(run.history, run.axis()[0], *ends)
+        return run.survey.catch_up(run.history, run.infos(), run.axis()[0], *ends)
 
     def _paths(self, query: Query) -> Steps[Answer]:
         runs = {name: self._run(name) for name in self._list(query, "runs", str)}

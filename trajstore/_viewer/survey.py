@@ -1,6 +1,6 @@
 """The map of change and the doctor's findings. It takes up where it stopped, as a run grows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -10,6 +10,7 @@ from trajstore._analysis.change_map import ChangeMap
 from trajstore._analysis.doctor.examiner import Examiner
 from trajstore._analysis.stats_reader import NumericWeights, Reading, StatsReader, layer_of
 from trajstore._base.progress import Steps
+from trajstore._base.types import FrameInfo
 from trajstore._history.history import History
 from trajstore._viewer.answers import Answer, packed
 
@@ -30,12 +31,18 @@ class Survey:
         self._weights = weights
 
     def catch_up(
-        self, history: History, places: np.ndarray, low: float, high: float
+        self,
+        history: History,
+        infos: Sequence[FrameInfo],
+        places: np.ndarray,
+        low: float,
+        high: float,
     ) -> Steps[Answer]:
         """The map covers the frames whose places are from `low` to `high`."""
         while self._map.count < len(places):
             if (reading := next(self._readings, None)) is None:
-                frames = history.independent_reader().frames(range(self._map.count, len(places)))
+                left = range(self._map.count, len(places))
+                frames = map(history.independent_reader().frame, left, infos[left.start :])
                 self._readings = self._stats.read(frames)
                 continue
             self._examiner.see(reading)

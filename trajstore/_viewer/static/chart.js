@@ -126,8 +126,9 @@ class Chart {
     this.isBehind = !this.isVisible;
     if (this.isBehind) return;
     const [width, height, ratio] = [this.box.clientWidth, this.box.clientHeight, devicePixelRatio];
-    Object.assign(this.canvas, { width: width * ratio, height: height * ratio });
-    Object.assign(this, { width, height, x: null, pen: this.canvas.getContext("2d") });
+    if (this.size !== `${[width, height, ratio]}`) Object.assign(this.canvas, { width: width * ratio, height: height * ratio });
+    Object.assign(this, { width, height, size: `${[width, height, ratio]}`, x: null, pen: this.canvas.getContext("2d") });
+    this.pen.reset();
     this.pen.scale(ratio, ratio);
     this.pen.font = "11px system-ui, sans-serif";
     if (width > 100) this.draw?.(this);

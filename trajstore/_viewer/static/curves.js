@@ -30,7 +30,9 @@ function styled(lines, several) {
 
 function updateCurves(now) {
   const drawn = now.shown.flatMap(({ run, curves }) => [run.name, curves]);
-  if (changed("curves", view.metrics, view.all, view.log, `${view.x}`, now.metric, now.mode, now.run.name, ...drawn)) layOutCurves(now);
+  const isNew = changed("curves", view.metrics, view.all, view.log, `${view.x}`, now.metric, now.mode, now.run.name, ...drawn);
+  if (isNew) layOutCurves(now);
+  if (!changed("legends", now.frame) && !isNew) return;
   for (const { legend, lines, chart } of cards.values()) {
     chart.point(now.curves.places[now.frame]);
     const own = new Map([...lines, ...lines.filter((one) => one.run.name === now.run.name)].map((one) => [one.name, one]));

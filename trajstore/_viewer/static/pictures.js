@@ -119,8 +119,8 @@ function updatePictures(now) {
   // While the close-up of another frame is on its way, the last one stays.
   const isWaiting = closer && !closer.isCurrent && picture.source?.tensor === whole.tensor && `${picture.window}` === `${window}`;
   const source = isOfTheSame(closer.answer) ? closer.answer : isWaiting ? picture.source : whole;
-  if (closer && !closer.isCurrent) $("#values").classList.add("stale");
-  if (asked.isCurrent) say("values", closer.problem ?? pictureNote(source, window), closer.failed ? "bad" : "");
+  if (closer.isLate) $("#values").classList.add("stale");
+  if (asked.isCurrent || !asked.isLate) say("values", closer.problem ?? pictureNote(source, window), closer.failed ? "bad" : "");
   if (!changed("pictures", whole, source, `${window}`, `${view.mark}`, now.curves, now.baseCurves, STORED && `${now.a} ${now.b}`)) return;
   Object.assign(picture, { source, window });
   drawPictures(now);

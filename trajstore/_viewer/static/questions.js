@@ -2,7 +2,7 @@
 
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const slots = new Map();
-const asking = { round: 0, running: false, edition: null };
+const asking = { round: 0, running: false, edition: null, painted: 0 };
 
 async function ask(question, query) {
   try {
@@ -30,10 +30,16 @@ function need(question, query, { slot = question, version = "", delay = 0, rest 
   } else if (own.topic !== topic) start(own.topic ? delay : 0);
   else if (!own.pending && own.version !== version) start(rest);
   const isCurrent = own.answered === topic;
+  // Greying a panel is slow, and would flicker at each step.
+  if (isCurrent) own.behind = null;
+  else if (!own.behind) {
+    const behind = (own.behind = { isLate: false });
+    pause(250).then(() => own.behind === behind && Object.assign(behind, { isLate: true }) && update());
+  }
   const problem = own.answer?.error ?? own.answer?.notice;
   return {
     answer: problem ? undefined : own.answer, isCurrent, problem: isCurrent ? problem : undefined,
-    failed: isCurrent && Boolean(own.answer.error), progress: own.progress,
+    failed: isCurrent && Boolean(own.answer.error), progress: own.progress, isLate: Boolean(own.behind?.isLate),
   };
 }
 
@@ -58,6 +64,9 @@ async function takeTurns() {
       if (!("progress" in answer)) Object.assign(own, { answer, answered: topic }, isWanted && { pending: false });
       else if (isWanted) own.progress = answer.progress;
       if (answer.stopped) Object.assign(own, { pending: true, after: performance.now() + 2000 });
+      // Painting the page for each turn would take a core from the server.
+      if ("progress" in answer && performance.now() < asking.painted + 300) continue;
+      asking.painted = performance.now();
       update();
       await null;
     }
@@ -67,8 +76,8 @@ async function takeTurns() {
 }
 
 // Says how far a panel is, and greys it meanwhile. True once it has what it asked for.
-function isReady(panel, { answer, isCurrent, problem, failed, progress }) {
-  $(`#${panel}`).classList.toggle("stale", !isCurrent);
+function isReady(panel, { answer, isCurrent, isLate, problem, failed, progress }) {
+  $(`#${panel}`).classList.toggle("stale", isLate);
   $(`#${panel}`).classList.toggle("blank", !answer);
   if (problem) say(panel, problem, failed ? "bad" : "");
   else if (!isCurrent && (progress || !answer)) say(panel, `working… ${Math.round(100 * progress)}%`);

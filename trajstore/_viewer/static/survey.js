@@ -32,7 +32,7 @@ function mapCell({ x, py }) {
 
 function updateSurvey(now) {
   const query = { run: now.run.name, x: view.x };
-  const asked = need("survey", query, { slot: `survey ${now.run.name}`, version: now.run.version, share: 4 });
+  const asked = need("survey", query, { slot: `survey ${now.run.name}`, version: now.run.version, share: 12 });
   const survey = asked.answer;
   mapChart.point(now.curves.places[now.frame]);
   now.findings = survey?.findings ?? [];
