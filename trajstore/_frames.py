@@ -12,7 +12,7 @@ from trajstore._analysis.diff import Diff, diff
 from trajstore._base import progress as progress_bar
 from trajstore._base import text
 from trajstore._base.types import FrameInfo
-from trajstore._history import checks, display
+from trajstore._history import checks, copies, display
 from trajstore._history.frame import Frame, unwrap
 from trajstore._history.history import History
 from trajstore._history.state_files import with_state
@@ -138,7 +138,8 @@ class Frames:
     @property
     def metrics(self) -> dict[str, np.ndarray]:
         """Each metric across the frames, NaN where a frame lacks it."""
-        return metrics.columns(self._infos())
+        found, way = metrics.columns(self._infos()), "run.annotate(frame, metrics={...})"
+        return copies.of(found, self._history.title, "run.metrics", way)
 
     @property
     def fits(self) -> list["Frames"]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from trajstore._base.types import snapshot_digest
-from trajstore._history import checks, trials
+from trajstore._history import attachments, checks, trials
 from trajstore._history.frame import Frame
 from trajstore._history.requests import About, Storing
 from trajstore._keras_fit import fitting, identity, loop
@@ -143,11 +143,9 @@ class Logger(ArchiveCallback):
             progress.start_afresh()
 
     def _write_metadata(self, run: Trajectory) -> None:
-        if self._metadata:
-            run.update_metadata(self._metadata)
         trial = trials.current() if self.group is trials.AUTO else None
         if own := (trial.values if trial else {}) | self._metadata:
-            run.update_metadata(own, group=True)
+            attachments.describe_run(run._writing(), own, self._metadata)
 
     def _resume(self, run: Trajectory, progress: Progress) -> resuming.Plan:
         model, epochs = self.model, self._param("epochs") or 0

@@ -22,6 +22,8 @@ from trajstore._base import progress as progress_bar
 from trajstore._frames import Frames
 from trajstore._history import checks
 from trajstore._history.frame import Frame, unwrap
+from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
 from trajstore._runs import comparing, finding
 from trajstore._runs.finding import Run, Runs
 from trajstore.errors import NotFoundError, UsageError, UsageTypeError
@@ -156,12 +158,7 @@ def interpolation(
     ax = _axes(ax)
     for name in (names := dict.fromkeys(name for one in found for name in one)):
         ax.plot(places, [one.get(name, np.nan) for one in found], marker=".", label=_plain(name))
-    ends = [unwrap(one) for one in (a, b)]
-    runs = [
-        (getattr(one.origin, "name", ""), getattr(one.origin, "group_name", None)) for one in ends
-    ]
-    starts = ["", ""] if runs[0] == runs[1] else [f"{one}, " for one in finding.names_for(runs)]
-    first, last = (f"{start}frame {one.label}" for start, one in zip(starts, ends, strict=True))
+    first, last = _ends(unwrap(a), unwrap(b))
     ax.set_xlabel(_plain(f"from {first} (0) to {last} (1)"))
     _legend(ax) if len(names) > 1 else ax.set_ylabel(_plain(next(iter(names), "")))
     return ax
@@ -201,6 +198,18 @@ def landscape(
             filled = ax.contourf(xs, ys, table, levels, norm=spaced, cmap="bone", alpha=0.75)
             ax.figure.colorbar(filled, ax=ax, label=_plain(*scores[0]), format="%.3g")
         return _paths(ax, runs, path, _colors(len(runs)) if len(runs) > 1 else ["C1"])
+
+
+def _ends(*frames: StoredFrame) -> list[str]:
+    """Each with its run, if those differ."""
+    origins, runs = [one.origin for one in frames], [one.origin.title for one in frames]
+    stored = [(one.name, one.group_name) for one in origins if isinstance(one, History)]
+    runs = finding.names_for(stored) if len(stored) == len(frames) else runs
+    labels = [one.label if one.index < 0 else f"frame {one.label}" for one in frames]
+    is_one = origins[0].title == origins[1].title
+    return (
+        labels if is_one else [f"{run}, {label}" for run, label in zip(runs, labels, strict=True)]
+    )
 
 
 def _levels(values: np.ndarray) -> np.ndarray:

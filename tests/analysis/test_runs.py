@@ -29,8 +29,7 @@ FRAMES = {name: arrays.drifting(len(own), seed) for seed, (name, own) in enumera
 def sweep(path):
     for name, losses in LOSSES.items():
         with trajstore.Trajectory(path, "a", name) as run:
-            for group in (False, True):  # as a logger does
-                run.update_metadata(SETTINGS[name], group=group)
+            run.update_metadata(SETTINGS[name], group=True)
             for frame, loss in zip(FRAMES[name], losses, strict=True):
                 run.append(frame, metrics={"loss": 9, "val_loss": loss, "odd": len(run)})
     return path
@@ -62,7 +61,6 @@ def test_the_table_has_what_differs_and_the_best_of_each(sweep):
     assert (table.metric, table.differing) == ("val_loss", ["lr", "net.width", "on", "run"])
     rows = [(one.name, one.best, one.frame, one.frames) for one in table]
     assert rows == [("a", 1, "1", 3), ("b", 0.5, "2", 4), ("c", None, None, 2)]
-    assert "run" not in table[0].hyperparameters  # the last writer's is in the archive's metadata
     assert [one.name for one in table.ranked()] == ["b", "a", "c"]
     frame = table.to_pandas()
     assert list(frame)[:6] == ["run", "lr", "net.width", "on", "metadata/run", "val_loss"]
@@ -72,6 +70,23 @@ def test_the_table_has_what_differs_and_the_best_of_each(sweep):
         trajstore.compare(sweep, "odd")
     with pytest.raises(errors.NotFoundError, match="Did you mean 'val_loss'"):
         trajstore.compare(sweep, "val_los")
+
+
+def test_a_run_never_gets_what_another_was_logged_with(path):
+    with trajstore.Trajectory(path, "w", "plain") as run:
+        run.update_metadata({"lr": 1, "data": "v1"})
+    for group, own in (("first", {"lr": 1}), ("second", {"lr": 2, "dropout": 0.5})):
+        with trajstore.Recorder(path, {"w": np.ones(2)}, group=group, metadata=own):
+            pass
+    with trajstore.Trajectory(path, "w", "second") as run:
+        run.update_metadata({"data": "v2"})
+        run.append({"w": np.ones(2)})
+        assert run.metadata == {"lr": 2, "data": "v2", "dropout": 0.5}
+    trajstore.convert(path, other := path.with_name("copy.tar"))
+    for one in (path, other):
+        assert [row.hyperparameters for row in trajstore.compare(one)] == [
+            {"lr": 1, "data": "v2"}
+        ] * 3
 
 
 def test_a_groups_size_is_its_own(path):
@@ -186,6 +201,7 @@ def test_the_ends_of_a_line_are_the_frames_themselves(path):
     arrays.write(path, ends)
     a, b = trajstore.Trajectory(path)
     arrays.assert_same_frame(trajstore.interpolate(a, b, 0), ends[0])
+    assert trajstore.interpolate(b, a, 1)["n"] == 1
     with pytest.warns(errors.TrajstoreWarning) as said:
         trajstore.interpolate(a, b, -1)
     assert ["NaN" in str(said[0].message), "negative variance" in str(said[1].message)] == [
@@ -225,6 +241,7 @@ def test_folds_whose_layers_keras_numbered_differently(path, keras):
     assert a[0].keys().isdisjoint(b[0]) and trajstore.compare(path).differing == ["fold"]
     middle = a.load(trajstore.interpolate(a[-1], b[-1], 0.5)).get_weights()
     np.testing.assert_allclose(middle[0], (a.get_weights()[0] + b.get_weights()[0]) / 2, 1e-5)
+    assert list(trajstore.interpolate(a[-1], b[-1], 1)) == list(a[-1])
     points = trajstore.pca(path, 5).coordinates
     assert np.linalg.norm(points[0] - points[-1]) == pytest.approx(
         trajstore.diff(a[0], b[-1]).l2, 1e-6

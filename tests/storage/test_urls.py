@@ -150,7 +150,7 @@ def test_nothing_writes_to_a_url(http, path, monkeypatch, tmp_path):
         lambda: trajstore.export(trajstore.Trajectory(path)[0], url),
         lambda: trajstore.save_dataset(None, url),
     ):
-        with pytest.raises(errors.UsageError, match="Log to a local file, and upload"):
+        with pytest.raises(errors.UsageError, match=r"read-only.*local.*upload"):
             write()
     assert not http.sent and list(tmp_path.iterdir()) == [path]
 

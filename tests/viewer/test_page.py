@@ -243,6 +243,9 @@ def test_scalars_are_exact_and_filters_have_their_own_index(chromium, address):
         page.mouse.move(*middle)
         a, b = (frame["conv/kernel"][1, 2, 3, 7] for frame in FRAMES[-2:])
         has(page, tip=f"[1, 2, 3, 7]A: {a!s}B: {b!s}")
+        page.keyboard.press("Escape")
+        page.keyboard.press("ArrowLeft")
+        has(page, tip=f"B: {a!s}")
 
 
 def test_runs_are_drawn_together_and_diffed_against_each_other(chromium, address, archive):
@@ -309,6 +312,11 @@ def test_follows_a_run_from_empty_and_through_restarts(chromium, path):
         for name in ("second", "third"):
             arrays.write(path, [{name: np.ones(2)}], "a", group=name)
         has(page, tensor="second", doctor="Nothing wrong found.", missing="“first” is not there")
+        page.click("#tree button")
+        page.click("#runs td:text('third')")
+        with trajstore.Trajectory(path, "a", "third") as run:
+            run.update_metadata({"rate": 0.125}, group=True)
+        has(page, runs="0.125", tensor="third")
 
 
 def test_report_needs_no_server(chromium, archive, tmp_path):

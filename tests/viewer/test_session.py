@@ -147,6 +147,18 @@ def test_a_histogram_counts_what_is_outside_it(path):
     np.testing.assert_allclose(np.sum(found["shares"], 1), 1, 1e-4)
 
 
+def test_a_histogram_of_some_frames_has_those_with_the_extremes(path):
+    frames = arrays.drifting(300, shapes={"w": (9,)})
+    frames[152], frames[155] = {"w": np.full(9, 1e6, "f4")}, {"w": np.full(9, np.nan, "f4")}
+    assert {152, 155} < set(ask(of(path, *frames), "histogram", tensor="w")["frames"])
+
+
+def test_the_first_nan_is_listed_first(path):
+    broken = np.where(np.arange(5000)[:, None] < 1000, 0, np.full((5000, 3), np.nan))
+    found = ask(of(path, {"w": np.zeros((5000, 3))}, {"w": broken}), "picture", tensor="w")
+    assert [one["place"] for one in found["whole"]["items"]] == [(1000 + i, 0) for i in range(12)]
+
+
 def test_frames_of_two_runs_are_paired_and_the_rest_is_named(path):
     for group, n in (("x", ""), ("y", "_7")):
         frame = {
@@ -181,6 +193,7 @@ def test_superseded_and_annotated_frames_are_noticed(path):
 def test_a_pattern_takes_in_new_archives(path):
     arrays.write(path, [{"n": 1}])
     session = Session([str(path.with_name("*.tar"))])
+    assert [one["name"] for one in ask(session, "runs")["runs"]] == ["run.tar"]
     arrays.write(path.with_name("second.tar"), [{"n": 1}])
     assert [one["name"] for one in ask(session, "runs")["runs"]] == ["run.tar", "second.tar"]
 

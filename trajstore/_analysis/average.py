@@ -31,8 +31,9 @@ def average(
     last: StoredFrame,
     label: str,
     notes: dict[str, Any],
+    rest: StoredFrame | None = None,
 ) -> StoredFrame:
-    """Only floats are averaged; the rest, and the model, are the `last` frame's."""
+    """The model is the `last` frame's. So is what is no float, unless `rest` has that."""
     sums = {spec.name: _Sum(spec) for spec in last.specs() if _is_averaged(spec)}
     tolerance = 0.0
     for frame, share in zip(frames, shares.tolist(), strict=True):
@@ -49,7 +50,13 @@ def average(
             f"{spoiled[0].spoiled_by} has NaN or infinity in {spoiled[0].spec.name!r}, and so has "
             "the average. Leave such frames out."
         )
-    results = {name: sums.pop(name).result(last) for name in list(sums)}
+    results = {name: sums.pop(name).result() for name in list(sums)}
+    if rest is not None:
+        names, others = _names_in(rest, last), (s for s in last.specs() if s.name not in results)
+        alike = (
+            s for s in others if rest.schema.tensors[rest.slot(names[s.name])].dtype == s.dtype
+        )
+        results |= {one.name: (rest[names[one.name]], 0.0) for one in list(alike)}
     if (shares < 0).any():  # which can take it beyond all of the frames
         tolerance *= float(np.abs(shares).sum())
         if odd := [n for n, (one, _) in results.items() if VARIANCE.search(n) and (one < 0).any()]:
@@ -79,7 +86,8 @@ def in_place_of(
 def interpolate(a: Frame, b: Frame, t: float) -> Frame:
     """The frame `(1 - t) * a + t * b`, in memory. `a` and `b` may be of different runs.
 
-    A `t` below 0 or above 1 goes on along that line. What is no float is the nearer frame's.
+    A `t` below 0 or above 1 goes on along that line. It has the names and the model of `a`;
+    weights that are no floats are the nearer frame's.
     """
     if odd := [one for one in (a, b) if not isinstance(one, Frame)]:
         raise UsageTypeError(f"expected two Frames, such as run[0], found {odd[0]!r:.80}.")
@@ -93,9 +101,8 @@ def interpolate(a: Frame, b: Frame, t: float) -> Frame:
         f"{t:g} of the way from {a.label} to {b.label}",
         {"first": a.label, "last": b.label, "t": t},
     )
-    return Frame(
-        average(title, (old, new), np.array([1 - t, t]), old if t < 0.5 else new, label, notes)
-    )
+    shares, nearer = np.array([1 - t, t]), None if t < 0.5 else new
+    return Frame(average(title, (old, new), shares, old, label, notes, nearer))
 
 
 def shares_of(title: str, count: int, decay: Any, weights: Any) -> np.ndarray:
@@ -177,6 +184,7 @@ class _Sum:
     def __init__(self, spec: TensorSpec) -> None:
         self.spec, self.bound = spec, 0.0
         self.digests: set[int] = set()  # two are enough to tell that it changed
+        self._only: np.ndarray | None = None  # its values, as long as all frames have the same
         self.spoiled_by: str | None = None
         wide = np.complex128 if spec.dtype.startswith("complex") else np.float64
         self._total = np.zeros(math.prod(spec.shape), wide)
@@ -185,6 +193,7 @@ class _Sum:
         contents, slot, flat = frame.reader, frame.slot(name), values.reshape(-1)
         if len(self.digests) < 2:
             self.digests.add(contents.digest(slot))
+            self._only = values if len(self.digests) < 2 else None
         self.bound += abs(share) * contents.bound(slot)
         with np.errstate(all="ignore"):
             for at in range(0, flat.size, _PIECE):
@@ -193,10 +202,8 @@ class _Sum:
                 if not self.spoiled_by and not np.isfinite(piece).all():
                     self.spoiled_by = frame.title
 
-    def result(self, last: StoredFrame) -> tuple[np.ndarray, float]:
+    def result(self) -> tuple[np.ndarray, float]:
         """With its bound. A tensor that never changed keeps its very bits."""
-        if len(self.digests) < 2:
-            return last[self.spec.name], self.bound
+        found = self._total.reshape(self.spec.shape) if self._only is None else self._only
         with np.errstate(over="ignore"):
-            found = self._total.astype(dtypes.resolve(self.spec.dtype))
-        return found.reshape(self.spec.shape), self.bound
+            return found.astype(dtypes.resolve(self.spec.dtype), copy=False), self.bound

@@ -33,7 +33,7 @@ class ChangeMap:
             ratios = np.minimum(ratio(update, np.where(before == 0, update, before)), 1e38)
             ratios = np.where(ratios > 0, np.maximum(ratios, 1e-37), ratios)
         spoiled = (reading.places >= 0) & ~np.isfinite(reading.update)
-        ratios[weights.by_layer(spoiled | self._breakage.read(reading))] = np.inf
+        ratios[weights.by_layer(spoiled | (self._breakage.read(reading) > 0))] = np.inf
         self._blocks.append((self.count, self._places, ratios.astype(np.float32)))
         self.count += len(ratios)
 

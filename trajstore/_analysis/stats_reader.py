@@ -119,7 +119,7 @@ class Reading:
 
 
 class Breakage:
-    """Which tensors hold NaN or infinity. Infinities that one had from its start are a mask."""
+    """Counts what is not finite, but for infinities that a tensor began with, as a mask does."""
 
     def __init__(self) -> None:
         self._masked = np.empty(0)
@@ -128,7 +128,7 @@ class Breakage:
         self._masked = masked = carried(self._masked, now.places, 0)
         for i in np.flatnonzero((now.places < 0) & (now.non_finite[0] > 0)):
             masked[i] = np.isinf(widen(now.frames[0][now.weights.names[i]])).sum()
-        return now.non_finite > masked
+        return np.maximum(now.non_finite - masked, 0)
 
 
 def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -14,6 +14,8 @@ from trajstore._history.writer import Writer
 from trajstore.errors import DamageError, NotFoundError, UsageError, UsageTypeError
 
 _METADATA = "trajstore/metadata.json"
+# The archive's metadata without what loggers copied there from their groups, once one has.
+_SHARED = "trajstore/metadata/shared.json"
 _FOLDER = "trajstore/attachments/_"  # the underscore keeps "" and ".." from being a path's step
 
 
@@ -45,12 +47,31 @@ def _read_metadata(archive: ArchiveReader, path: str) -> dict[str, Any]:
     return found
 
 
+def shared_metadata(archive: ArchiveReader) -> dict[str, Any]:
+    """What holds for all of its groups."""
+    return _read_metadata(archive, _SHARED if archive.read_record(_SHARED) else _METADATA)
+
+
 def update_metadata(writer: Writer, changes: Mapping[str, Any], group: bool = False) -> None:
+    _update(writer, _metadata_path(writer.history, group), changes)
+    if not group and writer.history.archive.read_record(_SHARED):
+        _update(writer, _SHARED, changes)
+
+
+def describe_run(writer: Writer, own: Mapping[str, Any], copied: Mapping[str, Any]) -> None:
+    """A logger's metadata is its group's. Older programs look for it in the archive's."""
+    if copied and not (archive := writer.history.archive).read_record(_SHARED):
+        writer.write_record(_SHARED, json.dumps(shared_metadata(archive)).encode(), copied=True)
+    _update(writer, _METADATA, copied)
+    update_metadata(writer, own, group=True)
+
+
+def _update(writer: Writer, path: str, changes: Mapping[str, Any]) -> None:
     history = writer.history
-    before = metadata(history, group)
+    before = _read_metadata(history.archive, path)
     after = checks.metadata(history.name, before | checks.metadata(history.name, changes))
     if after != before:
-        writer.write_record(_metadata_path(history, group), json.dumps(after).encode(), copied=True)
+        writer.write_record(path, json.dumps(after).encode(), copied=True)
 
 
 def clear_group_metadata(writer: Writer) -> None:

@@ -13,7 +13,7 @@ from trajstore._adapters.tree import Walk
 from trajstore._base import nesting, text
 from trajstore._base.fields import FrameFields
 from trajstore._base.types import ASSET, Snapshot, tensor_digests
-from trajstore._history import checks, trials
+from trajstore._history import attachments, checks, trials
 from trajstore._history.history import title_of
 from trajstore._loops import probes, ranks, sharding, states
 from trajstore._loops.states import Resumed
@@ -193,8 +193,8 @@ class Session:
         except UsageError as error:
             text.warn(f"not storing the model's config. {error}")
             about = {}
-        run.update_metadata({**about, **given} if self._group is None else given)
-        run.update_metadata({**about, **given}, group=True)
+        own = {**about, **given}
+        attachments.describe_run(run._writing(), own, own if self._group is None else given)
 
     def _position(
         self, run: Trajectory, moment: Moment, resumed: Resumed | None

@@ -98,6 +98,8 @@ class Comparison(Sequence[RunSummary]):
 
 
 def shown(value: Any, most: int | None = None) -> str:
+    if most and isinstance(value, float):  # one that was sampled has 17 digits
+        value = float(f"{value:.6g}")
     found = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if most is None or len(found) <= most:
         return found

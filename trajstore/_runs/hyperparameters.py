@@ -10,28 +10,15 @@ from trajstore._history.history import History
 
 def of_runs(histories: Sequence[History]) -> list[dict[str, Any]]:
     """Each group's own metadata over its archive's, with nested names joined by dots."""
-    shared: dict[tuple[str, str], dict[str, Any]] = {}
     found = []
     for history in histories:
-        if (key := (history.path, history.archive.id)) not in shared:
-            shared[key] = _shared(history)
-        own = shared[key] | attachments.metadata(history, group=True)
+        own = attachments.shared_metadata(history.archive) | attachments.metadata(history, True)
         flat: dict[str, Any] = {}
         for name, value in _flattened(own):
             while name in flat:  # as for {"a.b": 1, "a": {"b": 2}}
                 name += "'"
             flat[name] = value
         found.append(flat)
-    return found
-
-
-def _shared(history: History) -> dict[str, Any]:
-    """A logger writes a group's metadata into the archive's too. That is no other group's."""
-    archive, found = history.archive, attachments.metadata(history)
-    for group in archive.group_names() if found else ():
-        for name, value in attachments.metadata_of_group(archive, group).items():
-            if name in found and _alike(found[name]) == _alike(value):
-                del found[name]
     return found
 
 

@@ -57,9 +57,8 @@ def _are_alike(*runs: tuple[History, list[int]]) -> Steps[bool]:
 
 def _since_last_change(history: History, picked: list[int]) -> int:
     """Where the last architecture begins."""
-    shapes = [
-        {(s.name, s.shape, s.dtype) for s in frame.specs()} for frame in history.frames(picked)
-    ]
+    floats = (pca.floats(frame, None).values() for frame in history.frames(picked))
+    shapes = [{(spec.name, spec.shape) for spec in own} for own in floats]
     return max((i + 1 for i, one in enumerate(shapes) if one != shapes[-1]), default=0)
 
 

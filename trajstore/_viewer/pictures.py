@@ -154,11 +154,8 @@ class _Figures:
             np.sqrt(np.einsum("aibj,aibj->ab", scaled, scaled).ravel()).astype(np.float64) * unit
         )
         ranks = _ranked(norms)
-        most = (
-            np.argpartition(-ranks, _LISTED)[:_LISTED]
-            if len(ranks) > _LISTED
-            else range(len(ranks))
-        )
+        least = np.partition(ranks, -_LISTED)[-_LISTED] if len(ranks) > _LISTED else 0
+        most = [*np.flatnonzero(ranks > least), *np.flatnonzero(ranks == least)[:_LISTED]]
         for number in (int(one) for one in most if ranks[one] > 0):
             line, across = divmod(number, items.shape[2])
             own = items[line, :, across]

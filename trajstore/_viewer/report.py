@@ -14,6 +14,7 @@ from trajstore.errors import TrajstoreError
 
 _FRAMES, _FINDINGS, _PAIRS = 6, 20, 24  # of one run, and of all runs
 _TENSORS, _PICTURES, _PIXELS = 64, 400, 1 << 19  # the last two in all
+_ROWS = 15_000  # of all diffs together
 _AROUND = 12  # rows and columns on each side of the largest change
 _Frame = tuple[str, int]  # a run's name, and a position
 
@@ -67,7 +68,9 @@ class _Report:
         count = sum(map(len, wanted.values()))
         pixels = min(*pictures.PIXELS, max(24, math.isqrt(_PIXELS // (count or 1))))
         shown = progress_bar.if_slow(wanted.items(), len(wanted), "values", True)
-        stored = [self._pair(*pair, names, pixels) for pair, names in shown]
+        stored = [
+            self._pair(*pair, names, pixels, max(30, _ROWS // len(wanted))) for pair, names in shown
+        ]
         overview = self._session.runs.overview()
         overview["runs"] = [one for one in overview["runs"] if one["asked"]]
         about = {"runs": overview, "table": table, "together": together, "answers": self._answers}
@@ -97,8 +100,8 @@ class _Report:
             question = "scalar" if math.prod(one["shape"]) == 1 else "histogram"
             self._keep(question, run=run, tensor=one["name"])
 
-    def _pair(self, a: _Frame, b: _Frame, names: list[str], pixels: int) -> Answer:
-        difference = self._ask("difference", a=a, b=b)
+    def _pair(self, a: _Frame, b: _Frame, names: list[str], pixels: int, most: int) -> Answer:
+        difference = _largest(self._ask("difference", a=a, b=b), most)
         found = [
             (name, self._pictures(a=a, b=b, tensor=name, pixels=pixels))
             for name in dict.fromkeys(names)
@@ -124,3 +127,15 @@ def _some(tensors: list[Answer], most: int) -> list[str]:
     """With the first matrix, which the page opens on."""
     first = [one["name"] for one in tensors if len(one["shape"]) > 1][:1]
     return [*first, *(tensors[i]["name"] for i in selection.evenly(len(tensors), most))]
+
+
+def _largest(difference: Answer, most: int) -> Answer:
+    def rank(row: Answer) -> float:
+        found = row.get("relative", math.inf)
+        return -math.inf if isinstance(found, str) else -found
+
+    if len(rows := difference.get("rows", ())) <= most:
+        return difference
+    kept = set(map(id, sorted(rows, key=rank)[:most]))
+    counts = {"all": len(rows), "moved": sum(bool(one.get("fate") or one["count"]) for one in rows)}
+    return {"rows": [one for one in rows if id(one) in kept], "counts": counts}

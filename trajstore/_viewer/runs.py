@@ -88,8 +88,9 @@ class Run:
 
     def tensors(self) -> Answer:
         self.infos()  # so that a frame which is superseded later is noticed
-        for position in (self.count - 1, 0) if self.count else ():  # the survey finds the rest
-            self.survey.note_tensors(NumericWeights(self.history.frame(position).schema, None))
+        for position in (0, self.count - 1) if self.count else ():  # the survey finds the rest
+            weights = NumericWeights(self.history.frame(position).schema, None)
+            self.survey.note_tensors(weights, is_last=position == self.count - 1)
         return {"tensors": list(self.survey.tensors.values())}
 
 
@@ -106,6 +107,10 @@ class _Archive:
         self.history, self.runs = finding.open_archive(name), dict[str | None, Run]()
         self._seen: tuple[str, int] | None = None
         self.follow()
+
+    @property
+    def size(self) -> int:
+        return self._seen[1] if self._seen else 0
 
     def follow(self) -> bool:
         """False if a run has gone, or has started over."""
@@ -139,7 +144,7 @@ class Runs:
 
     def follow(self) -> None:
         self.trouble, is_same = "", True
-        if any("*" in one and "://" not in one for one in self._typed):  # a sweep may have grown
+        if any(map(self._may_grow, self._typed)):
             with contextlib.suppress(TrajstoreError):
                 self._wanted = list(dict.fromkeys(self._wanted + finding.archives(self._typed)))
         for name in dict(self._wanted):
@@ -155,12 +160,23 @@ class Runs:
         if not is_same or any(self.by_name.get(name) is not run for name, run in old.items()):
             self.edition = os.urandom(8).hex()
 
+    @staticmethod
+    def _may_grow(typed: str) -> bool:
+        return "*" in typed.partition("::")[0] and "://" not in typed
+
     def _name_runs(self) -> None:
         runs = [run for one in self._archives.values() for run in one.runs.values()]
         keys = [(run.history.name, run.history.group_name) for run in runs]
-        names = finding.names_for(keys) if runs else []
-        if len(self._archives) == 1:  # these stay when a second group appears
+        # A name must stay when another group or archive appears, since links hold it.
+        starts = [
+            os.path.expanduser(one).partition("*")[0] for one in self._typed if self._may_grow(one)
+        ]
+        if len(self._archives) == 1 and not starts:
             names = finding.distinct([finding.UNNAMED if g is None else g for _, g in keys])
+        else:
+            others = [(one.history.name, None) for one in self._archives.values()]
+            names = finding.names_for([*keys, *others, *((f"{one}*", None) for one in starts)])
+            names = names[: len(keys)]
         self.by_name = dict(zip(names, runs, strict=True))
 
     def asked_for(self) -> list[str]:
@@ -191,7 +207,13 @@ class Runs:
             rows.append(row)
         files = len(self._archives)
         title = finding.names_for([(self.name, None)])[0] if files == 1 else f"{files} archives"
-        return {"title": title, "edition": self.edition, "trouble": self.trouble, "runs": rows}
+        return {
+            "title": title,
+            "written": sum(one.size for one in self._archives.values()),
+            "edition": self.edition,
+            "trouble": self.trouble,
+            "runs": rows,
+        }
 
     def _parent(self, name: str | None, label: str, frame_id: str) -> Answer:
         """Its `run` is None if that frame is no longer there."""

@@ -33,7 +33,7 @@ class Session:
             "table": self._table,
             "survey": self._survey,
             "paths": self._paths,
-            "histogram": lambda query: timelines.histogram(*self._timeline(query)),
+            "histogram": self._histogram,
             "scalar": lambda query: timelines.scalar(*self._timeline(query)),
             "difference": lambda query: differences.difference(*self._places(query)),
             "picture": self._picture,
@@ -96,7 +96,17 @@ class Session:
     def _survey(self, query: Query) -> Steps[Answer]:
         run = self._run(query.get("run"))
         ends = self._list(query, "x", int | float, 2) if query.get("x") else (-math.inf, math.inf)
-        return run.survey.catch_up(run.history, run.infos(), run.axis()[0], *ends)
+        places = run.axis()[0]
+        yield from run.survey.catch_up(run.history, run.infos())
+        return run.survey.answer(places, *ends)
+
+    def _histogram(self, query: Query) -> Steps[Answer]:
+        run = self._run(query.get("run"))
+        yield from run.survey.catch_up(run.history, run.infos())
+        history, count, name = self._timeline(query)
+        return (
+            yield from timelines.histogram(history, count, name, run.survey.extreme_frames(name))
+        )
 
     def _paths(self, query: Query) -> Steps[Answer]:
         runs = {name: self._run(name) for name in self._list(query, "runs", str)}

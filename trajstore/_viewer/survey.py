@@ -22,33 +22,52 @@ class Survey:
         self._stats, self._map, self._examiner = StatsReader(), ChangeMap(), Examiner("")
         self._readings: Iterator[Reading] = iter(())  # shared, since two jobs may take turns
         self._weights: NumericWeights | None = None
+        self._extremes: list[tuple[list[str], np.ndarray, np.ndarray]] = []
         self.tensors: dict[str, Answer] = {}
 
-    def note_tensors(self, weights: NumericWeights) -> None:
-        for spec in () if weights is self._weights else weights.specs:
-            about = {"name": spec.name, "shape": spec.shape, "layer": layer_of(spec.name)}
-            self.tensors.setdefault(spec.name, about)
-        self._weights = weights
+    def note_tensors(self, weights: NumericWeights, *, is_last: bool = False) -> None:
+        for spec in weights.specs:
+            if is_last or spec.name not in self.tensors:
+                about = {"name": spec.name, "shape": spec.shape, "layer": layer_of(spec.name)}
+                self.tensors[spec.name] = about
 
-    def catch_up(
-        self,
-        history: History,
-        infos: Sequence[FrameInfo],
-        places: np.ndarray,
-        low: float,
-        high: float,
-    ) -> Steps[Answer]:
-        """The map covers the frames whose places are from `low` to `high`."""
-        while self._map.count < len(places):
+    def _note_extremes(self, reading: Reading) -> None:
+        weights, first = reading.weights, reading.frames[0].index
+        if weights is not self._weights:
+            self.note_tensors(weights)
+            self._weights, shape = weights, (3, len(weights.names))
+            self._extremes.append((weights.names, np.full(shape, -np.inf), np.full(shape, first)))
+        _, worst, places = self._extremes[-1]
+        found = np.array([-reading.figure("min"), reading.figure("max"), reading.non_finite])
+        found[np.isnan(found)] = -np.inf
+        is_worse = found.max(1) > worst
+        places[is_worse], worst[is_worse] = (
+            first + found.argmax(1)[is_worse],
+            found.max(1)[is_worse],
+        )
+
+    def extreme_frames(self, name: str) -> set[int]:
+        """Where it has its least value, its largest, and the most that are not finite."""
+        own = [
+            (w[:, n.index(name)], p[:, n.index(name)]) for n, w, p in self._extremes if name in n
+        ]
+        return {int(max(own, key=lambda one: one[0][i])[1][i]) for i in range(3) if own}
+
+    def catch_up(self, history: History, infos: Sequence[FrameInfo]) -> Steps[None]:
+        count = len(infos)
+        while self._map.count < count:
             if (reading := next(self._readings, None)) is None:
-                left = range(self._map.count, len(places))
+                left = range(self._map.count, count)
                 frames = map(history.independent_reader().frame, left, infos[left.start :])
                 self._readings = self._stats.read(frames)
                 continue
             self._examiner.see(reading)
             self._map.add(reading)
-            self.note_tensors(reading.weights)
-            yield self._map.count / len(places)
+            self._note_extremes(reading)
+            yield self._map.count / count
+
+    def answer(self, places: np.ndarray, low: float, high: float) -> Answer:
+        """The map covers the frames whose places are from `low` to `high`."""
         first, last = np.searchsorted(places, [low, high]).tolist()
         some = range(max(0, first - 1), min(len(places), last + 1))
         layers, found = self._map.layers, self._examiner.diagnosis()

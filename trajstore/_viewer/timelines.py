@@ -33,9 +33,9 @@ def scalar(history: History, count: int, name: str) -> Steps[Answer]:
     return {"values": values, "texts": texts}
 
 
-def histogram(history: History, count: int, name: str) -> Steps[Answer]:
+def histogram(history: History, count: int, name: str, needed: set[int]) -> Steps[Answer]:
     """Of a sample of the frames, and of a large tensor's values. `ranges` are of all values."""
-    picked = selection.spread(history, range(count), _FRAMES)
+    picked = sorted({*selection.spread(history, range(count), _FRAMES), *needed})
     specs = [_numeric(frame, name) for frame in history.frames(picked)]
     parts = [_some_spans(spec) if spec else [] for spec in specs]
     samples: list[list[np.ndarray]] = [[] for _ in picked]

@@ -43,10 +43,11 @@ class NonFinite:
                 self._broken_losses.add(name)
 
     def _report(self, step: Step, row: int, broken: np.ndarray) -> None:
-        now, move, first = step.now, step.moves[row], int(np.argmax(broken))
+        now, move, first = step.now, step.moves[row], int(np.argmax(broken > 0))
+        masked = ", besides its mask" if broken[first] < now.non_finite[row, first] else ""
         message = (
-            f"{now.non_finite[row, first]:,.0f} of its {now.weights.sizes[first]:,.0f} values are "
-            f"NaN or infinite.{and_others(int(broken.sum()))}"
+            f"{broken[first]:,.0f} of its {now.weights.sizes[first]:,.0f} values are "
+            f"NaN or infinite{masked}.{and_others(int(np.count_nonzero(broken)))}"
         )
         if move.previous is not None:
             message += f" The last frame without any is {move.previous.label!r}."

@@ -3,7 +3,7 @@
 const POLL_MS = 1500;
 const PLAY_MS = 100;
 const [FIRST_RUNS, MOST_RUNS] = [10, 200];
-const app = { overview: null, trouble: "", queued: false, playing: null };
+const app = { overview: null, trouble: "", queued: false, playing: null, tensors: [] };
 let current = null;
 
 function update() {
@@ -48,7 +48,7 @@ function chosen() {
   if (run && (app.watched === undefined || named.has(app.watched))) app.watched = run.name;
   const wanted = new Set(view.show?.map((name) => named.get(name)) ?? [...asked.slice(0, FIRST_RUNS), named.get(run?.parent?.run)]);
   const shownRuns = runs.filter((one) => one === run || wanted.has(one));
-  const version = runs.reduce((sum, one) => sum + one.version.split(" ").reduce((a, b) => a + Number(b), 1), 0);
+  const version = app.overview.written;
   const table = runs.length > 1 ? need("table", { metric: view.metric, mode: view.mode }, { version, rest: 2000, share: 2 }) : {};
   const now = { runs, run, shownRuns, table, missing };
   if (!run?.count) return now;
@@ -84,10 +84,20 @@ function chosenTensor({ run, missing }) {
   const tensors = asked.answer?.tensors ?? NO_TENSORS;
   const held = STORED && storedTensors(run.name);
   const usable = held ? tensors.filter((one) => held.has(one.name)) : tensors;
-  const own = tensors.find((one) => one.name === view.tensor);
+  const own = tensors.find((one) => one.name === view.tensor) ?? namesake(tensors);
+  if (own) app.tensors = tensors;
   if (asked.problem) missing.push(asked.problem);
   else if (!own && asked.answer && view.tensor !== undefined) missing.push(`This run has no tensor “${view.tensor}”.`);
   return { tensors, tensor: own ?? usable.find((one) => one.shape.length > 1) ?? usable[0] };
+}
+
+// Keras numbers the layers of each fold anew. Among runs of one architecture, the place counts.
+function namesake(tensors) {
+  const shapes = (list) => JSON.stringify(list.map((one) => one.shape));
+  const at = app.tensors.findIndex((one) => one.name === view.tensor);
+  if (at < 0 || shapes(app.tensors) !== shapes(tensors)) return undefined;
+  go({ tensor: tensors[at].name }, { replace: true });
+  return tensors[at];
 }
 
 // `wanted` is what was asked for, which a report may not have.

@@ -90,6 +90,7 @@ class Chart {
     };
     box.onpointermove = (event) => {
       if (!this.x) return;
+      this.hovering = event;
       const end = where(event);
       brush.hidden = !(start && isDrag(end) && !event.shiftKey);
       if (brush.hidden) return tip(event, ...((end.isInside && onHover?.(end, event)) || []));
@@ -105,7 +106,7 @@ class Chart {
       box.onpointercancel(event);
     };
     box.onpointercancel = box.onpointerleave = (event) => {
-      [start, brush.hidden] = [null, true];
+      [start, brush.hidden, this.hovering] = [null, true, null];
       tip(event);
     };
     box.ondblclick = () => onZoom?.();
@@ -133,6 +134,7 @@ class Chart {
     this.pen.font = "11px system-ui, sans-serif";
     if (width > 100) this.draw?.(this);
     this.point(...this.at);
+    if (this.hovering) this.x ? this.box.onpointermove(this.hovering) : tip(this.hovering);
   }
 
   // Each axis has a `range`, and may have a `title`, its own `ticks` and their `label`, or be `log` or `whole`.
@@ -180,7 +182,7 @@ class Chart {
       const sorted = column.length > 4 && column.toSorted((a, b) => a[1] - b[1]);
       for (const [x, y] of sorted ? [column[0], sorted[0], sorted.at(-1), column.at(-1)] : column) {
         path[isOpen ? "lineTo" : "moveTo"](x, y);
-        if (dots || !isOpen) points.moveTo(x, y), points.arc(x, y, dots ? 2.2 : width / 2, 0, 7);
+        if (dots || !isOpen) points.moveTo(x, y), points.arc(x, y, dots ? 2.4 : width, 0, 7);
         isOpen = true;
       }
       column = [];

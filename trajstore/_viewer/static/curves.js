@@ -109,10 +109,10 @@ function valueRange(lines, [from, to], log) {
   return padded(low, high, log);
 }
 
-function drawLine(chart, places, values, style) {
+function drawLine(chart, places, values, { mostDots = 30, ...style }) {
   const count = values.reduce((sum, value) => sum + (value !== null), 0);
   const share = (chart.right - chart.left) / (chart.x(places.at(-1)) - chart.x(places[0]) || 1);
-  chart.line(places, values, { dots: count * Math.min(1, share) < 30, ...style });
+  chart.line(places, values, { dots: count * Math.min(1, share) < mostDots, ...style });
   let last = -Infinity;
   values.forEach((value, i) => {
     if (typeof value === "string" && chart.x(places[i]) > last + 7) chart.mark("cross", (last = chart.x(places[i])), chart.top + 6, color("bad"));
@@ -124,9 +124,9 @@ function drawCurves(chart, lines, now) {
   chart.axes(x, { range: valueRange(lines, x.range, log), log }, { margin: 26 });
   const isCurrent = (line) => line.run.name === now.run.name;
   for (const line of lines.toSorted((a, b) => isCurrent(a) - isCurrent(b))) {
-    chart.pen.globalAlpha = isCurrent(line) ? 1 : 0.65;
+    chart.pen.globalAlpha = isCurrent(line) ? 1 : 0.75;
     const width = line.split === "batches" ? 0.7 : isCurrent(line) ? 1.8 : 1.2;
-    drawLine(chart, line.curves.places, line.values, { hue: line.hue(), width, dash: line.dash, ...(isCurrent(line) || { dots: false }) });
+    drawLine(chart, line.curves.places, line.values, { hue: line.hue(), width, dash: line.dash, mostDots: isCurrent(line) ? 30 : 6 });
     drawFork(chart, line, lines);
   }
   chart.pen.globalAlpha = 1;

@@ -14,9 +14,10 @@ function updateDifference(now) {
   fill($("#diff-search"), view.diff ?? "");
   $("#only-changed").checked = Boolean(view.changed);
   if (!isReady("difference", asked)) return;
-  const { rows, a = now.a, b = now.b } = asked.answer;
+  const { rows, counts, a = now.a, b = now.b } = asked.answer;
   const moved = rows.filter((row) => row.fate || row.count);
-  say("difference", `${frameText(now, a, now.a)} → ${frameText(now, b, now.b)}; ${grouped(moved.length)} of ${plural(rows.length, "tensor")} changed`);
+  const some = counts ? `; this report lists the ${rows.length} that changed most` : "";
+  say("difference", `${frameText(now, a, now.a)} → ${frameText(now, b, now.b)}; ${grouped(counts?.moved ?? moved.length)} of ${plural(counts?.all ?? rows.length, "tensor")} changed${some}`);
   if (!changed("difference", asked.answer, view.sort, view.diff, view.changed, now.tensor?.name)) return;
   const fits = matcher(view.diff);
   const found = sortedRows((view.changed ? moved : rows).filter((row) => fits(row.name)), DIFF_COLUMNS, view.sort);

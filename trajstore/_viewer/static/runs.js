@@ -1,7 +1,8 @@
 // The table of runs: what differs in their setup, and the best of each.
 
-const runColor = (run) => color(`run-${run.number % 10}`);
-const swatch = (run) => element("i", { className: "dot", style: `background: var(--run-${run.number % 10})` });
+const madeUpColor = ({ number }) => `hsl(${(number * 137.5) % 360} ${[75, 45][number % 2]}% ${[42, 62, 52][number % 3]}%)`;
+const runColor = (run) => (run.number < 10 ? color(`run-${run.number}`) : madeUpColor(run));
+const swatch = (run) => element("i", { className: "dot", style: `background: ${run.number < 10 ? `var(--run-${run.number})` : madeUpColor(run)}` });
 
 // The earlier frame wins a tie, as in `Trajectory.best`.
 function bestOf(curves, metric, mode) {

@@ -117,6 +117,8 @@ function updatePaths(now) {
   const own = overview.paths.find((one) => one.run.name === now.run.name);
   const notes = [
     "principal components", own?.frames.length < now.run.count && plural(own.frames.length, "frame"),
+    own?.frames[0] > 0 && `since the architecture changed at frame ${now.curves.labels[own.frames[0]]}`,
+    own?.x.includes(null) && "without the frames that are not finite",
     share < 1 && `from ${number(100 * share, 2)}% of the weights that move`,
     paths.length < drawn.length && `${paths.length} of ${drawn.length} runs${leftOut.length ? "; others have another architecture" : ""}`,
   ];
