@@ -75,6 +75,7 @@ def test_the_table_has_what_differs_and_the_best_of_each(sweep):
 def test_a_run_never_gets_what_another_was_logged_with(path):
     with trajstore.Trajectory(path, "w", "plain") as run:
         run.update_metadata({"lr": 1, "data": "v1"})
+        run.append({"w": np.ones(2)})
     for group, own in (("first", {"lr": 1}), ("second", {"lr": 2, "dropout": 0.5})):
         with trajstore.Recorder(path, {"w": np.ones(2)}, group=group, metadata=own):
             pass
