@@ -2,6 +2,7 @@ import contextlib
 import gc
 import importlib
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +15,8 @@ os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads would spin on the other worker's core
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is all that takes time
+
+gc.set_threshold(50_000)  # the frameworks make objects by the million
 
 settings.register_profile(
     "seeded",
@@ -75,8 +78,15 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [one for one in items if not is_left_out(one)]
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every collection would walk all of TensorFlow
+_modules_frozen = [0]
+
+
+def pytest_runtest_setup():
+    """Or every collection would walk all of each framework that has been imported."""
+    if len(sys.modules) > _modules_frozen[0] + 300:
+        _modules_frozen[0] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

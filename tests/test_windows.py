@@ -18,8 +18,10 @@ TESTS = {
 LEFT_OUT = [
     "test_against_a_dict",  # slow under Wine
     "test_killed_zip_is_read_at_any_cut",  # likewise
+    "test_choosing_tolerance",  # likewise
     "test_processes_take_closures",  # any ProcessPoolExecutor hangs now and then under Wine 8
     "test_array_formats",  # safetensors does not load under Wine 8
+    "test_what_exports_is_readable_by_others",  # Windows has no umask
     "test_tensors_that_come_go_or_are_odd",  # needs pandas
     "http",  # needs fsspec
     "test_saved_dataset",  # needs TensorFlow

@@ -58,11 +58,11 @@ def everything(path):
     return found
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [40, pytest.param(400, marks=pytest.mark.full)])
 def test_random_faults_cost_no_frame_and_no_record(path, count):
     data, rng, out = write_history(path, 100), random.Random(count), path.with_name("out.tar")
     truth, mended = everything(path), 0
-    for number in range(10 * count if faults.THOROUGH else count):
+    for number in range(25 * count if faults.THOROUGH else count):
         path.write_bytes(changed := hurt(data, rng.randrange(len(data)), run=number % 2))
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")

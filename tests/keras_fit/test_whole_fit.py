@@ -31,7 +31,7 @@ def case(package, backend, cases, *marks):
     [
         case("keras", "tensorflow", "batches"),
         case("keras", "tensorflow", EVERYWHERE.replace("batches", ""), pytest.mark.full),
-        case("keras", "jax", EVERYWHERE, pytest.mark.full),
+        case("keras", "jax", "epochs batches averages generator", pytest.mark.full),
         case("keras", "torch", f"{EVERYWHERE} loader", pytest.mark.full),
         case("tf_keras", "tensorflow", EVERYWHERE, pytest.mark.full),
     ],

@@ -124,13 +124,15 @@ def test_a_rank_that_does_not_write_keeps_no_copy(attempt, keras, tmp_path, monk
     layers = [keras.layers.Dense(size) for size in (*[500] * 12, 1)]
     (model := keras.Sequential([keras.Input((4,)), *layers])).compile("adam", "mse")
     peaks = []
-    start = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: tracemalloc.start())
 
-    def stop(*_):
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
+    class Measured(trajstore.ray.Logger):
+        def on_epoch_end(self, *arguments):
+            tracemalloc.start()
+            super().on_epoch_end(*arguments)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
 
-    fit(model, start, trajstore.ray.Logger(), keras.callbacks.LambdaCallback(on_epoch_end=stop))
+    fit(model, Measured())
     assert 1e6 < max(peaks) < 4 * model.count_params() / 2 and not list(tmp_path.iterdir())
 
 

@@ -149,6 +149,7 @@ def test_each_process_group_has_a_history(path):
         tensor = distribute_tensor(torch.arange(7.0) + number, mesh, [Shard(0)])
         with trajstore.Trajectory(f"{path}{number}", "w", sharded=mesh.get_group()) as run:
             run.append({"w": tensor})
+        torch.distributed.barrier()  # the store of both lives in the first process
 
     ranks.run(4, work)
     assert [trajstore.Trajectory(f"{path}{n}")[0]["w"][-1] for n in (0, 1)] == [6, 7]

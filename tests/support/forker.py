@@ -12,6 +12,7 @@ import sys
 
 answers = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
+gc.set_threshold(50_000)  # the frameworks make objects by the million
 for package in sys.argv[1:]:
     importlib.import_module(package)
 gc.freeze()

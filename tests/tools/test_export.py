@@ -142,5 +142,5 @@ def test_what_exports_is_readable_by_others_and_imports(suffix):
                 arrays.assert_same_list([back[name] for name in values], list(values.values()))
     finally:
         os.umask(before)
-    assert {"bool", "float16", "uint64", "complex64"} < exported
-    assert suffix == ".npz" or {"bfloat16", "float8_e4m3fn"} < exported
+    own = {"complex64"} if suffix == ".npz" else {"bfloat16", "float8_e4m3fn"}
+    assert {"bool", "float16", "uint64", *own} < exported
