@@ -12,7 +12,8 @@ function readAddress() {
     try {
       const list = JSON.parse(`[${text}]`);
       const length = { show: list.length, zoom: 4 }[key] ?? 2;
-      const fits = { show: (one) => typeof one === "string", x: Number.isFinite }[key] ?? Number.isSafeInteger;
+      const fits =
+        { show: (one) => typeof one === "string", x: Number.isFinite }[key] ?? Number.isSafeInteger;
       if (list.length === length && list.every(fits)) found[key] = list;
     } catch {
       // It is absent, or was cut short.
@@ -22,14 +23,19 @@ function readAddress() {
 }
 
 function address() {
-  const pairs = Object.entries(view).map(([key, value]) => [key, LISTS.includes(key) ? JSON.stringify(value).slice(1, -1) : value]);
+  const pairs = Object.entries(view).map(([key, value]) => [
+    key,
+    LISTS.includes(key) ? JSON.stringify(value).slice(1, -1) : value,
+  ]);
   return `#${String(new URLSearchParams(pairs)).replace(/%2C/g, ",").replace(/%2F/g, "/")}`;
 }
 
 // null removes a choice. The steps of one gesture, such as a drag or typing, are one step for Back.
 function go(changes, { gesture = false, replace = false } = {}) {
   const [before, keys, time] = [address(), Object.keys(changes).join(), performance.now()];
-  const next = Object.fromEntries(Object.entries({ ...view, ...changes }).filter(([, value]) => value != null));
+  const next = Object.fromEntries(
+    Object.entries({ ...view, ...changes }).filter(([, value]) => value != null),
+  );
   const isNew = !replace && !(gesture && keys === lastStep.keys && time - lastStep.time < 800);
   if (isNew && lastStep.timer) writeAddress();
   view = next;

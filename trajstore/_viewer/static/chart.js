@@ -39,7 +39,10 @@ function ticks({ range, log, whole }, most) {
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   const first = Math.ceil(low / step);
-  return Array.from({ length: clamp(Math.floor(high / step) - first + 1, 0, 50) || 0 }, (_, i) => (first + i) * step);
+  return Array.from(
+    { length: clamp(Math.floor(high / step) - first + 1, 0, 50) || 0 },
+    (_, i) => (first + i) * step,
+  );
 }
 
 // Some room around these values, even if they are all the same.
@@ -58,10 +61,14 @@ function scale({ range, log }, from, to) {
 }
 
 // Only what is on the screen is drawn, so a page can have hundreds.
-const watcher = new IntersectionObserver((entries) => entries.forEach(({ target, isIntersecting }) => {
-  target.chart.isVisible = isIntersecting;
-  if (target.chart.isBehind) target.chart.redraw();
-}), { rootMargin: "600px" });
+const watcher = new IntersectionObserver(
+  (entries) =>
+    entries.forEach(({ target, isIntersecting }) => {
+      target.chart.isVisible = isIntersecting;
+      if (target.chart.isBehind) target.chart.redraw();
+    }),
+  { rootMargin: "600px" },
+);
 const resizer = new ResizeObserver((entries) => entries.forEach(({ target }) => target.chart.redraw()));
 
 class Chart {
@@ -82,7 +89,8 @@ class Chart {
       const [px, py] = [clamp(x, this.left, this.right - 0.01), clamp(y, this.top, this.bottom - 0.01)];
       return { px, py, x: this.x.back(px), y: this.y.back(py), isInside: px === x && py === y };
     };
-    const isDrag = (end) => onZoom && Math.max(Math.abs(end.px - start.px), boxes * Math.abs(end.py - start.py)) > 5;
+    const isDrag = (end) =>
+      onZoom && Math.max(Math.abs(end.px - start.px), boxes * Math.abs(end.py - start.py)) > 5;
     box.onpointerdown = (event) => {
       if (!this.x || event.button) return;
       start = where(event);
@@ -127,8 +135,15 @@ class Chart {
     this.isBehind = !this.isVisible;
     if (this.isBehind) return;
     const [width, height, ratio] = [this.box.clientWidth, this.box.clientHeight, devicePixelRatio];
-    if (this.size !== `${[width, height, ratio]}`) Object.assign(this.canvas, { width: width * ratio, height: height * ratio });
-    Object.assign(this, { width, height, size: `${[width, height, ratio]}`, x: null, pen: this.canvas.getContext("2d") });
+    if (this.size !== `${[width, height, ratio]}`)
+      Object.assign(this.canvas, { width: width * ratio, height: height * ratio });
+    Object.assign(this, {
+      width,
+      height,
+      size: `${[width, height, ratio]}`,
+      x: null,
+      pen: this.canvas.getContext("2d"),
+    });
     this.pen.reset();
     this.pen.scale(ratio, ratio);
     this.pen.font = "11px system-ui, sans-serif";
@@ -182,7 +197,7 @@ class Chart {
       const sorted = column.length > 4 && column.toSorted((a, b) => a[1] - b[1]);
       for (const [x, y] of sorted ? [column[0], sorted[0], sorted.at(-1), column.at(-1)] : column) {
         path[isOpen ? "lineTo" : "moveTo"](x, y);
-        if (dots || !isOpen) points.moveTo(x, y), points.arc(x, y, dots ? 2.4 : width, 0, 7);
+        if (dots || !isOpen) (points.moveTo(x, y), points.arc(x, y, dots ? 2.4 : width, 0, 7));
         isOpen = true;
       }
       column = [];
@@ -203,7 +218,11 @@ class Chart {
 
   mark(kind, x, y, hue) {
     const { pen } = this;
-    const radii = { star: Array(5).fill([8, 3.5]).flat(), diamond: [6, 6, 6, 6], cross: Array(4).fill([1.2, 5]).flat() }[kind];
+    const radii = {
+      star: Array(5).fill([8, 3.5]).flat(),
+      diamond: [6, 6, 6, 6],
+      cross: Array(4).fill([1.2, 5]).flat(),
+    }[kind];
     pen.beginPath();
     radii.forEach((radius, i) => {
       const angle = (2 * Math.PI * i) / radii.length;
@@ -225,23 +244,28 @@ class Chart {
   // Cells between these edges. Where several fall on one pixel, it shows the largest.
   cells(xEdges, yEdges, valueAt, colorOf) {
     const [width, height] = [this.right - this.left, this.bottom - this.top];
-    const spans = (edges, place, start, size) => edges.slice(1).map((edge, i) => {
-      const [from, to] = [place(edges[i]) - start, place(edge) - start].sort((a, b) => a - b);
-      const first = clamp(Math.round(from), 0, size - 1);
-      return to <= 0 || from >= size ? [0, 0] : [first, clamp(Math.round(to), first + 1, size)];
-    });
+    const spans = (edges, place, start, size) =>
+      edges.slice(1).map((edge, i) => {
+        const [from, to] = [place(edges[i]) - start, place(edge) - start].sort((a, b) => a - b);
+        const first = clamp(Math.round(from), 0, size - 1);
+        return to <= 0 || from >= size ? [0, 0] : [first, clamp(Math.round(to), first + 1, size)];
+      });
     const columns = spans(xEdges, this.x, this.left, width);
     const grid = new Float32Array(width * height).fill(NaN);
-    spans(yEdges, this.y, this.top, height).forEach(([top, bottom], row) => columns.forEach(([left, right], column) => {
-      const value = valueAt(row, column);
-      if (Number.isNaN(value)) return;
-      for (let y = top; y < bottom; y++) {
-        for (let at = y * width + left; at < y * width + right; at++) if (!(grid[at] >= value)) grid[at] = value;
-      }
-    }));
+    spans(yEdges, this.y, this.top, height).forEach(([top, bottom], row) =>
+      columns.forEach(([left, right], column) => {
+        const value = valueAt(row, column);
+        if (Number.isNaN(value)) return;
+        for (let y = top; y < bottom; y++) {
+          for (let at = y * width + left; at < y * width + right; at++)
+            if (!(grid[at] >= value)) grid[at] = value;
+        }
+      }),
+    );
     const colors = new Uint32Array(grid.length);
     for (let at = 0; at < grid.length; at++) {
-      if (!Number.isNaN(grid[at])) colors[at] = grid[at] === grid[at - 1] ? colors[at - 1] : colorOf(grid[at]);
+      if (!Number.isNaN(grid[at]))
+        colors[at] = grid[at] === grid[at - 1] ? colors[at - 1] : colorOf(grid[at]);
     }
     this.pixels(colors, width, this.left, this.top, width, height);
   }
@@ -251,7 +275,10 @@ class Chart {
     const across = this.x && x != null ? this.x(x) : NaN;
     this.cursor.hidden = !(across >= this.left && across <= this.right) || y === null;
     if (this.cursor.hidden) return;
-    const rest = y === undefined ? { top: `${this.top}px`, height: `${this.bottom - this.top}px` } : { top: `${this.y(y)}px` };
+    const rest =
+      y === undefined
+        ? { top: `${this.top}px`, height: `${this.bottom - this.top}px` }
+        : { top: `${this.y(y)}px` };
     Object.assign(this.cursor.style, { left: `${across}px`, ...rest });
   }
 }
@@ -260,14 +287,22 @@ function colorBar(low, high, ...stops) {
   return span("scale", low, element("i", { style: `background: linear-gradient(90deg, ${stops})` }), high);
 }
 
-const key = (hue, text) => span("scale", element("i", { className: "dot", style: `background: var(--${hue})` }), text);
+const key = (hue, text) =>
+  span("scale", element("i", { className: "dot", style: `background: var(--${hue})` }), text);
 
 // For the charts over frames, which zoom together.
 function frameAxis(curves, room = 0.01) {
-  const [first, last] = [Math.min(...curves.map((one) => one.places[0])), Math.max(...curves.map((one) => one.places.at(-1)))];
+  const [first, last] = [
+    Math.min(...curves.map((one) => one.places[0])),
+    Math.max(...curves.map((one) => one.places.at(-1))),
+  ];
   const margin = Math.max(0.5, (last - first) * room);
   const title = [...new Set(curves.map((one) => one.axis))].join(" or ");
-  return { range: view.x && view.x[0] < view.x[1] ? view.x : [first - margin, last + margin], title, whole: true };
+  return {
+    range: view.x && view.x[0] < view.x[1] ? view.x : [first - margin, last + margin],
+    title,
+    whole: true,
+  };
 }
 
 function zoomFrames(start, end) {

@@ -20,27 +20,50 @@ function families({ shown, metric }) {
 // With several runs, colour tells the run and the kind of line tells the metric.
 function styled(lines, several) {
   const order = ["validation", "train", "test", "batches"];
-  const kinds = [...new Map(lines.map((one) => [one.name, one.split]))].sort((a, b) => order.indexOf(a[1]) - order.indexOf(b[1]));
-  return lines.filter((one) => !(several && one.split === "batches")).map((one) => {
-    const alike = kinds.filter(([, split]) => several || split === one.split);
-    const dash = DASHES[alike.findIndex(([name]) => name === one.name) % DASHES.length];
-    return { ...one, dash, hue: () => (several ? runColor(one.run) : color(SPLIT_HUES[one.split])) };
-  });
+  const kinds = [...new Map(lines.map((one) => [one.name, one.split]))].sort(
+    (a, b) => order.indexOf(a[1]) - order.indexOf(b[1]),
+  );
+  return lines
+    .filter((one) => !(several && one.split === "batches"))
+    .map((one) => {
+      const alike = kinds.filter(([, split]) => several || split === one.split);
+      const dash = DASHES[alike.findIndex(([name]) => name === one.name) % DASHES.length];
+      return { ...one, dash, hue: () => (several ? runColor(one.run) : color(SPLIT_HUES[one.split])) };
+    });
 }
 
 function updateCurves(now) {
   const drawn = now.shown.flatMap(({ run, curves }) => [run.name, curves]);
-  const isNew = changed("curves", view.metrics, view.all, view.log, `${view.x}`, now.metric, now.mode, now.run.name, ...drawn);
+  const isNew = changed(
+    "curves",
+    view.metrics,
+    view.all,
+    view.log,
+    `${view.x}`,
+    now.metric,
+    now.mode,
+    now.run.name,
+    ...drawn,
+  );
   if (isNew) layOutCurves(now);
   if (!changed("legends", now.frame) && !isNew) return;
   for (const { legend, lines, chart } of cards.values()) {
     chart.point(now.curves.places[now.frame]);
-    const own = new Map([...lines, ...lines.filter((one) => one.run.name === now.run.name)].map((one) => [one.name, one]));
-    legend.replaceChildren(...[...own.values()].map((one) => {
-      const isOwn = one.run.name === now.run.name;
-      const style = `border-top: 2px ${["solid", "dashed"][DASHES.indexOf(one.dash)] ?? "dotted"} ${isOwn ? one.hue() : "var(--faint)"}`;
-      return span("", element("i", { style }), `${one.name} `, element("b", {}, number(isOwn ? one.values[now.frame] : null)));
-    }));
+    const own = new Map(
+      [...lines, ...lines.filter((one) => one.run.name === now.run.name)].map((one) => [one.name, one]),
+    );
+    legend.replaceChildren(
+      ...[...own.values()].map((one) => {
+        const isOwn = one.run.name === now.run.name;
+        const style = `border-top: 2px ${["solid", "dashed"][DASHES.indexOf(one.dash)] ?? "dotted"} ${isOwn ? one.hue() : "var(--faint)"}`;
+        return span(
+          "",
+          element("i", { style }),
+          `${one.name} `,
+          element("b", {}, number(isOwn ? one.values[now.frame] : null)),
+        );
+      }),
+    );
   }
 }
 
@@ -77,10 +100,15 @@ function newCard() {
     onHover(at) {
       const points = pointsNear(card, at).slice(0, 8);
       const several = card.lines.some((one) => one.run !== card.lines[0].run);
-      return points.map(({ line, frame }) => span(
-        "", element("i", { className: "dot", style: `background: ${line.hue()}` }), several ? `${line.run.name} · ` : "",
-        `frame ${line.curves.labels[frame]} · ${line.name} `, element("b", {}, number(line.values[frame], 6)),
-      ));
+      return points.map(({ line, frame }) =>
+        span(
+          "",
+          element("i", { className: "dot", style: `background: ${line.hue()}` }),
+          several ? `${line.run.name} · ` : "",
+          `frame ${line.curves.labels[frame]} · ${line.name} `,
+          element("b", {}, number(line.values[frame], 6)),
+        ),
+      );
     },
   });
   return card;
@@ -88,21 +116,33 @@ function newCard() {
 
 // For each line its point that is nearest from side to side; the nearest of all first.
 function pointsNear({ chart, lines }, { x, px, py }) {
-  return lines.flatMap((line) => {
-    line.having ??= [...line.values.keys()].filter((i) => line.values[i] !== null);
-    line.xs ??= line.having.map((i) => line.curves.places[i]);
-    if (!line.having.length) return [];
-    const frame = line.having[nearest(line.xs, x)];
-    const y = chart.y(line.values[frame]);
-    return { line, frame, gap: Math.hypot(chart.x(line.curves.places[frame]) - px, (Number.isFinite(y) ? y : chart.top) - py) };
-  }).sort((a, b) => a.gap - b.gap);
+  return lines
+    .flatMap((line) => {
+      line.having ??= [...line.values.keys()].filter((i) => line.values[i] !== null);
+      line.xs ??= line.having.map((i) => line.curves.places[i]);
+      if (!line.having.length) return [];
+      const frame = line.having[nearest(line.xs, x)];
+      const y = chart.y(line.values[frame]);
+      return {
+        line,
+        frame,
+        gap: Math.hypot(chart.x(line.curves.places[frame]) - px, (Number.isFinite(y) ? y : chart.top) - py),
+      };
+    })
+    .sort((a, b) => a.gap - b.gap);
 }
 
 function valueRange(lines, [from, to], log) {
   let [low, high] = [Infinity, -Infinity];
   for (const { values, curves } of lines) {
     values.forEach((value, i) => {
-      if (typeof value !== "number" || (log && value <= 0) || curves.places[i] < from || curves.places[i] > to) return;
+      if (
+        typeof value !== "number" ||
+        (log && value <= 0) ||
+        curves.places[i] < from ||
+        curves.places[i] > to
+      )
+        return;
       [low, high] = [Math.min(low, value), Math.max(high, value)];
     });
   }
@@ -115,7 +155,8 @@ function drawLine(chart, places, values, { mostDots = 30, ...style }) {
   chart.line(places, values, { dots: count * Math.min(1, share) < mostDots, ...style });
   let last = -Infinity;
   values.forEach((value, i) => {
-    if (typeof value === "string" && chart.x(places[i]) > last + 7) chart.mark("cross", (last = chart.x(places[i])), chart.top + 6, color("bad"));
+    if (typeof value === "string" && chart.x(places[i]) > last + 7)
+      chart.mark("cross", (last = chart.x(places[i])), chart.top + 6, color("bad"));
   });
 }
 
@@ -126,7 +167,12 @@ function drawCurves(chart, lines, now) {
   for (const line of lines.toSorted((a, b) => isCurrent(a) - isCurrent(b))) {
     chart.pen.globalAlpha = isCurrent(line) ? 1 : 0.75;
     const width = line.split === "batches" ? 0.7 : isCurrent(line) ? 1.8 : 1.2;
-    drawLine(chart, line.curves.places, line.values, { hue: line.hue(), width, dash: line.dash, mostDots: isCurrent(line) ? 30 : 6 });
+    drawLine(chart, line.curves.places, line.values, {
+      hue: line.hue(),
+      width,
+      dash: line.dash,
+      mostDots: isCurrent(line) ? 30 : 6,
+    });
     drawFork(chart, line, lines);
   }
   chart.pen.globalAlpha = 1;
@@ -142,9 +188,15 @@ function drawCurves(chart, lines, now) {
 
 function drawFork(chart, line, lines) {
   const parent = lines.find((one) => one.run.name === line.run.parent?.run && one.name === line.name);
-  const [from, to] = [parent?.curves.labels.indexOf(line.run.parent.label), line.values.findIndex((value) => typeof value === "number")];
+  const [from, to] = [
+    parent?.curves.labels.indexOf(line.run.parent.label),
+    line.values.findIndex((value) => typeof value === "number"),
+  ];
   if (typeof parent?.values[from] !== "number" || to < 0) return;
-  const [xs, ys] = [[parent.curves.places[from], line.curves.places[to]], [parent.values[from], line.values[to]]];
+  const [xs, ys] = [
+    [parent.curves.places[from], line.curves.places[to]],
+    [parent.values[from], line.values[to]],
+  ];
   chart.line(xs, ys, { hue: line.hue(), width: 1.2, dash: [2, 2], ordered: false });
   chart.mark("diamond", chart.x(xs[0]), chart.y(ys[0]), line.hue());
 }

@@ -17,21 +17,41 @@ function updateDifference(now) {
   const { rows, counts, a = now.a, b = now.b } = asked.answer;
   const moved = rows.filter((row) => row.fate || row.count);
   const some = counts ? `; this report lists the ${rows.length} that changed most` : "";
-  say("difference", `${frameText(now, a, now.a)} → ${frameText(now, b, now.b)}; ${grouped(counts?.moved ?? moved.length)} of ${plural(counts?.all ?? rows.length, "tensor")} changed${some}`);
+  say(
+    "difference",
+    `${frameText(now, a, now.a)} → ${frameText(now, b, now.b)}; ${grouped(counts?.moved ?? moved.length)} of ${plural(counts?.all ?? rows.length, "tensor")} changed${some}`,
+  );
   if (!changed("difference", asked.answer, view.sort, view.diff, view.changed, now.tensor?.name)) return;
   const fits = matcher(view.diff);
-  const found = sortedRows((view.changed ? moved : rows).filter((row) => fits(row.name)), DIFF_COLUMNS, view.sort);
+  const found = sortedRows(
+    (view.changed ? moved : rows).filter((row) => fits(row.name)),
+    DIFF_COLUMNS,
+    view.sort,
+  );
   $("#difference thead").replaceChildren(sortingHeader(DIFF_COLUMNS, view.sort, (sort) => go({ sort })));
-  $("#difference tbody").replaceChildren(...found.slice(0, MOST_ROWS).map((row) => {
-    const cell = (value, text, title = "") => element("td", { className: typeof value === "string" ? "bad" : "", title }, text);
-    const figures = row.fate ? [element("td", { colSpan: 4, className: "note" }, row.fate)] : [
-      ...[row.l2, row.relative, row.largest].map((value) => cell(value, number(value, 3))),
-      cell(row.changed, percent(row.changed), plural(row.count, "value")),
-    ];
-    const name = element("td", { className: "name", title: row.name }, element("button", {}, row.name));
-    return element("tr", { onclick: () => showTensor(row.name), className: row.name === now.tensor?.name ? "chosen" : "" }, name, ...figures);
-  }));
-  $("#difference p").textContent = found.length > MOST_ROWS ? `The first ${MOST_ROWS} of ${grouped(found.length)}; sort or filter for the others.` : "";
+  $("#difference tbody").replaceChildren(
+    ...found.slice(0, MOST_ROWS).map((row) => {
+      const cell = (value, text, title = "") =>
+        element("td", { className: typeof value === "string" ? "bad" : "", title }, text);
+      const figures = row.fate
+        ? [element("td", { colSpan: 4, className: "note" }, row.fate)]
+        : [
+            ...[row.l2, row.relative, row.largest].map((value) => cell(value, number(value, 3))),
+            cell(row.changed, percent(row.changed), plural(row.count, "value")),
+          ];
+      const name = element("td", { className: "name", title: row.name }, element("button", {}, row.name));
+      return element(
+        "tr",
+        { onclick: () => showTensor(row.name), className: row.name === now.tensor?.name ? "chosen" : "" },
+        name,
+        ...figures,
+      );
+    }),
+  );
+  $("#difference p").textContent =
+    found.length > MOST_ROWS
+      ? `The first ${MOST_ROWS} of ${grouped(found.length)}; sort or filter for the others.`
+      : "";
 }
 
 $("#diff-search").oninput = ({ target }) => go({ diff: target.value || null }, { gesture: true });

@@ -16,14 +16,26 @@ async function ask(question, query) {
 
 // A new `query` replaces the old one at once. A new `version` waits until that is answered, or a
 // growing run would starve it. Until then the last answer stays, with `isCurrent` false for a new query.
-function need(question, query, { slot = question, version = "", delay = 0, rest = 0, lead = 0, share = 1 } = {}) {
+function need(
+  question,
+  query,
+  { slot = question, version = "", delay = 0, rest = 0, lead = 0, share = 1 } = {},
+) {
   if (!slots.has(slot)) slots.set(slot, {});
   const own = slots.get(slot);
   const topic = JSON.stringify([question, query]);
-  const start = (wait) => Object.assign(own, {
-    question, topic, version, share, pending: true, progress: 0, spent: -lead, after: performance.now() + wait,
-    query: { ...query, edition: asking.edition, version },
-  });
+  const start = (wait) =>
+    Object.assign(own, {
+      question,
+      topic,
+      version,
+      share,
+      pending: true,
+      progress: 0,
+      spent: -lead,
+      after: performance.now() + wait,
+      query: { ...query, edition: asking.edition, version },
+    });
   own.round = asking.round;
   if (STORED) {
     if (own.topic !== topic) Object.assign(own, { topic, answered: topic, answer: lookUp(question, query) });
@@ -38,8 +50,12 @@ function need(question, query, { slot = question, version = "", delay = 0, rest 
   }
   const problem = own.answer?.error ?? own.answer?.notice;
   return {
-    answer: problem ? undefined : own.answer, isCurrent, problem: isCurrent ? problem : undefined,
-    failed: isCurrent && Boolean(own.answer.error), progress: own.progress, isLate: Boolean(own.behind?.isLate),
+    answer: problem ? undefined : own.answer,
+    isCurrent,
+    problem: isCurrent ? problem : undefined,
+    failed: isCurrent && Boolean(own.answer.error),
+    progress: own.progress,
+    isLate: Boolean(own.behind?.isLate),
   };
 }
 
@@ -61,7 +77,8 @@ async function takeTurns() {
       const answer = await ask(own.question, query);
       const isWanted = own.query === query;
       if (isWanted) own.spent += (performance.now() - start) / own.share;
-      if (!("progress" in answer)) Object.assign(own, { answer, answered: topic }, isWanted && { pending: false });
+      if (!("progress" in answer))
+        Object.assign(own, { answer, answered: topic }, isWanted && { pending: false });
       else if (isWanted) own.progress = answer.progress;
       if (answer.stopped) Object.assign(own, { pending: true, after: performance.now() + 2000 });
       // Painting the page for each turn would take a core from the server.

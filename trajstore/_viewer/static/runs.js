@@ -1,17 +1,24 @@
 // The table of runs: what differs in their setup, and the best of each.
 
-const madeUpColor = ({ number }) => `hsl(${(number * 137.5) % 360} ${[75, 45][number % 2]}% ${[42, 62, 52][number % 3]}%)`;
+const madeUpColor = ({ number }) =>
+  `hsl(${(number * 137.5) % 360} ${[75, 45][number % 2]}% ${[42, 62, 52][number % 3]}%)`;
 const runColor = (run) => (run.number < 10 ? color(`run-${run.number}`) : madeUpColor(run));
-const swatch = (run) => element("i", { className: "dot", style: `background: ${run.number < 10 ? `var(--run-${run.number})` : madeUpColor(run)}` });
+const swatch = (run) =>
+  element("i", {
+    className: "dot",
+    style: `background: ${run.number < 10 ? `var(--run-${run.number})` : madeUpColor(run)}`,
+  });
 
 // The earlier frame wins a tie, as in `Trajectory.best`.
 function bestOf(curves, metric, mode) {
   const sign = mode === "max" ? -1 : 1;
   let best = null;
-  curves.metrics.find((one) => one.name === metric)?.values.forEach((value, frame) => {
-    const rank = sign * (typeof value === "number" ? value : { inf: Infinity, "-inf": -Infinity }[value]);
-    if (!Number.isNaN(rank) && !(best?.rank <= rank)) best = { frame, value, rank };
-  });
+  curves.metrics
+    .find((one) => one.name === metric)
+    ?.values.forEach((value, frame) => {
+      const rank = sign * (typeof value === "number" ? value : { inf: Infinity, "-inf": -Infinity }[value]);
+      if (!Number.isNaN(rank) && !(best?.rank <= rank)) best = { frame, value, rank };
+    });
   return best;
 }
 
@@ -26,52 +33,110 @@ function updateRuns(now) {
   const shown = new Set(now.shownRuns);
   const { answer } = table;
   const judged = answer?.metric != null && table.isCurrent;
-  const status = table.problem ?? (table.isCurrent ? `${shown.size} of ${runs.length} drawn` : `working… ${Math.round(100 * table.progress)}%`);
+  const status =
+    table.problem ??
+    (table.isCurrent
+      ? `${shown.size} of ${runs.length} drawn`
+      : `working… ${Math.round(100 * table.progress)}%`);
   say("runs", status, table.failed ? "bad" : "");
-  if (!changed("runs", runs, answer, judged, now.run, view.order, JSON.stringify([...shown].map((one) => one.name)))) return;
+  if (
+    !changed(
+      "runs",
+      runs,
+      answer,
+      judged,
+      now.run,
+      view.order,
+      JSON.stringify([...shown].map((one) => one.name)),
+    )
+  )
+    return;
   const summaries = new Map(answer?.rows.map((row) => [row.name, row]));
   const of = (run) => summaries.get(run.name) ?? {};
   const settings = (answer?.differing ?? []).map((title, i) => ({
-    key: `metadata/${title}`, title, ascends: true, className: "setting", value: (run) => of(run).values?.[i],
+    key: `metadata/${title}`,
+    title,
+    ascends: true,
+    className: "setting",
+    value: (run) => of(run).values?.[i],
   }));
-  const leader = judged && sortedRows(runs, [{ key: "best", value: (run) => of(run).best }], answer.mode === "max" ? "-best" : "best")[0];
+  const leader =
+    judged &&
+    sortedRows(
+      runs,
+      [{ key: "best", value: (run) => of(run).best }],
+      answer.mode === "max" ? "-best" : "best",
+    )[0];
   const columns = [
     { key: "run", title: "run", ascends: true, className: "name", value: (run) => run.name },
     runs.some((run) => run.parent) && {
-      key: "parent", title: "branched from", ascends: true, className: "name",
+      key: "parent",
+      title: "branched from",
+      ascends: true,
+      className: "name",
       value: ({ parent }) => parent && `${parent.name}, frame ${parent.label}`,
     },
     ...settings,
     judged && {
-      key: "best", title: `${answer.mode === "max" ? "highest" : "lowest"} ${answer.metric}`, ascends: answer.mode !== "max",
-      value: (run) => of(run).best, text: (best, run) => (run === leader ? element("b", {}, `★ ${number(best, 5)}`) : number(best, 5)),
+      key: "best",
+      title: `${answer.mode === "max" ? "highest" : "lowest"} ${answer.metric}`,
+      ascends: answer.mode !== "max",
+      value: (run) => of(run).best,
+      text: (best, run) => (run === leader ? element("b", {}, `★ ${number(best, 5)}`) : number(best, 5)),
     },
     judged && {
-      key: "frame", title: "at frame", ascends: true, value: (run) => of(run).frame,
+      key: "frame",
+      title: "at frame",
+      ascends: true,
+      value: (run) => of(run).frame,
       text: (label, run) => link(label, () => chooseRun(run, label)),
     },
     { key: "frames", title: "frames", value: (run) => run.count, text: grouped },
     { key: "size", title: "size", value: (run) => of(run).bytes, text: byteText },
   ].filter(Boolean);
-  const toggle = (run, isOn) => go({ show: runs.filter((one) => (one === run ? isOn : shown.has(one))).map((one) => one.name) });
+  const toggle = (run, isOn) =>
+    go({ show: runs.filter((one) => (one === run ? isOn : shown.has(one))).map((one) => one.name) });
   const every = element("input", {
-    type: "checkbox", ariaLabel: "Draw all runs", checked: shown.size === runs.length,
-    onchange: ({ target }) => go({ show: target.checked ? runs.slice(0, MOST_RUNS).map((one) => one.name) : [] }),
+    type: "checkbox",
+    ariaLabel: "Draw all runs",
+    checked: shown.size === runs.length,
+    onchange: ({ target }) =>
+      go({ show: target.checked ? runs.slice(0, MOST_RUNS).map((one) => one.name) : [] }),
   });
   const header = sortingHeader(columns, view.order, (order) => go({ order }));
   header.prepend(element("th", { className: "tick" }, every));
   $("#runs thead").replaceChildren(header);
-  $("#runs tbody").replaceChildren(...sortedRows(runs, columns, view.order).map((run) => element(
-    "tr", { className: run === now.run ? "chosen" : "", onclick: ({ target }) => target.closest("input, button") || chooseRun(run) },
-    element("td", { className: "tick" }, element("input", {
-      type: "checkbox", ariaLabel: `Draw ${run.name}`, checked: shown.has(run), disabled: run === now.run,
-      onchange: ({ target }) => toggle(run, target.checked),
-    }), swatch(run)),
-    ...columns.map(({ value, text = String, className = "" }) => {
-      const own = value(run);
-      return element("td", { className, title: className && (own ?? "") }, own == null ? "" : text(own, run));
-    }),
-  )));
+  $("#runs tbody").replaceChildren(
+    ...sortedRows(runs, columns, view.order).map((run) =>
+      element(
+        "tr",
+        {
+          className: run === now.run ? "chosen" : "",
+          onclick: ({ target }) => target.closest("input, button") || chooseRun(run),
+        },
+        element(
+          "td",
+          { className: "tick" },
+          element("input", {
+            type: "checkbox",
+            ariaLabel: `Draw ${run.name}`,
+            checked: shown.has(run),
+            disabled: run === now.run,
+            onchange: ({ target }) => toggle(run, target.checked),
+          }),
+          swatch(run),
+        ),
+        ...columns.map(({ value, text = String, className = "" }) => {
+          const own = value(run);
+          return element(
+            "td",
+            { className, title: className && (own ?? "") },
+            own == null ? "" : text(own, run),
+          );
+        }),
+      ),
+    ),
+  );
 }
 
 const link = (text, onclick) => element("button", { className: "link", onclick }, text);

@@ -47,5 +47,7 @@ function storedFrames(run) {
 }
 
 function storedTensors(run) {
-  return new Set(STORED.pairs.filter(({ b }) => b[0] === run).flatMap(({ pictures }) => pictures.map(([name]) => name)));
+  return new Set(
+    STORED.pairs.filter(({ b }) => b[0] === run).flatMap(({ pictures }) => pictures.map(([name]) => name)),
+  );
 }

@@ -9,13 +9,27 @@ const mapChart = new Chart($("#changes .chart"), {
     const { layer, value, first, last } = mapCell(at) ?? {};
     if (layer === undefined) return [];
     const { labels } = current.curves;
-    const words = Number.isNaN(value) ? "nothing to compare" : value === Infinity ? "NaN or infinite" : value ? number(value, 3) : "no change";
-    return [layer, `${first === last ? `frame ${labels[first]}` : `the largest of frames ${labels[first]} to ${labels[last]}`}: ${words}`];
+    const words = Number.isNaN(value)
+      ? "nothing to compare"
+      : value === Infinity
+        ? "NaN or infinite"
+        : value
+          ? number(value, 3)
+          : "no change";
+    return [
+      layer,
+      `${first === last ? `frame ${labels[first]}` : `the largest of frames ${labels[first]} to ${labels[last]}`}: ${words}`,
+    ];
   },
   onClick(at) {
     const { layer, first, last } = mapCell(at) ?? {};
-    const own = current.tensors.filter((one) => one.layer === layer).sort((a, b) => product(b.shape) - product(a.shape));
-    if (layer !== undefined) showTensor(own[0]?.name, { frame: current.curves.labels[clamp(nearest(current.curves.places, at.x), first, last)] });
+    const own = current.tensors
+      .filter((one) => one.layer === layer)
+      .sort((a, b) => product(b.shape) - product(a.shape));
+    if (layer !== undefined)
+      showTensor(own[0]?.name, {
+        frame: current.curves.labels[clamp(nearest(current.curves.places, at.x), first, last)],
+      });
   },
 });
 
@@ -24,15 +38,27 @@ function mapCell({ x, py }) {
   const { rows, layers, borders, starts, valueAt } = overview.map;
   const column = borders.findLastIndex((edge) => edge <= x);
   if (!rows.length || column < 0 || column >= starts.length - 1) return null;
-  const [from, to] = [-0.5, 0.5].map((side) => clamp(Math.round(mapChart.y.back(py + side)), 0, rows.length - 1));
+  const [from, to] = [-0.5, 0.5].map((side) =>
+    clamp(Math.round(mapChart.y.back(py + side)), 0, rows.length - 1),
+  );
   let row = clamp(Math.round(mapChart.y.back(py)), 0, rows.length - 1);
-  for (let other = from; other <= to && to - from > 1; other++) if (valueAt(other, column) > (valueAt(row, column) || 0)) row = other;
-  return { layer: layers[rows[row]], value: valueAt(row, column), first: starts[column], last: starts[column + 1] - 1 };
+  for (let other = from; other <= to && to - from > 1; other++)
+    if (valueAt(other, column) > (valueAt(row, column) || 0)) row = other;
+  return {
+    layer: layers[rows[row]],
+    value: valueAt(row, column),
+    first: starts[column],
+    last: starts[column + 1] - 1,
+  };
 }
 
 function updateSurvey(now) {
   const query = { run: now.run.name, x: view.x };
-  const asked = need("survey", query, { slot: `survey ${now.run.name}`, version: now.run.version, share: 12 });
+  const asked = need("survey", query, {
+    slot: `survey ${now.run.name}`,
+    version: now.run.version,
+    share: 12,
+  });
   const survey = asked.answer;
   mapChart.point(now.curves.places[now.frame]);
   now.findings = survey?.findings ?? [];
@@ -40,7 +66,8 @@ function updateSurvey(now) {
   const count = survey.findings.length + survey.more;
   const listed = survey.more ? `; the first ${survey.findings.length} are listed` : "";
   say("doctor", count ? plural(count, "finding") + listed : "Nothing wrong found.", count ? "bad" : "good");
-  if (changed("findings", survey, now.curves)) $("#findings").replaceChildren(...survey.findings.map(findingItem));
+  if (changed("findings", survey, now.curves))
+    $("#findings").replaceChildren(...survey.findings.map(findingItem));
   if (changed("map", survey, now.curves, view.find, now.tensors, `${view.x}`)) drawMap(survey, now);
   say("changes", overview.map.note);
 }
@@ -50,9 +77,19 @@ function findingItem({ kind, frame, index, tensor, message }) {
     const before = current.curves.labels[Math.max(0, index - 1)];
     showTensor(tensor, { frame, a: before, arun: null, lag: null, seek: "1" });
   };
-  return element("li", {}, element(
-    "button", { onclick }, element("b", { className: "bad" }, kind), ` at frame ${frame}`, tensor === null ? "" : `, ${tensor}`, ":", span("note", ` ${message}`),
-  ));
+  return element(
+    "li",
+    {},
+    element(
+      "button",
+      { onclick },
+      element("b", { className: "bad" }, kind),
+      ` at frame ${frame}`,
+      tensor === null ? "" : `, ${tensor}`,
+      ":",
+      span("note", ` ${message}`),
+    ),
+  );
 }
 
 function drawMap(survey, now) {
@@ -69,7 +106,11 @@ function drawMap(survey, now) {
   }
   // A layer that dies away must not take the whole scale.
   low = clamp(low, high / 1e6, high / 10);
-  const notes = ["update / weights", width < starts.at(-1) - starts[0] && "the largest in each column", view.find && `${rows.length} of ${plural(layers.length, "layer")} fit the search`];
+  const notes = [
+    "update / weights",
+    width < starts.at(-1) - starts[0] && "the largest in each column",
+    view.find && `${rows.length} of ${plural(layers.length, "layer")} fit the search`,
+  ];
   overview.map = { ...survey, rows, valueAt, note: notes.filter(Boolean).join("; ") };
   const scale = high ? colorBar(number(low, 1), number(high, 1), ...HEAT) : "";
   $("#changes .legend").replaceChildren(scale, key("still", "no change"), key("odd", "NaN or infinite"));
@@ -77,26 +118,47 @@ function drawMap(survey, now) {
   mapChart.show((chart) => {
     if (!rows.length) return;
     const [most, every] = [Math.floor(chart.width / 26), Math.ceil((13 * rows.length) / (chart.height - 38))];
-    const label = (row) => (layers[rows[row]].length > most ? `…${layers[rows[row]].slice(1 - most)}` : layers[rows[row]]);
+    const label = (row) =>
+      layers[rows[row]].length > most ? `…${layers[rows[row]].slice(1 - most)}` : layers[rows[row]];
     const x = { ...frameAxis([now.curves]), ...(view.x ? {} : { range: [borders[0], borders.at(-1)] }) };
-    chart.axes(x, { range: [rows.length - 0.5, -0.5], ticks: [...rows.keys()].filter((row) => row % every === 0), label }, { grid: false });
+    chart.axes(
+      x,
+      { range: [rows.length - 0.5, -0.5], ticks: [...rows.keys()].filter((row) => row % every === 0), label },
+      { grid: false },
+    );
     const [still, bad] = ["still", "odd"].map((name) => pixel(channels(color(name))));
-    const colorOf = (value) => (value === 0 ? still : value === Infinity ? bad : heat(Math.log(value / low) / Math.log(high / low)));
-    chart.cells(borders, [...rows.keys(), rows.length].map((row) => row - 0.5), valueAt, colorOf);
+    const colorOf = (value) =>
+      value === 0 ? still : value === Infinity ? bad : heat(Math.log(value / low) / Math.log(high / low));
+    chart.cells(
+      borders,
+      [...rows.keys(), rows.length].map((row) => row - 0.5),
+      valueAt,
+      colorOf,
+    );
   });
 }
 
 const pathChart = new Chart($("#path .chart"), {
   cursor: "ring",
-  onHover: (at) => pathPoint(at).map(({ run, label }) => `${overview.paths.length > 1 ? `${run.name} · ` : ""}frame ${label}`),
+  onHover: (at) =>
+    pathPoint(at).map(
+      ({ run, label }) => `${overview.paths.length > 1 ? `${run.name} · ` : ""}frame ${label}`,
+    ),
   onClick: (at) => pathPoint(at).forEach(({ run, label }) => chooseRun(run, label)),
 });
 
 function pathPoint({ px, py }) {
-  const points = overview.paths.flatMap(({ run, curves, frames, x, y }) => frames.map((frame, i) => ({
-    run, label: curves.labels[frame], gap: x[i] === null ? Infinity : Math.hypot(pathChart.x(x[i]) - px, pathChart.y(y[i]) - py),
-  })));
-  return points.filter(({ gap, label }) => gap < 30 && label !== undefined).sort((a, b) => a.gap - b.gap).slice(0, 1);
+  const points = overview.paths.flatMap(({ run, curves, frames, x, y }) =>
+    frames.map((frame, i) => ({
+      run,
+      label: curves.labels[frame],
+      gap: x[i] === null ? Infinity : Math.hypot(pathChart.x(x[i]) - px, pathChart.y(y[i]) - py),
+    })),
+  );
+  return points
+    .filter(({ gap, label }) => gap < 30 && label !== undefined)
+    .sort((a, b) => a.gap - b.gap)
+    .slice(0, 1);
 }
 
 function updatePaths(now) {
@@ -105,7 +167,11 @@ function updatePaths(now) {
   // The first says which architecture is drawn. Others keep their order, so that choosing one asks nothing anew.
   if (overview.odd?.has(now.run.name)) some = [...new Set([now.run, ...some])];
   const rest = Math.min(20 * now.run.count, 20000);
-  const asked = need("paths", { runs: some.map((run) => run.name) }, { version: some.map((run) => run.version).join(), rest });
+  const asked = need(
+    "paths",
+    { runs: some.map((run) => run.name) },
+    { version: some.map((run) => run.version).join(), rest },
+  );
   if (!isReady("path", asked)) return;
   const { paths, leftOut, explained, share } = asked.answer;
   if (!paths.some((one) => one.run === now.run.name) && !overview.odd?.has(now.run.name)) {
@@ -113,14 +179,18 @@ function updatePaths(now) {
     return update();
   }
   const known = new Map(now.shown.map((one) => [one.run.name, one]));
-  overview.paths = paths.filter((one) => known.has(one.run)).map((one) => ({ ...one, ...known.get(one.run) }));
+  overview.paths = paths
+    .filter((one) => known.has(one.run))
+    .map((one) => ({ ...one, ...known.get(one.run) }));
   const own = overview.paths.find((one) => one.run.name === now.run.name);
   const notes = [
-    "principal components", own?.frames.length < now.run.count && plural(own.frames.length, "frame"),
+    "principal components",
+    own?.frames.length < now.run.count && plural(own.frames.length, "frame"),
     own?.frames[0] > 0 && `since the architecture changed at frame ${now.curves.labels[own.frames[0]]}`,
     own?.x.includes(null) && "without the frames that are not finite",
     share < 1 && `from ${number(100 * share, 2)}% of the weights that move`,
-    paths.length < drawn.length && `${paths.length} of ${drawn.length} runs${leftOut.length ? "; others have another architecture" : ""}`,
+    paths.length < drawn.length &&
+      `${paths.length} of ${drawn.length} runs${leftOut.length ? "; others have another architecture" : ""}`,
   ];
   say("path", notes.filter(Boolean).join(", "));
   const near = own?.frames.findLastIndex((frame) => frame <= now.frame);
@@ -129,7 +199,10 @@ function updatePaths(now) {
   pathChart.show((chart) => {
     const axis = (name, i) => {
       const values = overview.paths.flatMap((one) => one[name]).filter((value) => value !== null);
-      return { range: padded(Math.min(...values), Math.max(...values)), title: `component ${i + 1} (${percent(explained[i])})` };
+      return {
+        range: padded(Math.min(...values), Math.max(...values)),
+        title: `component ${i + 1} (${percent(explained[i])})`,
+      };
     };
     chart.axes(axis("x", 0), axis("y", 1));
     for (const { run, x, y } of overview.paths) {

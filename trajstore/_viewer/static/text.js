@@ -39,13 +39,19 @@ function percent(share) {
 
 // Each word must be in the name, and * stands for anything.
 function matcher(typed = "") {
-  const words = typed.toLowerCase().split(/\s+/).map((word) => word.split("*"));
+  const words = typed
+    .toLowerCase()
+    .split(/\s+/)
+    .map((word) => word.split("*"));
   return (name) => {
     const lower = name.toLowerCase();
-    return words.every((parts) => parts.reduce((at, part) => {
-      const found = at < 0 ? -1 : lower.indexOf(part, at);
-      return found < 0 ? -1 : found + part.length;
-    }, 0) >= 0);
+    return words.every(
+      (parts) =>
+        parts.reduce((at, part) => {
+          const found = at < 0 ? -1 : lower.indexOf(part, at);
+          return found < 0 ? -1 : found + part.length;
+        }, 0) >= 0,
+    );
   };
 }
 
@@ -107,10 +113,14 @@ function sortedRows(rows, columns, order) {
 }
 
 function sortingHeader(columns, order, onSort) {
-  return element("tr", {}, ...columns.map(({ key, title, className = "", ascends, hint = "" }) => {
-    const way = order === key ? "ascending" : order === `-${key}` ? "descending" : "none";
-    const [first, second] = ascends ? [key, `-${key}`] : [`-${key}`, key];
-    const onclick = () => onSort(order === first ? second : order === second ? null : first);
-    return element("th", { className, ariaSort: way }, element("button", { onclick, title: hint }, title));
-  }));
+  return element(
+    "tr",
+    {},
+    ...columns.map(({ key, title, className = "", ascends, hint = "" }) => {
+      const way = order === key ? "ascending" : order === `-${key}` ? "descending" : "none";
+      const [first, second] = ascends ? [key, `-${key}`] : [`-${key}`, key];
+      const onclick = () => onSort(order === first ? second : order === second ? null : first);
+      return element("th", { className, ariaSort: way }, element("button", { onclick, title: hint }, title));
+    }),
+  );
 }

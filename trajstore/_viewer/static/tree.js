@@ -14,27 +14,38 @@ function updateTree(now) {
   fill($("#tensor-search"), view.find ?? "");
   const name = now.tensor?.name;
   const isNew = changed("chosen tensor", name);
-  if (changed("tree", now.tensors, view.find, now.run.name) || (isNew && !view.find && !tree.buttons.has(name))) {
+  if (
+    changed("tree", now.tensors, view.find, now.run.name) ||
+    (isNew && !view.find && !tree.buttons.has(name))
+  ) {
     const fits = matcher(view.find);
     const found = now.tensors.filter((one) => fits(one.name));
     const [box, top] = [$("#tree"), $("#tree").scrollTop];
     tree.buttons.clear();
     tree.held = STORED && storedTensors(now.run.name);
-    box.replaceChildren(...(view.find ? cut(found, name).map((one) => leaf(one, 0)) : branch(found, 0, name)));
+    box.replaceChildren(
+      ...(view.find ? cut(found, name).map((one) => leaf(one, 0)) : branch(found, 0, name)),
+    );
     box.scrollTop = top;
     const more = view.find && found.length > MOST_ITEMS ? `; the first ${MOST_ITEMS} are listed` : "";
     const held = tree.held && now.tensors.filter((one) => tree.held.has(one.name)).length;
     const leftOut = held !== null && held < now.tensors.length ? `; ${grouped(held)} are in this report` : "";
-    $("#tree-note").textContent = (view.find ? `${grouped(found.length)} of ` : "") + plural(now.tensors.length, "tensor") + more + leftOut;
+    $("#tree-note").textContent =
+      (view.find ? `${grouped(found.length)} of ` : "") +
+      plural(now.tensors.length, "tensor") +
+      more +
+      leftOut;
   }
   const [button, marked] = [tree.buttons.get(name), $("#tree [aria-current]")];
   if (button === marked) return;
   marked?.removeAttribute("aria-current");
   if (!button) return;
   button.ariaCurrent = "true";
-  for (let folder = button.closest("details"); folder; folder = folder.parentElement.closest("details")) folder.open = true;
+  for (let folder = button.closest("details"); folder; folder = folder.parentElement.closest("details"))
+    folder.open = true;
   const [own, box] = [button.getBoundingClientRect(), $("#tree").getBoundingClientRect()];
-  if (own.top < box.top || own.bottom > box.bottom) $("#tree").scrollTop += own.top - box.top - box.height / 2;
+  if (own.top < box.top || own.bottom > box.bottom)
+    $("#tree").scrollTop += own.top - box.top - box.height / 2;
 }
 
 const cut = (tensors, chosen) => tensors.filter((one, i) => i < MOST_ITEMS || one.name === chosen);
@@ -42,8 +53,14 @@ const cut = (tensors, chosen) => tensors.filter((one, i) => i < MOST_ITEMS || on
 function leaf({ name, shape }, skipped) {
   const isLeftOut = tree.held && !tree.held.has(name);
   const button = element(
-    "button", { onclick: () => showTensor(name), title: name + (isLeftOut ? " (not in this report)" : ""), className: isLeftOut ? "left-out" : "" },
-    span("", name.slice(skipped)), span("note", shapeText(shape)),
+    "button",
+    {
+      onclick: () => showTensor(name),
+      title: name + (isLeftOut ? " (not in this report)" : ""),
+      className: isLeftOut ? "left-out" : "",
+    },
+    span("", name.slice(skipped)),
+    span("note", shapeText(shape)),
   );
   tree.buttons.set(name, button);
   return button;
@@ -51,7 +68,9 @@ function leaf({ name, shape }, skipped) {
 
 // The first `skipped` characters of all these names are the same. A folder is filled when it is opened.
 function branch(tensors, skipped, chosen) {
-  const groups = [...Map.groupBy(tensors, ({ name }) => name.slice(skipped).match(/^.[^./]*[./](?=.)/s)?.[0] ?? Symbol())];
+  const groups = [
+    ...Map.groupBy(tensors, ({ name }) => name.slice(skipped).match(/^.[^./]*[./](?=.)/s)?.[0] ?? Symbol()),
+  ];
   const listed = groups.filter(([, own], i) => i < MOST_ITEMS || own.some((one) => one.name === chosen));
   const items = listed.map(([step, own]) => {
     if (own.length === 1) return leaf(own[0], skipped);
@@ -60,9 +79,15 @@ function branch(tensors, skipped, chosen) {
       if (!own.every(({ name }) => name.startsWith(next, end) && name.length > end + next.length)) break;
     }
     const path = own[0].name.slice(0, end);
-    const folder = element("details", {}, element("summary", {}, span("", path.slice(skipped, -1)), span("note", grouped(own.length))));
-    const fillIn = () => folder.children.length > 1 || folder.append(element("div", {}, ...branch(own, end, chosen)));
-    folder.open = tree.opened.has(path) || own.some((one) => one.name === chosen) || (!skipped && tensors.length <= 12);
+    const folder = element(
+      "details",
+      {},
+      element("summary", {}, span("", path.slice(skipped, -1)), span("note", grouped(own.length))),
+    );
+    const fillIn = () =>
+      folder.children.length > 1 || folder.append(element("div", {}, ...branch(own, end, chosen)));
+    folder.open =
+      tree.opened.has(path) || own.some((one) => one.name === chosen) || (!skipped && tensors.length <= 12);
     if (folder.open) fillIn();
     folder.ontoggle = () => {
       tree.opened[folder.open ? "add" : "delete"](path);
@@ -70,7 +95,9 @@ function branch(tensors, skipped, chosen) {
     };
     return folder;
   });
-  return listed.length < groups.length ? [...items, span("note", `${grouped(groups.length - listed.length)} more; search for them`)] : items;
+  return listed.length < groups.length
+    ? [...items, span("note", `${grouped(groups.length - listed.length)} more; search for them`)]
+    : items;
 }
 
 $("#tensor-search").oninput = ({ target }) => go({ find: target.value || null }, { gesture: true });
