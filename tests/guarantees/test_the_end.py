@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import trajstore
-from tests.support import arrays, processes
+from tests.support import arrays, faults, processes
 from trajstore._formats.packed.log import appender
 from trajstore._formats.packed.log.commit_writer import Commit
 from trajstore.errors import DamageError, TrajstoreWarning
@@ -94,7 +94,7 @@ def test_bytes_of_unknown_origin_are_kept(path, tail, old_layout):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("form", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])
+@pytest.mark.parametrize("form", [tarfile.PAX_FORMAT, *[tarfile.GNU_FORMAT] * faults.THOROUGH])
 def test_member_of_8_gib_stays_whole(path, form):
     arrays.write(path, FRAMES[:1])
     (info := tarfile.TarInfo("data.bin")).size = 8 << 30

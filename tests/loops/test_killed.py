@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import faults
 from tests.support.torch_runs import outcome, stored
 
 BY_STEP = {"when": "post_batch", "period": 2}
@@ -83,6 +84,15 @@ CASES = {
         [3],
     ),
     "trainer, two ranks": ("transformers", {"ranks": 2}, [4]),
+}
+
+
+# Each takes several seconds, and differs little from another.
+ONLY_IF_THOROUGH = {"lightning, by max_steps", "lightning, random subsets"}
+ONLY_IF_THOROUGH |= {"lightning, two ranks, by step", "trainer, by max_steps", "trainer, workers"}
+ONLY_IF_THOROUGH |= {"lightning, workers", "trainer, by epoch"}
+CASES = {
+    name: one for name, one in CASES.items() if faults.THOROUGH or name not in ONLY_IF_THOROUGH
 }
 
 
