@@ -50,16 +50,24 @@ def frame_of(run: Frames, typed: str) -> Frame:
     if typed not in run:
         if re.fullmatch(r"#[-+]?[0-9]{1,18}", typed):
             return run[int(typed[1:])]
-        rule, colon, metric = typed.partition(":")
-        if colon and rule in ("best", "min", "max"):
+        if rule := parse_best(typed):
+            metric, mode = rule
             try:
-                return run.best(metric, "auto" if rule == "best" else rule)
+                return run.best(metric, mode)
             except UsageError:
                 raise UsageError(
                     f"{run._history.name}: cannot tell whether {metric!r} should be low or high. "
                     f"Write min:{metric} or max:{metric}."
                 ) from None
     return run.at(typed)
+
+
+def parse_best(typed: str) -> tuple[str, str] | None:
+    """The metric and the mode of `best:METRIC`, `min:METRIC` or `max:METRIC`."""
+    rule, colon, metric = typed.partition(":")
+    if colon and rule in ("best", "min", "max"):
+        return metric, "auto" if rule == "best" else rule
+    return None
 
 
 def parse_output(typed: str) -> tuple[str, str | None]:

@@ -8,7 +8,7 @@ import argparse
 from dataclasses import asdict
 
 from trajstore._analysis import metrics
-from trajstore._cli import output
+from trajstore._cli import addresses, output
 from trajstore.errors import UsageError
 
 
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from trajstore._runs import comparing
 
-    metric, mode = _judged_by(arguments.metric)
+    metric, mode = addresses.parse_best(arguments.metric or "") or (arguments.metric, "auto")
     try:
         table = comparing.compare(arguments.archives, metric, mode=mode)
     except UsageError as error:
@@ -42,10 +42,3 @@ def run(arguments: argparse.Namespace) -> None:
         output.print_csv(table._header(output.csv_cell), rows)
     else:
         print(table)
-
-
-def _judged_by(typed: str | None) -> tuple[str | None, str]:
-    rule, colon, metric = (typed or "").partition(":")
-    if colon and rule in ("best", "min", "max"):
-        return metric, "auto" if rule == "best" else rule
-    return typed, "auto"

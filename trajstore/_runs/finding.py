@@ -40,13 +40,19 @@ def open_archive(name: str, options: Options = None) -> History:
 
 def archives(typed: Sequence[str], options: Options = None) -> list[tuple[str, str | None]]:
     """The files that `ARCHIVE[::GROUP]` names, each with that group. Both may be patterns."""
-    found = []
-    for one in typed:
-        path, group = _split(one)
-        found += [(name, group) for name in _matches(path, options)]
-    names = {name for name, _ in found}
-    # A shell's `run*` also brings what lies beside an archive.
-    return [one for one in found if state_files.owner(one[0]) not in names - {one[0]}]
+    return _without_side_files([found for one in typed for found in _expand(one, options)])
+
+
+def _expand(typed: str, options: Options) -> list[tuple[str, str | None]]:
+    path, group = _split(typed)
+    return [(name, group) for name in _matches(path, options)]
+
+
+def _without_side_files(found: list[tuple[str, str | None]]) -> list[tuple[str, str | None]]:
+    """A shell's `run*` also brings what lies beside an archive."""
+    owners = {name: state_files.owner(name) for name, _ in found}
+    beside = {name for name, owner in owners.items() if owner != name and owner in owners}
+    return [(name, group) for name, group in found if name not in beside]
 
 
 def _split(typed: str) -> tuple[str, str | None]:
@@ -149,15 +155,15 @@ def _open(sources: list[Any], options: Options, stack: contextlib.ExitStack) -> 
                 f"expected archives, patterns like 'runs/*.tar', or open runs; found {one!r:.80}."
             )
     typed = [checks.file_name(one) for one in sources if not isinstance(one, Frames)]
-    wanted, histories = set(archives(typed, options)), dict[str, History]()
+    expanded = {one: _expand(one, options) for one in typed}
+    wanted = set(_without_side_files([found for own in expanded.values() for found in own]))
+    histories: dict[str, History] = {}
     views: dict[Any, Frames] = {}
     for one in sources:
         if isinstance(one, Frames):
             views[id(one)] = one
             continue
-        for name, pattern in filter(
-            wanted.__contains__, archives([checks.file_name(one)], options)
-        ):
+        for name, pattern in filter(wanted.__contains__, expanded[checks.file_name(one)]):
             if (path := locations.locate(name, options)) not in histories:
                 histories[path] = stack.enter_context(
                     contextlib.closing(open_archive(name, options))

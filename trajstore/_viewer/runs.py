@@ -112,19 +112,17 @@ class _Archive:
     def size(self) -> int:
         return self._seen[1] if self._seen else 0
 
-    def follow(self) -> bool:
-        """False if a run has gone, or has started over."""
+    def follow(self) -> None:
         if self._seen:
             self.history.refresh()
         archive, old = self.history.archive, self.runs
         if self._seen == (seen := (archive.id, archive.size())):
-            return True
+            return
         runs = {}
         for name in archive.group_names():
             own = self.history.of_group(name)
             runs[name] = old[name] if name in old and old[name].follow(own) else Run(own)
         self.runs, self._seen = runs, seen
-        return all(runs.get(name) is run for name, run in old.items())
 
 
 class Runs:
@@ -143,21 +141,22 @@ class Runs:
         return list(self._archives)
 
     def follow(self) -> None:
-        self.trouble, is_same = "", True
+        self.trouble = ""
         if any(map(self._may_grow, self._typed)):
             with contextlib.suppress(TrajstoreError):
                 self._wanted = list(dict.fromkeys(self._wanted + finding.archives(self._typed)))
         for name in dict(self._wanted):
             try:
                 if name in self._archives:
-                    is_same &= self._archives[name].follow()
+                    self._archives[name].follow()
                 else:
                     self._archives[name] = _Archive(name)
             except TrajstoreError as error:
                 self.trouble = str(error)
         old = self.by_name
         self._name_runs()
-        if not is_same or any(self.by_name.get(name) is not run for name, run in old.items()):
+        # A run that has gone, or has started over, is no longer the same object.
+        if any(self.by_name.get(name) is not run for name, run in old.items()):
             self.edition = os.urandom(8).hex()
 
     @staticmethod
