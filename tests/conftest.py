@@ -2,6 +2,7 @@ import contextlib
 import gc
 import importlib
 import os
+import signal
 import sys
 from pathlib import Path
 from unittest import mock
@@ -17,6 +18,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads would spin on the 
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is all that takes time
 
 gc.set_threshold(50_000)  # the frameworks make objects by the million
+# A job that a script starts with `&` ignores Ctrl-C, and so would the processes that tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
