@@ -310,3 +310,15 @@ def test_version_names_the_codec():
     if os.path.exists("/proc/cpuinfo"):
         with open("/proc/cpuinfo") as file:
             assert kernel.use().startswith("AVX") == (" avx2 " in file.read())
+
+
+def test_copy_of_any_size_and_alignment_touches_nothing_beside_it():
+    data = np.random.default_rng(0).integers(1, 256, 5000, np.uint8)
+    for start in range(65):
+        for size in (0, 1, 31, 63, 64, 65, 127, 128, 4099):
+            out, wanted = np.zeros((2, 5000), np.uint8)
+            wanted[start : start + size] = data[3 : 3 + size]
+            kernel.copy(out[start : start + size], data[3 : 3 + size])
+            assert (out == wanted).all()
+    with pytest.raises(ValueError, match="different sizes"):
+        kernel.copy(out[:10], data[:11])

@@ -14,6 +14,7 @@ from torch import nn
 
 import trajstore
 from tests.support.same import assert_same
+from trajstore._codec import native
 from trajstore.errors import UsageError, UsageTypeError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
@@ -179,3 +180,15 @@ def test_sparse_tensors_are_averaged_only_where_their_places_agree(path):
         assert run[:2].average().tree("torch")["s"].to_dense().tolist() == [2, 0]
         with pytest.raises(UsageError, match="'s/indices' differs"):
             run.average()
+
+
+@pytest.mark.parametrize("kernel", [native.kernel, None], ids=["compiled", "numpy"])
+def test_large_tensors_on_one_thread(stored, monkeypatch, kernel):
+    monkeypatch.setattr(native, "kernel", kernel)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    x, z = torch.randn(301, 257), torch.randn(20_001, dtype=torch.complex64)
+    source = {"x": x, "rows": x[1:], "turned": x.T, "half": x.bfloat16(), "mask": x > 0}
+    source |= {"z": z, "conjugate": z.conj()}
+    target = {name: torch.zeros(one.shape, dtype=one.dtype) for name, one in source.items()}
+    stored(source).restore(target)
+    assert all(torch.equal(target[name], one) for name, one in source.items())

@@ -7,6 +7,7 @@ import numpy as np
 
 from trajstore._adapters.torch import shards
 from trajstore._base import dtypes, optional, torch_values
+from trajstore._codec import native
 
 if TYPE_CHECKING:
     import torch
@@ -45,8 +46,9 @@ def to_array(tensor: Any, empty: Callable[..., np.ndarray] = _new) -> np.ndarray
         tensor = tensor.detach().cpu()
     array = empty(torch_values.name_of(tensor.dtype), tuple(tensor.shape))
     if array.nbytes >= 1 << 16 and _is_a_block(tensor) and torch.get_num_threads() == 1:
-        # As under torchrun. NumPy's copy is twice as fast as that of one of PyTorch's threads.
-        array.reshape(-1).view(np.uint8)[:] = tensor.detach().view(-1).view(torch.uint8).numpy()
+        # As under torchrun. Both are at least twice as fast as one of PyTorch's threads.
+        copy = native.kernel.copy if native.kernel else np.copyto
+        copy(array.reshape(-1).view(np.uint8), tensor.detach().view(-1).view(torch.uint8).numpy())
     else:
         torch_values.view(array).copy_(tensor.detach())
     return array

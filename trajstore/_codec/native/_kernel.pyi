@@ -31,5 +31,8 @@ def read(
 def decode_chunk(kind: int, chunk: Any, out: Any, last: Any = ..., before: Any = ..., /) -> None:
     """Raises ValueError for a malformed one."""
 
+def copy(out: Any, data: Any, /) -> None:
+    """Past the cache, on a processor with AVX. The two are of one size, and do not overlap."""
+
 def use(path: str = ..., /) -> str:
     """Take the path of this name if it can run, else the fastest. Returns the one in use."""

@@ -5,6 +5,7 @@
 #include "kernel.h"
 #include "parallel.h"
 #include "call.h"
+#include "copying.h"
 
 enum { PATHS = 3 };
 static const Path *paths[PATHS], *path; /* the fastest last; NULL where it cannot run */
@@ -243,6 +244,7 @@ static PyMethodDef functions[] = {
     {"read", read_tensors, METH_VARARGS, NULL},
 #endif
     {"decode_chunk", decode_chunk, METH_VARARGS, NULL},
+    {"copy", copy, METH_VARARGS, NULL},
     {"use", use, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
