@@ -1,5 +1,7 @@
 """Flax NNX's modules and optimizers, which change in place, and the variables of their states."""
 
+import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,21 @@ else:
 
 def _holds_tensor(variable: Any) -> bool:
     return hasattr(variable.get_raw_value(), "dtype")
+
+
+def is_module(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("flax.nnx"), "Module", ()))
+
+
+def has_optimizer(value: Any) -> bool:
+    return any(isinstance(one, nnx.Optimizer) for _, one in nnx.iter_graph(value))
+
+
+def modules(value: Any) -> Iterator[tuple[str, Any]]:
+    """With their paths."""
+    for path, one in nnx.iter_graph(value):
+        if is_module(one):
+            yield ".".join(map(str, path)), one
 
 
 class _Flax(Adapter):

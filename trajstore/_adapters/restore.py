@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from trajstore._adapters import leftovers, parts, shares
+from trajstore._adapters import flax, leftovers, parts, shares
 from trajstore._adapters.capture import Capturer
 from trajstore._adapters.keras import imported, state, which_keras
 from trajstore._adapters.keras.structure import Structure
@@ -15,7 +15,7 @@ from trajstore._adapters.parts import Part
 from trajstore._adapters.receiving import Load
 from trajstore._adapters.tree import Walk
 from trajstore._base import dtypes, nesting, text, types
-from trajstore._base.keys import escape
+from trajstore._base.keys import escape, join
 from trajstore._base.nesting import CHECKPOINT
 from trajstore._base.types import STATE, TF_CHECKPOINT, WEIGHT, ModelPart
 from trajstore._history import memory
@@ -46,6 +46,7 @@ class Restorer:
     def __init__(self, target: Any, part: str | None = None, **options: Any) -> None:
         self._target, self._options = target, Options(part, **options)
         self._walks: dict[str, Walk] = {}
+        self._keys: list[str] = []
 
     def restore(self, frame: StoredFrame) -> Leftovers:
         target, options = self._target, self._options
@@ -77,7 +78,25 @@ class Restorer:
             return Part(model.key if (model := find_part(frame, None)) else "")
         if isinstance(target, getattr(sys.modules.get("torch.nn"), "Module", ())):
             return Part("" if self._options.rename else nesting.model_key(frame.schema.tree) or "")
+        if flax.is_module(target) and not self._options.rename:
+            self._keys = self._keys or _weight_keys(frame, target)
+            return Part(_place_of(frame, self._keys))
         return Part()
+
+
+def _place_of(frame: StoredFrame, keys: list[str]) -> str:
+    """An NNX module is stored as plain dicts, so only its keys tell where it is."""
+    stored, tree = {spec.key for spec in frame.specs()}, frame.schema.tree
+    every = ["", *(escape(step) for step, _ in nesting.children(tree))]
+    fitting = [one for one in every if any(join(one, key) in stored for key in keys)]
+    if len(fitting) > 1 and fitting[0]:
+        if (named := nesting.model_key(tree)) in fitting:
+            return str(named)
+        raise UsageError(
+            f"{frame.title} has several such modules. Choose one of {text.listing(fitting)} "
+            "with `part=`."
+        )
+    return fitting[0] if fitting else ""
 
 
 def _as_in_its_file(frame: StoredFrame, target: Mapping[Any, Any]) -> StoredFrame:
@@ -182,8 +201,9 @@ def _error(frame: StoredFrame, walk: Walk, details: str, options: Options) -> Mo
     advice = "With strict=False, what matches is restored."
     if options.resumes:
         advice = (
-            "Resume with the source that was logged, and put trajstore.State around a part that "
-            "grows. For a new run, choose another archive or `group`."
+            "Build the source as it was at this frame, with any parameter groups or variables "
+            "that the loop had added; only dicts and lists under a trajstore.State grow by "
+            "themselves. For a new run, choose another archive or `group`."
         )
     return ModelError(
         f"{frame.title} does not fit the target, which is unchanged. {details.strip()} {advice}"
