@@ -7,6 +7,7 @@ from flax import nnx
 
 import trajstore
 from tests.support import arrays, processes
+from trajstore.errors import TrajstoreWarning, UsageError
 
 
 class Net(nnx.Module):
@@ -135,3 +136,44 @@ def test_a_tree_that_is_not_passed_on_or_not_taken_back(path):
             recorder.log(source=advance(tree))
         assert recorder.source["step"].dtype == jnp.int32
     assert trajstore.Trajectory(path).frames == ["0", "1", "2"]
+
+
+def test_a_module_is_found_in_the_dict_that_was_appended(path):
+    parts, other = training(0), training(1)["model"]
+    with trajstore.Trajectory(path, "w") as run:
+        run.append(parts | {"teacher": other})
+        run.append({"net": other, "rngs": nnx.Rngs(0)})
+        run.append({"a": other, "b": parts["model"]})
+        for frame, wanted in enumerate([parts["model"], other]):
+            run.restore(target := training(2)["model"], frame)
+            assert all(map(np.array_equal, leaves(target), leaves(wanted)))
+        with pytest.raises(UsageError, match="Choose one of 'a', 'b' with `part=`"):
+            run.restore(target, 2)
+
+
+def test_a_recorder_resumes_a_layers_mode(tmp_path):
+    def train(name, epochs):
+        with trajstore.Recorder(tmp_path / name, parts := training(0), resume=True) as recorder:
+            for epoch in recorder.range(epochs):
+                if epoch == 1:
+                    parts["model"].eval()
+                step(**parts)
+                recorder.log()
+        return leaves(parts)
+
+    train("b.tar", 2)
+    assert all(map(np.array_equal, train("b.tar", 3), train("a.tar", 3)))
+
+
+def test_a_recorder_misses_the_optimizer(path):
+    model, optimizer = training(0).values()
+    with (
+        pytest.warns(TrajstoreWarning, match="the source has no optimizer"),
+        trajstore.Recorder(path, {"model": model, "rngs": nnx.Rngs(0)}, resume=True) as recorder,
+    ):
+        step(model, optimizer)
+        recorder.log()
+    parts = {"model": model, "opt_state": optax.adam(0.1).init(nnx.state(model, nnx.Param))}
+    with trajstore.Recorder(path, parts, group="optax", resume=True) as recorder:
+        step(model, optimizer)
+        recorder.log()

@@ -150,7 +150,8 @@ def test_a_monitors_metric_stays_after_resuming_within_an_epoch(path):
 def test_a_trainers_frame_has_that_steps_loss_and_evaluation(path):
     callback = trajstore.transformers.Callback(path, 2, monitor="eval_loss", policy=lambda *_: True)
     trainer = trainer_of(callback, eval_strategy="epoch", logging_steps=4)
-    trainer.train()
+    with pytest.warns(TrajstoreWarning, match="step 3 has no frame, and the frame at step 4"):
+        trainer.train()
     history = trainer.state.log_history
     with trajstore.Trajectory(path) as run:
         assert run.frames == ["0", "2", "4", "6", "8"]
@@ -159,6 +160,65 @@ def test_a_trainers_frame_has_that_steps_loss_and_evaluation(path):
             assert [run[str(step)].metrics[name] for step in steps] == expected
         assert "eval_loss" not in run["4"].metrics and run["2"].metrics["loss"] > 0
         assert run.metadata["training_arguments"]["max_steps"] == 8
+
+
+def resumed_fit(path, model, *callbacks, **options):
+    ours, made = trajstore.lightning.Callback(path), trajstore.lightning.checkpoint(path)
+    return fit(model, ours, *callbacks, resume=made, **options)
+
+
+def test_lightning_resumes_in_double_precision(path):
+    resumed_fit(path, first := Model(), max_epochs=1, precision="64-true")
+    resumed_fit(path, again := Model(), max_epochs=1, precision="64-true")
+    assert_same(again.state_dict(), first.state_dict())
+
+
+class Stopping(Model):
+    def on_train_epoch_end(self):
+        self.trainer.should_stop |= self.current_epoch == 0
+
+
+def test_a_fit_that_the_script_stopped_goes_on_with_a_warning(path):
+    assert resumed_fit(path, Stopping()).global_step == 3
+    with pytest.warns(TrajstoreWarning, match="own code stopped this run at step 3"):
+        assert resumed_fit(path, Stopping()).global_step == 12
+
+
+def test_a_stop_that_waits_for_min_epochs_outlasts_resuming(path):
+    resumed_fit(path, Stopping(), min_epochs=3, max_epochs=2)
+    assert resumed_fit(path, Stopping(), min_epochs=3).global_step == 9
+
+
+def test_a_timer_stops_a_fit_until_it_gets_more_time(path):
+    class Slow(Model):
+        def on_train_epoch_start(self):
+            if not self.current_epoch:
+                timer.load_state_dict({"time_elapsed": {"train": 2 * 3600}})
+
+    for hours, steps in [(1, 3), (1, 3), (3, 12)]:
+        timer = lightning.pytorch.callbacks.Timer({"hours": hours}, "epoch")
+        assert resumed_fit(path, Slow(), timer).global_step == steps
+
+
+def test_a_trainer_that_the_script_stopped_goes_on_with_a_warning(path):
+    class Stop(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **given):
+            control.should_training_stop |= state.global_step == 2
+
+    def train():
+        trainer = trainer_of(Stop(), trajstore.transformers.Callback(path))
+        return trainer.train(trajstore.transformers.checkpoint(path)).global_step
+
+    assert train() == 2
+    with pytest.warns(TrajstoreWarning, match="own code stopped this run at step 2"):
+        assert train() == 8
+
+
+def test_evaluations_and_frames_that_miss_each_other_get_a_warning():
+    with pytest.warns(TrajstoreWarning, match="step 2 has no frame, and the frame at step 3"):
+        fit(Model(), trajstore.lightning.Callback("a.tar"), val_check_interval=2)
+    callback = trajstore.transformers.Callback("b.tar", 6)  # each of whose frames has one
+    trainer_of(callback, eval_strategy="steps", eval_steps=3).train()
 
 
 def test_a_trainers_checkpoint_is_like_its_own(path):

@@ -75,6 +75,7 @@ class Walk:
         self.bundles: list[Bundle] = []
         self.receivers: list[Receiver] = []
         self.models: dict[str, Any] = {}
+        self.nnx_objects: dict[str, Any] = {}
         self.shape, self.result = self._visit(root, key, None, tracked=False)
         if len(set(self._plain_names)) < len(self._plain_names):
             twice = [name for name, count in Counter(self._plain_names).items() if count > 1]
@@ -118,6 +119,8 @@ class Walk:
     def _add(self, found: Found, value: Any, key: str, name: str | None) -> tuple[Any, _Make]:
         if found.through:
             inner, put = found.through
+            if found.kind == "module":
+                self.nnx_objects[key] = value
             shape, make = self._visit(inner, key, name, tracked=False)
             return shape, lambda: (put(make()), value)[1]
         if found.module:

@@ -30,6 +30,11 @@ def warn_of_inexact(title: str, trainer: Any) -> None:
         )
 
 
+def is_out_of_time(trainer: Any) -> bool:
+    left = (one.time_remaining() for one in _of_class(trainer, "Timer"))
+    return any(one is not None and one <= 0 for one in left)
+
+
 def has_stopped(callback: Any) -> bool:
     """Unlike a timer, early stopping means that the run is over."""
     if not hasattr(callback, "stopped_epoch"):

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from trajstore._adapters.switches import Switches
 from trajstore._adapters.torch.modules import TorchModule
-from trajstore._adapters.torch.switches import Switches
 from trajstore._base import text, values
 from trajstore._loops import (
     configs,
@@ -38,6 +38,9 @@ class Fit:
             lambda: [*self._loaders(), *self._loaders(self._batches.val_loop)]
         )
         self._metrics = lightning_metrics.Metrics(trainer)
+        self._evaluations = trainers.Evaluations(
+            setup.options.name, 'Choose `period`, or when="post_batch", so that they meet.'
+        )
         self._own: dict[str, Any] | None = None  # this rank's stored state, until it is in place
         self._starts: dict[str, Any] = {}  # the random states that this epoch's batches follow from
         self._is_cut = self._has_warned = self._has_ended = False
@@ -119,6 +122,7 @@ class Fit:
         trainer = self._trainer
 
         def metrics() -> dict[str, float]:
+            self._evaluations.frame_is_due(trainer.global_step, last)
             return trainers.learning_rate(trainer.optimizers) | self._metrics.fresh(within)
 
         progress = epochs if self._setup.by_epoch else trainer.global_step
@@ -150,6 +154,7 @@ class Fit:
 
     def evaluated(self) -> None:
         self._metrics.evaluated()
+        self._evaluations.latest = self._trainer.global_step
 
     def _state(self, within: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         trainer = self._trainer
@@ -158,11 +163,15 @@ class Fit:
         else:
             checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         self._keep_plain_hyper_parameters(checkpoint)
+        is_asked = trainer.should_stop and not lightning_callbacks.is_out_of_time(trainer)
+        is_early = any(map(lightning_callbacks.has_stopped, trainer.callbacks))
         own = {
             "random": self._random.current(),
             "starts": self._starts if within else None,
-            "stopped": trainer.should_stop
-            and any(map(lightning_callbacks.has_stopped, trainer.callbacks)),
+            "asked_to_stop": is_asked,
+            # A stop that waits for `min_epochs` must outlast a kill too.
+            "stopped": (trainer.should_stop and is_early)
+            or (is_asked and not self._epochs._can_stop_early),
             "reloaded": self._epochs._last_train_dl_reload_epoch,
             "reloads": self._reloads.latest,
             "switches": self._switches.changed(),
@@ -197,7 +206,9 @@ class Fit:
         ranks = self._session.ranks
         own = self._own = resumed.of_rank(self._session.title, ranks.rank, ranks.size)
         if alike := own or resumed.of_any_rank():
-            self._trainer.should_stop = alike["stopped"]
+            self._trainer.should_stop |= alike["stopped"]  # a timer may have run out already
+            if alike["asked_to_stop"] and not (alike["stopped"] or self._epochs.done):
+                trainers.warn_of_going_on(self._session.title, self._step)
             self._switches.restore(alike["switches"])
         if own is None:
             return

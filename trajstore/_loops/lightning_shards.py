@@ -39,6 +39,9 @@ def load_checkpoint(
     origin = checkpoints.origin_in(os.path.dirname(path))
     # Those that shard load the model and the optimizers here, and not afterwards.
     loads_all = not trainer.strategy.lightning_restore_optimizer
+    if not loads_all and trainer.precision in ("64-true", "16-true", "bf16-true"):
+        # Lightning would convert the model only after loading, which can round the weights.
+        trainer.precision_plugin.convert_module(trainer.lightning_module)
     if origin is None or not (origin.is_hollow or loads_all):
         return load(path, *rest, **named)
     trained = sharding.Trained(model_of(trainer), trainer.strategy.optimizers)

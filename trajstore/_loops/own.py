@@ -12,16 +12,17 @@ from typing import Any
 from trajstore._adapters import randomness, shares
 from trajstore._adapters.binding import Stateful
 from trajstore._adapters.restore import Restorer
+from trajstore._adapters.switches import Switches
 from trajstore._adapters.torch.modules import TorchModule
-from trajstore._adapters.torch.switches import Switches
 from trajstore._adapters.tree import Plain, Walk
-from trajstore._base import text
+from trajstore._base import text, torch_values
 from trajstore._base.types import STATE
 from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore._history.trees import Builder
 from trajstore._loops import configs, own_parts, slips, sources, states
+from trajstore._loops.optimizer_watch import OptimizerWatch
 from trajstore._loops.session import Moment, Session
 from trajstore._loops.states import Resumed
 from trajstore._recording.counts import counts_at
@@ -96,11 +97,12 @@ class Recorder:
         self._passed = 0  # how far it came, with or without a `log`
         self._logs_within = self._left_after_log = self._checks_order = False
         self._first: slips.FirstPass | None = None
+        self._watch: OptimizerWatch | None = None
         self._logged: str | None = None  # this rank's own state at the last frame
         self._marked = walk.marked
         try:
             modules = {one.key: one.of for one in walk.receivers if isinstance(one.of, TorchModule)}
-            self._switches = Switches({key: one.plain for key, one in modules.items()})
+            self._switches = Switches({k: v.plain for k, v in modules.items()}, walk.nnx_objects)
             session.open()
             if session.opened is not None:
                 session.opened._capturer.marked = walk.marked
@@ -109,6 +111,9 @@ class Recorder:
             self._moment = replace(self._moment, step=self._step(walk, self._moment.step))
             session.begin(self._moment, resumed, next(filter(None, about), {}))
             self._first = slips.FirstPass(session.title, self._walk(), self._options.resume)
+            has_tensors = any(torch_values.is_tensor(one.value) for one in walk.bindings)
+            if self._options.resume and (modules or has_tensors):
+                self._watch = OptimizerWatch(session.title, self._walk)
         except BaseException as error:
             self._session = None
             session.close(error)
@@ -122,8 +127,8 @@ class Recorder:
         session, self._session = self._session, None
         assert session
         try:
-            if self._first:
-                self._first.release()
+            if self._watch:
+                self._watch.release()
             if error is None:
                 self._adopt_handed()
                 session.end(self._moment)
@@ -245,6 +250,8 @@ class Recorder:
         if first := self._first:
             self._first = None
             first.check(self._walk())
+        if self._watch:
+            self._watch.logged()
         count = self._next_count()
         is_last = count == self._stop and not self._logs_within
         if step is not None or is_last or session.is_due(count):

@@ -135,6 +135,30 @@ class Randomness:
         return states.to_text(since) != states.to_text(self.current())
 
 
+class Evaluations:
+    """Warns once if they and the frames miss each other, since `best` knows only the frames'."""
+
+    def __init__(self, title: str, advice: str) -> None:
+        self._title, self._advice, self._has_warned = title, advice, False
+        self.latest = self._framed = 0  # steps
+
+    def frame_is_due(self, step: int, is_last: bool) -> None:
+        if self._framed < self.latest < step and not (is_last or self._has_warned):
+            self._has_warned = True
+            text.warn(
+                f"{self._title}: the evaluation at step {self.latest} has no frame, and the frame "
+                f"at step {step} has no evaluation, so `best` cannot choose either. {self._advice}"
+            )
+        self._framed = step
+
+
+def warn_of_going_on(title: str, step: int) -> None:
+    text.warn(
+        f"{title}: the script's own code stopped this run at step {step}, and now it goes on, as "
+        "after a pre-emption. If it is finished, restore its last frame and leave out the training."
+    )
+
+
 def warn_of_persistent_workers(title: str, loaders: Iterable[Any]) -> None:
     if any(getattr(one, "persistent_workers", False) for one in loaders):
         text.warn(

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from trajstore._adapters.switches import Switches
 from trajstore._adapters.torch.modules import TorchModule
-from trajstore._adapters.torch.switches import Switches
 from trajstore._base import text
 from trajstore._loops import configs, sharding, trainers
 from trajstore._loops.session import Moment
@@ -54,6 +54,9 @@ class Fit:
         ranks, title = self.session.ranks, self.session.title
         self._own = resumed.of_rank(title, ranks.rank, ranks.size) if resumed else None
         self._alike = self._own or (resumed and resumed.of_any_rank())
+        self._evaluations = trainers.Evaluations(
+            title, 'Make `eval_steps` a multiple of `period`, or use when="post_epoch" for epochs.'
+        )
         self._is_over = self._is_cut = self.epoch_has_ended = False
         self._loss: Any = None  # the sum since Trainer last logged it
         self._earlier_loss: Any = None
@@ -100,6 +103,8 @@ class Fit:
         end(loss, *arguments, **named)
         state, control = self._trainer.state, self._trainer.control
         stops = control.should_training_stop
+        if any(name.startswith("eval_") for name in metrics_of(state)):
+            self._evaluations.latest = state.global_step
         if not self.epoch_has_ended:
             # The end of the epoch may yet bring an evaluation, which belongs in this step's frame.
             if _is_whole(state.epoch) or state.global_step >= state.max_steps:
@@ -111,6 +116,7 @@ class Fit:
             return
 
         def metrics() -> dict[str, float]:
+            self._evaluations.frame_is_due(state.global_step, is_last)
             return self._unlogged(loss, named.get("learning_rate")) | metrics_of(state)
 
         is_last = stops or (self.epoch_has_ended and state.epoch >= state.num_train_epochs)
@@ -150,6 +156,9 @@ class Fit:
             "batches": 0 if _is_whole(trainer.state.epoch) else self._batches,
             "draws": {} if _is_whole(trainer.state.epoch) else self._draws,
             "callbacks": exported,
+            "asked_to_stop": trainer.control.should_training_stop
+            and trainer.state.global_step < trainer.state.max_steps
+            and not any(map(_has_stopped, trainer.callback_handler.callbacks)),
             "switches": self._switches.changed(),
             "loss": (self._loss, trainer._globalstep_last_logged),
         }
@@ -198,6 +207,8 @@ class Fit:
             map(_has_stopped, callbacks)
         ):
             self._is_over = trainer.control.should_training_stop = True
+        elif stored["asked_to_stop"]:
+            trainers.warn_of_going_on(self.session.title, trainer.state.global_step)
 
     def _go_on(self, own: Mapping[str, Any]) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from trajstore._adapters import flax
 from trajstore._base.keys import without_wrappers
 
 
 class Switches:
     """Only those that changed since it was made, so that the script still decides the rest."""
 
-    def __init__(self, modules: Mapping[str, Any]) -> None:
-        self._modules = modules
+    def __init__(self, modules: Mapping[str, Any], nnx: Mapping[str, Any] | None = None) -> None:
+        self._modules, self._nnx = modules, nnx or {}
         self._first = self._current()
 
     def _all(self) -> Iterator[tuple[str, Any, str]]:
@@ -20,6 +21,10 @@ class Switches:
             for name, one in module.named_modules():
                 for switch in vars(one).keys() & {"training", "track_running_stats"}:
                     yield f"{key}:{without_wrappers(f'{name}.')}:{switch}", one, switch
+        for key, root in self._nnx.items():
+            for name, one in flax.modules(root):
+                for switch in vars(one).keys() & {"deterministic", "use_running_average"}:
+                    yield f"{key}:{name}:{switch}", one, switch
 
     def _current(self) -> dict[str, bool]:
         return {name: getattr(owner, switch) for name, owner, switch in self._all()}
