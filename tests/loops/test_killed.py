@@ -91,6 +91,8 @@ CASES = {
 ONLY_IF_THOROUGH = {"lightning, by max_steps", "lightning, random subsets"}
 ONLY_IF_THOROUGH |= {"lightning, two ranks, by step", "trainer, by max_steps", "trainer, workers"}
 ONLY_IF_THOROUGH |= {"lightning, workers", "trainer, by epoch"}
+# Their epochs end on odd steps, so both runs warn that the frames miss an evaluation.
+MISSING_EVALUATIONS = [CASES["lightning, unfreezing"], CASES["lightning, two ranks, by step"]]
 CASES = {
     name: one for name, one in CASES.items() if faults.THOROUGH or name not in ONLY_IF_THOROUGH
 }
@@ -103,8 +105,8 @@ def test_it_ends_like_an_unbroken_run(tmp_path, script, options, kills):
         outcome(tmp_path / "b", script, kill=batches, **options)
     resumed = outcome(tmp_path / "b", script, **options)
     assert 0 < resumed.batches < unbroken.batches
-    # In some cases the frames fall between the evaluations, which is no matter for resuming.
-    assert not [one for one in unbroken.warned + resumed.warned if "has no evaluation" not in one]
+    expected = [True, True] if (script, options, kills) in MISSING_EVALUATIONS else []
+    assert ["has no evaluation" in one for one in unbroken.warned + resumed.warned] == expected
     assert resumed.ends == unbroken.ends
     assert [one["ends"] for one in resumed.others] == [one["ends"] for one in unbroken.others]
     assert stored(tmp_path / "b") == stored(tmp_path / "a")
