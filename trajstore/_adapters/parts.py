@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from trajstore._base import text
+from trajstore._base import nesting, text
 from trajstore._base.keys import below, escape, join, unescape, without_wrappers
-from trajstore._base.nesting import is_reserved
 from trajstore._base.types import EXTRA, WEIGHT
 from trajstore._history.naming import unique_names
 from trajstore._history.stored import StoredFrame
@@ -43,12 +42,27 @@ def find(frame: StoredFrame, part: str, wanted: Callable[[], list[str]] = list) 
     return found
 
 
+def with_keys(frame: StoredFrame, keys: list[str]) -> Part:
+    """An NNX module is stored as plain dicts, so only its keys tell where it is."""
+    stored, tree = {spec.key for spec in frame.specs()}, frame.schema.tree
+    every = ["", *(escape(step) for step, _ in nesting.children(tree))]
+    fitting = [one for one in every if any(join(one, key) in stored for key in keys)]
+    if len(fitting) > 1 and fitting[0]:
+        if (named := nesting.model_key(tree)) in fitting:
+            return Part(str(named))
+        raise UsageError(
+            f"{frame.title} has several such modules. Choose one of {text.listing(fitting)} "
+            "with `part=`."
+        )
+    return Part(fitting[0] if fitting else "")
+
+
 def _submodule(frame: StoredFrame, part: str) -> Part | None:
     paths: dict[Part, tuple[str, str]] = {}  # its path from the root, and within its module
     for spec in frame.schema.tensors:
         steps = spec.key.split("/")
         at = next((at for at, step in enumerate(steps) if "." in step), None)
-        if at is not None and spec.role != EXTRA and not is_reserved(spec.key):
+        if at is not None and spec.role != EXTRA and not nesting.is_reserved(spec.key):
             above, inner = list(map(unescape, steps[:at])), unescape(steps[at]).split(".")
             for own in (inner[:count] for count in range(1, len(inner))):
                 found = Part("/".join(steps[:at]), ".".join(own))

@@ -15,7 +15,7 @@ from trajstore._adapters.parts import Part
 from trajstore._adapters.receiving import Load
 from trajstore._adapters.tree import Walk
 from trajstore._base import dtypes, nesting, text, types
-from trajstore._base.keys import escape, join
+from trajstore._base.keys import escape
 from trajstore._base.nesting import CHECKPOINT
 from trajstore._base.types import STATE, TF_CHECKPOINT, WEIGHT, ModelPart
 from trajstore._history import memory
@@ -80,23 +80,8 @@ class Restorer:
             return Part("" if self._options.rename else nesting.model_key(frame.schema.tree) or "")
         if flax.is_module(target) and not self._options.rename:
             self._keys = self._keys or _weight_keys(frame, target)
-            return Part(_place_of(frame, self._keys))
+            return parts.with_keys(frame, self._keys)
         return Part()
-
-
-def _place_of(frame: StoredFrame, keys: list[str]) -> str:
-    """An NNX module is stored as plain dicts, so only its keys tell where it is."""
-    stored, tree = {spec.key for spec in frame.specs()}, frame.schema.tree
-    every = ["", *(escape(step) for step, _ in nesting.children(tree))]
-    fitting = [one for one in every if any(join(one, key) in stored for key in keys)]
-    if len(fitting) > 1 and fitting[0]:
-        if (named := nesting.model_key(tree)) in fitting:
-            return str(named)
-        raise UsageError(
-            f"{frame.title} has several such modules. Choose one of {text.listing(fitting)} "
-            "with `part=`."
-        )
-    return fitting[0] if fitting else ""
 
 
 def _as_in_its_file(frame: StoredFrame, target: Mapping[Any, Any]) -> StoredFrame:
