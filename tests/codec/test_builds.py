@@ -54,7 +54,7 @@ def test_module_compiles_without_warnings(tmp_path):
 
 
 def test_wheel_needs_no_compiler_and_neither_does_the_source(tmp_path):
-    source, uv = tmp_path / "source", [sys.executable, "-m", "uv", "--quiet", "--native-tls"]
+    source, uv = tmp_path / "source", [sys.executable, "-m", "uv", "--quiet"]
     built = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(processes.ROOT / "trajstore", source / "trajstore", ignore=built)
     for name in ("setup.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):

@@ -18,24 +18,20 @@ find_old_python() {
 
 # The real keras_gtar, as a judge.
 install_keras_gtar() {
-  local judge=.venv/keras_gtar tensorflow=tensorflow
-  [ "$(uname -sm)" != "Linux x86_64" ] || tensorflow=tensorflow-cpu
+  local judge=.venv/keras_gtar lock=$locks/keras_gtar.txt
   "$1" -m venv --clear --without-pip $judge
-  uv_pip install $judge $tensorflow==2.15.1 setuptools wheel
-  CFLAGS=-O0 CXXFLAGS=-O0 uv_pip install $judge --no-build-isolation gtar==1.1.7
-  uv_pip install $judge --no-deps keras_gtar==1.1.0
+  uv_install $judge --requirements $lock
+  CFLAGS=-O0 CXXFLAGS=-O0 uv_install $judge --constraints $lock --no-build-isolation gtar==1.1.7
+  uv_install $judge --no-deps keras_gtar==1.1.0
 }
 
-# For tests/test_lower_bounds.py. Resolved in two steps, so that the tests' own tools stay recent.
+# For tests/test_lower_bounds.py.
 install_lowest() {
-  local lowest=.venv/lowest
-  "$1" -m venv --clear --without-pip $lowest
-  # Ray brings pyarrow, whose later releases need NumPy 2 and do not declare it.
-  echo 'pyarrow<26' >$lowest/limits.txt
-  uv_pip compile $lowest setup.cfg --extra={tensorflow,formats,plot,view,remote,ray} \
-    --resolution lowest-direct --constraint $lowest/limits.txt --output-file $lowest/pins.txt
-  uv_pip install $lowest --constraint $lowest/pins.txt --requirement setup.cfg \
-    --extra={test,ray} playwright 'moto[s3]' flask flask-cors
+  local name
+  for name in lowest lowest_trainers; do
+    "$1" -m venv --clear --without-pip .venv/$name
+    uv_install .venv/$name --requirements $locks/$name.txt
+  done
 }
 
 install_chromium() {
@@ -81,7 +77,7 @@ install_arm() {
   fi
 }
 
-# For tests/test_windows.py. NumPy 1, since its default integer has 32 bits there.
+# For tests/test_windows.py.
 install_windows() {
   local windows=$PWD/.venv/windows
   if ! command -v micromamba >/dev/null; then
@@ -91,10 +87,9 @@ install_windows() {
   install_wine
   rm -rf "$windows"
   micromamba create --yes --quiet --prefix "$windows/python" --root-prefix "$windows/mamba" \
-    --override-channels --channel conda-forge --platform win-64 python=3.11
-  uv_pip install .venv --python-platform windows --python-version 3.11 \
-    --target "$windows/python/Lib/site-packages" --requirement setup.cfg \
-    'numpy<2' pytest hypothesis werkzeug
+    --override-channels --channel conda-forge --platform win-64 "$(pinned python programs)"
+  uv_install .venv --python-platform windows --python-version 3.11 \
+    --target "$windows/python/Lib/site-packages" --requirements $locks/windows.txt
   rm -rf "$windows/mamba"
 }
 
@@ -102,7 +97,7 @@ install_windows() {
 install_seaweedfs() {
   rm -rf .venv/seaweedfs
   micromamba create --yes --quiet --prefix "$PWD/.venv/seaweedfs" --root-prefix "$PWD/.venv/mamba" \
-    --override-channels --channel conda-forge seaweedfs
+    --override-channels --channel conda-forge "$(pinned seaweedfs programs)"
   rm -rf .venv/mamba
 }
 
@@ -114,8 +109,8 @@ install_full() {
   install_keras_gtar "$old" &
   judge=$!
   # Through pip, which can be told of a local CPU build.
-  .venv/bin/pip install --quiet --no-compile "$(grep -o 'torch==.*' setup.cfg)"
-  uv_pip install .venv -e '.[test-full]'
+  .venv/bin/pip install --quiet --no-compile --no-deps --constraint $locks/tests.txt torch
+  install_project test-full
   .venv/bin/python -m trajstore install-gtar &
   gtar=$!
   install_lowest "$old"
