@@ -16,10 +16,9 @@ import trajstore
 from tests.support import arrays, processes
 from trajstore import errors
 from trajstore._base import system
-from trajstore._base.types import NewFrame, new_info
 from trajstore._cli import main
 from trajstore._history import checks
-from trajstore._history.state_files import StateFiles
+from trajstore._history.state_files.reading import StateFiles
 from trajstore._storage import local
 
 FRAMES = arrays.drifting(6)
@@ -113,15 +112,14 @@ def test_writer_notices_that_its_file_is_gone(path, tmp_path, fate):
 
 
 def test_state_files_are_pruned_while_one_is_open(path, tmp_path):
-    files = StateFiles(str(path), "0" * 32, None)
-    with trajstore.Trajectory(path, "w") as run:
-        snapshots = [run._capturer.snapshot(frame) for frame in FRAMES[:3]]
     states = []
-    for snapshot in snapshots:
-        files.write(NewFrame(new_info("0"), snapshot, {}, 1), parity=True)
-        states.append(files.read())
-        files.prune(1)
-        assert files.frame_ids() == {states[-1].info.id}
+    with trajstore.Recorder(path, FRAMES[0]) as recorder:
+        for frame in FRAMES[1:4]:
+            with trajstore.Trajectory(path) as run:
+                files, last = StateFiles(run._history), run[-1]._stored.info.id
+                assert files.frame_ids() == {last}
+                states.append(files.read(last))
+            recorder.log(source=frame)
     arrays.assert_same_frame(states[0], FRAMES[0])
     for state in states:
         state.origin.archive.close()

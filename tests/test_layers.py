@@ -28,6 +28,7 @@ LAYERS = [
     {"_codec", "_storage"},
     {"_base"},
     {"errors"},
+    {"_secrets"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -3,13 +3,13 @@
 import configparser
 import subprocess
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tests.support import processes
 
-PYTHON = processes.ROOT / ".venv/lowest/bin/python"
 NOT_FOR_USERS = {"gtar", "benchmarks", "test", "test-full"}
 # The tests that put each requirement to work.
 USED_IN = {
@@ -45,13 +45,25 @@ USED_IN = {
     "fsspec": ["storage/test_urls.py"],
     "s3fs": ["storage/test_urls.py"],
 }
+# These are in an environment of their own.
+TRAINERS_USED_IN = {
+    "torch": ["adapters/torch", "loops/test_own.py", "import/torch/test_torch_files.py"],
+    "lightning": ["loops/test_trainers.py", "import/torch/test_lightning_files.py"],
+    "transformers": ["loops/test_trainers.py", "import/torch/test_hugging_face.py"],
+    "accelerate": ["loops/test_trainers.py"],
+    "peft": ["import/torch/test_hugging_face.py"],
+    "jax": ["adapters/test_flax.py"],
+    "flax": ["adapters/test_flax.py"],
+}
+ENVIRONMENTS = {"lowest": USED_IN, "lowest_trainers": TRAINERS_USED_IN}
 # Keras 3.11 makes up a config for such a model, so the problem shows on loading and not on logging.
 LEFT_OUT = "test_model_without_a_config"
 
 
-def run(*arguments):
+def run(environment, *arguments):
+    python = processes.ROOT / ".venv" / environment / "bin/python"
     options = {"env": processes.environment(), "capture_output": True, "text": True}
-    done = subprocess.run([PYTHON, *arguments], cwd=processes.ROOT, timeout=1200, **options)
+    done = subprocess.run([python, *arguments], cwd=processes.ROOT, timeout=1200, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -65,27 +77,26 @@ def declared():
     return [Requirement(line) for text in lists for line in text.splitlines() if line]
 
 
-def test_each_requirement_is_installed_at_its_bound_and_has_tests():
-    assert {canonicalize_name(one.name) for one in declared()} == set(USED_IN)
+def test_each_requirement_has_tests():
+    assert {canonicalize_name(one.name) for one in declared()} == {*USED_IN, *TRAINERS_USED_IN}
+
+
+@pytest.mark.parametrize("environment", ENVIRONMENTS)
+def test_each_requirement_is_installed_at_its_bound(environment):
+    own = [one for one in declared() if canonicalize_name(one.name) in ENVIRONMENTS[environment]]
     code = "import importlib.metadata as m, sys; print(*map(m.version, sys.argv[1:]))"
-    versions = run("-c", code, *(one.name for one in declared())).split()
-    for requirement, version in zip(declared(), versions, strict=True):
+    versions = run(environment, "-c", code, *(one.name for one in own)).split()
+    for requirement, version in zip(own, versions, strict=True):
         bounds = [Version(one.version) for one in requirement.specifier if one.operator == ">="]
         assert bounds, f"{requirement} needs a lower bound"
         bound = bounds[0].release
         assert Version(version).release[: len(bound)] == bound, f"{requirement} gave {version}"
 
 
-def test_lowest_versions_pass():
-    tests = sorted({f"tests/{test}" for tests in USED_IN.values() for test in tests})
-    run(
-        "-m",
-        "pytest",
-        "-n0",
-        "-q",
-        "--tb=short",
-        "--disable-warnings",
-        "-k",
-        f"not {LEFT_OUT}",
-        *tests,
-    )
+@pytest.mark.parametrize("environment", ENVIRONMENTS)
+def test_lowest_versions_pass(environment):
+    used = ENVIRONMENTS[environment].values()
+    tests = sorted({f"tests/{test}" for tests in used for test in tests})
+    options = ["-n0", "-q", "--tb=short", "--disable-warnings", "-k", f"not {LEFT_OUT}"]
+    options += ["--no-keras"] if environment == "lowest_trainers" else []
+    run(environment, "-m", "pytest", *options, *tests)

@@ -15,7 +15,7 @@ from trajstore._base.types import FrameInfo
 from trajstore._history import checks, copies, display
 from trajstore._history.frame import Frame, unwrap
 from trajstore._history.history import History
-from trajstore._history.state_files import with_state
+from trajstore._history.state_files.reading import with_state
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import NotFoundError, UsageError, UsageTypeError
 

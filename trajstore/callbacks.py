@@ -1,5 +1,6 @@
 """The Keras callbacks. Importing this module imports Keras."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ from trajstore._recording.fits import Setup
 from trajstore._recording.options import Options
 from trajstore._recording.recorder import Recorder, next_fit
 from trajstore._recording.schedule import Rule
+from trajstore._storage import locations
 from trajstore.errors import UsageError
 from trajstore.trajectory import KEYFRAME_INTERVAL, Trajectory
 
@@ -122,7 +124,10 @@ class Logger(ArchiveCallback):
         name, resumes = checks.file_name(self.filename), bool(self._settings.keep_states)
         progress = self._loop.take_progress(name) if resumes else None
         self._plan = None
-        with self._tolerating():
+        # Training without the state of an archive that is there would start its run again.
+        path = locations.locate(name, self._options["storage_options"])
+        must_work = self._warns and resumes and locations.exists(path, name)
+        with contextlib.nullcontext() if must_work else self._tolerating():
             run = self._open(self._mode, **self._options)
             self._mode, writer = "a", run._writing()
             self._loop.begin(run._capturer, progress)
@@ -134,6 +139,8 @@ class Logger(ArchiveCallback):
                 at.resumable, at.config = plan.number, plan.config
             if plan and plan.frame is not None:
                 at.counts, at.fit = plan.counts, plan.counts.fits - 1
+                at.resumed, at.undone = plan.frame.info, set(plan.undone)
+                at.last = plan.frame.label if plan.undone else at.last
                 self._loop.epoch = plan.frame.info.fields.epoch
             if not (plan and plan.complete):
                 recorder = self._recorder = Recorder(writer, self._loop, self._settings, at)

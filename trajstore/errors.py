@@ -1,8 +1,14 @@
 """Everything that trajstore raises. Each error also inherits the builtin a caller would catch."""
 
+from trajstore import _secrets
+
 
 class TrajstoreError(Exception):
-    """Base of all errors."""
+    """Base of all errors. A URL in the message loses its user, password and query."""
+
+    def __init__(self, *arguments: object) -> None:
+        safe = (_secrets.without_credentials(a) if isinstance(a, str) else a for a in arguments)
+        super().__init__(*safe)
 
 
 class UsageError(TrajstoreError, ValueError):

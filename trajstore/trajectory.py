@@ -93,11 +93,8 @@ class Trajectory(Frames):
         name = checks.file_name(filename)
         if mode not in ("r", "a", "w", "x"):
             raise UsageError(f"{name}: `mode` must be 'r', 'a', 'w' or 'x', found {mode!r}.")
-        if group is trials.AUTO and mode == "w" and trials.current() is None:
-            raise UsageError(
-                f"{name}: outside a trial, group=AUTO is the unnamed group, and starting that anew "
-                "would replace all trials. Append instead, or name a group."
-            )
+        if mode == "w":
+            trials.refuse_replacing_all(name, group)
         group = trials.group_name(group)
         checks.group_name(name, group)
         interval = checks.whole_number(

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -48,9 +49,21 @@ def test_no_fault_under_sanitizers_and_the_same_bytes_on_arm(tmp_path):
     assert run("qemu-aarch64", arm, ROUNDS) == here
 
 
-def test_module_compiles_without_warnings(tmp_path):
-    python = "-isystem", sysconfig.get_path("include")
-    run("gcc", "-O2", *STRICT, *python, "-c", NATIVE / "module.c", "-o", tmp_path / "module.o")
+@pytest.mark.parametrize("compiler", ["gcc", "aarch64-linux-gnu-gcc"])
+@pytest.mark.parametrize("abi", [[], ["-DPy_LIMITED_API=0x030B0000"]], ids=["own", "stable"])
+def test_module_builds_without_warnings(tmp_path, compiler, abi):
+    """Python's headers for x86-64 serve 64-bit Arm too, as its types have the same sizes."""
+    include = sysconfig.get_path("include")
+    # Debian's pyconfig.h only leads to the one for the compiler's processor.
+    multiarch = Path(include).parent / (sysconfig.get_config_var("MULTIARCH") or "")
+    own = next(multiarch.glob(f"{Path(include).name}/pyconfig.h"), Path(include, "pyconfig.h"))
+    headers = shutil.copytree(include, tmp_path / "include")
+    shutil.copy(own, headers)
+    abi = abi if sys.version_info >= (3, 11) else []
+    # Current compilers refuse a function that is not declared, and older ones only warn.
+    flags = ["-O2", *STRICT, "-Werror=implicit-function-declaration", *abi, "-isystem", headers]
+    sources = [NATIVE / "module.c"] if compiler == "gcc" else sorted(NATIVE.glob("*.c"))
+    run(compiler, *flags, "-shared", "-fPIC", *sources, "-o", tmp_path / "kernel.so")
 
 
 def test_wheel_needs_no_compiler_and_neither_does_the_source(tmp_path):
@@ -59,7 +72,9 @@ def test_wheel_needs_no_compiler_and_neither_does_the_source(tmp_path):
     shutil.copytree(processes.ROOT / "trajstore", source / "trajstore", ignore=built)
     for name in ("setup.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(processes.ROOT / name, source)
-    run(*uv, "build", "--python", sys.executable, source)  # the wheel, from the sdist
+    locks = Path(os.environ.get("TRAJSTORE_TEST_LOCKS", processes.ROOT / "tests/locks"))
+    pins = "--build-constraints", locks / "build.txt"
+    run(*uv, "build", *pins, "--python", sys.executable, source)  # the wheel, from the sdist
     (wheel,), (sdist,) = (list(source.glob(f"dist/*.{end}")) for end in ("whl", "gz"))
     assert "abi3" in wheel.name or sys.version_info < (3, 11)
     assert not [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith((".c", ".h"))]
@@ -69,7 +84,8 @@ def test_wheel_needs_no_compiler_and_neither_does_the_source(tmp_path):
     for number, (package, codec) in enumerate([(wheel, "(compiled codec"), (sdist, "(NumPy")], 1):
         tools = tmp_path / f"venv{number}/bin"
         run(sys.executable, "-m", "venv", "--without-pip", tools.parent)
-        run(*uv, "pip", "install", "--python", tools / "python", package, env=bare)
+        install = "pip", "install", *pins, "--constraints", locks / "tests.txt"
+        run(*uv, *install, "--python", tools / "python", package, env=bare)
         assert codec in run(tools / "trajstore", "--version", env=bare)
         assert run(tools / "python", "-c", USE, cwd=tmp_path, env=bare) == f"{3 * number}\n"
 

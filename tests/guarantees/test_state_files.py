@@ -9,7 +9,6 @@ import pytest
 import trajstore
 from trajstore._base.types import STATE
 from trajstore._history.requests import About, Storing
-from trajstore._tools import copying
 from trajstore.errors import TrajstoreWarning
 
 pytestmark = pytest.mark.usefixtures("no_sync")
@@ -66,9 +65,7 @@ def test_mendable_damage_is_found_and_left_behind(path, state, start):
     assert_state_is_clean(out)
     next(path.parent.glob("out.tar.state-*")).unlink()
     with pytest.warns(TrajstoreWarning, match="mended"):
-        copying.copy_state_files(
-            str(path), trajstore.Trajectory(path)._history.archive.id, str(out)
-        )
+        trajstore.convert(path, out, force=True)
     assert_state_is_clean(out)
 
 

@@ -1,3 +1,5 @@
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -114,3 +116,20 @@ def test_one_tensor_or_row_is_read_without_the_rest(path, decoded):
         assert [size for _, size in decoded] == [400] * 3
         arrays.assert_same_bits(run.series("big", 700), [frame["big"][700] for frame in frames])
         assert sum(size for _, size in decoded) < frames[0]["big"].nbytes / 2
+
+
+@pytest.mark.parametrize("mode", ["r", "a"])
+def test_writing_into_a_value_that_was_read_changes_no_other(path, mode):
+    def spoil(array):  # as `torch.from_numpy(array).mul_` does, although it is read-only
+        ctypes.memset(array.ctypes.data, 0xFF, array.nbytes)
+
+    frames = [{**one, "frozen": np.arange(5000.0)} for one in arrays.drifting(4)]
+    arrays.write(path, frames)
+    with trajstore.Trajectory(path, mode) as run:
+        earlier, average = run[2]["frozen"], run.average()
+        for frame, expected in zip([*run, *run], frames * 2, strict=True):
+            arrays.assert_same_frame(frame, expected)
+            for array in (*frame.values(), *map(frame.__getitem__, frame), average["frozen"]):
+                spoil(array)
+        for array in (earlier, average["frozen"]):
+            arrays.assert_same_bits(array, frames[0]["frozen"])

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import pathlib
+import warnings
 
 import lightning
 import numpy as np
@@ -262,8 +263,31 @@ def test_a_trainer_that_is_not_on_the_stack_gets_a_warning(path, monkeypatch):
         trainer.train()
     with trajstore.Trajectory(path) as run:
         assert run.frames == ["0", "3", "6", "8"] and "eval_loss" in run["3"].metrics
-    with pytest.warns(TrajstoreWarning, match="no training state"):
-        assert trajstore.transformers.checkpoint(path) is None
+    with pytest.raises(NotFoundError, match="no sound training state"):
+        trajstore.transformers.checkpoint(path)
+
+
+@pytest.mark.parametrize("loop", ["lightning", "transformers"])
+@pytest.mark.parametrize("fate", ["missing", "damaged"])
+def test_a_trained_run_without_its_state_is_an_error_that_says_how_to_go_on(path, loop, fate):
+    def train(checkpoint, restored=lambda model: None):
+        callback = getattr(trajstore, loop).Callback(path, 4 if loop == "transformers" else 1)
+        if loop == "lightning":
+            restored(model := Model())
+            fit(model, callback, resume=checkpoint, max_epochs=2)
+        else:
+            restored((trainer := trainer_of(callback)).model)
+            trainer.train(checkpoint)
+
+    checkpoint = getattr(trajstore, loop).checkpoint
+    train(checkpoint(path))
+    (state,) = path.parent.glob("run.tar.state-*")
+    state.unlink() if fate == "missing" else state.write_bytes(state.read_bytes()[:3000])
+    with warnings.catch_warnings(), pytest.raises(NotFoundError, match=r"run\.restore\(model\)"):
+        warnings.simplefilter("ignore", TrajstoreWarning)
+        checkpoint(path)
+    train(None, trajstore.Trajectory(path).restore)
+    assert len(trajstore.Trajectory(path)) == 5 and checkpoint(path)
 
 
 def test_checkpoint_without_a_frame_or_with_the_wrong_one(path):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import trajstore
-from tests.support import arrays, processes, training
+from tests.support import arrays, plain_runs, processes, training
 from trajstore import errors
 from trajstore._storage import connections, leases, segment_writer
 
@@ -263,3 +263,41 @@ def test_a_script_that_does_not_close_ends_with_its_frames_stored(bucket):
         check=True,
     )
     assert len(bucket.open()) == 1
+
+
+def test_an_outage_while_the_state_is_read_is_an_error_and_deletes_nothing(bucket, monkeypatch):
+    monkeypatch.setattr(connections, "RETRY_SECONDS", (0.01,))
+    options = {"storage_options": bucket.options}
+    plain_runs.train(bucket.url, 3, **options)
+    before = bucket.objects()
+    for part in (".state-", "/newest", "/000000001"):  # its start, and what follows
+        bucket.fault = lambda method, path, part=part: (
+            "503" if method == "GET" and ".state-" in path and part in path else None
+        )
+        with pytest.raises(errors.StorageError, match="Gave up"):
+            plain_runs.train(bucket.url, 5, **options)
+        assert bucket.objects() == before
+    bucket.fault = lambda method, path: None
+    plain_runs.assert_resumes(bucket.url, 3, 5, **options)
+
+
+def test_states_follow_an_archive_that_is_renamed_copied_or_replaced(bucket):
+    def states():
+        return sorted(
+            name.partition(".state-")[0]
+            for name in bucket.objects()
+            if "/" not in name and ".state-" in name
+        )
+
+    options, old = {"storage_options": bucket.options}, bucket.url.replace("run.tar", "old.tar")
+    plain_runs.train(bucket.url, 2, **options)
+    for name in (name for name in bucket.objects() if ".state-" not in name):
+        moved = name.replace("run.tar", "old.tar")
+        bucket.direct.mv(f"{bucket.folder}/{name}", f"{bucket.folder}/{moved}")
+    plain_runs.train(bucket.url, 1, **options)
+    plain_runs.assert_resumes(old, 2, 3, **options)
+    trajstore.convert(old, bucket.url, force=True, **options)
+    plain_runs.assert_resumes(bucket.url, 3, 4, **options)
+    assert states() == ["old.tar", "run.tar"]
+    bucket.open("w").close()
+    assert not [name for name in bucket.objects() if name.startswith("run.tar.state-")]

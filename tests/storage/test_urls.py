@@ -187,3 +187,24 @@ def test_secrets_are_hidden_and_names_joined_in_place():
         ("simplecache::zip://data::/x.zip", "simplecache::zip://data/f::/x.zip"),
     ):
         assert urls.join(folder, "f") == joined
+
+
+def test_no_command_prints_a_password_or_a_signature(http, path, capsys):
+    arrays.write(path, FRAMES[:2])
+    damaged = bytearray(path.read_bytes())
+    damaged[5000:50_000] = bytes(45_000)
+    http.put("run.tar", path.read_bytes()), http.put("damaged.tar", bytes(damaged))
+    out, report = str(path.with_name("out.tar")), path.with_name("report.html")
+    for name in ("run.tar", "damaged.tar", "missing.tar"):
+        url = http.base.replace("://", "://me:SECRET@") + f"{name}?X-Amz-Signature=SECRET"
+        reports = ("info", "verify", "log", "stats", "diff", "doctor", "compare")
+        commands = [[command, url, *more] for command in reports for more in ([], ["--json"])]
+        commands += [["compare", url, str(path)], ["info", f"{url}::group"], ["log", f"{url}@5"]]
+        commands += [[tool, url, out, "--force"] for tool in ("convert", "recover")]
+        commands += [["view", url, str(path), "--html", str(report), "--force"]]
+        for command in commands:
+            main(command)
+        with pytest.raises(SystemExit):
+            main(["info", url, url])
+        printed = "".join(capsys.readouterr())
+        assert f"{http.base}{name}" in printed and "SECRET" not in printed + report.read_text()

@@ -17,9 +17,10 @@ _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--
 
 
 @contextlib.contextmanager
-def viewer(*archives):
+def viewer(*archives, opens_browser=False):
     """Yields its address."""
-    command = [sys.executable, "-m", "trajstore", "view", *archives, "--no-browser", "--port=0"]
+    command = [sys.executable, "-m", "trajstore", "view", *archives, "--port=0"]
+    command += [] if opens_browser else ["--no-browser"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=processes.environment()
     ) as server:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import http.client
+import pathlib
 import socket
 import threading
 import time
@@ -11,7 +12,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 from playwright.sync_api import expect
-from werkzeug import Request
+from werkzeug import Request, Response
 from werkzeug.serving import make_server
 from werkzeug.utils import send_file
 
@@ -80,7 +81,12 @@ def opened(launched, address, view="", **options):
     page.on("pageerror", lambda error: problems.append(error))
     page.on("dialog", lambda dialog: problems.append(dialog.message))
     page.on("console", lambda line: line.type == "error" and problems.append(line.text))
-    page.on("request", lambda to: to.url.startswith((address, "data:")) or problems.append(to.url))
+    page.on(
+        "request",
+        lambda to: (
+            to.url.startswith((address.partition("?")[0], "data:")) or problems.append(to.url)
+        ),
+    )
     page.goto(address + view)
     browser.settle(page)
     yield page
@@ -353,17 +359,61 @@ def test_a_report_covers_the_groups_asked_for_and_marks_what_it_left_out(chromiu
         has(page, values="This report leaves that tensor out.")
 
 
-def test_server_is_local_and_read_only(address, archive, capsys):
+def test_links_reloads_and_forwarded_ports_keep_the_token(chromium, address):
     port = urlsplit(address).port
 
-    def status(method, target, **headers):
+    @Request.application
+    def forward(request):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as server:
+            server.request("GET", request.full_path, headers={"Host": request.host})
+            answer = server.getresponse()
+            return Response(answer.read(), answer.status, answer.getheaders())
+
+    tunnel = make_server("127.0.0.1", 0, forward, threaded=True)
+    threading.Thread(target=tunnel.serve_forever, daemon=True).start()
+    forwarded = address.replace(f"127.0.0.1:{port}", f"localhost:{tunnel.port}")
+    with opened(chromium, forwarded) as page:
+        page.evaluate("go({tensor: 'steps'})")
+        page.reload()
+        browser.settle(page)
+        assert page.evaluate("[view.tensor, app.overview.runs.length]") == ["steps", 2]
+        link = page.url
+    with opened(chromium, link) as page:
+        assert page.evaluate("[view.tensor, app.overview.runs.length]") == ["steps", 2]
+    tunnel.shutdown()
+
+
+def test_the_browsers_command_line_lacks_the_token(chromium, archive, tmp_path, monkeypatch):
+    given, program = tmp_path / "given", tmp_path / "browser"
+    program.write_text(f'#!/bin/sh\necho "$1" > {given}.new; mv {given}.new {given}\n')
+    program.chmod(0o700)
+    monkeypatch.setenv("BROWSER", str(program))
+    with browser.viewer(archive, opens_browser=True) as address:
+        while not given.exists():
+            time.sleep(0.05)
+        first = given.read_text().strip()
+        assert urlsplit(address).query not in first
+        assert pathlib.Path(urlsplit(first).path).parent.stat().st_mode & 0o077 == 0
+        (page := chromium.new_page()).goto(first)
+        page.wait_for_url(f"{address}*")
+        browser.settle(page)
+        page.close()
+
+
+def test_server_is_local_and_read_only(address, archive, capsys):
+    port, right = urlsplit(address).port, urlsplit(address).query
+
+    def status(method, target, token=right, **headers):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-            connection.request(method, target, headers=headers)
+            joiner = "&" if "?" in target else "?"
+            connection.request(method, target + joiner + token, headers=headers)
             return connection.getresponse().status
 
     assert urlsplit(address).hostname == "127.0.0.1"
     assert status("GET", "/api/runs") == status("GET", "/", Host="localhost:1") == 200
     assert status("GET", "/api/runs", Host="localhost.example.com") == 400
+    for wrong in ("", "token=", right[:-1], f"{right}0", "token=%ff"):
+        assert status("GET", "/", wrong) == status("GET", "/api/runs", wrong) == 403
     assert status("POST", "/api/runs") == 405 and status("GET", "/../run.tar") == 404
     frames = '{"a":["base",0],"b":%s}'
     for query in (

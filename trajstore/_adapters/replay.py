@@ -10,7 +10,7 @@ from trajstore._adapters.keras.resolve import Resolver
 from trajstore._adapters.tree import Walk
 from trajstore._base.keys import below, escape
 from trajstore._base.types import Description, ModelPart
-from trajstore._history.state_files import with_state
+from trajstore._history.state_files.reading import with_state
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError, UsageError
 

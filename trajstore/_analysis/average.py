@@ -80,7 +80,9 @@ def in_place_of(
         elif spec.role == WEIGHT and spec.name in values:
             arrays[slot], bounds[slot] = values[spec.name]
     snapshot: Snapshot = replace(kept, arrays=tuple(arrays))
-    return memory.frame_of(title, info, snapshot, metadata=notes, bounds=bounds)
+    return memory.frame_of(
+        title, info, snapshot, metadata=notes, bounds=bounds, paths=frame.origin.paths
+    )
 
 
 def interpolate(a: Frame, b: Frame, t: float) -> Frame:

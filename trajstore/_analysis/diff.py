@@ -10,7 +10,7 @@ from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._base import optional, text
 from trajstore._base.types import STATE
 from trajstore._history.frame import Frame, unwrap
-from trajstore._history.state_files import with_state
+from trajstore._history.state_files.reading import with_state
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import NotFoundError, UsageError, UsageTypeError
 

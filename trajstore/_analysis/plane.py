@@ -30,7 +30,9 @@ class Plane:
         self._own_names = {
             name: last.schema.tensors[slot].name for name, slot in last.slots.items()
         }
-        self._origin = memory.frame_of(frames.title, last.info, last.snapshot().without_state())
+        self._origin = memory.frame_of(
+            frames.title, last.info, last.snapshot().without_state(), paths=last.origin.paths
+        )
         chosen = selection.chosen(frames.title, names, [last])
         own = {name: widen(last[name]) for name in pca.floats(last, chosen)}
         self._directions = {name: np.zeros((2, *one.shape), one.dtype) for name, one in own.items()}

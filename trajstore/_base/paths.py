@@ -1,8 +1,16 @@
 """Relative paths that come from users and archives, and temporary ones."""
 
 import os
+import re
+import socket
+import zlib
+from collections.abc import Iterable
 
 from trajstore.errors import UsageError
+
+_LOCKED_TEMPORARY = re.compile(
+    r"\.trajstore-([0-9a-f]{8})-([0-9a-f]{8})-[0-9a-f]{12}(\.[a-z]{3,6})?"
+)
 
 
 def stays_inside(path: str) -> bool:
@@ -14,6 +22,28 @@ def stays_inside(path: str) -> bool:
 
 def temporary_beside(path: str) -> str:
     return os.path.join(os.path.dirname(path), f".trajstore-{os.urandom(6).hex()}")
+
+
+def locked_temporary_beside(path: str) -> str:
+    """Return a name for a file that is locked while it is needed, and may be removed when not."""
+    machine, target = _marks(path)
+    name = f".trajstore-{machine}-{target}-{os.urandom(6).hex()}"
+    return os.path.join(os.path.dirname(path), name)
+
+
+def temporaries_among(names: Iterable[str], path: str) -> list[str]:
+    """Pick the locked temporaries that this machine made, or that were made for `path`.
+
+    On some mounts a lock is not seen from other machines, so their other files may be in use.
+    """
+    machine, target = _marks(path)
+    matches = filter(None, map(_LOCKED_TEMPORARY.fullmatch, names))
+    return [match[0] for match in matches if match[1] == machine or match[2] == target]
+
+
+def _marks(path: str) -> list[str]:
+    names = socket.gethostname(), os.path.basename(path)
+    return [f"{zlib.crc32(os.fsencode(name)):08x}" for name in names]
 
 
 def bad_path(name: str, path: str) -> UsageError:

@@ -26,9 +26,9 @@ else:
         release = lock.release
         os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
 
-    def open_file(path: str, flags: int) -> int:
+    def open_file(path: str, flags: int, mode: int = 0o666) -> int:
         # Without O_NONBLOCK, a path that is a pipe would hang here.
-        return os.open(path, flags | os.O_NONBLOCK, 0o666)
+        return os.open(path, flags | os.O_NONBLOCK, mode)
 
     def close(fd: int) -> None:
         os.close(fd)

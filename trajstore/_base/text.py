@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from trajstore import _secrets
 from trajstore.errors import TrajstoreWarning
 
 
@@ -120,4 +121,4 @@ def finite(value: Any) -> Any:
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, TrajstoreWarning, stacklevel=2)
+    warnings.warn(_secrets.without_credentials(message), TrajstoreWarning, stacklevel=2)

@@ -97,7 +97,8 @@ def _opened(path: str, access: int) -> Iterator[int]:
         os.close(fd)
 
 
-def open_file(path: str, flags: int) -> int:
+def open_file(path: str, flags: int, mode: int = 0o666) -> int:
+    """Open or create a file. A new one gets its folder's permissions, whatever `mode` is."""
     creation = _CREATE_NEW if flags & os.O_EXCL else _OPEN_ALWAYS
     access = _GENERIC_READ | (_GENERIC_WRITE if flags & os.O_RDWR else 0)
     return _open(path, access, creation if flags & os.O_CREAT else _OPEN_EXISTING)

@@ -6,9 +6,10 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import trajstore
+from trajstore import _secrets
 from trajstore._base import system, text
 from trajstore._codec import native
 from trajstore.errors import TrajstoreError, TrajstoreWarning
@@ -26,9 +27,14 @@ Naming a frame:
 _FAILED = 2
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(_secrets.without_credentials(message))  # it may repeat what was typed
+
+
 def _parser() -> argparse.ArgumentParser:
     style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter}
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="trajstore",
         description="A model's whole training history in one archive.",
         epilog=_FRAMES,
@@ -75,5 +81,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _say(prefix: str, message: object) -> None:
-    lines = map(text.printable, str(message).split("\n"))
+    lines = map(text.printable, _secrets.without_credentials(str(message)).split("\n"))
     print(f"trajstore: {prefix}" + "\n".join(lines), file=sys.stderr)

@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
         output.print_json(asdict(report))
         return
     frames = f"{report.frames:,} of {text.plural(report.source_frames, 'frame')}"
-    print(f"{text.printable(arguments.out)}: {frames}.")
+    print(f"{output.name(arguments.out)}: {frames}.")
     for group in report.also_kept | report.left_out:
         where = f" in group {group!r}" if group else ""
         for why in dict.fromkeys((kept := report.also_kept.get(group, {})).values()):

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import trajstore
 from trajstore._adapters.keras import which_keras
 from trajstore._base import optional, text
 from trajstore._history import checks
+from trajstore._storage import scratch
 from trajstore.errors import ExistingFileError
 
 
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     keras.utils.set_random_seed(0)
     model = _network(keras)
     print(f"Training on {len(train[0]):,} handwritten digits for {text.plural(epochs, 'epoch')}...")
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch.folder(out) as folder:
         pattern = os.path.join(folder, "{epoch}.weights.h5")
         checkpoints = keras.callbacks.ModelCheckpoint(pattern, save_weights_only=True)
         callbacks = [checkpoints, trajstore.Logger(out, append=False)]

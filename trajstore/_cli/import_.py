@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     added = text.plural(len(report.added), "frame")
     known = f"; it had {len(report.already_there)} already" if report.already_there else ""
-    print(f"{text.printable(out)}: added {added}{known}.")
+    print(f"{output.name(out)}: added {added}{known}.")
     if report.source_bytes:
         print(output.saving(report.source_bytes, report.archive_bytes))
     if report.left_out:

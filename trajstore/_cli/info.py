@@ -9,6 +9,7 @@ from trajstore._base import text
 from trajstore._cli import addresses, output
 from trajstore._history.frame import unwrap
 from trajstore._history.history import overview
+from trajstore._storage import urls
 from trajstore.trajectory import Trajectory
 
 
@@ -21,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
     address = addresses.parse(arguments.archive, with_frame=False)
     names, size = overview(address.path)
     names = names if address.group is None else [address.group]
-    report: dict[str, Any] = {"file": address.path, "bytes": size}
+    report: dict[str, Any] = {"file": urls.shown(address.path), "bytes": size}
     with Trajectory(address.path, group=next(iter(names), None)) as run:
         tree = run.groups
         report |= {"metadata": run.metadata, "attachments": list(run.attachments)}
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         output.print_json(report)
         return
     frames = text.plural(sum(group["frames"] for group in report["groups"]), "frame")
-    print(f"{text.printable(address.path)}: {frames}, {text.size(report['bytes'])}")
+    print(f"{output.name(address.path)}: {frames}, {text.size(report['bytes'])}")
     if report["metadata"]:
         print(f"metadata: {json.dumps(report['metadata'])[:500]}")
     if report["attachments"]:
@@ -42,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     for group in report["groups"]:
         _print_group(group, with_tensors=len(names) == 1)
     if len(names) > 1:
-        print(f"\nFor a group's tensors: trajstore info {text.printable(address.path)}::GROUP")
+        print(f"\nFor a group's tensors: trajstore info {output.name(address.path)}::GROUP")
 
 
 def _group(path: str, name: str | None) -> dict[str, Any]:

@@ -24,4 +24,4 @@ def run(arguments: argparse.Namespace) -> None:
         return
     for line in output.damage_lines(report.lost):
         print(f"lost: {line}")
-    print(f"{text.printable(arguments.out)}: {text.plural(report.frames, 'frame')} recovered.")
+    print(f"{output.name(arguments.out)}: {text.plural(report.frames, 'frame')} recovered.")

@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     report = trajstore.verify(arguments.archive, progress=True)
-    name = text.printable(arguments.archive)
+    name = output.name(arguments.archive)
     if arguments.json:
         output.print_json({"ok": report.ok, **asdict(report)})
         return int(not report.ok)

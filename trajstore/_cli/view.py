@@ -1,6 +1,7 @@
 """Explore runs in the browser, even while they train.
 
-The page is served to this machine only. From another, forward the port: ssh -L 8642:localhost:8642
+The page is served to this machine only, and to whoever has the token in the printed address. From
+another machine, forward the port: ssh -L 8642:localhost:8642
 """
 
 import argparse

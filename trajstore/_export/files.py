@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._base import nesting, optional, text
+from trajstore import _secrets
+from trajstore._base import nesting, optional, secret_files, text
 from trajstore._base.paths import stays_inside
 from trajstore._history.trees import Builder
 from trajstore.errors import FormatError, UsageError
@@ -25,9 +26,12 @@ def inside(folder: str, name: str, title: str) -> str:
 
 def write_kept(stored: Builder, name: str, folder: str) -> None:
     keys = (nesting.file_key(name, number) for number in itertools.count())
+    slots = [stored.slots[key] for key in itertools.takewhile(stored.slots.__contains__, keys)]
     with open(inside(folder, name, stored.frame.title), "wb") as file:
-        for key in itertools.takewhile(stored.slots.__contains__, keys):
-            file.write(stored.frame.reader.read([stored.slots[key]])[0].item())
+        for slot in slots:
+            piece = stored.frame.reader.read([slot])[0].item()
+            # An earlier release imported a file of settings with its secrets.
+            file.write(secret_files.masked(name, piece) if len(slots) == 1 else piece)
 
 
 def write_torch(value: Any, path: str) -> None:
@@ -56,7 +60,7 @@ def write_safetensors(
     with open(path, "wb") as file:  # the library makes a file that only its owner may read
         mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
     try:
-        library.save_file(dict(arrays), path, dict(metadata) if metadata else None)
+        library.save_file(dict(arrays), path, _secrets.masked(dict(metadata)) if metadata else None)
     except Exception as error:
         kinds = text.listing(sorted({str(array.dtype) for array in arrays.values()}))
         raise UsageError(

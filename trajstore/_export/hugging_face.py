@@ -8,7 +8,7 @@ import numpy as np
 
 from trajstore._adapters.registry import to_array
 from trajstore._adapters.torch import pretrained, tensors
-from trajstore._base import nesting, text
+from trajstore._base import nesting, secret_files, text
 from trajstore._base.types import STATE
 from trajstore._export import files, models
 from trajstore._history.history import History
@@ -18,7 +18,6 @@ from trajstore._loops import states, transformers_folder
 from trajstore._loops.transformers_folder import ADAPTER, LOOP, PROGRESS, WEIGHTS
 from trajstore.errors import UsageError
 
-MARKS = (WEIGHTS, f"{WEIGHTS}.index.json", ADAPTER, transformers_folder.PICKLED)
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _OF_WEIGHTS = re.compile(r"\w*model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?")
 _FOR_PYTORCH = {"format": "pt"}
@@ -41,8 +40,8 @@ def write(frame: StoredFrame, folder: str, part: str | None) -> None:
     for name in kept:
         files.write_kept(stored, name, folder)
     for name, content in configs.items():
-        with open(files.inside(folder, name, frame.title), "w", encoding="utf-8") as file:
-            file.write(content)
+        with open(files.inside(folder, name, frame.title), "wb") as file:
+            file.write(secret_files.masked(name, content.encode()))
     (_write_adapters if model.details.get("adapters") else _write_weights)(model, folder)
     if loop:
         transformers_folder.write_state(folder, *loop)

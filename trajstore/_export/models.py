@@ -10,7 +10,7 @@ from trajstore._adapters import parts
 from trajstore._base import nesting, text
 from trajstore._base.keys import WRAPPER_STEPS, below, escape, join
 from trajstore._base.types import ASSET, WEIGHT
-from trajstore._history import state_files
+from trajstore._history.state_files.reading import with_state
 from trajstore._history.stored import StoredFrame
 from trajstore._history.trees import Builder
 from trajstore.errors import NotFoundError, UsageError
@@ -18,7 +18,7 @@ from trajstore.errors import NotFoundError, UsageError
 
 def with_any_state(frame: StoredFrame) -> StoredFrame:
     with contextlib.suppress(NotFoundError):
-        return state_files.with_state(frame)
+        return with_state(frame)
     return frame
 
 

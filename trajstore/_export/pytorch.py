@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from trajstore import _secrets
 from trajstore._adapters.torch import pretrained
 from trajstore._base import optional, text
 from trajstore._base.nesting import CHECKPOINT, LIGHTNING_VERSION, file_key
@@ -74,7 +75,7 @@ def state_dict(frame: StoredFrame, part: str | None) -> Any:
 def _imported(frame: StoredFrame) -> Mapping[str, Any] | None:
     optional.load("torch", f"{frame.title}: exporting it for PyTorch")
     whole: Mapping[str, Any] | None = Builder(frame).original()
-    return whole
+    return _secrets.masked(whole)
 
 
 def of_lightning(frame: StoredFrame) -> Mapping[str, Any] | None:
@@ -83,7 +84,9 @@ def of_lightning(frame: StoredFrame) -> Mapping[str, Any] | None:
         return whole if _is_lightnings(whole) else None
     if (found := states.of_loop(frame, LIGHTNING)) is None:
         return None
-    return dict(found[0]["checkpoint"]) | {OUR_KEY: asdict(found[1])}
+    checkpoint = dict(found[0]["checkpoint"])
+    settings = {key: one for key, one in checkpoint.items() if key.endswith("hyper_parameters")}
+    return checkpoint | _secrets.masked(settings) | {OUR_KEY: asdict(found[1])}
 
 
 def for_lightning(frame: StoredFrame, part: str | None) -> Mapping[str, Any]:
@@ -97,5 +100,5 @@ def for_lightning(frame: StoredFrame, part: str | None) -> Mapping[str, Any]:
             "values. Give them to `load_from_checkpoint`."
         )
     about = Builder(frame).decode(model.details.get(LIGHTNING)) or {}
-    about = about if about.get("hyper_parameters") else {}
+    about = _secrets.masked(about) if about.get("hyper_parameters") else {}
     return found | {LIGHTNING_VERSION: _LAYOUT, "state_dict": state_dict(frame, part), **about}

@@ -1,12 +1,14 @@
 """Opening a path in a mode: telling its format, and creating or replacing it safely."""
 
 import contextlib
+import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from trajstore._formats import tar
 from trajstore._formats.gtar import containers
+from trajstore._formats.gtar import paths as gtar_paths
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.log import commits
 from trajstore._formats.packed.log.appender import empty_archive
@@ -15,13 +17,24 @@ from trajstore._formats.packed.writer import PackedWriter
 from trajstore._formats.protocol import GTAR, PACKED, ArchiveReader, ArchiveWriter, Features
 from trajstore._formats.sharded import places
 from trajstore._formats.sharded.parts import Parts
-from trajstore._storage import local, locations, urls
+from trajstore._storage import local, locations, objects, urls
 from trajstore._storage.local import LockedFile
 from trajstore._storage.owned import OwnedFile
 from trajstore._storage.protocol import Source
 from trajstore._storage.segment_writer import SegmentWriter
 from trajstore._storage.segments import UNFINISHED, Segments
-from trajstore.errors import ExistingFileError, FormatError, TrajstoreError, UsageError
+from trajstore.errors import (
+    DamageError,
+    ExistingFileError,
+    FormatError,
+    MissingFileError,
+    StorageError,
+    UsageError,
+)
+
+
+class NoArchiveError(FormatError):
+    """The file is empty, or does not start like an archive."""
 
 
 def features_by_name(name: str) -> Features:
@@ -36,8 +49,14 @@ def is_packed(path: str, name: str) -> bool:
         return _classic_kind(source) is None
 
 
-def open_for_reading(path: str, name: str, *, warn: bool = True) -> ArchiveReader:
-    """Without `warn`, nothing is said of damage that is mended or frames that are left out."""
+def open_for_reading(
+    path: str, name: str, *, warn: bool = True, belongs_to: str | None = None
+) -> ArchiveReader:
+    """Open an archive of any format.
+
+    Without `warn`, nothing is said of damage that is mended or frames that are left out. A state
+    file `belongs_to` an archive, beside which the parts of its ranks lie.
+    """
     if os.path.isdir(path):
         if not os.listdir(path):
             raise FormatError(f"{name}: expected an archive, but the directory is empty.")
@@ -53,7 +72,9 @@ def open_for_reading(path: str, name: str, *, warn: bool = True) -> ArchiveReade
                 )
             return _gtar().ClassicArchive(kind, path, name, warn=warn)
         archive = PackedArchive(
-            MendingSource(source, warn=warn), warn=warn, joiner=parts_of(path, name, warn)
+            MendingSource(source, warn=warn),
+            warn=warn,
+            joiner=parts_of(belongs_to or path, name, warn),
         )
         undo.pop_all()
     return archive
@@ -74,36 +95,53 @@ def parts_of(path: str, name: str, warn: bool = True) -> Parts:
 @contextlib.contextmanager
 def replacing(path: str, name: str) -> Iterator[None]:
     """Afterwards the ranks' parts of the archive that was there are removed."""
-    old = _id_at(path, name) if places.may_have_parts(path) else None
+    old = id_at(path, name) if places.may_have_parts(path) else None
     yield
-    if old and _id_at(path, name) != old:
+    if old and id_at(path, name) != old:
         places.remove(path, places.of_archive(old))
 
 
-def _id_at(path: str, name: str) -> str | None:
+def id_at(path: str, name: str) -> str | None:
+    """Return the id of the packed archive at `path`, or None if there is none."""
+    if not (isinstance(path, urls.Url) or os.path.isfile(path)):
+        return None
     with (
-        contextlib.suppress(TrajstoreError),
+        contextlib.suppress(MissingFileError, DamageError, FormatError),
         contextlib.closing(locations.open_first(path, name)) as first,
     ):
-        return commits.read_header(MendingSource(first, warn=False)).hex()
+        if _classic_kind(first) is None:
+            return commits.read_header(MendingSource(first, warn=False)).hex()
     return None
 
 
+def id_in_header(path: str) -> str | None:
+    """Return the id in the first bytes of any file, without checking or mending them."""
+    try:
+        head = objects.at(path, path).get("", 0, 2 * tar.BLOCK) or b""
+    except StorageError as error:
+        if isinstance(path, urls.Url) and error.errno != errno.EACCES:
+            raise
+        return None
+    return commits.id_in(head)
+
+
 def open_for_writing(
-    path: str, name: str, mode: str, *, segmented: bool = False, guarded: bool = True
+    path: str, name: str, mode: str, *, segmented: bool = False, belongs_to: str | None = None
 ) -> ArchiveWriter:
     """`mode` is "a", "w" or "x". Nothing is changed before the lock is held.
 
-    One that is not `guarded` belongs to another archive, whose writer keeps others out.
+    A state file or a rank's part `belongs_to` another archive. It gets that one's permissions, and
+    that one's writer keeps others out.
     """
     urls.refuse_writing(path if isinstance(path, urls.Url) else name, is_archive=True)
-    with replacing(path, name) if mode == "w" and guarded else contextlib.nullcontext():
+    locations.remove_abandoned(path)
+    with replacing(path, name) if mode == "w" and not belongs_to else contextlib.nullcontext():
         if segmented or locations.is_segmented(path, name):
-            return _open_in_segments(path, name, mode, guarded)
-        return _open_file(path, name, mode)
+            return _open_in_segments(path, name, mode, belongs_to)
+        return _open_file(path, name, mode, belongs_to)
 
 
-def _open_file(path: str, name: str, mode: str) -> ArchiveWriter:
+def _open_file(path: str, name: str, mode: str, like: str | None) -> ArchiveWriter:
     if mode == "x" and os.path.lexists(path):
         raise _exists(name)
     with contextlib.ExitStack() as undo:
@@ -126,7 +164,9 @@ def _open_file(path: str, name: str, mode: str) -> ArchiveWriter:
                 if kind:
                     lock = _gtar().create(kind, path, name, bool(lock))
                 else:
-                    lock = local.create(path, name, [empty_archive()], replace=bool(lock))
+                    lock = local.create(
+                        path, name, [empty_archive()], replace=bool(lock), like=like
+                    )
             except ExistingFileError:
                 if mode == "x" or not os.path.exists(path):
                     raise
@@ -147,18 +187,15 @@ def _exists(name: str) -> ExistingFileError:
     return ExistingFileError(f"{name}: the file exists. Use mode 'a' to append, 'w' to replace.")
 
 
-def _open_in_segments(path: str, name: str, mode: str, guarded: bool) -> ArchiveWriter:
+def _open_in_segments(path: str, name: str, mode: str, belongs_to: str | None) -> ArchiveWriter:
     only_ours = UsageError(f"{name}: keras_gtar's layout cannot be kept in segments. Write a .tar.")
     if containers.by_name(name) or os.path.isdir(path):
         raise only_ours
     with contextlib.ExitStack() as guards:
         if not isinstance(path, urls.Url) and (lock := local.lock_existing(path, name)):
             guards.callback(lock.close)
-        if (
-            lease := locations.take_lease(path, name)
-            if guarded and UNFINISHED not in path
-            else None
-        ):
+        needs_lease = not belongs_to and UNFINISHED not in path
+        if lease := locations.take_lease(path, name) if needs_lease else None:
             guards.callback(lease.release)
         if is_there := locations.exists(path, name):
             if mode == "x":
@@ -168,12 +205,17 @@ def _open_in_segments(path: str, name: str, mode: str, guarded: bool) -> Archive
                     raise only_ours
                 commits.read_header(MendingSource(first, warn=False))
         if not is_there or mode == "w":
-            locations.begin_segments(path, name, empty_archive(), replace=is_there)
+            locations.begin_segments(path, name, empty_archive(), replace=is_there, like=belongs_to)
         stored = Segments(locations.open_first(path, name), path)
         sink = SegmentWriter(stored, lease, (held := contextlib.ExitStack()).close)
         archive = PackedWriter(sink, parts_of(path, name))
         held.push(guards.pop_all())
     return archive
+
+
+def members_of_directory(files: Collection[str]) -> list[str]:
+    """Pick from a folder's files those that make it an archive in keras_gtar's layout."""
+    return gtar_paths.written_by_us(files)
 
 
 def cut_back(path: str, size: int) -> None:
@@ -194,14 +236,14 @@ def _classic_kind(source: Source) -> str | None:
     """The classic container that it is; None if it is packed."""
     head = source.read(0, 2 * tar.BLOCK)
     if not head:
-        raise FormatError(f"{source.name}: expected an archive, but the file is empty.")
+        raise NoArchiveError(f"{source.name}: expected an archive, but the file is empty.")
     if commits.is_packed(head):
         return None
     if kind := containers.by_content(head):
         return kind
     if commits.ends_like_an_archive(source):  # its start is damaged
         return None
-    raise FormatError(
+    raise NoArchiveError(
         f"{source.name}: this is not a trajstore archive (it starts with {head[:8]!r}), and it was "
         "left untouched. If it is a checkpoint, 'trajstore import' makes an archive of it."
     )

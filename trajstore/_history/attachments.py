@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
-from trajstore._base import limits, text
+from trajstore import _secrets
+from trajstore._base import limits, secret_files, text
 from trajstore._base.types import checksum
 from trajstore._formats.protocol import ArchiveReader
 from trajstore._history import checks
@@ -17,6 +18,7 @@ _METADATA = "trajstore/metadata.json"
 # The archive's metadata without what loggers copied there from their groups, once one has.
 _SHARED = "trajstore/metadata/shared.json"
 _FOLDER = "trajstore/attachments/_"  # the underscore keeps "" and ".." from being a path's step
+_WITH_HYPERPARAMETERS = ("trajstore/metadata", "trajstore/fits/setup-")
 
 
 def _path_for(group: str | None) -> str:
@@ -44,7 +46,13 @@ def _read_metadata(archive: ArchiveReader, path: str) -> dict[str, Any]:
         found = None
     if not isinstance(found, dict) or limits.too_deep(found):
         raise DamageError(f"{archive.name}: its metadata is no JSON object within the limits.")
-    return found
+    return _secrets.masked(found)  # which earlier releases did not do when they stored it
+
+
+def record_to_copy(archive: ArchiveReader, path: str) -> bytes:
+    """Return any record's bytes, with the secrets masked that an earlier release has stored."""
+    data = archive.read_record(path) or b""
+    return secret_files.masked_json(data) if path.startswith(_WITH_HYPERPARAMETERS) else data
 
 
 def shared_metadata(archive: ArchiveReader) -> dict[str, Any]:

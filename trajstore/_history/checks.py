@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.ma  # now: NumPy would import it inside the first append, where a signal may come
 
+from trajstore import _secrets
 from trajstore._base import limits, text
 from trajstore._storage import urls
 from trajstore.errors import UsageError, UsageTypeError
@@ -76,7 +77,7 @@ def metadata(title: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
             f"{title}: `metadata` may take {limits.METADATA_BYTES:,} bytes and nest "
             f"{limits.NESTING} deep; this has {len(encoded):,} bytes. Pass arrays as `extras`."
         )
-    return copied
+    return _secrets.masked(copied)
 
 
 def fits_in_row(title: str, what: str, value: Any) -> None:

@@ -19,17 +19,18 @@ class Failures:
     def __bool__(self) -> bool:
         return bool(self._unreported)
 
-    def run(self, action: str, job: Callable[[], None]) -> None:
-        """`action` completes "cannot ..." if the job fails."""
+    def run(self, action: str, job: Callable[[], object]) -> bool:
+        """Do a job, and return whether it worked. If not, `action` completes "cannot ..."."""
         try:
             job()
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the frame's arrays
             self._unreported.append((action, error))
             self._standing = self._standing or (action, error)
-        else:
-            if self._standing and self._standing[0] == action:
-                self._standing = None
+            return False
+        if self._standing and self._standing[0] == action:
+            self._standing = None
+        return True
 
     def writing_works(self) -> None:
         self._standing = None

@@ -14,6 +14,13 @@ from trajstore._history.stored import StoredFrame
 _ANNOTATE = "run.annotate(frame, {}={{...}})"
 
 
+def _read_only_copy(array: np.ndarray) -> np.ndarray:
+    """Copy what the reader remembers, since `torch.from_numpy` writes even to a read-only array."""
+    own = array.copy()
+    own.flags.writeable = False
+    return own.view()
+
+
 class Tensors(Mapping[str, np.ndarray]):
     """A frame's tensors of one role. Each is decoded when it is asked for."""
 
@@ -21,7 +28,7 @@ class Tensors(Mapping[str, np.ndarray]):
         self._stored = stored
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._stored[name]
+        return _read_only_copy(self._stored[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored)
@@ -36,7 +43,7 @@ class Tensors(Mapping[str, np.ndarray]):
         return dict(self.items()).values()
 
     def items(self) -> ItemsView[str, np.ndarray]:
-        return dict(zip(self, self._stored.read(), strict=True)).items()
+        return dict(zip(self, map(_read_only_copy, self._stored.read()), strict=True)).items()
 
     def __repr__(self) -> str:
         return (
@@ -77,7 +84,7 @@ class Frame(Tensors):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        own = copy.deepcopy(dict(self._stored.reader.metadata))
+        own = copy.deepcopy(self._stored.metadata)
         return copies.of(own, self._stored.title, "frame.metadata", _ANNOTATE.format("metadata"))
 
     @property

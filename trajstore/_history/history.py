@@ -87,6 +87,10 @@ class History(Origin):
     def title(self) -> str:
         return title_of(self.name, self.group_name)
 
+    @property
+    def paths(self) -> Sequence[str]:
+        return [self.path]
+
     def __len__(self) -> int:
         return len(self.group)
 

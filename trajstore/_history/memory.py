@@ -17,6 +17,7 @@ class Held(FrameReader, Origin):
     metadata: Mapping[str, Any] = field(default_factory=dict)
     bounds: Sequence[float] = ()
     title: str = ""
+    paths: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.schema = self.snapshot.read_only().schema

@@ -1,6 +1,7 @@
 """The archives that this process writes: one lock and one queue a file, one writer a group."""
 
 import atexit
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from trajstore._base import system
 from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveReader, ArchiveWriter
 from trajstore._history.queue import Job, WriteQueue
+from trajstore._history.state_files.replacing import replacing
 from trajstore.errors import LockedError
 
 # Told whether the process is exiting; else another writer wants the file, and an idle one closes.
@@ -50,7 +52,7 @@ def drain(path: str) -> None:
 
 
 def claim(
-    path: str, name: str, mode: str, group: str | None, holder: Holder, **how: bool
+    path: str, name: str, mode: str, group: str | None, holder: Holder, segmented: bool = False
 ) -> OpenFile:
     if mode == "w" and group is not None:
         mode = "a"
@@ -68,7 +70,8 @@ def claim(
             file.queue.drain()  # its last holder may have been giving it up
             if file in _open:
                 return file
-        file = OpenFile(opening.open_for_writing(path, name, mode, **how))
+        with replacing(path, name) if mode == "w" else contextlib.nullcontext():
+            file = OpenFile(opening.open_for_writing(path, name, mode, segmented=segmented))
         file.holders[group] = holder
         _open.append(file)
         return file

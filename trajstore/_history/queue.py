@@ -16,7 +16,7 @@ MOST_BYTES = 4 << 20
 
 @dataclass(eq=False)
 class Job:
-    run: Callable[[], None]  # must not raise
+    run: Callable[[], object]  # must not raise
     size: int = 0
     frame: tuple[str | None, str] | None = None  # the group and the label that it takes
 

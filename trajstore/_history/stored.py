@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from trajstore import _secrets
 from trajstore._base import text
 from trajstore._base.cached import cached
 from trajstore._base.types import ASSET, EXTRA, WEIGHT, FrameInfo, Schema, Snapshot, TensorSpec
@@ -22,6 +23,10 @@ class Origin(Protocol):
 
     @property
     def title(self) -> str: ...
+
+    @property
+    def paths(self) -> Sequence[str]:
+        """The archives that the values come from."""
 
     def open_frame(self, frame: "StoredFrame") -> FrameReader: ...
 
@@ -50,6 +55,11 @@ class StoredFrame(Mapping[str, np.ndarray]):
     @property
     def schema(self) -> Schema:
         return self.reader.schema
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Its metadata, with any secret masked that an earlier release has stored."""
+        return _secrets.masked(dict(self.reader.metadata))
 
     @property
     def label(self) -> str:

@@ -5,6 +5,8 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+from trajstore.errors import UsageError
+
 
 class Auto(enum.Enum):  # an enum, since a tuner copies its callbacks
     AUTO = "AUTO"
@@ -33,6 +35,15 @@ def current() -> Trial | None:
                 return Trial(f"trial_{trial.trial_id}{again}", dict(trial.hyperparameters.values))
         frame = frame.f_back
     return None
+
+
+def refuse_replacing_all(name: str, group: str | Auto | None) -> None:
+    """Call this before a group is started anew."""
+    if group is AUTO and current() is None:
+        raise UsageError(
+            f"{name}: outside a trial, group=AUTO is the unnamed group, and starting that anew "
+            "would replace all trials. Append instead, or name a group."
+        )
 
 
 def group_name(group: str | Auto | None) -> str | None:

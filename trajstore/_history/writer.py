@@ -1,12 +1,14 @@
 """Appending to one group: checks and copies now, encoding and writing in the background."""
 
 import contextlib
+import errno
 import itertools
 import os
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trajstore._base import text
@@ -21,12 +23,14 @@ from trajstore._history.history import History
 from trajstore._history.labels import Labels, taken
 from trajstore._history.queue import Job
 from trajstore._history.requests import PLAINLY, About, Storing
-from trajstore._history.state_files import StateFiles
+from trajstore._history.state_files.reading import StateFiles
+from trajstore._history.state_files.writing import StateWriter
 from trajstore._history.stored import StoredFrame
 from trajstore._storage import locations, urls
 from trajstore.errors import DamageError, StorageError, TrajstoreError, UsageError, UsageTypeError
 
 _NO_TOLERANCE = "{}: keras_gtar's layout cannot hold a tolerance. Write a new .tar instead."
+WRITE_STATE = "write the training state of frame {!r}"
 _LAZY_INTERVAL = 8
 _CLOSED = "{}: the archive is closed. Open it again with mode 'a'."
 
@@ -40,9 +44,8 @@ class Writer:
         interval: int,
         tolerance: float | None = None,
         parity: bool = True,
-        **how: bool,
+        segmented: bool = False,
     ) -> None:
-        """`how` is for `open_for_writing`."""
         path = locations.locate(name)
         self._name = name = path.shown if isinstance(path, urls.Url) else name
         self._group_name = group
@@ -59,14 +62,13 @@ class Writer:
         is_new = mode != "a" or not os.path.exists(path)
         if tolerance and is_new and not opening.features_by_name(name).tolerance:
             raise UsageError(_NO_TOLERANCE.format(name))
-        self._file = open_files.claim(path, name, mode, group, self._close_if_idle, **how)
+        self._file = open_files.claim(path, name, mode, group, self._close_if_idle, segmented)
         self._queue, archive = self._file.queue, self._file.archive
         try:
             if parity:
                 self._queue.submit(Job(archive.use_parity))
             if mode == "w" and group is not None:
-                self._submit("start the group anew", lambda: archive.restart_group(group))
-                StateFiles(path, archive.reader.id, group).prune(0)
+                self._submit("start the group anew", lambda: self._restart_group(path))
                 self.wait()
             self.group = archive.group(group)
             if tolerance and not archive.reader.features.tolerance:
@@ -77,6 +79,23 @@ class Writer:
             raise
         self._labels = Labels(self.group.reader, self._queue)
         self.history = History(path, archive.reader, self.group.reader, self.wait)
+        self._states = StateWriter(path, archive.reader, self.group.reader)
+
+    def _restart_group(self, path: str) -> None:
+        archive, group = self._file.archive, self._group_name
+        # The states go first, or after a kill one would be taken for the new run's lost frame.
+        if archive.reader.features.state:
+            StateWriter(path, archive.reader, archive.reader.group(group)).remove_all()
+        archive.restart_group(group)
+
+    def go_on_from(self, origin: FrameInfo | None) -> None:
+        """Say which frame's run the next frames continue, so that its states may be replaced."""
+        self._queue.submit(Job(lambda: self._states.go_on_from(origin)))
+
+    def remove_state_files(self) -> None:
+        """Delete this run's state files, once the archive itself holds its latest state."""
+        self.submit("remove the state files", lambda: self._states.prune(0))
+        self.wait()
 
     def append(
         self, capture: Callable[[], Snapshot], about: About, how: Storing = PLAINLY
@@ -124,12 +143,12 @@ class Writer:
         self._queue.wait_for_room()
         bounds = tuple(map(frame.reader.bound, range(len(snapshot.arrays))))
         tolerance = None if exact else self._tolerance_for(snapshot)
-        metadata = frame.reader.metadata
+        metadata = frame.metadata
         new = NewFrame(frame.info, snapshot, metadata, self._interval, True, tolerance, bounds)
         self._enqueue(new, snapshot.nbytes, lambda: self._write_frame(new))
 
     def add_lost(self, twin: StoredFrame) -> None:
-        """From its state file."""
+        """Append the frame that a kill lost, rebuilt from its state file."""
         if isinstance(twin.reader, JoinedFrame):
             stub = twin.reader.for_the_history(self._interval)
             self._enqueue(stub, 0, lambda: self._write_frame(stub))
@@ -189,25 +208,47 @@ class Writer:
                 n for n in itertools.count(len(self.group.reader)) if not self.is_used(str(n))
             )
             frame = replace(frame, info=replace(frame.info, label=str(number)))
-        archive = self._file.archive
-        is_segmented = archive.reader.features.segmented
-        files = StateFiles(self.history.path, archive.reader.id, self._group_name, is_segmented)
-        has_file = how.state_files and (whole.snapshot.schema.has_state or how.fit_state)
-        if has_file:
-            # The state file goes first, since the frame can be made again from it. The frames
-            # before it cannot, so they must be on disk.
-            archive.flush()
-            whole = self._renamed(replace(whole, info=frame.info))
-            snapshot = frozen.leave_out(
-                whole.snapshot.with_fit_state(how.fit_state), self.group.reader
-            )
-            files.write(replace(whole, snapshot=snapshot), self._parity)
-        self._write_frame(self._renamed(frame))
+        frame, has_file = self._renamed(frame), False
+        if how.state_files and (whole.snapshot.schema.has_state or how.fit_state):
+            # The state file goes first, since the frame can be made again from it. If it cannot be
+            # written, the frame still may be.
+            write = partial(self._write_state_file, replace(whole, info=frame.info), how)
+            has_file = self._failures.run(WRITE_STATE.format(frame.info.label), write)
+        try:
+            self._write_frame(frame)
+        except OSError as error:
+            # Older states go even so. On a full disk, that may make room for the frame.
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if not (has_file and self._prune(frame, how) and is_full):
+                raise
+            self._write_frame(self._as_it_was_given(frame))
         # Frames that come faster than the store takes them share a segment.
-        if is_segmented and (has_file or self._queue.is_at_its_last()):
+        archive = self._file.archive
+        if archive.reader.features.segmented and (has_file or self._queue.is_at_its_last()):
             archive.flush()
         if has_file:
-            files.prune(how.state_files)
+            self._states.prune(how.state_files)
+
+    def _write_state_file(self, whole: NewFrame, how: Storing) -> None:
+        self._file.archive.flush()  # the frames before it cannot be made again from it
+        snapshot = self._renamed(whole).snapshot.with_fit_state(how.fit_state)
+        snapshot = frozen.leave_out(snapshot, self.group.reader)
+        self._states.write(replace(whole, snapshot=snapshot), self._parity)
+
+    def _prune(self, frame: NewFrame, how: Storing) -> bool:
+        """Delete older states although this frame is not stored. Returns whether any went."""
+        # Where its label is taken, resuming will pass its state over, and need the one before.
+        is_usable = self.group.reader.labelled(frame.info.label) is None
+        return self._states.prune(how.state_files + (not is_usable))
+
+    def _as_it_was_given(self, frame: NewFrame) -> NewFrame:
+        """Undo what a tolerance did to a frame's arrays in a write that failed."""
+        if not frame.tolerance:
+            return frame
+        history = History(self.history.path, self._file.archive.reader, self.group.reader)
+        twin = StateFiles(history).read(frame.info.id)
+        assert twin is not None
+        return replace(frame, snapshot=twin.snapshot().without_state())
 
     def _write_frame(self, frame: NewFrame) -> None:
         self.group.write_frame(frame, self.group.reader.labelled(frame.info.label))
@@ -256,14 +297,14 @@ class Writer:
         self.submit(f"write the tag {name!r}", lambda: self.group.write_tag(name, position))
         self.wait()
 
-    def submit(self, action: str, job: Callable[[], None], size: int = 0) -> None:
+    def submit(self, action: str, job: Callable[[], object], size: int = 0) -> None:
         """Queue any other write. `action` completes "cannot ..." if it fails."""
         self.check()
         self._queue.wait_for_room()
         self._submit(action, job, size)
 
     def _submit(
-        self, action: str, job: Callable[[], None], size: int = 0, label: str | None = None
+        self, action: str, job: Callable[[], object], size: int = 0, label: str | None = None
     ) -> None:
         def run() -> None:
             if self._released:

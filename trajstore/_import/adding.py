@@ -75,6 +75,8 @@ class Adder:
         source["state"] = checkpoint.state
         if checkpoint.left_out:
             source["left_out"] = text.listing(checkpoint.left_out)
+        if checkpoint.secrets:
+            source["secrets"] = text.listing(sorted(checkpoint.secrets))
         if snapshot is not raw:
             source["digest"] = snapshot_digest(raw)
         progress = checkpoint.progress
@@ -145,6 +147,8 @@ class Adder:
         frame = unwrap(self.run.at(one.label))
         if added := (frame.info.fields.source or {}).get("left_out"):
             lacks.append(f"{found.path}: {added}, which Keras did not write into it")
+        if secrets := (frame.info.fields.source or {}).get("secrets"):
+            lacks.append(f"{found.path}: the value of {secrets}, which is masked as a secret")
         if tolerance := frame.info.tolerance:
             lacks.append(f"{found.path}: its exact weights, which are stored within {tolerance:g}")
         self.lacks[one.label] = lacks

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trajstore._base import text
-from trajstore._history.state_files import StateFiles
+from trajstore._history.frame import unwrap
 from trajstore._import import order
 from trajstore._import.adding import Adder, OtherWeightsError
 from trajstore._import.discovery import Listing
@@ -48,6 +48,9 @@ class Follower:
         self._without_metrics: list[Labelled] = []
         self._metrics_stamp: tuple[int, int] | None = None
         job.is_live = True
+        for last in map(unwrap, self._run[-1:]):
+            if last.info.fields.source:  # an earlier import, whose state the next one replaces
+                self._run._writing().go_on_from(last.info)
         self._placed: list[Labelled] = []
         self._last: Labelled | None = None
         self._lost: list[int] = []  # the numbers of those that have been reported as missed
@@ -206,7 +209,7 @@ class Follower:
         with contextlib.suppress(TrajstoreError):  # if it has gone, its state file stays
             self._adder.add(last, {}, with_state=True, beside=False)
             self._run.flush()
-            StateFiles.of(self._run._history).prune(0)
+            self._run._writing().remove_state_files()
 
 
 def _was_whole(seen: _Seen, stamps: list[tuple[int, float]], now: float) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from trajstore._adapters import stateful
 from trajstore._adapters.binding import Binding, Stateful
-from trajstore._base import dtypes, limits, text
+from trajstore._base import dtypes, limits, secret_files, text
 from trajstore._base.nesting import CHECKPOINT, Reference, file_key
 from trajstore._base.on_disk import LazyArrays, OnDisk, Read
 from trajstore._base.types import ASSET, STATE, WEIGHT, Schema, Snapshot, TensorSpec
@@ -100,7 +100,7 @@ class Found:
         bindings, files = [], dict(found.files)
         for name, path in self.others.items():
             if with_state or not _is_state(name):
-                files[name], own = _other_file(name, path)
+                files[name], own = _other_file(name, path, found.secrets)
                 bindings += own
             else:
                 files[name] = {"kind": "left out"}
@@ -157,8 +157,8 @@ def _is_only_weights(file: Mapping[str, Any]) -> bool:
     return file["kind"] == "safetensors" or file["value"] == Reference("")
 
 
-def _other_file(name: str, path: Path) -> tuple[dict[str, Any], list[Binding]]:
-    """Its entry among the checkpoint's files, and its tensors."""
+def _other_file(name: str, path: Path, secrets: set[str]) -> tuple[dict[str, Any], list[Binding]]:
+    """Its entry among the checkpoint's files, and its tensors. What is masked goes to `secrets`."""
     role = STATE if _is_state(name) else ASSET
     if role == STATE and kinds.by_content(path) is pytorch.read_torch:
         with contextlib.suppress(ValueError, TypeError, MissingPackageError):  # then as bytes
@@ -166,11 +166,14 @@ def _other_file(name: str, path: Path) -> tuple[dict[str, Any], list[Binding]]:
             bindings = pytorch.pack_state(torch_files.load(path), own)
             return {"kind": "torch", "value": Reference(pytorch.state_key(own))}, bindings
     file, bindings = OpenFile(path), []
-    for number, start in enumerate(range(0, max(file.size, 1), _PIECE_BYTES)):
+    if file.size <= _PIECE_BYTES:
+        data = secret_files.masked(name, file.read(0, file.size).tobytes(), secrets)
+        read = partial(np.array, data, object)
+        return {"kind": "bytes"}, [Binding(file_key(name, 0), name, read, None, role)]
+    for number, start in enumerate(range(0, file.size, _PIECE_BYTES)):
         read = partial(_piece, file, start, min(_PIECE_BYTES, file.size - start))
         bindings.append(Binding(file_key(name, number), name, read, None, role))
-        if file.size > _PIECE_BYTES:
-            bindings[-1].on_disk = OnDisk(np.dtype(object), (), read)
+        bindings[-1].on_disk = OnDisk(np.dtype(object), (), read)
     return {"kind": "bytes"}, bindings
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from trajstore import _secrets
 from trajstore._adapters import restore
 from trajstore._adapters.keras import budget, state, training, which_keras
 from trajstore._adapters.keras.resolve import Resolver
@@ -33,7 +34,7 @@ def describe(model: Any, fit: Running | None, steps: int | None) -> Setup:
         data["class_weight"] = plain.value(fit.argument("class_weight"))
         chance["the digest of the data"] = _sample_digest([fit.argument("x"), fit.argument("y")])
     name = trial.name if trial else None
-    return Setup(own | _layers(model), _compiled(model), data, chance, name)
+    return Setup(_secrets.masked(own) | _layers(model), _compiled(model), data, chance, name)
 
 
 def _seed(model: Any) -> Any:

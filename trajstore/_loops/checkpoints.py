@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trajstore._base import text
 from trajstore._base.types import checksum
 from trajstore._history import checks
 from trajstore._history.frame import Frame, unwrap
 from trajstore._history.history import History
-from trajstore._history.state_files import StateFiles, with_state
+from trajstore._history.state_files.reading import StateFiles, with_state
 from trajstore._history.stored import StoredFrame
 from trajstore._loops import states
+from trajstore._recording.counts import is_after_training
 from trajstore._storage import local, locations
 from trajstore.errors import NotFoundError, StorageError, UsageError
 
@@ -61,10 +61,13 @@ def _choose(history: History, frame: Any) -> StoredFrame | None:
         at = history.position_of(frame) if is_label else history.index_in(frame, len(history))
         return with_state(history.frame(at))
     found = states.latest(history)
-    if found is None and any(info.fields.step for info in history.group.infos()):
-        text.warn(
-            f"{history.title} has frames but no training state, so training starts afresh. Are "
-            "its state files beside it?"
+    if found is None and any(map(is_after_training, history.group.infos())):
+        raise NotFoundError(
+            f"{history.title} holds a trained run, up to frame {history.labels()[-1]!r}, but no "
+            "sound training state of it was found. Put its state files (NAME.state-...) into the "
+            "archive's folder. Or go on from the weights alone, with a fresh optimizer: call "
+            "`run.restore(model)` on the Trajectory, and give the trainer no checkpoint. For a new "
+            "run, choose another file or `group`."
         )
     return found
 
@@ -95,7 +98,7 @@ def _with_id(history: History, frame_id: str) -> StoredFrame | None:
     for position, info in enumerate(history.group.infos()):
         if info.id == frame_id and info.has_state:
             return history.frame(position, info)
-    return StateFiles.of(history).read(frame_id)
+    return StateFiles(history).read(frame_id)
 
 
 def note_origin(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from trajstore import _secrets
 from trajstore._adapters.switches import Switches
 from trajstore._adapters.torch.modules import TorchModule
 from trajstore._base import text, values
@@ -192,7 +193,7 @@ class Fit:
                     values.encode(value, lambda tensor, place: None)
                     kept[name] = value
             left_out += [f"{one} ({type(given[one]).__name__})" for one in given if one not in kept]
-            checkpoint |= {key: kept} if key in checkpoint else {}
+            checkpoint |= {key: _secrets.masked(kept)} if key in checkpoint else {}
         if left_out and not self._has_warned:
             self._has_warned = True
             text.warn(

@@ -10,7 +10,7 @@ import numpy as np
 from trajstore._adapters import registry
 from trajstore._adapters.binding import Binding
 from trajstore._adapters.tree import Walk
-from trajstore._base import nesting, text
+from trajstore._base import nesting, secret_files, text
 from trajstore._base.fields import FrameFields
 from trajstore._base.types import ASSET, Snapshot, tensor_digests
 from trajstore._history import attachments, checks, trials
@@ -22,7 +22,7 @@ from trajstore._recording.counts import counts_at
 from trajstore._recording.options import Options
 from trajstore._recording.recorder import Position, Recorder, next_fit
 from trajstore._sharding import teams
-from trajstore._storage import urls
+from trajstore._storage import locations, urls
 from trajstore.errors import StorageError, UsageError
 from trajstore.trajectory import Trajectory
 
@@ -108,9 +108,10 @@ class Session:
         keep = checks.whole_number(options.name, "keep_states", options.keep_states, 0)
         self._settings = options.settings(unit, keep, sparse=True)
         self.keeps_state = bool(keep or options.state)
+        if not options.append:
+            trials.refuse_replacing_all(options.name, options.group)
         self._group = trials.group_name(options.group)
-        url = urls.parse(options.name)
-        self.title = title_of(name := url.shown if url else options.name, self._group)
+        self.title = title_of(name := urls.shown(options.name), self._group)
         sharded = options.sharded or sharding.is_sharded(self.title, source())
         self.team = teams.join(name, sharded) if teams.is_wanted(name, sharded) else None
         self.ranks = ranks.OfTeam(self.team) if self.team else ranks.join(options.name, self._group)
@@ -125,7 +126,9 @@ class Session:
         options, team = self._options, self.team
         if self.ranks.rank and not team:
             return
-        with self._tolerating():
+        # Training without the state of an archive that is there would start its run again.
+        must_work = options.resume and options.on_error == "warn" and self._exists()
+        with contextlib.nullcontext() if must_work else self._tolerating():
             mode, given = "a" if options.append else "w", options.of_trajectory()
             self.opened = Trajectory(
                 options.name, mode, self._group, sharded=team or False, **given
@@ -136,6 +139,9 @@ class Session:
         opened._capturer.unwraps, self.run = True, None if self.ranks.rank else opened
         self._loop = _Loop(opened, self._source, options.extras, {})
         self._do(lambda: self._prepare(opened))
+
+    def _exists(self) -> bool:
+        return locations.exists(locations.locate(self._options.name), self._options.name)
 
     def leave_to_each_rank(self, keys: Iterable[str]) -> None:
         """These parts are in each rank's own state, so they may differ between the ranks."""
@@ -166,7 +172,8 @@ class Session:
         run = self._loop.run
         self._write_metadata(run, about)
         at, goes_on = self._position(run, moment, resumed)
-        self._loop.files, self._loop.moment = self.files(), moment
+        files = {name: secret_files.masked(name, data) for name, data in self.files().items()}
+        self._loop.files, self._loop.moment = files, moment
         self._loop.state = self._loop.state and self._loop.state | {"origin": self._origin}
         self._recorder = Recorder(run._writing(), self._loop, self._settings, at)
         if not goes_on and (self.team or (self._is_built() and not self._is_imported(run, moment))):
@@ -203,10 +210,10 @@ class Session:
         unit, infos = self._settings.unit, run._history.group.infos()
         at = next_fit(run._writing(), unit, self._options.step_offset)
         last = next((one for one in reversed(infos) if states.is_trained(one.label)), None)
-        is_known = resumed is not None and any(one.id == resumed.frame for one in infos)
+        at.resumed = next((one for one in infos if resumed and one.id == resumed.frame), None)
         goes_on = resumed is not None and last is not None and last.id == resumed.frame
         count = getattr(at.counts, unit)
-        if resumed and is_known:
+        if resumed and at.resumed:
             count = resumed.origin + moment.progress
         elif moment.progress and not (last and last.fields.step == moment.step):
             count = moment.progress + self._options.step_offset  # from a checkpoint of its own

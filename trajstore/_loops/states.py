@@ -12,10 +12,10 @@ from trajstore._base import text, torch_values
 from trajstore._base.nesting import LOOP
 from trajstore._history import checks, trials
 from trajstore._history.history import History, overview
-from trajstore._history.state_files import StateFiles
+from trajstore._history.state_files.reading import StateFiles
 from trajstore._history.stored import StoredFrame
 from trajstore._history.trees import Builder
-from trajstore._recording import values
+from trajstore._recording import runs, values
 from trajstore._storage import locations
 from trajstore.errors import MissingFileError
 
@@ -80,19 +80,16 @@ def is_trained(label: str) -> bool:
 
 
 def latest(history: History) -> StoredFrame | None:
-    """The last frame that has state, in the archive or beside it."""
-    files, infos = StateFiles.of(history), history.group.infos()
-    ids, known = files.frame_ids(), {info.id for info in infos}
-    if ids - known:  # a kill came between a state file and its frame
-        newest = files.read()
-        is_lost = newest is not None and history.group.labelled(newest.label) is None
-        if newest is not None and is_lost and is_trained(newest.label):
-            return newest
-    for position, info in reversed(list(enumerate(infos))):
+    """Return the last run's newest frame that has state, in the archive or beside it."""
+    files, infos = StateFiles(history), history.group.infos()
+    if (lost := files.read_lost()) is not None and is_trained(lost.label):
+        return lost
+    for position in reversed(range(runs.start_of_last(infos), len(infos))):
+        info = infos[position]
         if is_trained(info.label):
             if info.has_state:
                 return history.frame(position, info)
-            if info.id in ids and (found := files.read(info.id)) is not None:
+            if (found := files.read(info.id)) is not None:
                 return found
     return None
 

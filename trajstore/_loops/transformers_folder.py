@@ -19,7 +19,7 @@ from trajstore._loops import checkpoints, sharding, states
 from trajstore._loops.checkpoints import Origin
 from trajstore._loops.states import Resumed
 
-LOOP, PROGRESS, _OURS = "transformers", "trainer_state.json", "trajstore.json"
+LOOP, PROGRESS, OUR_NOTES = "transformers", "trainer_state.json", "trajstore.json"
 WEIGHTS, ADAPTER, PICKLED = "model.safetensors", "adapter_model.safetensors", "pytorch_model.bin"
 
 
@@ -33,7 +33,7 @@ def write_state(folder: str, state: Mapping[str, Any], resumed: Resumed) -> None
             with open(os.path.join(folder, name), "wb") as file:
                 sys.modules["torch"].save(value, file)
     ours = asdict(resumed) | {"weights": _shapes(state["model"])}
-    for name, value in ((PROGRESS, state["trainer_state"]), (_OURS, ours)):
+    for name, value in ((PROGRESS, state["trainer_state"]), (OUR_NOTES, ours)):
         with open(os.path.join(folder, name), "w", encoding="utf-8") as text:
             json.dump(value, text, default=lambda one: one.tolist())
 
@@ -55,9 +55,11 @@ def _shapes(weights: Mapping[str, Any]) -> dict[str, list[int]]:
 
 def resumed_from(folder: Any, model: Any, title: str) -> Resumed | None:
     """None if Trainer wrote that folder itself."""
-    if not isinstance(folder, str | os.PathLike) or not os.path.isfile(os.path.join(folder, _OURS)):
+    if not isinstance(folder, str | os.PathLike) or not os.path.isfile(
+        os.path.join(folder, OUR_NOTES)
+    ):
         return None
-    with open(os.path.join(folder, _OURS), encoding="utf-8") as file:
+    with open(os.path.join(folder, OUR_NOTES), encoding="utf-8") as file:
         ours = json.load(file)
     # Trainer passes over weights whose names differ, as a compiled model's do.
     is_compiled = any(WRAPPER_STEPS[0] in name for name in model.state_dict())

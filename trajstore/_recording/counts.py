@@ -11,6 +11,11 @@ def counts_at(info: FrameInfo, unit: str = "epochs") -> Counts:
     return Counts().at_least(info.fields.counts or Counts(**{unit: int(numbered and info.label)}))
 
 
+def is_after_training(info: FrameInfo) -> bool:
+    """Whether a trainer had taken any step by this frame, unlike at the start of a run."""
+    return info.fields.epoch is not None or bool(info.fields.step)
+
+
 def stored_counts(history: History, unit: str = "epochs") -> Counts:
     """From the last frame that has counts, and from what was noted between frames."""
     group = history.group

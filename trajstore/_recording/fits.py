@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from trajstore import _secrets
 from trajstore._base.types import WEIGHT, checksum
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
@@ -37,6 +38,8 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str
 
 
 def _differs(old: Any, new: Any) -> bool:
+    if _secrets.MASK in (old, new):  # an earlier release stored a secret as it was
+        return False
     configs: list[Any] = [one.get("config") for one in (old, new) if isinstance(one, dict)]
     if len(configs) == 2 and all(isinstance(one, dict) for one in configs):
         return old.get("class_name") != new.get("class_name") or bool(differences(*configs))

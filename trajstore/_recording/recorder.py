@@ -12,7 +12,7 @@ from trajstore._base.types import FrameInfo, Snapshot, snapshot_digest, weights_
 from trajstore._history.requests import About, Storing
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
-from trajstore._recording import fits
+from trajstore._recording import fits, runs
 from trajstore._recording.counts import counts_at, stored_counts
 from trajstore._recording.loop import Loop
 from trajstore._recording.schedule import Schedule
@@ -40,6 +40,7 @@ class Position:
     resumable: int | None = None  # the fit's number among those that can be resumed
     config: str | None = None  # and the digest of its setup
     undone: set[str] = field(default_factory=set)  # labels whose training is to be done again
+    resumed: FrameInfo | None = None  # the frame whose state the loop was given
 
 
 def next_fit(writer: Writer, unit: str, offset: int) -> Position:
@@ -61,6 +62,7 @@ class Recorder:
         self._noted = (self.count, time.monotonic())
         self._rules = settings.schedule.rules(self.count, self._history.group.infos)
         self._probe: object = None
+        writer.go_on_from(at.resumed)
 
     @property
     def count(self) -> int:
@@ -87,8 +89,12 @@ class Recorder:
                     f"{title}: the model's weights are not those of its parent, frame "
                     f"{branched.label!r}. `load` or `restore` that frame before the fit."
                 )
-        elif not self._is_last(digest, None if plain is None else snapshot):
+        elif self._is_last(digest, None if plain is None else snapshot):
+            self._writer.go_on_from(self._at.resumed or self._last().info)
+        else:
             parent = parent or self._frame_with(digest) or self._frame_with(plain or digest)
+            origin = self._at.resumed or runs.origin_of(self._history, snapshot, parent)
+            self._writer.go_on_from(origin)
             label = self._append(snapshot, ".start", About(metadata=metadata), parent).label
             source = f"those of frame {parent.label!r}" if parent else "new to it"
             text.warn(

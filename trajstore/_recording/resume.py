@@ -14,7 +14,7 @@ from trajstore._base import text
 from trajstore._base.fields import Counts
 from trajstore._base.types import FrameInfo
 from trajstore._history.history import History
-from trajstore._history.state_files import StateFiles
+from trajstore._history.state_files.reading import StateFiles
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
 from trajstore._recording import fits
@@ -57,13 +57,13 @@ class Plan:
     stopped: bool = False  # early
     outcome: Any = None
     done: Sequence[FrameInfo] = ()  # its frames so far
+    undone: Sequence[str] = ()  # the labels of later frames, whose states were not stored
 
 
 def add_lost_frame(writer: Writer) -> None:
     """A state file is written first, and has all that its frame would have had but for a kill."""
-    newest = StateFiles.of(writer.history).read()
-    if newest is not None and not writer.is_used(newest.label):
-        writer.add_lost(newest)
+    if (lost := StateFiles(writer.history).read_lost()) is not None:
+        writer.add_lost(lost)
 
 
 def plan(writer: Writer, request: Request) -> Plan:
@@ -75,8 +75,8 @@ def plan(writer: Writer, request: Request) -> Plan:
     script.unfinished = weakref.ref(request.model)
     if not history.archive.features.state:
         raise UsageError(f"{history.name}: `resume` needs a .tar, not keras_gtar's layout.")
-    files = StateFiles.of(history)
     add_lost_frame(writer)
+    files = StateFiles(history)
     stored, place = fits.stored_fits(history), (request.setup.trial, script.after)
     candidates = [
         _Candidate(history, fit, fit is stored[-1])
@@ -145,7 +145,11 @@ class _Candidate:
         # Training goes on from the last epoch, not from the averages that took its place after it.
         trained = [frame for frame in fit.frames if ".end" not in frame.label] or fit.frames
         last = fit.frames[-1] if complete else trained[-1]
-        frame = files.read(last.info.id) or last
+        frame, kept = files.read(last.info.id) or last, len(fit.frames)
+        if not (frame.info.has_state or self._ended):
+            frame = _newest_with_state(files, trained[:-1]) or frame
+            kept = [one.info.id for one in fit.frames].index(frame.info.id) + 1
+            last = fit.frames[kept - 1]
         if not (frame.info.has_state or complete):
             text.warn(
                 f"{last.title} has no training state, so the fit goes on from its weights alone, "
@@ -166,8 +170,17 @@ class _Candidate:
             complete,
             self._stopped,
             self._outcome if complete else None,
-            [one.info for one in fit.frames],
+            [one.info for one in fit.frames[:kept]],
+            [one.label for one in fit.frames[kept:]],
         )
+
+
+def _newest_with_state(files: StateFiles, frames: Sequence[StoredFrame]) -> StoredFrame | None:
+    for frame in reversed(frames):
+        found = files.read(frame.info.id) or frame
+        if found.info.has_state:
+            return found
+    return None
 
 
 def fit_ended(history: History, setup: Setup, plan: Plan) -> None:

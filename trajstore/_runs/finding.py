@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from trajstore._base import text
 from trajstore._frames import Frames
-from trajstore._history import checks, state_files
+from trajstore._history import checks
 from trajstore._history.frame import Frame
 from trajstore._history.groups import Groups
 from trajstore._history.history import History
+from trajstore._history.state_files import names as state_names
 from trajstore._storage import locations, objects, urls
 from trajstore._storage.connections import Connection
 from trajstore.errors import MissingFileError, NotFoundError, UsageError, UsageTypeError
@@ -50,7 +51,7 @@ def _expand(typed: str, options: Options) -> list[tuple[str, str | None]]:
 
 def _without_side_files(found: list[tuple[str, str | None]]) -> list[tuple[str, str | None]]:
     """A shell's `run*` also brings what lies beside an archive."""
-    owners = {name: state_files.owner(name) for name, _ in found}
+    owners = {name: state_names.owner(name) for name, _ in found}
     beside = {name for name, owner in owners.items() if owner != name and owner in owners}
     return [(name, group) for name, group in found if name not in beside]
 
@@ -75,7 +76,7 @@ def _matches(path: str, options: Options) -> list[str]:
         return [path]
     else:
         found = sorted(glob.glob(os.path.expanduser(path), recursive=True), key=text.in_order)
-    if not (found := [one for one in found if state_files.owner(one) == one]):
+    if not (found := [one for one in found if state_names.owner(one) == one]):
         raise MissingFileError(f"{url.shown if url else path}: no archive fits this pattern.")
     return found
 

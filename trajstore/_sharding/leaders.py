@@ -9,15 +9,15 @@ import numpy as np
 from trajstore._base.types import WEIGHT, NewFrame, Snapshot
 from trajstore._formats.sharded import places, stubs
 from trajstore._formats.sharded.joined import JoinedFrame
-from trajstore._history import state_files
 from trajstore._history.requests import Storing
+from trajstore._history.state_files import names
 from trajstore._history.stored import StoredFrame
-from trajstore._history.writer import Writer
+from trajstore._history.writer import WRITE_STATE, Writer
 from trajstore._sharding import figures
 from trajstore._sharding.part_writer import Order
 from trajstore._sharding.shares import Share
 from trajstore._sharding.taking import Taken
-from trajstore.errors import UsageError
+from trajstore.errors import StorageError, UsageError
 
 
 class Leader(Writer):
@@ -46,7 +46,8 @@ class Leader(Writer):
         path, own = self.history.path, self._archive_id
         kept = {
             places.of_state(own, self._group_name, one.frame_id)
-            for one in state_files.beside(path, own)
+            for one in names.with_id(path, own, self._group_name)
+            if one.is_finished
         }
         for folder in set(places.folders(path, own)) - kept:
             if folder.startswith(places.of_state(own, self._group_name, "")):
@@ -89,8 +90,16 @@ class Leader(Writer):
         def commit(reports: list[figures.Report]) -> None:
             stub, tolerance = self._stub(order, taken, reports)
             kept = stubs.in_place_of(frame, stub if with_state else stub.without_state(), tolerance)
-            self._write(kept, stubs.in_place_of(whole, stub, None), how, numbered)
-            self._file.archive.flush()
+            has_state = self._failures.run(
+                WRITE_STATE.format(frame.info.label), lambda: _check_state_parts(reports)
+            )
+            storing = how if has_state else replace(how, state_files=0)
+            try:
+                self._write(kept, stubs.in_place_of(whole, stub, None), storing, numbered)
+                self._file.archive.flush()
+            finally:
+                if apart and (self._failures or not has_state):
+                    self.remove_stray_states()
 
         self._share.team.ask("write", asdict(order))
         self._enqueue(frame, taken.most_bytes, lambda: self._share.lead(order, taken, commit))
@@ -116,3 +125,9 @@ class Leader(Writer):
         own = [one.role == WEIGHT and one.alias_of is None for one in layout.specs]
         digest = digests[np.array(own, bool), 1].sum(keepdims=True)
         return stubs.make(taken.tree, digest, rest), tolerance
+
+
+def _check_state_parts(reports: list[figures.Report]) -> None:
+    for report in reports:
+        if report["state_failure"]:
+            raise StorageError(report["state_failure"])

@@ -13,7 +13,7 @@ from trajstore._formats.protocol import ArchiveWriter
 from trajstore._formats.sharded import places
 from trajstore._sharding import figures
 from trajstore._sharding.taking import Taken
-from trajstore._storage import local
+from trajstore._storage import permissions
 
 # A writer holds a frame and the two before it. For this many bytes of it, it holds one less, which
 # makes up for the buffers that it works in.
@@ -40,9 +40,10 @@ class PartWriter:
 
     def _open(self, folder: str, mode: str) -> ArchiveWriter:
         path, name = (places.part(one, folder, self._rank) for one in (self._path, self._name))
-        options = {"segmented": self._how["segmented"], "guarded": False}
-        archive = opening.open_for_writing(path, name, mode, **options)
-        local.copy_mode(self._path, path)
+        archive = opening.open_for_writing(
+            path, name, mode, segmented=self._how["segmented"], belongs_to=self._path
+        )
+        permissions.copy(self._path, path)  # the archive's may have changed since it was made
         if self._how["parity"]:
             archive.use_parity()
         return archive
@@ -57,13 +58,14 @@ class PartWriter:
             [] if scales is None else list(zip(kept.schema.tensors, scales.tolist(), strict=True))
         )
         factors = tuple(0.0 if one.key in exact else scale for one, scale in pairs)
+        state_failure = None
         if order.state_folder:  # first, as a tolerance changes the arrays
             inexact = {
                 (one.role, one.key) for one, scale in pairs if scale and one.key not in exact
             }
             specs = enumerate(snapshot.schema.tensors)
             slots = [at for at, one in specs if one.role == STATE or (one.role, one.key) in inexact]
-            self._write_state(order, order.state_folder, snapshot.with_slots(slots))
+            state_failure = self._write_state(order, order.state_folder, snapshot.with_slots(slots))
         reader, info = self._group.reader, FrameInfo(order.label, order.label)
         since = reader.info(len(reader) - 1).label if len(reader) else None
         frame = NewFrame(info, kept, {}, order.interval, True, order.tolerance, scales=factors)
@@ -72,14 +74,21 @@ class PartWriter:
         self._group.write_frame(frame, None)
         self._archive.flush()
         written = reader.open(reader.info(len(reader) - 1))
-        return figures.report(written) | {"since": since, "depth": written.since_keyframe()}
+        notes = {"since": since, "depth": written.since_keyframe(), "state_failure": state_failure}
+        return figures.report(written) | notes
 
-    def _write_state(self, order: Order, folder: str, snapshot: Snapshot) -> None:
+    def _write_state(self, order: Order, folder: str, snapshot: Snapshot) -> str | None:
+        """Return why it could not be written, if so. That must not cost the frame."""
         frame = NewFrame(
             FrameInfo(order.label, order.label), snapshot, {}, limits.KEYFRAME_INTERVAL
         )
-        with _closing(self._open(folder, "w")) as archive:
-            archive.group(None).write_frame(frame, None)
+        try:
+            with _closing(self._open(folder, "w")) as archive:
+                archive.group(None).write_frame(frame, None)
+        except OSError as error:
+            places.remove_part(self._path, folder, self._rank)
+            return f"rank {self._rank}: {error.strerror or error}"
+        return None
 
     def close(self) -> None:
         with _closing(self._archive):

@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 
 from trajstore._base import system, text
-from trajstore._base.paths import temporary_beside
+from trajstore._base.paths import locked_temporary_beside
+from trajstore._storage import permissions
 from trajstore._storage.protocol import Features, Sink, Source
 from trajstore.errors import (
     ExistingFileError,
@@ -45,10 +46,10 @@ def storage_error(name: str, action: str, error: OSError, advice: str = "") -> S
 class LocalFile(Source):
     features = Features(grows=True, slow_requests=False)
 
-    def __init__(self, path: str, name: str, flags: int = os.O_RDONLY) -> None:
+    def __init__(self, path: str, name: str, flags: int = os.O_RDONLY, mode: int = 0o666) -> None:
         self.name = name
         with os_errors(name, "open it"):
-            self._fd = system.open_file(path, flags)
+            self._fd = system.open_file(path, flags, mode)
         self._closer = weakref.finalize(self, system.close, self._fd)
         self._closer.atexit = False
         self._identity = os.fstat(self._fd)
@@ -99,8 +100,8 @@ class LocalFile(Source):
 class LockedFile(LocalFile, Sink):
     """A file that this process alone writes. The kernel drops the lock when the process dies."""
 
-    def __init__(self, path: str, name: str, flags: int = os.O_RDWR) -> None:
-        super().__init__(path, name, flags)
+    def __init__(self, path: str, name: str, flags: int = os.O_RDWR, mode: int = 0o666) -> None:
+        super().__init__(path, name, flags, mode)
         _locked.add(self)
         try:
             system.lock(self.fd)
@@ -181,30 +182,38 @@ def lock_directory(path: str, name: str) -> LockedFile:
     return file
 
 
-def copy_mode(model: str | int, path: str) -> None:
-    """Let no more people read `path` than may read `model`, a path or a descriptor."""
-    with contextlib.suppress(OSError):
-        os.chmod(path, stat.S_IMODE(os.stat(model).st_mode) & 0o666 | 0o600)
+def locked_temporary(
+    path: str, name: str, like: str | int | None = None, suffix: str = ""
+) -> tuple[str, LockedFile]:
+    """Create a temporary file beside `path`, with the permissions of `like` if that exists."""
+    has_model = like is not None and os.path.exists(like)
+    flags, mode = os.O_RDWR | os.O_CREAT | os.O_EXCL, permissions.PRIVATE if has_model else 0o666
+    while True:
+        temporary = locked_temporary_beside(path) + suffix
+        # Before it is locked, another process may take it for abandoned and remove it.
+        with contextlib.suppress(LockedError):
+            if (file := LockedFile(temporary, name, flags, mode)).is_at(temporary):
+                break
+            file.close()
+    if like is not None:
+        permissions.copy(like, temporary)
+    return temporary, file
 
 
 def create(
-    path: str, name: str, pieces: Iterable[bytes], *, replace: bool, like: LocalFile | None = None
+    path: str, name: str, pieces: Iterable[bytes], *, replace: bool, like: str | int | None = None
 ) -> LockedFile:
-    """A locked file that appears at `path` whole or not at all, with the permissions of `like`."""
-    folder = os.path.dirname(path)
+    """Make a locked file that appears at `path` whole or not at all.
+
+    It has the permissions of `like`, a path or a descriptor, or else of the file that it replaces.
+    """
     with os_errors(name, "create it"):
-        os.makedirs(folder, exist_ok=True)
-        temporary = temporary_beside(path)
-        file = LockedFile(temporary, name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        temporary, file = locked_temporary(path, name, path if like is None else like)
         try:
-            if like:
-                copy_mode(like.fd, temporary)
             for piece in pieces:
                 file.write(file.size(), piece)
             file.sync()
-            if replace:
-                with contextlib.suppress(OSError):
-                    os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
             publish(temporary, path, replace=replace)
         except BaseException:
             file.close()

@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from trajstore._storage import local, objects, segments, urls
+from trajstore._storage import local, objects, scratch, segments, urls
 from trajstore._storage.leases import Lease
 from trajstore._storage.local import LocalFile
 from trajstore._storage.protocol import Source
@@ -56,26 +56,45 @@ def starting_with(path: str, start: str) -> list[str]:
     return [urls.with_suffix(path, one) for one in objects.at(path, path).starting_with(start)]
 
 
-def remove_stray_segments(path: str, start: str, kept: Collection[str]) -> None:
-    """Of the files that start so. A kill may come between a file and its segments."""
-    store, wanted = objects.at(path, path), set(map(segments.home_of, kept))
-    for one in store.starting_with(start, folders=True):
-        if one.endswith(segments.FOLDER) and path + one not in wanted:
-            store.remove_folder(one)
+def neighbours(path: str) -> list[str]:
+    """List the paths of all files in the folder that `path` is in."""
+    return [urls.beside(path, name) for name in objects.at(path, path).neighbours()]
+
+
+def remove_abandoned(path: str) -> None:
+    """Remove the temporary files that killed processes left beside an archive or its segments."""
+    if not isinstance(path, urls.Url):
+        scratch.remove_abandoned(path)
+        for folder, _, _ in os.walk(segments.home_of(path)):
+            scratch.remove_abandoned(os.path.join(folder, ""))
+
+
+def remove_stray_segments(path: str, start: str, is_stray: Callable[[str], bool]) -> None:
+    """Remove the segments of files that are gone, as a kill may come between the two.
+
+    Only files whose names add `start` to the path count, and `is_stray` is asked about each.
+    """
+    store = objects.at(path, path)
+    for suffix in store.starting_with(start, folders=True):
+        file = urls.with_suffix(path, suffix.removesuffix(segments.FOLDER))
+        if suffix.endswith(segments.FOLDER) and is_stray(file):
+            store.remove_folder(suffix)
 
 
 def take_lease(path: str, name: str) -> Lease:
-    return Lease(objects.at(segments.home_of(path), name), name)
+    return Lease(objects.at(segments.home_of(path), name, like=path), name)
 
 
-def begin_segments(path: str, name: str, head: bytes, *, replace: bool) -> None:
-    """A new archive, whose first object is just its `head`."""
-    objects.at(segments.folder_of(path, head), name).put(segments.NEWEST, b"0")
-    _put_first(path, name, head[:HEAD_BYTES] + bytes(ZEROS) + MARK, replace)
+def begin_segments(
+    path: str, name: str, head: bytes, *, replace: bool, like: str | None = None
+) -> None:
+    """Make a new archive, whose first object is just its `head`."""
+    objects.at(segments.folder_of(path, head), name, like or path).put(segments.NEWEST, b"0")
+    _put_first(path, name, head[:HEAD_BYTES] + bytes(ZEROS) + MARK, replace, like)
 
 
-def _put_first(path: str, name: str, data: bytes, replace: bool) -> None:
-    store = objects.at(path, name)
+def _put_first(path: str, name: str, data: bytes, replace: bool, like: str | None) -> None:
+    store = objects.at(path, name, like)
     if not replace:
         if not store.create("", data):
             raise ExistingFileError(f"{name}: it exists. Choose another name.")
@@ -117,14 +136,14 @@ def publish(unfinished: str, path: str, name: str, *, replace: bool) -> None:
     store = objects.at(unfinished, name)
     if (first := store.get("")) is None:
         raise MissingFileError(f"{name}: it was deleted while it was being written.")
-    _put_first(path, name, first, replace)
+    _put_first(path, name, first, replace, like=unfinished)
     store.remove("")
 
 
 def upload(file: str, path: str, name: str) -> None:
     """A closed archive, as it is."""
     with contextlib.closing(LocalFile(file, name)) as source:
-        begin_segments(path, name, source.read(0, HEAD_BYTES), replace=True)
+        begin_segments(path, name, source.read(0, HEAD_BYTES), replace=True, like=file)
         sink = SegmentWriter(Segments(open_first(path, name), path), None, lambda: None)
         for offset in range(HEAD_BYTES, source.size(), PART_BYTES):
             sink.finished(min(offset, source.size() - ZEROS))

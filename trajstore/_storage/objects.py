@@ -17,6 +17,7 @@ from trajstore.errors import ExistingFileError, MissingFileError, StorageError
 
 # An object's first bytes tell who wrote it.
 _TELLING_BYTES = 4096
+_FILE_URL = "file://"
 
 
 class Objects(Protocol):
@@ -33,6 +34,9 @@ class Objects(Protocol):
     def starting_with(self, start: str, *, folders: bool = False) -> list[str]:
         """The suffixes of the objects or `folders` that start so, but for those further down."""
 
+    def neighbours(self) -> list[str]:
+        """List the names of all objects in the folder that the path itself is in."""
+
     def size_of_folder(self, suffix: str) -> int: ...
 
     def remove(self, suffix: str) -> None: ...
@@ -40,11 +44,12 @@ class Objects(Protocol):
     def remove_folder(self, suffix: str) -> None: ...
 
 
-def at(path: str, name: str) -> Objects:
-    if not isinstance(path, Url):
-        return _InFolder(path, name)
-    # fsspec would not write a file whole or not at all.
-    return _InFolder(path[7:], name) if path.startswith("file://") else _InBucket(path)
+def at(path: str, name: str, like: str | None = None) -> Objects:
+    """Return the objects at `path`. In a folder, new ones get the permissions of `like`."""
+    if isinstance(path, Url) and not path.startswith(_FILE_URL):
+        return _InBucket(path)
+    # Also for a file's URL, since fsspec would not write a file whole or not at all.
+    return _InFolder(path.removeprefix(_FILE_URL), name, like and like.removeprefix(_FILE_URL))
 
 
 def has_neighbours(url: Url) -> bool:
@@ -55,8 +60,8 @@ def has_neighbours(url: Url) -> bool:
 class _InFolder(Objects):
     is_parallel = False
 
-    def __init__(self, path: str, name: str) -> None:
-        self._path, self._name = path, name
+    def __init__(self, path: str, name: str, like: str | None) -> None:
+        self._path, self._name, self._like = path, name, like
 
     def get(self, suffix: str, start: int = 0, stop: int = _TELLING_BYTES) -> bytes | None:
         with contextlib.suppress(MissingFileError):
@@ -66,11 +71,12 @@ class _InFolder(Objects):
         return None
 
     def put(self, suffix: str, data: bytes) -> None:
-        local.create(self._path + suffix, self._name, [data], replace=True).close()
+        local.create(self._path + suffix, self._name, [data], replace=True, like=self._like).close()
 
     def create(self, suffix: str, data: bytes) -> bool:
         try:
-            local.create(self._path + suffix, self._name, [data], replace=False).close()
+            path = self._path + suffix
+            local.create(path, self._name, [data], replace=False, like=self._like).close()
         except ExistingFileError:
             return self.get(suffix) == data[:_TELLING_BYTES]
         return True
@@ -79,6 +85,16 @@ class _InFolder(Objects):
         paths = glob.glob(f"{glob.escape(self._path + start)}*")
         found = (one[len(self._path) :] for one in paths if os.path.isdir(one) == folders)
         return sorted(one.replace(os.sep, "/") for one in found)
+
+    def neighbours(self) -> list[str]:
+        try:
+            with local.os_errors(self._name, "list its folder"):
+                entries = list(os.scandir(os.path.dirname(self._path)))
+        except StorageError as error:
+            if error.errno in (errno.ENOENT, errno.EACCES):  # one may read just that file
+                return []
+            raise
+        return [entry.name for entry in entries if entry.is_file()]
 
     def size_of_folder(self, suffix: str) -> int:
         found = os.walk(self._path + suffix)
@@ -134,7 +150,7 @@ class _InBucket(Connection, Objects):
         return self._patiently("write to it", attempt)
 
     def _names(self, start: str) -> list[str]:
-        system, (folder, _, prefix) = self._system, (self._key + start).rpartition("/")
+        system, (folder, _, prefix) = self._system, start.rpartition("/")
         system.invalidate_cache()
         with contextlib.suppress(FileNotFoundError):
             if prefix and {"s3", "gs"} & {*system.protocol}:  # the rest of the bucket may be large
@@ -143,16 +159,23 @@ class _InBucket(Connection, Objects):
             return [one["name"].rstrip("/") + "/" * (one["type"] != "file") for one in found]
         return []
 
-    def starting_with(self, start: str, *, folders: bool = False) -> list[str]:
+    def _list(self, start: str) -> list[str]:
+        """Return the keys that start so, and maybe others of that folder."""
         if not has_neighbours(self._url):
             return []
         try:
-            names = self._patiently("list it", lambda: self._names(start))
+            return self._patiently("list it", lambda: self._names(start))
         except StorageError as error:
             if error.errno == errno.EACCES:  # one may be allowed to read just that object
                 return []
             raise
-        whole = self._key + start
+
+    def neighbours(self) -> list[str]:
+        folder = self._key.rpartition("/")[0]
+        return [key.rpartition("/")[2] for key in self._list(f"{folder}/") if key[-1] != "/"]
+
+    def starting_with(self, start: str, *, folders: bool = False) -> list[str]:
+        names = self._list(whole := self._key + start)
         steps = (one[len(whole) :].partition("/") for one in names if one.startswith(whole))
         return sorted({start + step for step, slash, _ in steps if bool(slash) == folders})
 

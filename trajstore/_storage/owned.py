@@ -50,7 +50,7 @@ class OwnedFile(Appendable):
         path = os.path.join(folder, f"{name.partition('.')[0]}.rescued-{os.urandom(3).hex()}.tar")
         old, starts = self._locked, range(0, size, _PIECE)
         pieces = (old.read(at, min(_PIECE, size - at)) for at in starts)
-        self._locked = local.create(path, self.name, pieces, replace=False, like=old)
+        self._locked = local.create(path, self.name, pieces, replace=False, like=old.fd)
         self._path, self._reader, self._size = path, LocalFile(path, self.name), self._locked.size()
         old.close()
         self.notice = (

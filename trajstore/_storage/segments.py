@@ -93,7 +93,7 @@ class Segments(Source):
         """Given `losses`, it opens what is left, and notes there what is not."""
         self.name, self.path, self.first = first.name, path, first
         self.head = first.read(0, HEAD_BYTES)
-        self.objects: Objects = objects.at(folder_of(path, self.head), self.name)
+        self.objects: Objects = objects.at(folder_of(path, self.head), self.name, like=path)
         self.newest: Segment | None = None
         self._is_marked, self._is_readable = _is_marked(first), True
         self._headers: dict[int, Segment | None] = {}

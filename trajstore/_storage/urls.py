@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from trajstore import _secrets
 from trajstore.errors import UsageError, UsageTypeError
 
 # With fsspec's chains, such as simplecache::s3://, and up to the end of the host.
@@ -24,7 +25,7 @@ class Url(str):
     @property
     def shown(self) -> str:
         """Without a user, a password or a signature."""
-        return re.sub(r"://([^/@]*|[^/:@]*:(?![0-9]+/)[^@]*)@", "://", self.partition("?")[0])
+        return _secrets.without_credentials(self.replace(" ", "\0")).replace("\0", " ")
 
 
 def parse(name: str, options: Mapping[str, Any] | None = None) -> Url | None:
@@ -37,6 +38,11 @@ def parse(name: str, options: Mapping[str, Any] | None = None) -> Url | None:
         raise UsageTypeError(f"{url.shown}: expected a dict for `storage_options`.")
     url.options = dict(options or {})
     return url
+
+
+def shown(name: str) -> str:
+    """Return a path as it is, and a URL without a user, a password or a signature."""
+    return Url(name).shown if host_end(name) else name
 
 
 def host_end(name: str) -> int:
@@ -60,6 +66,11 @@ def with_suffix(path: str, suffix: str, *, instead_of: str = "") -> str:
     if isinstance(path, Url):
         (longer := Url(longer)).options = path.options
     return longer
+
+
+def beside(path: str, name: str) -> str:
+    """Return the path of another file in the same folder. A URL keeps its options."""
+    return with_suffix(path, name, instead_of=os.path.basename(path))
 
 
 def refuse_writing(name: str, *, is_archive: bool = False) -> None:

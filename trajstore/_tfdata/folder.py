@@ -4,21 +4,21 @@ import contextlib
 import json
 import os
 import re
-import shutil
 from collections import OrderedDict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from trajstore._base import limits, system
+from trajstore._formats import opening
 from trajstore._history import attachments
 from trajstore._history.history import History
 from trajstore._history.writer import Writer
 from trajstore._storage import local, locations, urls
-from trajstore.errors import DamageError, FormatError, MissingFileError
+from trajstore.errors import DamageError, ExistingFileError, FormatError, MissingFileError
 
 MANIFEST = "dataset.json"
 _VERSION = 1
-_SHARD = re.compile(r"shard_(-?[0-9]+)\.tar")
+_SHARD = re.compile(r"shard_(0|-?[1-9][0-9]*)\.tar")
 _MOST_OPEN = 64
 
 
@@ -68,6 +68,29 @@ def shard_numbers(folder: str) -> list[int]:
     return sorted(int(found[1]) for found in map(_SHARD.fullmatch, os.listdir(folder)) if found)
 
 
+def refuse_other_files(folder: str) -> None:
+    """Refuse a folder in which a file that is no shard of ours has a shard's name."""
+    manifest = read_manifest(folder)
+    for number in set(shard_numbers(folder)).difference(manifest.shards if manifest else ()):
+        if not _is_a_shard(path := _shard_path(folder, number)):
+            raise ExistingFileError(
+                f"{path}: it is no shard of a saved dataset, and saving would replace or delete "
+                "it. Move it away, or choose another folder."
+            )
+
+
+def _is_a_shard(path: str) -> bool:
+    if opening.id_in_header(path) is None:
+        return False
+    with (
+        contextlib.suppress(DamageError),
+        contextlib.closing(opening.open_for_reading(path, path, warn=False)) as archive,
+    ):
+        is_empty = not archive.group_names()  # a kill came before its metadata
+        return is_empty or "dataset" in attachments.shared_metadata(archive)
+    return True
+
+
 def move_into_place(finished: str, folder: str) -> None:
     """Can be done again after a kill: the manifest moves last."""
     manifest = read_manifest(finished)
@@ -77,7 +100,8 @@ def move_into_place(finished: str, folder: str) -> None:
     for number in set(shard_numbers(folder)) - set(manifest.shards):
         system.remove(_shard_path(folder, number))
     local.publish(os.path.join(finished, MANIFEST), os.path.join(folder, MANIFEST), replace=True)
-    shutil.rmtree(finished)
+    with contextlib.suppress(OSError):  # unless it has other files
+        os.rmdir(finished)
 
 
 class Shards:

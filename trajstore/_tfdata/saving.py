@@ -13,7 +13,14 @@ from trajstore._history import checks
 from trajstore._history.requests import About, Storing
 from trajstore._storage import local, locations, urls
 from trajstore._tfdata.elements import Elements, tf
-from trajstore._tfdata.folder import Manifest, Shards, move_into_place, read_manifest, shard_numbers
+from trajstore._tfdata.folder import (
+    Manifest,
+    Shards,
+    move_into_place,
+    read_manifest,
+    refuse_other_files,
+    shard_numbers,
+)
 from trajstore.errors import (
     DamageError,
     ExistingFileError,
@@ -61,6 +68,8 @@ def save_dataset(
         is_taken = found.count is not None if found else bool(shard_numbers(folder))
         # The old dataset stays until the new one is whole, which may be made from it.
         work = os.path.join(folder, _NEXT) if is_taken else folder
+        for one in filter(os.path.isdir, {folder, work}):
+            refuse_other_files(one)
         progress = _Progress(Shards(work, manifest, write=True))
         stack.callback(progress.shards.close)
         saver = _Saver(folder, iterator, progress, checkpoint_args) if checkpoint_args else None

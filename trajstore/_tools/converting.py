@@ -7,11 +7,18 @@ from typing import Any
 
 from trajstore._base import limits
 from trajstore._frames import FrameKey, Selection
-from trajstore._history import checks, state_files
+from trajstore._history import checks
 from trajstore._history.frame import Frame
 from trajstore._history.history import overview
-from trajstore._storage import locations
-from trajstore._tools import copying, exact_frames, outputs, thinning, tolerance_search
+from trajstore._tools import (
+    archive_outputs,
+    copying,
+    exact_frames,
+    outputs,
+    state_copies,
+    thinning,
+    tolerance_search,
+)
 from trajstore.trajectory import KEYFRAME_INTERVAL
 
 
@@ -75,10 +82,14 @@ def convert(
     )
     goal = tolerance_search.goal(out, tolerance, max_size, score, within)
     tolerance = checks.tolerance(out, tolerance)
+    archive_outputs.refuse_group_in_name(out)
     names, source_bytes = overview(source)
     outputs.refuse_same(source, out)
     chosen = [groups] if isinstance(groups, str) else groups
-    with copying.open_groups(source, chosen) as (first, runs):
+    with (
+        archive_outputs.staged(source, out, force, on_disk=bool(goal)) as staged,
+        state_copies.open_with_states(source, chosen, staged, out) as (first, runs, states),
+    ):
         exact_at = exact_frames.find(source, runs, exact)
         branched_from = thinning.branch_parents(source, names) if rules else set()
         positions, left_out, also_kept = {}, {}, {}
@@ -86,26 +97,21 @@ def convert(
             selected, labels = thinning.select(run, rules, metric, mode), run.frames
             added = dict.fromkeys(sorted(exact_at[group].difference(selected)), "exact")
             if rules:
-                added |= thinning.needed(run._history, [*selected, *added], branched_from)
+                kept = [*selected, *added]
+                added |= thinning.needed(run._history, kept, branched_from, states.frame_ids())
             positions[group] = sorted({*selected, *added})
             if added:
                 also_kept[group or ""] = {labels[at]: added[at] for at in sorted(added)}
             if dropped := sorted(set(range(len(run))).difference(positions[group])):
                 left_out[group or ""] = [labels[at] for at in dropped]
-        plan = copying.Plan(first, positions, interval, exact_at)
-        with outputs.staged_archive(out, force, on_disk=bool(goal)) as staged:
-            if goal:
-                choice = tolerance_search.write(plan, goal, staged, out, progress)
-            else:
-                choice = tolerance_search.Choice(tolerance)
-                copying.write(plan, staged, tolerance, "convert", progress)
-            copying.copy_state_files(first.path, first.archive.id, staged, out)
-            state_bytes = sum(
-                locations.size(one.path, out) for one in state_files.beside(staged, "")
-            )
-            size = 0 if os.path.isdir(staged) and not os.listdir(staged) else overview(staged)[1]
-            if goal:
-                goal.check_size(out, size + state_bytes)
+        plan = copying.Plan(first, positions, interval, exact_at, states.size())
+        if goal:
+            choice = tolerance_search.write(plan, goal, staged, out, progress)
+        else:
+            choice = tolerance_search.Choice(tolerance)
+            copying.write(plan, staged, tolerance, "convert", progress)
+        states.move_beside(staged, out)
+        size = 0 if os.path.isdir(staged) and not os.listdir(staged) else overview(staged)[1]
         total = sum(map(len, runs.values()))
     return ConvertReport(
         plan.frames,
@@ -115,7 +121,7 @@ def convert(
         left_out,
         also_kept,
         choice.tolerance,
-        state_bytes,
+        plan.state_bytes,
         choice.trials,
         choice.score_change,
         choice.why,

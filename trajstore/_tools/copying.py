@@ -6,14 +6,11 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trajstore._base import progress as progress_bar
-from trajstore._base import text
 from trajstore._base.types import Description, ModelPart
-from trajstore._formats import opening
 from trajstore._frames import Frames
-from trajstore._history import checks, trials
+from trajstore._history import attachments, checks, trials
 from trajstore._history.history import History
-from trajstore._history.state_files import StateFiles
-from trajstore._storage import local, locations
+from trajstore._storage import locations
 from trajstore.trajectory import Trajectory
 
 
@@ -25,6 +22,7 @@ class Plan:
     positions: Mapping[str | None, Sequence[int]]  # by group
     keyframe_interval: int
     exact: Mapping[str | None, set[int]] = field(default_factory=dict)
+    state_bytes: int = 0  # of the state files that go with the copy
 
     @property
     def frames(self) -> int:
@@ -70,7 +68,9 @@ def write(
     archive = plan.source.archive
     with Trajectory(out, "a") as copy:
         for path in archive.record_paths(own=False):
-            copy._writing().write_record(path, archive.read_record(path) or b"", copied=True)
+            copy._writing().write_record(
+                path, attachments.record_to_copy(archive, path), copied=True
+            )
     return done
 
 
@@ -108,34 +108,3 @@ def copy_models(descriptions: list[Description], copy: Trajectory) -> None:
     if not len(copy) or copy._history.archive.features.own_schemas:
         for one in (one for one in descriptions if one.fingerprint not in known):
             copy._writing().write_model(ModelPart("", one, {}, None))
-
-
-def copy_state_files(source: str, source_id: str, out: str, name: str | None = None) -> None:
-    """Those of the frames that `out` has, so that a fit can resume from it."""
-    path, name = locations.locate(out), name or out
-    if not locations.starting_with(source, ".state-"):
-        return
-    if not opening.is_packed(path, name):
-        text.warn(
-            f"{name}: keras_gtar's layout holds no training state, so a fit cannot resume from "
-            "this copy. Write a .tar for that."
-        )
-        return
-    with contextlib.closing(opening.open_for_reading(path, name)) as copy:
-        for group in copy.group_names():
-            ids = {info.id for info in copy.group(group).infos()}
-            with local.os_errors(name, "copy its training states"):
-                StateFiles(source, source_id, group).copy_to(StateFiles(path, copy.id, group), ids)
-
-
-def measure_state_files(plan: Plan, out: str) -> int:
-    """The bytes that they will take beside a copy. They are coded anew, so only copying tells."""
-    total, source = 0, plan.source
-    for group, positions in plan.positions.items():
-        originals = StateFiles(source.path, source.archive.id, group)
-        if originals.frame_ids():
-            infos, copies = source.of_group(group).group.infos(), StateFiles(out, "", group)
-            originals.copy_to(copies, {infos[at].id for at in positions})
-            total += copies.size()
-            copies.prune(0)
-    return total

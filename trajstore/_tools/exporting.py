@@ -1,7 +1,9 @@
 """One frame as a file that needs no trajstore."""
 
 import os
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from trajstore._adapters.replay import LoadOptions, Player
 from trajstore._adapters.restore import Restorer
 from trajstore._base import text
 from trajstore._base.types import KERAS_STORE, STATE
-from trajstore._export import files, hugging_face, models, pytorch
+from trajstore._export import earlier, files, hugging_face, models, pytorch
 from trajstore._history import checks
 from trajstore._history.frame import Frame, unwrap
 from trajstore._history.history import History
@@ -28,6 +30,7 @@ _FOR_TORCH_SAVE = {
     **dict.fromkeys((".pt", ".pth"), pytorch.everything),
     **dict.fromkeys(("lightning", ".ckpt"), pytorch.for_lightning),
 }
+_FOLDERS = {_TRANSFORMERS: earlier.of_transformers, _SAVED_MODEL: earlier.of_saved_model}
 _FORMATS = (_TRANSFORMERS, "lightning", "torch")
 
 
@@ -50,15 +53,14 @@ def export(
     With a `format`, the frame's model is written as that library would: "transformers" gives a
     folder for `from_pretrained`, "lightning" a checkpoint, and "torch" a state_dict or the file
     that was imported. The first two have the training state, if the frame has its trainer's.
+
+    `force` replaces an existing output. In a folder, only the model's own files are replaced.
     """
     if not isinstance(frame, Frame):
         raise UsageTypeError(f"expected a Frame, such as run.at('17'), found {frame!r:.80}.")
     out, stored = checks.file_name(out), unwrap(frame)
     kind = _kind(out, format)
-    if isinstance(stored.origin, History):
-        outputs.refuse_same(stored.origin.path, out)
-    marks = hugging_face.MARKS if kind == _TRANSFORMERS else ("saved_model.pb",)
-    with outputs.staged(out, force, marks) as staged:
+    with _staged(stored, kind, out, force) as staged:
         if kind == _TRANSFORMERS:
             os.mkdir(staged)
             hugging_face.write(stored, staged, part)
@@ -79,6 +81,15 @@ def export(
             _write_model(stored, model, kind, staged, input_signature)
             if whole:
                 _mend_sharing(stored, model, options, kind, staged)
+
+
+def _staged(frame: StoredFrame, kind: str, out: str, force: bool) -> AbstractContextManager[str]:
+    if isinstance(frame.origin, History):
+        outputs.refuse_same(frame.origin.path, out)
+    sources = frame.origin.paths
+    if kind not in _FOLDERS:
+        return outputs.staged_file(out, force, sources)
+    return outputs.staged_folder(out, force, sources, partial(_FOLDERS[kind], out))
 
 
 def _kind(out: str, format: str | None) -> str:

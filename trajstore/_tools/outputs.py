@@ -1,19 +1,20 @@
-"""Writing an output so that it appears whole or not at all, and replaces nothing by surprise."""
+"""Writing an output so that it appears only once it is complete, and replaces nothing else.
+
+An output is no more readable than its `sources`, or than the file that it replaces.
+"""
 
 import contextlib
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from trajstore._base import system
-from trajstore._base.paths import temporary_beside
-from trajstore._formats import opening
-from trajstore._history import state_files
-from trajstore._storage import local, locations, objects, urls
-from trajstore._storage.segments import UNFINISHED
-from trajstore.errors import ExistingFileError, StorageError, TrajstoreError, UsageError
+from trajstore._storage import local, locations, permissions, scratch, urls
+from trajstore.errors import ExistingFileError, TrajstoreError, UsageError
+
+# Given a folder and the names of a new output's files, returns the names of the files in the
+# folder that an earlier output of this kind had. It raises if the folder must not be written to.
+Outdated = Callable[[str, Collection[str]], Collection[str]]
 
 
 def refuse_same(source: str, out: str) -> None:
@@ -25,92 +26,110 @@ def refuse_same(source: str, out: str) -> None:
         raise UsageError(f"{out}: the output may not be, hold or lie in the input. Choose another.")
 
 
+def of_other_things(out: str) -> ExistingFileError:
+    return ExistingFileError(f"{out}: it is a folder of other things. Choose another name.")
+
+
 @contextlib.contextmanager
-def staged_archive(out: str, force: bool, *, on_disk: bool) -> Iterator[str]:
-    """It may go to a bucket: directly, or from the temporary folder if it must be `on_disk`."""
-    urls.refuse_writing(out, is_archive=True)
-    if not isinstance(path := locations.locate(out), urls.Url):
-        with staged(out, force, ("keras",)) as written:
-            yield written
-        return
-    if not opening.features_by_name(out).state:
-        raise UsageError(f"{path.shown}: keras_gtar's layout cannot go to a URL. Write a .tar.")
-    name, written = path.shown, urls.with_suffix(path, UNFINISHED)
-    if not force and locations.exists(path, name):
-        raise ExistingFileError(f"{name}: it exists. Choose another name, or pass --force.")
-    if objects.at(path, name).starting_with("/") and not locations.exists(path, name):
-        raise ExistingFileError(
-            f"{name}: it is a folder. Name the archive, as in {name.rstrip('/')}/run.tar."
-        )
-    with contextlib.ExitStack() as stack:
-        stack.callback(locations.take_lease(path, name).release)
-        _remove_with_states(written)  # what a kill has left
-        stack.callback(_remove_with_states, written)
-        if on_disk:
-            file = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "copy.tar")
-            yield file
-            for one in (file, *(state.path for state in state_files.beside(file, ""))):
-                locations.upload(one, urls.with_suffix(written, one.removeprefix(file)), name)
+def staged_file(out: str, force: bool, sources: Sequence[str]) -> Iterator[str]:
+    """Yield where to write a file that is then moved to `out`."""
+    path = local_path(out, force)
+    if os.path.isdir(path) and os.listdir(path):
+        raise of_other_things(out)
+    with staging(out, path) as written:
+        yield written
+        restrict(written, path, sources)
+        put_in_place(written, path, force)
+
+
+@contextlib.contextmanager
+def staged_folder(
+    out: str, force: bool, sources: Sequence[str], outdated: Outdated
+) -> Iterator[str]:
+    """Yield where to make a folder whose files then go into `out`. Its other files stay."""
+    path = local_path(out, force)
+    # Inside it, since a folder may be a mount of its own.
+    with staging(out, path, inside=os.path.isdir(path)) as written:
+        yield written
+        restrict(written, path, sources)
+        if os.path.isdir(path):
+            merge(out, written, path, outdated)
         else:
-            yield written
-        for state in state_files.beside(written, ""):
-            final = urls.with_suffix(path, state.path.removeprefix(written))
-            locations.publish(state.path, final, name, replace=True)
-        with opening.replacing(path, name):
-            locations.publish(written, path, name, replace=force)
+            put_in_place(written, path, force)
 
 
-def _remove_with_states(path: str) -> None:
-    with contextlib.suppress(StorageError):
-        for one in (*locations.starting_with(path, ".state-"), path):
-            locations.remove(one)
-
-
-@contextlib.contextmanager
-def staged(out: str, force: bool, folder_marks: tuple[str, ...] = ()) -> Iterator[str]:
-    """Yields where to write. A folder is replaced only if it holds one of `folder_marks`.
-
-    State files that are written beside it come along.
-    """
+def local_path(out: str, force: bool) -> str:
+    """Return the output's path, unless it is a URL or is taken."""
     urls.refuse_writing(out)
     path = locations.locate(out)
+    scratch.remove_abandoned(path)
     if os.path.lexists(path) and not force:
         raise ExistingFileError(f"{out}: it exists. Choose another name, or pass --force.")
-    if os.path.isdir(path) and os.listdir(path) and not {*os.listdir(path)} & {*folder_marks}:
-        raise ExistingFileError(f"{out}: it is a folder of other things. Choose another name.")
-    stage = temporary_beside(path)
-    written = os.path.join(stage, os.path.basename(path))
+    return path
+
+
+@contextlib.contextmanager
+def staging(out: str, path: str, *, inside: bool = False) -> Iterator[str]:
+    """Yield a path with the output's name in a temporary folder, beside `path` or inside it."""
+    name = os.path.basename(path)
     with local.os_errors(out, "write it"), contextlib.ExitStack() as stack:
         if os.path.isfile(path) and (lock := local.lock_existing(path, out)):
             stack.callback(lock.close)  # nobody may be appending to what we replace
-        os.makedirs(stage)
-        stack.callback(shutil.rmtree, stage, ignore_errors=True)
+        neighbour = os.path.join(path, name) if inside else path
+        written = os.path.join(stack.enter_context(scratch.folder_beside(neighbour, out)), name)
         try:
-            yield written + "/" * out.endswith("/")
+            yield written
         except TrajstoreError as error:  # the user knows the output by its own name only
             raise _renamed(error, written, out.rstrip("/")) from error.__cause__
-        if os.path.isfile(written):
-            system.sync_path(written)
-        with opening.replacing(path, out), locations.replacing(path):
-            _publish(written, path, force)
 
 
-def _publish(written: str, path: str, force: bool) -> None:
-    states = state_files.beside(written, "")
-    # Those of a replaced copy go only if the new one has them too, so that no state is lost.
-    owners = {(one.group_mark, one.frame_id) for one in states if force and os.path.lexists(path)}
-    old = [one for one in state_files.beside(path, "") if (one.group_mark, one.frame_id) in owners]
-    with contextlib.ExitStack() as undo:
-        # They go first, so that the archive never lacks them. Their names hold its new id.
-        for file in states:
-            undo.callback(local.discard, moved := path + file.path.removeprefix(written))
-            local.publish(file.path, moved, replace=True)
-        if force and os.path.lexists(path) and (os.path.isdir(path) or os.path.isdir(written)):
-            os.rename(path, f"{written}.old")
-        local.publish(written, path, replace=force)
-        undo.pop_all()
-    for file in old:
-        local.discard(file.path)
+def restrict(written: str, path: str, sources: Sequence[str]) -> None:
+    """Limit the permissions of a file, or of a folder with all in it, that is to go to `path`."""
+    for one in (Path(written), *Path(written).rglob("*")):
+        replaced = os.path.normpath(os.path.join(path, one.relative_to(written)))
+        permissions.limit(str(one), replaced, *sources)
+
+
+def put_in_place(written: str, path: str, force: bool) -> None:
+    """Move a file or a folder to `path`, where a file or an empty folder may be."""
+    for file in [written] if os.path.isfile(written) else _paths_in(written):
+        system.sync_path(file)
+    if force and os.path.isdir(path):
+        os.rmdir(path)
+    elif force and os.path.isdir(written):
+        local.discard(path)
+    local.publish(written, path, replace=force)
+
+
+def merge(out: str, written: str, folder: str, outdated: Outdated) -> None:
+    """Move the files of `written` into `folder`, and remove those that they make outdated."""
+    names = files_in(written)
+    removed = set(outdated(folder, names)).difference(names)
+    for new in Path(written).rglob("*"):
+        old = Path(folder, new.relative_to(written))
+        if old.exists() and old.is_dir() != new.is_dir():
+            kind = "a folder" if new.is_dir() else "a file"
+            raise ExistingFileError(f"{out}: {old} is in the way of {kind}. Move it away.")
+    for name in names:
+        system.sync_path(os.path.join(written, name))
+    # A kill then leaves a folder that cannot be loaded, and not one that mixes two models' shards.
+    indexes = [name for name in names if name.endswith(".index.json")]
+    for name in (*indexes, *removed):
+        with contextlib.suppress(FileNotFoundError):
+            system.remove(os.path.join(folder, name))
+    for new in sorted(one for one in Path(written).rglob("*") if one.is_dir()):
+        Path(folder, new.relative_to(written)).mkdir(new.stat().st_mode & 0o777, exist_ok=True)
+    for name in sorted(names, key=indexes.__contains__):
+        local.publish(os.path.join(written, name), os.path.join(folder, name), replace=True)
+
+
+def files_in(folder: str) -> list[str]:
+    """List the files at any depth of a folder, by their relative paths with forward slashes."""
+    return [Path(path).relative_to(folder).as_posix() for path in _paths_in(folder)]
+
+
+def _paths_in(folder: str) -> list[str]:
+    return [os.path.join(above, name) for above, _, names in os.walk(folder) for name in names]
 
 
 def _renamed(error: TrajstoreError, old: str, new: str) -> TrajstoreError:

@@ -15,12 +15,14 @@ from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
 from trajstore._formats.sharded.parts import Parts
-from trajstore._history import checks, frozen, open_files, state_files
+from trajstore._history import attachments, checks, frozen, open_files
 from trajstore._history.history import History
-from trajstore._history.state_files import StateFile, StateFiles
+from trajstore._history.state_files import names as state_names
+from trajstore._history.state_files import owners, writing
+from trajstore._history.state_files.names import StateFile
 from trajstore._history.stored import StoredFrame
 from trajstore._storage import local, locations
-from trajstore._tools import copying, outputs
+from trajstore._tools import archive_outputs, copying, outputs
 from trajstore._tools.verifying import Damage, noting, reason, unreadable
 from trajstore.errors import DamageError, FormatError, TrajstoreError
 from trajstore.trajectory import Trajectory
@@ -48,21 +50,20 @@ def recover(
     """
     name, out = (checks.archive_name(one, storage_options) for one in (source, out))
     report = RecoverReport()
+    archive_outputs.refuse_group_in_name(out)
     outputs.refuse_same(name, out)
     path = locations.locate(name)
     open_files.drain(path)
     with contextlib.closing(_open(path, name, report, progress)) as archive:
         states = _states_by_group(path, archive, report)
-        with outputs.staged_archive(out, force, on_disk=False) as staged:
+        with archive_outputs.staged(name, out, force, on_disk=False) as staged:
             for group in dict.fromkeys((*archive.group_names(), *states)):
                 with Trajectory(staged, "a", group) as copy:
                     history = History(path, archive, archive.group(group))
                     _copy_group(history, states.get(group, {}), copy, report, progress)
             with Trajectory(staged, "a") as copy:
                 _copy_records(archive, copy, report)
-            if os.path.isfile(path) and os.path.isfile(staged):
-                local.copy_mode(path, staged)
-        _copy_states(states, out, report)
+            _copy_states(states, staged, out, report)
     report.lost = list(dict.fromkeys(report.lost))
     return report
 
@@ -107,13 +108,16 @@ def _states_by_group(
     path: str, archive: ArchiveReader, report: RecoverReport
 ) -> dict[str | None, _States]:
     found: dict[str | None, _States] = {}
-    if not (files := state_files.beside(path, archive.id)):
+    if not (files := owners.of_archive(path, archive.id)):
         return found
     names = archive.group_names()
     homes = {info.id: name for name in names for _, info in _infos(archive.group(name))}
+    ours = owners.Owners(path, archive.id, files).ours() if archive.id else files
     for file in files:
         if file.frame_id in homes:
             found.setdefault(homes[file.frame_id], {})[file.frame_id] = file
+        elif file.archive_path != path and file not in ours:
+            continue  # a copy of the archive has trained on
         # Without the archive's id, it may be left from one that this archive replaced.
         elif archive.id and (named := [name for name in (*names, None) if file.is_of(name)]):
             found.setdefault(named[0], {})[file.frame_id] = file
@@ -140,7 +144,7 @@ def _opened_state(
             frame.reader = group.open(frame.info, explain=False)
             if frozen.is_left_out(frame):
                 frame = frozen.put_back(frame, home, (info for _, info in _infos(home)))
-            found = frame, state_files.as_new(frame)
+            found = frame, writing.as_new(frame)
         except TrajstoreError as error:
             why = reason(error) if isinstance(error, DamageError) else str(error)
             _lose_state(file, why.removeprefix(f"{file.name}: "), report)
@@ -193,11 +197,12 @@ def _places_of_missing(
     return places
 
 
-def _copy_states(states: dict[str | None, _States], out: str, report: RecoverReport) -> None:
-    """Written afresh, so that no damage comes along."""
+def _copy_states(
+    states: dict[str | None, _States], path: str, out: str, report: RecoverReport
+) -> None:
+    """Write the state files afresh beside the copy at `path`, so that no damage comes along."""
     if not states:
         return
-    path = locations.locate(out)
     if not opening.features_by_name(out).state:
         for file in (file for files in states.values() for file in files.values()):
             _lose_state(file, "keras_gtar's layout holds none. Recover to a .tar", report)
@@ -212,8 +217,11 @@ def _copy_states(states: dict[str | None, _States], out: str, report: RecoverRep
                     whole = found[1]
                     if whole.info.time is None:  # its own row is lost
                         whole = replace(whole, info=replace(infos[file.frame_id], tolerance=None))
+                    mark = state_names.archive_mark(copy.id)
                     with local.os_errors(out, "write its training states"):
-                        StateFiles(path, copy.id, group).write(whole, True, file.number)
+                        writing.write_file(
+                            replace(file, archive_path=path, archive_mark=mark), whole
+                        )
 
 
 def _copy_group(
@@ -284,4 +292,6 @@ def _copy_records(archive: ArchiveReader, copy: Trajectory, report: RecoverRepor
     with noting(report.lost):
         for path in archive.record_paths(own=False):
             with noting(report.lost):
-                copy._writing().write_record(path, archive.read_record(path) or b"", copied=True)
+                copy._writing().write_record(
+                    path, attachments.record_to_copy(archive, path), copied=True
+                )

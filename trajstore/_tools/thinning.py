@@ -7,7 +7,6 @@ import numpy as np
 from trajstore._analysis import metrics
 from trajstore._frames import Frames
 from trajstore._history.history import History
-from trajstore._history.state_files import StateFiles
 from trajstore.trajectory import Trajectory
 
 
@@ -50,13 +49,18 @@ def branch_parents(source: str, groups: Iterable[str | None]) -> set[str]:
 
 
 def needed(
-    history: History, chosen: Collection[int], branched_from: Collection[str]
+    history: History,
+    chosen: Collection[int],
+    branched_from: Collection[str],
+    with_state: Collection[str],
 ) -> dict[int, str]:
-    """The positions that must be kept besides `chosen`, in order, each with the reason."""
+    """The positions that must be kept besides `chosen`, in order, each with the reason.
+
+    `branched_from` and `with_state` hold the ids of frames.
+    """
     group, infos = history.group, history.group.infos()
     if not infos:
         return {}
-    with_state = StateFiles.of(history).frame_ids()
     ends, last_epochs = {}, {}
     for at, info in enumerate(infos):
         if (fit := info.fields.resumable) is not None:

@@ -44,13 +44,6 @@ class Goal:
     score: Callable[[Frame], Any] | None
     within: float
 
-    def check_size(self, out: str, size: int) -> None:
-        if self.max_size is not None and size > self.max_size:
-            raise UsageError(
-                f"{out}: the source's state files changed while it was copied, and it came to "
-                f"{size:,} bytes; `max_size` is {self.max_size:,}. Convert it again."
-            )
-
 
 @dataclass(frozen=True)
 class Choice:
@@ -149,7 +142,7 @@ def write(plan: Plan, goal: Goal, path: str, name: str, progress: bool) -> Choic
 
 
 def _by_size(trials: _Trials, max_size: int) -> Choice:
-    state_bytes = copying.measure_state_files(trials.plan, trials.path)
+    state_bytes = trials.plan.state_bytes
     room, limit = max(max_size - state_bytes, 1), text.size(max_size)
     if (lossless := trials.write(None, room)) <= room:
         return Choice(None, f"The copy is lossless, as that fits in {limit}.")

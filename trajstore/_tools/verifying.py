@@ -14,8 +14,10 @@ from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
 from trajstore._formats.sharded import places
-from trajstore._history import checks, open_files, state_files
-from trajstore._storage import locations
+from trajstore._history import checks, open_files
+from trajstore._history.state_files.names import StateFile
+from trajstore._history.state_files.owners import of_archive
+from trajstore._storage import locations, urls
 from trajstore.errors import DamageError, MissingFileError, TrajstoreError
 
 
@@ -47,11 +49,11 @@ def verify(
 ) -> VerifyReport:
     """Check every checksum, and decode every frame of every group and state file. Never writes."""
     name = checks.archive_name(archive, storage_options)
-    path = locations.locate(name)
+    path, name = locations.locate(name), urls.shown(name)
     open_files.drain(path)
     report, archive_id = _verify_file(path, name, progress)
-    for file in state_files.beside(path, archive_id):
-        _check_state_file(file, report, progress)
+    for file in of_archive(path, archive_id):
+        _check_state_file(file, path, report, progress)
     for folder in places.folders(path, archive_id) if archive_id else ():
         for rank in places.ranks_in(path, folder):
             part, shown = (places.part(one, folder, rank) for one in (path, name))
@@ -77,9 +79,11 @@ def _check_part(path: str, name: str, report: VerifyReport, progress: bool) -> N
     report.notes += [f"{name}: {note}" for note in own.notes]
 
 
-def _check_state_file(file: state_files.StateFile, report: VerifyReport, progress: bool) -> None:
+def _check_state_file(
+    file: StateFile, archive_path: str, report: VerifyReport, progress: bool
+) -> None:
     try:
-        own, _ = _verify_file(file.path, file.name, progress)
+        own, _ = _verify_file(file.path, file.name, progress, archive_path)
     except MissingFileError:  # a live writer has pruned it
         return
     except TrajstoreError as error:
@@ -93,7 +97,9 @@ def _check_state_file(file: state_files.StateFile, report: VerifyReport, progres
     report.notes += [f"state file {file.name}: {note}" for note in own.notes]
 
 
-def _verify_file(path: str, name: str, progress: bool) -> tuple[VerifyReport, str]:
+def _verify_file(
+    path: str, name: str, progress: bool, belongs_to: str | None = None
+) -> tuple[VerifyReport, str]:
     """With the archive's id; empty if that cannot be read."""
     report, archive_id = VerifyReport(), ""
     inside: set[Damage] = set()
@@ -103,7 +109,9 @@ def _verify_file(path: str, name: str, progress: bool) -> tuple[VerifyReport, st
             source = MendingSource(locations.open_source(path, name), warn=False)
             stack.callback(source.close)
             inside = _check_bytes(source, report, progress)
-            opened = PackedArchive(source, warn=False, joiner=opening.parts_of(path, name, False))
+            opened = PackedArchive(
+                source, warn=False, joiner=opening.parts_of(belongs_to or path, name, False)
+            )
             stack.callback(opened.close)
         else:
             report.notes.append("in keras_gtar's layout, only a .zip has checksums")

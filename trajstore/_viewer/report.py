@@ -6,6 +6,7 @@ from typing import Any
 
 from trajstore._analysis import selection
 from trajstore._base import progress as progress_bar
+from trajstore._storage import locations
 from trajstore._tools import outputs
 from trajstore._viewer import page, pictures
 from trajstore._viewer.answers import Answer
@@ -23,7 +24,7 @@ def write(session: Session, out: str, force: bool) -> int:
     """Returns its size."""
     for name in session.runs.files:
         outputs.refuse_same(name, out)
-    with outputs.staged(out, force) as staged:
+    with outputs.staged_file(out, force, list(map(locations.locate, session.runs.files))) as staged:
         return Path(staged).write_bytes(page.render(_Report(session).contents()).encode())
 
 

@@ -1,12 +1,18 @@
-"""Serves the page and its answers to this machine alone."""
+"""Serves the page and its answers to this machine alone, and only to whoever has its token."""
 
+import contextlib
+import html
 import json
+import secrets
 import socket
 import threading
 import webbrowser
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 from trajstore._base import text
+from trajstore._storage import scratch
 from trajstore._storage.local import storage_error
 from trajstore._viewer import page
 from trajstore._viewer.session import Session
@@ -18,7 +24,7 @@ try:
     from starlette.middleware import Middleware
     from starlette.middleware.trustedhost import TrustedHostMiddleware
     from starlette.requests import Request
-    from starlette.responses import HTMLResponse, Response
+    from starlette.responses import HTMLResponse, PlainTextResponse, Response
     from starlette.routing import Route
 except ImportError as error:
     raise MissingPackageError(
@@ -30,12 +36,24 @@ _HOST = "127.0.0.1"
 _SLICE_SECONDS = 0.04
 _HEADERS = {
     "Cache-Control": "no-store",
+    "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
 }
+_NO_TOKEN = "This address lacks the viewer's token. Open the one that `trajstore view` printed."
+_Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def application(session: Session) -> Starlette:
+def application(session: Session, token: str) -> Starlette:
+    # The token stays in the address. A cookie would go to other users' servers on other ports too.
+    def with_token(endpoint: _Endpoint, refusal: Response) -> _Endpoint:
+        async def guarded(request: Request) -> Response:
+            given = request.query_params.get("token", "").encode(errors="replace")
+            is_right = secrets.compare_digest(given, token.encode())
+            return await endpoint(request) if is_right else refusal
+
+        return guarded
+
     # Coroutines, so that all of them run on one thread.
     async def index(request: Request) -> Response:
         return HTMLResponse(page.render(), headers=_HEADERS)
@@ -51,7 +69,10 @@ def application(session: Session) -> Starlette:
             return _json({"error": str(failure)}, 400)
 
     return Starlette(
-        routes=[Route("/", index), Route("/api/{question}", answer)],
+        routes=[
+            Route("/", with_token(index, PlainTextResponse(_NO_TOKEN, 403, _HEADERS))),
+            Route("/api/{question}", with_token(answer, _json({"error": _NO_TOKEN}, 403))),
+        ],
         # Or any web site could point its own name at this machine, and read the answers.
         middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=["localhost", _HOST])],
     )
@@ -63,13 +84,23 @@ def _json(value: Any, status: int = 200) -> Response:
 
 def serve(session: Session, ports: list[int], *, open_browser: bool) -> None:
     """On the first of the ports that is free, until it is interrupted."""
-    config = uvicorn.Config(application(session), log_config=None, lifespan="off", ws="none")
-    with _listen(session.name, ports) as listener:
-        address = f"http://{_HOST}:{listener.getsockname()[1]}/"
+    token = secrets.token_hex(24)
+    config = uvicorn.Config(application(session, token), log_config=None, lifespan="off", ws="none")
+    with _listen(session.name, ports) as listener, contextlib.ExitStack() as stack:
+        address = f"http://{_HOST}:{listener.getsockname()[1]}/?token={token}"
         print(f"{text.printable(session.name)} is at {address} (Ctrl-C stops it)", flush=True)
         if open_browser:
-            threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()
+            _open_browser(address, stack.enter_context(scratch.folder(session.name)))
         uvicorn.Server(config).run([listener])
+
+
+def _open_browser(address: str, private_folder: str) -> None:
+    """Go by way of a file, since every user of the machine can read a browser's command line."""
+    file, link = Path(private_folder, "open.html"), html.escape(address)
+    file.write_text(
+        f'<meta http-equiv="refresh" content="0;url={link}"><a href="{link}">Open the viewer</a>'
+    )
+    threading.Thread(target=webbrowser.open, args=(file.as_uri(),), daemon=True).start()
 
 
 def _listen(name: str, ports: list[int]) -> socket.socket:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from trajstore import _secrets
 from trajstore._adapters import registry
 from trajstore._adapters.torch import flat, pretrained, shards
 from trajstore._base import optional, values
@@ -125,7 +126,10 @@ def _of_lightning(model: Any) -> dict[str, Any]:
         with contextlib.suppress(TypeError):
             values.encode(value, _small_array)
             kept[name] = value
-    found = {"hyper_parameters": kept, "hparams_name": getattr(model, "_hparams_name", None)}
+    found = {
+        "hyper_parameters": _secrets.masked(kept),
+        "hparams_name": getattr(model, "_hparams_name", None),
+    }
     return {
         "lightning": values.encode(found, _small_array),
         "left_out": sorted(map(str, model.hparams.keys() - kept.keys())),

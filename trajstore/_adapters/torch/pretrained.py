@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from trajstore import _secrets
 from trajstore._adapters.torch import tensors
 from trajstore._base import optional
 
@@ -89,7 +90,10 @@ def _as_text(files: Mapping[str, Any]) -> dict[str, str]:
     def plain(value: Any) -> Any:
         return sorted(value) if isinstance(value, set) else str(value)
 
-    return {name: json.dumps(one, indent=2, default=plain) for name, one in files.items()}
+    return {
+        name: json.dumps(_secrets.masked(one), indent=2, default=plain)
+        for name, one in files.items()
+    }
 
 
 def adapter_names(model: Any) -> Adapters:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Collection
 
 from trajstore._base.paths import bad_path, stays_inside
 from trajstore._formats.gtar import containers, gtar_package, paths, store
@@ -24,7 +25,7 @@ class ClassicArchive(ArchiveReader, ArchiveWriter):
         self.name, self.id, self.reader = name, path, self
         self._store = Store(kind, path, name, lock)
         names = self._store.versions()
-        if names and not any(_is_a_record(name) for name in names):
+        if names and not _is_an_archive(kind, names):
             self._store.forget()
             what = "directory" if kind == containers.DIRECTORY else f"{kind[1:]} file"
             raise FormatError(
@@ -109,5 +110,8 @@ def create(kind: str, path: str, name: str, replace: bool) -> LockedFile:
     return store.create(kind, path, name, replace)
 
 
-def _is_a_record(name: str) -> bool:
-    return bool(paths.parse(name)) or name == paths.MARKER or name.endswith((".uni", ".ind"))
+def _is_an_archive(kind: str, names: Collection[str]) -> bool:
+    own = paths.written_by_us(names) if kind == containers.DIRECTORY else map(paths.parse, names)
+    return any(own) or any(
+        name == paths.MARKER or name.endswith((".uni", ".ind")) for name in names
+    )

@@ -1,6 +1,7 @@
 """The layout's member names."""
 
 import re
+from collections.abc import Collection
 
 Place = tuple[int, int]  # the layer's number, and the weight's in that layer
 
@@ -20,11 +21,22 @@ _OWN = re.compile(
     r"(?:shape\.u32\.uni|frames/(?P<label>.+)/weight\.(?P<type>f32|f64)\.uni))",
     re.DOTALL,
 )
+_OUR_RECORD = re.compile(
+    r"trajstore/(classic\.txt|metadata\.json|metadata/([0-9a-f]{16}|shared)\.json|attachments/_.*"
+    r"|fits/(setup|outcome)-[0-9a-f]+\.json)"
+)
 
 
 def parse(name: str) -> re.Match[str] | None:
     """None for a member that is not the layout's own."""
     return _OWN.fullmatch(name)
+
+
+def written_by_us(names: Collection[str]) -> list[str]:
+    """Pick the layout's members and trajstore's records; none if the files are no archive."""
+    own = [name for name in names if parse(name) or _OUR_RECORD.fullmatch(name)]
+    # Any Keras project may have a keras/model.json.
+    return own if any(not name.endswith(MODEL) for name in own) else []
 
 
 def weight(place: Place, label: str, dtype: str) -> str:

@@ -5,12 +5,12 @@ import os
 import re
 import shutil
 import sqlite3
-import tempfile
 import threading
 from pathlib import Path
 from typing import Any
 
 from trajstore._formats.gtar.members import Item, Members, checked
+from trajstore._storage import scratch
 from trajstore._storage.local import os_errors
 from trajstore.errors import DamageError, FormatError
 
@@ -26,7 +26,7 @@ class SqliteMembers(Members):
     def __init__(self, path: str, name: str) -> None:
         self._name = name
         self._lock = threading.Lock()
-        self._copy: tempfile.TemporaryDirectory[str] | None = None
+        self._cleanup = contextlib.ExitStack()
         try:
             try:
                 rows = self._connect(f"{_uri(Path(path))}?mode=ro")
@@ -43,11 +43,11 @@ class SqliteMembers(Members):
 
     def _copy_to_roll_back(self, path: str) -> str:
         """A writer was killed. Undoing its last transaction takes a write, so do it in a copy."""
-        self._copy = tempfile.TemporaryDirectory(prefix="trajstore-")
         with os_errors(self._name, "copy it to roll back its journal"):
+            folder = self._cleanup.enter_context(scratch.folder(self._name))
             for suffix in ("", "-journal"):
-                shutil.copyfile(path + suffix, f"{self._copy.name}/copy{suffix}")
-        return _uri(Path(self._copy.name, "copy"))
+                shutil.copyfile(path + suffix, f"{folder}/copy{suffix}")
+        return _uri(Path(folder, "copy"))
 
     def _connect(self, uri: str) -> list[Any]:
         self._database = database = sqlite3.connect(uri, uri=True, check_same_thread=False)
@@ -83,5 +83,4 @@ class SqliteMembers(Members):
     def close(self) -> None:
         with contextlib.suppress(sqlite3.Error):
             self._database.close()
-        if self._copy:
-            self._copy.cleanup()
+        self._cleanup.close()

@@ -6,11 +6,10 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from trajstore._base.paths import temporary_beside
 from trajstore._base.threads import off_the_main_thread
 from trajstore._formats.gtar import containers, paths
 from trajstore._formats.gtar.members import Item, Members
-from trajstore._storage import local
+from trajstore._storage import local, permissions
 from trajstore._storage.local import LockedFile
 from trajstore.errors import StorageError
 
@@ -104,8 +103,7 @@ def create(
         if kind == containers.DIRECTORY:
             os.makedirs(path, exist_ok=replace)
             return local.lock_directory(path, name)
-        temporary = temporary_beside(path) + kind
-        lock = LockedFile(temporary, name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        temporary, lock = local.locked_temporary(path, name, like=path, suffix=kind)
         undo.callback(lock.close)
         undo.callback(local.discard, temporary)
         with contextlib.closing(containers.open_writer(kind, temporary, lock)) as writer:
@@ -114,6 +112,7 @@ def create(
         if not lock.is_at(temporary):  # gtar makes an empty SQLite file anew
             lock.close()
             lock = LockedFile(temporary, name)
+            permissions.copy(path, temporary)
             undo.callback(lock.close)
         local.publish(temporary, path, replace=replace)
         undo.pop_all()

@@ -65,7 +65,6 @@ class PackedGroupWriter(GroupWriter):
 
     def __init__(self, archive: PackedArchive, name: str | None, appender: Appender) -> None:
         self._archive, self._appender, self.reader = archive, appender, archive.group(name)
-        self.reader.decoder.feeds_a_writer = True
         self._outline: Outline | None = None  # of the last frame
 
     @contextlib.contextmanager

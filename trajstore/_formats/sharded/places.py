@@ -1,10 +1,11 @@
 """Where the ranks' parts are: in folders below one that is beside the archive."""
 
+import contextlib
 import os
 import re
 
 from trajstore._base.types import checksum
-from trajstore._storage import objects, urls
+from trajstore._storage import locations, objects, urls
 
 SUFFIX = ".ranks"
 FOLDER = re.compile(r"[0-9a-f]+/(group|state)-[0-9a-f-]+")
@@ -61,6 +62,11 @@ def size(path: str, archive_id: str) -> int:
 
 def size_of(path: str, folder: str) -> int:
     return objects.at(home(path), path).size_of_folder(f"/{folder}")
+
+
+def remove_part(path: str, folder: str, rank: int) -> None:
+    with contextlib.suppress(OSError):
+        locations.remove(part(path, folder, rank))
 
 
 def remove(path: str, folder: str) -> None:

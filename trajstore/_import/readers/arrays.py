@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from trajstore import _secrets
 from trajstore._adapters.tree import Walk
 from trajstore._base import dtypes
 from trajstore._base.keys import escape, join
@@ -75,6 +76,7 @@ def read_safetensors(files: Sequence[Path], parts: Mapping[Path, Part] = {}) -> 
         if twice := own.keys() & models.setdefault(model, {}).keys():
             raise ValueError(f"two shards hold {min(twice)!r}")
         models[model] |= own
+        notes = _secrets.masked(notes, found.secrets)
         metadata |= notes
         value = {name: Reference(join(model and escape(model), escape(name))) for name in own}
         found.files[file] = {"kind": "safetensors", "value": value, "metadata": notes}

@@ -40,6 +40,7 @@ class Checkpoint:
     main: str | None = None  # the file whose value is the whole checkpoint, if one's is
     state: list[str] = field(default_factory=list)  # for people: what training state it has
     left_out: list[str] = field(default_factory=list)  # what another program has added to it
+    secrets: set[str] = field(default_factory=set)  # the names of the values that were masked
 
 
 def of_tensors(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trajstore import _secrets
 from trajstore._adapters import stateful
 from trajstore._adapters.binding import Binding, Stateful
 from trajstore._adapters.tree import Walk
@@ -42,6 +43,8 @@ def peek(files: Sequence[Path]) -> Progress:
 def of_value(path: Path, stored: Any) -> Checkpoint:
     if not isinstance(stored, Mapping) and type(stored) not in (list, tuple):
         raise ValueError(f"expected a state_dict, found {type(stored).__name__}")
+    secrets: set[str] = set()
+    stored = _secrets.masked(stored, secrets)
     entries = stored if isinstance(stored, Mapping) else dict(enumerate(stored))
     if sorting.is_state("", entries) and not any(map(sorting.is_state_dict, entries.values())):
         raise ValueError("it holds training state, but no weights")
@@ -52,7 +55,9 @@ def of_value(path: Path, stored: Any) -> Checkpoint:
         if isinstance(inner, dict) and (only in MODEL_KEYS or entries is not stored):
             weights, root = inner, only
     walk = Walk(str(path), weights)
-    found = Checkpoint(walk.bindings, walk.shape, progress=progress_of(path, stored))
+    found = Checkpoint(
+        walk.bindings, walk.shape, progress=progress_of(path, stored), secrets=secrets
+    )
     rest = _Rest(found).of(stored, weights if root is None else {root: weights}, "", "", root)
     found.files[path.name], found.main = {"kind": "torch", "value": rest}, path.name
     plain = _plain_values(stored, weights if root is None else {}) if entries is stored else {}

@@ -1,16 +1,17 @@
 // Asking the server. Each panel says what it needs, and is drawn again when that has come.
 
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+const token = new URLSearchParams(location.search).get("token");
 const slots = new Map();
 const asking = { round: 0, running: false, edition: null, painted: 0 };
 
 async function ask(question, query) {
   try {
-    const response = await fetch(`api/${question}?q=${encodeURIComponent(JSON.stringify(query))}`);
+    const response = await fetch(`api/${question}?${new URLSearchParams({ token, q: JSON.stringify(query) })}`);
     if (response.status >= 500) return { error: "The viewer failed; its terminal says why." };
     return await response.json();
   } catch {
-    return { error: "The viewer has stopped. Run `trajstore view` again.", stopped: true };
+    return { error: "The viewer has stopped. Run `trajstore view`, and open its new address.", stopped: true };
   }
 }
 

@@ -32,7 +32,6 @@ class Decoder:
         # By lineage: which chunks, then table, slot and bytes of a record and of its newest base.
         # Entries are replaced whole, never changed, so threads need no lock.
         self._recent: dict[Hashable, tuple[Any, ...]] = {}
-        self.feeds_a_writer = False  # whose next deltas stand on what it remembers
         self._layout: in_kernel.Layout | None = None
 
     def read_in_kernel(

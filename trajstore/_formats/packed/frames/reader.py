@@ -27,12 +27,6 @@ def _slow_bytes(record: TensorRecord) -> int:
     return record.size * steps
 
 
-def _read_only_copy(array: np.ndarray) -> np.ndarray:
-    copy = array.copy()
-    copy.flags.writeable = False
-    return copy.view()
-
-
 class PackedFrame(FrameReader):
     def __init__(
         self,
@@ -80,11 +74,6 @@ class PackedFrame(FrameReader):
         return Request(lineage(spec), place, spec.dtype)
 
     def read(self, slots: Sequence[int]) -> list[np.ndarray]:
-        arrays = self._read_shared(slots)
-        # `torch.from_numpy` writes even to a read-only array, which would spoil the next frames.
-        return list(map(_read_only_copy, arrays)) if self._decoder.feeds_a_writer else arrays
-
-    def _read_shared(self, slots: Sequence[int]) -> list[np.ndarray]:
         if self._moved:
             return self._read_in_python(slots)
         try:

@@ -92,6 +92,13 @@ def read_header(source: Source) -> bytes:
     return bytes(archive_id)
 
 
+def id_in(head: bytes) -> str | None:
+    """Return the archive's id from a file's first two blocks, if they have our header."""
+    header = head[tar.BLOCK : tar.BLOCK + _HEADER.size]
+    is_ours = len(header) == _HEADER.size and header.startswith(MAGIC)
+    return bytes(_HEADER.unpack(header)[-1]).hex() if is_ours else None
+
+
 def began_as_format_1(source: Source) -> bool:
     return source.read(tar.BLOCK + len(MAGIC), 4) == (1).to_bytes(4, "little")
 

@@ -1,0 +1,105 @@
+"""Telling whose a state file is, where archives have been renamed, copied or replaced.
+
+A state file has its archive's id in its name, so any archive with that id may read it. But a copy
+has the same id, so more is needed before a file may be deleted.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable
+
+from trajstore._base.cached import cached
+from trajstore._formats import opening
+from trajstore._history.state_files import names
+from trajstore._history.state_files.names import StateFile
+from trajstore._storage import locations, urls
+from trajstore.errors import TrajstoreError
+
+
+class Owners:
+    """Sorts the state files that have one id, as seen from the archive at `path`."""
+
+    def __init__(self, path: str, archive_id: str, files: Iterable[StateFile]) -> None:
+        self._path, self._mark = path, names.archive_mark(archive_id)
+        self._files = list(files)
+
+    def ours(self) -> list[StateFile]:
+        """List the files that no other archive needs, and that are this one's to delete.
+
+        They have its name or, in a group that has none with its name, the name that it had before.
+        """
+        by_group: dict[str, list[StateFile]] = {}
+        for file in self._files:
+            by_group.setdefault(file.group_mark, []).append(file)
+        return [file for files in by_group.values() for file in self._ours_among(files)]
+
+    def _ours_among(self, files: list[StateFile]) -> list[StateFile]:
+        used_names = {file.archive_path for file in files if file.is_finished}
+        our_names = {self._path}
+        if self._path not in used_names:
+            vacated = {name for name in used_names if not self._may_be_a_copy(name)}
+            # Of several, all but one are copies that somebody has put aside.
+            our_names |= vacated if len(vacated) == 1 else set()
+        if not (named := [file for file in files if file.archive_path in our_names]):
+            return []
+        needed = {
+            file
+            for copy in self._copies
+            for file in self._needed_by(copy, files[0].group_mark, files)
+        }
+        return [file for file in named if file not in needed]
+
+    def _may_be_a_copy(self, path: str) -> bool:
+        """Whether a file is there that has this id, or of which that cannot be told."""
+        if not locations.exists(path, path):
+            return False
+        return (opening.id_in_header(path) or self._mark).startswith(self._mark)
+
+    @cached
+    def _copies(self) -> list[str]:
+        """The other archives in the folder that have this id."""
+        # In a bucket each look costs a request, and a copy there comes with its own state files.
+        is_url = isinstance(self._path, urls.Url)
+        named = {file.archive_path for file in self._files}
+        paths = named if is_url else locations.neighbours(self._path)
+        return [
+            path
+            for path in paths
+            if path != self._path and names.START not in os.path.basename(path)
+            if (opening.id_in_header(path) or "").startswith(self._mark)
+            if is_url or not _is_same_file(path, self._path)
+        ]
+
+    def _needed_by(self, copy: str, group_mark: str, files: list[StateFile]) -> list[StateFile]:
+        """List the files that a copy would resume from: for each run, the newest that it can."""
+        try:
+            with contextlib.closing(opening.open_for_reading(copy, copy, warn=False)) as archive:
+                groups = (g for g in archive.group_names() if names.group_mark(g) == group_mark)
+                frames = {info.id for group in groups for info in archive.group(group).infos()}
+        except TrajstoreError:  # `recover` may need any of them
+            return files
+        usable = [file for file in files if file.is_finished and file.frame_id in frames]
+        usable.sort(key=lambda file: (file.number, file.archive_path == copy))
+        return list({file.run: file for file in usable}.values())
+
+    def is_abandoned(self) -> bool:
+        """Whether no other archive in the folder has this id."""
+        return not self._copies
+
+
+def of_archive(path: str, archive_id: str) -> list[StateFile]:
+    """List the state files of all groups, oldest first, without those of the archive's copies.
+
+    If the id is empty, since it cannot be read, they are the ones with the archive's name.
+    """
+    if not archive_id:
+        return [file for file in names.named_after(path) if file.is_finished]
+    files = [file for file in names.with_id(path, archive_id) if file.is_finished]
+    have_own = {file.group_mark for file in files if file.archive_path == path}
+    return [f for f in files if f.archive_path == path or f.group_mark not in have_own]
+
+
+def _is_same_file(a: str, b: str) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samefile(a, b)
+    return False

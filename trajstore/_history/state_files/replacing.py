@@ -1,0 +1,65 @@
+"""Removing the state files of an archive that is replaced, even if a kill comes in between.
+
+A note beside the archive says which id is going and which is coming. Whoever finds the note looks
+which of the two the archive has, and removes the state files of the other.
+"""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+
+from trajstore._formats import opening
+from trajstore._history.state_files import names
+from trajstore._history.state_files.names import StateFile
+from trajstore._history.state_files.owners import Owners
+from trajstore._storage import locations, objects, urls
+from trajstore.errors import StorageError
+
+_NOTE = f"{names.START}replacing.trajstore"
+_NOTE_BYTES = 1 << 20
+
+
+@contextlib.contextmanager
+def replacing(
+    path: str,
+    name: str,
+    new_id: str | None = None,
+    is_spared: Callable[[StateFile], bool] = lambda file: False,
+) -> Iterator[None]:
+    """Surround the replacing of the archive at `path`.
+
+    `new_id` is given if the new archive's state files are put in place before it is.
+    """
+    urls.refuse_writing(path, is_archive=True)
+    finish(path, name)
+    old_id = opening.id_at(path, name)
+    old_files = names.with_id(path, old_id) if old_id else []
+    if not (old_files or new_id):
+        yield
+        return
+    note = {"old": old_id, "new": new_id, "spared": [f.name for f in old_files if is_spared(f)]}
+    with contextlib.suppress(StorageError):  # replacing may be what makes room on a full disk
+        objects.at(path, name, like=path).put(_NOTE, json.dumps(note).encode())
+    try:
+        yield
+    finally:
+        with contextlib.suppress(StorageError):  # the note stays, for the next writer
+            _carry_out(path, name, **note)  # type: ignore[arg-type]
+
+
+def finish(path: str, name: str) -> None:
+    """Do what a process that was killed while it replaced this archive has left undone."""
+    if (stored := objects.at(path, name).get(_NOTE, 0, _NOTE_BYTES)) is not None:
+        with contextlib.suppress(ValueError, TypeError):  # it is not our note
+            _carry_out(path, name, **json.loads(stored))
+
+
+def _carry_out(path: str, name: str, old: str | None, new: str | None, spared: list[str]) -> None:
+    present_id = opening.id_at(path, name)
+    was_replaced = present_id != old and locations.exists(path, name)
+    for gone_id in (old if was_replaced else None, new if new != present_id else None):
+        if gone_id:
+            for file in Owners(path, gone_id, names.with_id(path, gone_id)).ours():
+                if file.name not in spared:
+                    locations.remove(file.path)
+    objects.at(path, name).remove(_NOTE)

@@ -1,0 +1,160 @@
+"""Writing state files, and deleting those that a newer one of the same run has replaced."""
+
+import contextlib
+from dataclasses import replace
+
+from trajstore._base import limits
+from trajstore._base.types import FrameInfo, NewFrame
+from trajstore._formats import opening
+from trajstore._formats.protocol import ArchiveReader, GroupReader
+from trajstore._formats.sharded import places
+from trajstore._history.state_files import names, replacing
+from trajstore._history.state_files.names import StateFile
+from trajstore._history.state_files.owners import Owners
+from trajstore._history.stored import StoredFrame
+from trajstore._storage import local, locations, urls
+from trajstore.errors import DamageError, StorageError
+
+
+def as_new(frame: StoredFrame) -> NewFrame:
+    """Return all that a frame holds, of every role, to be written afresh."""
+    snapshot = frame.snapshot()
+    for part in snapshot.models:
+        for one in (part.description, part.training):
+            for custom in one.customs if one else ():
+                custom.pickle()  # if it is damaged, fail before anything is written
+    return NewFrame(frame.info, snapshot, frame.metadata, limits.KEYFRAME_INTERVAL)
+
+
+def write_file(
+    file: StateFile, frame: NewFrame, *, parity: bool = True, segmented: bool = False
+) -> None:
+    """Write a state file that appears whole, or leaves nothing behind."""
+    unfinished = replace(file, is_finished=False).path
+    segmented = segmented or isinstance(file.path, urls.Url)
+    try:
+        archive = opening.open_for_writing(
+            unfinished, file.name, "x", segmented=segmented, belongs_to=file.archive_path
+        )
+        try:
+            if parity:
+                archive.use_parity()
+            archive.group(None).write_frame(replace(frame, tolerance=None, base=None), None)
+            archive.flush(final=True)
+        finally:
+            archive.unlock()
+            archive.reader.close()
+        if segmented:
+            locations.publish(unfinished, file.path, file.name, replace=True)
+        else:
+            local.publish(unfinished, file.path, replace=True)
+    except BaseException:
+        with contextlib.suppress(StorageError):
+            locations.remove(file.path)
+            locations.remove(unfinished)
+        raise
+
+
+class StateWriter:
+    """Keeps the latest states of the run that a writer records. Other runs' states stay."""
+
+    def __init__(self, path: str, archive: ArchiveReader, group: GroupReader) -> None:
+        self._path, self._archive, self._group = path, archive, group
+        self._origin: FrameInfo | None = None
+        self._next_number: int | None = None  # until the first state is written
+        self._replaceable: list[StateFile] = []  # oldest first
+
+    def go_on_from(self, origin: FrameInfo | None) -> None:
+        """Say which frame's run the next states belong to. With None, they start a new run."""
+        self._origin, self._next_number = origin, None
+
+    def write(self, frame: NewFrame, parity: bool) -> None:
+        number = self._take_stock() if self._next_number is None else self._next_number
+        marks = names.group_mark(self._group.name), names.archive_mark(self._archive.id)
+        file, self._next_number = StateFile(self._path, *marks, number, frame.info.id), number + 1
+        write_file(file, frame, parity=parity, segmented=self._archive.features.segmented)
+        self._replaceable.append(file)
+
+    def prune(self, keep: int) -> bool:
+        """Delete all but the run's newest `keep` states, and return whether any went."""
+        if self._next_number is None:
+            self._next_number = self._take_stock()
+        surplus = max(len(self._replaceable) - keep, 0)
+        for _ in range(surplus):
+            self._remove(self._replaceable[0])
+            del self._replaceable[0]
+        return surplus > 0
+
+    def remove_all(self) -> None:
+        """Delete the states of all the group's runs, as the group is about to start anew."""
+        for file in Owners(self._path, self._archive.id, self._list()).ours():
+            self._remove(file)
+
+    def _remove(self, file: StateFile) -> None:
+        locations.remove(file.path)
+        parts = places.of_state(self._archive.id, self._group.name, file.frame_id)
+        places.remove(self._path, parts)
+
+    def _list(self) -> list[StateFile]:
+        if len(self._group):
+            files = names.with_id(self._path, self._archive.id, self._group.name)
+        else:  # a new group, which spares a bucket the listing of its whole folder
+            mark = names.archive_mark(self._archive.id)
+            files = [file for file in names.named_after(self._path) if file.archive_mark == mark]
+        return [file for file in files if file.is_of(self._group.name)]
+
+    def _take_stock(self) -> int:
+        """Find the run's earlier states and clear up after kills. Returns the next number."""
+        replacing.finish(self._path, self._archive.name)
+        files = self._list()
+        ours = Owners(self._path, self._archive.id, files).ours()
+        self._remove_leftovers([file for file in ours if not file.is_finished])
+        ours = [self._with_our_name(file) for file in ours if file.is_finished]
+        files = [file for file in files if file.is_finished]
+        run = self._choose_run(files)
+        self._replaceable = [file for file in ours if file.run == run]
+        self._remove_forerunners(ours)
+        numbers = (file.number + 1 for file in files if file.run == run)
+        return max(numbers, default=run * names.NUMBERS_IN_A_RUN)
+
+    def _choose_run(self, files: list[StateFile]) -> int:
+        if files and (origin := self._origin):
+            with contextlib.suppress(DamageError):  # if it cannot be told, nothing is deleted
+                infos = self._group.infos()
+                of_its_fit = {info.id for info in infos if info.fields.fit == origin.fields.fit}
+                if runs := [file.run for file in files if file.frame_id in of_its_fit]:
+                    return max(runs)
+        return max((file.run + 1 for file in files), default=0)
+
+    def _with_our_name(self, file: StateFile) -> StateFile:
+        """Give the file of a renamed archive the new name, where that takes just one step."""
+        if file.archive_path == self._path or locations.is_segmented(file.path, file.name):
+            return file
+        renamed = replace(file, archive_path=self._path)
+        local.publish(file.path, renamed.path, replace=False)
+        return renamed
+
+    def _remove_leftovers(self, unfinished: list[StateFile]) -> None:
+        start = f"{names.START}{names.group_mark(self._group.name)}-"
+        for file in unfinished:
+            locations.remove(file.path)
+        if not isinstance(self._path, urls.Url):
+            local.discard(f"{self._path}{start}unfinished")  # its name in format 2's release
+        if self._archive.features.segmented:
+
+            def is_stray(path: str) -> bool:
+                return bool(names.parse(path)) and not locations.exists(path, self._archive.name)
+
+            start += names.archive_mark(self._archive.id)
+            locations.remove_stray_segments(self._path, start, is_stray)
+
+    def _remove_forerunners(self, ours: list[StateFile]) -> None:
+        """Delete the states of an archive that a copy of it, such as `recover`'s, has replaced.
+
+        Only those go that the copy has too, and only if that archive is no longer in the folder.
+        """
+        frames, mark = {file.frame_id for file in ours}, names.archive_mark(self._archive.id)
+        for file in names.named_after(self._path) if ours else ():
+            is_doubled = file.archive_mark != mark and file.frame_id in frames
+            if is_doubled and Owners(self._path, file.archive_mark, [file]).is_abandoned():
+                locations.remove(file.path)

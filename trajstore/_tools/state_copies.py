@@ -1,0 +1,111 @@
+"""Copying an archive's state files, even while a live run keeps replacing them."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from trajstore._base import text
+from trajstore._formats import opening
+from trajstore._frames import Frames
+from trajstore._history.history import History
+from trajstore._history.state_files import names, writing
+from trajstore._history.state_files.names import StateFile
+from trajstore._history.state_files.reading import StateFiles
+from trajstore._storage import local, locations, scratch, urls
+from trajstore._tools import copying
+from trajstore.errors import DamageError, MissingFileError, StorageError
+
+_TRIES = 20
+Runs = Mapping[str | None, Frames]
+
+
+@dataclass(frozen=True)
+class StateCopies:
+    """Copies in a temporary folder, which wait for the archive that they are to go with."""
+
+    files: list[StateFile] = field(default_factory=list)
+
+    def frame_ids(self) -> set[str]:
+        return {file.frame_id for file in self.files}
+
+    def size(self) -> int:
+        return sum(os.path.getsize(file.path) for file in self.files)
+
+    def move_beside(self, path: str, name: str) -> None:
+        """Make them the state files of the finished archive at `path`."""
+        mark = names.archive_mark(opening.id_at(path, name) or "")
+        for file in self.files:
+            moved = replace(file, archive_path=path, archive_mark=mark).path
+            if isinstance(path, urls.Url):
+                locations.upload(file.path, moved, name)
+            else:
+                local.publish(file.path, moved, replace=True)
+
+
+@contextlib.contextmanager
+def open_with_states(
+    source: str, groups: Iterable[str | None] | None, staged: str, out: str
+) -> Iterator[tuple[History, Runs, StateCopies]]:
+    """Open an archive's groups, and copy the states that they have at that very moment.
+
+    The states are copied before any frame is, since a live run soon deletes them.
+    """
+    groups = None if groups is None else list(groups)
+    for _ in range(_TRIES):
+        with copying.open_groups(source, groups) as (first, runs), _folder(staged, out) as folder:
+            if (copies := _copy_states(runs, os.path.join(folder, "states"), out)) is not None:
+                yield first, runs, copies
+                return
+    raise StorageError(
+        f"{source}: its run replaces its training state faster than that can be copied. Try again, "
+        "or give the run more `keep_states`."
+    )
+
+
+def _folder(staged: str, out: str) -> contextlib.AbstractContextManager[str]:
+    if isinstance(staged, urls.Url):
+        return scratch.folder(out)
+    return scratch.folder_beside(staged.rstrip("/"), out)
+
+
+def _copy_states(runs: Runs, named_after: str, out: str) -> StateCopies | None:
+    """Return None if a live run has moved on meanwhile."""
+    copies = StateCopies()
+    for history in sorted((run._history for run in runs.values()), key=_last_time, reverse=True):
+        states = StateFiles(history)
+        usable = states.usable()
+        if usable and not opening.features_by_name(out).state:
+            text.warn(
+                f"{out}: keras_gtar's layout holds no training state, so a fit cannot resume from "
+                "this copy. Write a .tar for that."
+            )
+            return StateCopies()
+        if states.is_ahead():
+            return None
+        for file in usable:
+            copy = replace(file, archive_path=named_after)
+            try:
+                # Written afresh, so that no damage comes along.
+                _copy_file(states, file, copy, out)
+            except MissingFileError:
+                if locations.exists(file.path, file.name):
+                    raise
+                return None
+            except DamageError as error:
+                text.warn(f"not copying a training state that is damaged: {error}")
+            else:
+                copies.files.append(copy)
+    return copies
+
+
+def _copy_file(states: StateFiles, file: StateFile, copy: StateFile, out: str) -> None:
+    with states.noticing_removal(file):
+        frame = writing.as_new(states.open(file))
+    with local.os_errors(out, "copy its training states"):
+        writing.write_file(copy, frame)
+
+
+def _last_time(history: History) -> float:
+    """Return when the group got its last frame, so that one that is live can come first."""
+    return (history.frame(len(history) - 1).info.time or 0) if len(history) else 0
