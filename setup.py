@@ -23,9 +23,9 @@ class Build(build_ext):
 
 
 kernel = Extension(
-    "trajstore._codec.native._kernel",
-    sorted(glob("trajstore/_codec/native/*.c")),
-    depends=sorted(glob("trajstore/_codec/native/*.h")),
+    "trajstore._formats.codec.native._kernel",
+    sorted(glob("trajstore/_formats/codec/native/*.c")),
+    depends=sorted(glob("trajstore/_formats/codec/native/*.h")),
     define_macros=[("Py_LIMITED_API", "0x030B0000")] if IS_STABLE else [],
     py_limited_api=IS_STABLE,
     optional=True,

@@ -15,7 +15,7 @@ import numpy as np
 import trajstore
 from benchmarks import peers
 from benchmarks.common import Frames, Setup, Table, raw_bytes, seconds, write
-from trajstore._codec import native
+from trajstore._formats.codec import native
 
 _Timers = dict[str, tuple[Callable[[], float], Callable[[], float]]]  # to encode, and to decode
 

@@ -32,23 +32,24 @@ settings.load_profile("seeded")
 
 # Every test in these counts as marked `full`, and the quick tier does not even import them.
 FULL_ONLY = [
-    "adapters/test_rebuild_in_a_fresh_process.py",
-    "adapters/test_flax.py",
-    "adapters/torch",
-    "codec/test_builds.py",
+    "frameworks/test_rebuild_in_a_fresh_process.py",
+    "frameworks/test_flax.py",
+    "frameworks/torch",
+    "formats/codec/test_builds.py",
     "formats/test_classic.py",
-    "import/torch",
-    "import/test_orbax.py",
-    "keras_fit/test_tuner.py",
-    "loops",
-    "ray",
-    "sharded",
+    "checkpoints/torch",
+    "checkpoints/test_orbax.py",
+    "trainers/keras/test_tuner.py",
+    "trainers/own_loop",
+    "trainers/torch",
+    "trainers/ray",
+    "frameworks/torch_distributed",
     "storage/test_buckets.py",
     "test_benchmarks.py",
     "test_lower_bounds.py",
     "test_notebooks.py",
     "test_windows.py",
-    "tfdata",
+    "tools/datasets",
     "viewer/test_page.py",
 ]
 
@@ -117,7 +118,7 @@ def path(tmp_path):
 @pytest.fixture(scope="module", params=["kernel", "numpy"])
 def each_codec(request):
     """For a whole module, as `pytestmark`."""
-    from trajstore._codec import native
+    from trajstore._formats.codec import native
 
     with mock.patch.object(native, "kernel", native.kernel if request.param == "kernel" else None):
         yield request.param
@@ -143,7 +144,7 @@ def decoded(monkeypatch):
 @pytest.fixture
 def new_process(monkeypatch):
     """Call it to have resumable fits forget those that came before them."""
-    return lambda: monkeypatch.setattr("trajstore._recording.resume._scripts", {})
+    return lambda: monkeypatch.setattr("trajstore._trainers.keras.resume._scripts", {})
 
 
 @pytest.fixture

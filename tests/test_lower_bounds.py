@@ -14,46 +14,50 @@ NOT_FOR_USERS = {"gtar", "benchmarks", "test", "test-full"}
 # The tests that put each requirement to work.
 USED_IN = {
     "numpy": ["history/test_reading.py", "history/test_values.py", "analysis/test_diff.py"],
-    "zstandard": ["codec/test_lossless.py::test_deltas_go_on_after_reopening"],
+    "zstandard": ["formats/codec/test_lossless.py::test_deltas_go_on_after_reopening"],
     "xxhash": ["formats/test_golden.py::test_every_value_of_every_codec"],
     "ml-dtypes": [
         "formats/test_specification.py::test_every_dtype_keeps_its_bits_alone_and_as_a_delta"
     ],
-    "cloudpickle": ["adapters/test_custom_classes.py"],
+    "cloudpickle": ["frameworks/test_custom_classes.py"],
     "lz4": ["formats/test_old_archives.py::test_weights_and_predictions_also_after_converting"],
     "tqdm": ["tools/test_convert.py::test_selections"],
-    "tensorflow": ["tfdata/test_datasets.py", "tools/test_export.py"],
+    "tensorflow": ["tools/datasets/test_datasets.py", "checkpoints/test_export.py"],
     "keras": [
-        "keras_fit/test_logger.py::test_logs_initial_weights_then_each_epoch_with_its_fields",
-        "keras_fit/test_logger.py::test_batches_are_counted_under_steps_per_execution",
-        "keras_fit/test_logger.py::test_averaged_weights_get_an_end_frame",
-        "keras_fit/test_logger.py::test_early_stopping",
-        "keras_fit/test_resume.py::test_complete_groups_are_skipped_and_more_epochs_go_on",
-        "adapters/test_keras_models.py",
+        "trainers/keras/test_logger.py::test_logs_initial_weights_then_each_epoch_with_its_fields",
+        "trainers/keras/test_logger.py::test_batches_are_counted_under_steps_per_execution",
+        "trainers/keras/test_logger.py::test_averaged_weights_get_an_end_frame",
+        "trainers/keras/test_logger.py::test_early_stopping",
+        "trainers/keras/test_resume.py::test_complete_groups_are_skipped_and_more_epochs_go_on",
+        "frameworks/test_keras_models.py",
     ],
     "scikit-learn": ["cli/test_reports.py::test_demo_trains_and_rebuilds"],
     "h5py": ["cli/test_questions.py::test_diff_against_each_kind_of_checkpoint"],
-    "safetensors": ["tools/test_export.py"],
-    "matplotlib": ["analysis/test_plots.py", "analysis/test_runs.py"],
+    "safetensors": ["checkpoints/test_export.py"],
+    "matplotlib": ["analysis/test_plots.py", "trajectory/test_compare.py"],
     "pandas": ["analysis/test_stats.py", "analysis/test_pca.py"],
     "starlette": ["viewer/test_page.py::test_server_is_local_and_read_only"],
     "uvicorn": ["viewer/test_page.py::test_server_is_local_and_read_only"],
     "ray": [
-        "ray/test_checkpoints.py",
-        "ray/test_restarts.py::test_best_weights_outlive_a_kill_between_fits",
+        "trainers/ray/test_checkpoints.py",
+        "trainers/ray/test_restarts.py::test_best_weights_outlive_a_kill_between_fits",
     ],
     "fsspec": ["storage/test_urls.py"],
     "s3fs": ["storage/test_urls.py"],
 }
 # These are in an environment of their own.
 TRAINERS_USED_IN = {
-    "torch": ["adapters/torch", "loops/test_own.py", "import/torch/test_torch_files.py"],
-    "lightning": ["loops/test_trainers.py", "import/torch/test_lightning_files.py"],
-    "transformers": ["loops/test_trainers.py", "import/torch/test_hugging_face.py"],
-    "accelerate": ["loops/test_trainers.py"],
-    "peft": ["import/torch/test_hugging_face.py"],
-    "jax": ["adapters/test_flax.py"],
-    "flax": ["adapters/test_flax.py"],
+    "torch": [
+        "frameworks/torch",
+        "trainers/own_loop/test_recorder.py",
+        "checkpoints/torch/test_torch_files.py",
+    ],
+    "lightning": ["trainers/torch/test_trainers.py", "checkpoints/torch/test_lightning_files.py"],
+    "transformers": ["trainers/torch/test_trainers.py", "checkpoints/torch/test_hugging_face.py"],
+    "accelerate": ["trainers/torch/test_trainers.py"],
+    "peft": ["checkpoints/torch/test_hugging_face.py"],
+    "jax": ["frameworks/test_flax.py"],
+    "flax": ["frameworks/test_flax.py"],
 }
 ENVIRONMENTS = {"lowest": USED_IN, "lowest_trainers": TRAINERS_USED_IN}
 # Keras 3.11 makes up a config for such a model, so the problem shows on loading and not on logging.

@@ -11,9 +11,18 @@ WINDOWS = processes.ROOT / ".venv/windows"
 # Of these, the quick tests that need no Keras.
 TESTS = {
     "system": ["test_any_system.py", "support/windows_only.py", "storage/test_contract.py"],
-    "history": ["history", "recording", "parallel"],
-    "formats": ["codec/test_lossless.py", "formats/test_golden.py", "formats/test_old_archives.py"],
-    "tools": ["cli", "tools", "import", "analysis/test_diff.py", "analysis/test_stats.py"],
+    "history": [
+        "history",
+        "trainers/test_fit_writer.py",
+        "frameworks/test_packed_values.py",
+        "trajectory/test_map.py",
+    ],
+    "formats": [
+        "formats/codec/test_lossless.py",
+        "formats/test_golden.py",
+        "formats/test_old_archives.py",
+    ],
+    "tools": ["cli", "tools", "checkpoints", "analysis/test_diff.py", "analysis/test_stats.py"],
 }
 LEFT_OUT = [
     "test_against_a_dict",  # slow under Wine

@@ -11,7 +11,6 @@ import numpy as np
 
 from trajstore._analysis import metrics as _metrics
 from trajstore._analysis import selection, stats
-from trajstore._analysis.average import interpolate
 from trajstore._analysis.change_map import ChangeMap
 from trajstore._analysis.losses import OwnLosses, is_loss
 from trajstore._analysis.pca import Projection
@@ -19,14 +18,15 @@ from trajstore._analysis.plane import Plane
 from trajstore._analysis.tensor_diff import real_values
 from trajstore._base import optional, text
 from trajstore._base import progress as progress_bar
-from trajstore._frames import Frames
 from trajstore._history import checks
-from trajstore._history.frame import Frame, unwrap
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
-from trajstore._runs import comparing, finding
-from trajstore._runs.finding import Run, Runs
 from trajstore.errors import NotFoundError, UsageError, UsageTypeError
+from trajstore.trajectory.compare import comparing, finding
+from trajstore.trajectory.compare.finding import Run, Runs
+from trajstore.trajectory.frame import Frame, unwrap
+from trajstore.trajectory.frames import Frames
+from trajstore.trajectory.two_frames import interpolate
 
 __all__ = ["changes", "distribution", "interpolation", "landscape", "metrics", "pca"]
 

@@ -9,7 +9,7 @@ import pytest
 
 import trajstore
 from tests.support import arrays, golden, processes, spec_reader, training
-from trajstore._codec import native
+from trajstore._formats.codec import native
 from trajstore._formats.packed.frames.reader import PackedFrame
 
 GOLDEN = processes.ROOT / "tests" / "golden" / "format-1.tar"

@@ -70,7 +70,9 @@ def test_a_saved_model_replaces_only_a_saved_model(path, keras):
         trajstore.export(run[1], fresh := path.with_name("fresh"))
     assert contents(out).keys() == {*contents(fresh), *own} and own.items() <= contents(out).items()
     stored = importlib.import_module("tensorflow").saved_model.load(str(out)).variables
-    np.testing.assert_equal([one.numpy() for one in stored], trajstore.Trajectory(path).get_weights())
+    np.testing.assert_equal(
+        [one.numpy() for one in stored], trajstore.Trajectory(path).get_weights()
+    )
 
 
 @pytest.mark.parametrize("command", ["convert", "recover"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import trajstore
-from trajstore._keras_fit import fitting
+from trajstore._trainers.keras import fitting
 
 MASKED = [np.ma.masked, np.ma.array(0.1, mask=True), np.ma.array([0], mask=[True])]
 

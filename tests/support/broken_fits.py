@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import trajstore
-from trajstore._recording import resume
+from trajstore._trainers.keras import resume
 from trajstore.errors import TrajstoreWarning
 
 keras = importlib.import_module(sys.argv[1])

@@ -22,14 +22,14 @@ warnings.simplefilter("ignore")
 
 with atheris.instrument_imports(include=["trajstore"]):
     import trajstore
-    from trajstore._codec import kinds, native
-    from trajstore._codec.encoding import Tensor, encode_frame
-    from trajstore._codec.reference import bounded, lossless, modelled, streams
+    from trajstore._checkpoints.importing import csv_log, order
     from trajstore._formats import keras_files
+    from trajstore._formats.codec import kinds, native
+    from trajstore._formats.codec.encoding import Tensor, encode_frame
+    from trajstore._formats.codec.reference import bounded, lossless, modelled, streams
     from trajstore._formats.gtar import archive as _classic  # noqa: F401
     from trajstore._formats.gtar import zip as _zip  # noqa: F401
     from trajstore._formats.packed.log import pages
-    from trajstore._import import csv_log, order
     from trajstore._tools import recovering, verifying
 
 from tests.support import arrays, processes  # noqa: E402

@@ -65,7 +65,7 @@ install_wine() {
   fi
 }
 
-# For tests/codec/test_builds.py.
+# For tests/formats/codec/test_builds.py.
 install_arm() {
   ! { command -v qemu-aarch64 && command -v aarch64-linux-gnu-gcc; } >/dev/null || return 0
   if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then

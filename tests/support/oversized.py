@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import trajstore
-from trajstore._adapters.keras import budget, describe
-from trajstore._adapters.registry import to_array
+from trajstore._frameworks.keras import budget, describe
+from trajstore._frameworks.registry import to_array
 
 keras = importlib.import_module(sys.argv[1])
 layers, path = keras.layers, Path(sys.argv[2], "run.tar")

@@ -27,7 +27,7 @@ GUARDS = [
     ("_formats/tar.py", "(end + len(END_MARKER)) % RECORD == 0", "False", "where_padding_would"),
     (f"{PACKED}/salvage/rebuilding.py", "names |= self._name_in_frames(number)", "pass", "lost_restart"),
     (f"{PACKED}/salvage/rebuilding.py", "max(holes) > safe_until", "False", "lost_restart"),
-    ("_adapters/capture.py", "        registry.load_all()\n", "", "nothing_is_imported"),
+    ("_frameworks/capture.py", "        registry.load_all()\n", "", "nothing_is_imported"),
     ("_storage/owned.py", "self.go_on_in_a_copy(SHARED, self._size)", "pass", "middle_of_a_frame"),
     (f"{PACKED}/frames/decoder.py", "!= place.record.digest", "is None", "forged_claims"),
     (f"{PACKED}/frames/plans.py", " or len(found) > limits.CHAIN", "", "overlong_chain"),
@@ -41,7 +41,7 @@ GUARDS = [
     ("_history/failures.py", "            self._unreported.append((action, error))\n", "", "raised_by_close"),
     ("_history/writer.py", "if standing := self._failures.standing():", "if standing := None:", "raised_by_close"),
     ("_formats/opening.py", "commits.read_header(MendingSource(lock, warn=False))", "pass", "refused_untouched"),
-    ("_adapters/keras/resolve.py", "if self.safe_mode and not safety.is_model_part(thing):", "if False:", "names_code"),
+    ("_frameworks/keras/resolve.py", "if self.safe_mode and not safety.is_model_part(thing):", "if False:", "names_code"),
     ("_base/text.py", "if text.isprintable():", "if True:", "terminal_escapes"),
 ]  # fmt: skip
 

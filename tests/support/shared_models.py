@@ -83,7 +83,7 @@ def output(model, x=X):
 
 def describe_as_first_released(monkeypatch):
     """Descriptions without the fields that were added to them since."""
-    from trajstore._adapters.keras import describe
+    from trajstore._frameworks.keras import describe
 
     layers, old = describe._layers, ("path", "policy", "build")
     monkeypatch.setattr(describe, "_parts", lambda *_: {})

@@ -12,12 +12,11 @@ import numpy as np
 from trajstore._analysis import pairing
 from trajstore._analysis.tensor_diff import widen
 from trajstore._base import dtypes, text
-from trajstore._base.torch_values import SPARSE_VALUES
 from trajstore._base.types import ASSET, WEIGHT, FrameInfo, Snapshot, TensorSpec, new_info
+from trajstore._frameworks.torch.torch_values import SPARSE_VALUES
 from trajstore._history import memory
-from trajstore._history.frame import Frame, unwrap
 from trajstore._history.stored import StoredFrame
-from trajstore.errors import UsageError, UsageTypeError
+from trajstore.errors import UsageError
 
 VARIANCE = re.compile(r"(variance|[_./]var)$")
 _PIECE = 1 << 16
@@ -85,32 +84,10 @@ def in_place_of(
     )
 
 
-def interpolate(a: Frame, b: Frame, t: float) -> Frame:
-    """The frame `(1 - t) * a + t * b`, in memory. `a` and `b` may be of different runs.
-
-    A `t` below 0 or above 1 goes on along that line. It has the names and the model of `a`;
-    weights that are no floats are the nearer frame's.
-    """
-    if odd := [one for one in (a, b) if not isinstance(one, Frame)]:
-        raise UsageTypeError(f"expected two Frames, such as run[0], found {odd[0]!r:.80}.")
-    old, new = unwrap(a), unwrap(b)
-    if not (_is_real(t) and math.isfinite(t)):
-        raise UsageError(
-            f"{old.title}: `t` is a number, 0 for this frame and 1 for the other; found {t!r:.80}."
-        )
-    t, title = float(t), old.origin.title
-    label, notes = (
-        f"{t:g} of the way from {a.label} to {b.label}",
-        {"first": a.label, "last": b.label, "t": t},
-    )
-    shares, nearer = np.array([1 - t, t]), None if t < 0.5 else new
-    return Frame(average(title, (old, new), shares, old, label, notes, nearer))
-
-
 def shares_of(title: str, count: int, decay: Any, weights: Any) -> np.ndarray:
     if decay is not None and weights is not None:
         raise UsageError(f"{title}: pass either `decay` or `weights`, not both.")
-    if decay is not None and not (_is_real(decay) and 0 <= decay <= 1):
+    if decay is not None and not (is_real(decay) and 0 <= decay <= 1):
         raise UsageError(
             f"{title}: `decay` is each frame's weight over the next one's, from 0 to 1, such as "
             f"0.9; found {decay!r}."
@@ -141,7 +118,7 @@ def _numbers(title: str, count: int, weights: Any) -> np.ndarray:
     return found
 
 
-def _is_real(value: Any) -> bool:
+def is_real(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 

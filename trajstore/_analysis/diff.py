@@ -5,14 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trajstore._analysis import pairing
-from trajstore._analysis.effective import effective_weights
 from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._base import optional, text
-from trajstore._base.types import STATE
-from trajstore._history.frame import Frame, unwrap
-from trajstore._history.state_files.reading import with_state
 from trajstore._history.stored import StoredFrame
-from trajstore.errors import NotFoundError, UsageError, UsageTypeError
+from trajstore.errors import NotFoundError
 
 FIGURES = ("l2", "relative", "max_abs", "cosine", "changed")
 
@@ -108,29 +104,6 @@ def _figures(one: TensorDiff | Diff) -> list[str]:
     # "0.0%" must mean that nothing changed.
     changed = "<0.1%" if 0 < one.changed < 0.001 else f"{one.changed:.1%}"
     return [f"{one.l2:.4g}", f"{one.relative:.4g}", f"{one.max_abs:.4g}", cosine, changed]
-
-
-def diff(a: Frame, b: Frame, *, state: bool = False, effective: bool = False) -> Diff:
-    """Compare two frames, of one archive or of two. Changes run from `a` to `b`.
-
-    With `state`, their training states are compared instead of their weights. With `effective`,
-    the weights are those that the model computes with: LoRA merged, integers times their scales.
-    """
-    for frame in (a, b):
-        if not isinstance(frame, Frame):
-            raise UsageTypeError(
-                f"expected two Frames, such as run[0] and run.at('5'), found {frame!r:.80}. "
-                "`run.diff(a, b)` takes positions and labels too."
-            )
-    if state and effective:
-        raise UsageError(
-            f"{unwrap(a).title}: `effective` is for weights, not for the training `state`. "
-            "Pass one of the two."
-        )
-    if effective:
-        return compare(effective_weights(unwrap(a)), effective_weights(unwrap(b)))
-    old, new = (with_state(one).of_role(STATE) if state else one for one in map(unwrap, (a, b)))
-    return compare(old, new)
 
 
 def compare(a: StoredFrame, b: StoredFrame, only: Sequence[str] | None = None) -> Diff:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from trajstore._analysis.dequantizing import dequantize
-from trajstore._base import adaptations, configs, text
-from trajstore._base.adaptations import FACTORS, KERNELS
+from trajstore._base import text
 from trajstore._base.cached import cached
 from trajstore._base.types import KERAS_STORE, Description, Schema, Snapshot, TensorSpec
-from trajstore._history import memory
+from trajstore._formats import keras_configs
+from trajstore._frameworks.keras import adaptations
+from trajstore._history import keras_names, memory
+from trajstore._history.keras_names import FACTORS, KERNELS
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError
 
@@ -64,8 +66,10 @@ def _warn_of_unknown(frame: StoredFrame, specs: list[TensorSpec]) -> None:
     if frame.schema.tree == KERAS_STORE:  # which numbers a quantized layer's weights
         for part in frame.reader.models():
             config = json.loads((part.description and part.description.config) or "null")
-            layers = (node for node in configs.nodes(config) if _facts(node)["mode"] == "float8")
-            odd += [str(configs.arguments(node).get("name")) for node in layers]
+            layers = (
+                node for node in keras_configs.nodes(config) if _facts(node)["mode"] == "float8"
+            )
+            odd += [str(keras_configs.arguments(node).get("name")) for node in layers]
     if odd:
         text.warn(
             f"{frame.title}: {text.listing(odd)} look quantized or like LoRA's factors, in a "
@@ -88,13 +92,13 @@ def _plain(layer: dict[str, _Tensor], facts: Mapping[str, Any]) -> list[_Tensor]
     tensors = {name: array for name, (_, array) in layer.items()}
     mode, plain, used = facts.get("mode"), dict[str, np.ndarray](), set[str]()
     if mode and not tensors.keys() & set(KERNELS):
-        if tensors.keys() & {"quantized_kernel", *adaptations.SCALES}:
+        if tensors.keys() & {"quantized_kernel", *keras_names.SCALES}:
             raise ValueError(f"it is quantized as {mode!r}, and the frame has no kernel for it")
     elif mode:
         shape = tuple(facts["kernel_shape"]) if facts.get("kernel_shape") else None
         for name in tensors.keys() & set(KERNELS):
             plain[name] = dequantize(mode, name, tensors, shape, facts.get("equation", ""))
-        used |= adaptations.SCALES
+        used |= keras_names.SCALES
     elif "kernel_amax_history" in tensors:
         raise ValueError("how it is quantized was not stored")
     for name, factors in FACTORS.items():
@@ -138,7 +142,7 @@ class _Records:
 
     def of(self, key: str, name: str, layer: Mapping[str, _Tensor]) -> dict[str, Any]:
         if (described := self._by_key.get(key)) is None:
-            return self._from_config(name, layer) if layer.keys() & adaptations.ADDED else {}
+            return self._from_config(name, layer) if layer.keys() & keras_names.ADDED else {}
         facts = {**described, "mode": _mode(described["policy"])}
         if (lora := described.get("lora")) and lora["rank"]:
             facts["scale"] = lora["alpha"] / lora["rank"]
@@ -151,14 +155,14 @@ class _Records:
         if found and all(one == found[0] for one in found):
             return found[0]
         modes = {_mode(one["policy"]) for one in self._layers} - {None}
-        quantized = len(modes) == 1 and layer.keys() & adaptations.SCALES
+        quantized = len(modes) == 1 and layer.keys() & keras_names.SCALES
         return {"mode": modes.pop()} if quantized else {}
 
     @cached
     def _nodes(self) -> dict[str, list[dict[str, Any]]]:
         found = defaultdict(list)
-        for node in configs.nodes(json.loads(self._description.config or "null")):
-            found[str(configs.arguments(node).get("name"))].append(node)
+        for node in keras_configs.nodes(json.loads(self._description.config or "null")):
+            found[str(keras_configs.arguments(node).get("name"))].append(node)
         return dict(found)
 
 
@@ -167,9 +171,13 @@ def _mode(policy: str) -> str | None:
 
 
 def _facts(node: dict[str, Any]) -> dict[str, Any]:
-    arguments = configs.arguments(node)
+    arguments = keras_configs.arguments(node)
     policy = arguments.get("dtype")
-    mode = configs.arguments(policy).get("mode") if isinstance(policy, dict) else _mode(str(policy))
+    mode = (
+        keras_configs.arguments(policy).get("mode")
+        if isinstance(policy, dict)
+        else _mode(str(policy))
+    )
     facts = {"mode": mode and str(mode).partition("/")[0]}
     facts["equation"] = str(arguments.get("equation", ""))
     rank, alpha = arguments.get("lora_rank"), arguments.get("lora_alpha")

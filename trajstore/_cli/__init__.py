@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import trajstore
 from trajstore import _secrets
 from trajstore._base import system, text
-from trajstore._codec import native
+from trajstore._formats.codec import native
 from trajstore.errors import TrajstoreError, TrajstoreWarning
 
 _COMMANDS = ["demo", "info", "log", "stats", "diff", "compare", "doctor", "view"]

@@ -4,12 +4,12 @@ import os
 import re
 from dataclasses import dataclass
 
-from trajstore._frames import Frames
-from trajstore._history.frame import Frame
 from trajstore._history.history import overview
 from trajstore._storage import urls
 from trajstore.errors import UsageError
 from trajstore.trajectory import Trajectory
+from trajstore.trajectory.frame import Frame
+from trajstore.trajectory.frames import Frames
 
 
 @dataclass(frozen=True)

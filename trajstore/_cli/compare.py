@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from trajstore._runs import comparing
+    from trajstore.trajectory.compare import comparing
 
     metric, mode = addresses.parse_best(arguments.metric or "") or (arguments.metric, "auto")
     try:

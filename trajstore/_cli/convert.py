@@ -16,10 +16,10 @@ from dataclasses import asdict
 import trajstore
 from trajstore._base import text
 from trajstore._cli import addresses, output
-from trajstore._history.frame import Frame
 from trajstore._tools import copying, exact_frames
 from trajstore.errors import NotFoundError, UsageError
-from trajstore.trajectory import KEYFRAME_INTERVAL
+from trajstore.trajectory.frame import Frame
+from trajstore.trajectory.trajectory import KEYFRAME_INTERVAL
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import trajstore
-from trajstore._adapters.keras import which_keras
 from trajstore._base import optional, text
+from trajstore._frameworks.keras import which_keras
 from trajstore._history import checks
 from trajstore._storage import scratch
 from trajstore.errors import ExistingFileError

@@ -14,9 +14,9 @@ from trajstore._analysis.diff import FIGURES, Diff, compare
 from trajstore._analysis.effective import effective_weights
 from trajstore._analysis.selection import matching
 from trajstore._cli import addresses, output
-from trajstore._history.frame import unwrap
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import UsageError
+from trajstore.trajectory.frame import unwrap
 
 NAMES_FRAMES = True
 
@@ -55,7 +55,7 @@ def _two_frames(typed: list[str], stack: contextlib.ExitStack) -> tuple[StoredFr
     if len(typed) == 2:
         a, b = (_one_frame(one, stack) for one in typed)
         if not (a.archive_id and b.archive_id):
-            from trajstore._import.single import named_like
+            from trajstore._checkpoints.importing.single import named_like
 
             return named_like(a, b), named_like(b, a)
         return a, b
@@ -70,7 +70,7 @@ def _two_frames(typed: list[str], stack: contextlib.ExitStack) -> tuple[StoredFr
 
 
 def _one_frame(typed: str, stack: contextlib.ExitStack) -> StoredFrame:
-    from trajstore._import.single import read_checkpoint
+    from trajstore._checkpoints.importing.single import read_checkpoint
 
     if (checkpoint := read_checkpoint(typed)) is not None:
         return checkpoint

@@ -7,10 +7,10 @@ from typing import Any
 
 from trajstore._base import text
 from trajstore._cli import addresses, output
-from trajstore._history.frame import unwrap
 from trajstore._history.history import overview
 from trajstore._storage import urls
 from trajstore.trajectory import Trajectory
+from trajstore.trajectory.frame import unwrap
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from trajstore._base import text
 from trajstore._cli import addresses, output
-from trajstore._history.frame import Frame
+from trajstore.trajectory.frame import Frame
 
 _FIELDS = ("index", "label", "time", "fit", "epoch", "step", "parent", "tolerance", "metrics")
 

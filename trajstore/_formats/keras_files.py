@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from trajstore._base import configs
 from trajstore._base.types import Custom, Description
+from trajstore._formats import keras_configs
 
 # In place of a record of what is frozen: the model's config says so.
 AS_CONFIGURED = {"as_configured": True}
@@ -41,7 +41,7 @@ def describe(
     # Each checkpoint of a run has the learning rate of its day in there.
     if parsed.pop("compile_config", None) is not None:
         config = json.dumps(parsed)
-    return Description(configs.fingerprint(parsed), config, details, customs)
+    return Description(keras_configs.fingerprint(parsed), config, details, customs)
 
 
 def layers_of(model: dict[str, Any]) -> list[dict[str, Any]]:

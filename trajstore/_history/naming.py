@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
-from trajstore._base.adaptations import ADDED, own_name
 from trajstore._base.types import EXTRA, STATE, Schema, Snapshot, TensorSpec, tensor_digests
 from trajstore._formats.protocol import FrameReader
+from trajstore._history.keras_names import ADDED, own_name
 
 _Layer = list[int]
 

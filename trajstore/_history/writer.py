@@ -14,8 +14,8 @@ from typing import Any
 from trajstore._base import text
 from trajstore._base.fields import Counts, Parent
 from trajstore._base.types import FrameInfo, ModelPart, NewFrame, Snapshot, new_info, weights_digest
-from trajstore._codec import native
 from trajstore._formats import opening
+from trajstore._formats.codec import native
 from trajstore._formats.sharded.joined import JoinedFrame
 from trajstore._history import checks, frozen, naming, open_files
 from trajstore._history.failures import Failures

@@ -1,1 +1,1 @@
-"""Whole archives: convert, export, verify and recover."""
+"""Tools that read or write a whole archive: convert, verify and recover; saved datasets."""

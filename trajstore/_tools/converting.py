@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trajstore._base import limits
-from trajstore._frames import FrameKey, Selection
 from trajstore._history import checks
-from trajstore._history.frame import Frame
 from trajstore._history.history import overview
 from trajstore._tools import (
     archive_outputs,
@@ -19,7 +17,9 @@ from trajstore._tools import (
     thinning,
     tolerance_search,
 )
-from trajstore.trajectory import KEYFRAME_INTERVAL
+from trajstore.trajectory.frame import Frame
+from trajstore.trajectory.frames import FrameKey, Selection
+from trajstore.trajectory.trajectory import KEYFRAME_INTERVAL
 
 
 @dataclass(frozen=True)

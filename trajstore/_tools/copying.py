@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 from trajstore._base import progress as progress_bar
 from trajstore._base.types import Description, ModelPart
-from trajstore._frames import Frames
-from trajstore._history import attachments, checks, trials
+from trajstore._frameworks.keras import trials
+from trajstore._history import attachments, checks
 from trajstore._history.history import History
 from trajstore._storage import locations
 from trajstore.trajectory import Trajectory
+from trajstore.trajectory.frames import Frames
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from trajstore._base import text
-from trajstore._frames import Frames
-from trajstore._history.frame import Frame
 from trajstore.errors import NotFoundError, PositionError
+from trajstore.trajectory.frame import Frame
+from trajstore.trajectory.frames import Frames
 
 Runs = Mapping[str | None, Frames]  # the groups that are copied
 

@@ -11,11 +11,11 @@ import numpy as np
 from trajstore._base import progress as progress_bar
 from trajstore._base import text
 from trajstore._history import checks
-from trajstore._history.frame import Frame
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore._tools.copying import Plan
 from trajstore.errors import DamageError, StorageError, UsageError, UsageTypeError
+from trajstore.trajectory.frame import Frame
 
 Key = tuple[str | None, str]  # a frame's group and label
 

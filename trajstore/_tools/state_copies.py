@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 
 from trajstore._base import text
 from trajstore._formats import opening
-from trajstore._frames import Frames
 from trajstore._history.history import History
 from trajstore._history.state_files import names, writing
 from trajstore._history.state_files.names import StateFile
@@ -15,6 +14,7 @@ from trajstore._history.state_files.reading import StateFiles
 from trajstore._storage import local, locations, scratch, urls
 from trajstore._tools import copying
 from trajstore.errors import DamageError, MissingFileError, StorageError
+from trajstore.trajectory.frames import Frames
 
 _TRIES = 20
 Runs = Mapping[str | None, Frames]

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from trajstore._analysis import metrics
-from trajstore._frames import Frames
 from trajstore._history.history import History
 from trajstore.trajectory import Trajectory
+from trajstore.trajectory.frames import Frames
 
 
 def select(run: Frames, rules: dict[str, int], metric: str, mode: str) -> list[int]:

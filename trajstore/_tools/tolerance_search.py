@@ -15,12 +15,12 @@ from typing import Any
 from trajstore._base import sizes, system, text
 from trajstore._base.paths import temporary_beside
 from trajstore._formats import opening
-from trajstore._history.frame import Frame
 from trajstore._history.history import History
 from trajstore._tools import copying
 from trajstore._tools.copying import Plan
 from trajstore._tools.scoring import Check, Scores
 from trajstore.errors import UsageError, UsageTypeError
+from trajstore.trajectory.frame import Frame
 
 # Ten to each power of ten, from 1e-7 to 0.8. A step is an index into these.
 _DIGITS = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.3, 8)

@@ -12,10 +12,10 @@ from trajstore._analysis.stats_reader import NumericWeights
 from trajstore._base.progress import Steps
 from trajstore._base.types import FrameInfo
 from trajstore._history.history import History
-from trajstore._runs import finding
 from trajstore._viewer.answers import Answer, marked
 from trajstore._viewer.survey import Survey
 from trajstore.errors import NotFoundError, TrajstoreError
+from trajstore.trajectory.compare import finding
 
 
 class Run:

@@ -8,15 +8,15 @@ from typing import Any
 
 from trajstore._base.progress import Steps
 from trajstore._base.types import checksum
-from trajstore._frames import Frames
 from trajstore._history import checks
-from trajstore._runs import comparing, finding
 from trajstore._viewer import differences, paths, pictures, timelines
 from trajstore._viewer.answers import Answer, marked
 from trajstore._viewer.layouts import Layout, Window
 from trajstore._viewer.runs import Run, Runs
 from trajstore._viewer.tensors import BandReader, Pair, Place
 from trajstore.errors import NotFoundError, UsageError
+from trajstore.trajectory.compare import comparing, finding
+from trajstore.trajectory.frames import Frames
 
 Query = Mapping[str, Any]
 _JOBS_OF_A_KIND = 3

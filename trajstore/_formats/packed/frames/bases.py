@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trajstore._base.types import TensorSpec
-from trajstore._codec.kinds import CHUNK_BYTES, RAW
+from trajstore._formats.codec.kinds import CHUNK_BYTES, RAW
 from trajstore._formats.packed.frames.plans import lineage
 from trajstore._formats.packed.frames.tables import RECORD, SAME, Table, Tables, given_digests
 from trajstore._formats.packed.log.pages import Ref

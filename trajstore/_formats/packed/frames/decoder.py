@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from trajstore._base.types import Schema
-from trajstore._codec import native, survey
-from trajstore._codec.decoding import Chain, MalformedChunk, Step, decode_frame
-from trajstore._codec.kinds import RAW
 from trajstore._formats.checked import Fault
+from trajstore._formats.codec import native, survey
+from trajstore._formats.codec.decoding import Chain, MalformedChunk, Step, decode_frame
+from trajstore._formats.codec.kinds import RAW
 from trajstore._formats.packed.frames import in_kernel
 from trajstore._formats.packed.frames.plans import Plan, Request, fault_at, make_plan
 from trajstore._formats.packed.frames.tables import Key, Place, Table, Tables

@@ -11,10 +11,10 @@ import numpy as np
 
 from trajstore._base import dtypes, moments, on_disk
 from trajstore._base.types import NewFrame, weights_digest
-from trajstore._codec import survey
-from trajstore._codec.encoding import CODED, Tensor, encode_frame
-from trajstore._codec.kinds import CHUNK_BYTES, RAW
 from trajstore._formats import frame_json
+from trajstore._formats.codec import survey
+from trajstore._formats.codec.encoding import CODED, Tensor, encode_frame
+from trajstore._formats.codec.kinds import CHUNK_BYTES, RAW
 from trajstore._formats.packed.frames import bases, tables
 from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.outline import Outline

@@ -7,8 +7,8 @@ import numpy as np
 
 from trajstore._base import dtypes, limits, threads
 from trajstore._base.types import Schema
-from trajstore._codec import native
-from trajstore._codec.kinds import NO_FLOAT, kind_of
+from trajstore._formats.codec import native
+from trajstore._formats.codec.kinds import NO_FLOAT, kind_of
 from trajstore._formats.packed.frames.plans import lineage
 from trajstore._formats.packed.frames.tables import Tables
 from trajstore._formats.packed.log.pages import Ref

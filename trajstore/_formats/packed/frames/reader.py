@@ -9,10 +9,10 @@ import numpy as np
 from trajstore._base import dtypes, limits
 from trajstore._base.moments import Measures
 from trajstore._base.types import WEIGHT, ModelPart, Schema
-from trajstore._codec import native
-from trajstore._codec.kinds import MODELLED, RAW
 from trajstore._formats import checked
 from trajstore._formats.checked import Fault
+from trajstore._formats.codec import native
+from trajstore._formats.codec.kinds import MODELLED, RAW
 from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.models import ModelStore
 from trajstore._formats.packed.frames.plans import Request, lineage

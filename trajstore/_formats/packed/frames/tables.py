@@ -10,9 +10,9 @@ import numpy as np
 from trajstore._base import limits
 from trajstore._base.moments import Moments
 from trajstore._base.types import Schema
-from trajstore._codec.kinds import BOUNDED, LOSSLESS, MODELLED, RAW
 from trajstore._formats import checked, frame_json
 from trajstore._formats.checked import Fault
+from trajstore._formats.codec.kinds import BOUNDED, LOSSLESS, MODELLED, RAW
 from trajstore._formats.packed.log import pages
 from trajstore._formats.packed.log.pages import Kind, Ref
 from trajstore._storage.protocol import Source

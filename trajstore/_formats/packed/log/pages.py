@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from trajstore._base import limits
 from trajstore._base.types import checksum
-from trajstore._codec.reference import streams
 from trajstore._formats import checked
 from trajstore._formats.checked import Fault
+from trajstore._formats.codec.reference import streams
 from trajstore._storage.protocol import Source
 from trajstore.errors import UsageError
 

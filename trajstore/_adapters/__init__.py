@@ -1,1 +1,0 @@
-"""Between frameworks' objects and plain arrays. A framework is imported only to rebuild a model."""

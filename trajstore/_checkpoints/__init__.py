@@ -1,0 +1,1 @@
+"""Other programs' checkpoint files: importing them, and exporting frames as them."""

@@ -1,0 +1,125 @@
+"""One frame as a file that needs no trajstore."""
+
+import os
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trajstore._base import text
+from trajstore._base.types import KERAS_STORE
+from trajstore._checkpoints import earlier_exports
+from trajstore._checkpoints.formats import (
+    arrays,
+    hugging_face,
+    keras_models,
+    lightning,
+    pytorch,
+    torch_files,
+)
+from trajstore._frameworks import parts
+from trajstore._frameworks.keras import imported
+from trajstore._frameworks.replay import LoadOptions, Player
+from trajstore._history import checks
+from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
+from trajstore._tools import outputs
+from trajstore.errors import UsageError, UsageTypeError
+from trajstore.trajectory.frame import Frame, unwrap
+
+_SUFFIXES = (".weights.h5", ".keras", ".h5", ".npz", ".safetensors", ".pt", ".pth", ".ckpt")
+_SAVED_MODEL, _TRANSFORMERS = keras_models.SAVED_MODEL, "transformers"
+_FOR_TORCH_SAVE = {
+    "torch": pytorch.plain,
+    **dict.fromkeys((".pt", ".pth"), pytorch.everything),
+    **dict.fromkeys(("lightning", ".ckpt"), lightning.for_lightning),
+}
+_FOLDERS = {
+    _TRANSFORMERS: earlier_exports.of_transformers,
+    _SAVED_MODEL: earlier_exports.of_saved_model,
+}
+_FORMATS = (_TRANSFORMERS, "lightning", "torch")
+
+
+def export(
+    frame: Frame,
+    out: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    input_signature: Any = None,
+    extra_classes: Any = None,
+    safe_mode: bool = True,
+    part: str | None = None,
+    format: str | None = None,
+) -> None:
+    """Write a frame as .keras, .weights.h5, .h5, .npz, .safetensors, .pt or .ckpt, by its name.
+
+    A name without a suffix, or ending in "/", gives a SavedModel. `input_signature` is its list of
+    `tf.TensorSpec`s, where the model's own is not wanted. The other options are `load`'s.
+
+    With a `format`, the frame's model is written as that library would: "transformers" gives a
+    folder for `from_pretrained`, "lightning" a checkpoint, and "torch" a state_dict or the file
+    that was imported. The first two have the training state, if the frame has its trainer's.
+
+    `force` replaces an existing output. In a folder, only the model's own files are replaced.
+    """
+    if not isinstance(frame, Frame):
+        raise UsageTypeError(f"expected a Frame, such as run.at('17'), found {frame!r:.80}.")
+    out, stored = checks.file_name(out), unwrap(frame)
+    kind = _kind(out, format)
+    with _staged(stored, kind, out, force) as staged:
+        if kind == _TRANSFORMERS:
+            os.mkdir(staged)
+            hugging_face.write(stored, staged, part)
+        elif kind in _FOR_TORCH_SAVE:
+            torch_files.write(_FOR_TORCH_SAVE[kind](stored, part), staged)
+        elif kind == ".npz":
+            arrays.write_npz(_arrays(stored, part), staged)
+        elif kind == ".safetensors":
+            arrays.write_safetensors(_arrays(stored, part), staged)
+        elif kind == ".weights.h5" and stored.schema.tree == KERAS_STORE and part is None:
+            imported.write_store(stored, staged)
+        else:
+            whole = kind in (".keras", ".h5")
+            options = LoadOptions(extra_classes, safe_mode, whole, part)
+            model = Player(options).show(stored)
+            if whole and part is None:
+                keras_models.add_imported_optimizer(stored, model)
+            keras_models.write_model(stored, model, kind, staged, input_signature)
+            if whole:
+                keras_models.mend_sharing(stored, model, options, kind, staged)
+
+
+def _staged(frame: StoredFrame, kind: str, out: str, force: bool) -> AbstractContextManager[str]:
+    if isinstance(frame.origin, History):
+        outputs.refuse_same(frame.origin.path, out)
+    sources = frame.origin.paths
+    if kind not in _FOLDERS:
+        return outputs.staged_file(out, force, sources)
+    return outputs.staged_folder(out, force, sources, partial(_FOLDERS[kind], out))
+
+
+def _kind(out: str, format: str | None) -> str:
+    suffix = next((one for one in _SUFFIXES if out.endswith(one)), None)
+    if format is None:
+        if suffix is None and os.path.splitext(out)[1]:
+            raise UsageError(
+                f"{out}: expected a name that ends in {text.listing(_SUFFIXES, most=10)}, or in "
+                "'/' for a SavedModel; or a format."
+            )
+        return suffix or _SAVED_MODEL
+    if format not in _FORMATS:
+        raise UsageError(f"{out}: `format` is one of {text.listing(_FORMATS)}, found {format!r}.")
+    if format == _TRANSFORMERS and suffix:
+        raise UsageError(f"{out}: the format {format!r} is a folder. Leave out {suffix!r}.")
+    if format != _TRANSFORMERS and (out.endswith("/") or (suffix or ".pt") not in _FOR_TORCH_SAVE):
+        raise UsageError(f"{out}: the format {format!r} is a file of PyTorch's, such as model.pt.")
+    return format
+
+
+def _arrays(frame: StoredFrame, part: str | None) -> dict[str, np.ndarray]:
+    names = {name: name for name in frame} if part is None else parts.weight_names(frame, part)
+    if part is not None and not names:
+        raise UsageError(f"{frame.title} has no part {part!r}. It has: {text.listing(frame)}.")
+    return dict(zip(names, frame.read(list(names.values())), strict=True))

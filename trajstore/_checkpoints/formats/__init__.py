@@ -1,0 +1,1 @@
+"""A module for each format of checkpoint, with its reader and its writer."""

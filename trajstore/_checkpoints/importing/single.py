@@ -1,0 +1,47 @@
+"""One checkpoint file as a frame, to compare with."""
+
+import contextlib
+import os
+from dataclasses import replace
+
+from trajstore._base.types import TF_CHECKPOINT, Snapshot
+from trajstore._checkpoints.importing import discovery
+from trajstore._formats import opening
+from trajstore._history import memory
+from trajstore._history.stored import StoredFrame
+from trajstore._storage import locations
+from trajstore.errors import FormatError
+
+
+def read_checkpoint(name: str) -> StoredFrame | None:
+    """None if there is no checkpoint of that name."""
+    # An archive may have any name, such as run.ckpt.
+    with contextlib.suppress(FormatError):
+        if os.path.isfile(path := locations.locate(name)) and opening.is_packed(path, name):
+            return None
+    found = discovery.single(name)
+    return (
+        memory.frame_of(name, found.name, _in_memory(found.read(with_state=True)[0]))
+        if found
+        else None
+    )
+
+
+def _in_memory(snapshot: Snapshot) -> Snapshot:
+    return replace(snapshot, arrays=tuple(snapshot.arrays))
+
+
+def named_like(frame: StoredFrame, other: StoredFrame) -> StoredFrame:
+    """Only a live model can tell what a TensorFlow checkpoint's keys mean: use the other's."""
+    if frame.schema.tree != TF_CHECKPOINT or other.schema.tree == TF_CHECKPOINT:
+        return frame
+    if not other.reader.models():
+        return frame
+    from trajstore._frameworks.capture import Capturer
+    from trajstore._frameworks.replay import LoadOptions, Player
+    from trajstore._frameworks.restore import Restorer
+
+    model = Player(LoadOptions(compile=False)).show(other)
+    Restorer(model).restore(frame)
+    title = frame.origin.title
+    return memory.frame_of(title, frame.label, Capturer(title).snapshot(model))

@@ -1,1 +1,0 @@
-"""A frame as the files that other programs read."""

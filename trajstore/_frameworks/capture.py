@@ -1,0 +1,204 @@
+"""Copying a source's values out, with a description of each model in it."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trajstore._base import dtypes, limits, text
+from trajstore._base.nesting import LOOP
+from trajstore._base.types import EXTRA, STATE, WEIGHT, ModelPart, Schema, Snapshot, TensorSpec
+from trajstore._frameworks import registry, stateful
+from trajstore._frameworks.binding import Binding, Stateful
+from trajstore._frameworks.keras.describe import Describer
+from trajstore._frameworks.keras.structure import Structure
+from trajstore._frameworks.torch import gpu
+from trajstore._frameworks.tree import Walk, cannot_store
+from trajstore._history.naming import unique_names
+from trajstore.errors import ModelError, UsageError, UsageTypeError
+
+
+def _flat_layout(source: Any) -> list[Any] | None:
+    """For a dict of plain arrays that are not tied, all that its schema follows from."""
+    if type(source) is not dict or len(set(map(id, source.values()))) < len(source):
+        return None
+    layout = [
+        (key, one.dtype, one.shape)
+        for key, one in source.items()
+        if type(key) is str and type(one) is np.ndarray and one.dtype.kind not in "OT"
+    ]
+    return layout if len(layout) == len(source) else None
+
+
+class Capturer:
+    """One for each writer: describing a model is slow, so it remembers the last frame's."""
+
+    def __init__(
+        self, title: str, include: Sequence[str] | None = None, exclude: Sequence[str] = ()
+    ) -> None:
+        registry.load_all()
+        self._include, self._exclude = include, exclude
+        self._title = title
+        self.unwraps = self.in_shards = False
+        self.marked: Collection[str] = ()  # the keys of parts that count as state without a mark
+        self._models: dict[str, Structure] = {}
+        self._describers: dict[str, Describer] = {}
+        self._flat: tuple[list[Any], Schema] = [], Schema(())
+        self._specs: tuple[list[tuple[Any, ...]], tuple[TensorSpec, ...]] = [], ()
+
+    def snapshot(
+        self,
+        source: Any,
+        extras: Mapping[str, Any] | None = None,
+        with_state: bool = False,
+        *,
+        loop: Any = None,
+        waits: bool = True,
+    ) -> Snapshot:
+        """`loop` is a training loop's own state. Unless it `waits`, a GPU may still be copying."""
+        layout = (
+            _flat_layout(source) if extras is None and loop is None and not self.marked else None
+        )
+        known, schema = self._flat
+        if layout and layout == known:  # walking costs more than a small array's bytes do
+            return Snapshot(schema, tuple(map(dtypes.own_copy, source.values())))
+        walk = self.walk(source, with_state)
+        snapshot = self.copy(walk, extras, loop)
+        if waits:
+            snapshot.wait()
+        if layout and len(layout) == len(snapshot.arrays):
+            self._flat = layout, snapshot.schema
+        return snapshot
+
+    def read_and_drop(self, source: Any, with_state: bool) -> None:
+        """Take part in a snapshot that another rank keeps, with one tensor in memory at a time."""
+        seen = set()
+        for one in self.bindings(self.walk(source, with_state), None, None):
+            if one.identity is None or (one.role, one.identity) not in seen:
+                one.read()
+            seen.add((one.role, one.identity))
+
+    def walk(self, source: Any, with_state: bool = False) -> Walk:
+        options: dict[str, Any] = {"unwraps": self.unwraps, "marked": self.marked}
+        options["in_shards"] = self.in_shards
+        walk = Walk(self._title, source, with_state=with_state, known=self._models, **options)
+        self._models = walk.models
+        return walk
+
+    def copy(
+        self, walk: Walk, extras: Mapping[str, Any] | None, loop: Any, keeps_state: bool = True
+    ) -> Snapshot:
+        found = self.read(self.bindings(walk, extras, loop, keeps_state))
+        schema = Schema(found.schema.tensors, walk.shape)
+        return Snapshot(schema, found.arrays, self._parts(walk), found.wait)
+
+    def bindings(
+        self, walk: Walk, extras: Mapping[str, Any] | None, loop: Any, keeps_state: bool = True
+    ) -> list[Binding]:
+        """Of all that is to be stored."""
+        for key, model in walk.models.items():
+            if not model.is_built:
+                raise ModelError(
+                    f"{self._title}: the model {key or model.root.name!r} has no weights yet. "
+                    "Build it first: give it a keras.Input, or call it on a batch."
+                )
+        bindings = self._chosen(
+            walk.bindings + [one for many in walk.bundles for one in many.bindings()]
+        )
+        if not keeps_state:
+            bindings = [one for one in bindings if one.role != STATE]
+        if loop is not None:
+            bindings = bindings + self._of_loop(loop, bindings)
+        if extras is not None:
+            if not isinstance(extras, Mapping):
+                raise UsageTypeError(
+                    f"{self._title}: expected a dict of arrays for `extras`, "
+                    f"found {type(extras).__name__}."
+                )
+            bindings = bindings + Walk(self._title, extras, EXTRA).bindings
+        if len(bindings) > limits.TENSORS:
+            raise UsageError(
+                f"{self._title}: a frame holds at most {limits.TENSORS:,} tensors, found "
+                f"{len(bindings):,}. Stack the small ones."
+            )
+        return bindings
+
+    def read(self, bindings: list[Binding]) -> Snapshot:
+        specs, arrays, wait = self._read(bindings)
+        known, named = self._specs
+        if specs != known:
+            named = tuple(unique_names([TensorSpec(*fields) for fields in specs]))
+            self._specs = specs, named
+        return Snapshot(Schema(named), tuple(arrays), (), wait)
+
+    def _of_loop(self, state: Any, bindings: list[Binding]) -> list[Binding]:
+        """A trainer's checkpoint has the weights again, so it refers to them."""
+        weights = {
+            one.identity: one.key
+            for one in reversed(bindings)
+            if one.role == WEIGHT and one.identity is not None
+        }
+        try:
+            return stateful.pack(Stateful(lambda: state), LOOP, "training", STATE, weights)
+        except TypeError as error:
+            raise cannot_store(self._title, "the training state", error) from None
+
+    def _read(
+        self, bindings: list[Binding]
+    ) -> tuple[list[tuple[Any, ...]], list[np.ndarray], Callable[[], None]]:
+        on_gpu = {
+            (one.role, one.identity): one.on_gpu for one in bindings if one.on_gpu is not None
+        }
+        begun, wait = gpu.start_copies(list(on_gpu.values()))
+        filling = dict(zip(on_gpu, begun, strict=True))
+        specs: list[tuple[Any, ...]] = []
+        arrays: list[np.ndarray] = []
+        slots: dict[Hashable, int] = {}
+        for one in bindings:
+            tied = None if one.identity is None else slots.get((one.role, one.identity))
+            try:
+                if one.problem:
+                    raise ValueError(one.problem)
+                array = filling.get((one.role, one.identity)) if tied is None else arrays[tied]
+                if array is None and (array := one.read()) is None:
+                    continue
+                dtype = dtypes.name_of(array)
+                if array.ndim > limits.RANK:
+                    raise ValueError(f"it has {array.ndim} axes, and at most {limits.RANK} fit")
+            except (TypeError, ValueError) as error:
+                raise cannot_store(self._title, one.name, error) from None
+            slots.setdefault((one.role, one.identity), len(specs))
+            specs.append((one.key, one.name, dtype, array.shape, one.role, tied))
+            arrays.append(array)
+        return specs, arrays, wait
+
+    def _chosen(self, bindings: list[Binding]) -> list[Binding]:
+        if self._include is None and not self._exclude:
+            return bindings
+        names = [one.name for one in bindings if one.role == WEIGHT]
+        kept = {
+            name
+            for name in names
+            if (self._include is None or any(text.matches(name, p) for p in self._include))
+            and not any(text.matches(name, p) for p in self._exclude)
+        }
+        if names and not kept:
+            raise UsageError(
+                f"{self._title}: `include` and `exclude` leave none of {text.listing(names)}."
+            )
+        return [one for one in bindings if one.role != WEIGHT or one.name in kept]
+
+    def model(self, model: Any) -> ModelPart:
+        walk = Walk(self._title, model)
+        if "" not in walk.models:
+            raise UsageTypeError(
+                f"{self._title}: expected a Keras model, found {type(model).__name__}. "
+                "`append` stores other things."
+            )
+        return self._parts(walk)[0]
+
+    def _parts(self, walk: Walk) -> tuple[ModelPart, ...]:
+        self._describers = {
+            key: self._describers.get(key) or Describer(self._title) for key in walk.models
+        }
+        return tuple(self._describers[key].part(key, model) for key, model in walk.models.items())

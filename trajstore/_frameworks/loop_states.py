@@ -1,0 +1,68 @@
+"""A loop's own state in a frame."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from trajstore._base import text
+from trajstore._base.nesting import LOOP
+from trajstore._frameworks import packed_values
+from trajstore._frameworks.registry import to_array
+from trajstore._frameworks.torch import torch_values
+from trajstore._frameworks.trees import Builder
+from trajstore._history.stored import StoredFrame
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """What a session needs of the frame that its loop was restored from."""
+
+    frame: str  # its id
+    origin: int  # the count at which the loop began
+    ranks: list[str | None]  # each one's own state, as `to_text` gives it
+
+    def of_rank(self, title: str, rank: int, size: int) -> dict[str, Any] | None:
+        own = self.ranks[rank] if rank < len(self.ranks) else None
+        if own is None or size != len(self.ranks):
+            stored = sum(one is not None for one in self.ranks)
+            text.warn(
+                f"{title}: the random state is of {text.plural(stored, 'rank')}, and this run has "
+                f"{size}, so it will not end bit for bit like an unbroken one."
+            )
+        return from_text(own) if own is not None and size == len(self.ranks) else None
+
+    def of_any_rank(self) -> dict[str, Any] | None:
+        """For what is alike on all, such as whether training was stopped early."""
+        return from_text(self.ranks[0]) if self.ranks and self.ranks[0] else None
+
+
+def to_text(value: Any) -> str:
+    return json.dumps(packed_values.encode(value, None, to_array))
+
+
+def from_text(stored: str) -> Any:
+    return packed_values.decode(json.loads(stored), {}, torch_values.to_torch)
+
+
+def loop_of(frame: StoredFrame) -> str | None:
+    """The kind of loop whose state it has."""
+    builder = Builder(frame)
+    return (
+        dict(builder.settings(LOOP)["value"]["dict"])["loop"] if builder.is_packed(LOOP) else None
+    )
+
+
+def of_loop(
+    frame: StoredFrame, loop: str, prepare: Callable[[Builder], None] | None = None
+) -> tuple[Any, Resumed] | None:
+    """That kind of loop's state, and the session's. `prepare` may give the builder stand-ins."""
+    if loop_of(frame) != loop:
+        return None
+    builder = Builder(frame)
+    if prepare:
+        prepare(builder)
+    else:
+        builder.read(builder.slots.values())
+    state = builder.value(LOOP)
+    return state, Resumed(frame.info.id, state.pop("origin"), state.pop("ranks"))

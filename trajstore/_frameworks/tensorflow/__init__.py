@@ -1,0 +1,1 @@
+"""TensorFlow's variables, trackable objects and dataset elements."""

@@ -1,0 +1,208 @@
+"""Copying a frame out of a sharded source: on each rank, only the pieces that it is to write."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from trajstore._base import dtypes, nesting, text
+from trajstore._base.boxes import Box
+from trajstore._base.nesting import LOOP
+from trajstore._base.types import STATE, UNTRAINED, WEIGHT, Snapshot, TensorSpec
+from trajstore._formats.sharded.layouts import Cut, Layout
+from trajstore._frameworks.binding import Binding
+from trajstore._frameworks.capture import Capturer
+from trajstore._frameworks.torch import tensors, torch_values
+from trajstore._frameworks.torch.distributed import plans, sampled_digests, shards
+from trajstore._frameworks.torch.distributed.buffers import Buffers
+from trajstore._frameworks.torch.distributed.plans import Holding, Key
+from trajstore._frameworks.torch.distributed.rank_groups import Handlers, Team
+from trajstore._frameworks.tree import Walk, cannot_store
+from trajstore._history.naming import unique_names
+from trajstore.errors import UsageError
+
+Bind = Callable[[Any], tuple[Walk, list[Binding]]]
+# Rank 0 writes all plain tensors that are smaller.
+_SPREAD_BYTES = 64 << 10
+
+
+@dataclass
+class Taken:
+    """One rank's share of a frame."""
+
+    snapshot: Snapshot
+    tree: Any
+    boxes: dict[Key, Box]  # of the tensors that may be pieces
+    # On rank 0: of the state and of all else; and the most bytes that any rank has.
+    layouts: dict[bool, Layout] = field(default_factory=dict)
+    most_bytes: int = 0
+
+
+class Taker:
+    def __init__(self, team: Team, capturer: Capturer) -> None:
+        self._team, self._capturer, self._title = team, capturer, team.title
+        capturer.in_shards = True
+        self.taken: Taken | None = None
+        self.kept_apart: Collection[str] = ()  # the keys of state that each rank keeps another way
+        self._said: list[Holding] | None = None
+        self._mine: list[Key] = []
+        self.buffers = Buffers()
+        self._forget_source()
+        # Rank 0's.
+        self._holdings: list[list[Holding]] = [[]] * team.size
+        self._cuts: dict[Key, Cut] | None = None
+        self._layouts: dict[bool, tuple[Any, Layout]] = {}
+        self._warned: set[str] = set()
+
+    def _forget_source(self) -> None:
+        self._bindings: list[Binding] = []
+        self._tree, self._held = None, dict[Key, Holding]()
+        self._samples: dict[str, dict[str, int]] = {}
+
+    def release(self) -> None:
+        self._forget_source()
+        self.taken = None
+
+    def handlers(self, bind: Bind) -> Handlers:
+        return {
+            "describe": lambda asked: self._describe(*bind(asked["request"]), asked["anew"]),
+            "samples": lambda kind: self._samples[kind],
+            "copy": self._copy,
+        }
+
+    # On every rank
+
+    def _describe(self, walk: Walk, bindings: list[Binding], anew: bool) -> dict[str, Any]:
+        if walk.models:
+            raise UsageError(
+                f"{self._title}: `sharded` is for PyTorch. Append a Keras model on one rank alone."
+            )
+        self._bindings, self._tree, self._held = bindings, walk.shape, {}
+        self._samples = {kind: {} for kind in ("spread", "small")}
+        buffers = {key for one in nesting.modules(walk.shape) for key in one.buffers}
+        for one in _without_ties(bindings):
+            if one.value is None or one.problem or not dtypes.is_number(one.dtype or "S"):
+                continue
+            try:
+                self._note(one, one.key in buffers or bool(UNTRAINED.search(one.name)))
+            except (TypeError, ValueError) as error:
+                raise cannot_store(self._title, one.name, error) from None
+        said, self._said = None if anew else self._said, list(self._held.values())
+        marks = {kind: sum(found.values()) for kind, found in self._samples.items()}
+        return {"holdings": None if said == self._said else self._said, "marks": marks}
+
+    def _note(self, one: Binding, may_differ: bool) -> None:
+        shape, dtype = tuple(one.value.shape), str(one.dtype)
+        if shards.is_distributed(one.value):
+            box = shards.box_of(one.value)
+        elif (one.role == STATE and _is_under(one.key, self.kept_apart)) or may_differ:
+            return
+        else:
+            is_large = dtypes.byte_size(dtype, shape) >= _SPREAD_BYTES
+            is_spread, box = is_large and one.role in (WEIGHT, STATE), Box.whole(shape)
+            if is_spread or not _is_under(one.key, [LOOP]):  # of which a trainer takes rank 0's
+                self._samples["spread" if is_spread else "small"][one.name] = (
+                    sampled_digests.digest(one.value)
+                )
+            if not is_spread:
+                return
+        self._held[one.role, one.key] = Holding(one.role, one.key, dtype, shape, box)
+
+    def _copy(self, mine: list[Key] | None) -> int:
+        self._mine = self._mine if mine is None else [(role, key) for role, key in mine]
+        every = {(one.role, one.key): one for one in _without_ties(self._bindings)}
+        keys = self._mine
+        if not self._team.rank:
+            own = set(keys)
+            keys = [key for key in every if key in own or key not in self._held]
+        found = self._capturer.read([self._local(every[key]) for key in keys])
+        self.buffers.drop_unused()
+        self.taken = Taken(found, self._tree, {key: self._held[key].box for key in self._mine})
+        return found.nbytes
+
+    def _local(self, one: Binding) -> Binding:
+        read, on_gpu, identity = one.read, one.on_gpu, (one.role, one.key)
+        if identity in self._held and torch_values.is_tensor(one.value):
+            piece = shards.local(one.value)
+            read = partial(tensors.to_array, piece, self.buffers.empty)
+            on_gpu = (
+                piece if piece.is_cuda and piece.numel() and tensors.is_ordinary(piece) else None
+            )
+        return Binding(
+            one.key, one.name, read, None, one.role, identity, problem=one.problem, on_gpu=on_gpu
+        )
+
+    # On rank 0
+
+    def take(self, request: Any = None) -> Taken:
+        team, cuts, self._cuts = self._team, self._cuts, None  # after a failure, all is said anew
+        answers = team.ask("describe", {"request": request, "anew": cuts is None})
+        for rank, answer in enumerate(answers):
+            if answer["holdings"] is not None:
+                self._holdings[rank], cuts = [Holding(*one) for one in answer["holdings"]], None
+        each: list[list[Key]] | None = None
+        if cuts is None:
+            cuts, each = plans.choose(self._title, self._holdings), [[] for _ in answers]
+            for key, cut in cuts.items():
+                for rank, _ in cut:
+                    each[rank].append(key)
+            self._layouts = {}
+        self._check_samples([one["marks"] for one in answers])
+        sizes, taken = team.ask("copy", each=each), self.taken
+        assert taken
+        self._cuts, taken.most_bytes, taken.layouts = cuts, max(sizes), self._lay_out(taken, cuts)
+        return taken
+
+    def _check_samples(self, marks: list[dict[str, int]]) -> None:
+        """A plain tensor is taken to be the same on every rank."""
+        for kind in ("spread", "small"):
+            if kind in self._warned or len({one[kind] for one in marks}) == 1:
+                continue
+            first, *others = self._team.ask("samples", kind)
+            odd = {k: 0 for one in others for k in first | one if first.get(k) != one.get(k)}
+            if kind == "spread":
+                raise UsageError(
+                    f"{self._title}: {text.listing(odd)} differ between the ranks, but are no "
+                    "DTensors, so it cannot be told how they make one. Make them DTensors; or "
+                    "for a loader's order, keep a seed and a position in its place."
+                )
+            self._warned.add(kind)
+            text.warn(
+                f"{self._title}: {text.listing(odd)} differ between the ranks, and only rank 0's "
+                "are stored. To keep all, make them DTensors."
+            )
+
+    def _lay_out(self, taken: Taken, cuts: dict[Key, Cut]) -> dict[bool, Layout]:
+        own = {(one.role, one.key): one for one in taken.snapshot.schema.tensors}
+        rows: dict[bool, list[tuple[Any, ...]]] = {False: [], True: []}
+        firsts: dict[Any, int] = {}
+        for one in self._bindings:
+            found = rows[one.role == STATE]
+            tied = None if one.identity is None else firsts.get((one.role, one.identity))
+            if tied is not None:
+                found.append((one.key, one.name, *found[tied][2:5], tied))
+            elif known := self._held.get((one.role, one.key)) or own.get((one.role, one.key)):
+                firsts[one.role, one.identity] = len(found)
+                found.append((one.key, one.name, known.dtype, known.shape, one.role, None))
+        for is_state, found in rows.items():
+            if self._layouts.get(is_state, [None])[0] != found:
+                self._layouts[is_state] = found, _layout(found, cuts)
+        return {is_state: layout for is_state, (_, layout) in self._layouts.items()}
+
+
+def _layout(rows: list[tuple[Any, ...]], cuts: dict[Key, Cut]) -> Layout:
+    specs, known = unique_names([TensorSpec(*row) for row in rows]), dict[Cut, int]()
+    own = (cuts.get((one.role, one.key)) for one in specs)
+    numbers = tuple(None if cut is None else known.setdefault(cut, len(known)) for cut in own)
+    return Layout(tuple(specs), tuple(known), numbers)
+
+
+def _without_ties(bindings: list[Binding]) -> list[Binding]:
+    firsts: dict[Any, Binding] = {}
+    for one in bindings:
+        firsts.setdefault(id(one) if one.identity is None else (one.role, one.identity), one)
+    return list(firsts.values())
+
+
+def _is_under(key: str, parts: Collection[str]) -> bool:
+    return any(key == one or key.startswith(f"{one}/") for one in parts)

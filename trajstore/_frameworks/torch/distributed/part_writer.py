@@ -1,0 +1,105 @@
+"""One rank's own files: an ordinary archive of its pieces, and one for each training state."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trajstore._base import limits, nesting
+from trajstore._base.types import STATE, FrameInfo, NewFrame, Snapshot
+from trajstore._formats import opening
+from trajstore._formats.protocol import ArchiveWriter
+from trajstore._formats.sharded import places
+from trajstore._frameworks.torch.distributed import figures
+from trajstore._frameworks.torch.distributed.capture import Taken
+from trajstore._storage import permissions
+
+# A writer holds a frame and the two before it. For this many bytes of it, it holds one less, which
+# makes up for the buffers that it works in.
+_WORKING_BYTES = 48 << 20
+
+
+@dataclass(frozen=True)
+class Order:
+    """What rank 0 asks of every rank."""
+
+    label: str  # of the frame in the parts
+    interval: int
+    tolerance: float | None
+    with_state: bool  # in the history
+    state_folder: str | None  # for what a state file needs beyond the history
+
+
+class PartWriter:
+    def __init__(self, path: str, name: str, rank: int, folder: str, **how: bool) -> None:
+        """`path` is the archive's. `how` has `parity` and `segmented`."""
+        self._path, self._name, self._rank, self._how = path, name, rank, how
+        self._archive = self._open(folder, "a")
+        self._group = self._archive.group(None)
+
+    def _open(self, folder: str, mode: str) -> ArchiveWriter:
+        path, name = (places.part(one, folder, self._rank) for one in (self._path, self._name))
+        archive = opening.open_for_writing(
+            path, name, mode, segmented=self._how["segmented"], belongs_to=self._path
+        )
+        permissions.copy(self._path, path)  # the archive's may have changed since it was made
+        if self._how["parity"]:
+            archive.use_parity()
+        return archive
+
+    def write(self, order: Order, taken: Taken, scales: np.ndarray | None) -> figures.Report:
+        """Returns once it is on disk. `scales` has one for each tensor but the state."""
+        snapshot = taken.snapshot
+        kept = snapshot if order.with_state else snapshot.without_state()
+        # Frozen weights stay exact where states are kept, or each of those would hold them.
+        exact = nesting.frozen_keys(taken.tree) if order.state_folder else set()
+        pairs = (
+            [] if scales is None else list(zip(kept.schema.tensors, scales.tolist(), strict=True))
+        )
+        factors = tuple(0.0 if one.key in exact else scale for one, scale in pairs)
+        state_failure = None
+        if order.state_folder:  # first, as a tolerance changes the arrays
+            inexact = {
+                (one.role, one.key) for one, scale in pairs if scale and one.key not in exact
+            }
+            specs = enumerate(snapshot.schema.tensors)
+            slots = [at for at, one in specs if one.role == STATE or (one.role, one.key) in inexact]
+            state_failure = self._write_state(order, order.state_folder, snapshot.with_slots(slots))
+        reader, info = self._group.reader, FrameInfo(order.label, order.label)
+        since = reader.info(len(reader) - 1).label if len(reader) else None
+        frame = NewFrame(info, kept, {}, order.interval, True, order.tolerance, scales=factors)
+        if kept.nbytes > _WORKING_BYTES:
+            frame = replace(frame, spared_bytes=min(_WORKING_BYTES, kept.nbytes // 3))
+        self._group.write_frame(frame, None)
+        self._archive.flush()
+        written = reader.open(reader.info(len(reader) - 1))
+        notes = {"since": since, "depth": written.since_keyframe(), "state_failure": state_failure}
+        return figures.report(written) | notes
+
+    def _write_state(self, order: Order, folder: str, snapshot: Snapshot) -> str | None:
+        """Return why it could not be written, if so. That must not cost the frame."""
+        frame = NewFrame(
+            FrameInfo(order.label, order.label), snapshot, {}, limits.KEYFRAME_INTERVAL
+        )
+        try:
+            with _closing(self._open(folder, "w")) as archive:
+                archive.group(None).write_frame(frame, None)
+        except OSError as error:
+            places.remove_part(self._path, folder, self._rank)
+            return f"rank {self._rank}: {error.strerror or error}"
+        return None
+
+    def close(self) -> None:
+        with _closing(self._archive):
+            pass
+
+
+@contextlib.contextmanager
+def _closing(archive: ArchiveWriter) -> Iterator[ArchiveWriter]:
+    try:
+        yield archive
+        archive.flush(final=True)
+    finally:
+        archive.unlock()
+        archive.reader.close()

@@ -1,0 +1,180 @@
+"""The ranks that share an archive. What they do together ends alike on all: done, or failed."""
+
+import collections
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from trajstore._frameworks.torch.distributed import messages
+from trajstore._frameworks.torch.distributed.channels import Line, Presence
+from trajstore.errors import UsageError, UsageTypeError
+
+Handlers = Mapping[str, Callable[[Any], Any]]
+_joined: collections.Counter[str] = collections.Counter()
+
+
+def check_option(title: str, sharded: Any) -> None:
+    group = getattr(sys.modules.get("torch.distributed"), "ProcessGroup", bool)
+    if not isinstance(sharded, (bool, Team, group)):
+        raise UsageTypeError(
+            f"{title}: `sharded` is True, False or a process group that this rank is in, found "
+            f"{sharded!r:.80}."
+        )
+
+
+def is_wanted(title: str, sharded: Any) -> bool:
+    """False for one process alone, which writes an ordinary archive."""
+    check_option(title, sharded)
+    if sharded is False or isinstance(sharded, Team):
+        return sharded is not False
+    package = sys.modules.get("torch.distributed")
+    if package and package.is_available() and package.is_initialized():
+        return bool(package.get_world_size(None if sharded is True else sharded) > 1)
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UsageError(
+            f"{title}: sharded=True needs torch.distributed.init_process_group to be called first."
+        )
+    return False
+
+
+def join(title: str, sharded: Any) -> "Team":
+    if isinstance(sharded, Team):
+        return sharded
+    package = sys.modules["torch.distributed"]
+    group = package.group.WORLD if sharded is True else sharded
+    _joined[group.group_name] += 1
+    # An agent's store outlives the workers that it restarts.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    start = f"trajstore-sharded/{attempt}/{_joined[group.group_name]}"
+    store = package.PrefixStore(start, package.distributed_c10d._get_process_group_store(group))
+    return Team(Presence(store, group.rank(), group.size(), title))
+
+
+class Team:
+    def __init__(self, presence: Presence) -> None:
+        self._presence, self._line = presence, Line(presence, "calls")
+        self.rank, self.size, self.title = presence.rank, presence.size, presence.title
+        self.background = Line(presence, "frames")
+        self._calls, self._handlers = 0, dict[str, Any]()
+        self._is_in_a_call = False
+
+    @property
+    def is_ours(self) -> bool:
+        return self._presence.is_ours
+
+    @property
+    def is_broken(self) -> bool:
+        return self._line.broken is not None
+
+    def run(self, call: str, action: Callable[[], Any], handlers: Handlers | None = None) -> Any:
+        """Rank 0 does the `action`, while all answer what it asks. All get its result, as JSON."""
+        if not self.is_ours:
+            raise UsageError(
+                f"{self.title}: a forked process may read, but only its parent writes."
+            )
+        if self._is_in_a_call:  # as from a signal's handler
+            raise UsageError(f"{self.title}: cannot {call} in the middle of another call.")
+        self._calls, self._handlers = self._calls + 1, dict(handlers or {})
+        self._is_in_a_call = True
+        try:
+            return self._serve(call) if self.rank else self._lead(call, action)
+        finally:
+            self._handlers, self._is_in_a_call = {}, False
+
+    def let_the_call_end(self) -> None:
+        """For the background, which would take the processor from the last of its messages."""
+        deadline = time.monotonic() + 0.03  # the call may be waiting for the background
+        while self._is_in_a_call and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def _lead(self, call: str, action: Callable[[], Any]) -> Any:
+        with contextlib.suppress(RuntimeError):  # the line reports it
+            self._presence.store.add("entered", 1)
+        calls = self._line.gather(call, may_be_absent=True)
+        try:
+            if odd := next((rank for rank, one in enumerate(calls) if one != call), None):
+                raise UsageError(
+                    f"{self.title}: rank 0 is to {call}, but rank {odd} is to {calls[odd]}. With a "
+                    "sharded archive, every rank must make the same calls."
+                )
+            result = action()
+        except BaseException as error:
+            if not self.is_broken:
+                self._line.scatter([messages.of_error(error, 0)] * self.size)
+            raise
+        self._line.scatter([{"value": result}] * self.size)
+        return result
+
+    def ask(
+        self, question: str, common: Any = None, each: Sequence[Any] | None = None
+    ) -> list[Any]:
+        """From rank 0's action: every rank's answer, its own too."""
+        same = {"question": question, "value": common}
+        asked = [same | {"value": one} for one in each] if each else [same] * self.size
+        self._line.scatter(asked)
+        try:
+            own = self._handlers[question](asked[0]["value"])
+        except BaseException:
+            self._line.gather(None)
+            raise
+        return messages.values_of(self.title, self._line.gather({"value": own}))
+
+    def _serve(self, call: str) -> Any:
+        failure: Exception | None = None
+        store = self._presence.store
+        message = self._line.trade(call, lambda: store.add("entered", 0) < self._calls)
+        while "question" in message:
+            try:
+                reply = {"value": self._handlers[message["question"]](message["value"])}
+            except Exception as error:
+                failure, reply = error, messages.of_error(error, self.rank)
+            except BaseException as error:
+                self._line.hang_up(error)
+                raise
+            message = self._line.trade(reply)
+        if failure and message.get("rank") == self.rank:
+            raise failure
+        return messages.values_of(self.title, [message])[0]
+
+    def gather(self, call: str, value: Any) -> list[Any]:
+        """On rank 0 each rank's value, and elsewhere none."""
+        found: list[Any] = []
+        self.run(call, lambda: found.extend(self.ask("value")), {"value": lambda _: value})
+        return found
+
+    @contextlib.contextmanager
+    def together(self, call: str) -> Iterator[Callable[[], None]]:
+        """Each rank works by itself. What it yields, and its end, raise if any rank has failed."""
+        has_failed = False
+
+        def agree(error: Exception | None = None) -> None:
+            def check(_: None) -> None:
+                if error:
+                    raise error
+
+            nonlocal has_failed
+            has_failed = True
+            self.run(call, lambda: self.ask("check") and None, {"check": check})
+            has_failed = False
+
+        try:
+            yield agree
+        except Exception as error:
+            if not has_failed:
+                with contextlib.suppress(Exception):  # its own error says most
+                    agree(error)
+            raise
+        agree()
+
+    def leave(self, error: BaseException | None) -> None:
+        """No more calls are made together. Frames that are under way go on."""
+        self._line.hang_up(error or UsageError("it has closed the archive."))
+
+    def end(self, error: BaseException | None = None) -> None:
+        if self.is_ours:
+            self.leave(error)
+            self.background.hang_up(error or UsageError("it has closed the archive."))
+            self._presence.end(2.0)

@@ -1,0 +1,118 @@
+"""A rank's share of each frame: taken in the training's thread, and written in the background."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trajstore._base import dtypes
+from trajstore._base.boxes import Box
+from trajstore._base.types import WEIGHT, checksum
+from trajstore._frameworks.capture import Capturer
+from trajstore._frameworks.torch.distributed import figures, messages
+from trajstore._frameworks.torch.distributed.buffers import Buffers
+from trajstore._frameworks.torch.distributed.capture import Bind, Taken, Taker
+from trajstore._frameworks.torch.distributed.part_writer import Order, PartWriter
+from trajstore._frameworks.torch.distributed.rank_groups import Handlers, Team
+from trajstore._history.history import History
+from trajstore._history.queue import Job, WriteQueue
+from trajstore.errors import TrajstoreError
+
+
+class Share:
+    def __init__(self, team: Team, capturer: Capturer, path: str, group: str | None) -> None:
+        self.team, self.taker, self._path, self._group = team, Taker(team, capturer), path, group
+        self.part: PartWriter | None = None
+        self.queue: WriteQueue | None = None
+
+    def handlers(self, bind: Bind | None) -> Handlers:
+        own: Handlers = {"digest": self._digest, "compare": self._compare, "write": self._start}
+        return {**own, **(self.taker.handlers(bind) if bind else {})}
+
+    @property
+    def taken(self) -> Taken:
+        assert self.taker.taken
+        return self.taker.taken
+
+    def _weights(self) -> list[tuple[Any, np.ndarray]]:
+        (snapshot := self.taken.snapshot).wait()
+        pairs = zip(snapshot.schema.tensors, snapshot.arrays, strict=True)
+        return [(spec, array) for spec, array in pairs if spec.role == WEIGHT]
+
+    def _digest(self, _: None) -> np.ndarray:
+        own = [checksum(dtypes.to_bytes(array, spec.dtype)) for spec, array in self._weights()]
+        return figures.of_rank(np.array(own, np.uint64), self.team.rank).sum(keepdims=True)
+
+    def _compare(self, position: int) -> bool:
+        """Whether that frame has this rank's weights, bit for bit."""
+        with contextlib.closing(History.open(self._path, self.team.title, self._group)) as history:
+            frame = history.frame(position)
+            slots = {
+                one.key: slot for one, slot in zip(frame.specs(), frame.slots.values(), strict=True)
+            }
+            for spec, array in self._weights():
+                box = Box(*self.taken.boxes.get((WEIGHT, spec.key), Box.whole(spec.shape)))
+                stored = frame.reader.read_box(slots[spec.key], box)
+                ours, theirs = (dtypes.to_bytes(one, spec.dtype) for one in (array, stored))
+                if not np.array_equal(ours, theirs):
+                    return False
+        return True
+
+    def _start(self, order: dict[str, Any]) -> None:
+        """Rank 0 queues its own."""
+        if self.team.rank:
+            assert self.queue
+            held = [self.taken]  # to be let go of before rank 0 is told
+            self.queue.submit(Job(lambda: self._follow(Order(**order), held)))
+
+    def _follow(self, order: Order, held: list[Taken]) -> None:
+        line, scales = self.team.background, None
+        self.team.let_the_call_end()
+        with contextlib.suppress(TrajstoreError):  # rank 0 reports it, or the next call does
+            if order.tolerance:
+                scales = line.trade(self._trying(lambda: _norms(held[0])))
+                if scales is None:
+                    return
+            line.trade(self._trying(lambda: self._write(order, held.pop(), scales)))
+
+    def lead(self, order: Order, taken: Taken, commit: Callable[[list[Any]], None]) -> None:
+        """On rank 0. It calls `commit` once every rank has its part on disk."""
+        line, size = self.team.background, self.team.size
+        scales: list[Any] = [None] * size
+        self.team.let_the_call_end()
+        if order.tolerance:
+            replies = line.gather(self._trying(lambda: _norms(taken)))
+            try:
+                norms = messages.values_of(self.team.title, replies)
+                scales = figures.scales(taken.layouts[False], norms)
+            finally:
+                line.scatter(scales)
+        replies = line.gather(self._trying(lambda: self._write(order, taken, scales[0])))
+        try:
+            commit(messages.values_of(self.team.title, replies))
+        finally:
+            line.scatter([None] * size)
+
+    def _write(self, order: Order, taken: Taken, scales: np.ndarray | None) -> Any:
+        assert self.part
+        taken.snapshot.wait()
+        return self.part.write(order, taken, scales)
+
+    def _trying(self, work: Callable[[], Any]) -> dict[str, Any]:
+        try:
+            return {"value": work()}
+        except Exception as error:
+            return messages.of_error(error, self.team.rank)
+
+    def close(self) -> None:
+        if self.queue:
+            self.queue.drain()
+        part, self.part, self.taker.buffers = self.part, None, Buffers()
+        if part:
+            part.close()
+
+
+def _norms(taken: Taken) -> np.ndarray:
+    taken.snapshot.wait()
+    return figures.norms(taken.snapshot)

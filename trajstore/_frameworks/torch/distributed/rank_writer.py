@@ -1,0 +1,137 @@
+"""One rank of those that write a sharded history, from opening to closing."""
+
+import atexit
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, cast
+
+from trajstore._base import text
+from trajstore._base.types import Snapshot
+from trajstore._formats.sharded import places
+from trajstore._frameworks.capture import Capturer
+from trajstore._frameworks.torch.distributed.capture import Bind
+from trajstore._frameworks.torch.distributed.followers import Follower
+from trajstore._frameworks.torch.distributed.leaders import Leader
+from trajstore._frameworks.torch.distributed.part_writer import PartWriter
+from trajstore._frameworks.torch.distributed.rank_groups import Team
+from trajstore._frameworks.torch.distributed.rank_work import Share
+from trajstore._history.queue import Job, WriteQueue
+from trajstore._history.writer import Writer
+from trajstore.errors import TrajstoreError, UsageError
+
+
+class Member:
+    def __init__(
+        self,
+        team: Team,
+        capturer: Capturer,
+        place: tuple[str, str | None],
+        open_writer: Callable[[Callable[..., Writer]], Writer],
+        parity: bool,
+    ) -> None:
+        """`place` is the archive's path and the group. Rank 0 alone calls `open_writer`."""
+        self._team, self._place, self._parity = team, place, parity
+        self.share, self._is_closed = Share(team, capturer, *place), False
+        self._own: Leader | Follower | None = None
+        try:
+            team.run("open", functools.partial(self._open, open_writer), {"join": self._join})
+        except BaseException as error:
+            with contextlib.suppress(TrajstoreError):
+                self.close(error)
+            raise
+        atexit.register(self._at_exit)
+
+    @property
+    def writer(self) -> Writer:
+        """On the other ranks it only takes note of what is written to it."""
+        return cast(Writer, self._own)
+
+    def _open(self, open_writer: Callable[[Callable[..., Writer]], Writer]) -> None:
+        self._own = leader = cast(Leader, open_writer(functools.partial(Leader, self.share)))
+        leader.flush()
+        leader.remove_stray_states()
+        archive = leader.history.archive
+        self._team.ask("join", {"id": archive.id, "segmented": archive.features.segmented})
+
+    def _join(self, archive: dict[str, Any]) -> None:
+        (path, group), team = self._place, self._team
+        if self._own is None:
+            self.share.queue = WriteQueue()
+            self._own = Follower(path, team.title, group, archive["id"], self.share.queue)
+        how = {"parity": self._parity, "segmented": archive["segmented"]}
+        folder = places.of_group(archive["id"], group)
+        self.share.part = PartWriter(path, self._own.history.name, team.rank, folder, **how)
+
+    def run(self, call: str, action: Callable[[], object], bind: Bind | None = None) -> None:
+        """On every rank. Rank 0 does the `action`, which may take frames of what `bind` gives."""
+        if self._is_closed:
+            raise UsageError(f"{self._team.title}: the archive is closed. Open it again.")
+        handlers = {**self.share.handlers(bind), "close": self._close_own}
+        try:
+            self._team.run(call, lambda: bool(action()), handlers)
+        finally:
+            self.share.taker.release()
+            if isinstance(self._own, Follower):
+                self._own.history.is_behind = True
+
+    def take(self, request: Any = None) -> Snapshot:
+        assert isinstance(self._own, Leader)
+        return self._own.take(request)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """With an `error`, it waits for no other rank's call; they raise that at their next."""
+        if self._is_closed or not self._team.is_ours:
+            return
+        error = error or sys.exc_info()[1]  # as in a `finally`
+        try:
+            if error is None and not self._team.is_broken:
+                self.run("close", self._close_all)
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            self._is_closed = True
+            atexit.unregister(self._at_exit)
+            self._leave(error)
+
+    def _close_all(self) -> None:
+        assert isinstance(self._own, Leader)
+        first, *others = self._team.ask("close")
+        self._own.close()
+        if lost := sorted({one for own in others for one in own} - {*first}):
+            text.warn(
+                f"{self._team.title}: {text.listing(lost)} were given only to other ranks than 0, "
+                "so they are not stored."
+            )
+
+    def _close_own(self, _: None = None) -> list[str]:
+        self.share.close()
+        return sorted(self._own.written) if self._own else []
+
+    def _leave(self, error: BaseException | None) -> None:
+        self._team.leave(error)
+        try:
+            with contextlib.suppress(OSError):  # each frame was synced before it counted
+                self._close_own()
+            if isinstance(self._own, Leader):
+                self._own.close(repeat=False)
+        finally:
+            self._team.end(error)
+
+    def abandon(self) -> None:
+        """Close without waiting, for the garbage collector."""
+        if not self._is_closed and self._team.is_ours and self.share.queue:
+            self._team.leave(None)
+            self.share.queue.submit(Job(self._close_quietly))
+
+    def _close_quietly(self) -> None:
+        with contextlib.suppress(Exception):
+            self.close(UsageError("it has dropped the archive without closing it."))
+
+    def _at_exit(self) -> None:
+        try:
+            self.close(UsageError("it has ended without closing the archive."))
+        except TrajstoreError as error:
+            text.warn(str(error))

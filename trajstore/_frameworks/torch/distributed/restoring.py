@@ -1,0 +1,32 @@
+"""Restoring on every rank at once: the same frame, and the same outcome."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trajstore._frameworks.torch.distributed.rank_groups import Team
+from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
+from trajstore.errors import UsageError
+
+
+def together(
+    team: Team,
+    history: History,
+    choose: Callable[[], StoredFrame],
+    restore: Callable[[StoredFrame, Callable[[], None]], Any],
+) -> Any:
+    """Rank 0 chooses, since a live run may have more frames for one rank than for another."""
+    chosen: list[StoredFrame] = []
+
+    def describe() -> tuple[int, str, bool]:
+        chosen.append(frame := choose())
+        return frame.index, frame.info.id, frame.origin is history
+
+    position, wanted, is_here = team.run("restore", describe)
+    with team.together("restore") as agree:
+        if team.rank and is_here and position >= len(history):
+            history.refresh()
+        frame = chosen[0] if chosen else history.frame(position) if is_here else choose()
+        if frame.info.id != wanted and frame.archive_id:
+            raise UsageError(f"{frame.title} is not the frame that rank 0 restores.")
+        return restore(frame, agree)

@@ -1,0 +1,143 @@
+"""A module's `state_dict`, with what else is worth knowing of its entries."""
+
+import contextlib
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from trajstore import _secrets
+from trajstore._base import optional
+from trajstore._base.keys import WRAPPER_STEPS
+from trajstore._frameworks import registry, values
+from trajstore._frameworks.torch import pretrained
+from trajstore._frameworks.torch.distributed import flat, shards
+from trajstore.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = optional.Later("torch")
+
+
+def _is_wrapper(module: Any) -> bool:
+    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    parallel = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
+    return isinstance(module, (compiled, *parallel))
+
+
+class TorchModule:
+    def __init__(self, module: Any, in_shards: bool = False) -> None:
+        self.module, self._is_flat = module, in_shards and flat.is_in(module)
+
+    @property
+    def plain(self) -> Any:
+        """Without its wrappers."""
+        found = self.module
+        while _is_wrapper(found) or flat.is_wrapper(found):
+            found = next(found.children())
+        return found
+
+    def _wrappers(self) -> str:
+        """What they put before every name."""
+        found, start = self.module, ""
+        while _is_wrapper(found):
+            step, found = next(found.named_children())
+            start += f"{step}."
+        return start
+
+    def refuse_deepspeed(self, title: str) -> None:
+        if any(base.__name__ == "DeepSpeedEngine" for base in type(self.module).__mro__):
+            raise UsageError(
+                f"{title}: trajstore cannot read what DeepSpeed has sharded. Gather the "
+                "state_dict on every rank, and `append` that on rank 0."
+            )
+
+    def is_sharded(self, title: str) -> bool:
+        self.refuse_deepspeed(title)
+        classes = {base.__name__ for one in self.module.modules() for base in type(one).__mro__}
+        is_spread = any(map(shards.is_distributed, self.module.parameters()))
+        return is_spread or "FSDPModule" in classes or flat.is_in(self.module)
+
+    def state(self) -> Mapping[str, Any]:
+        found: Mapping[str, Any] = (
+            flat.state_dict(self.module)
+            if self._is_flat
+            else self.module.state_dict(keep_vars=True)
+        )
+        return found
+
+    def load(self, state: Any, **options: Any) -> Any:
+        if self._is_flat:
+            return flat.load_state_dict(self.module, state, **options)
+        return self.module.load_state_dict(state, **options)
+
+    def owners(self, name: str) -> list[Any]:
+        """The modules on the way down to an entry, as far as its name leads."""
+        found = [self.module]
+        for step in name.split("."):
+            if (child := found[-1]._modules.get(step)) is None:
+                break
+            found.append(child)
+        return found
+
+    def unwrapped(self, name: str) -> str:
+        if not any(step in name for step in WRAPPER_STEPS):
+            return name
+        wrappers = {at for at, owner in enumerate(self.owners(name)) if _is_wrapper(owner)}
+        steps = enumerate(name.split("."))
+        return ".".join(
+            step for at, step in steps if at not in wrappers or step not in WRAPPER_STEPS
+        )
+
+    def describe(self, unwraps: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Its entries, and the fields of its node in the tree."""
+        state, rename = self.state(), self.unwrapped if unwraps else str
+        entries = {rename(name): value for name, value in state.items()}
+        # A hook may hand out copies, so the module itself is asked which are parameters.
+        parameters = self.module.named_parameters(remove_duplicate=False)
+        trained = {rename(name): one.requires_grad for name, one in parameters}
+        if self._is_flat:
+            trained = {flat.plain_name(name): on for name, on in trained.items()}
+            trained |= {
+                rename(k): one.is_trained for k, one in flat.parameters(self.module).items()
+            }
+        for name, value in entries.items():
+            if isinstance(value, torch.nn.Parameter):
+                trained[name] = value.requires_grad
+        details: dict[str, Any] = {
+            "frozen": [name for name in entries if trained.get(name) is False],
+            "buffers": [name for name in entries if name not in trained],
+            "empty": not entries,
+            "wrapped": "" if unwraps else self._wrappers(),
+        }
+        details = {name: value for name, value in details.items() if value}
+        if (versions := getattr(state, "_metadata", None)) is not None:
+            details["metadata"] = values.encode(
+                {rename(path): one for path, one in versions.items()}
+            )
+        return entries, details | pretrained.details(self.plain) | _of_lightning(self.plain)
+
+
+def _of_lightning(model: Any) -> dict[str, Any]:
+    """What `load_from_checkpoint` needs to make the module, as far as it is plain data."""
+    if not hasattr(type(model), "CHECKPOINT_HYPER_PARAMS_KEY"):
+        return {}
+    kept = {}
+    for name, value in model.hparams.items():
+        with contextlib.suppress(TypeError):
+            values.encode(value, _small_array)
+            kept[name] = value
+    found = {
+        "hyper_parameters": _secrets.masked(kept),
+        "hparams_name": getattr(model, "_hparams_name", None),
+    }
+    return {
+        "lightning": values.encode(found, _small_array),
+        "left_out": sorted(map(str, model.hparams.keys() - kept.keys())),
+    }
+
+
+def _small_array(value: Any, place: str) -> Any:
+    if value.nbytes > 1 << 16:
+        raise TypeError("it is too large for the tree")
+    return values.inline(registry.to_array(value))

@@ -1,0 +1,162 @@
+"""What Hugging Face's models need besides their state_dict, and the names in their files."""
+
+import contextlib
+import json
+import sys
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from trajstore import _secrets
+from trajstore._base import optional
+from trajstore._frameworks.torch import tensors
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = optional.Later("torch")
+
+# For each adapter, from a name in its file to that in the state_dict; None if it is computed.
+Adapters = dict[str, dict[str, str | None]]
+_known: "weakref.WeakKeyDictionary[Any, tuple[list[str], Adapters]]" = weakref.WeakKeyDictionary()
+
+
+def _is_a(model: Any, name: str) -> bool:
+    packages = ("transformers.", "peft.")
+    bases = (one for one in type(model).__mro__ if one.__module__.startswith(packages))
+    return any(one.__name__ == name for one in bases)
+
+
+def details(model: Any) -> dict[str, Any]:
+    """Fields for its node in the tree: the text of its config files, and its adapters' names."""
+    if adapters := _adapters(model):
+        files = {
+            f"{folder_of(name)}adapter_config.json": model.peft_config[own].to_dict()
+            | {"inference_mode": True}
+            for name, own in adapters.items()
+        }
+        return {"files": _as_text(files), "adapters": adapter_names(model)}
+    if not _is_a(model, "PreTrainedModel"):
+        return {}
+    own = next(one for one in type(model).__mro__ if not one.__name__.startswith("FSDP"))
+    config = json.loads(model.config.to_json_string()) | {"architectures": [own.__name__]}
+    files = {"config.json": config | {"dtype": str(model.dtype).removeprefix("torch.")}}
+    if getattr(model, "generation_config", None) is not None:
+        files["generation_config.json"] = json.loads(model.generation_config.to_json_string())
+    return {"files": _as_text(files), "tied": tied_names(model)}
+
+
+def _adapters(model: Any) -> dict[str, str]:
+    """Each one's name in a folder, and in the model. Transformers' own go to the folder's root."""
+    if _is_a(model, "PeftModel"):
+        return {name: name for name in model.peft_config}
+    if not (_is_a(model, "PreTrainedModel") and getattr(model, "_hf_peft_config_loaded", False)):
+        return {}
+    return {"default" if len(model.peft_config) == 1 else one: one for one in model.peft_config}
+
+
+def active_adapter(model: Any) -> str:
+    active = model.active_adapters
+    own = (active() if callable(active) else active)[0]
+    return next(name for name, one in _adapters(model).items() if one == own)
+
+
+def tied_names(model: Any) -> list[str]:
+    """The weights that `from_pretrained` ties to others."""
+    if hasattr(model, "all_tied_weights_keys"):
+        return list(model.all_tied_weights_keys)
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
+    return list(model._tied_weights_keys or ()) if is_tied else []
+
+
+def empty_model(config: bytes) -> Any:
+    """On the meta device. None unless Transformers is installed, and has the class itself."""
+    with contextlib.suppress(Exception):
+        fields = json.loads(config)
+        library = optional.load("transformers", "this")
+        kind = getattr(library, fields["architectures"][0])
+        if issubclass(kind, library.PreTrainedModel):
+            with torch.device("meta"), torch.random.fork_rng([]):
+                return kind(kind.config_class.from_dict(fields))
+    return None
+
+
+def folder_of(adapter: str) -> str:
+    return "" if adapter == "default" else f"{adapter}/"
+
+
+def _as_text(files: Mapping[str, Any]) -> dict[str, str]:
+    def plain(value: Any) -> Any:
+        return sorted(value) if isinstance(value, set) else str(value)
+
+    return {
+        name: json.dumps(_secrets.masked(one), indent=2, default=plain)
+        for name, one in files.items()
+    }
+
+
+def adapter_names(model: Any) -> Adapters:
+    if not (adapters := _adapters(model)):
+        return {}
+    state = model.state_dict()
+    if model not in _known or _known[model][0] != list(state):
+        _known[model] = (
+            list(state),
+            {name: _names(model, state, own) for name, own in adapters.items()},
+        )
+    return _known[model][1]
+
+
+def _names(model: Any, state: Mapping[str, Any], adapter: str) -> dict[str, str | None]:
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        saved = sys.modules["peft"].get_peft_model_state_dict(
+            model, dict(state), adapter, save_embedding_layers=_saves_embeddings(model, adapter)
+        )
+    own = [(name, one) for name, one in state.items() if isinstance(one, torch.Tensor)]
+    by_identity = {tensors.identity(one): name for name, one in reversed(own)}
+    prompts = [(name, one) for name, one in own if name.startswith(f"prompt_encoder.{adapter}.")]
+    start = "" if _is_a(model, "PeftModel") else "base_model.model."
+    return {
+        start + key: by_identity.get(tensors.identity(value))
+        or next((name for name, one in prompts if torch.equal(one, value.to(one.device))), None)
+        for key, value in saved.items()
+    }
+
+
+def _saves_embeddings(model: Any, adapter: str) -> bool:
+    """PEFT's own rule, without its request to the hub: if they are adapted, or were resized."""
+    config = model.peft_config[adapter]
+    if {"embed_tokens", "lm_head"} & set(getattr(config, "target_modules", None) or ()):
+        return True
+    with contextlib.suppress(Exception):  # its base has no config at hand
+        name, own = config.base_model_name_or_path, model.config
+        path = sys.modules["transformers.utils"].cached_file(
+            name, "config.json", local_files_only=True
+        )
+        return bool(type(own).from_json_file(path).vocab_size != own.vocab_size)
+    return False
+
+
+def has_old_names(model: Any, stored: Any, own: Any) -> bool:
+    """`save_pretrained` writes some models as their first release had them."""
+    return _is_a(model, "PreTrainedModel") and bool(
+        set(stored) - set(own) and set(own) - set(stored)
+    )
+
+
+def with_current_names(kind: Any, config: Any, state: dict[str, Any]) -> dict[str, Any] | None:
+    """As `from_pretrained` converts them. None unless that uses all, and lacks none."""
+    logging = sys.modules["transformers"].logging
+    level = logging.get_verbosity()
+    with contextlib.suppress(Exception), torch.random.fork_rng([]), contextlib.ExitStack() as stack:
+        stack.callback(logging.set_verbosity, level)
+        logging.set_verbosity_error()
+        dtype = next(one.dtype for one in state.values() if one.is_floating_point())
+        model, left = kind.from_pretrained(
+            None, config=config, state_dict=state, dtype=dtype, output_loading_info=True
+        )
+        if not any(left.values()):
+            return dict(model.state_dict())
+    return None

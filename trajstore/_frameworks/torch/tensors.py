@@ -1,0 +1,91 @@
+"""One tensor: whether it is another, and copying it out and in."""
+
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trajstore._base import dtypes, optional
+from trajstore._formats.codec import native
+from trajstore._frameworks.torch import torch_values
+from trajstore._frameworks.torch.distributed import shards
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = optional.Later("torch")
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """False for a subclass that only wraps other tensors, as DTensor does."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def identity(tensor: Any) -> Hashable:
+    """Equal only for two that are certain to be one. A state_dict has two objects for a tie."""
+    if shards.is_distributed(tensor):
+        return shards.identity(tensor)
+    is_dense = torch_values.is_plain(tensor) and not torch.nn.parameter.is_lazy(tensor)
+    # Lazy and XLA tensors have no address.
+    if is_dense and is_ordinary(tensor) and tensor.numel() and (address := tensor.data_ptr()):
+        view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+        return tensor.device, address, *view
+    return id(tensor)
+
+
+def _new(dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    """NumPy asks for huge pages, which makes a copy twice as fast as `clone`."""
+    return np.empty(shape, dtypes.resolve(dtype))
+
+
+def to_array(tensor: Any, empty: Callable[..., np.ndarray] = _new) -> np.ndarray:
+    if shards.is_distributed(tensor):
+        tensor = _whole(tensor)
+    if not is_ordinary(tensor) or not torch_values.is_plain(tensor):
+        raise TypeError(f"expected a plain tensor, found a {type(tensor).__name__}")
+    if tensor.device.type not in ("cpu", "cuda"):
+        tensor = tensor.detach().cpu()
+    array = empty(torch_values.name_of(tensor.dtype), tuple(tensor.shape))
+    if array.nbytes >= 1 << 16 and _is_a_block(tensor) and torch.get_num_threads() == 1:
+        # As under torchrun. Both are at least twice as fast as one of PyTorch's threads.
+        copy = native.kernel.copy if native.kernel else np.copyto
+        copy(array.reshape(-1).view(np.uint8), tensor.detach().view(-1).view(torch.uint8).numpy())
+    else:
+        torch_values.view(array).copy_(tensor.detach())
+    return array
+
+
+def _is_a_block(tensor: Any) -> bool:
+    return bool(
+        tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _whole(tensor: Any) -> Any:
+    """Gathering it would hang unless every rank did the same."""
+    mesh = tensor.device_mesh
+    if any(mesh.size(i) > 1 and not one.is_replicate() for i, one in enumerate(tensor.placements)):
+        raise TypeError(
+            "it is a DTensor that is sharded over several ranks. Open the archive with "
+            "sharded=True, and append on every rank"
+        )
+    return tensor.detach().to_local()
+
+
+def fill(tensor: Any, values: Any) -> None:
+    """From an array, or from a tensor that is distributed alike."""
+    values = torch_values.to_torch(values) if isinstance(values, np.ndarray) else values
+    with torch.no_grad():
+        tensor.copy_(shards.placed_like(tensor, values))
+
+
+def on_devices_of(own: Any, value: Any) -> Any:
+    """A stored value, with each tensor on the device of the one that it replaces."""
+    if torch_values.is_tensor(own) and torch_values.is_tensor(value):
+        return value if own.is_meta else value.to(own.device)
+    if isinstance(own, dict) and isinstance(value, dict):
+        for key in value.keys() & own.keys():
+            value[key] = on_devices_of(own[key], value[key])
+    elif isinstance(own, list | tuple) and type(value) in (list, tuple) and len(own) == len(value):
+        return type(value)(map(on_devices_of, own, value))
+    return value

@@ -1,1 +1,0 @@
-"""One reader for each kind of checkpoint. Each gives a `Checkpoint`, and runs no stored code."""

@@ -1,1 +1,0 @@
-"""Keras's hooks, over the recorder."""

@@ -1,1 +1,0 @@
-"""Which moments of training are stored, under what labels, and how to resume. No framework."""

@@ -1,0 +1,140 @@
+"""A trainer's own checkpoint, made from an archive for as long as this process lives."""
+
+import contextlib
+import glob
+import json
+import multiprocessing.util
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trajstore._base.types import checksum
+from trajstore._frameworks import loop_states
+from trajstore._history import checks
+from trajstore._history.history import History
+from trajstore._history.state_files.reading import StateFiles, with_state
+from trajstore._history.stored import StoredFrame
+from trajstore._storage import local, locations
+from trajstore._trainers import resume_points
+from trajstore._trainers.counts import is_after_training
+from trajstore.errors import NotFoundError, StorageError, UsageError
+from trajstore.trajectory.frame import Frame, unwrap
+
+_ORIGIN = "trajstore-origin.json"
+_urls: dict[str, str] = {}
+
+
+@contextlib.contextmanager
+def chosen(
+    archive: Any, frame: Any, group: Any, storage_options: Any
+) -> Iterator[StoredFrame | None]:
+    """With its state. Without a `frame` the latest that has any, or None."""
+    archive = checks.archive_name(archive, storage_options)
+    with resume_points.opened(archive, group) as history:
+        if history is None and frame is not None:
+            where = "" if group is None else f" with a group {group!r}"
+            raise NotFoundError(f"{archive}: there is no such archive{where}.")
+        yield None if history is None else _choose(history, frame)
+
+
+def cannot_resume(frame: StoredFrame, loop: str) -> UsageError:
+    other = loop_states.loop_of(frame)
+    by = f"by trajstore.{other}" if other else "without this trainer's state"
+    return UsageError(
+        f"{frame.title} was stored {by}, so trajstore.{loop} cannot resume from it. `restore` puts "
+        "its weights into a model."
+    )
+
+
+def _choose(history: History, frame: Any) -> StoredFrame | None:
+    if isinstance(frame, Frame):
+        own = unwrap(frame)
+        if own.archive_id != history.archive.id or not isinstance(own.origin, History):
+            raise UsageError(f"{history.title}: {frame!r} is not one of its frames.")
+        return with_state(history.of_group(own.origin.group_name).expected(own.index, own.info.id))
+    if frame is not None:
+        is_label = isinstance(frame, str)
+        at = history.position_of(frame) if is_label else history.index_in(frame, len(history))
+        return with_state(history.frame(at))
+    found = resume_points.latest(history)
+    if found is None and any(map(is_after_training, history.group.infos())):
+        raise NotFoundError(
+            f"{history.title} holds a trained run, up to frame {history.labels()[-1]!r}, but no "
+            "sound training state of it was found. Put its state files (NAME.state-...) into the "
+            "archive's folder. Or go on from the weights alone, with a fresh optimizer: call "
+            "`run.restore(model)` on the Trajectory, and give the trainer no checkpoint. For a new "
+            "run, choose another file or `group`."
+        )
+    return found
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The frame that a checkpoint was made of. A sharded model reads its pieces from there."""
+
+    archive: str
+    group: str | None
+    frame: str  # its id
+    is_hollow: bool  # the checkpoint lacks the tensors, since it is of a sharded frame
+
+    @contextlib.contextmanager
+    def opened(self, storage_options: Any) -> Iterator[StoredFrame]:
+        name = _urls.get(self.archive) or checks.archive_name(self.archive, storage_options)
+        with resume_points.opened(name, self.group) as history:
+            found = None if history is None else _with_id(history, self.frame)
+            if found is None:
+                raise NotFoundError(
+                    f"{name}: the state that this checkpoint stands for is no longer there. Call "
+                    "`checkpoint` again."
+                )
+            yield found
+
+
+def _with_id(history: History, frame_id: str) -> StoredFrame | None:
+    for position, info in enumerate(history.group.infos()):
+        if info.id == frame_id and info.has_state:
+            return history.frame(position, info)
+    return StateFiles(history).read(frame_id)
+
+
+def note_origin(
+    folder: str, archive: Any, group: Any, storage_options: Any, frame: StoredFrame
+) -> None:
+    name = checks.archive_name(archive, storage_options)
+    path = locations.locate(name)
+    _urls[str(path)] = path  # with its credentials, which go into no file
+    with resume_points.opened(name, group) as history:
+        assert history is not None
+        origin = Origin(path, history.group_name, frame.info.id, frame.reader.is_sharded)
+    Path(folder, _ORIGIN).write_text(json.dumps(vars(origin)), encoding="utf-8")
+
+
+def origin_in(folder: Any) -> Origin | None:
+    if not isinstance(folder, str | os.PathLike) or not Path(folder, _ORIGIN).is_file():
+        return None
+    return Origin(**json.loads(Path(folder, _ORIGIN).read_text(encoding="utf-8")))
+
+
+def temporary_folder() -> str:
+    """It goes when this process ends. Those of killed processes go now."""
+    prefix = f"trajstore-checkpoint-{checksum(socket.gethostname().encode()) >> 32:08x}-"
+    for old in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), f"{prefix}*", "*", "")):
+        folder = os.path.dirname(os.path.dirname(old))
+        with contextlib.suppress(StorageError):  # its owner lives, or is another user
+            _remove(folder, local.lock_directory(folder, folder))
+    folder = tempfile.mkdtemp(prefix=prefix)
+    # Unlike `atexit`, this runs in a child of `multiprocessing` too, and only in its own process.
+    lock = local.lock_directory(folder, folder)
+    multiprocessing.util.Finalize(None, _remove, (folder, lock), exitpriority=0)
+    os.mkdir(inner := os.path.join(folder, "checkpoint"))  # only now may others look at the lock
+    return inner
+
+
+def _remove(folder: str, lock: local.LockedFile) -> None:
+    lock.close()
+    shutil.rmtree(folder, ignore_errors=True)

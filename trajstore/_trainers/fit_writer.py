@@ -1,0 +1,222 @@
+"""The frames of one fit: which are stored, and under what labels."""
+
+import itertools
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from trajstore._base import nesting, text
+from trajstore._base.fields import Counts, Parent
+from trajstore._base.types import FrameInfo, Snapshot, snapshot_digest, weights_digest
+from trajstore._frameworks.keras import adaptations
+from trajstore._history.requests import About, Storing
+from trajstore._history.stored import StoredFrame
+from trajstore._history.writer import Writer
+from trajstore._trainers import runs
+from trajstore._trainers.counts import counts_at, stored_counts
+from trajstore._trainers.keras import stored_fits
+from trajstore._trainers.loop import Loop
+from trajstore._trainers.schedule import Schedule
+
+# Epochs without a frame are noted so that the count survives a kill, but a note takes a kilobyte.
+_NOTE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    unit: str = "epochs"  # the count that labels go by
+    schedule: Schedule = field(default_factory=Schedule)
+    state: str | int | None = None
+    keep_states: int = 0  # 0 unless the fit can be resumed
+    advice: str = ""  # on how to avoid a jump
+
+
+@dataclass
+class Position:
+    """Where a history goes on. The recorder moves it along."""
+
+    counts: Counts = field(default_factory=Counts)
+    fit: int = 0
+    last: str | None = None  # the label of the frame before the next
+    resumable: int | None = None  # the fit's number among those that can be resumed
+    config: str | None = None  # and the digest of its setup
+    undone: set[str] = field(default_factory=set)  # labels whose training is to be done again
+    resumed: FrameInfo | None = None  # the frame whose state the loop was given
+
+
+def next_fit(writer: Writer, unit: str, offset: int) -> Position:
+    """After the group's last frame, or its parent; the count starts no lower than `offset`."""
+    group, counts = writer.history.group, stored_counts(writer.history, unit)
+    last = group.info(group.newest()).label if len(group) else None
+    if last is None and writer.parent is not None:
+        counts = Counts(*counts_at(writer.parent.info, unit)[:2])
+    if last is not None or writer.parent is not None:
+        offset = max(getattr(counts, unit), offset)
+    return Position(counts._replace(**{unit: offset, "fits": counts.fits + 1}), counts.fits, last)
+
+
+class Recorder:
+    def __init__(self, writer: Writer, loop: Loop, settings: Settings, at: Position) -> None:
+        self._writer, self._history = writer, writer.history
+        self._loop, self._settings, self._at = loop, settings, at
+        self._checked = self._stored = self.count
+        self._noted = (self.count, time.monotonic())
+        self._rules = settings.schedule.rules(self.count, self._history.group.infos)
+        self._probe: object = None
+        writer.go_on_from(at.resumed)
+
+    @property
+    def count(self) -> int:
+        return int(getattr(self._at.counts, self._settings.unit))
+
+    def advance(self, *, epochs: int = 0, batches: int = 0) -> None:
+        old = self._at.counts
+        self._at.counts = old._replace(epochs=old.epochs + epochs, batches=old.batches + batches)
+
+    def begin(
+        self, parent: Parent | None = None, metadata: Mapping[str, Any] | None = None
+    ) -> None:
+        """Store the starting weights, unless they are the last frame's."""
+        snapshot, title, branched = self._snapshot(), self._history.title, self._writer.parent
+        digest = snapshot_digest(snapshot)
+        # LoRA that has only been enabled leaves the model's outputs as they were.
+        plain = adaptations.digest_before_lora(snapshot)
+        if self._at.last is None:
+            self._append(snapshot, "", About(metadata=metadata))
+            if branched is not None and not {digest, plain} & {
+                *(branched.info.digests or [digest])
+            }:
+                text.warn(
+                    f"{title}: the model's weights are not those of its parent, frame "
+                    f"{branched.label!r}. `load` or `restore` that frame before the fit."
+                )
+        elif self._is_last(digest, None if plain is None else snapshot):
+            self._writer.go_on_from(self._at.resumed or self._last().info)
+        else:
+            parent = parent or self._frame_with(digest) or self._frame_with(plain or digest)
+            origin = self._at.resumed or runs.origin_of(self._history, snapshot, parent)
+            self._writer.go_on_from(origin)
+            label = self._append(snapshot, ".start", About(metadata=metadata), parent).label
+            source = f"those of frame {parent.label!r}" if parent else "new to it"
+            text.warn(
+                f"{title}: the history jumps. This fit starts from weights that are {source}, not "
+                f"from its last frame; they are stored as {label!r}.{self._settings.advice}"
+            )
+
+    def is_due(self) -> bool:
+        """Whether the count has reached a multiple of the period; it may move several at once."""
+        before, self._checked, period = self._checked, self.count, self._settings.schedule.period
+        return self.count // period > before // period and self.is_wanted()
+
+    def is_wanted(self) -> bool:
+        # Every rule is asked, since each keeps track of something.
+        wanted = [rule(self.count, self._loop.logs()) for rule in self._rules]
+        return any(wanted) or not wanted
+
+    def log(self, *, last: bool = False) -> FrameInfo | None:
+        """Store the model under its count, with the latest metrics."""
+        if last:
+            self._note_early_stop()
+        if self._stored == self.count:
+            return None
+        return self._append(None, "", About(metrics=self._loop.metrics()), last=last)
+
+    def epoch_ended(self, *, may_write: bool = True) -> None:
+        """Call last, whether it got a frame or not."""
+        if self._stored != self.count:
+            self._probe = self._loop.probe()
+        if may_write and time.monotonic() - self._noted[1] >= _NOTE_SECONDS:
+            self.note_progress()
+
+    def end(self) -> None:
+        """Leave the final weights as the last frame, and exact."""
+        if self._stored != self.count and self._probe == self._loop.probe():
+            self.log(last=True)
+        self._writer.wait()  # or there would be one more copy in memory
+        snapshot, with_state = self._snapshot(last=True), self._stores_state(last=True)
+        if not self._is_last(digest := snapshot_digest(snapshot)):
+            self._append(snapshot, ".end", About(), self._frame_with(digest), last=True)
+        elif (final := self._last()).info.tolerance or (with_state and not final.info.has_state):
+            kept = snapshot if with_state else snapshot.without_state()
+            self._writer.add_values(final.index, kept)
+        if (outcome := self._loop.outcome()) is not None and len(self._history):
+            stored_fits.write_outcome(self._writer, self._last(), outcome)
+        if self._at.resumable is not None:
+            self._at.counts = self._at.counts._replace(finished=self._at.resumable + 1)
+            self._note_early_stop()
+            self._writer.write_progress(self._at.counts)
+
+    def _note_early_stop(self) -> None:
+        if self._at.resumable is not None and self._loop.stopped_early():
+            self._at.counts = self._at.counts._replace(stopped=self._at.resumable + 1)
+
+    def note_progress(self) -> None:
+        # A fit that is resumed goes back to its last frame, and does the epochs since again.
+        if not self._settings.keep_states and self.count != self._noted[0]:
+            self._writer.write_progress(self._at.counts)
+            self._noted = (self.count, time.monotonic())
+
+    def _stores_state(self, *, last: bool) -> bool:
+        state = self._settings.state
+        if isinstance(state, int):
+            return self.count // self._settings.schedule.period % state == 0
+        return state == "all" or (state == "last" and last)
+
+    def _snapshot(self, *, last: bool = False) -> Snapshot:
+        return self._loop.snapshot(
+            bool(self._settings.keep_states) or self._stores_state(last=last)
+        )
+
+    def _last(self) -> StoredFrame:
+        group, found = self._history.group, self._history.committed_position(self._at.last or "")
+        return self._history.frame(group.newest() if found is None else found)  # a write may fail
+
+    def _is_last(self, digest: int, with_lora: Snapshot | None = None) -> bool:
+        """Given the snapshot, LoRA's new factors do not count while they add nothing."""
+        if not len(self._history):
+            return False
+        frame, digests = self._last(), [digest]
+        if with_lora is not None:
+            known = set(map(frame.reader.given_digest, frame.slots.values()))
+            digests.append(adaptations.digest_before_lora(with_lora, known) or digest)
+        if frame.info.digests:
+            is_same = any(one in frame.info.digests for one in digests)
+            return is_same or self._writer.is_cut_otherwise(frame, digest)
+        specs = frame.schema.tensors  # keras_gtar stored none
+        return weights_digest(specs, map(frame.reader.digest, range(len(specs)))) in digests
+
+    def _frame_with(self, digest: int) -> Parent | None:
+        infos = (one for one in self._history.group.infos()[::-1] if digest in one.digests)
+        return next((Parent(i.id, i.label) for i in infos if i.label not in self._at.undone), None)
+
+    def _append(
+        self,
+        taken: Snapshot | None,
+        suffix: str,
+        about: About,
+        parent: Parent | None = None,
+        last: bool = False,
+    ) -> FrameInfo:
+        at, wanted, keep = self._at, f"{self.count}{suffix}", self._settings.keep_states
+        labels = itertools.chain([wanted], (f"{wanted}.{n}" for n in itertools.count(2)))
+        label = next(one for one in labels if one in at.undone or not self._writer.is_used(one))
+        fields = self._loop.fields(bool(about.metrics))
+        fields = replace(
+            fields, fit=at.fit, resumable=at.resumable, counts=at.counts, parent=parent
+        )
+        fields = replace(fields, config=at.config or fields.config)
+        # State files can leave out only those frozen weights that the archive has exactly.
+        exact = last or bool(keep and taken and nesting.frozen_keys(taken.schema.tree))
+        how = Storing(exact, label in at.undone, state=self._stores_state(last=last))
+        if keep:
+            files = keep + (suffix == ".end")
+            how = replace(how, state_files=files, fit_state=self._loop.fit_state())
+        info = self._writer.append(
+            lambda: taken or self._snapshot(last=last),
+            replace(about, label=label, fields=fields),
+            how,
+        )
+        at.undone.discard(label)
+        at.last, self._stored, self._noted = label, self.count, (self.count, time.monotonic())
+        return info

@@ -1,0 +1,58 @@
+"""Bringing a fit's input to where it stood, as far as its kind allows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trajstore._base import text
+from trajstore._frameworks import randomness
+from trajstore._trainers.keras import random_states
+from trajstore._trainers.keras.place import Place
+from trajstore._trainers.keras.running import Running
+
+# Seconds of training. Reading a pipeline's earlier epochs again can take as long as they did.
+LONGEST_REPLAY = 120.0
+
+
+def order(fit: Running | None) -> int | None:
+    """What Keras shuffles the next epoch's arrays by."""
+    return getattr(fit and fit.adapter, "_epoch", None)
+
+
+def set_order(fit: Running | None, value: int | None) -> None:
+    if fit and value is not None and order(fit) is not None:
+        fit.adapter._epoch = value
+
+
+def needs_replay(title: str, fit: Running, place: Place, is_over: bool) -> bool:
+    """Whether to read the earlier epochs' batches again. If not, does what is quick instead."""
+    passed, whole_passes = place.epoch - place.first, fit.argument("steps_per_epoch") is None
+    if passed <= 0:
+        return False
+    if fit.has_arrays:  # which Keras reads anew in every fit
+        known_order = not fit.argument("shuffle") or order(fit) is not None
+        return not is_over and not (whole_passes and known_order)
+    if place.seconds <= LONGEST_REPLAY:
+        return True
+    if whole_passes and place.steps and hasattr(fit.feed, "_enumerate_iterator"):
+        for _ in range(passed):  # making an iterator is what moves tf.data's shuffling on
+            for _step in fit.feed._enumerate_iterator():
+                pass
+    if not is_over:
+        text.warn(
+            f"{title}: the batches of the {text.plural(passed, 'epoch')} before are too many to "
+            "read again. If the input pipeline is random or endless, it may not go on with the "
+            "batches that an unbroken fit would get."
+        )
+    return False
+
+
+def check_draws(title: str, before: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
+    """After a replay: whether the pipeline drew the random numbers that it drew the first time."""
+    now = randomness.current()
+    drawn = random_states.changed(before, now).keys() & {"python", "numpy"} & expected.keys()
+    if shared := drawn & random_states.changed(expected, now).keys():
+        text.warn(
+            f"{title}: the input pipeline shares the global random state of "
+            f"{text.listing(sorted(shared))} with other code, so it may not go on in the order "
+            "of an unbroken fit. Give it a generator of its own."
+        )

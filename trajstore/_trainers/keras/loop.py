@@ -1,0 +1,95 @@
+"""A running Keras `fit`, as the recorder sees it."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from trajstore._base.fields import FrameFields
+from trajstore._base.types import Snapshot
+from trajstore._frameworks.capture import Capturer
+from trajstore._frameworks.restore import Restorer
+from trajstore._history.stored import StoredFrame
+from trajstore._trainers.keras import fitting, running
+from trajstore._trainers.keras.progress import Progress
+
+
+class KerasLoop:
+    def __init__(self, callback: Any, extras: Callable[[Any], Any] | None = None) -> None:
+        # Not its model: with JAX, each read of `callback.model` syncs the weights.
+        self._callback, self._extras = callback, extras
+        self.progress: Progress | None = None  # of a fit that can be resumed
+        self.release()
+
+    def follow(self, title: str) -> None:
+        """Call from `set_model`: by the time that a fit begins, a `CSVLogger` has begun."""
+        if (fit := running.find(self._callback)) and fit.frame is not None:
+            self.release()
+            self.progress = Progress(title, self._callback, fit)
+
+    def take_progress(self, title: str) -> Progress:
+        """The beginning fit's, which closing an earlier fit's archive must not release."""
+        progress, fit = self.progress, running.find(self._callback)
+        if progress is None or progress.has_begun or progress.fit != fit:
+            self.release()
+            progress = Progress(title, self._callback, fit)
+        self.progress = None
+        return progress
+
+    def begin(self, capturer: Capturer, progress: Progress | None = None) -> None:
+        self.release()
+        self._capturer, self.progress = capturer, progress
+
+    def release(self) -> None:
+        """Between fits it holds nothing of the model."""
+        if self.progress:
+            self.progress.release()
+        self._capturer, self.progress = Capturer(""), None
+        self.epoch: int | None = None
+        self.latest: Mapping[str, Any] = {}  # Keras's logs
+        self.samples: float | None = None  # those that a batch's logs are the mean of
+
+    def snapshot(self, with_state: bool) -> Snapshot:
+        model = self._callback.model
+        return self._capturer.snapshot(model, self._extras and self._extras(model), with_state)
+
+    def logs(self) -> dict[str, float]:
+        return fitting.scalars(self.latest)
+
+    def metrics(self) -> dict[str, float]:
+        return fitting.metrics(self._callback.model, self.latest)
+
+    def fields(self, with_metrics: bool) -> FrameFields:
+        step = fitting.optimizer_step(self._callback.model)
+        return FrameFields(
+            epoch=self.epoch, step=step, samples=self.samples if with_metrics else None
+        )
+
+    def probe(self) -> object:
+        return fitting.probe(self._callback.model)
+
+    def stopped_early(self) -> bool:
+        return bool(self._callback.model.stop_training)
+
+    def fit_state(self) -> Mapping[str, np.ndarray]:
+        return self.progress.state() if self.progress else {}
+
+    def outcome(self) -> Any:
+        return self.progress.outcome() if self.progress else None
+
+
+def build(model: Any, frame: StoredFrame, fit: running.Running | None = None) -> None:
+    described = (part.description for part in frame.reader.models())
+    layers = [layer for one in described if one for layer in one.details.get("layers", ())]
+    fitting.build_as_stored(model, layers)
+    # Format 1 has no record of the layers of a model without a config.
+    if not (layers or model.built) and hasattr(model, "_symbolic_build") and fit and fit.adapter:
+        with contextlib.suppress(RuntimeError):  # it has no `call`; `restore` says what is missing
+            model._symbolic_build(iterator=fit.feed)
+        fit.feed.reset()
+
+
+def restore(model: Any, frame: StoredFrame, *, state: bool = True) -> None:
+    build(model, frame)
+    Restorer(model, state=state and frame.info.has_state).restore(frame)

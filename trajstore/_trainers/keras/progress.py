@@ -1,0 +1,329 @@
+"""All of a fit that is not its model: its place, its `History`, its callbacks and its data."""
+
+import math
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trajstore._base import text
+from trajstore._base.types import FIT, FrameInfo
+from trajstore._frameworks import packed_values, randomness
+from trajstore._frameworks.keras import state as keras_state
+from trajstore._frameworks.keras import which_keras
+from trajstore._frameworks.keras.structure import Structure
+from trajstore._frameworks.registry import to_array
+from trajstore._history.stored import StoredFrame
+from trajstore._trainers.keras import (
+    fitting,
+    identity,
+    inputs,
+    random_states,
+    running,
+    side_effects,
+)
+from trajstore._trainers.keras.other_callbacks import OtherCallbacks
+from trajstore._trainers.keras.place import Place
+from trajstore._trainers.keras.skipping import Skipper
+
+# The optimizers of fits that were skipped with their weights alone.
+_without_state: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class Progress:
+    def __init__(self, title: str, logger: Any, fit: running.Running | None) -> None:
+        self._title, self._logger, self.fit = title, logger, fit
+        self._others = OtherCallbacks(title, logger, fit) if fit else None
+        self.place = Place()
+        self._skipper: Skipper | None = None
+        self._at_epoch_begin: Callable[[], None] | None = None
+        self._outcome: Mapping[str, Any] | None = None
+        self._restores_random = True
+        self.has_begun = False
+
+    def begin(self, steps: int | None) -> None:
+        self.has_begun, self._clock = True, time.monotonic()
+        first = int((self.fit and self.fit.argument("initial_epoch")) or 0)
+        self._first_random = randomness.current()
+        self.place = Place(first, first, steps=steps, random={"fit": self._first_random})
+        self._first_settings = side_effects.settings(self._logger.model)
+        self._note_order()
+        if self._others:
+            self._others.begin()
+        else:
+            text.warn(
+                f"{self._title}: cannot find the fit's other callbacks, so a resumed fit will "
+                "start them afresh. Pass the logger to `fit`, or call it through a CallbackList."
+            )
+
+    def start_afresh(self) -> None:
+        if self._others:
+            self._others.start_afresh()
+        if not _without_state.isdisjoint(self._optimizers()):
+            _without_state.difference_update(self._optimizers())
+            text.warn(
+                f"{self._title}: this fit's optimizer starts afresh, since the state that an "
+                "earlier, skipped fit left it with is not kept. Give each model its own `group`, "
+                "or raise `keep_states`."
+            )
+
+    def _optimizers(self) -> list[Any]:
+        return list(keras_state.optimizers(self._logger.model).values())
+
+    def _checkpointers(self) -> list[Any]:
+        return self._others.of_kind("ModelCheckpoint") if self._others else []
+
+    def epoch_began(self, epoch: int) -> None:
+        if pending := self._at_epoch_begin:
+            self._at_epoch_begin = None
+            pending()
+        else:
+            self.place.epoch, self.place.batch, self.place.batches = epoch, -1, 0
+            self.place.random["epoch"] = randomness.current()
+
+    def epoch_ended(self, epoch: int, logs: Mapping[str, Any], is_last: bool) -> None:
+        self.place.epoch, self.place.batch, self.place.logs = epoch + 1, None, logs
+        self._note_order()
+        if is_last and self._others:
+            self._others.before_the_end()
+
+    def _note_order(self) -> None:
+        self.place.order = inputs.order(self.fit)
+
+    def release(self) -> None:
+        if self._skipper:
+            self._skipper.stop()
+        if self._others:
+            self._others.release()
+
+    def state(self) -> dict[str, np.ndarray]:
+        model, now = self._logger.model, time.monotonic()
+        self.place.seconds, self._clock = self.place.seconds + now - self._clock, now
+        self.place.stopped = bool(getattr(model, "stop_training", False))
+        in_epoch = self.place.batch not in (None, -1)
+        state = {
+            "place": vars(self.place) | {"logs": _storable(self.place.logs)},
+            "history": self._history(),
+            "callbacks": self._others and self._others.state(),
+            "random": randomness.current(),
+            "settings": side_effects.changed_settings(self._first_settings, model),
+            "metrics": [to_array(one) for one in _metric_variables(model)] if in_epoch else [],
+        }
+        return packed_values.pack(state, to_array)
+
+    def outcome(self) -> dict[str, Any]:
+        model = self._logger.model
+        drawn = random_states.changed(self._first_random, randomness.current())
+        self.place.seconds += time.monotonic() - self._clock
+        place = {"logs": _storable(self.place.logs), "random": {}, "batch": None}
+        state = {
+            "place": vars(self.place) | place,
+            "history": self._history(),
+            "callbacks": self._others and self._others.state(lasting=True),
+            "random": drawn,
+            "settings": side_effects.changed_settings(self._first_settings, model),
+            "checkpoints": side_effects.checkpoints(self._checkpointers()),
+            "rates": identity.rates(model),
+        }
+        stopped = getattr(model, "stop_training", False) or self.place.stopped
+        return {"stopped": bool(stopped), "state": packed_values.encode(state, None, to_array)}
+
+    def _history(self) -> dict[str, Any]:
+        history = getattr(self._logger.model, "history", None)
+        columns = _storable(getattr(history, "history", {}))
+        return {"epochs": getattr(history, "epoch", []), "columns": columns}
+
+    def go_on(
+        self,
+        frame: StoredFrame,
+        done: Sequence[FrameInfo],
+        restore_model: Callable[[], None],
+        *,
+        stopped: bool = False,
+        own_random: bool = False,
+    ) -> bool:
+        """From `frame`, which is restored already. Returns whether any training is left.
+
+        With `own_random`, the stored random states are another worker's, and are left alone.
+        """
+        self._restores_random = not own_random
+        exact = packed_values.unpack(frame.of_role(FIT), self._to_tensor)
+        stored = exact or self._from_frames(frame, done, stopped)
+        place, epochs = Place.read(stored["place"]), self._logger.params.get("epochs") or 0
+        if not exact and self._logger.when == "post_batch" and place.epoch > place.first:
+            text.warn(f"{frame.title} has no state file, so the fit goes on with the next epoch.")
+        if place.batch is not None and (place.steps != self.place.steps or not self._can_skip):
+            place.batch, place.batches = -1, 0  # the epoch starts over
+        is_over = place.epoch >= epochs or (place.stopped and place.batch is None)
+        if self._others:
+            self._others.go_on(stored["callbacks"], place.epoch)
+        _without_state.difference_update(self._optimizers())
+        model = self._logger.model
+        # A traced step keeps the settings that it was traced with, whatever a callback does later.
+        if (
+            is_over
+            or model.run_eagerly
+            or which_keras.package_of(model).backend.backend() == "torch"
+        ):
+            side_effects.set_settings(model, stored.get("settings", {}))
+        if not is_over:
+            random_states.warn_if_unstored(self._title, model, self.fit)
+        if place.batch is not None and not is_over:
+            self._at_epoch_begin = lambda: self._go_on_in_epoch(stored, restore_model)
+        self._take_up(stored, place, is_over=is_over)
+        return not is_over
+
+    def skip(
+        self,
+        frame: StoredFrame | None,
+        done: Sequence[FrameInfo],
+        outcome: Any,
+        *,
+        own_random: bool = False,
+    ) -> None:
+        """A fit that has ended leaves all as it did then, since its script may go on from there."""
+        self._restores_random = not own_random
+        # Keras ends even a fit of no epochs by reading the optimizer's averages.
+        keras_state.of_model(Structure(self._logger.model))
+        last = None if frame is None else packed_values.unpack(frame.of_role(FIT), self._to_tensor)
+        if frame is not None and frame.info.has_state:
+            _without_state.difference_update(self._optimizers())
+        else:
+            _without_state.update(self._optimizers())
+        if last and last["callbacks"] and self._others:
+            self._others.load(last["callbacks"])  # it may have what was too large to keep
+        if outcome is None:
+            stored = self._from_frames(frame, done, False)
+        else:
+            stored = self._outcome = packed_values.decode(outcome["state"], {}, self._to_tensor)
+        self._take_up(stored, Place.read(stored["place"]), is_over=True)
+
+    def end_skipped(self) -> None:
+        """The other callbacks have just seen the fit end for a second time."""
+        if self._outcome:
+            self._load(self._outcome)
+            identity.set_rates(self._logger.model, self._outcome["rates"])
+            side_effects.set_settings(self._logger.model, self._outcome["settings"])
+            stored = self._outcome["checkpoints"]
+            side_effects.check_checkpoints(self._title, stored, self._checkpointers())
+
+    def _to_tensor(self, array: np.ndarray) -> Any:
+        keras = which_keras.package_of(self._logger.model)
+        if hasattr(keras, "ops"):
+            return keras.ops.convert_to_tensor(array)
+        return keras.backend.constant(array, array.dtype)
+
+    @property
+    def _can_skip(self) -> bool:
+        return self.fit is not None and self.fit.feed is not None
+
+    def _take_up(self, stored: Mapping[str, Any], place: Place, *, is_over: bool) -> None:
+        model, epochs = self._logger.model, self._logger.params.get("epochs") or 0
+        fit, is_alike = self.fit, (place.first, place.steps) == (self.place.first, self.place.steps)
+        replays = bool(
+            fit
+            and self._can_skip
+            and is_alike
+            and inputs.needs_replay(self._title, fit, place, is_over)
+        )
+        if replays:
+            self._restore_random(place.random.get("fit", {}))
+        before = randomness.current()
+        self._load(stored)
+        self.place = place
+
+        def arrive() -> None:
+            if replays and fit and not (is_over or fit.has_arrays):
+                at_start = stored["random"] if place.batch is None else place.random["epoch"]
+                inputs.check_draws(self._title, before, at_start)
+            inputs.set_order(fit, place.order)
+            self._restore_random(stored["random"])
+            self._clock = time.monotonic()
+            if is_over:
+                model.stop_training = place.stopped or (replays and place.epoch < epochs)
+                if self._others:
+                    self._others.before_the_end()
+
+        if replays and fit:
+            fitting.start_at(model, place.first)
+            self._skipper = Skipper(model, fit, place.logs)
+            self._skipper.skip_epochs(min(place.epoch, epochs) - 1, arrive)
+        else:
+            fitting.start_at(model, epochs if is_over else place.epoch)
+            arrive()
+
+    def _restore_random(self, states: Mapping[str, Any]) -> None:
+        if self._restores_random:
+            randomness.restore(states)
+
+    def _load(self, stored: Mapping[str, Any]) -> None:
+        if (history := getattr(self._logger.model, "history", None)) is not None:
+            history.epoch = list(stored["history"]["epochs"])
+            history.history = {k: list(v) for k, v in stored["history"]["columns"].items()}
+        if self._others and stored["callbacks"]:
+            self._others.load(stored["callbacks"])
+
+    def _go_on_in_epoch(self, stored: Mapping[str, Any], restore_model: Callable[[], None]) -> None:
+        """The other callbacks have just seen this epoch begin for a second time."""
+        place = self.place
+
+        def arrive() -> None:
+            restore_model()
+            if place.batch != -1:
+                variables = _metric_variables(self._logger.model)
+                for variable, value in zip(variables, stored["metrics"], strict=False):
+                    variable.assign(value)
+            self._load(stored)
+            self._restore_random(stored["random"])
+            self._logger.model.stop_training, self._clock = place.stopped, time.monotonic()
+
+        if self.fit is None or place.batch is None or place.batch == -1:
+            arrive()
+        else:
+            self._restore_random(place.random["epoch"])
+            self._skipper = Skipper(self._logger.model, self.fit, place.logs)
+            self._skipper.skip_batches(place.batch, arrive)
+
+    def _from_frames(
+        self, frame: StoredFrame | None, done: Sequence[FrameInfo], stopped: bool
+    ) -> dict[str, Any]:
+        """What the frames tell of a fit whose state has nothing else, as in format 1."""
+        last = None if frame is None else frame.info.fields.epoch
+        first, order = self.place.first, self.place.order
+        epochs = list(range(first, first if last is None else last + 1))
+        rows = {one.fields.epoch: one.metrics for one in done if one.metrics}
+        names = dict.fromkeys(name for epoch in epochs for name in rows.get(epoch, ()))
+        schedulers = ("ReduceLROnPlateau", "LearningRateScheduler")
+        if "lr" in names or not (self._others and self._others.of_kind(*schedulers)):
+            names.pop("learning_rate", None)  # ours: Keras would add none for the later epochs
+        columns = {k: [rows.get(epoch, {}).get(k, math.nan) for epoch in epochs] for k in names}
+        times = [one.time for one in done if one.time] or [0.0]
+        place = vars(self.place) | {
+            "epoch": first + len(epochs),
+            "seconds": times[-1] - times[0],
+            "stopped": stopped,
+            "order": None if order is None else order + len(epochs),
+        }
+        history = {"epochs": epochs, "columns": columns}
+        return {"place": place, "history": history, "callbacks": None, "random": {}, "metrics": []}
+
+
+def _metric_variables(model: Any) -> list[Any]:
+    return [variable for metric in model.metrics for variable in metric.variables]
+
+
+def _storable(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """A callback may put anything into Keras's logs. What cannot be stored becomes None."""
+
+    def item(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(item, value))
+        try:
+            packed_values.encode(value, None, to_array)
+        except TypeError:
+            return None
+        return value
+
+    return {name: item(value) for name, value in logs.items()}

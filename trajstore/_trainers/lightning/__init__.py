@@ -1,0 +1,1 @@
+"""Recording and resuming Lightning's `fit`."""

@@ -1,0 +1,1 @@
+"""Recording and resuming a training loop that the user has written."""

@@ -1,0 +1,106 @@
+"""What each rank has its own of, in a `Recorder`'s source: loaders, cursors and generators."""
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from trajstore._base.keys import escape, join
+from trajstore._base.types import checksum
+from trajstore._frameworks import values
+from trajstore._frameworks.binding import Stateful
+from trajstore._frameworks.marks import State
+from trajstore._frameworks.torch import torch_values
+from trajstore._frameworks.torch.distributed import sampled_digests, shards
+from trajstore._frameworks.tree import Walk
+from trajstore._trainers.own_loop import sources
+
+# Bytes for one rank, and for all. They reach rank 0 as text, through the key-value store.
+_MOST, _MOST_OF_ALL, _LEAST = 2 << 20, 64 << 20, 128 << 10
+
+
+def objects(walk: Walk) -> dict[str, Stateful]:
+    """All but optimizers."""
+    found = {one.key: one.of for one in walk.receivers if isinstance(one.of, Stateful)}
+    return {key: one for key, one in found.items() if one.parameters is None}
+
+
+def marked_data(source: Any, marked: Collection[str]) -> dict[str, Any]:
+    """What a `State` marks, in containers of its own."""
+    found: dict[str, Any] = {}
+    _map(source, marked, lambda key, value: found.setdefault(key, _map(value, (), None)))
+    return found
+
+
+def size_of(value: Any) -> float:
+    """The bytes of its tensors; infinite if one is sharded."""
+    sizes: list[float] = []
+    with contextlib.suppress(TypeError):  # storing it says what is wrong
+        values.encode(
+            value,
+            lambda one, _: sizes.append(math.inf if shards.is_distributed(one) else one.nbytes),
+        )
+        return sum(sizes)
+    return math.inf
+
+
+def take(every: Mapping[str, Any], ranks: int) -> tuple[dict[str, Any], dict[str, int]]:
+    """Those that fit, the smallest first; and a digest of each of the others."""
+    room: float = min(_MOST, max(_LEAST, _MOST_OF_ALL // ranks))
+    kept, digests = {}, {}
+    for size, key in sorted((size_of(value), key) for key, value in every.items()):
+        if (room := room - size) >= 0:
+            kept[key] = every[key]
+        elif size < math.inf:
+            tree = values.encode(every[key], lambda one, _: sampled_digests.digest(one))
+            digests[key] = checksum(repr(tree).encode())
+    return kept, digests
+
+
+def put_data(source: Any, marked: Collection[str], old: Mapping[str, Any], own: Any) -> Any:
+    """`old` is the `marked_data` from before rank 0's was restored. Its tensors are written to."""
+
+    def change(key: str, value: Any) -> Any:
+        return _written_into(old.get(key), own[key]) if key in own else value
+
+    return sources.put_back(source, _map(source, marked, change))
+
+
+def _map(
+    source: Any,
+    marked: Collection[str],
+    change: Callable[[str, Any], Any] | None,
+    key: str = "",
+    is_marked: bool = False,
+) -> Any:
+    """A copy of its dicts and lists without the marks, and with a `change` to each marked part."""
+    is_marked |= key in marked or isinstance(source, State)
+    source = source.value if isinstance(source, State) else source
+    if change and is_marked and sources.is_data(source):
+        return change(key, source)
+    if not isinstance(source, dict) and type(source) not in (list, tuple):
+        return source
+    steps = source if isinstance(source, dict) else range(len(source))
+    new = {at: _map(source[at], marked, change, join(key, escape(at)), is_marked) for at in steps}
+    return sources.refilled(source, new) if isinstance(source, dict) else type(source)(new.values())
+
+
+def _written_into(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: _written_into(old.get(key), one) for key, one in new.items()}
+    if type(old) is type(new) and isinstance(old, list | tuple) and len(old) == len(new):
+        return type(old)(map(_written_into, old, new))
+    is_alike = hasattr(old, "dtype") and hasattr(new, "dtype") and old.shape == new.shape
+    if torch_values.is_tensor(old) and torch_values.is_tensor(new):
+        if not (is_alike and old.dtype == new.dtype):
+            return new.to(old.device)
+        old.detach().copy_(new)
+    elif (
+        isinstance(old, np.ndarray) and is_alike and old.dtype == new.dtype and old.flags.writeable
+    ):
+        old[...] = new
+    else:
+        return new
+    return old

@@ -1,0 +1,1 @@
+"""Recording and resuming Keras's `fit` under Ray Train and Tune."""

@@ -1,0 +1,1 @@
+"""Recording and resuming Hugging Face's `Trainer`."""

@@ -1,0 +1,92 @@
+"""Loading into a Trainer what it cannot load from our checkpoint's folder by itself."""
+
+import glob
+import json
+import os
+import sys
+from functools import partial
+from typing import Any
+
+from trajstore._base import nesting, optional
+from trajstore._base.keys import WRAPPER_STEPS
+from trajstore._checkpoints.formats.hugging_face import (
+    ADAPTER,
+    LOOP,
+    OUR_NOTES,
+    PICKLED,
+    WEIGHTS,
+    shapes_of,
+)
+from trajstore._frameworks import loop_states
+from trajstore._frameworks.capture import Capturer
+from trajstore._frameworks.loop_states import Resumed
+from trajstore._frameworks.restore import Restorer
+from trajstore._frameworks.trees import Builder
+from trajstore._history import memory
+from trajstore._trainers import checkpoints, sharded_state
+from trajstore._trainers.checkpoints import Origin
+
+
+def resumed_from(folder: Any, model: Any, title: str) -> Resumed | None:
+    """None if Trainer wrote that folder itself."""
+    if not isinstance(folder, str | os.PathLike) or not os.path.isfile(
+        os.path.join(folder, OUR_NOTES)
+    ):
+        return None
+    with open(os.path.join(folder, OUR_NOTES), encoding="utf-8") as file:
+        ours = json.load(file)
+    # Trainer passes over weights whose names differ, as a compiled model's do.
+    is_compiled = any(WRAPPER_STEPS[0] in name for name in model.state_dict())
+    if ours.pop("weights") != shapes_of(model.state_dict()) or is_compiled:
+        snapshot = Capturer(title).snapshot(_weights_in(os.fspath(folder)))
+        Restorer(model).restore(memory.frame_of(title, "to resume from", snapshot))
+    return Resumed(**ours)
+
+
+def without_tensors(stored: Builder) -> None:
+    """For a hollow folder."""
+    heavy = tuple(f"{nesting.LOOP}/{name}/" for name in ("model", "optimizer"))
+    for key, slot in stored.slots.items():
+        if key.startswith(heavy) or not nesting.is_reserved(key):
+            stored.stand_ins[slot] = None
+
+
+def _origin_for(trainer: Any, folder: Any) -> Origin | None:
+    """If Trainer cannot load the folder by itself."""
+    if (origin := checkpoints.origin_in(folder)) is None or origin.is_hollow:
+        return origin
+    is_sharded = trainer.is_fsdp_enabled or sharded_state.is_sharded(origin.archive, trainer.model)
+    return origin if is_sharded else None
+
+
+def keep_from_loading(trainer: Any) -> None:
+    """It loads before it tells any callback that training begins."""
+    for name in ("_load_from_checkpoint", "_load_optimizer_and_scheduler"):
+        if hasattr(trainer, name):
+            setattr(trainer, name, partial(_unless_ours, trainer, name))
+
+
+def _unless_ours(trainer: Any, name: str, folder: Any, *rest: Any, **named: Any) -> None:
+    if _origin_for(trainer, folder) is None:
+        getattr(type(trainer), name)(trainer, folder, *rest, **named)
+
+
+def load_from_archive(trainer: Any, folder: Any, storage_options: Any) -> Resumed | None:
+    """Each rank reads its own pieces. None if Trainer has loaded the folder."""
+    if (origin := _origin_for(trainer, folder)) is None:
+        return None
+    trained = sharded_state.Trained(trainer.model, [trainer.optimizer])
+    with origin.opened(storage_options) as frame:
+        found = loop_states.of_loop(frame, LOOP, trained.choose_pieces)
+    assert found
+    trained.load(frame.title, found[0]["model"], [found[0]["optimizer"]])
+    trainer.lr_scheduler.load_state_dict(found[0]["scheduler"])
+    return found[1]
+
+
+def _weights_in(folder: str) -> Any:
+    if os.path.isfile(path := os.path.join(folder, PICKLED)):
+        return sys.modules["torch"].load(path, weights_only=True)
+    paths = [os.path.join(folder, name) for name in (WEIGHTS, ADAPTER)]
+    paths += sorted(glob.glob(os.path.join(glob.escape(folder), "*", ADAPTER)))
+    return optional.load("safetensors.torch", "this").load_file(next(filter(os.path.isfile, paths)))

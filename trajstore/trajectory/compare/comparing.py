@@ -1,0 +1,178 @@
+"""A table with a row a run, and one plane for the paths of several."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trajstore._analysis import metrics, selection
+from trajstore._analysis.frame_list import FrameList
+from trajstore._base import optional, text
+from trajstore._base import progress as progress_bar
+from trajstore._base.progress import Steps
+from trajstore._history import checks
+from trajstore._history.history import History
+from trajstore.errors import NotFoundError
+from trajstore.trajectory.compare import finding, hyperparameters
+from trajstore.trajectory.compare.finding import Options, Run, Runs
+
+if TYPE_CHECKING:
+    from trajstore._analysis.pca import Projection
+
+_NONE = np.empty(0)
+_WIDEST = 40  # characters of a value in a printed table
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    name: str
+    archive: str
+    group: str | None
+    hyperparameters: dict[str, Any]  # all of them, with nested names joined by dots
+    best: float | None  # None if it has no value of the metric
+    frame: str | None  # the label of the frame that has it
+    frames: int
+    bytes: int | None  # None for one of several groups in keras_gtar's layout
+
+
+class Comparison(Sequence[RunSummary]):
+    """A row a run. Prints as a table, with a column for each of the `differing` hyperparameters."""
+
+    def __init__(self, rows: list[RunSummary], metric: str | None, mode: str | None) -> None:
+        self._rows, self.metric, self.mode = rows, metric, mode
+        self.differing = hyperparameters.differing([one.hyperparameters for one in rows])
+
+    def __getitem__(self, which: Any) -> Any:
+        return self._rows[which]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def ranked(self) -> "Comparison":
+        """With the best run first."""
+        sign = -1 if self.mode == "max" else 1
+        rows = sorted(self._rows, key=lambda one: (one.best is None, sign * (one.best or 0)))
+        return Comparison(rows, self.metric, self.mode)
+
+    def _header(self, *escape: Callable[[str], str]) -> list[str]:
+        own = ["run", "best frame", "frames", "bytes" if escape else "size"]
+        judged = [] if self.metric is None else [self.metric]
+        fields = text.columns(own, judged, "metrics/", *escape)
+        names = text.columns(fields, self.differing, "metadata/", *escape)[len(fields) :]
+        return [own[0], *names, *fields[len(own) :], *own[2 - len(judged) :]]
+
+    def _cells(self, missing: Any = None) -> Iterator[list[Any]]:
+        for one in self._rows:
+            values = (one.hyperparameters.get(name, missing) for name in self.differing)
+            judged = [] if self.metric is None else [one.best, one.frame]
+            yield [one.name, *values, *judged, one.frames, one.bytes]
+
+    def to_pandas(self) -> Any:
+        pandas = optional.load("pandas", "to_pandas")
+        return pandas.DataFrame(self._cells(math.nan), columns=self._header(str))
+
+    def _table(self) -> tuple[str, list[str], list[list[str]]]:
+        title = text.plural(len(self), "run")
+        if self.metric is not None:
+            title += f", each at its {'lowest' if self.mode == 'min' else 'highest'} {self.metric}"
+        rows = []
+        for one in self._rows:
+            own = one.hyperparameters
+            row = [one.name, *(shown(own[n], _WIDEST) if n in own else "" for n in self.differing)]
+            if self.metric is not None:
+                row += ["" if one.best is None else f"{one.best:.5g}", one.frame or ""]
+            rows.append(
+                [*row, f"{one.frames:,}", "" if one.bytes is None else text.size(one.bytes)]
+            )
+        return title, self._header(), rows
+
+    def __repr__(self) -> str:
+        title, header, rows = self._table()
+        return f"{text.printable(title)}\n{text.table(header, rows)}"
+
+    def _repr_html_(self) -> str:
+        return text.html_table(*self._table())
+
+
+def shown(value: Any, most: int | None = None) -> str:
+    if most and isinstance(value, float):  # one that was sampled has 17 digits
+        value = float(f"{value:.6g}")
+    found = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if most is None or len(found) <= most:
+        return found
+    return f"{found[: most // 2 - 3]}...{found[-most // 2 :]}"
+
+
+def compare(
+    runs: Runs,
+    metric: str | None = None,
+    *,
+    mode: str = "auto",
+    storage_options: Options = None,
+    progress: bool = True,
+) -> Comparison:
+    """A row a run: its hyperparameters, its best `metric` and that frame, its length and size.
+
+    `runs` is archives, patterns or open runs, or a dict of those by name. An archive stands for
+    all its groups, and "sweep.tar::fold*" for some. The `metric` is by default a validation loss.
+    """
+    with finding.opened(runs, storage_options) as found:
+        return progress_bar.finish(summarize(found, metric, mode), "compare", progress)
+
+
+def summarize(
+    runs: Sequence[Run],
+    metric: str | None,
+    mode: str,
+    size_of: Callable[[History], Steps[int | None]] = History.own_size,
+) -> Steps[Comparison]:
+    title, histories = runs[0].frames._history.name, [one.frames._history for one in runs]
+    columns = []
+    for run in runs:
+        columns.append(run.frames.metrics)
+        yield 0.0
+    known = list(dict.fromkeys(name for one in columns for name in one))
+    if metric is not None and metric not in known:
+        raise NotFoundError(
+            f"{title}: no run has the metric {metric!r}.{text.suggestion(metric, known)} "
+            f"Metrics: {text.listing(known)}."
+        )
+    metric = metrics.usual(columns) if metric is None else metric
+    way = None if metric is None else metrics.better(title, metric, mode)
+    rows, settings = [], hyperparameters.of_runs(histories)
+    for i, (run, history, own) in enumerate(zip(runs, histories, columns, strict=True)):
+        best = label = None
+        if metric is not None and (order := metrics.best_first(own.get(metric, _NONE), way)):
+            best, label = float(own[metric][order[0]]), run.frames[order[0]].label
+        size = yield from progress_bar.part(size_of(history), i, len(runs))
+        where = run.name, history.name, history.group_name
+        rows.append(RunSummary(*where, settings[i], best, label, len(run.frames), size))
+    return Comparison(rows, metric, way)
+
+
+def frame_list(runs: Sequence[Run]) -> FrameList:
+    return FrameList([(one.frames._history, one.frames._positions) for one in runs])
+
+
+def pca(
+    runs: Runs,
+    components: int = 2,
+    names: selection.Patterns = None,
+    *,
+    storage_options: Options = None,
+    progress: bool = True,
+) -> "Projection":
+    """The paths of several runs of one architecture, on the same components.
+
+    `runs` is as for `compare`. The result's `runs` names the run that each row is of.
+    """
+    from trajstore._analysis import pca
+
+    with finding.opened(runs, storage_options) as found:
+        frames = frame_list(found)
+        count = checks.whole_number(frames.title, "components", components, 1, pca.LANDMARKS)
+        path = progress_bar.finish(pca.pca(frames, count, names), "pca", progress)
+        return replace(path, runs=[one.name for one in found for _ in range(len(one.frames))])

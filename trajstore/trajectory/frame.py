@@ -1,0 +1,165 @@
+"""A frame as users see it: a lazy, read-only mapping of names to arrays."""
+
+import copy
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from typing import Any
+
+import numpy as np
+
+from trajstore._base import text
+from trajstore._base.types import EXTRA, STATE
+from trajstore._frameworks import trees
+from trajstore._history.stored import StoredFrame
+from trajstore.trajectory import copies, display
+
+_ANNOTATE = "run.annotate(frame, {}={{...}})"
+
+
+def _read_only_copy(array: np.ndarray) -> np.ndarray:
+    """Copy what the reader remembers, since `torch.from_numpy` writes even to a read-only array."""
+    own = array.copy()
+    own.flags.writeable = False
+    return own.view()
+
+
+class Tensors(Mapping[str, np.ndarray]):
+    """A frame's tensors of one role. Each is decoded when it is asked for."""
+
+    def __init__(self, stored: StoredFrame) -> None:
+        self._stored = stored
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return _read_only_copy(self._stored[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored
+
+    def values(self) -> ValuesView[np.ndarray]:
+        return dict(self.items()).values()
+
+    def items(self) -> ItemsView[str, np.ndarray]:
+        return dict(zip(self, map(_read_only_copy, self._stored.read()), strict=True)).items()
+
+    def __repr__(self) -> str:
+        return (
+            f"<{self._stored.role} tensors of frame {self._stored.label!r}: {text.listing(self)}>"
+        )
+
+
+class Frame(Tensors):
+    """The weights at one moment of training. Two are equal if they are the same stored frame."""
+
+    @property
+    def index(self) -> int:
+        """Its position in its group; -1 for one that is in no archive, such as an average."""
+        return self._stored.index
+
+    @property
+    def label(self) -> str:
+        return self._stored.label
+
+    @property
+    def time(self) -> float | None:
+        """When it was appended, in seconds since 1970."""
+        return self._stored.info.time
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """A copy. `Trajectory.annotate` adds to what is stored."""
+        stored = self._stored
+        return copies.of(
+            stored.info.metrics, stored.title, "frame.metrics", _ANNOTATE.format("metrics")
+        )
+
+    @metrics.setter
+    def metrics(self, _: object) -> None:
+        raise AttributeError(
+            f"{self._stored.title}: metrics cannot be set. Call `{_ANNOTATE.format('metrics')}`."
+        )
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        own = copy.deepcopy(self._stored.metadata)
+        return copies.of(own, self._stored.title, "frame.metadata", _ANNOTATE.format("metadata"))
+
+    @property
+    def extras(self) -> Mapping[str, np.ndarray]:
+        """Arrays stored with the frame that are not weights."""
+        return Tensors(self._stored.of_role(EXTRA))
+
+    @property
+    def state(self) -> Mapping[str, np.ndarray]:
+        """What the archive holds of the optimizer and the random state; mostly empty."""
+        return Tensors(self._stored.of_role(STATE))
+
+    def tree(self, framework: str = "numpy") -> Any:
+        """What was appended, with its nesting and its plain values, as copies.
+
+        Tensors are those of `framework`: "numpy", "torch" or "jax". A PyTorch module, optimizer or
+        scheduler comes back as its `state_dict`, and a Keras model as its weights by name.
+        """
+        return trees.tree(self._stored, framework)
+
+    @property
+    def exact(self) -> bool:
+        """Whether every value is, bit for bit, what was appended."""
+        return self._stored.info.tolerance is None
+
+    @property
+    def tolerance(self) -> float:
+        """No element is further off than this times its tensor's RMS; 0 if the frame is exact."""
+        return self._stored.info.tolerance or 0.0
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        """For each weight, the most that any of its elements is off."""
+        return {name: self._stored.reader.bound(slot) for name, slot in self._stored.slots.items()}
+
+    @property
+    def epoch(self) -> int | None:
+        """The trainer's own number, counted from 0, of the epoch that led here."""
+        return self._stored.info.fields.epoch
+
+    @property
+    def step(self) -> int | None:
+        """The optimizer's step count."""
+        return self._stored.info.fields.step
+
+    @property
+    def fit(self) -> int | None:
+        """Which call of `fit` logged it, counted from 0."""
+        return self._stored.info.fields.fit
+
+    @property
+    def parent(self) -> str | None:
+        """Where training jumped back or branched: the label of the frame that it went on from."""
+        return parent.label if (parent := self._stored.info.fields.parent) else None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Frame):
+            return NotImplemented
+        a, b = self._stored, other._stored
+        return (a.archive_id, a.info.id) == (b.archive_id, b.info.id)
+
+    def __hash__(self) -> int:
+        return hash(self._stored.info.id)
+
+    def __repr__(self) -> str:
+        metrics = "".join(
+            f" {name}={value:.4g}" for name, value in self._stored.info.metrics.items()
+        )
+        position = f" (#{self._stored.index})" if self._stored.index >= 0 else ""
+        return text.printable(f"<Frame {self.label!r}{position}{metrics}>")
+
+    def _repr_html_(self) -> str | None:
+        return None if self._stored.origin.closed else display.frame_html(self._stored)
+
+
+def unwrap(frame: Frame) -> StoredFrame:
+    return frame._stored

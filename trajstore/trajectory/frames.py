@@ -1,0 +1,392 @@
+"""What can be asked of any sequence of frames: a whole history, a slice of it, one fit."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from trajstore._analysis import metrics, series
+from trajstore._analysis.diff import Diff
+from trajstore._base import progress as progress_bar
+from trajstore._base import text
+from trajstore._base.types import FrameInfo
+from trajstore._history import checks
+from trajstore._history.history import History
+from trajstore._history.state_files.reading import with_state
+from trajstore._history.stored import StoredFrame
+from trajstore.errors import NotFoundError, UsageError, UsageTypeError
+from trajstore.trajectory import copies, display
+from trajstore.trajectory.frame import Frame, unwrap
+from trajstore.trajectory.two_frames import diff
+
+if TYPE_CHECKING:
+    from trajstore._analysis.doctor.findings import Diagnosis
+    from trajstore._analysis.pca import Projection
+    from trajstore._analysis.stats import Stats
+
+Patterns = str | Iterable[str] | None
+FrameKey = int | str | Frame
+Selection = slice | Iterable[FrameKey] | None
+ExtraClasses = Mapping[str, Any] | Iterable[Any] | None
+
+
+class Frames:
+    """A lazy view of some of a history's frames.
+
+    Wherever a frame is asked for, an int is a position in this view, a str is a label or a tag, and
+    a Frame is itself.
+    """
+
+    def __init__(self, history: History, positions: Sequence[int] | None) -> None:
+        self._history = history
+        self._chosen = positions
+
+    @property
+    def _positions(self) -> Sequence[int]:
+        return range(len(self._history)) if self._chosen is None else self._chosen
+
+    def _infos(self) -> list[FrameInfo]:
+        positions, group = self._positions, self._history.group
+        if len(positions) < 64:
+            return [group.info(position) for position in positions]
+        first = min(positions)
+        infos = group.infos(first)
+        return [infos[position - first] for position in positions]
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __iter__(self) -> Iterator[Frame]:
+        return (Frame(self._history.frame(position)) for position in self._positions)
+
+    def __contains__(self, frame: object) -> bool:
+        """Whether a label, a tag or a Frame is here."""
+        if isinstance(frame, str):
+            return (at := self._history.find(frame)) is not None and at in self._positions
+        if not isinstance(frame, Frame):
+            return False
+        try:
+            self._position(frame)
+        except UsageError:
+            return False
+        return True
+
+    @overload
+    def __getitem__(self, which: FrameKey) -> Frame: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __getitem__(self, which: slice | Iterable[FrameKey]) -> "Frames": ...
+
+    def __getitem__(self, which: Any) -> "Frame | Frames":
+        if isinstance(which, slice):
+            ends = (which.start, which.stop)
+            if any(isinstance(end, str | Frame) for end in ends):
+                raise UsageError(
+                    f"{self._history.title}: a slice takes positions, found {ends}. "
+                    "`run.at(label).index` gives a label's position."
+                )
+            return Frames(self._history, self._positions[which])
+        if isinstance(which, np.ndarray) and which.ndim == 1 and which.dtype == bool:
+            if len(which) != len(self):
+                raise UsageError(
+                    f"{self._history.title}: expected a mask of {len(self)}, found {len(which)}."
+                )
+            which = np.flatnonzero(which)
+        if _is_many(which):
+            return Frames(self._history, [self._position(one) for one in which])
+        return which if isinstance(which, Frame) else Frame(self._stored(which))
+
+    def _position(self, frame: FrameKey) -> int:
+        history, positions = self._history, self._positions
+        if isinstance(frame, Frame):
+            if frame.index in positions and Frame(history.frame(frame.index)) == frame:
+                return frame.index
+            raise UsageError(f"{history.title}: {frame!r} is not one of these frames.")
+        if not isinstance(frame, str):
+            return positions[history.index_in(frame, len(positions))]
+        position = history.position_of(frame)
+        if position not in self._positions:
+            raise NotFoundError(
+                f"{history.title}: frame {frame!r} is outside this view of "
+                f"{text.listing(self.frames)}."
+            )
+        return position
+
+    def _stored(self, frame: FrameKey) -> StoredFrame:
+        if isinstance(frame, Frame):
+            return unwrap(frame)
+        return self._history.frame(self._position(frame))
+
+    def _select(self, frames: Selection) -> "Frames | list[Frame]":
+        if frames is None or isinstance(frames, Frames):
+            return self if frames is None else frames
+        if isinstance(frames, slice | np.ndarray):
+            return self[frames]
+        many: Any = frames if _is_many(frames) else [frames]
+        return [Frame(self._stored(one)) for one in many]
+
+    def _view(self, frames: Selection) -> "Frames":
+        chosen = self._select(frames)
+        return chosen if isinstance(chosen, Frames) else self[chosen]
+
+    @property
+    def frames(self) -> list[str]:
+        """The labels, in order."""
+        labels = self._history.labels()
+        return labels if self._chosen is None else [labels[i] for i in self._chosen]
+
+    @property
+    def metrics(self) -> dict[str, np.ndarray]:
+        """Each metric across the frames, NaN where a frame lacks it."""
+        found, way = metrics.columns(self._infos()), "run.annotate(frame, metrics={...})"
+        return copies.of(found, self._history.title, "run.metrics", way)
+
+    @property
+    def fits(self) -> list["Frames"]:
+        """One view for each `fit` that logged any of these frames."""
+        found = defaultdict(list)
+        for position, info in zip(self._positions, self._infos(), strict=False):
+            if info.fields.fit is not None:
+                found[info.fields.fit].append(position)
+        return [Frames(self._history, positions) for positions in found.values()]
+
+    def at(self, label: str) -> Frame:
+        """The frame with this label or tag."""
+        return self[str(label)]
+
+    def best(self, metric: str, mode: str = "auto") -> Frame:
+        """The frame where `metric` is lowest (mode "min") or highest ("max"), skipping NaN."""
+        return self[metrics.ranking(self._history.title, self._infos(), metric, mode)[0]]
+
+    def get_weights(self, frame: FrameKey = -1) -> list[np.ndarray]:
+        """Copies of a frame's weights, in the order of `model.get_weights()`."""
+        found = self._stored(frame)
+        copies: dict[int, np.ndarray] = {}  # tied tensors stay one array
+        weights = []
+        for slot, spec, array in zip(
+            found.slots.values(), found.specs(), found.read(), strict=True
+        ):
+            own = slot if spec.alias_of is None else spec.alias_of
+            weights.append(copies[own] if own in copies else copies.setdefault(own, array.copy()))
+        return weights
+
+    def series(self, name: str, index: Any = ...) -> np.ndarray:
+        """`frame[name][index]` for each frame, stacked. `name` is a weight or an extra."""
+        positions = self._positions
+        return series.series(self._history.frames(positions), len(positions), name, index)
+
+    def diff(
+        self, a: FrameKey, b: FrameKey, *, state: bool = False, effective: bool = False
+    ) -> Diff:
+        """What changed from frame `a` to frame `b`: in the weights, or in the training `state`.
+
+        `effective` compares the weights that the model computes with: LoRA merged, and integers
+        times their scales.
+        """
+        old, new = Frame(self._stored(a)), Frame(self._stored(b))
+        return diff(old, new, state=state, effective=effective)
+
+    def stats(self, names: Patterns = None, *, progress: bool = True) -> "Stats":
+        """Summary figures of each tensor in each frame. `names` are patterns such as "*/kernel".
+
+        Updates run from the frame before in this view, and distances from its first.
+        """
+        from trajstore._analysis.stats import Stats
+
+        return Stats(self._history, self._positions, names, progress)
+
+    def average(
+        self,
+        frames: Selection = None,
+        *,
+        decay: float | None = None,
+        weights: Iterable[float] | None = None,
+        progress: bool = True,
+    ) -> Frame:
+        """The mean of the frames' weights, as a Frame to `load`, `restore`, `diff` or export.
+
+        The frames may be of other runs. `weights` has a number for each, and is divided by its
+        sum. With a `decay` instead, each frame weighs that much times the next.
+        """
+        from trajstore._analysis import average
+
+        chosen, title = self._select(frames), self._history.title
+        if not len(chosen):
+            raise UsageError(f"{title}: there are no frames to average.")
+        shares = average.shares_of(title, len(chosen), decay, weights)
+        first, last = chosen[0].label, chosen[-1].label
+        notes = {"averaged": len(chosen), "first": first, "last": last, "decay": decay}
+        notes |= {} if weights is None else {"weights": shares.tolist()}
+        model = unwrap(chosen[int(np.flatnonzero(shares)[-1])])
+        parts = progress_bar.if_slow(map(unwrap, chosen), len(chosen), "average", progress)
+        label = f"average of {first} to {last}"
+        return Frame(average.average(title, parts, shares, model, label, notes))
+
+    def pca(
+        self, components: int = 2, names: Patterns = None, *, progress: bool = True
+    ) -> "Projection":
+        """The path of training on its main components. The model need not fit in memory."""
+        from trajstore._analysis.frame_list import FrameList
+        from trajstore._analysis.pca import LANDMARKS, pca
+
+        count = checks.whole_number(self._history.title, "components", components, 1, LANDMARKS)
+        steps = pca(FrameList([(self._history, self._positions)]), count, names)
+        return progress_bar.finish(steps, "pca", progress)
+
+    def bisect(self, predicate: Callable[[Frame], Any]) -> Frame | None:
+        """The first frame for which `predicate` holds, given that it then goes on holding.
+
+        None if it does not hold for the last frame.
+        """
+        positions, frame = self._positions, self._history.frame
+        at = bisect_left(positions, True, key=lambda one: bool(predicate(Frame(frame(one)))))
+        return Frame(frame(positions[at])) if at < len(positions) else None
+
+    def doctor(self, *, progress: bool = True) -> "Diagnosis":
+        """Look for signs that training went wrong, as `trajstore doctor` does."""
+        from trajstore._analysis.doctor.examiner import examine
+        from trajstore._analysis.stats import readings
+
+        history = self._history
+        return examine(history.title, readings(history, self._positions, None, progress))
+
+    def load(
+        self,
+        frame: FrameKey = -1,
+        extra_classes: ExtraClasses = None,
+        *,
+        safe_mode: bool = True,
+        compile: bool = True,
+        state: bool = False,
+        part: str | None = None,
+    ) -> Any:
+        """Rebuild the model as it was at a frame.
+
+        No code from the archive runs unless `safe_mode` is False; `extra_classes` supplies custom
+        classes and functions by name. `part` picks one model of a frame that has several, or a
+        submodel. `state` brings back the optimizer and the random state too.
+        """
+        from trajstore._frameworks.replay import LoadOptions, Player
+
+        options = LoadOptions(extra_classes, safe_mode, compile, part, state)
+        return Player(options).show(self._stored(frame))
+
+    def restore(
+        self,
+        target: Any,
+        frame: FrameKey = -1,
+        *,
+        state: bool = False,
+        strict: bool = True,
+        part: str | None = None,
+        rename: Callable[[str], str | None] | None = None,
+        cast: bool = False,
+        assign: bool = False,
+    ) -> Any:
+        """Put a frame into a model, or into anything else that `append` takes, and return that.
+
+        A tree of immutable arrays, as JAX has, comes back as a new tree. If anything does not fit,
+        nothing is changed; but with `strict=False`, what matches is restored and the `Leftovers`
+        are returned. `part` names one model, submodel or submodule of the frame. `state` brings
+        back a Keras model's optimizer and random state too, and looks in the state files.
+
+        `rename` turns a stored name into the target's, or into None to leave it out. `cast`
+        converts to the target's dtypes. `assign` is for a PyTorch module on the meta device.
+        """
+        if rename is not None and not callable(rename):
+            raise UsageTypeError(
+                f"{self._history.title}: `rename` is a function of a name, found {rename!r:.80}."
+            )
+        options = {"state": state, "strict": strict, "rename": rename, "cast": cast}
+
+        def restore(stored: StoredFrame, before_changing: Callable[[], None]) -> Any:
+            from trajstore._frameworks.restore import Restorer
+
+            restorer = Restorer(
+                target, part, assign=assign, before_changing=before_changing, **options
+            )
+            leftovers = restorer.restore(with_state(stored) if state else stored)
+            return leftovers.restored if strict else leftovers
+
+        return self._restore(lambda: self._stored(frame), restore)
+
+    def _restore(self, choose: Callable[[], StoredFrame], restore: Callable[..., Any]) -> Any:
+        return restore(choose(), lambda: None)
+
+    def replay(
+        self,
+        frames: Selection = None,
+        model: Any = None,
+        *,
+        extra_classes: ExtraClasses = None,
+        safe_mode: bool = True,
+        compile: bool = True,
+        state: bool = False,
+        part: str | None = None,
+    ) -> Iterator[tuple[Frame, Any]]:
+        """Yield `(frame, model)`: one model, yours or a rebuilt one, with each frame swapped in."""
+        from trajstore._frameworks.replay import LoadOptions, replay
+
+        options = LoadOptions(extra_classes, safe_mode, compile, part, state)
+        shown = replay(map(unwrap, self._select(frames)), model, options)
+        return ((Frame(frame), one) for frame, one in shown)
+
+    def map(
+        self,
+        fn: Callable[..., Any],
+        frames: Selection = None,
+        *,
+        executor: Any = None,
+        with_model: bool = False,
+        extra_classes: ExtraClasses = None,
+        safe_mode: bool = True,
+        compile: bool = True,
+        part: str | None = None,
+        ray_options: Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> list[Any]:
+        """`fn(frame)`, or `with_model` `fn(frame, model)`, for each frame, in order.
+
+        `executor` is None (this thread), "threads", "processes", "ray", or any
+        `concurrent.futures.Executor`. Each worker builds one model, with `load`'s options;
+        `fn` must not train it.
+        `ray_options` are those of each Ray task, such as {"num_gpus": 1}.
+        """
+        from trajstore.trajectory.map.jobs import Job
+        from trajstore.trajectory.map.mapping import map_frames
+
+        if not callable(fn):
+            raise UsageTypeError(f"{self._history.title}: expected a function, found {fn!r:.80}.")
+        view, options = self._view(frames), None
+        if with_model:
+            from trajstore._frameworks.replay import LoadOptions
+
+            options = LoadOptions(extra_classes, safe_mode, compile, part)
+        job = Job(view._history, fn, options)
+        return map_frames(job, view._positions, executor, ray_options, progress)
+
+    def to_dataset(self, names: Patterns = None, frames: Selection = None) -> Any:
+        """A `tf.data.Dataset` with a dict of tensors for each frame. `names` may pick extras."""
+        from trajstore.trajectory.datasets import to_dataset
+
+        view = self._view(frames)
+        return to_dataset(view._history, view._positions, names)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._history.closed else text.plural(len(self), "frame")
+        return text.printable(f"<{type(self).__name__} {self._history.title}: {state}>")
+
+    def _repr_html_(self) -> str | None:
+        if self._history.closed:
+            return None
+        positions, ends = self._positions, display.ENDS
+        shown = [*positions[:ends], *positions[ends:][-ends:]]
+        infos = [(position, self._history.group.info(position)) for position in shown]
+        return display.frames_html(self._history.title, len(positions), infos)
+
+
+def _is_many(which: Any) -> bool:
+    scalar = isinstance(which, str | bytes | Frame) or getattr(which, "ndim", None) == 0
+    return isinstance(which, Iterable) and not scalar
