@@ -6,7 +6,7 @@ import pytest
 
 import trajstore
 from trajstore._base.fields import FrameFields
-from trajstore._trainers.fit_writer import Recorder, Settings, next_fit
+from trajstore._trainers.fit_writer import FitWriter, Settings, next_fit
 from trajstore._trainers.keras import resume
 from trajstore._trainers.schedule import Schedule
 
@@ -37,7 +37,7 @@ class Number:
 
 
 def train(loop, at, values, period=1):
-    recorder = Recorder(loop.run._writing(), loop, Settings(schedule=Schedule(period)), at)
+    recorder = FitWriter(loop.run._writing(), loop, Settings(schedule=Schedule(period)), at)
     recorder.begin()
     for loop.value in values:
         recorder.advance(epochs=1)

@@ -12,7 +12,7 @@ import trajstore
 from tests.support import arrays, processes
 from trajstore._cli import main
 from trajstore._viewer import layouts
-from trajstore._viewer.session import Session
+from trajstore._viewer.session import ViewerSession
 
 RUN = "(unnamed)"
 
@@ -23,7 +23,7 @@ def ask(session, question, **query):
 
 def of(path, *frames):
     arrays.write(path, frames)
-    return Session([str(path)])
+    return ViewerSession([str(path)])
 
 
 def floats(text):
@@ -167,7 +167,7 @@ def test_frames_of_two_runs_are_paired_and_the_rest_is_named(path):
             "grown": np.ones(len(n) + 1),
         }
         arrays.write(path, [frame], "a", group=group)
-    session, pair = Session([str(path)]), {"a": ["x", 0], "b": ["y", 0]}
+    session, pair = ViewerSession([str(path)]), {"a": ["x", 0], "b": ["y", 0]}
     rows = {
         row["name"]: row.get("fate") or row["l2"]
         for row in ask(session, "difference", **pair)["rows"]
@@ -192,14 +192,14 @@ def test_superseded_and_annotated_frames_are_noticed(path):
 
 def test_a_pattern_takes_in_new_archives(path):
     arrays.write(path, [{"n": 1}])
-    session = Session([str(path.with_name("*.tar"))])
+    session = ViewerSession([str(path.with_name("*.tar"))])
     assert [one["name"] for one in ask(session, "runs")["runs"]] == ["run.tar"]
     arrays.write(path.with_name("second.tar"), [{"n": 1}])
     assert [one["name"] for one in ask(session, "runs")["runs"]] == ["run.tar", "second.tar"]
 
 
 def test_old_archive_does_not_start_over_at_each_look():
-    session = Session([str(processes.ROOT / "tests/legacy/dense.zip")])
+    session = ViewerSession([str(processes.ROOT / "tests/legacy/dense.zip")])
     version = ask(session, "runs")["version"]
     assert ask(session, "runs", known=version) == {"version": version}
     assert ask(session, "picture", tensor="dense/kernel")["whole"]["delta"]["changed"]

@@ -22,11 +22,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from trajstore._viewer.session import Session
+    from trajstore._viewer.session import ViewerSession
 
     for typed in arguments.archives:
         addresses.parse(typed, with_frame=False)  # which explains a stray @FRAME
-    session = Session(arguments.archives)
+    session = ViewerSession(arguments.archives)
     if arguments.html:
         from trajstore._viewer import report
 

@@ -63,7 +63,7 @@ class Stateful:
 
 
 @dataclass
-class Found:
+class Recognized:
     """What an adapter makes of an object that it knows."""
 
     kind: str  # its name in the stored tree
@@ -81,7 +81,7 @@ class Found:
 class Place(NamedTuple):
     key: str
     name: str
-    tracked: bool  # whether it is among another `Found`'s children
+    tracked: bool  # whether it is among another `Recognized`'s children
     with_state: bool
     known: Any  # the model that an earlier walk found here
     root: Any = None  # all that is walked
@@ -91,7 +91,7 @@ class Place(NamedTuple):
 class Adapter:
     """A framework's objects. Each method gives None for those of another."""
 
-    def find(self, value: Any, place: Place) -> Found | None:
+    def find(self, value: Any, place: Place) -> Recognized | None:
         """A model, an optimizer or the like."""
         return None
 

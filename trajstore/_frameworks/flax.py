@@ -11,7 +11,7 @@ import numpy as np
 from trajstore._base import optional
 from trajstore._base.types import ASSET, WEIGHT
 from trajstore._frameworks import registry
-from trajstore._frameworks.binding import Adapter, Binding, Found, Place
+from trajstore._frameworks.binding import Adapter, Binding, Place, Recognized
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -39,10 +39,10 @@ def modules(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 class _Flax(Adapter):
-    def find(self, value: Any, place: Place) -> Found | None:
+    def find(self, value: Any, place: Place) -> Recognized | None:
         if isinstance(value, nnx.Pytree):
             through = nnx.state(value), partial(nnx.update, value)
-            return Found("module", through=through, is_state=isinstance(value, nnx.Optimizer))
+            return Recognized("module", through=through, is_state=isinstance(value, nnx.Optimizer))
         return None
 
     def bind(self, value: Any, plain: Binding) -> Binding | None:

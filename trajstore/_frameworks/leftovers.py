@@ -8,7 +8,7 @@ from trajstore._base import dtypes, text
 
 
 @dataclass(frozen=True)
-class Options:
+class RestoreOptions:
     part: str | None = None
     state: bool = False
     strict: bool = True

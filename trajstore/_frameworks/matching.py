@@ -9,7 +9,7 @@ from trajstore._base.types import ASSET, STATE, WEIGHT, TensorSpec
 from trajstore._frameworks import parts
 from trajstore._frameworks.binding import Binding, Bundle
 from trajstore._frameworks.keras import imported
-from trajstore._frameworks.leftovers import Leftovers, Options
+from trajstore._frameworks.leftovers import Leftovers, RestoreOptions
 from trajstore._frameworks.parts import Part
 from trajstore._frameworks.places import Places
 from trajstore._frameworks.receiving import Receiving
@@ -20,7 +20,7 @@ from trajstore._history.stored import StoredFrame
 
 
 class Matching:
-    def __init__(self, walk: Walk, frame: StoredFrame, part: Part, options: Options) -> None:
+    def __init__(self, walk: Walk, frame: StoredFrame, part: Part, options: RestoreOptions) -> None:
         self._frame, self._options, prefix = frame, options, part.key
         self._specs = frame.schema.tensors
         self.values = Builder(frame)
@@ -139,7 +139,7 @@ def _unnumbered(name: str) -> str:
     return re.sub(r"_\d+$", "", name).replace("_", "")
 
 
-def _misfit(one: Binding, spec: TensorSpec, options: Options) -> str | None:
+def _misfit(one: Binding, spec: TensorSpec, options: RestoreOptions) -> str | None:
     if one.problem:
         return one.problem
     if one.shape is not None and (

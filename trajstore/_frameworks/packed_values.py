@@ -43,7 +43,7 @@ def encode(root: Any, arrays: Arrays | None = None, to_array: ToArray = np.asarr
     return values.encode(root, keep)
 
 
-class _Decoder(values.Decoder):
+class _ArrayDecoder(values.ValueDecoder):
     def __init__(self, arrays: Mapping[str, np.ndarray], to_tensor: ToTensor) -> None:
         self._arrays, self._to_tensor = arrays, to_tensor
 
@@ -58,4 +58,4 @@ class _Decoder(values.Decoder):
 
 
 def decode(tree: Any, arrays: Mapping[str, np.ndarray], to_tensor: ToTensor = np.asarray) -> Any:
-    return _Decoder(arrays, to_tensor).decode(tree)
+    return _ArrayDecoder(arrays, to_tensor).decode(tree)

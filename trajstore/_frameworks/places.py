@@ -7,7 +7,7 @@ from trajstore._base import nesting
 from trajstore._base.cached import cached
 from trajstore._base.keys import below, escape, join, unescape
 from trajstore._base.types import ASSET, STATE, WEIGHT, TensorSpec
-from trajstore._frameworks.leftovers import Options
+from trajstore._frameworks.leftovers import RestoreOptions
 from trajstore._frameworks.parts import Part
 from trajstore._frameworks.trees import CONTAINERS, Builder
 from trajstore.errors import UsageError, UsageTypeError
@@ -15,7 +15,7 @@ from trajstore.errors import UsageError, UsageTypeError
 
 class Places:
     def __init__(
-        self, stored: Builder, part: Part, options: Options, keys_by_name: Mapping[str, str]
+        self, stored: Builder, part: Part, options: RestoreOptions, keys_by_name: Mapping[str, str]
     ) -> None:
         """`keys_by_name` is of the target's tensors."""
         self._stored, self._part, self._options = stored, part, options

@@ -12,7 +12,7 @@ from trajstore._base import nesting
 from trajstore._base.keys import join, unescape, without_wrappers
 from trajstore._frameworks import values
 from trajstore._frameworks.binding import Stateful
-from trajstore._frameworks.leftovers import Leftovers, Options
+from trajstore._frameworks.leftovers import Leftovers, RestoreOptions
 from trajstore._frameworks.places import Places
 from trajstore._frameworks.torch import tensors
 from trajstore._frameworks.torch.distributed import own_pieces
@@ -24,7 +24,7 @@ from trajstore._frameworks.trees import ARRAYS, CONTAINERS, Absent, Builder
 class Load(Protocol):
     name: str
     leftovers: Leftovers
-    doubts: Leftovers  # what may be the cause if it fails
+    uncertain: Leftovers  # what may be the cause if it fails
     may_fail: bool  # then it can be undone
 
     def run(self) -> None: ...
@@ -35,7 +35,9 @@ class Load(Protocol):
 class Receiving:
     """Makes a `Load` for each receiver, with all its values read and decoded."""
 
-    def __init__(self, stored: Builder, places: Places, options: Options, submodule: str) -> None:
+    def __init__(
+        self, stored: Builder, places: Places, options: RestoreOptions, submodule: str
+    ) -> None:
         self._stored, self._places, self._options = stored, places, options
         self._submodule = submodule
         self.used: set[int] = set()
@@ -156,7 +158,7 @@ def _with_tuples(old: Any, new: Any) -> Any:
 class _ValueLoad:
     def __init__(self, receiver: Receiver) -> None:
         self.name, self._target = receiver.name, receiver.of
-        self.leftovers, self.doubts = Leftovers(), Leftovers()
+        self.leftovers, self.uncertain = Leftovers(), Leftovers()
         self.may_fail = isinstance(self._target, Stateful)
         self._new: list[Any] = []
         self._old: list[Any] = []

@@ -13,7 +13,7 @@ from trajstore._frameworks import flax, leftovers, parts
 from trajstore._frameworks.capture import Capturer
 from trajstore._frameworks.keras import imported, state, which_keras
 from trajstore._frameworks.keras.structure import Structure
-from trajstore._frameworks.leftovers import Leftovers, Options
+from trajstore._frameworks.leftovers import Leftovers, RestoreOptions
 from trajstore._frameworks.matching import Matching
 from trajstore._frameworks.parts import Part
 from trajstore._frameworks.receiving import Load
@@ -24,7 +24,7 @@ from trajstore._history import memory
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError, NotFoundError, TrajstoreError, UsageError
 
-_PLAINLY = Options()
+_PLAINLY = RestoreOptions()
 _IMPORTED = (types.BY_LAYER, types.BY_LAYER_H5, types.IN_ORDER, types.KERAS_STORE)
 
 
@@ -45,7 +45,7 @@ class Restorer:
     """Puts frames into one target, which it walks only once."""
 
     def __init__(self, target: Any, part: str | None = None, **options: Any) -> None:
-        self._target, self._options = target, Options(part, **options)
+        self._target, self._options = target, RestoreOptions(part, **options)
         self._walks: dict[str, Walk] = {}
         self._keys: list[str] = []
 
@@ -102,7 +102,7 @@ def _weight_keys(frame: StoredFrame, target: Any) -> list[str]:
     return [one.key for one in bindings if one.role == WEIGHT]
 
 
-def _refuse_rename(frame: StoredFrame, options: Options) -> None:
+def _refuse_rename(frame: StoredFrame, options: RestoreOptions) -> None:
     if options.rename:
         raise UsageError(
             f"{frame.title} was imported from a file that Keras itself matches to a model, so "
@@ -110,7 +110,9 @@ def _refuse_rename(frame: StoredFrame, options: Options) -> None:
         )
 
 
-def assign(walk: Walk, frame: StoredFrame, part: Part, options: Options = _PLAINLY) -> Leftovers:
+def assign(
+    walk: Walk, frame: StoredFrame, part: Part, options: RestoreOptions = _PLAINLY
+) -> Leftovers:
     if "" in walk.models and frame.schema.tree in _IMPORTED:
         _refuse_rename(frame, options)
     if "" in walk.models and imported.load_through_file(frame, walk.models[""], None):
@@ -159,7 +161,7 @@ def _check_assign(frame: StoredFrame, walk: Walk) -> None:
 
 
 def _run_those_that_may_fail(
-    frame: StoredFrame, walk: Walk, loads: list[Load], options: Options
+    frame: StoredFrame, walk: Walk, loads: list[Load], options: RestoreOptions
 ) -> None:
     """They run the user's code, so only trying tells whether they fit."""
     risky = [load for load in loads if load.may_fail]
@@ -174,11 +176,11 @@ def _run_those_that_may_fail(
             said = text.printable(" ".join(str(error).split())[:600])
             who = f"{load.name!r}" if load.name else "It"
             details = f"{who} refused its state ({type(error).__name__}: {said})."
-            details += f" {leftovers.describe(load.doubts)}"
+            details += f" {leftovers.describe(load.uncertain)}"
             raise _error(frame, walk, details, options) from error
 
 
-def _error(frame: StoredFrame, walk: Walk, details: str, options: Options) -> ModelError:
+def _error(frame: StoredFrame, walk: Walk, details: str, options: RestoreOptions) -> ModelError:
     if any(not layer.built for model in walk.models.values() for layer in model.layers):
         details += " The model is not fully built: call it on a batch first."
     roles = {one.role for one in walk.receivers} | {one.role for one in walk.bindings}

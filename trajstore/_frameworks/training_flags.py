@@ -7,7 +7,7 @@ from trajstore._base.keys import without_wrappers
 from trajstore._frameworks import flax
 
 
-class Switches:
+class TrainingFlags:
     """Only those that changed since it was made, so that the script still decides the rest."""
 
     def __init__(self, modules: Mapping[str, Any], nnx: Mapping[str, Any] | None = None) -> None:

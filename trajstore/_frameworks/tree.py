@@ -15,7 +15,7 @@ from trajstore._base.keys import escape, join
 from trajstore._base.nesting import PACKED
 from trajstore._base.types import EXTRA, STATE, WEIGHT
 from trajstore._frameworks import number_lists, registry, stateful, values
-from trajstore._frameworks.binding import Binding, Bundle, Found, Place, Stateful
+from trajstore._frameworks.binding import Binding, Bundle, Place, Recognized, Stateful
 from trajstore._frameworks.marks import State
 from trajstore._frameworks.torch import torch_values
 from trajstore.errors import TrajstoreError, UsageError, UsageTypeError
@@ -106,7 +106,7 @@ class Walk:
                 with self._as_state() if found.is_state else contextlib.nullcontext():
                     return self._add(found, value, key, name)
             if own := stateful.find(value):
-                return self._add(Found(PACKED, stateful=own), value, key, name)
+                return self._add(Recognized(PACKED, stateful=own), value, key, name)
             return self._container(value, key, name) or self._leaf(value, key, name)
         finally:
             self._above.pop()
@@ -117,7 +117,7 @@ class Walk:
         yield
         self._role = before
 
-    def _add(self, found: Found, value: Any, key: str, name: str | None) -> tuple[Any, _Make]:
+    def _add(self, found: Recognized, value: Any, key: str, name: str | None) -> tuple[Any, _Make]:
         if found.through:
             inner, put = found.through
             if found.kind == "module":

@@ -98,7 +98,7 @@ class Builder:
 
     def file(self, name: str) -> dict[str, Any]:
         with self._parsing(CHECKPOINT):
-            return dict(_Decoder(self, CHECKPOINT, self._framework).decode(self._files[name]))
+            return dict(_TreeDecoder(self, CHECKPOINT, self._framework).decode(self._files[name]))
 
     def root_in_its_file(self) -> Any:
         """The key that an imported frame's weights had, such as "model"."""
@@ -161,7 +161,7 @@ class Builder:
     def decode(self, node: Any) -> Any:
         """A value that stands in the tree itself."""
         with self._parsing(""):
-            return _Decoder(self, "", self._framework).decode(node)
+            return _TreeDecoder(self, "", self._framework).decode(node)
 
     def is_packed(self, key: str) -> bool:
         return self.node(key) in (PACKED, OPTIMIZER) and join(key, SETTINGS) in self.slots
@@ -254,7 +254,7 @@ class Builder:
     def _packed(self, key: str) -> Any:
         settings = self.settings(key)
         if "value" in settings:
-            return _Decoder(self, key, self._framework).decode(settings["value"])
+            return _TreeDecoder(self, key, self._framework).decode(settings["value"])
         # Format 1 packed only optimizers, without their types.
         under = ((rest, join(key, rest)) for _, rest in self._under(key) if rest != SETTINGS)
         state: dict[int, dict[str, Any]] = {}
@@ -265,7 +265,7 @@ class Builder:
         return {"state": state, "param_groups": settings["param_groups"]}
 
 
-class _Decoder(values.Decoder):
+class _TreeDecoder(values.ValueDecoder):
     def __init__(self, builder: Builder, key: str, framework: str) -> None:
         self._builder, self._key, self._framework = builder, key, framework
 

@@ -123,7 +123,7 @@ def _is_container(value: Any) -> bool:
     return type(value) in exact or isinstance(value, list | Mapping | collections.deque)
 
 
-class Decoder:
+class ValueDecoder:
     """Gives NumPy arrays for tensors. A subclass fetches what is not inline, or makes tensors."""
 
     def array(self, stored: Any) -> np.ndarray:
@@ -176,4 +176,4 @@ class Decoder:
 
 
 def decode(node: Any) -> Any:
-    return Decoder().decode(node)
+    return ValueDecoder().decode(node)

@@ -12,7 +12,7 @@ from trajstore._history.stored import Origin, StoredFrame
 
 
 @dataclass(eq=False)
-class Held(FrameReader, Origin):
+class InMemory(FrameReader, Origin):
     snapshot: Snapshot
     metadata: Mapping[str, Any] = field(default_factory=dict)
     bounds: Sequence[float] = ()
@@ -37,4 +37,4 @@ class Held(FrameReader, Origin):
 
 def frame_of(title: str, label: str | FrameInfo, snapshot: Snapshot, **rest: Any) -> StoredFrame:
     info = new_info(label) if isinstance(label, str) else label
-    return StoredFrame(Held(snapshot, title=title, **rest), "", -1, info)
+    return StoredFrame(InMemory(snapshot, title=title, **rest), "", -1, info)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from trajstore._base import system
 from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveReader, ArchiveWriter
-from trajstore._history.queue import Job, WriteQueue
+from trajstore._history.queue import WriteJob, WriteQueue
 from trajstore._history.state_files.replacing import replacing
 from trajstore.errors import LockedError
 
@@ -47,7 +47,7 @@ def is_written(archive: ArchiveReader) -> bool:
 def drain(path: str) -> None:
     """Wait until what this process has appended to the file is in it."""
     if file := _find(path):
-        file.queue.submit(Job(file.archive.expose))
+        file.queue.submit(WriteJob(file.archive.expose))
         file.queue.drain()
 
 

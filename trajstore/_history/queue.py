@@ -15,7 +15,7 @@ MOST_BYTES = 4 << 20
 
 
 @dataclass(eq=False)
-class Job:
+class WriteJob:
     run: Callable[[], object]  # must not raise
     size: int = 0
     frame: tuple[str | None, str] | None = None  # the group and the label that it takes
@@ -30,7 +30,7 @@ class WriteQueue:
     """
 
     def __init__(self) -> None:
-        self._jobs: deque[Job] = deque()  # the first may be running
+        self._jobs: deque[WriteJob] = deque()  # the first may be running
         self._waiting: deque[SimpleQueue[None]] = deque()
         self._running = threading.Lock()
         self._worker: int | None = None
@@ -51,7 +51,7 @@ class WriteQueue:
             there = weakref.WeakSet(self._jobs.copy())  # not to keep their frames in memory
             self._wait(lambda jobs: not jobs or jobs[0] not in there)
 
-    def _wait(self, ready: Callable[[deque[Job]], bool]) -> None:
+    def _wait(self, ready: Callable[[deque[WriteJob]], bool]) -> None:
         while not ready(self._jobs.copy()):
             self._waiting.append(woken := SimpleQueue[None]())
             self._start()  # a Ctrl-C may have come between a job and its thread
@@ -59,7 +59,7 @@ class WriteQueue:
                 with contextlib.suppress(Empty):
                     woken.get(timeout=1)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: WriteJob) -> None:
         self._jobs.append(job)
         self._start()
 

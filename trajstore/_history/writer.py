@@ -21,7 +21,7 @@ from trajstore._history import checks, frozen, naming, open_files
 from trajstore._history.failures import Failures
 from trajstore._history.history import History
 from trajstore._history.labels import Labels, taken
-from trajstore._history.queue import Job
+from trajstore._history.queue import WriteJob
 from trajstore._history.requests import PLAINLY, About, Storing
 from trajstore._history.state_files.reading import StateFiles
 from trajstore._history.state_files.writing import StateWriter
@@ -66,7 +66,7 @@ class Writer:
         self._queue, archive = self._file.queue, self._file.archive
         try:
             if parity:
-                self._queue.submit(Job(archive.use_parity))
+                self._queue.submit(WriteJob(archive.use_parity))
             if mode == "w" and group is not None:
                 self._submit("start the group anew", lambda: self._restart_group(path))
                 self.wait()
@@ -74,7 +74,7 @@ class Writer:
             if tolerance and not archive.reader.features.tolerance:
                 raise UsageError(_NO_TOLERANCE.format(name))
         except BaseException:
-            self._queue.submit(Job(lambda: self._file.release(group)))
+            self._queue.submit(WriteJob(lambda: self._file.release(group)))
             self._queue.drain()
             raise
         self._labels = Labels(self.group.reader, self._queue)
@@ -90,7 +90,7 @@ class Writer:
 
     def go_on_from(self, origin: FrameInfo | None) -> None:
         """Say which frame's run the next frames continue, so that its states may be replaced."""
-        self._queue.submit(Job(lambda: self._states.go_on_from(origin)))
+        self._queue.submit(WriteJob(lambda: self._states.go_on_from(origin)))
 
     def remove_state_files(self) -> None:
         """Delete this run's state files, once the archive itself holds its latest state."""
@@ -312,7 +312,7 @@ class Writer:
             job()
 
         frame = None if label is None else (self._group_name, label)
-        self._queue.submit(Job(lambda: self._failures.run(action, run), size, frame))
+        self._queue.submit(WriteJob(lambda: self._failures.run(action, run), size, frame))
         if self._closing:  # by a signal's handler, since the check
             self.wait()
 
@@ -365,7 +365,7 @@ class Writer:
         """Close without waiting: the garbage collector calls this, from who knows where."""
         if not self._closed and self._pid == os.getpid():
             self._closing = True
-            self._queue.submit(Job(lambda: self._finish(report)))
+            self._queue.submit(WriteJob(lambda: self._finish(report)))
 
     def _finish(self, report: bool) -> None:
         """May be queued twice, since a close can be interrupted."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from trajstore._base import system, text
 from trajstore._base.paths import locked_temporary_beside
 from trajstore._storage import permissions
-from trajstore._storage.protocol import Features, Sink, Source
+from trajstore._storage.protocol import Sink, Source, StorageFeatures
 from trajstore.errors import (
     ExistingFileError,
     LockedError,
@@ -44,7 +44,7 @@ def storage_error(name: str, action: str, error: OSError, advice: str = "") -> S
 
 
 class LocalFile(Source):
-    features = Features(grows=True, slow_requests=False)
+    features = StorageFeatures(grows=True, slow_requests=False)
 
     def __init__(self, path: str, name: str, flags: int = os.O_RDONLY, mode: int = 0o666) -> None:
         self.name = name

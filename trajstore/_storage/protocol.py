@@ -6,7 +6,7 @@ from typing import Protocol
 
 
 @dataclass(frozen=True)
-class Features:
+class StorageFeatures:
     grows: bool  # a writer may be adding to it; else it was stored whole, and can only be replaced
     slow_requests: bool  # so `fetch` many ranges at once
     segmented: bool = False  # only what is published can be seen, and none of that changes
@@ -22,7 +22,7 @@ class Readable(Protocol):
 class Source(Readable, Protocol):
     """Bytes that any number of threads may read at once."""
 
-    features: Features
+    features: StorageFeatures
 
     def size(self) -> int: ...
 

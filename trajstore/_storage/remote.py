@@ -6,7 +6,7 @@ from typing import Any
 from trajstore._base import text
 from trajstore._storage import caches
 from trajstore._storage.connections import HTTP, Connection
-from trajstore._storage.protocol import Features, Source
+from trajstore._storage.protocol import Source, StorageFeatures
 from trajstore._storage.ranges import Ranges, fetch
 from trajstore._storage.urls import NoRangesError, Url
 from trajstore.errors import StorageError, UsageError
@@ -20,7 +20,7 @@ _VERSION += ("LastModified", "Last-Modified")
 
 
 class RemoteFile(Connection, Source):
-    features = Features(grows=False, slow_requests=True)
+    features = StorageFeatures(grows=False, slow_requests=True)
 
     def __init__(self, url: Url) -> None:
         super().__init__(url)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from trajstore._base import system
 from trajstore._storage import leases, objects, segments
 from trajstore._storage.leases import Lease
-from trajstore._storage.protocol import Appendable, Features, Readable
+from trajstore._storage.protocol import Appendable, Readable, StorageFeatures
 from trajstore._storage.ranges import fetch
 from trajstore._storage.segments import ZEROS, Segment, Segments
 from trajstore.errors import StorageError
@@ -42,7 +42,7 @@ class _Spool:
         system.truncate(self._file.fileno(), size - self.start)
 
 
-class _Part(NamedTuple):
+class _Upload(NamedTuple):
     """Uploaded, for a segment that is still to come."""
 
     name: str
@@ -57,12 +57,12 @@ class SegmentWriter(Appendable):
 
     def __init__(self, stored: Segments, lease: Lease | None, release: Callable[[], None]) -> None:
         self.name, self._stored, self._lease, self._release = stored.name, stored, lease, release
-        self.features = Features(False, stored.features.slow_requests, True)
+        self.features = StorageFeatures(False, stored.features.slow_requests, True)
         self._token, self._size = os.urandom(8).hex(), stored.size()
         self._start = stored.newest.end if stored.newest else self._size  # of the next segment
         # Both are replaced whole, so that readers need no lock. The last spool is being written.
         self._spools: tuple[_Spool, ...] = (_Spool(self._start),)
-        self._parts: tuple[_Part, ...] = ()
+        self._parts: tuple[_Upload, ...] = ()
         self._unanswered: tuple[Segment, bytes] | None = None
         self._may_have_strays = True
         self._refusal: StorageError | None = None
@@ -150,7 +150,7 @@ class SegmentWriter(Appendable):
         try:
             while start < stop:
                 end = stop if stop - start < 2 * PART_BYTES else start + PART_BYTES
-                part = _Part(os.urandom(8).hex(), start, end)
+                part = _Upload(os.urandom(8).hex(), start, end)
                 data = self.read(start, end - start)
                 self._stored.objects.put(segments.part_of(number, part.name), data)
                 self._parts, start = (*self._parts, part), end

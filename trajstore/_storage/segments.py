@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from trajstore._base.types import checksum
 from trajstore._storage import objects, urls
 from trajstore._storage.objects import Objects
-from trajstore._storage.protocol import Features, Readable, Source
+from trajstore._storage.protocol import Readable, Source, StorageFeatures
 from trajstore._storage.ranges import Ranges, fetch
 from trajstore._storage.remote import HEAD_BYTES, TAIL_BYTES
 from trajstore.errors import DamageError, StorageError
@@ -112,9 +112,9 @@ class Segments(Source):
             )
 
     @property
-    def features(self) -> Features:  # type: ignore[override]
+    def features(self) -> StorageFeatures:  # type: ignore[override]
         is_slow = self.first.features.slow_requests
-        return Features(False, is_slow, True) if self.is_begun else self.first.features
+        return StorageFeatures(False, is_slow, True) if self.is_begun else self.first.features
 
     def size(self) -> int:
         if newest := self.newest:

@@ -104,7 +104,7 @@ def convert(
                 also_kept[group or ""] = {labels[at]: added[at] for at in sorted(added)}
             if dropped := sorted(set(range(len(run))).difference(positions[group])):
                 left_out[group or ""] = [labels[at] for at in dropped]
-        plan = copying.Plan(first, positions, interval, exact_at, states.size())
+        plan = copying.CopyPlan(first, positions, interval, exact_at, states.size())
         if goal:
             choice = tolerance_search.write(plan, goal, staged, out, progress)
         else:

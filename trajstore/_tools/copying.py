@@ -16,7 +16,7 @@ from trajstore.trajectory.frames import Frames
 
 
 @dataclass(frozen=True)
-class Plan:
+class CopyPlan:
     """What a copy holds. `source` stays open, so every copy is of the archive at one moment."""
 
     source: History
@@ -49,7 +49,7 @@ def open_groups(
 
 
 def write(
-    plan: Plan,
+    plan: CopyPlan,
     out: str,
     tolerance: float | None,
     what: str,
@@ -75,7 +75,7 @@ def write(
     return done
 
 
-def _write_frames(plan: Plan, out: str, tolerance: float | None) -> Generator[None, None, None]:
+def _write_frames(plan: CopyPlan, out: str, tolerance: float | None) -> Generator[None, None, None]:
     interval = plan.keyframe_interval
     for group, positions in plan.positions.items():
         history = plan.source.of_group(group)

@@ -13,7 +13,7 @@ from trajstore._base import text
 from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
-from trajstore._tools.copying import Plan
+from trajstore._tools.copying import CopyPlan
 from trajstore.errors import DamageError, StorageError, UsageError, UsageTypeError
 from trajstore.trajectory.frame import Frame
 
@@ -32,7 +32,7 @@ class Scores:
     """Scores the source once. A frame that a copy leaves as it is needs no score."""
 
     def __init__(
-        self, plan: Plan, score: Callable[[Frame], Any], within: float, progress: bool
+        self, plan: CopyPlan, score: Callable[[Frame], Any], within: float, progress: bool
     ) -> None:
         self._score, self.within, self._progress = score, within, progress
         self._expected: dict[Key, tuple[np.ndarray, float | None]] = {}  # with the tolerance

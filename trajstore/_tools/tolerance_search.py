@@ -17,7 +17,7 @@ from trajstore._base.paths import temporary_beside
 from trajstore._formats import opening
 from trajstore._history.history import History
 from trajstore._tools import copying
-from trajstore._tools.copying import Plan
+from trajstore._tools.copying import CopyPlan
 from trajstore._tools.scoring import Check, Scores
 from trajstore.errors import UsageError, UsageTypeError
 from trajstore.trajectory.frame import Frame
@@ -86,7 +86,7 @@ def goal(out: str, tolerance: Any, max_size: Any, score: Any, within: Any) -> Go
 class _Trials:
     """Writes copies at `path`. At most two are on disk: the latest, and the best so far."""
 
-    def __init__(self, plan: Plan, path: str, name: str, progress: bool, what: str) -> None:
+    def __init__(self, plan: CopyPlan, path: str, name: str, progress: bool, what: str) -> None:
         self.plan, self.path, self.name, self.progress = plan, path, name, progress
         self.count, self.title = 0, ""
         self._what, self._best = what, temporary_beside(path)
@@ -121,7 +121,7 @@ def _remove(path: str) -> None:
         system.remove(path)
 
 
-def write(plan: Plan, goal: Goal, path: str, name: str, progress: bool) -> Choice:
+def write(plan: CopyPlan, goal: Goal, path: str, name: str, progress: bool) -> Choice:
     """Leaves the chosen copy at `path`, in a folder that the caller clears away."""
     trials = _Trials(plan, path, name, progress, "trial")
     scores = None if goal.score is None else Scores(plan, goal.score, goal.within, progress)
@@ -198,13 +198,13 @@ def _estimate(found: dict[int, int], lossless: int, room: int, too_large: int, f
     return (too_large + fits) // 2 if is_bounded else farthest
 
 
-def _has_short_floats(plan: Plan) -> bool:
+def _has_short_floats(plan: CopyPlan) -> bool:
     """By each group's last frame."""
     last = (plan.source.of_group(group).frame(at[-1]) for group, at in plan.positions.items() if at)
     return any(spec.dtype in ("float16", "bfloat16") for frame in last for spec in frame.specs())
 
 
-def _is_lossy(plan: Plan) -> bool:
+def _is_lossy(plan: CopyPlan) -> bool:
     groups = map(plan.source.archive.group, plan.positions)
     return any(info.tolerance for group in groups for info in group.infos())
 
@@ -284,7 +284,7 @@ def _first_step(trials: _Trials, scores: Scores) -> int:
     copying.write(plan, path, None, "take a sample", trials.progress)
     with contextlib.closing(History.open(path, trials.name, None, first=True)) as sample:
         everything = {group: range(len(some)) for group, some in positions.items()}
-        plan = Plan(sample, everything, plan.keyframe_interval)
+        plan = CopyPlan(sample, everything, plan.keyframe_interval)
         samples = _Trials(plan, trials.path, trials.name, trials.progress, "sample")
         step, _ = _coarsest(samples, scores, _COARSEST)
     samples.discard()

@@ -74,13 +74,13 @@ def _choose(history: History, frame: Any) -> StoredFrame | None:
 
 
 @dataclass(frozen=True)
-class Origin:
+class CheckpointOrigin:
     """The frame that a checkpoint was made of. A sharded model reads its pieces from there."""
 
     archive: str
     group: str | None
     frame: str  # its id
-    is_hollow: bool  # the checkpoint lacks the tensors, since it is of a sharded frame
+    lacks_tensors: bool  # the checkpoint lacks the tensors, since it is of a sharded frame
 
     @contextlib.contextmanager
     def opened(self, storage_options: Any) -> Iterator[StoredFrame]:
@@ -110,14 +110,14 @@ def note_origin(
     _urls[str(path)] = path  # with its credentials, which go into no file
     with resume_points.opened(name, group) as history:
         assert history is not None
-        origin = Origin(path, history.group_name, frame.info.id, frame.reader.is_sharded)
+        origin = CheckpointOrigin(path, history.group_name, frame.info.id, frame.reader.is_sharded)
     Path(folder, _ORIGIN).write_text(json.dumps(vars(origin)), encoding="utf-8")
 
 
-def origin_in(folder: Any) -> Origin | None:
+def origin_in(folder: Any) -> CheckpointOrigin | None:
     if not isinstance(folder, str | os.PathLike) or not Path(folder, _ORIGIN).is_file():
         return None
-    return Origin(**json.loads(Path(folder, _ORIGIN).read_text(encoding="utf-8")))
+    return CheckpointOrigin(**json.loads(Path(folder, _ORIGIN).read_text(encoding="utf-8")))
 
 
 def temporary_folder() -> str:

@@ -56,7 +56,7 @@ def next_fit(writer: Writer, unit: str, offset: int) -> Position:
     return Position(counts._replace(**{unit: offset, "fits": counts.fits + 1}), counts.fits, last)
 
 
-class Recorder:
+class FitWriter:
     def __init__(self, writer: Writer, loop: Loop, settings: Settings, at: Position) -> None:
         self._writer, self._history = writer, writer.history
         self._loop, self._settings, self._at = loop, settings, at

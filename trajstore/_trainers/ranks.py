@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trajstore._base import text
-from trajstore._frameworks.torch.distributed.rank_groups import Team
+from trajstore._frameworks.torch.distributed.rank_groups import RankGroup
 from trajstore.errors import UsageError
 
 PATIENCE = 120.0  # seconds that the writer waits for another rank
@@ -54,7 +54,7 @@ def join(title: str, group: str | None) -> Ranks:
 class OfTeam(Ranks):
     """Those of a sharded run, of which none may stay away."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: RankGroup) -> None:
         self._team, self.rank, self.size = team, team.rank, team.size
 
     def share(self, topic: str, value: Any = None) -> Any:

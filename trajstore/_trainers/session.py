@@ -21,7 +21,7 @@ from trajstore._history.history import title_of
 from trajstore._storage import locations, urls
 from trajstore._trainers import probes, ranks, resume_points, sharded_state
 from trajstore._trainers.counts import counts_at
-from trajstore._trainers.fit_writer import Position, Recorder, next_fit
+from trajstore._trainers.fit_writer import FitWriter, Position, next_fit
 from trajstore._trainers.options import Options
 from trajstore.errors import StorageError, UsageError
 from trajstore.trajectory import Trajectory
@@ -120,7 +120,7 @@ class Session:
         self.opened: Trajectory | None = None  # on each rank that writes
         self.run: Trajectory | None = None  # on the first of them
         self.files: Callable[[], Mapping[str, bytes]] = dict  # that go with every frame
-        self._recorder: Recorder | None = None
+        self._recorder: FitWriter | None = None
         self._origin = self._progress = self._stored = 0
         self._metric_names: set[str] = set()
 
@@ -148,7 +148,7 @@ class Session:
     def leave_to_each_rank(self, keys: Iterable[str]) -> None:
         """These parts are in each rank's own state, so they may differ between the ranks."""
         if self.opened is not None and self.opened._member:
-            self.opened._member.share.taker.kept_apart = list(keys)
+            self.opened._member.share.shard_capturer.kept_apart = list(keys)
 
     def _prepare(self, run: Trajectory) -> None:
         if self.keeps_state and not run._history.archive.features.state:
@@ -177,7 +177,7 @@ class Session:
         files = {name: secret_files.masked(name, data) for name, data in self.files().items()}
         self._loop.files, self._loop.moment = files, moment
         self._loop.state = self._loop.state and self._loop.state | {"origin": self._origin}
-        self._recorder = Recorder(run._writing(), self._loop, self._settings, at)
+        self._recorder = FitWriter(run._writing(), self._loop, self._settings, at)
         if not goes_on and (self.team or (self._is_built() and not self._is_imported(run, moment))):
             self._recorder.begin()
 

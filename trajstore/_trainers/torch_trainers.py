@@ -20,7 +20,7 @@ from trajstore.errors import UsageError
 _UNITS = {"post_epoch": "epochs", "post_batch": "batches"}
 
 
-class Setup:
+class CallbackSetup:
     """A callback's options, from which each fit gets its session."""
 
     def __init__(self, loop: str, filename: Any, when: str, options: Mapping[str, Any]) -> None:

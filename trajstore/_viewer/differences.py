@@ -11,12 +11,12 @@ from trajstore._base.progress import Steps
 from trajstore._base.types import TensorSpec
 from trajstore._history.stored import StoredFrame
 from trajstore._viewer.answers import Answer, marked
-from trajstore._viewer.tensors import Place
+from trajstore._viewer.tensors import ChosenFrame
 
 _SPAN = 1 << 20
 
 
-def difference(a: Place, b: Place) -> Steps[Answer]:
+def difference(a: ChosenFrame, b: ChosenFrame) -> Steps[Answer]:
     """A row has the newer frame's name for a tensor, and then its figures or its fate."""
     old, new = a.open(), b.open()
     pairs, rows, done = pairing.pair(old, new), list[Answer](), 0

@@ -21,7 +21,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class PictureLayout:
     shape: tuple[int, ...]
     rows: Axes
     columns: Axes
@@ -64,14 +64,14 @@ class Layout:
         return found
 
 
-def of(name: str, shape: tuple[int, ...]) -> Layout:
+def of(name: str, shape: tuple[int, ...]) -> PictureLayout:
     size, long = math.prod(shape), [one for one in shape if one != 1]
     if size and (axes := _convolution(name, shape)):
         return _by_filters(shape, *axes)
     if len(long) > 1 and 0 < (width := long[-1]) <= BAND:
-        return Layout(shape, ((size // width, width),), ((width, 1),), "row", (1, width))
+        return PictureLayout(shape, ((size // width, width),), ((width, 1),), "row", (1, width))
     width = min(size, BAND, max(_LEAST_WIDTH, 2 ** round(math.log2(size or 1) / 2))) or 1
-    return Layout(shape, ((-(-size // width), width),), ((width, 1),), "value", (1, 1))
+    return PictureLayout(shape, ((-(-size // width), width),), ((width, 1),), "value", (1, 1))
 
 
 def _convolution(name: str, shape: tuple[int, ...]) -> tuple[int, int, list[int]] | None:
@@ -91,7 +91,9 @@ def _convolution(name: str, shape: tuple[int, ...]) -> tuple[int, int, list[int]
     return axes if widest <= _WIDEST_FILTER else None
 
 
-def _by_filters(shape: tuple[int, ...], filters: int, channels: int, space: list[int]) -> Layout:
+def _by_filters(
+    shape: tuple[int, ...], filters: int, channels: int, space: list[int]
+) -> PictureLayout:
     """A filter is a strip with a tile for each channel. Narrow ones stand side by side."""
     axes = [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
     down = [axes[space.pop(-2)]] if len(space) > 1 else []
@@ -106,4 +108,4 @@ def _by_filters(shape: tuple[int, ...], filters: int, channels: int, space: list
     )
     rows, columns = ((count // beside, stride * beside), *down), ((beside, stride), *across)
     tile = height, width // shape[channels]
-    return Layout(shape, rows, columns, "filter", (height, width), tile, filters)
+    return PictureLayout(shape, rows, columns, "filter", (height, width), tile, filters)

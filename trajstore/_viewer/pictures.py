@@ -8,7 +8,7 @@ import numpy as np
 from trajstore._base import moments
 from trajstore._base.progress import Steps
 from trajstore._viewer.answers import Answer, exact, marked, packed
-from trajstore._viewer.layouts import Layout, Window
+from trajstore._viewer.layouts import PictureLayout, Window
 from trajstore._viewer.tensors import Band, Pair
 
 PIXELS = 128, 192  # down and across
@@ -73,7 +73,7 @@ def _within(window: Window, top: int, matrix: np.ndarray) -> np.ndarray:
     return matrix[rows, window.left : window.left + window.width]
 
 
-def _texts(layout: Layout, band: Band, row: int, column: int) -> dict[str, str]:
+def _texts(layout: PictureLayout, band: Band, row: int, column: int) -> dict[str, str]:
     if (flat := layout.flat(row, column)) >= math.prod(layout.shape):
         return dict.fromkeys(band.drawn, "")
     at = flat - band.top * layout.whole.width
@@ -128,7 +128,7 @@ def _fold(values: np.ndarray, offset: int, factor: int, way: np.ufunc) -> np.nda
 
 
 class _Figures:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: PictureLayout) -> None:
         self._layout, self._stayed_nan = layout, 0
         self._pieces: dict[str, list[moments.Piece]] = {}
         self._items: list[tuple[float, Answer]] = []

@@ -10,7 +10,7 @@ from trajstore._storage import locations
 from trajstore._tools import outputs
 from trajstore._viewer import page, pictures
 from trajstore._viewer.answers import Answer
-from trajstore._viewer.session import Session
+from trajstore._viewer.session import ViewerSession
 from trajstore.errors import TrajstoreError
 
 _FRAMES, _FINDINGS, _PAIRS = 6, 20, 24  # of one run, and of all runs
@@ -20,7 +20,7 @@ _AROUND = 12  # rows and columns on each side of the largest change
 _Frame = tuple[str, int]  # a run's name, and a position
 
 
-def write(session: Session, out: str, force: bool) -> int:
+def write(session: ViewerSession, out: str, force: bool) -> int:
     """Returns its size."""
     for name in session.runs.files:
         outputs.refuse_same(name, out)
@@ -29,7 +29,7 @@ def write(session: Session, out: str, force: bool) -> int:
 
 
 class _Report:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: ViewerSession) -> None:
         self._session, self._asked = session, session.runs.asked_for()
         self._counts = {name: session.runs.by_name[name].count for name in self._asked}
         self._answers: list[tuple[list[str], Answer]] = []

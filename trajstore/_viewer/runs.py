@@ -13,16 +13,16 @@ from trajstore._base.progress import Steps
 from trajstore._base.types import FrameInfo
 from trajstore._history.history import History
 from trajstore._viewer.answers import Answer, marked
-from trajstore._viewer.survey import Survey
+from trajstore._viewer.survey import RunSurvey
 from trajstore.errors import NotFoundError, TrajstoreError
 from trajstore.trajectory.compare import finding
 
 
-class Run:
+class ShownRun:
     """One group. Its frames are read only once the page asks about it."""
 
     def __init__(self, history: History) -> None:
-        self.history, self.count, self.survey = history, len(history), Survey()
+        self.history, self.count, self.survey = history, len(history), RunSurvey()
         self.amendments = history.group.amendments()
         self._first = history.group.info(0) if self.count else None
         self._infos: list[FrameInfo] = []
@@ -104,7 +104,7 @@ def _curve(name: str, column: np.ndarray, infos: list[FrameInfo]) -> Answer:
 
 class _Archive:
     def __init__(self, name: str) -> None:
-        self.history, self.runs = finding.open_archive(name), dict[str | None, Run]()
+        self.history, self.runs = finding.open_archive(name), dict[str | None, ShownRun]()
         self._seen: tuple[str, int] | None = None
         self.follow()
 
@@ -121,7 +121,7 @@ class _Archive:
         runs = {}
         for name in archive.group_names():
             own = self.history.of_group(name)
-            runs[name] = old[name] if name in old and old[name].follow(own) else Run(own)
+            runs[name] = old[name] if name in old and old[name].follow(own) else ShownRun(own)
         self.runs, self._seen = runs, seen
 
 
@@ -133,7 +133,7 @@ class Runs:
             finding.matching(self._archives[name].history, pattern)
         self.name = next(iter(self._archives.values())).history.name
         self.edition, self.trouble = os.urandom(8).hex(), ""  # a page with another must start over
-        self.by_name: dict[str, Run] = {}
+        self.by_name: dict[str, ShownRun] = {}
         self._name_runs()
 
     @property
@@ -179,7 +179,7 @@ class Runs:
         self.by_name = dict(zip(names, runs, strict=True))
 
     def asked_for(self) -> list[str]:
-        found: set[Run] = set()
+        found: set[ShownRun] = set()
         for name, pattern in self._wanted:
             with contextlib.suppress(NotFoundError, KeyError):
                 archive = self._archives[name]

@@ -15,7 +15,7 @@ from trajstore._base import text
 from trajstore._storage import scratch
 from trajstore._storage.local import storage_error
 from trajstore._viewer import page
-from trajstore._viewer.session import Session
+from trajstore._viewer.session import ViewerSession
 from trajstore.errors import MissingPackageError, TrajstoreError
 
 try:
@@ -44,7 +44,7 @@ _NO_TOKEN = "This address lacks the viewer's token. Open the one that `trajstore
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def application(session: Session, token: str) -> Starlette:
+def application(session: ViewerSession, token: str) -> Starlette:
     # The token stays in the address. A cookie would go to other users' servers on other ports too.
     def with_token(endpoint: _Endpoint, refusal: Response) -> _Endpoint:
         async def guarded(request: Request) -> Response:
@@ -82,7 +82,7 @@ def _json(value: Any, status: int = 200) -> Response:
     return Response(page.to_json(value), status, _HEADERS, "application/json")
 
 
-def serve(session: Session, ports: list[int], *, open_browser: bool) -> None:
+def serve(session: ViewerSession, ports: list[int], *, open_browser: bool) -> None:
     """On the first of the ports that is free, until it is interrupted."""
     token = secrets.token_hex(24)
     config = uvicorn.Config(application(session, token), log_config=None, lifespan="off", ws="none")

@@ -11,9 +11,9 @@ from trajstore._base.types import checksum
 from trajstore._history import checks
 from trajstore._viewer import differences, paths, pictures, timelines
 from trajstore._viewer.answers import Answer, marked
-from trajstore._viewer.layouts import Layout, Window
-from trajstore._viewer.runs import Run, Runs
-from trajstore._viewer.tensors import BandReader, Pair, Place
+from trajstore._viewer.layouts import PictureLayout, Window
+from trajstore._viewer.runs import Runs, ShownRun
+from trajstore._viewer.tensors import BandReader, ChosenFrame, Pair
 from trajstore.errors import NotFoundError, UsageError
 from trajstore.trajectory.compare import comparing, finding
 from trajstore.trajectory.frames import Frames
@@ -22,7 +22,7 @@ Query = Mapping[str, Any]
 _JOBS_OF_A_KIND = 3
 
 
-class Session:
+class ViewerSession:
     def __init__(self, typed: Sequence[str]) -> None:
         """Each is ARCHIVE[::GROUP]."""
         self.runs = Runs(typed)
@@ -68,7 +68,7 @@ class Session:
             del jobs[next(iter(jobs))]
         return job if isinstance(job, dict) else {"progress": done}
 
-    def _run(self, name: Any) -> Run:
+    def _run(self, name: Any) -> ShownRun:
         if not isinstance(name, str) or name not in self.runs.by_name:
             raise NotFoundError(f"{self.name}: there is no run {name!r:.80}.")
         return self.runs.by_name[name]
@@ -80,10 +80,10 @@ class Session:
             raise UsageError(f"{self.name}: expected a list as {key!r}, found {found!r:.80}.")
         return list(found)
 
-    def _places(self, query: Query) -> tuple[Place, Place]:
-        def place(name: Any, position: Any) -> Place:
+    def _places(self, query: Query) -> tuple[ChosenFrame, ChosenFrame]:
+        def place(name: Any, position: Any) -> ChosenFrame:
             run = self._run(name)
-            return Place(run.history, run.history.index_in(position, run.count))
+            return ChosenFrame(run.history, run.history.index_in(position, run.count))
 
         return place(*self._list(query, "a", str | int, 2)), place(
             *self._list(query, "b", str | int, 2)
@@ -162,7 +162,7 @@ def _setting(values: Mapping[str, Any], name: str) -> str | None:
     return comparing.shown(values[name], 200) if name in values else None
 
 
-def _inside(window: Window, layout: Layout) -> Window:
+def _inside(window: Window, layout: PictureLayout) -> Window:
     """A link may be older than the tensor's shape."""
     whole = layout.whole
     height, width = (

@@ -17,7 +17,7 @@ from trajstore._viewer.answers import Answer, packed
 _COLUMNS, _CELLS, _MOST_FINDINGS = 500, 1 << 19, 200
 
 
-class Survey:
+class RunSurvey:
     def __init__(self) -> None:
         self._stats, self._map, self._examiner = StatsReader(), ChangeMap(), Examiner("")
         self._readings: Iterator[Reading] = iter(())  # shared, since two jobs may take turns

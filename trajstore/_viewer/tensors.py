@@ -17,7 +17,7 @@ from trajstore._viewer import layouts
 _KEPT_BYTES = 256 << 20
 
 
-class Place(NamedTuple):
+class ChosenFrame(NamedTuple):
     """Of a frame."""
 
     history: History
@@ -34,7 +34,7 @@ class BandReader:
         self._of: tuple[History, str] | None = None
         self._readers: dict[int, History] = {}
 
-    def read(self, place: Place, spec: TensorSpec, start: int, stop: int) -> np.ndarray:
+    def read(self, place: ChosenFrame, spec: TensorSpec, start: int, stop: int) -> np.ndarray:
         if self._of != (place.history, spec.name):
             self._of, self._readers = (place.history, spec.name), {}
         reader = self._readers.pop(start, None)
@@ -56,7 +56,9 @@ class Band(NamedTuple):
 class Pair:
     """A tensor in the frames A and B. `notices` says why a side has nothing to show."""
 
-    def __init__(self, a: Place, b: Place, name: str, readers: dict[str, BandReader]) -> None:
+    def __init__(
+        self, a: ChosenFrame, b: ChosenFrame, name: str, readers: dict[str, BandReader]
+    ) -> None:
         self._places, self._readers = {"a": a, "b": b}, readers
         old, new = a.open(), b.open()
         partners = {theirs.name: ours for ours, theirs in pairing.pair(old, new)}

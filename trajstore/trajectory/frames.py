@@ -354,7 +354,7 @@ class Frames:
         `fn` must not train it.
         `ray_options` are those of each Ray task, such as {"num_gpus": 1}.
         """
-        from trajstore.trajectory.map.jobs import Job
+        from trajstore.trajectory.map.jobs import MapJob
         from trajstore.trajectory.map.mapping import map_frames
 
         if not callable(fn):
@@ -364,7 +364,7 @@ class Frames:
             from trajstore._frameworks.replay import LoadOptions
 
             options = LoadOptions(extra_classes, safe_mode, compile, part)
-        job = Job(view._history, fn, options)
+        job = MapJob(view._history, fn, options)
         return map_frames(job, view._positions, executor, ray_options, progress)
 
     def to_dataset(self, names: Patterns = None, frames: Selection = None) -> Any:

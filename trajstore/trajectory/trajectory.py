@@ -28,7 +28,7 @@ from trajstore.trajectory.frames import FrameKey, Frames
 from trajstore.trajectory.handle import Handle
 
 if TYPE_CHECKING:
-    from trajstore._frameworks.torch.distributed.rank_writer import Member
+    from trajstore._frameworks.torch.distributed.rank_writer import RankWriter
 
 
 KEYFRAME_INTERVAL = limits.USUAL_KEYFRAME_INTERVAL
@@ -113,7 +113,7 @@ class Trajectory(Frames):
         self.filename, self.mode = filename, mode
         path = locations.locate(name, storage_options)
         self._writer: Writer | None = None
-        self._member: Member | None = None
+        self._member: RankWriter | None = None
         self._sharded = sharded if rank_groups.is_wanted(name, sharded) else False
         if mode == "r":
             super().__init__(History.open(path, name, group), None)
@@ -136,11 +136,11 @@ class Trajectory(Frames):
         else:
             from trajstore._frameworks.torch.distributed import rank_writer
 
-            team = rank_groups.join(shown, sharded)
-            self._member = rank_writer.Member(
-                team, self._capturer, (path, group), open_writer, parity
+            ranks = rank_groups.join(shown, sharded)
+            self._member = rank_writer.RankWriter(
+                ranks, self._capturer, (path, group), open_writer, parity
             )
-            self._writer, self._sharded = self._member.writer, team
+            self._writer, self._sharded = self._member.writer, ranks
             weakref.finalize(self, self._member.abandon).atexit = False
         super().__init__(self._writer.history, None)
 
@@ -237,10 +237,10 @@ class Trajectory(Frames):
         if self._sharded is False:
             return super()._restore(choose, restore)
         with contextlib.ExitStack() as stack:
-            team = rank_groups.join(self._history.name, self._sharded)
+            ranks = rank_groups.join(self._history.name, self._sharded)
             if not self._member:
-                stack.push(lambda kind, error, trace: team.end(error))
-            return restoring.together(team, self._history, choose, restore)
+                stack.push(lambda kind, error, trace: ranks.end(error))
+            return restoring.together(ranks, self._history, choose, restore)
 
     def save(self, model: Any, frame: str | int | None = None, only_weights: bool = False) -> None:
         """Store the model's architecture and, given a label as `frame`, its weights.

@@ -21,7 +21,7 @@ from trajstore._base.paths import stays_inside
 from trajstore._base.types import IN_ORDER
 from trajstore._checkpoints.formats import sorting
 from trajstore._checkpoints.formats.checkpoint import Checkpoint, contiguous
-from trajstore._checkpoints.formats.open_files import OpenFile
+from trajstore._checkpoints.formats.open_files import InputFile
 from trajstore._frameworks.tree import Walk
 from trajstore.errors import UsageError
 
@@ -76,7 +76,10 @@ def read_safetensors(files: Sequence[Path], parts: Mapping[Path, Part] = {}) -> 
     metadata: dict[str, str] = {}
     found = Checkpoint([], None, metadata=metadata)
     for path in files:
-        (own, notes), (model, file) = _safetensors(OpenFile(path)), parts.get(path, ("", path.name))
+        (own, notes), (model, file) = (
+            _safetensors(InputFile(path)),
+            parts.get(path, ("", path.name)),
+        )
         if twice := own.keys() & models.setdefault(model, {}).keys():
             raise ValueError(f"two shards hold {min(twice)!r}")
         models[model] |= own
@@ -91,7 +94,7 @@ def read_safetensors(files: Sequence[Path], parts: Mapping[Path, Part] = {}) -> 
     return _with_tensors(found, files[0], ordered.pop("") | ordered)
 
 
-def _safetensors(file: OpenFile) -> tuple[dict[str, OnDisk], dict[str, str]]:
+def _safetensors(file: InputFile) -> tuple[dict[str, OnDisk], dict[str, str]]:
     length = int(file.read(0, 8).view("<u8")[0])
     if length > _HEADER_BYTES:
         raise ValueError("it is no safetensors file")
@@ -111,7 +114,9 @@ def _safetensors(file: OpenFile) -> tuple[dict[str, OnDisk], dict[str, str]]:
     return tensors, notes
 
 
-def _read(file: OpenFile, offset: int, size: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+def _read(
+    file: InputFile, offset: int, size: int, dtype: str, shape: tuple[int, ...]
+) -> np.ndarray:
     return dtypes.from_bytes(file.read(offset, size), dtype, shape)
 
 

@@ -13,7 +13,7 @@ from trajstore._base import dtypes
 from trajstore._base.on_disk import OnDisk
 from trajstore._checkpoints.formats import pytorch, torch_files
 from trajstore._checkpoints.formats.checkpoint import Checkpoint, Progress
-from trajstore._checkpoints.formats.open_files import OpenFile
+from trajstore._checkpoints.formats.open_files import InputFile
 from trajstore._frameworks.registry import to_array
 
 METADATA, SUFFIX = ".metadata", ".distcp"
@@ -43,7 +43,7 @@ class _IndexReader(pickle.Unpickler):
 
 def _load(files: Sequence[Path]) -> dict[Any, Any]:
     index = _IndexReader(io.BytesIO(files[0].read_bytes())).load()
-    opened = {path.name: OpenFile(path) for path in files[1:]}
+    opened = {path.name: InputFile(path) for path in files[1:]}
     pieces: dict[str, list[tuple[Any, Any]]] = {}
     for where, stored in index.storage_data.items():
         if stored.relative_path not in opened:
@@ -78,7 +78,7 @@ def with_lists(node: Any) -> Any:
     return [found[at] for at in range(len(found))] if is_list else found
 
 
-def _piece(file: OpenFile, offset: int, size: int) -> Any:
+def _piece(file: InputFile, offset: int, size: int) -> Any:
     return torch_files.load_safely(io.BytesIO(file.read(offset, size).data), "cpu")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 
-class OpenFile:
+class InputFile:
     def __init__(self, path: Path) -> None:
         self._file, self._lock = open(path, "rb"), threading.Lock()  # noqa: SIM115
         self.size = os.fstat(self._file.fileno()).st_size

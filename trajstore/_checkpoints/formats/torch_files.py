@@ -15,7 +15,7 @@ import numpy as np
 from trajstore._base import dtypes, optional, text
 from trajstore._base.on_disk import OnDisk
 from trajstore._checkpoints.formats import checkpoint, safe_pickles
-from trajstore._checkpoints.formats.open_files import OpenFile
+from trajstore._checkpoints.formats.open_files import InputFile
 from trajstore._frameworks.torch import tensors, torch_values
 
 # Lightning's hyperparameters, which are a dict under several names.
@@ -35,7 +35,7 @@ def load(path: Path, *, lazily: bool = False) -> Any:
         # An old or a compressed file, or one with quantized tensors, can only be read whole.
         with contextlib.suppress(Exception):
             if _lies_plain(path):
-                return _on_disk(load_safely(path, "meta"), OpenFile(path))
+                return _on_disk(load_safely(path, "meta"), InputFile(path))
     return load_safely(path, "cpu")
 
 
@@ -77,7 +77,7 @@ def _lies_plain(path: Path) -> bool:
         return is_stored and all(one == b"little" for one in orders)
 
 
-def _on_disk(value: Any, file: OpenFile) -> Any:
+def _on_disk(value: Any, file: InputFile) -> Any:
     """The value, with each tensor of the meta device as one that can be read."""
     if torch_values.is_tensor(value):
         if not (torch_values.is_plain(value) and tensors.is_ordinary(value)) or value.is_conj():
@@ -100,7 +100,7 @@ def _on_disk(value: Any, file: OpenFile) -> Any:
 
 
 def _read(
-    file: OpenFile, start: int, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+    file: InputFile, start: int, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> np.ndarray:
     if not math.prod(shape):
         return np.empty(shape, dtype)

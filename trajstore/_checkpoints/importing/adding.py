@@ -17,7 +17,7 @@ from trajstore._base.types import (
     snapshot_digest,
     tensor_digests,
 )
-from trajstore._checkpoints.importing.found import Found
+from trajstore._checkpoints.importing.found import FoundCheckpoint
 from trajstore._checkpoints.importing.labelling import Labelled
 from trajstore._checkpoints.importing.readback import ReadBack
 from trajstore._frameworks.replay import LoadOptions, Player
@@ -153,7 +153,7 @@ class Adder:
             lacks.append(f"{found.path}: its exact weights, which are stored within {tolerance:g}")
         self.lacks[one.label] = lacks
 
-    def _through_keras(self, found: Found, raw: Snapshot, with_state: bool) -> Snapshot:
+    def _through_keras(self, found: FoundCheckpoint, raw: Snapshot, with_state: bool) -> Snapshot:
         """Only a live model knows its weights' names and order, so go through one if we can."""
         is_whole_model = self._player and raw.schema.tree == KERAS_STORE and raw.models
         if self._model is None and not is_whole_model:

@@ -14,7 +14,7 @@ from trajstore._base import text
 from trajstore._base.keys import join
 from trajstore._checkpoints.formats import arrays, distributed, keras, orbax, tensorflow
 from trajstore._checkpoints.importing import kinds, order
-from trajstore._checkpoints.importing.found import STATE_FILE, TRAINER_STATE, Found
+from trajstore._checkpoints.importing.found import STATE_FILE, TRAINER_STATE, FoundCheckpoint
 from trajstore.errors import FormatError, MissingFileError
 
 _SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(\.safetensors|\.bin)")
@@ -27,7 +27,7 @@ _DEPTH = 3  # as from lightning_logs down to its checkpoints
 
 @dataclass
 class Listing:
-    found: list[Found] = field(default_factory=list)
+    found: list[FoundCheckpoint] = field(default_factory=list)
     strays: list[Path] = field(default_factory=list)  # files and folders that are no checkpoints
     broken: list[FormatError] = field(default_factory=list)  # those that lack a part, so far
 
@@ -35,7 +35,7 @@ class Listing:
 def discover(sources: Sequence[str], ignore: str) -> Listing:
     """`ignore` is the archive, which may lie among them."""
     paths: list[Path] = []
-    lone: list[Found] = []
+    lone: list[FoundCheckpoint] = []
     for source in map(os.path.expanduser, sources):
         named = [path for path in (source, f"{source}.index") if os.path.exists(path)][:1]
         if not (matches := named or sorted(glob.glob(source, recursive=True))):
@@ -64,7 +64,7 @@ def discover(sources: Sequence[str], ignore: str) -> Listing:
     return replace(listing, found=found)
 
 
-def single(name: str) -> Found | None:
+def single(name: str) -> FoundCheckpoint | None:
     """The one checkpoint that has this name, if it is one's."""
     path = Path(os.path.expanduser(name))
     if path.is_dir():
@@ -106,7 +106,7 @@ def _search(paths: list[Path], ignore: str, depth: int) -> Listing:
     return replace(listing, found=_with_companions(listing.found))
 
 
-def _inside(folder: Path, one: Found) -> Found:
+def _inside(folder: Path, one: FoundCheckpoint) -> FoundCheckpoint:
     """Folders that count epochs or steps are of one run, and any others are of one each."""
     return one if order.is_counted(folder.name) else replace(one, run=(folder.name, *one.run))
 
@@ -126,13 +126,15 @@ def _files(paths: list[Path], by_content: bool = False) -> Listing:
             name = path.name[: -len(suffix)]
             data = sorted(path.parent.glob(f"{glob.escape(name)}.data-*"))
             graph = {"graph.meta": meta} if (meta := path.with_suffix(".meta")).is_file() else {}
-            listing.found.append(Found(name, path, (path, *data), kinds.BY_SUFFIX[suffix], graph))
+            listing.found.append(
+                FoundCheckpoint(name, path, (path, *data), kinds.BY_SUFFIX[suffix], graph)
+            )
         elif suffix:
             reader = kinds.by_content(path) or kinds.BY_SUFFIX[suffix]
-            listing.found.append(Found(path.name[: -len(suffix)], path, (path,), reader))
+            listing.found.append(FoundCheckpoint(path.name[: -len(suffix)], path, (path,), reader))
         elif by_content and (known := kinds.by_content(path)):
             listing.found.append(
-                Found(re.sub(r"(\.[^\W\d]+)+$", "", path.name), path, (path,), known)
+                FoundCheckpoint(re.sub(r"(\.[^\W\d]+)+$", "", path.name), path, (path,), known)
             )
         else:
             listing.strays.append(path)
@@ -145,7 +147,7 @@ def _files(paths: list[Path], by_content: bool = False) -> Listing:
         reader = kinds.BY_SUFFIX[".pt" if suffix == ".bin" else suffix]
         index = Path(f"{stem}{suffix}.index.json")
         others = {index.name: index} if index.is_file() else {}
-        listing.found.append(Found(stem.name, stem, tuple(files), reader, others))
+        listing.found.append(FoundCheckpoint(stem.name, stem, tuple(files), reader, others))
     for index in indices:
         _add_sharded_weights(index, listing)
     taken = {path for one in listing.found for path in (*one.files, *one.others.values())}
@@ -171,10 +173,10 @@ def _add_sharded_weights(index: Path, listing: Listing) -> None:
         listing.broken.append(FormatError(f"{index}: cannot read it ({text.first_line(error)})."))
     else:
         name = index.name[: -len(keras.INDEX)]
-        listing.found.append(Found(name, index, (index, *files), keras.read_h5))
+        listing.found.append(FoundCheckpoint(name, index, (index, *files), keras.read_h5))
 
 
-def _with_companions(found: list[Found]) -> list[Found]:
+def _with_companions(found: list[FoundCheckpoint]) -> list[FoundCheckpoint]:
     """A file such as optimizer_3.pt belongs to model_3.pt."""
     models = defaultdict(list)
     for one in found:
@@ -190,7 +192,7 @@ def _with_companions(found: list[Found]) -> list[Found]:
     return [replace(one, others={**one.others, **more[one.path]}) for one in kept]
 
 
-def _lone_folder(folder: Path, ignore: str) -> Found | None:
+def _lone_folder(folder: Path, ignore: str) -> FoundCheckpoint | None:
     """The checkpoint that a given folder is, unless it is one that holds several."""
     if one := _of_a_library(folder, ignore):
         return one
@@ -206,7 +208,7 @@ def _lone_folder(folder: Path, ignore: str) -> Found | None:
     return replace(one, name=_files(list(one.files)).found[0].name)
 
 
-def _folder(folder: Path, ignore: str) -> Found | None:
+def _folder(folder: Path, ignore: str) -> FoundCheckpoint | None:
     """A folder such as checkpoint-500, which holds the weights among other things."""
     if folder.name.startswith(".") or orbax.UNFINISHED in folder.name:
         return None
@@ -239,7 +241,7 @@ def _is_checkpoints(folder: Path) -> bool:
     return not any(order.is_counted(one.name) for one in folder.iterdir() if one.is_dir())
 
 
-def _with_other_models(folder: Path, main: tuple[Path, ...], ignore: str) -> Found | None:
+def _with_other_models(folder: Path, main: tuple[Path, ...], ignore: str) -> FoundCheckpoint | None:
     """Such as a second adapter in a folder of its own, or Accelerate's model_1.safetensors."""
     parts: dict[Path, arrays.Part] = {}
     for path in sorted({*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors")} - {*main}):
@@ -252,7 +254,7 @@ def _with_other_models(folder: Path, main: tuple[Path, ...], ignore: str) -> Fou
     return _whole(folder, (*main, *parts), reader, ignore) if main or parts else None
 
 
-def _of_a_library(folder: Path, ignore: str, owner: Path | None = None) -> Found | None:
+def _of_a_library(folder: Path, ignore: str, owner: Path | None = None) -> FoundCheckpoint | None:
     if (graph := folder / "saved_model.pb").is_file():
         variables = sorted(folder.glob("variables/variables.*"))
         found = _whole(folder, (graph, *variables), tensorflow.read_saved_model, ignore)
@@ -269,10 +271,14 @@ def _of_a_library(folder: Path, ignore: str, owner: Path | None = None) -> Found
     return None
 
 
-def _whole(folder: Path, files: tuple[Path, ...], reader: kinds.Reader, ignore: str) -> Found:
+def _whole(
+    folder: Path, files: tuple[Path, ...], reader: kinds.Reader, ignore: str
+) -> FoundCheckpoint:
     taken, others = set(files), {}
     for top, _, names in os.walk(folder, followlinks=True):
         for path in (Path(top, name) for name in names):
             if path not in taken and not _is_archive(path, ignore):
                 others[path.relative_to(folder).as_posix()] = path
-    return Found(folder.absolute().name, folder, files, reader, dict(sorted(others.items())))
+    return FoundCheckpoint(
+        folder.absolute().name, folder, files, reader, dict(sorted(others.items()))
+    )

@@ -17,8 +17,8 @@ from trajstore._checkpoints.formats import distributed, orbax
 from trajstore._checkpoints.importing import order
 from trajstore._checkpoints.importing.adding import Adder, OtherWeightsError
 from trajstore._checkpoints.importing.discovery import Listing
-from trajstore._checkpoints.importing.found import TRAINER_STATE, Found
-from trajstore._checkpoints.importing.job import Job
+from trajstore._checkpoints.importing.found import TRAINER_STATE, FoundCheckpoint
+from trajstore._checkpoints.importing.job import ImportJob
 from trajstore._checkpoints.importing.labelling import Labelled
 from trajstore.errors import FormatError, StorageError, TrajstoreError
 from trajstore.trajectory.frame import unwrap
@@ -40,8 +40,8 @@ class _Seen:
     problem: str | None = None  # why it could not be taken in as it is now
 
 
-class Follower:
-    def __init__(self, job: Job, adder: Adder) -> None:
+class FolderWatcher:
+    def __init__(self, job: ImportJob, adder: Adder) -> None:
         self._job, self._adder, self._run = job, adder, adder.run
         self._seen: dict[Path, _Seen] = {}
         # A logger writes a checkpoint's metrics after it, maybe long after.
@@ -93,7 +93,7 @@ class Follower:
             return listing, others
         return Listing(), []
 
-    def _is_ready(self, found: Found, is_final: bool) -> bool:
+    def _is_ready(self, found: FoundCheckpoint, is_final: bool) -> bool:
         stamps, now = found.stamps(), time.monotonic()
         has_mark = TRAINER_STATE in found.others or found.reader in _MARKED
         if (seen := self._seen.get(found.path)) is None or seen.stamps != stamps:

@@ -25,7 +25,7 @@ from trajstore._checkpoints.formats import (
     trainer_logs,
 )
 from trajstore._checkpoints.formats.checkpoint import Checkpoint, Progress
-from trajstore._checkpoints.formats.open_files import OpenFile
+from trajstore._checkpoints.formats.open_files import InputFile
 from trajstore._checkpoints.importing import kinds
 from trajstore._frameworks import stateful
 from trajstore._frameworks.binding import Binding, Stateful
@@ -44,7 +44,7 @@ _PEEKS = {pytorch.read_torch: pytorch.peek, distributed.read_folder: distributed
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundCheckpoint:
     name: str  # what tells it from the others; without a suffix
     path: Path
     files: tuple[Path, ...]  # those that the reader takes
@@ -171,7 +171,7 @@ def _other_file(name: str, path: Path, secrets: set[str]) -> tuple[dict[str, Any
             own = name.rpartition(".")[0] or name
             bindings = pytorch.pack_state(torch_files.load(path), own)
             return {"kind": "torch", "value": Reference(pytorch.state_key(own))}, bindings
-    file, bindings = OpenFile(path), []
+    file, bindings = InputFile(path), []
     if file.size <= _PIECE_BYTES:
         data = secret_files.masked(name, file.read(0, file.size).tobytes(), secrets)
         read = partial(np.array, data, object)
@@ -183,7 +183,7 @@ def _other_file(name: str, path: Path, secrets: set[str]) -> tuple[dict[str, Any
     return {"kind": "bytes"}, bindings
 
 
-def _piece(file: OpenFile, start: int, size: int) -> np.ndarray:
+def _piece(file: InputFile, start: int, size: int) -> np.ndarray:
     return np.array(file.read(start, size).tobytes(), object)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from trajstore._checkpoints.importing import following, labelling
 from trajstore._checkpoints.importing.adding import Adder, ImportReport
-from trajstore._checkpoints.importing.job import Job
+from trajstore._checkpoints.importing.job import ImportJob
 from trajstore._history import checks
 from trajstore._storage import locations
 from trajstore.errors import UsageError
@@ -47,14 +47,14 @@ def import_checkpoints(
     if state not in (None, "last", "all", "none"):
         raise UsageError(f"`state` must be 'last', 'all' or 'none', found {state!r}.")
     several = [sources] if isinstance(sources, str | os.PathLike) else sources
-    job = Job(list(map(checks.file_name, several)), name, metrics, order, state, progress)
+    job = ImportJob(list(map(checks.file_name, several)), name, metrics, order, state, progress)
     listing = None if follow else job.listing()
     with (
         Trajectory(name, "a", group, tolerance=tolerance) as run,
         contextlib.closing(Adder(run, model, extra_classes)) as adder,
     ):
         if listing is None:
-            following.Follower(job, adder).run(follow)
+            following.FolderWatcher(job, adder).run(follow)
         else:
             job.add_all(listing, adder)
         run.flush()

@@ -13,7 +13,7 @@ from trajstore._checkpoints.importing import discovery, kinds, labelling
 from trajstore._checkpoints.importing import metrics as metrics_files
 from trajstore._checkpoints.importing.adding import Adder, ImportReport
 from trajstore._checkpoints.importing.discovery import Listing
-from trajstore._checkpoints.importing.found import Found
+from trajstore._checkpoints.importing.found import FoundCheckpoint
 from trajstore._checkpoints.importing.labelling import Labelled
 from trajstore._storage import locations
 from trajstore._storage.local import os_errors
@@ -24,7 +24,7 @@ _OF_TENSORFLOW = (tensorflow.read_checkpoint, tensorflow.read_saved_model)
 _WHY_NOT = "another checkpoint has its place in the series", "it has no epoch or step of its own"
 
 
-class Job:
+class ImportJob:
     def __init__(
         self,
         sources: list[str],
@@ -59,14 +59,14 @@ class Job:
         self.metrics_of(self.label(listing.found, None)[0], [], quiet=True)
         return listing
 
-    def _peek(self, found: Found) -> Progress:
+    def _peek(self, found: FoundCheckpoint) -> Progress:
         stamps = found.stamps()
         if found.path not in self._peeked or self._peeked[found.path][0] != stamps:
             self._peeked[found.path] = stamps, found.peek()
         return self._peeked[found.path][1]
 
     def label(
-        self, found: Sequence[Found], adder: Adder | None
+        self, found: Sequence[FoundCheckpoint], adder: Adder | None
     ) -> tuple[list[Labelled], list[Labelled]]:
         infos = adder.run._infos() if adder else []
         sources = [(info.label, info.fields.source) for info in infos if info.fields.source]
@@ -91,7 +91,7 @@ class Job:
         path = self.metrics_file(placed)
         return metrics_files.by_label(path, placed, earlier, quiet) if path and placed else {}
 
-    def state_of(self, found: Found) -> str:
+    def state_of(self, found: FoundCheckpoint) -> str:
         return self._state or ("all" if found.reader in _OF_TENSORFLOW else "last")
 
     def add_all(self, listing: Listing, adder: Adder) -> None:

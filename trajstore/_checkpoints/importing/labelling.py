@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from trajstore._base import text
 from trajstore._checkpoints.formats.checkpoint import Progress
 from trajstore._checkpoints.importing import order as ordering
-from trajstore._checkpoints.importing.found import Found
+from trajstore._checkpoints.importing.found import FoundCheckpoint
 from trajstore.errors import UsageError
 
 ORDERS = ("number", "given", "time")
@@ -15,7 +15,7 @@ ORDERS = ("number", "given", "time")
 
 @dataclass(frozen=True)
 class Labelled:
-    found: Found
+    found: FoundCheckpoint
     progress: Progress
     label: str
 
@@ -26,8 +26,8 @@ class Labelled:
 
 
 def label(
-    found: Sequence[Found],
-    peek: Callable[[Found], Progress],
+    found: Sequence[FoundCheckpoint],
+    peek: Callable[[FoundCheckpoint], Progress],
     order: str,
     earlier: Sequence[str],
     is_live: bool = False,

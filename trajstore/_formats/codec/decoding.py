@@ -11,7 +11,7 @@ from trajstore._formats.codec.kinds import BOUNDED, LOSSLESS, RAW, kind_of
 from trajstore._formats.codec.reference import bounded, lossless, modelled
 
 
-class Step(NamedTuple):
+class ChainLink(NamedTuple):
     key: Hashable  # names the values that it gives
     codec: int
     bases: Sequence[Hashable]
@@ -23,7 +23,7 @@ class Chain(NamedTuple):
 
     dtype: str
     size: int
-    steps: Sequence[Step]  # oldest first
+    steps: Sequence[ChainLink]  # oldest first
     chunks: Iterable[bytes]  # one a step, each taken only when its turn comes
     values: Mapping[Hashable, np.ndarray]  # bases that are at hand, and results to be filled
 

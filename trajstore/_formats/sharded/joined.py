@@ -20,7 +20,7 @@ from trajstore._formats import checked
 from trajstore._formats.checked import Fault
 from trajstore._formats.protocol import FrameReader
 from trajstore._formats.sharded import layouts, places, stubs
-from trajstore._formats.sharded.layouts import Cut, Layout
+from trajstore._formats.sharded.layouts import Cut, ShardLayout
 from trajstore.errors import DamageError, FormatError, MissingFileError
 
 _AT_ONCE = 16
@@ -186,7 +186,7 @@ class JoinedFrame(FrameReader):
         return found if isinstance(found := self._place.get("since_keyframe"), int) else 0
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ShardLayout:
         return self._layouts[0]
 
     def measures(self) -> Measures | None:
@@ -213,7 +213,7 @@ def _none(slot: int) -> None:
 
 
 @functools.lru_cache(maxsize=8)
-def _specs(first: Layout, state: Layout | None = None) -> Any:
+def _specs(first: ShardLayout, state: ShardLayout | None = None) -> Any:
     count = len(first.specs)
     return first.specs + tuple(
         one if one.alias_of is None else replace(one, alias_of=one.alias_of + count)

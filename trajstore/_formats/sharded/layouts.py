@@ -18,7 +18,7 @@ Cut = tuple[tuple[int, Box], ...]  # a tensor's pieces, each with its rank
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ShardLayout:
     specs: tuple[TensorSpec, ...]
     cuts: tuple[Cut, ...]  # many tensors are cut alike
     numbers: tuple[int | None, ...]  # of each tensor's cut; None if it is tied, or rank 0 has it
@@ -44,7 +44,7 @@ class Layout:
 
 
 @functools.lru_cache(maxsize=8)
-def parse(stored: bytes) -> Layout:
+def parse(stored: bytes) -> ShardLayout:
     """Raises what `checked.parsing` expects."""
     specs = frame_json.parse_schema(fields := checked.fields(json.loads(stored))).tensors
     cuts = tuple(
@@ -58,7 +58,7 @@ def parse(stored: bytes) -> Layout:
             dtypes.is_number(dtype) and boxes.fill_exactly([b for _, b in cuts[number]], shape)
         ):
             raise ValueError(f"its pieces do not make a tensor of shape {shape}")
-    return Layout(specs, cuts, numbers)
+    return ShardLayout(specs, cuts, numbers)
 
 
 def _naturals(stored: Any) -> tuple[int, ...]:

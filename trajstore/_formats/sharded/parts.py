@@ -14,7 +14,7 @@ from trajstore.errors import UsageError
 _MOST_OPEN = 768  # many systems allow a process 1024 files
 
 
-class _Part:
+class _RankArchive:
     def __init__(self, archive: ArchiveReader) -> None:
         self.archive, self._group = archive, archive.group(None)
         self._slots: tuple[Schema | None, dict[tuple[str, str], int]] = None, {}
@@ -33,7 +33,7 @@ class Parts(Joiner):
     def __init__(self, path: str, name: str, opener: Callable[[str, str], ArchiveReader]) -> None:
         self._path, self.name, self._opener = path, name, opener
         self.is_remote = isinstance(path, urls.Url)
-        self._open: dict[tuple[str, int], _Part] = {}
+        self._open: dict[tuple[str, int], _RankArchive] = {}
         self._lock, self._is_closed = threading.Lock(), False
 
     def join(self, frame: FrameReader, info: FrameInfo) -> FrameReader:
@@ -49,7 +49,7 @@ class Parts(Joiner):
         if part and (found := part.frame(label) or (part.archive.refresh() and part.frame(label))):
             return found
         name = self.file_name(folder, rank)
-        part = _Part(self._opener(places.part(self._path, folder, rank), name))
+        part = _RankArchive(self._opener(places.part(self._path, folder, rank), name))
         with self._lock:
             if len(self._open) >= _MOST_OPEN:  # frames are read rank by rank, so keep the first
                 self._open.popitem()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._frameworks import registry
-from trajstore._frameworks.binding import Adapter, Binding, Found, Place, without_value
+from trajstore._frameworks.binding import Adapter, Binding, Place, Recognized, without_value
 from trajstore._frameworks.keras import state, which_keras
 from trajstore._frameworks.keras.structure import Structure
 
@@ -16,13 +16,13 @@ def _is_variable(value: Any) -> bool:
 
 
 class _Keras(Adapter):
-    def find(self, value: Any, place: Place) -> Found | None:
+    def find(self, value: Any, place: Place) -> Recognized | None:
         if which_keras.is_layer(value):
             model = place.known if place.known and place.known.still_is(value) else Structure(value)
             more = state.of_model(model) if place.with_state else []
-            return Found("model", model.bindings + more, model=model)
+            return Recognized("model", model.bindings + more, model=model)
         if which_keras.is_optimizer(value):
-            return Found("optimizer", state.of_optimizer(value))
+            return Recognized("optimizer", state.of_optimizer(value))
         return None
 
     def to_array(self, value: Any) -> np.ndarray | None:

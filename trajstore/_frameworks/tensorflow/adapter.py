@@ -9,7 +9,7 @@ import numpy as np
 from trajstore._base import optional
 from trajstore._base.keys import escape, unescape
 from trajstore._base.types import ASSET, WEIGHT
-from trajstore._frameworks.binding import Adapter, Binding, Bundle, Found, Place, without_value
+from trajstore._frameworks.binding import Adapter, Binding, Bundle, Place, Recognized, without_value
 from trajstore._frameworks.registry import to_array
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _SAVE_NOTHING = ("Trackable", "AutoTrackable")
 
 
 class _TensorFlow(Adapter):
-    def find(self, value: Any, place: Place) -> Found | None:
+    def find(self, value: Any, place: Place) -> Recognized | None:
         if isinstance(value, Mapping | list | tuple):
             if not place.tracked:  # under a trackable, only what it tracks counts
                 return None
@@ -31,7 +31,7 @@ class _TensorFlow(Adapter):
             return None
         own = _own_values(value, place.key, place.name)
         kind = "tensor" if isinstance(own, Binding) else "module"
-        return Found(kind, own=own, children=_children(value))
+        return Recognized(kind, own=own, children=_children(value))
 
     def to_array(self, value: Any) -> np.ndarray | None:
         if isinstance(value, tf.Variable):

@@ -9,7 +9,7 @@ from trajstore._base import optional
 from trajstore._base.nesting import OPTIMIZER, PACKED
 from trajstore._base.types import STATE
 from trajstore._frameworks import stateful
-from trajstore._frameworks.binding import Adapter, Binding, Found, Place, without_value
+from trajstore._frameworks.binding import Adapter, Binding, Place, Recognized, without_value
 from trajstore._frameworks.registry import to_array
 from trajstore._frameworks.torch import optimizers, tensors, torch_values
 from trajstore._frameworks.torch.distributed import shards
@@ -22,17 +22,17 @@ else:
 
 
 class _Torch(Adapter):
-    def find(self, value: Any, place: Place) -> Found | None:
+    def find(self, value: Any, place: Place) -> Recognized | None:
         if isinstance(value, torch.optim.Optimizer):
             own = optimizers.in_shards(value, place.root) if place.in_shards else None
-            return Found(OPTIMIZER, stateful=own or optimizers.as_stateful(value))
+            return Recognized(OPTIMIZER, stateful=own or optimizers.as_stateful(value))
         if shards.is_older_kind(value):
-            return Found("tensor", through=(shards.of_older_kind(value), lambda same: None))
+            return Recognized("tensor", through=(shards.of_older_kind(value), lambda same: None))
         if isinstance(value, torch.nn.Module):
-            return Found("module", module=TorchModule(value, place.in_shards))
+            return Recognized("module", module=TorchModule(value, place.in_shards))
         if isinstance(value, torch.Generator):
             own = stateful.of_class(value, value.get_state, lambda new: value.set_state(new.cpu()))
-            return Found(PACKED, stateful=own)
+            return Recognized(PACKED, stateful=own)
         return None
 
     def to_array(self, value: Any) -> np.ndarray | None:

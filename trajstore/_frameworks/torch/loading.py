@@ -14,7 +14,7 @@ from trajstore._base import optional, text
 from trajstore._base.keys import join, without_wrappers
 from trajstore._base.types import TensorSpec
 from trajstore._frameworks import leftovers
-from trajstore._frameworks.leftovers import Leftovers, Options
+from trajstore._frameworks.leftovers import Leftovers, RestoreOptions
 from trajstore._frameworks.torch import pretrained, tensors, torch_values
 from trajstore._frameworks.torch.distributed import shards
 from trajstore._frameworks.torch.modules import TorchModule
@@ -59,7 +59,7 @@ class ModuleLoad:
         name: str,
         entries: Mapping[str, Entry],
         versions: Mapping[str, Any] | None,
-        options: Options,
+        options: RestoreOptions,
     ) -> None:
         self.name, self._title, self._target, self._options = name, title, target, options
         self._own, self._versions = target.state(), versions
@@ -67,7 +67,7 @@ class ModuleLoad:
         self._overrides = type(module).load_state_dict is not torch.nn.Module.load_state_dict
         self._hooked = {id(one) for one in module.modules() if _loads_its_own_way(one)}
         # Those that are certain, and those that a hook may yet deal with.
-        self.leftovers, self.doubts = Leftovers(), Leftovers()
+        self.leftovers, self.uncertain = Leftovers(), Leftovers()
         # What the target may keep as it is: the base under an adapter, and what is never saved.
         self._optional = set(getattr(module, "_keys_to_ignore_on_save", None) or ())
         if versions is None:
@@ -146,15 +146,15 @@ class ModuleLoad:
         for name in (name for name in self._own if name not in self._entries):
             # PyTorch asks for this counter only of a state that says it is recent.
             if name not in self._optional and (self._versions is not None or not _is_counter(name)):
-                found = self.doubts if self._is_hooked(name) else self.leftovers
+                found = self.uncertain if self._is_hooked(name) else self.leftovers
                 found.missing.append(join(self.name, name))
         for name, entry in list(self._entries.items()):
             certain, shapes = self._misfits(name, entry) if name in self._own else (None, None)
             if name in self._own and not (certain or shapes):
                 continue
             del self._entries[name]
-            found = self.doubts if self._is_hooked(name) and not certain else self.leftovers
-            if found is self.doubts:
+            found = self.uncertain if self._is_hooked(name) and not certain else self.leftovers
+            if found is self.uncertain:
                 self._doubtful[name] = entry
             if misfit := certain or shapes:
                 found.mismatched[entry.names[0]] = misfit
@@ -184,11 +184,11 @@ class ModuleLoad:
     def run(self) -> None:
         if self.may_fail:
             self._backup = self._own if self._options.assign else _copy_of(self._own)
-        if self.doubts and self._options.strict:
+        if self.uncertain and self._options.strict:
             self._load(self._entries | self._doubtful)
-        elif not (self.doubts and self._try_doubtful()):
+        elif not (self.uncertain and self._try_uncertain()):
             self._load(self._entries, fills=True)
-            leftovers.add(self.leftovers, self.doubts)
+            leftovers.add(self.leftovers, self.uncertain)
         if self._options.assign:
             module = self._target.module
             every = (*module.named_parameters(), *module.named_buffers())
@@ -198,14 +198,14 @@ class ModuleLoad:
                     "the meta device. Make them anew."
                 )
 
-    def _try_doubtful(self) -> bool:
+    def _try_uncertain(self) -> bool:
         try:
             result = self._load(self._entries | self._doubtful, strict=False)
         except Exception:
             self.undo()
             return False
         missing = {join(self.name, name) for name in getattr(result, "missing_keys", ())}
-        self.leftovers.missing += [name for name in self.doubts.missing if name in missing]
+        self.leftovers.missing += [name for name in self.uncertain.missing if name in missing]
         for name in getattr(result, "unexpected_keys", ()):
             self.leftovers.unexpected += (
                 self._doubtful[name].names if name in self._doubtful else []

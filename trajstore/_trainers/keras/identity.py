@@ -16,24 +16,28 @@ from trajstore._frameworks.keras.structure import Structure, children, outline
 from trajstore._frameworks.registry import to_array
 from trajstore._history.stored import StoredFrame
 from trajstore._trainers.keras import plain
-from trajstore._trainers.keras.running import Running
-from trajstore._trainers.keras.stored_fits import Setup, differences
+from trajstore._trainers.keras.running import RunningFit
+from trajstore._trainers.keras.stored_fits import FitSetup, differences
 
 _OBJECTS = ("initializer", "regularizer", "constraint", "activation")
 _SAMPLED_ROWS = 64
 
 
-def describe(model: Any, fit: Running | None, steps: int | None) -> Setup:
+def describe(model: Any, fit: RunningFit | None, steps: int | None) -> FitSetup:
     trial = trials.current()
     own = {f"hyperparameter {k}": plain.value(v) for k, v in trial.values.items()} if trial else {}
-    data, chance = {"the number of steps": steps}, {"the random seed": _seed(model)}
+    data, seed_and_data = {"the number of steps": steps}, {"the random seed": _seed(model)}
     if fit is not None and fit.frame is not None:
         size = fit.argument("batch_size") or (32 if fit.has_arrays else None)
         data["batch_size"] = plain.value(size)
         data["class_weight"] = plain.value(fit.argument("class_weight"))
-        chance["the digest of the data"] = _sample_digest([fit.argument("x"), fit.argument("y")])
+        seed_and_data["the digest of the data"] = _sample_digest(
+            [fit.argument("x"), fit.argument("y")]
+        )
     name = trial.name if trial else None
-    return Setup(_secrets.masked(own) | _layers(model), _compiled(model), data, chance, name)
+    return FitSetup(
+        _secrets.masked(own) | _layers(model), _compiled(model), data, seed_and_data, name
+    )
 
 
 def _seed(model: Any) -> Any:
@@ -120,7 +124,9 @@ def _rate_variables(model: Any) -> dict[str, Any]:
     return {path: rate for path, rate in found.items() if rate is not None}
 
 
-def compile_as_stored(model: Any, fit: Running | None, frame: StoredFrame, old: Setup) -> None:
+def compile_as_stored(
+    model: Any, fit: RunningFit | None, frame: StoredFrame, old: FitSetup
+) -> None:
     """If the script has changed more than a plain learning rate, which the state brings back."""
     changed = differences(old.compiled, _compiled(model))
     plain = {f"{path} learning_rate" for path in _rate_variables(model)}
@@ -137,12 +143,16 @@ def compile_as_stored(model: Any, fit: Running | None, frame: StoredFrame, old: 
     model.make_train_function()
 
 
-def warn_of_changes(title: str, model: Any, old: Setup, new: Setup) -> None:
+def warn_of_changes(title: str, model: Any, old: FitSetup, new: FitSetup) -> None:
     """Call once the stored fit is restored."""
     undone = differences(new.compiled, _compiled(model))
     ignored, used = (
         [],
-        list(differences({**old.data, **old.chance}, {**new.data, **new.chance}).values()),
+        list(
+            differences(
+                {**old.data, **old.seed_and_data}, {**new.data, **new.seed_and_data}
+            ).values()
+        ),
     )
     for name, said in differences(old.compiled, new.compiled).items():
         if name in undone:

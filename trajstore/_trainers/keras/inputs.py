@@ -6,24 +6,24 @@ from typing import Any
 from trajstore._base import text
 from trajstore._frameworks import randomness
 from trajstore._trainers.keras import random_states
-from trajstore._trainers.keras.place import Place
-from trajstore._trainers.keras.running import Running
+from trajstore._trainers.keras.place import FitPosition
+from trajstore._trainers.keras.running import RunningFit
 
 # Seconds of training. Reading a pipeline's earlier epochs again can take as long as they did.
 LONGEST_REPLAY = 120.0
 
 
-def order(fit: Running | None) -> int | None:
+def order(fit: RunningFit | None) -> int | None:
     """What Keras shuffles the next epoch's arrays by."""
     return getattr(fit and fit.adapter, "_epoch", None)
 
 
-def set_order(fit: Running | None, value: int | None) -> None:
+def set_order(fit: RunningFit | None, value: int | None) -> None:
     if fit and value is not None and order(fit) is not None:
         fit.adapter._epoch = value
 
 
-def needs_replay(title: str, fit: Running, place: Place, is_over: bool) -> bool:
+def needs_replay(title: str, fit: RunningFit, place: FitPosition, is_over: bool) -> bool:
     """Whether to read the earlier epochs' batches again. If not, does what is quick instead."""
     passed, whole_passes = place.epoch - place.first, fit.argument("steps_per_epoch") is None
     if passed <= 0:

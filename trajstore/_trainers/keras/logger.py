@@ -9,13 +9,13 @@ from trajstore._base.types import snapshot_digest
 from trajstore._frameworks.keras import trials
 from trajstore._history import attachments, checks
 from trajstore._storage import locations
-from trajstore._trainers.fit_writer import Recorder, next_fit
+from trajstore._trainers.fit_writer import FitWriter, next_fit
 from trajstore._trainers.keras import fitting, identity, loop
 from trajstore._trainers.keras import resume as resuming
 from trajstore._trainers.keras.callback import ArchiveCallback, Logs
 from trajstore._trainers.keras.loop import KerasLoop
-from trajstore._trainers.keras.progress import Progress
-from trajstore._trainers.keras.stored_fits import Setup
+from trajstore._trainers.keras.progress import FitProgress
+from trajstore._trainers.keras.stored_fits import FitSetup
 from trajstore._trainers.options import Options
 from trajstore._trainers.schedule import Rule
 from trajstore.errors import UsageError
@@ -108,9 +108,9 @@ class Logger(ArchiveCallback):
         self._warns = on_error == "warn"
         self._mode = "a" if append else "w"
         self._loop = KerasLoop(self, extras)
-        self._recorder: Recorder | None = None
-        self._plan: resuming.Plan | None = None
-        self._setup = Setup()
+        self._recorder: FitWriter | None = None
+        self._plan: resuming.ResumePlan | None = None
+        self._setup = FitSetup()
         self._epoch = self._batches = 0  # Keras's number, and how many of its batches are counted
 
     def set_model(self, model: Any) -> None:
@@ -141,7 +141,7 @@ class Logger(ArchiveCallback):
                 at.last = plan.frame.label if plan.undone else at.last
                 self._loop.epoch = plan.frame.info.fields.epoch
             if not (plan and plan.complete):
-                recorder = self._recorder = Recorder(writer, self._loop, self._settings, at)
+                recorder = self._recorder = FitWriter(writer, self._loop, self._settings, at)
                 if plan is None or plan.frame is None:
                     fitting.when_built(self.model, lambda: self._do(recorder, recorder.begin))
         if progress and self._plan is None:  # the archive cannot be written, and training goes on
@@ -152,7 +152,7 @@ class Logger(ArchiveCallback):
         if own := (trial.values if trial else {}) | self._metadata:
             attachments.describe_run(run._writing(), own, self._metadata)
 
-    def _resume(self, run: Trajectory, progress: Progress) -> resuming.Plan:
+    def _resume(self, run: Trajectory, progress: FitProgress) -> resuming.ResumePlan:
         model, epochs = self.model, self._param("epochs") or 0
         progress.begin(self._param("steps"))
         self._setup = identity.describe(model, progress.fit, self._param("steps"))
@@ -160,7 +160,9 @@ class Logger(ArchiveCallback):
         def digest() -> int | None:
             return snapshot_digest(self._loop.snapshot(False)) if model.built else None
 
-        plan = resuming.plan(run._writing(), resuming.Request(model, self._setup, epochs, digest))
+        plan = resuming.plan(
+            run._writing(), resuming.BeginningFit(model, self._setup, epochs, digest)
+        )
         if (frame := plan.frame) is None:
             progress.start_afresh()
             return plan
@@ -237,7 +239,7 @@ class Logger(ArchiveCallback):
         if (recorder := self._recorder) and when == self.when and recorder.is_due():
             self._do(recorder, recorder.log)
 
-    def _do(self, recorder: Recorder, action: Callable[[], object]) -> None:
+    def _do(self, recorder: FitWriter, action: Callable[[], object]) -> None:
         if recorder is self._recorder and self._run is not None:
             # By itself, so that the report of an earlier frame's failure does not cost this one.
             with self._tolerating():

@@ -12,32 +12,32 @@ from trajstore._frameworks.capture import Capturer
 from trajstore._frameworks.restore import Restorer
 from trajstore._history.stored import StoredFrame
 from trajstore._trainers.keras import fitting, running
-from trajstore._trainers.keras.progress import Progress
+from trajstore._trainers.keras.progress import FitProgress
 
 
 class KerasLoop:
     def __init__(self, callback: Any, extras: Callable[[Any], Any] | None = None) -> None:
         # Not its model: with JAX, each read of `callback.model` syncs the weights.
         self._callback, self._extras = callback, extras
-        self.progress: Progress | None = None  # of a fit that can be resumed
+        self.progress: FitProgress | None = None  # of a fit that can be resumed
         self.release()
 
     def follow(self, title: str) -> None:
         """Call from `set_model`: by the time that a fit begins, a `CSVLogger` has begun."""
         if (fit := running.find(self._callback)) and fit.frame is not None:
             self.release()
-            self.progress = Progress(title, self._callback, fit)
+            self.progress = FitProgress(title, self._callback, fit)
 
-    def take_progress(self, title: str) -> Progress:
+    def take_progress(self, title: str) -> FitProgress:
         """The beginning fit's, which closing an earlier fit's archive must not release."""
         progress, fit = self.progress, running.find(self._callback)
         if progress is None or progress.has_begun or progress.fit != fit:
             self.release()
-            progress = Progress(title, self._callback, fit)
+            progress = FitProgress(title, self._callback, fit)
         self.progress = None
         return progress
 
-    def begin(self, capturer: Capturer, progress: Progress | None = None) -> None:
+    def begin(self, capturer: Capturer, progress: FitProgress | None = None) -> None:
         self.release()
         self._capturer, self.progress = capturer, progress
 
@@ -79,7 +79,7 @@ class KerasLoop:
         return self.progress.outcome() if self.progress else None
 
 
-def build(model: Any, frame: StoredFrame, fit: running.Running | None = None) -> None:
+def build(model: Any, frame: StoredFrame, fit: running.RunningFit | None = None) -> None:
     described = (part.description for part in frame.reader.models())
     layers = [layer for one in described if one for layer in one.details.get("layers", ())]
     fitting.build_as_stored(model, layers)

@@ -9,7 +9,7 @@ from trajstore._frameworks import packed_values
 from trajstore._frameworks.keras import which_keras
 from trajstore._frameworks.registry import to_array
 from trajstore._trainers.keras.csv_log import CsvLog
-from trajstore._trainers.keras.running import Running
+from trajstore._trainers.keras.running import RunningFit
 from trajstore.errors import UsageError
 
 # What changes during a fit, by class. SaveBestEpoch is KerasTuner's.
@@ -38,7 +38,7 @@ def _has_own_state(callback: Any) -> bool:
 class OtherCallbacks:
     """Moves the logger behind them, so that a state has all that they did with its epoch."""
 
-    def __init__(self, title: str, logger: Any, fit: Running) -> None:
+    def __init__(self, title: str, logger: Any, fit: RunningFit) -> None:
         self._title, self._logger, self._listed = title, logger, fit.listed
         self._given = list(fit.listed.callbacks)
         others, counts = [one for one in self._given if one is not logger], Counter[str]()

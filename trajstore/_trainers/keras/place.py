@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass
-class Place:
+class FitPosition:
     first: int = 0  # Keras's number of the fit's first epoch
     epoch: int = 0  # the one that is running, or else the next
     batch: int | None = None  # the first of the last step; -1 before any; None between epochs
@@ -19,5 +19,5 @@ class Place:
     random: dict[str, Any] = field(default_factory=dict)  # at the start of "fit" and "epoch"
 
     @classmethod
-    def read(cls, stored: Mapping[str, Any]) -> "Place":
+    def read(cls, stored: Mapping[str, Any]) -> "FitPosition":
         return cls(**{one.name: stored[one.name] for one in fields(cls)})

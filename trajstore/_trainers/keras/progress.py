@@ -25,18 +25,18 @@ from trajstore._trainers.keras import (
     side_effects,
 )
 from trajstore._trainers.keras.other_callbacks import OtherCallbacks
-from trajstore._trainers.keras.place import Place
+from trajstore._trainers.keras.place import FitPosition
 from trajstore._trainers.keras.skipping import Skipper
 
 # The optimizers of fits that were skipped with their weights alone.
 _without_state: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-class Progress:
-    def __init__(self, title: str, logger: Any, fit: running.Running | None) -> None:
+class FitProgress:
+    def __init__(self, title: str, logger: Any, fit: running.RunningFit | None) -> None:
         self._title, self._logger, self.fit = title, logger, fit
         self._others = OtherCallbacks(title, logger, fit) if fit else None
-        self.place = Place()
+        self.place = FitPosition()
         self._skipper: Skipper | None = None
         self._at_epoch_begin: Callable[[], None] | None = None
         self._outcome: Mapping[str, Any] | None = None
@@ -47,7 +47,7 @@ class Progress:
         self.has_begun, self._clock = True, time.monotonic()
         first = int((self.fit and self.fit.argument("initial_epoch")) or 0)
         self._first_random = randomness.current()
-        self.place = Place(first, first, steps=steps, random={"fit": self._first_random})
+        self.place = FitPosition(first, first, steps=steps, random={"fit": self._first_random})
         self._first_settings = side_effects.settings(self._logger.model)
         self._note_order()
         if self._others:
@@ -151,7 +151,7 @@ class Progress:
         self._restores_random = not own_random
         exact = packed_values.unpack(frame.of_role(FIT), self._to_tensor)
         stored = exact or self._from_frames(frame, done, stopped)
-        place, epochs = Place.read(stored["place"]), self._logger.params.get("epochs") or 0
+        place, epochs = FitPosition.read(stored["place"]), self._logger.params.get("epochs") or 0
         if not exact and self._logger.when == "post_batch" and place.epoch > place.first:
             text.warn(f"{frame.title} has no state file, so the fit goes on with the next epoch.")
         if place.batch is not None and (place.steps != self.place.steps or not self._can_skip):
@@ -198,7 +198,7 @@ class Progress:
             stored = self._from_frames(frame, done, False)
         else:
             stored = self._outcome = packed_values.decode(outcome["state"], {}, self._to_tensor)
-        self._take_up(stored, Place.read(stored["place"]), is_over=True)
+        self._take_up(stored, FitPosition.read(stored["place"]), is_over=True)
 
     def end_skipped(self) -> None:
         """The other callbacks have just seen the fit end for a second time."""
@@ -219,7 +219,7 @@ class Progress:
     def _can_skip(self) -> bool:
         return self.fit is not None and self.fit.feed is not None
 
-    def _take_up(self, stored: Mapping[str, Any], place: Place, *, is_over: bool) -> None:
+    def _take_up(self, stored: Mapping[str, Any], place: FitPosition, *, is_over: bool) -> None:
         model, epochs = self._logger.model, self._logger.params.get("epochs") or 0
         fit, is_alike = self.fit, (place.first, place.steps) == (self.place.first, self.place.steps)
         replays = bool(

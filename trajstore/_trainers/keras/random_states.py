@@ -8,7 +8,7 @@ from trajstore._base import text
 from trajstore._frameworks import packed_values
 from trajstore._frameworks.keras import which_keras
 from trajstore._frameworks.keras.structure import outline
-from trajstore._trainers.keras.running import Running
+from trajstore._trainers.keras.running import RunningFit
 
 _STATEFUL = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
 
@@ -22,7 +22,7 @@ def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
     }
 
 
-def warn_if_unstored(title: str, model: Any, fit: Running | None) -> None:
+def warn_if_unstored(title: str, model: Any, fit: RunningFit | None) -> None:
     """TensorFlow's own random operations keep their state where no one can read it."""
     if not (drawing := _stateful_operations(model, fit)):
         return
@@ -35,7 +35,7 @@ def warn_if_unstored(title: str, model: Any, fit: Running | None) -> None:
     )
 
 
-def _stateful_operations(model: Any, fit: Running | None) -> list[str]:
+def _stateful_operations(model: Any, fit: RunningFit | None) -> list[str]:
     keras = which_keras.package_of(model)
     if keras.backend.backend() != "tensorflow" or fit is None or fit.feed is None:
         return []

@@ -19,7 +19,7 @@ from trajstore._history.writer import Writer
 from trajstore._trainers import resume_points
 from trajstore._trainers.counts import counts_at, stored_counts
 from trajstore._trainers.keras import stored_fits
-from trajstore._trainers.keras.stored_fits import Setup, StoredFit
+from trajstore._trainers.keras.stored_fits import FitSetup, StoredFit
 from trajstore.errors import UsageError
 
 
@@ -33,21 +33,21 @@ _scripts: dict[tuple[str | None, ...], _Script] = {}
 
 
 @dataclass(frozen=True)
-class Request:
+class BeginningFit:
     """A fit that is beginning."""
 
     model: Any
-    setup: Setup
+    setup: FitSetup
     epochs: int
     digest: Callable[[], int | None]  # of the model's weights
 
 
 @dataclass(frozen=True)
-class Plan:
+class ResumePlan:
     number: int
     config: str | None = None  # the digest of its setup
     frame: StoredFrame | None = None  # what to restore; None for a fit that starts afresh
-    setup: Setup = field(default_factory=Setup)  # as stored
+    setup: FitSetup = field(default_factory=FitSetup)  # as stored
     counts: Counts = field(default_factory=Counts)
     complete: bool = False
     stopped: bool = False  # early
@@ -56,7 +56,7 @@ class Plan:
     undone: Sequence[str] = ()  # the labels of later frames, whose states were not stored
 
 
-def plan(writer: Writer, request: Request) -> Plan:
+def plan(writer: Writer, request: BeginningFit) -> ResumePlan:
     history, script = writer.history, _script(writer.history, request.setup)
     is_same_model = script.unfinished is not None and script.unfinished() is request.model
     # After an interrupted fit, another model means that the script has started over.
@@ -84,7 +84,7 @@ def plan(writer: Writer, request: Request) -> Plan:
             "trained from its own weights, as a new fit."
         )
     number = stored[-1].number + 1 if stored else 0
-    return Plan(number, stored_fits.write_setup(writer, request.setup, script.after))
+    return ResumePlan(number, stored_fits.write_setup(writer, request.setup, script.after))
 
 
 class _Candidate:
@@ -100,16 +100,16 @@ class _Candidate:
             self._ended = not fit.keeps_outcome and (not is_newest or counts.finished > fit.number)
             self._stopped = counts.stopped == fit.number + 1
 
-    def _is_complete(self, request: Request) -> bool:
+    def _is_complete(self, request: BeginningFit) -> bool:
         wants_more = request.epochs > self.fit.epochs and not self._stopped
         return self._ended and not (wants_more and self._is_newest)
 
-    def likeness(self, request: Request) -> tuple[bool, ...]:
+    def likeness(self, request: BeginningFit) -> tuple[bool, ...]:
         """A fit that is just what is asked for comes before one that could go on to it."""
         changed = stored_fits.differences(self.fit.setup.compiled, request.setup.compiled)
         return not changed, self._is_complete(request)
 
-    def differences(self, request: Request, is_same_model: bool) -> list[str]:
+    def differences(self, request: BeginningFit, is_same_model: bool) -> list[str]:
         """Those that make it another fit."""
         old, new, done = self.fit.setup, request.setup, self.fit.epochs
         found = stored_fits.differences(old.model, new.model)
@@ -130,7 +130,7 @@ class _Candidate:
             found["epochs"] = f"epochs was {done} and is {request.epochs}"
         return list(found.values())
 
-    def plan(self, files: StateFiles, request: Request) -> Plan:
+    def plan(self, files: StateFiles, request: BeginningFit) -> ResumePlan:
         fit, complete = self.fit, self._is_complete(request)
         # Training goes on from the last epoch, not from the averages that took its place after it.
         trained = [frame for frame in fit.frames if ".end" not in frame.label] or fit.frames
@@ -145,13 +145,15 @@ class _Candidate:
                 f"{last.title} has no training state, so the fit goes on from its weights alone, "
                 "with a fresh optimizer."
             )
-        if complete and (other := stored_fits.differences(fit.setup.chance, request.setup.chance)):
+        if complete and (
+            other := stored_fits.differences(fit.setup.seed_and_data, request.setup.seed_and_data)
+        ):
             text.warn(
                 f"{last.title} ends a fit that is set up like this one, which is therefore skipped "
                 f"and gets that result. But {'; '.join(other.values())}. If this is another run, "
                 "give it its own `group`."
             )
-        return Plan(
+        return ResumePlan(
             fit.number,
             last.info.fields.config,
             frame,
@@ -173,7 +175,7 @@ def _newest_with_state(files: StateFiles, frames: Sequence[StoredFrame]) -> Stor
     return None
 
 
-def fit_ended(history: History, setup: Setup, plan: Plan) -> None:
+def fit_ended(history: History, setup: FitSetup, plan: ResumePlan) -> None:
     script, group = _script(history, setup), history.group
     script.unfinished = None
     # A fit that stored no frame leaves no trace, so the next cannot be said to come after it.
@@ -181,6 +183,6 @@ def fit_ended(history: History, setup: Setup, plan: Plan) -> None:
         script.after = plan.number
 
 
-def _script(history: History, setup: Setup) -> _Script:
+def _script(history: History, setup: FitSetup) -> _Script:
     key = os.path.realpath(history.path), history.archive.id, history.group_name, setup.trial
     return _scripts.setdefault(key, _Script())

@@ -11,7 +11,7 @@ from trajstore._frameworks.keras import which_keras
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningFit:
     listed: Any  # Keras's list of callbacks
     frame: FrameType | None  # None where a loop of the user's calls that list
 
@@ -43,14 +43,14 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def find(callback: object) -> Running | None:
+def find(callback: object) -> RunningFit | None:
     listed = None
     for frame in _callers(inspect.currentframe()):
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
         if which_keras.inherits(owner, "CallbackList") and _lists(owner, callback):
             listed = owner
         elif listed is not None:
-            return Running(listed, frame if frame.f_code.co_name == "fit" else None)
+            return RunningFit(listed, frame if frame.f_code.co_name == "fit" else None)
     return None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from trajstore._frameworks.keras import which_keras
 from trajstore._trainers.keras.callback import Logs, keras
-from trajstore._trainers.keras.running import Running
+from trajstore._trainers.keras.running import RunningFit
 
 _ABSENT = object()
 
@@ -19,7 +19,7 @@ _ABSENT = object()
 class Skipper(keras.callbacks.Callback):
     """Takes the place of the fit's callbacks until the moment that it waits for."""
 
-    def __init__(self, model: Any, fit: Running, logs: Mapping[str, Any]) -> None:
+    def __init__(self, model: Any, fit: RunningFit, logs: Mapping[str, Any]) -> None:
         super().__init__()
         self._target, self._fit, self._logs = model, fit, dict(logs)
         self._backend = which_keras.package_of(model).backend.backend()

@@ -13,17 +13,18 @@ from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
 
 _SETUP, _OUTCOME = "trajstore/fits/setup-{}.json", "trajstore/fits/outcome-{}.json"
+_STORED_AS = {"seed_and_data": "chance"}
 
 
 @dataclass(frozen=True)
-class Setup:
+class FitSetup:
     """What tells one fit from another. Each part maps a name for people to a JSON value."""
 
     model: Mapping[str, Any] = field(default_factory=dict)  # with a trial's hyperparameters
     compiled: Mapping[str, Any] = field(default_factory=dict)  # optimizers and losses
     data: Mapping[str, Any] = field(default_factory=dict)
     # The seed and the data. A script may draw them anew each time, so they only cause a warning.
-    chance: Mapping[str, Any] = field(default_factory=dict)
+    seed_and_data: Mapping[str, Any] = field(default_factory=dict)
     trial: str | None = None
     after: int | None = None  # the number of the fit that its script ran before it
 
@@ -50,7 +51,7 @@ def _differs(old: Any, new: Any) -> bool:
 class StoredFit:
     number: int
     frames: list[StoredFrame]
-    setup: Setup
+    setup: FitSetup
     keeps_outcome: bool  # format 1's did not
 
     @property
@@ -70,14 +71,15 @@ def stored_fits(history: History) -> list[StoredFit]:
         digest = frames[-1].info.fields.config
         stored = _read(history, _SETUP.format(digest)) if digest else None
         if stored:
-            setup = Setup(**{name: stored[name] for name in asdict(Setup()) if name in stored})
+            keys = {name: _STORED_AS.get(name, name) for name in asdict(FitSetup())}
+            setup = FitSetup(**{name: stored[key] for name, key in keys.items() if key in stored})
         else:
             setup = _setup_from_frame(frames[0], found[-1].number if found else None)
         found.append(StoredFit(number, frames, setup, bool(digest)))
     return found
 
 
-def _setup_from_frame(frame: StoredFrame, after: int | None) -> Setup:
+def _setup_from_frame(frame: StoredFrame, after: int | None) -> FitSetup:
     """What a fit's first frame tells, where no setup was stored."""
     shapes = sorted(list(one.shape) for one in frame.schema.tensors if one.role == WEIGHT)
     compiled, parts = {}, frame.reader.models()
@@ -91,12 +93,13 @@ def _setup_from_frame(frame: StoredFrame, after: int | None) -> Setup:
         # Later, a callback may have changed it.
         if isinstance(rate, float) and after is None and frame.info.fields.epoch is None:
             compiled["optimizer learning_rate"] = rate
-    return Setup({"the weights' shapes": shapes}, compiled, after=after)
+    return FitSetup({"the weights' shapes": shapes}, compiled, after=after)
 
 
-def write_setup(writer: Writer, setup: Setup, after: int | None) -> str:
+def write_setup(writer: Writer, setup: FitSetup, after: int | None) -> str:
     """Returns its digest, for the fit's frames."""
-    data = json.dumps(asdict(replace(setup, after=after))).encode()
+    fields = asdict(replace(setup, after=after))
+    data = json.dumps({_STORED_AS.get(name, name): one for name, one in fields.items()}).encode()
     path = _SETUP.format(digest := f"{checksum(data):016x}")
     if writer.history.archive.read_record(path) is None:
         writer.write_record(path, data, copied=True)

@@ -42,10 +42,12 @@ class Callback(_Base):
         when: str = "post_epoch",
         **options: Any,
     ) -> None:
-        self._setup = torch_trainers.Setup(_LOOP, filename, when, options | {"period": period})
+        self._setup = torch_trainers.CallbackSetup(
+            _LOOP, filename, when, options | {"period": period}
+        )
         self._resumed: Resumed | None = None
         self._step, self._loading = 0, torch_trainers.Wrappers()
-        self._fit: lightning_fit.Fit | None = None
+        self._fit: lightning_fit.LightningFit | None = None
 
     @property
     def state_key(self) -> str:
@@ -70,7 +72,9 @@ class Callback(_Base):
                 "trajstore.lightning needs a newer Lightning. Run: pip install --upgrade lightning"
             )
         if not trainer.fast_dev_run:
-            self._fit = lightning_fit.Fit(self._setup, trainer, self, self._resumed, self._step)
+            self._fit = lightning_fit.LightningFit(
+                self._setup, trainer, self, self._resumed, self._step
+            )
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit and not trainer.sanity_checking:
@@ -102,8 +106,8 @@ def checkpoint(
         if stored is None:
             return None
         is_logged = loop_states.loop_of(stored) == _LOOP
-        is_hollow = is_logged and stored.reader.is_sharded
-        if (content := {} if is_hollow else lightning.of_lightning(stored)) is None:
+        lacks_tensors = is_logged and stored.reader.is_sharded
+        if (content := {} if lacks_tensors else lightning.of_lightning(stored)) is None:
             raise checkpoints.cannot_resume(stored, _LOOP)
         folder = checkpoints.temporary_folder()
         if is_logged:

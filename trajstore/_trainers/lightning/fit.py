@@ -11,22 +11,22 @@ from trajstore._base import text
 from trajstore._frameworks import values
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.torch.modules import TorchModule
-from trajstore._frameworks.training_flags import Switches
+from trajstore._frameworks.training_flags import TrainingFlags
 from trajstore._trainers import hyperparameters, torch_trainers
 from trajstore._trainers.lightning import metrics as lightning_metrics
 from trajstore._trainers.lightning import other_callbacks, sharded
 from trajstore._trainers.lightning.reloads import Reloads
 from trajstore._trainers.session import Moment
-from trajstore._trainers.torch_trainers import Randomness, Setup, Wrappers
+from trajstore._trainers.torch_trainers import CallbackSetup, Randomness, Wrappers
 from trajstore.errors import UsageError
 
 _HYPER_PARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 Method = Callable[..., Any]
 
 
-class Fit:
+class LightningFit:
     def __init__(
-        self, setup: Setup, trainer: Any, callback: Any, resumed: Resumed | None, step: int
+        self, setup: CallbackSetup, trainer: Any, callback: Any, resumed: Resumed | None, step: int
     ) -> None:
         """`step` is that of the checkpoint, if it is `resumed`."""
         self._setup, self._trainer, self._resumed = setup, trainer, resumed
@@ -77,7 +77,7 @@ class Fit:
                 "LearningRateFinder or BatchSizeFinder causes that: leave it out when there is a "
                 "checkpoint."
             )
-        about, self._switches = hyperparameters.of_model(model), Switches({"": model})
+        about, self._flags = hyperparameters.of_model(model), TrainingFlags({"": model})
         if data := getattr(trainer.datamodule, "hparams", None):
             about["datamodule_hyper_parameters"] = hyperparameters.plain(data)
         epochs = self._epochs.epoch_progress.current.processed
@@ -172,7 +172,7 @@ class Fit:
             or (is_asked and not self._epochs._can_stop_early),
             "reloaded": self._epochs._last_train_dl_reload_epoch,
             "reloads": self._reloads.latest,
-            "switches": self._switches.changed(),
+            "switches": self._flags.changed(),
             "accumulated": trainer.accumulate_grad_batches,
             "loaders": self._epochs._combined_loader._state_dicts(),
             "metrics": self._metrics.state(within),
@@ -207,7 +207,7 @@ class Fit:
             self._trainer.should_stop |= alike["stopped"]  # a timer may have run out already
             if alike["asked_to_stop"] and not (alike["stopped"] or self._epochs.done):
                 torch_trainers.warn_of_going_on(self._session.title, self._step)
-            self._switches.restore(alike["switches"])
+            self._flags.restore(alike["switches"])
         if own is None:
             return
         self._epochs._combined_loader_states_to_load = []

@@ -42,7 +42,7 @@ def load_checkpoint(
     if not loads_all and trainer.precision in ("64-true", "16-true", "bf16-true"):
         # Lightning would convert the model only after loading, which can round the weights.
         trainer.precision_plugin.convert_module(trainer.lightning_module)
-    if origin is None or not (origin.is_hollow or loads_all):
+    if origin is None or not (origin.lacks_tensors or loads_all):
         return load(path, *rest, **named)
     trained = sharded_state.Trained(model_of(trainer), trainer.strategy.optimizers)
     with origin.opened(options.storage_options) as frame:

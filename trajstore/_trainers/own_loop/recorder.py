@@ -18,7 +18,7 @@ from trajstore._frameworks.restore import Restorer
 from trajstore._frameworks.torch import torch_values
 from trajstore._frameworks.torch.distributed import own_pieces
 from trajstore._frameworks.torch.modules import TorchModule
-from trajstore._frameworks.training_flags import Switches
+from trajstore._frameworks.training_flags import TrainingFlags
 from trajstore._frameworks.tree import Plain, Walk
 from trajstore._frameworks.trees import Builder
 from trajstore._history import checks
@@ -105,7 +105,7 @@ class Recorder:
         self._marked = walk.marked
         try:
             modules = {one.key: one.of for one in walk.receivers if isinstance(one.of, TorchModule)}
-            self._switches = Switches({k: v.plain for k, v in modules.items()}, walk.nnx_objects)
+            self._flags = TrainingFlags({k: v.plain for k, v in modules.items()}, walk.nnx_objects)
             session.open()
             if session.opened is not None:
                 session.opened._capturer.marked = walk.marked
@@ -185,7 +185,7 @@ class Recorder:
         self._source = restored if self._is_replaced else sources.put_back(self._source, restored)
         self._is_unread = self._is_replaced
         self._logs_within = state.get("logs_within", False)
-        self._switches.restore(state.get("switches", {}))
+        self._flags.restore(state.get("switches", {}))
         self._moment = Moment(
             state["count"], info.fields.epoch, info.fields.step, state=self._state
         )
@@ -218,7 +218,7 @@ class Recorder:
             every |= rank_values.marked_data(self._source, self._marked)
             own["parts"], own["digests"] = rank_values.take(every, session.ranks.size)
             session.leave_to_each_rank(own["parts"])
-        shared = {"count": self._moment.progress, "switches": self._switches.changed()}
+        shared = {"count": self._moment.progress, "switches": self._flags.changed()}
         return shared | {"is_replaced": self._is_replaced, "logs_within": self._logs_within}, own
 
     def _step(self, walk: Walk | None, given: Any) -> int | None:

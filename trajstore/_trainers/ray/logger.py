@@ -21,10 +21,10 @@ from trajstore._history import checks, memory
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
 from trajstore._storage import locations
-from trajstore._trainers.fit_writer import Recorder, Settings
+from trajstore._trainers.fit_writer import FitWriter, Settings
 from trajstore._trainers.keras import fitting, loop, stored_fits
 from trajstore._trainers.keras.callback import ArchiveCallback, Logs
-from trajstore._trainers.keras.progress import Progress
+from trajstore._trainers.keras.progress import FitProgress
 from trajstore._trainers.ray import checkpoints, restarts
 from trajstore._trainers.ray import worker as _worker
 from trajstore.errors import LockedError, UsageError
@@ -87,7 +87,7 @@ class Logger(ArchiveCallback):
         }
         self._storage_options = storage_options
         self._metadata = checks.metadata(name, metadata)
-        self._recorder: Recorder | None = None  # rank 0's
+        self._recorder: FitWriter | None = None  # rank 0's
         self._loop = _RankLoop(self)
 
     def set_model(self, model: Any) -> None:
@@ -132,7 +132,7 @@ class Logger(ArchiveCallback):
         frames = history.frames(range(len(history)))
         return [one for one in frames if (one.info.fields.fit, one.info.fields.run) == ours]
 
-    def _resume(self, frame: StoredFrame, progress: Progress, rank: int) -> bool:
+    def _resume(self, frame: StoredFrame, progress: FitProgress, rank: int) -> bool:
         """From the checkpoint's frame, of this fit or a later one. Whether this one is over."""
         fields, done = frame.info.fields, [one.info for one in self._earlier]
         if self._skipped:
@@ -152,7 +152,7 @@ class Logger(ArchiveCallback):
         stopped = bool(fields.stopped_early)
         return not progress.go_on(frame, done, lambda: None, stopped=stopped, own_random=rank > 0)
 
-    def _open_history(self, worker: _worker.Worker, resumed: StoredFrame | None) -> Recorder:
+    def _open_history(self, worker: _worker.Worker, resumed: StoredFrame | None) -> FitWriter:
         deadline = time.monotonic() + _LOCK_SECONDS
         while True:
             try:
@@ -167,7 +167,7 @@ class Logger(ArchiveCallback):
             info = None if resumed is None else resumed.info
             at = restarts.wind_back(run._history, str(self._about.run), self._fit, info)
         worker.positions[self._name], at.fit = at, self._fit
-        return Recorder(run._writing(), self._loop, Settings(), at)
+        return FitWriter(run._writing(), self._loop, Settings(), at)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         fitting.start_at(self.model, None)

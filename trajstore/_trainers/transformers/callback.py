@@ -42,8 +42,10 @@ class Callback(_Base):
         when: str = "post_batch",
         **options: Any,
     ) -> None:
-        self._setup = torch_trainers.Setup(_LOOP, filename, when, options | {"period": period})
-        self._fit: transformers_fit.Fit | None = None
+        self._setup = torch_trainers.CallbackSetup(
+            _LOOP, filename, when, options | {"period": period}
+        )
+        self._fit: transformers_fit.TrainerFit | None = None
         self._session: Session | None = None
         self._call: FrameType | None = None  # of `train`
 
@@ -68,7 +70,7 @@ class Callback(_Base):
             options = self._setup.options.storage_options
             resumed = resuming.load_from_archive(trainer, folder, options)
             resumed = resumed or resuming.resumed_from(folder, trainer.model, name)
-            self._fit = transformers_fit.Fit(self._setup, trainer, resumed)
+            self._fit = transformers_fit.TrainerFit(self._setup, trainer, resumed)
             self._session, self._call = self._fit.session, call
         if self._session.run is not None and not self._session.team:
             self._session.run._writing().owner = self._close_if_idle
@@ -151,8 +153,10 @@ def checkpoint(
         if stored is None:
             return None
         optional.load("torch", "trajstore.transformers")
-        is_hollow = stored.reader.is_sharded
-        found = loop_states.of_loop(stored, _LOOP, resuming.without_tensors if is_hollow else None)
+        lacks_tensors = stored.reader.is_sharded
+        found = loop_states.of_loop(
+            stored, _LOOP, resuming.without_tensors if lacks_tensors else None
+        )
         if found is None and not hugging_face.is_resumable(stored):
             raise checkpoints.cannot_resume(stored, _LOOP)
         folder = checkpoints.temporary_folder()
@@ -161,7 +165,7 @@ def checkpoint(
                 hugging_face.write_imported(stored, folder)
                 return folder
             checkpoints.note_origin(folder, archive, group, storage_options, stored)
-            if is_hollow:
+            if lacks_tensors:
                 found[0]["optimizer"] = None
             else:
                 # Not safetensors, which holds neither ties nor extra state.

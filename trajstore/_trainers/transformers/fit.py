@@ -12,10 +12,10 @@ from trajstore._base import text
 from trajstore._checkpoints.formats import trainer_logs
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.torch.modules import TorchModule
-from trajstore._frameworks.training_flags import Switches
+from trajstore._frameworks.training_flags import TrainingFlags
 from trajstore._trainers import hyperparameters, sharded_state, torch_trainers
 from trajstore._trainers.session import Moment
-from trajstore._trainers.torch_trainers import Randomness, Setup, Wrappers
+from trajstore._trainers.torch_trainers import CallbackSetup, Randomness, Wrappers
 
 Method = Callable[..., Any]
 
@@ -24,13 +24,13 @@ def metrics_of(state: Any) -> dict[str, float]:
     return trainer_logs.metrics_at(state.log_history, state.global_step)
 
 
-def moment_of(setup: Setup, state: Any, /, **rest: Any) -> Moment:
+def moment_of(setup: CallbackSetup, state: Any, /, **rest: Any) -> Moment:
     epochs = math.ceil(round(state.epoch or 0, 9))
     progress = epochs if setup.by_epoch else state.global_step
     return Moment(progress, epochs - 1 if epochs else None, state.global_step, **rest)
 
 
-def start_of(setup: Setup, state: Any) -> Moment:
+def start_of(setup: CallbackSetup, state: Any) -> Moment:
     """An epoch that was cut short is still to do."""
     moment = moment_of(setup, state)
     done = math.floor(round(state.epoch or 0, 9))
@@ -42,14 +42,14 @@ def about(model: Any, arguments: Any) -> dict[str, Any]:
     return hyperparameters.of_model(TorchModule(model).plain) | own
 
 
-class Fit:
-    def __init__(self, setup: Setup, trainer: Any, resumed: Resumed | None) -> None:
+class TrainerFit:
+    def __init__(self, setup: CallbackSetup, trainer: Any, resumed: Resumed | None) -> None:
         self._setup, self._trainer, handler = setup, trainer, trainer.callback_handler
         if trainer.args.world_size > 1:
             TorchModule(trainer.model_wrapped).refuse_deepspeed(setup.options.name)
         start, config = start_of(setup, trainer.state), about(trainer.model, trainer.args)
         self.session = setup.begin(lambda: trainer.model, start, resumed, config, self._tokenizer)
-        self._switches = Switches({"": TorchModule(trainer.model).plain})
+        self._flags = TrainingFlags({"": TorchModule(trainer.model).plain})
         self._random = Randomness(lambda: [handler.train_dataloader])
         ranks, title = self.session.ranks, self.session.title
         self._own = resumed.of_rank(title, ranks.rank, ranks.size) if resumed else None
@@ -159,7 +159,7 @@ class Fit:
             "asked_to_stop": trainer.control.should_training_stop
             and trainer.state.global_step < trainer.state.max_steps
             and not any(map(_has_stopped, trainer.callback_handler.callbacks)),
-            "switches": self._switches.changed(),
+            "switches": self._flags.changed(),
             "loss": (self._loss, trainer._globalstep_last_logged),
         }
         return shared, own
@@ -201,7 +201,7 @@ class Fit:
         for name, same in _exportable(callbacks).items():
             for callback, state in zip(same, stored["callbacks"].get(name, ()), strict=False):
                 vars(callback).update(state.get("attributes", {}))
-        self._switches.restore(stored["switches"])
+        self._flags.restore(stored["switches"])
         # Trainer would take one more step before it looked.
         if trainer.state.global_step >= trainer.state.max_steps or any(
             map(_has_stopped, callbacks)

@@ -24,7 +24,7 @@ from trajstore._frameworks.restore import Restorer
 from trajstore._frameworks.trees import Builder
 from trajstore._history import memory
 from trajstore._trainers import checkpoints, sharded_state
-from trajstore._trainers.checkpoints import Origin
+from trajstore._trainers.checkpoints import CheckpointOrigin
 
 
 def resumed_from(folder: Any, model: Any, title: str) -> Resumed | None:
@@ -44,16 +44,16 @@ def resumed_from(folder: Any, model: Any, title: str) -> Resumed | None:
 
 
 def without_tensors(stored: Builder) -> None:
-    """For a hollow folder."""
+    """Leave out the model's and optimizer's tensors; each rank reads its own later."""
     heavy = tuple(f"{nesting.LOOP}/{name}/" for name in ("model", "optimizer"))
     for key, slot in stored.slots.items():
         if key.startswith(heavy) or not nesting.is_reserved(key):
             stored.stand_ins[slot] = None
 
 
-def _origin_for(trainer: Any, folder: Any) -> Origin | None:
+def _origin_for(trainer: Any, folder: Any) -> CheckpointOrigin | None:
     """If Trainer cannot load the folder by itself."""
-    if (origin := checkpoints.origin_in(folder)) is None or origin.is_hollow:
+    if (origin := checkpoints.origin_in(folder)) is None or origin.lacks_tensors:
         return origin
     is_sharded = trainer.is_fsdp_enabled or sharded_state.is_sharded(origin.archive, trainer.model)
     return origin if is_sharded else None

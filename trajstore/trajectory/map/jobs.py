@@ -11,7 +11,7 @@ import numpy as np
 
 from trajstore._base.types import Snapshot
 from trajstore._history.history import History
-from trajstore._history.memory import Held
+from trajstore._history.memory import InMemory
 from trajstore._history.stored import StoredFrame
 from trajstore.trajectory.frame import Frame
 
@@ -29,7 +29,7 @@ class Task:
 
 
 @dataclass
-class Job:
+class MapJob:
     history: History
     function: Callable[..., Any]
     options: "LoadOptions | None"  # None if the function takes no model
@@ -39,7 +39,7 @@ class Job:
         self._own = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Job, (self.history, self.function, self.options, self.id)
+        return MapJob, (self.history, self.function, self.options, self.id)
 
     def run(self, task: Task) -> list[Any]:
         own = vars(self._own)
@@ -51,7 +51,7 @@ class Job:
         if task.decoded is not None:
             stored, slots = frame.reader, range(len(task.decoded))
             snapshot = Snapshot(stored.schema, tuple(task.decoded), stored.models())
-            frame.reader = Held(snapshot, stored.metadata, [*map(stored.bound, slots)])
+            frame.reader = InMemory(snapshot, stored.metadata, [*map(stored.bound, slots)])
         try:
             if self.options is None:
                 return self.function(Frame(frame))
@@ -71,7 +71,7 @@ class Job:
             return own.setdefault("player", Player(options)).show(frame)
 
 
-_last: dict[str, Job] = {}
+_last: dict[str, MapJob] = {}
 
 
 def run_pickled(job_id: str, pickled: bytes, task: Task) -> list[Any]:

@@ -8,11 +8,11 @@ from typing import Any
 from trajstore._base import progress as progress_bar
 from trajstore._history.history import History
 from trajstore.trajectory.map import pools
-from trajstore.trajectory.map.jobs import Job, Task
+from trajstore.trajectory.map.jobs import MapJob, Task
 
 
 def map_frames(
-    job: Job,
+    job: MapJob,
     positions: Sequence[int],
     executor: Any,
     ray_options: Mapping[str, Any] | None,

@@ -12,7 +12,7 @@ import cloudpickle
 from trajstore._base import optional, system, text, threads
 from trajstore._history import open_files
 from trajstore.errors import UsageError, UsageTypeError
-from trajstore.trajectory.map.jobs import Job, Task, run_pickled
+from trajstore.trajectory.map.jobs import MapJob, Task, run_pickled
 
 
 class Pool(NamedTuple):
@@ -21,7 +21,7 @@ class Pool(NamedTuple):
 
 
 @contextlib.contextmanager
-def opened(executor: Any, job: Job, ray_options: Mapping[str, Any] | None) -> Iterator[Pool]:
+def opened(executor: Any, job: MapJob, ray_options: Mapping[str, Any] | None) -> Iterator[Pool]:
     title = job.history.title
     if ray_options and executor != "ray":
         raise UsageError(f"{title}: `ray_options` need executor='ray', found {executor!r}.")
@@ -49,13 +49,13 @@ def opened(executor: Any, job: Job, ray_options: Mapping[str, Any] | None) -> It
             )
 
 
-def _here(job: Job, task: Task) -> Future[list[Any]]:
+def _here(job: MapJob, task: Task) -> Future[list[Any]]:
     done: Future[list[Any]] = Future()
     done.set_result(job.run(task))
     return done
 
 
-def _pickled(job: Job) -> bytes:
+def _pickled(job: MapJob) -> bytes:
     open_files.drain(job.history.path)
     try:
         return bytes(cloudpickle.dumps(job))
@@ -66,7 +66,7 @@ def _pickled(job: Job) -> bytes:
         ) from None
 
 
-def _ray_pool(job: Job, options: dict[str, Any]) -> Pool:
+def _ray_pool(job: MapJob, options: dict[str, Any]) -> Pool:
     ray = optional.load("ray", "executor='ray'")
     pickled, remote = ray.put(_pickled(job)), ray.remote(run_pickled).options(**options)
     cluster = ray.cluster_resources()

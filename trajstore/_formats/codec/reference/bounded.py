@@ -12,7 +12,7 @@ import numpy as np
 
 from trajstore._base import dtypes
 from trajstore._formats.codec.reference import lossless, prediction
-from trajstore._formats.codec.reference.streams import Reader, Writer
+from trajstore._formats.codec.reference.streams import Reader, StreamWriter
 
 _EXACT = 3  # methods 0 to 2 are the number of bases that the guess uses
 _HEAD = struct.Struct("<BBfd")
@@ -126,7 +126,7 @@ def _quantize(
     count = np.count_nonzero(missed)
     if 16 * np.count_nonzero(values[missed] if count else ()) > values.size:
         return None
-    writer = Writer(_HEAD.pack(used, counts.itemsize, factor, step))
+    writer = StreamWriter(_HEAD.pack(used, counts.itemsize, factor, step))
     positions = writer.mask(missed)
     decoded.view(words)[positions] = stored.view(words)[positions]
     writer.planes(stored.view(words)[positions])

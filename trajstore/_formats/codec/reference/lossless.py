@@ -8,7 +8,7 @@ import numpy as np
 
 from trajstore._base import dtypes
 from trajstore._formats.codec.reference import prediction
-from trajstore._formats.codec.reference.streams import Reader, Writer
+from trajstore._formats.codec.reference.streams import Reader, StreamWriter
 
 _PLAIN, _ROTATED, _FROM_ONE, _FROM_TWO = range(4)
 _FACTOR = struct.Struct("<f")
@@ -30,10 +30,10 @@ def encode(data: np.ndarray, dtype: str, bases: Sequence[np.ndarray]) -> tuple[b
         factor = prediction.fit_factor(values, last, before)
     if factor:
         guess = prediction.extrapolate(last, before, factor).view(words.dtype)
-        out = Writer(bytes((_FROM_TWO,)), _FACTOR.pack(factor))
+        out = StreamWriter(bytes((_FROM_TWO,)), _FACTOR.pack(factor))
         out.residuals(np.subtract(words, guess, out=guess))
     else:
-        out = Writer(bytes((_FROM_ONE,)))
+        out = StreamWriter(bytes((_FROM_ONE,)))
         out.residuals(words - bases[0].view(words.dtype))
     delta = out.getvalue()
     if len(delta) > _POOR * data.size and len(alone := _encode_alone(words, dtype)) <= len(delta):
@@ -43,7 +43,7 @@ def encode(data: np.ndarray, dtype: str, bases: Sequence[np.ndarray]) -> tuple[b
 
 def _encode_alone(words: np.ndarray, dtype: str) -> bytes:
     rotate = dtype in _ROTATE
-    out = Writer(bytes((_ROTATED if rotate else _PLAIN,)))
+    out = StreamWriter(bytes((_ROTATED if rotate else _PLAIN,)))
     out.planes(_rotate_left(words, 1) if rotate else words)
     return out.getvalue()
 

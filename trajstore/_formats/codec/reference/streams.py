@@ -53,7 +53,7 @@ def decompress(data: bytes | memoryview, size: int) -> bytes:
     raise ValueError(f"expected a zstd frame of {size} bytes")
 
 
-class Writer:
+class StreamWriter:
     def __init__(self, *head: bytes) -> None:
         self._parts: list[bytes | memoryview] = [*head]
 
@@ -107,7 +107,7 @@ class Writer:
 
 
 class Reader:
-    """Undoes `Writer`. Raises ValueError on anything that it cannot have written."""
+    """Undoes `StreamWriter`. Raises ValueError on anything that it cannot have written."""
 
     def __init__(self, data: bytes | memoryview) -> None:
         self._data = memoryview(data)

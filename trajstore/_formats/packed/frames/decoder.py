@@ -10,11 +10,11 @@ import numpy as np
 from trajstore._base.types import Schema
 from trajstore._formats.checked import Fault
 from trajstore._formats.codec import native, survey
-from trajstore._formats.codec.decoding import Chain, MalformedChunk, Step, decode_frame
+from trajstore._formats.codec.decoding import Chain, ChainLink, MalformedChunk, decode_frame
 from trajstore._formats.codec.kinds import RAW
 from trajstore._formats.packed.frames import in_kernel
-from trajstore._formats.packed.frames.plans import Plan, Request, fault_at, make_plan
-from trajstore._formats.packed.frames.tables import Key, Place, Table, Tables
+from trajstore._formats.packed.frames.plans import DecodePlan, Request, fault_at, make_plan
+from trajstore._formats.packed.frames.tables import Key, RecordPlace, Table, Tables
 from trajstore._formats.packed.log import pages
 from trajstore._storage.protocol import Readable
 
@@ -32,7 +32,7 @@ class Decoder:
         # By lineage: which chunks, then table, slot and bytes of a record and of its newest base.
         # Entries are replaced whole, never changed, so threads need no lock.
         self._recent: dict[Hashable, tuple[Any, ...]] = {}
-        self._layout: in_kernel.Layout | None = None
+        self._layout: in_kernel.KernelSchema | None = None
 
     def read_in_kernel(
         self, table: Table, schema: Schema, slots: Sequence[int]
@@ -41,7 +41,7 @@ class Decoder:
         if not native.kernel or self._source.descriptor() is None:
             return [None] * len(slots)
         if not (layout := self._layout) or layout.schema is not schema:
-            layout = self._layout = in_kernel.Layout(schema)
+            layout = self._layout = in_kernel.KernelSchema(schema)
         return in_kernel.read(self._tables, table.ref, layout, slots, self._recent)
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
@@ -64,7 +64,7 @@ class Decoder:
                 found[plan.kept[0]] = plan.arrays[plan.kept[0]]
         return [found[request.place.key] for request in requests]
 
-    def _read_raw(self, place: Place) -> np.ndarray:
+    def _read_raw(self, place: RecordPlace) -> np.ndarray:
         data, record = self._chunk(self._source, place, 0), place.record
         if len(data) != record.size or place.chunk(0).checksum != record.digest:
             raise self._fault(place, "the values do not match their digest")
@@ -104,7 +104,7 @@ class Decoder:
             entry[at - 2 : at]: np.frombuffer(entry[at], np.uint8) for at in range(3, len(entry), 3)
         }
 
-    def _run(self, requests: Iterable[Request]) -> Iterator[Plan]:
+    def _run(self, requests: Iterable[Request]) -> Iterator[DecodePlan]:
         """A wave at a time, so that old bases are freed along the way."""
         for wave in self._waves(requests):
             ranges = (one.chunk(number)[:2] for plan, number in wave for one in plan.places)
@@ -116,7 +116,7 @@ class Decoder:
                 self._recent[plan.request.lineage] = (plan.request.chunks, *kept)
                 yield plan
 
-    def _waves(self, requests: Iterable[Request]) -> Iterator[list[tuple[Plan, int]]]:
+    def _waves(self, requests: Iterable[Request]) -> Iterator[list[tuple[DecodePlan, int]]]:
         wave, size = [], 0
         for request in requests:
             plan = make_plan(self._tables, request, self._known(request.lineage, request.chunks))
@@ -133,7 +133,7 @@ class Decoder:
         if wave:
             yield wave
 
-    def _decode(self, source: Readable, batch: list[tuple[Plan, int]]) -> None:
+    def _decode(self, source: Readable, batch: list[tuple[DecodePlan, int]]) -> None:
         """Each plan comes with the number of a chunk. This way mends it, or names its fault."""
         chains = []
         for plan, number in batch:
@@ -149,7 +149,7 @@ class Decoder:
             where = f"at byte {plan.places[step].chunk(number).offset}"
             raise self._fault(plan.places[step], f"malformed values {where} ({reason})") from None
 
-    def _chunk(self, source: Readable, place: Place, number: int) -> bytes:
+    def _chunk(self, source: Readable, place: RecordPlace, number: int) -> bytes:
         try:
             where = place.chunk(number)
             if where.matches(data := source.read(where.offset, where.length)):
@@ -158,7 +158,7 @@ class Decoder:
         except Fault as fault:
             raise self._fault(place, fault.reason) from None
 
-    def _check(self, plans: list[Plan]) -> None:
+    def _check(self, plans: list[DecodePlan]) -> None:
         whole = []
         for plan in plans:
             for place in plan.places:
@@ -172,9 +172,9 @@ class Decoder:
                 raise self._fault(place, "the decoded values do not match their digest")
 
 
-def _steps(plan: Plan) -> list[Step]:
+def _steps(plan: DecodePlan) -> list[ChainLink]:
     last_use = {base: one.key for one in plan.places for base in one.base_keys}
     return [
-        Step(key, record.codec, bases, [base for base in bases if last_use[base] == key])
+        ChainLink(key, record.codec, bases, [base for base in bases if last_use[base] == key])
         for _, _, key, bases, record, _ in plan.places
     ]

@@ -16,7 +16,7 @@ from trajstore._formats.packed.log.pages import Ref
 _Wanted = tuple[int, Hashable, int, int]  # a slot, its lineage, its kind and its size
 
 
-class Layout:
+class KernelSchema:
     """What the kernel must know of a schema."""
 
     def __init__(self, schema: Schema) -> None:
@@ -42,7 +42,7 @@ class _Parts(dict[Ref, Any]):
 
 
 def read(
-    tables: Tables, where: Ref, layout: Layout, slots: Sequence[int], recent: dict[Any, Any]
+    tables: Tables, where: Ref, layout: KernelSchema, slots: Sequence[int], recent: dict[Any, Any]
 ) -> list[np.ndarray | None]:
     """None for each that is left: of another codec, or with a chunk that fails its checks."""
     assert native.kernel

@@ -8,7 +8,7 @@ import numpy as np
 from trajstore._base import limits
 from trajstore._base.types import TensorSpec
 from trajstore._formats.checked import Fault
-from trajstore._formats.packed.frames.tables import SAME, Key, Place, Tables
+from trajstore._formats.packed.frames.tables import SAME, Key, RecordPlace, Tables
 
 
 def lineage(spec: TensorSpec) -> tuple[str, str]:
@@ -17,15 +17,15 @@ def lineage(spec: TensorSpec) -> tuple[str, str]:
 
 class Request(NamedTuple):
     lineage: Hashable  # equal for the same tensor in different frames
-    place: Place  # never a reference
+    place: RecordPlace  # never a reference
     dtype: str
     chunks: range | None = None  # None for all
 
 
-class Plan(NamedTuple):
+class DecodePlan(NamedTuple):
     request: Request
     chunks: range
-    places: list[Place]  # to be decoded, oldest first
+    places: list[RecordPlace]  # to be decoded, oldest first
     arrays: dict[Key, np.ndarray]  # at hand, or to be filled
     kept: tuple[Key, ...]  # the record's own values, and its newest base's
 
@@ -39,14 +39,14 @@ class Plan(NamedTuple):
         return size, {key: array[start : start + size] for key, array in self.arrays.items()}
 
 
-def make_plan(tables: Tables, request: Request, known: Mapping[Key, np.ndarray]) -> Plan:
+def make_plan(tables: Tables, request: Request, known: Mapping[Key, np.ndarray]) -> DecodePlan:
     target = request.place.record
     chunks = request.chunks or range(target.chunk_count)
     kept = (request.place.key, *request.place.base_keys[:1])
     wanted = [request.place]
     if request.place.key in known and kept[-1] not in known:
         wanted = tables.bases(request.place)[:1]
-    found: dict[Key, Place] = {}
+    found: dict[Key, RecordPlace] = {}
     while wanted:
         place = wanted.pop()
         if place.key in found or place.key in known:
@@ -65,15 +65,15 @@ def make_plan(tables: Tables, request: Request, known: Mapping[Key, np.ndarray])
     for key in kept:
         if key in found:
             arrays[key] = np.empty(size, np.uint8)
-    return Plan(request, chunks, [found[key] for key in sorted(found)], arrays, kept)
+    return DecodePlan(request, chunks, [found[key] for key in sorted(found)], arrays, kept)
 
 
-def _size(place: Place, chunks: range) -> int:
+def _size(place: RecordPlace, chunks: range) -> int:
     record = place.record
     return min(chunks.stop * record.chunk_bytes, record.size) - chunks.start * record.chunk_bytes
 
 
-def fault_at(tables: Tables, place: Place, reason: str) -> Fault:
+def fault_at(tables: Tables, place: RecordPlace, reason: str) -> Fault:
     fault = Fault(tables.source.name, reason)
     fault.place = place.key
     return fault

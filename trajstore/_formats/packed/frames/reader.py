@@ -16,7 +16,7 @@ from trajstore._formats.codec.kinds import MODELLED, RAW
 from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.models import ModelStore
 from trajstore._formats.packed.frames.plans import Request, lineage
-from trajstore._formats.packed.frames.tables import SAME, Place, Table, Tables, TensorRecord
+from trajstore._formats.packed.frames.tables import SAME, RecordPlace, Table, Tables, TensorRecord
 from trajstore._formats.protocol import FrameReader
 from trajstore.errors import DamageError
 
@@ -43,7 +43,7 @@ class PackedFrame(FrameReader):
         self.table, *supplements = own
         self.metadata: Mapping[str, Any] = self.table.metadata
         self.schema = all_tables.schema(self.table)
-        self._moved: dict[int, Place] = {}
+        self._moved: dict[int, RecordPlace] = {}
         for supplement in supplements:
             self._add(supplement)
 
@@ -57,7 +57,7 @@ class PackedFrame(FrameReader):
             self._moved[slot] = table.place(own_slot if spec.alias_of is None else spec.alias_of)
         self.schema = Schema(tuple(specs), self.schema.tree)
 
-    def place(self, slot: int) -> Place:
+    def place(self, slot: int) -> RecordPlace:
         tied = self.schema.tensors[slot].alias_of
         slot = slot if tied is None else tied
         return self._moved.get(slot) or self.table.place(slot)

@@ -112,14 +112,14 @@ class Table:
             flat = np.frombuffer(self._rest, "<f8", width * self.record_count)
         return flat.reshape(width, self.record_count).T
 
-    def place(self, slot: int) -> "Place":
+    def place(self, slot: int) -> "RecordPlace":
         try:
             return self._unpack(slot)
         except (ValueError, IndexError, struct.error):
             with checked.parsing(self._source, "table", self.ref.offset):
                 raise
 
-    def _unpack(self, slot: int) -> "Place":
+    def _unpack(self, slot: int) -> "RecordPlace":
         values = _RECORD.unpack_from(self._records, slot * _RECORD.size)
         codec, count, depth, table_1, slot_1, table_2, slot_2 = values[:7]
         chunk_bytes, first, size = values[7:10]
@@ -143,7 +143,7 @@ class Table:
         ):
             raise ValueError(f"{size} bytes in chunks of {chunk_bytes}")
         record = TensorRecord(codec, bases, depth, *values[7:])
-        return Place(self.ref, slot, (self.ref.offset, slot), keys, record, self.chunks)
+        return RecordPlace(self.ref, slot, (self.ref.offset, slot), keys, record, self.chunks)
 
 
 class Chunks:
@@ -162,7 +162,7 @@ class Chunks:
         return Ref(offset, length, digest)
 
 
-class Place(NamedTuple):
+class RecordPlace(NamedTuple):
     """One record of one table."""
 
     table: Ref
@@ -205,9 +205,9 @@ class Tables:
             )
         return schema
 
-    def bases(self, place: Place) -> list[Place]:
+    def bases(self, place: RecordPlace) -> list[RecordPlace]:
         return [self.table(where).place(slot) for where, slot in place.record.bases]
 
-    def origin(self, place: Place) -> Place:
+    def origin(self, place: RecordPlace) -> RecordPlace:
         """The record that holds the bytes: itself, unless it only says "same as that one"."""
         return self.bases(place)[0] if place.record.codec == SAME else place

@@ -9,14 +9,14 @@ from trajstore._base import dtypes, nesting, text
 from trajstore._base.boxes import Box
 from trajstore._base.nesting import LOOP
 from trajstore._base.types import STATE, UNTRAINED, WEIGHT, Snapshot, TensorSpec
-from trajstore._formats.sharded.layouts import Cut, Layout
+from trajstore._formats.sharded.layouts import Cut, ShardLayout
 from trajstore._frameworks.binding import Binding
 from trajstore._frameworks.capture import Capturer
 from trajstore._frameworks.torch import tensors, torch_values
 from trajstore._frameworks.torch.distributed import plans, sampled_digests, shards
 from trajstore._frameworks.torch.distributed.buffers import Buffers
-from trajstore._frameworks.torch.distributed.plans import Holding, Key
-from trajstore._frameworks.torch.distributed.rank_groups import Handlers, Team
+from trajstore._frameworks.torch.distributed.plans import Key, LocalPiece
+from trajstore._frameworks.torch.distributed.rank_groups import Handlers, RankGroup
 from trajstore._frameworks.tree import Walk, cannot_store
 from trajstore._history.naming import unique_names
 from trajstore.errors import UsageError
@@ -27,36 +27,36 @@ _SPREAD_BYTES = 64 << 10
 
 
 @dataclass
-class Taken:
+class CapturedShards:
     """One rank's share of a frame."""
 
     snapshot: Snapshot
     tree: Any
     boxes: dict[Key, Box]  # of the tensors that may be pieces
     # On rank 0: of the state and of all else; and the most bytes that any rank has.
-    layouts: dict[bool, Layout] = field(default_factory=dict)
+    layouts: dict[bool, ShardLayout] = field(default_factory=dict)
     most_bytes: int = 0
 
 
-class Taker:
-    def __init__(self, team: Team, capturer: Capturer) -> None:
-        self._team, self._capturer, self._title = team, capturer, team.title
+class ShardCapturer:
+    def __init__(self, ranks: RankGroup, capturer: Capturer) -> None:
+        self._ranks, self._capturer, self._title = ranks, capturer, ranks.title
         capturer.in_shards = True
-        self.taken: Taken | None = None
+        self.taken: CapturedShards | None = None
         self.kept_apart: Collection[str] = ()  # the keys of state that each rank keeps another way
-        self._said: list[Holding] | None = None
+        self._said: list[LocalPiece] | None = None
         self._mine: list[Key] = []
         self.buffers = Buffers()
         self._forget_source()
         # Rank 0's.
-        self._holdings: list[list[Holding]] = [[]] * team.size
+        self._pieces_by_rank: list[list[LocalPiece]] = [[]] * ranks.size
         self._cuts: dict[Key, Cut] | None = None
-        self._layouts: dict[bool, tuple[Any, Layout]] = {}
+        self._layouts: dict[bool, tuple[Any, ShardLayout]] = {}
         self._warned: set[str] = set()
 
     def _forget_source(self) -> None:
         self._bindings: list[Binding] = []
-        self._tree, self._held = None, dict[Key, Holding]()
+        self._tree, self._held = None, dict[Key, LocalPiece]()
         self._samples: dict[str, dict[str, int]] = {}
 
     def release(self) -> None:
@@ -106,18 +106,20 @@ class Taker:
                 )
             if not is_spread:
                 return
-        self._held[one.role, one.key] = Holding(one.role, one.key, dtype, shape, box)
+        self._held[one.role, one.key] = LocalPiece(one.role, one.key, dtype, shape, box)
 
     def _copy(self, mine: list[Key] | None) -> int:
         self._mine = self._mine if mine is None else [(role, key) for role, key in mine]
         every = {(one.role, one.key): one for one in _without_ties(self._bindings)}
         keys = self._mine
-        if not self._team.rank:
+        if not self._ranks.rank:
             own = set(keys)
             keys = [key for key in every if key in own or key not in self._held]
         found = self._capturer.read([self._local(every[key]) for key in keys])
         self.buffers.drop_unused()
-        self.taken = Taken(found, self._tree, {key: self._held[key].box for key in self._mine})
+        self.taken = CapturedShards(
+            found, self._tree, {key: self._held[key].box for key in self._mine}
+        )
         return found.nbytes
 
     def _local(self, one: Binding) -> Binding:
@@ -134,21 +136,24 @@ class Taker:
 
     # On rank 0
 
-    def take(self, request: Any = None) -> Taken:
-        team, cuts, self._cuts = self._team, self._cuts, None  # after a failure, all is said anew
-        answers = team.ask("describe", {"request": request, "anew": cuts is None})
+    def take(self, request: Any = None) -> CapturedShards:
+        ranks, cuts, self._cuts = self._ranks, self._cuts, None  # after a failure, all is said anew
+        answers = ranks.ask("describe", {"request": request, "anew": cuts is None})
         for rank, answer in enumerate(answers):
             if answer["holdings"] is not None:
-                self._holdings[rank], cuts = [Holding(*one) for one in answer["holdings"]], None
+                self._pieces_by_rank[rank], cuts = (
+                    [LocalPiece(*one) for one in answer["holdings"]],
+                    None,
+                )
         each: list[list[Key]] | None = None
         if cuts is None:
-            cuts, each = plans.choose(self._title, self._holdings), [[] for _ in answers]
+            cuts, each = plans.choose(self._title, self._pieces_by_rank), [[] for _ in answers]
             for key, cut in cuts.items():
                 for rank, _ in cut:
                     each[rank].append(key)
             self._layouts = {}
         self._check_samples([one["marks"] for one in answers])
-        sizes, taken = team.ask("copy", each=each), self.taken
+        sizes, taken = ranks.ask("copy", each=each), self.taken
         assert taken
         self._cuts, taken.most_bytes, taken.layouts = cuts, max(sizes), self._lay_out(taken, cuts)
         return taken
@@ -158,7 +163,7 @@ class Taker:
         for kind in ("spread", "small"):
             if kind in self._warned or len({one[kind] for one in marks}) == 1:
                 continue
-            first, *others = self._team.ask("samples", kind)
+            first, *others = self._ranks.ask("samples", kind)
             odd = {k: 0 for one in others for k in first | one if first.get(k) != one.get(k)}
             if kind == "spread":
                 raise UsageError(
@@ -172,7 +177,7 @@ class Taker:
                 "are stored. To keep all, make them DTensors."
             )
 
-    def _lay_out(self, taken: Taken, cuts: dict[Key, Cut]) -> dict[bool, Layout]:
+    def _lay_out(self, taken: CapturedShards, cuts: dict[Key, Cut]) -> dict[bool, ShardLayout]:
         own = {(one.role, one.key): one for one in taken.snapshot.schema.tensors}
         rows: dict[bool, list[tuple[Any, ...]]] = {False: [], True: []}
         firsts: dict[Any, int] = {}
@@ -190,11 +195,11 @@ class Taker:
         return {is_state: layout for is_state, (_, layout) in self._layouts.items()}
 
 
-def _layout(rows: list[tuple[Any, ...]], cuts: dict[Key, Cut]) -> Layout:
+def _layout(rows: list[tuple[Any, ...]], cuts: dict[Key, Cut]) -> ShardLayout:
     specs, known = unique_names([TensorSpec(*row) for row in rows]), dict[Cut, int]()
     own = (cuts.get((one.role, one.key)) for one in specs)
     numbers = tuple(None if cut is None else known.setdefault(cut, len(known)) for cut in own)
-    return Layout(tuple(specs), tuple(known), numbers)
+    return ShardLayout(tuple(specs), tuple(known), numbers)
 
 
 def _without_ties(bindings: list[Binding]) -> list[Binding]:

@@ -19,7 +19,7 @@ SILENT_SECONDS = 30.0  # after which a rank counts as dead
 _WARNING_SECONDS = 60.0
 
 
-class Presence:
+class Heartbeat:
     """Which ranks still live."""
 
     def __init__(self, store: Any, rank: int, size: int, title: str) -> None:
@@ -56,16 +56,19 @@ class Presence:
                 ended = self.store.add("ended", 0)
 
 
-class Line:
-    """For one thread on each rank. Rank 0 alternates `gather` and `scatter`; the others `trade`."""
+class Channel:
+    """Messages between rank 0 and the others, for one thread on each rank.
 
-    def __init__(self, presence: Presence, name: str) -> None:
-        self._presence, self._name, self._store = presence, name, presence.store
-        self._others, self._turn = range(1, presence.size), 0
+    Rank 0 calls `gather` and `scatter` in turn, and the others call `exchange`.
+    """
+
+    def __init__(self, heartbeat: Heartbeat, name: str) -> None:
+        self._heartbeat, self._name, self._store = heartbeat, name, heartbeat.store
+        self._others, self._turn = range(1, heartbeat.size), 0
         self.broken: dict[str, Any] | None = None  # why
 
     def gather(self, own: Any, *, may_be_absent: bool = False) -> list[Any]:
-        with self._speaking():
+        with self._exchanging():
             self._turn += 1
             wanted = self._turn * len(self._others)
             self._wait(lambda: self._count("up") >= wanted, lambda: may_be_absent)
@@ -74,34 +77,34 @@ class Line:
 
     def scatter(self, each: Sequence[Any]) -> None:
         """Rank 0's own is left out."""
-        with self._speaking():
+        with self._exchanging():
             packed = {id(one): one for one in each[1:]}
             packed = {key: messages.pack(one) for key, one in packed.items()}
             keys = [f"{self._name}/down/{rank}" for rank in self._others]
             self._store.multi_set(keys, [packed[id(one)] for one in each[1:]])
             self._store.add(f"{self._name}/down", 1)
 
-    def trade(self, value: Any, is_absent: Callable[[], bool] = bool) -> Any:
-        with self._speaking():
+    def exchange(self, value: Any, is_absent: Callable[[], bool] = bool) -> Any:
+        with self._exchanging():
             self._turn += 1
-            self._store.set(f"{self._name}/up/{self._presence.rank}", messages.pack(value))
+            self._store.set(f"{self._name}/up/{self._heartbeat.rank}", messages.pack(value))
             self._store.add(f"{self._name}/up", 1)
             self._wait(lambda: self._count("down") >= self._turn, is_absent)
-            return messages.unpack(self._store.get(f"{self._name}/down/{self._presence.rank}"))
+            return messages.unpack(self._store.get(f"{self._name}/down/{self._heartbeat.rank}"))
 
     def _count(self, direction: str) -> int:
         return int(self._store.add(f"{self._name}/{direction}", 0))
 
-    def hang_up(self, error: BaseException) -> None:
-        """Every rank that waits on this line, now or later, raises that."""
+    def abort(self, error: BaseException) -> None:
+        """Every rank that waits on this channel, now or later, raises that."""
         if self.broken is None:
-            self.broken = messages.of_error(error, self._presence.rank)
+            self.broken = messages.of_error(error, self._heartbeat.rank)
             with contextlib.suppress(RuntimeError):
                 self._store.compare_set(f"{self._name}/left", "", messages.pack(self.broken))
 
     @contextlib.contextmanager
-    def _speaking(self) -> Iterator[None]:
-        title = self._presence.title
+    def _exchanging(self) -> Iterator[None]:
+        title = self._heartbeat.title
         if self.broken:
             raise messages.as_error(title, self.broken)
         try:
@@ -113,11 +116,11 @@ class Line:
                     f"({text.first_line(error):.120}). {_START_AGAIN}"
                 ) from None
         except BaseException as error:
-            self.hang_up(error)
+            self.abort(error)
             raise
 
     def _wait(self, is_ready: Callable[[], bool], is_absent: Callable[[], bool]) -> None:
-        start, watch = time.monotonic(), _Watch(self._presence, is_absent)
+        start, watch = time.monotonic(), _Watch(self._heartbeat, is_absent)
         while not is_ready():
             if (waited := time.monotonic() - start) > 0.02 and (error := self._left()):
                 if is_ready():  # it may have answered just before
@@ -129,7 +132,7 @@ class Line:
     def _left(self) -> TrajstoreError | None:
         if not self._store.check([key := f"{self._name}/left"]):
             return None
-        return messages.as_error(self._presence.title, messages.unpack(self._store.get(key)))
+        return messages.as_error(self._heartbeat.title, messages.unpack(self._store.get(key)))
 
 
 _START_AGAIN = "Every whole frame is kept, so start the run again."
@@ -138,14 +141,14 @@ _START_AGAIN = "Every whole frame is kept, so start the run again."
 class _Watch:
     """Ends a wait for a rank that is dead, or that never makes the call."""
 
-    def __init__(self, presence: Presence, is_absent: Callable[[], bool]) -> None:
-        self._presence, self._is_absent, self._has_warned = presence, is_absent, False
+    def __init__(self, heartbeat: Heartbeat, is_absent: Callable[[], bool]) -> None:
+        self._heartbeat, self._is_absent, self._has_warned = heartbeat, is_absent, False
         self._next, self._beats = SILENT_SECONDS / 15, dict[int, int]()
 
     def look(self, waited: float) -> None:
         if waited < self._next:
             return
-        title, before, self._beats = self._presence.title, self._beats, self._presence.beats()
+        title, before, self._beats = self._heartbeat.title, self._beats, self._heartbeat.beats()
         self._next = waited + SILENT_SECONDS
         if dead := [rank for rank, count in before.items() if 0 < count == self._beats[rank]]:
             raise StorageError(
@@ -155,10 +158,10 @@ class _Watch:
         if waited < _WARNING_SECONDS or not self._is_absent():
             return
         what = (
-            f"{title}: rank {self._presence.rank} has waited {waited:.0f} s for another. With a "
+            f"{title}: rank {self._heartbeat.rank} has waited {waited:.0f} s for another. With a "
             "sharded archive, every rank must open, append, flush, restore and close alike."
         )
-        if waited > self._presence.store.timeout.total_seconds():
+        if waited > self._heartbeat.store.timeout.total_seconds():
             raise UsageError(what)
         if not self._has_warned:
             self._has_warned = True

@@ -10,7 +10,7 @@ from trajstore._base import dtypes, moments
 from trajstore._base.moments import UNKNOWN, Moments
 from trajstore._base.types import STATE, WEIGHT, Snapshot
 from trajstore._formats.protocol import FrameReader
-from trajstore._formats.sharded.layouts import Layout
+from trajstore._formats.sharded.layouts import ShardLayout
 
 _MEAN, _STD, _MIN, _MAX, _ZEROS, _NON_FINITE, _UPDATE = range(len(Moments._fields))
 Report = dict[str, Any]
@@ -29,7 +29,7 @@ def norms(snapshot: Snapshot) -> np.ndarray:
     return np.array(rows, np.float64).reshape(-1, 2)
 
 
-def scales(layout: Layout, each: Sequence[np.ndarray]) -> list[np.ndarray]:
+def scales(layout: ShardLayout, each: Sequence[np.ndarray]) -> list[np.ndarray]:
     """For each rank's pieces, the whole tensor's RMS over their own."""
     whole, sizes = np.zeros(len(layout.specs)), np.array([math.prod(s.shape) for s in layout.specs])
     slots = [layout.slots_by_rank.get(rank, np.zeros(0, int)) for rank in range(len(each))]
@@ -63,7 +63,7 @@ def of_rank(digests: np.ndarray, rank: int) -> np.ndarray:
     return digests * np.uint64(2 * rank + 1)
 
 
-def merge(layout: Layout, reports: Sequence[Report]) -> tuple[np.ndarray, np.ndarray]:
+def merge(layout: ShardLayout, reports: Sequence[Report]) -> tuple[np.ndarray, np.ndarray]:
     """For each tensor its moments and its bound; and its two digests."""
     count = len(layout.specs)
     rows, digests = np.zeros((count, _UPDATE + 2)), np.zeros((count, 2), np.uint64)

@@ -10,9 +10,9 @@ from trajstore._base.types import WEIGHT, NewFrame, Snapshot
 from trajstore._formats.sharded import places, stubs
 from trajstore._formats.sharded.joined import JoinedFrame
 from trajstore._frameworks.torch.distributed import figures
-from trajstore._frameworks.torch.distributed.capture import Taken
+from trajstore._frameworks.torch.distributed.capture import CapturedShards
 from trajstore._frameworks.torch.distributed.part_writer import Order
-from trajstore._frameworks.torch.distributed.rank_work import Share
+from trajstore._frameworks.torch.distributed.rank_work import RankWork
 from trajstore._history.requests import Storing
 from trajstore._history.state_files import names
 from trajstore._history.stored import StoredFrame
@@ -21,7 +21,7 @@ from trajstore.errors import StorageError, UsageError
 
 
 class Leader(Writer):
-    def __init__(self, share: Share, *arguments: Any, **options: Any) -> None:
+    def __init__(self, share: RankWork, *arguments: Any, **options: Any) -> None:
         self._share, self.written = share, set[str]()
         super().__init__(*arguments, **options)
         share.queue, self._archive_id = self._queue, self._file.archive.reader.id
@@ -55,10 +55,10 @@ class Leader(Writer):
 
     def take(self, request: Any = None) -> Snapshot:
         """Stands for what all ranks have just copied, until that is added."""
-        taken, digest = self._share.taker.take(request), np.zeros(1, np.uint64)
+        taken, digest = self._share.shard_capturer.take(request), np.zeros(1, np.uint64)
 
         def find_digest() -> None:
-            digest[:] = np.concatenate(self._share.team.ask("digest")).sum()
+            digest[:] = np.concatenate(self._share.ranks.ask("digest")).sum()
 
         state = {stubs.STATE_LAYOUT: b""} if taken.layouts[True].specs else {}
         return replace(stubs.make(taken.tree, digest, state), wait=find_digest)
@@ -72,7 +72,7 @@ class Leader(Writer):
             for specs in (layout.specs, frame.schema.tensors)
         )
         self.flush()
-        return ours == theirs and all(self._share.team.ask("compare", frame.index))
+        return ours == theirs and all(self._share.ranks.ask("compare", frame.index))
 
     def add_values(self, position: int, snapshot: Snapshot) -> None:
         self.check()
@@ -101,11 +101,11 @@ class Leader(Writer):
                 if apart and (self._failures or not has_state):
                     self.remove_stray_states()
 
-        self._share.team.ask("write", asdict(order))
+        self._share.ranks.ask("write", asdict(order))
         self._enqueue(frame, taken.most_bytes, lambda: self._share.lead(order, taken, commit))
 
     def _stub(
-        self, order: Order, taken: Taken, reports: list[figures.Report]
+        self, order: Order, taken: CapturedShards, reports: list[figures.Report]
     ) -> tuple[Snapshot, float | None]:
         """With the frame's tolerance, if any piece has an error."""
         layout, state = taken.layouts[False], taken.layouts[True]

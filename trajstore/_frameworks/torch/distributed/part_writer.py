@@ -12,7 +12,7 @@ from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveWriter
 from trajstore._formats.sharded import places
 from trajstore._frameworks.torch.distributed import figures
-from trajstore._frameworks.torch.distributed.capture import Taken
+from trajstore._frameworks.torch.distributed.capture import CapturedShards
 from trajstore._storage import permissions
 
 # A writer holds a frame and the two before it. For this many bytes of it, it holds one less, which
@@ -48,7 +48,9 @@ class PartWriter:
             archive.use_parity()
         return archive
 
-    def write(self, order: Order, taken: Taken, scales: np.ndarray | None) -> figures.Report:
+    def write(
+        self, order: Order, taken: CapturedShards, scales: np.ndarray | None
+    ) -> figures.Report:
         """Returns once it is on disk. `scales` has one for each tensor but the state."""
         snapshot = taken.snapshot
         kept = snapshot if order.with_state else snapshot.without_state()

@@ -14,7 +14,7 @@ Key = tuple[str, str]  # a tensor's role and key
 _ALIKE = "Every rank must append the same source, with DTensors for what is sharded."
 
 
-class Holding(NamedTuple):
+class LocalPiece(NamedTuple):
     """What one rank has of one tensor."""
 
     role: str
@@ -24,7 +24,7 @@ class Holding(NamedTuple):
     box: Any  # its start and its shape
 
 
-def choose(title: str, ranks: list[list[Holding]]) -> dict[Key, Cut]:
+def choose(title: str, ranks: list[list[LocalPiece]]) -> dict[Key, Cut]:
     """Where several hold a piece, the least loaded writes it.
 
     Weights and state are spread apart, so that weights stay where they are when state appears.
@@ -52,10 +52,10 @@ def choose(title: str, ranks: list[list[Holding]]) -> dict[Key, Cut]:
     return cuts
 
 
-def _check_alike(title: str, ranks: list[list[Holding]]) -> None:
+def _check_alike(title: str, ranks: list[list[LocalPiece]]) -> None:
     """And put every rank's in the order of the first's."""
 
-    def kinds(own: list[Holding]) -> dict[Key, str]:
+    def kinds(own: list[LocalPiece]) -> dict[Key, str]:
         return {(one.role, one.key): f"{one.dtype} {tuple(one.shape)}" for one in own}
 
     first = kinds(ranks[0])

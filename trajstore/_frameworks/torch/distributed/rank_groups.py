@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trajstore._frameworks.torch.distributed import messages
-from trajstore._frameworks.torch.distributed.channels import Line, Presence
+from trajstore._frameworks.torch.distributed.channels import Channel, Heartbeat
 from trajstore.errors import UsageError, UsageTypeError
 
 Handlers = Mapping[str, Callable[[Any], Any]]
@@ -18,7 +18,7 @@ _joined: collections.Counter[str] = collections.Counter()
 
 def check_option(title: str, sharded: Any) -> None:
     group = getattr(sys.modules.get("torch.distributed"), "ProcessGroup", bool)
-    if not isinstance(sharded, (bool, Team, group)):
+    if not isinstance(sharded, (bool, RankGroup, group)):
         raise UsageTypeError(
             f"{title}: `sharded` is True, False or a process group that this rank is in, found "
             f"{sharded!r:.80}."
@@ -28,7 +28,7 @@ def check_option(title: str, sharded: Any) -> None:
 def is_wanted(title: str, sharded: Any) -> bool:
     """False for one process alone, which writes an ordinary archive."""
     check_option(title, sharded)
-    if sharded is False or isinstance(sharded, Team):
+    if sharded is False or isinstance(sharded, RankGroup):
         return sharded is not False
     package = sys.modules.get("torch.distributed")
     if package and package.is_available() and package.is_initialized():
@@ -40,8 +40,8 @@ def is_wanted(title: str, sharded: Any) -> bool:
     return False
 
 
-def join(title: str, sharded: Any) -> "Team":
-    if isinstance(sharded, Team):
+def join(title: str, sharded: Any) -> "RankGroup":
+    if isinstance(sharded, RankGroup):
         return sharded
     package = sys.modules["torch.distributed"]
     group = package.group.WORLD if sharded is True else sharded
@@ -50,24 +50,24 @@ def join(title: str, sharded: Any) -> "Team":
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     start = f"trajstore-sharded/{attempt}/{_joined[group.group_name]}"
     store = package.PrefixStore(start, package.distributed_c10d._get_process_group_store(group))
-    return Team(Presence(store, group.rank(), group.size(), title))
+    return RankGroup(Heartbeat(store, group.rank(), group.size(), title))
 
 
-class Team:
-    def __init__(self, presence: Presence) -> None:
-        self._presence, self._line = presence, Line(presence, "calls")
-        self.rank, self.size, self.title = presence.rank, presence.size, presence.title
-        self.background = Line(presence, "frames")
+class RankGroup:
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat, self._channel = heartbeat, Channel(heartbeat, "calls")
+        self.rank, self.size, self.title = heartbeat.rank, heartbeat.size, heartbeat.title
+        self.background = Channel(heartbeat, "frames")
         self._calls, self._handlers = 0, dict[str, Any]()
         self._is_in_a_call = False
 
     @property
     def is_ours(self) -> bool:
-        return self._presence.is_ours
+        return self._heartbeat.is_ours
 
     @property
     def is_broken(self) -> bool:
-        return self._line.broken is not None
+        return self._channel.broken is not None
 
     def run(self, call: str, action: Callable[[], Any], handlers: Handlers | None = None) -> Any:
         """Rank 0 does the `action`, while all answer what it asks. All get its result, as JSON."""
@@ -91,9 +91,9 @@ class Team:
             time.sleep(0.002)
 
     def _lead(self, call: str, action: Callable[[], Any]) -> Any:
-        with contextlib.suppress(RuntimeError):  # the line reports it
-            self._presence.store.add("entered", 1)
-        calls = self._line.gather(call, may_be_absent=True)
+        with contextlib.suppress(RuntimeError):  # the channel reports it
+            self._heartbeat.store.add("entered", 1)
+        calls = self._channel.gather(call, may_be_absent=True)
         try:
             if odd := next((rank for rank, one in enumerate(calls) if one != call), None):
                 raise UsageError(
@@ -103,9 +103,9 @@ class Team:
             result = action()
         except BaseException as error:
             if not self.is_broken:
-                self._line.scatter([messages.of_error(error, 0)] * self.size)
+                self._channel.scatter([messages.of_error(error, 0)] * self.size)
             raise
-        self._line.scatter([{"value": result}] * self.size)
+        self._channel.scatter([{"value": result}] * self.size)
         return result
 
     def ask(
@@ -114,27 +114,27 @@ class Team:
         """From rank 0's action: every rank's answer, its own too."""
         same = {"question": question, "value": common}
         asked = [same | {"value": one} for one in each] if each else [same] * self.size
-        self._line.scatter(asked)
+        self._channel.scatter(asked)
         try:
             own = self._handlers[question](asked[0]["value"])
         except BaseException:
-            self._line.gather(None)
+            self._channel.gather(None)
             raise
-        return messages.values_of(self.title, self._line.gather({"value": own}))
+        return messages.values_of(self.title, self._channel.gather({"value": own}))
 
     def _serve(self, call: str) -> Any:
         failure: Exception | None = None
-        store = self._presence.store
-        message = self._line.trade(call, lambda: store.add("entered", 0) < self._calls)
+        store = self._heartbeat.store
+        message = self._channel.exchange(call, lambda: store.add("entered", 0) < self._calls)
         while "question" in message:
             try:
                 reply = {"value": self._handlers[message["question"]](message["value"])}
             except Exception as error:
                 failure, reply = error, messages.of_error(error, self.rank)
             except BaseException as error:
-                self._line.hang_up(error)
+                self._channel.abort(error)
                 raise
-            message = self._line.trade(reply)
+            message = self._channel.exchange(reply)
         if failure and message.get("rank") == self.rank:
             raise failure
         return messages.values_of(self.title, [message])[0]
@@ -171,10 +171,10 @@ class Team:
 
     def leave(self, error: BaseException | None) -> None:
         """No more calls are made together. Frames that are under way go on."""
-        self._line.hang_up(error or UsageError("it has closed the archive."))
+        self._channel.abort(error or UsageError("it has closed the archive."))
 
     def end(self, error: BaseException | None = None) -> None:
         if self.is_ours:
             self.leave(error)
-            self.background.hang_up(error or UsageError("it has closed the archive."))
-            self._presence.end(2.0)
+            self.background.abort(error or UsageError("it has closed the archive."))
+            self._heartbeat.end(2.0)

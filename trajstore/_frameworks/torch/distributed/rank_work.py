@@ -12,28 +12,33 @@ from trajstore._base.types import WEIGHT, checksum
 from trajstore._frameworks.capture import Capturer
 from trajstore._frameworks.torch.distributed import figures, messages
 from trajstore._frameworks.torch.distributed.buffers import Buffers
-from trajstore._frameworks.torch.distributed.capture import Bind, Taken, Taker
+from trajstore._frameworks.torch.distributed.capture import Bind, CapturedShards, ShardCapturer
 from trajstore._frameworks.torch.distributed.part_writer import Order, PartWriter
-from trajstore._frameworks.torch.distributed.rank_groups import Handlers, Team
+from trajstore._frameworks.torch.distributed.rank_groups import Handlers, RankGroup
 from trajstore._history.history import History
-from trajstore._history.queue import Job, WriteQueue
+from trajstore._history.queue import WriteJob, WriteQueue
 from trajstore.errors import TrajstoreError
 
 
-class Share:
-    def __init__(self, team: Team, capturer: Capturer, path: str, group: str | None) -> None:
-        self.team, self.taker, self._path, self._group = team, Taker(team, capturer), path, group
+class RankWork:
+    def __init__(self, ranks: RankGroup, capturer: Capturer, path: str, group: str | None) -> None:
+        self.ranks, self.shard_capturer, self._path, self._group = (
+            ranks,
+            ShardCapturer(ranks, capturer),
+            path,
+            group,
+        )
         self.part: PartWriter | None = None
         self.queue: WriteQueue | None = None
 
     def handlers(self, bind: Bind | None) -> Handlers:
         own: Handlers = {"digest": self._digest, "compare": self._compare, "write": self._start}
-        return {**own, **(self.taker.handlers(bind) if bind else {})}
+        return {**own, **(self.shard_capturer.handlers(bind) if bind else {})}
 
     @property
-    def taken(self) -> Taken:
-        assert self.taker.taken
-        return self.taker.taken
+    def taken(self) -> CapturedShards:
+        assert self.shard_capturer.taken
+        return self.shard_capturer.taken
 
     def _weights(self) -> list[tuple[Any, np.ndarray]]:
         (snapshot := self.taken.snapshot).wait()
@@ -42,11 +47,11 @@ class Share:
 
     def _digest(self, _: None) -> np.ndarray:
         own = [checksum(dtypes.to_bytes(array, spec.dtype)) for spec, array in self._weights()]
-        return figures.of_rank(np.array(own, np.uint64), self.team.rank).sum(keepdims=True)
+        return figures.of_rank(np.array(own, np.uint64), self.ranks.rank).sum(keepdims=True)
 
     def _compare(self, position: int) -> bool:
         """Whether that frame has this rank's weights, bit for bit."""
-        with contextlib.closing(History.open(self._path, self.team.title, self._group)) as history:
+        with contextlib.closing(History.open(self._path, self.ranks.title, self._group)) as history:
             frame = history.frame(position)
             slots = {
                 one.key: slot for one, slot in zip(frame.specs(), frame.slots.values(), strict=True)
@@ -61,40 +66,42 @@ class Share:
 
     def _start(self, order: dict[str, Any]) -> None:
         """Rank 0 queues its own."""
-        if self.team.rank:
+        if self.ranks.rank:
             assert self.queue
             held = [self.taken]  # to be let go of before rank 0 is told
-            self.queue.submit(Job(lambda: self._follow(Order(**order), held)))
+            self.queue.submit(WriteJob(lambda: self._follow(Order(**order), held)))
 
-    def _follow(self, order: Order, held: list[Taken]) -> None:
-        line, scales = self.team.background, None
-        self.team.let_the_call_end()
+    def _follow(self, order: Order, held: list[CapturedShards]) -> None:
+        channel, scales = self.ranks.background, None
+        self.ranks.let_the_call_end()
         with contextlib.suppress(TrajstoreError):  # rank 0 reports it, or the next call does
             if order.tolerance:
-                scales = line.trade(self._trying(lambda: _norms(held[0])))
+                scales = channel.exchange(self._trying(lambda: _norms(held[0])))
                 if scales is None:
                     return
-            line.trade(self._trying(lambda: self._write(order, held.pop(), scales)))
+            channel.exchange(self._trying(lambda: self._write(order, held.pop(), scales)))
 
-    def lead(self, order: Order, taken: Taken, commit: Callable[[list[Any]], None]) -> None:
+    def lead(
+        self, order: Order, taken: CapturedShards, commit: Callable[[list[Any]], None]
+    ) -> None:
         """On rank 0. It calls `commit` once every rank has its part on disk."""
-        line, size = self.team.background, self.team.size
+        channel, size = self.ranks.background, self.ranks.size
         scales: list[Any] = [None] * size
-        self.team.let_the_call_end()
+        self.ranks.let_the_call_end()
         if order.tolerance:
-            replies = line.gather(self._trying(lambda: _norms(taken)))
+            replies = channel.gather(self._trying(lambda: _norms(taken)))
             try:
-                norms = messages.values_of(self.team.title, replies)
+                norms = messages.values_of(self.ranks.title, replies)
                 scales = figures.scales(taken.layouts[False], norms)
             finally:
-                line.scatter(scales)
-        replies = line.gather(self._trying(lambda: self._write(order, taken, scales[0])))
+                channel.scatter(scales)
+        replies = channel.gather(self._trying(lambda: self._write(order, taken, scales[0])))
         try:
-            commit(messages.values_of(self.team.title, replies))
+            commit(messages.values_of(self.ranks.title, replies))
         finally:
-            line.scatter([None] * size)
+            channel.scatter([None] * size)
 
-    def _write(self, order: Order, taken: Taken, scales: np.ndarray | None) -> Any:
+    def _write(self, order: Order, taken: CapturedShards, scales: np.ndarray | None) -> Any:
         assert self.part
         taken.snapshot.wait()
         return self.part.write(order, taken, scales)
@@ -103,16 +110,16 @@ class Share:
         try:
             return {"value": work()}
         except Exception as error:
-            return messages.of_error(error, self.team.rank)
+            return messages.of_error(error, self.ranks.rank)
 
     def close(self) -> None:
         if self.queue:
             self.queue.drain()
-        part, self.part, self.taker.buffers = self.part, None, Buffers()
+        part, self.part, self.shard_capturer.buffers = self.part, None, Buffers()
         if part:
             part.close()
 
 
-def _norms(taken: Taken) -> np.ndarray:
+def _norms(taken: CapturedShards) -> np.ndarray:
     taken.snapshot.wait()
     return figures.norms(taken.snapshot)

@@ -15,28 +15,28 @@ from trajstore._frameworks.torch.distributed.capture import Bind
 from trajstore._frameworks.torch.distributed.followers import Follower
 from trajstore._frameworks.torch.distributed.leaders import Leader
 from trajstore._frameworks.torch.distributed.part_writer import PartWriter
-from trajstore._frameworks.torch.distributed.rank_groups import Team
-from trajstore._frameworks.torch.distributed.rank_work import Share
-from trajstore._history.queue import Job, WriteQueue
+from trajstore._frameworks.torch.distributed.rank_groups import RankGroup
+from trajstore._frameworks.torch.distributed.rank_work import RankWork
+from trajstore._history.queue import WriteJob, WriteQueue
 from trajstore._history.writer import Writer
 from trajstore.errors import TrajstoreError, UsageError
 
 
-class Member:
+class RankWriter:
     def __init__(
         self,
-        team: Team,
+        ranks: RankGroup,
         capturer: Capturer,
         place: tuple[str, str | None],
         open_writer: Callable[[Callable[..., Writer]], Writer],
         parity: bool,
     ) -> None:
         """`place` is the archive's path and the group. Rank 0 alone calls `open_writer`."""
-        self._team, self._place, self._parity = team, place, parity
-        self.share, self._is_closed = Share(team, capturer, *place), False
+        self._ranks, self._place, self._parity = ranks, place, parity
+        self.share, self._is_closed = RankWork(ranks, capturer, *place), False
         self._own: Leader | Follower | None = None
         try:
-            team.run("open", functools.partial(self._open, open_writer), {"join": self._join})
+            ranks.run("open", functools.partial(self._open, open_writer), {"join": self._join})
         except BaseException as error:
             with contextlib.suppress(TrajstoreError):
                 self.close(error)
@@ -53,26 +53,26 @@ class Member:
         leader.flush()
         leader.remove_stray_states()
         archive = leader.history.archive
-        self._team.ask("join", {"id": archive.id, "segmented": archive.features.segmented})
+        self._ranks.ask("join", {"id": archive.id, "segmented": archive.features.segmented})
 
     def _join(self, archive: dict[str, Any]) -> None:
-        (path, group), team = self._place, self._team
+        (path, group), ranks = self._place, self._ranks
         if self._own is None:
             self.share.queue = WriteQueue()
-            self._own = Follower(path, team.title, group, archive["id"], self.share.queue)
+            self._own = Follower(path, ranks.title, group, archive["id"], self.share.queue)
         how = {"parity": self._parity, "segmented": archive["segmented"]}
         folder = places.of_group(archive["id"], group)
-        self.share.part = PartWriter(path, self._own.history.name, team.rank, folder, **how)
+        self.share.part = PartWriter(path, self._own.history.name, ranks.rank, folder, **how)
 
     def run(self, call: str, action: Callable[[], object], bind: Bind | None = None) -> None:
         """On every rank. Rank 0 does the `action`, which may take frames of what `bind` gives."""
         if self._is_closed:
-            raise UsageError(f"{self._team.title}: the archive is closed. Open it again.")
+            raise UsageError(f"{self._ranks.title}: the archive is closed. Open it again.")
         handlers = {**self.share.handlers(bind), "close": self._close_own}
         try:
-            self._team.run(call, lambda: bool(action()), handlers)
+            self._ranks.run(call, lambda: bool(action()), handlers)
         finally:
-            self.share.taker.release()
+            self.share.shard_capturer.release()
             if isinstance(self._own, Follower):
                 self._own.history.is_behind = True
 
@@ -82,11 +82,11 @@ class Member:
 
     def close(self, error: BaseException | None = None) -> None:
         """With an `error`, it waits for no other rank's call; they raise that at their next."""
-        if self._is_closed or not self._team.is_ours:
+        if self._is_closed or not self._ranks.is_ours:
             return
         error = error or sys.exc_info()[1]  # as in a `finally`
         try:
-            if error is None and not self._team.is_broken:
+            if error is None and not self._ranks.is_broken:
                 self.run("close", self._close_all)
         except BaseException as failure:
             error = failure
@@ -98,11 +98,11 @@ class Member:
 
     def _close_all(self) -> None:
         assert isinstance(self._own, Leader)
-        first, *others = self._team.ask("close")
+        first, *others = self._ranks.ask("close")
         self._own.close()
         if lost := sorted({one for own in others for one in own} - {*first}):
             text.warn(
-                f"{self._team.title}: {text.listing(lost)} were given only to other ranks than 0, "
+                f"{self._ranks.title}: {text.listing(lost)} were given only to other ranks than 0, "
                 "so they are not stored."
             )
 
@@ -111,20 +111,20 @@ class Member:
         return sorted(self._own.written) if self._own else []
 
     def _leave(self, error: BaseException | None) -> None:
-        self._team.leave(error)
+        self._ranks.leave(error)
         try:
             with contextlib.suppress(OSError):  # each frame was synced before it counted
                 self._close_own()
             if isinstance(self._own, Leader):
                 self._own.close(repeat=False)
         finally:
-            self._team.end(error)
+            self._ranks.end(error)
 
     def abandon(self) -> None:
         """Close without waiting, for the garbage collector."""
-        if not self._is_closed and self._team.is_ours and self.share.queue:
-            self._team.leave(None)
-            self.share.queue.submit(Job(self._close_quietly))
+        if not self._is_closed and self._ranks.is_ours and self.share.queue:
+            self._ranks.leave(None)
+            self.share.queue.submit(WriteJob(self._close_quietly))
 
     def _close_quietly(self) -> None:
         with contextlib.suppress(Exception):

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from trajstore._frameworks.torch.distributed.rank_groups import Team
+from trajstore._frameworks.torch.distributed.rank_groups import RankGroup
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import UsageError
 
 
 def together(
-    team: Team,
+    ranks: RankGroup,
     history: History,
     choose: Callable[[], StoredFrame],
     restore: Callable[[StoredFrame, Callable[[], None]], Any],
@@ -22,9 +22,9 @@ def together(
         chosen.append(frame := choose())
         return frame.index, frame.info.id, frame.origin is history
 
-    position, wanted, is_here = team.run("restore", describe)
-    with team.together("restore") as agree:
-        if team.rank and is_here and position >= len(history):
+    position, wanted, is_here = ranks.run("restore", describe)
+    with ranks.together("restore") as agree:
+        if ranks.rank and is_here and position >= len(history):
             history.refresh()
         frame = chosen[0] if chosen else history.frame(position) if is_here else choose()
         if frame.info.id != wanted and frame.archive_id:
