@@ -10,35 +10,41 @@ T = TypeVar("T")
 MASK = "***"
 
 # A password may hold "@" or "/". But "host:80/run.tar@5" and "bucket/run.tar@5" name a frame.
-_USER = r"(?:[^\s/:@\[]*:(?![0-9]+/)[^\s@]{0,999}@(?:[^\s/?]*@)?|[^\s/?]*@)"
+_USER = r"(?:[^\s/:@\[]*:(?![0-9]+/)[^\s@]{0,999}@(?!sha256:)(?:[^\s/?]*@)?|[^\s/?]*@(?!sha256:))"
 # A Path drops one slash of a URL.
 _SCHEME = r"(?:[A-Za-z0-9]://|\b(?:https?|s?ftp|s3|gc?s|az|abfss?|hdfs|smb|ssh):/(?!/))"
 _URL = re.compile(rf"({_SCHEME})({_USER})?([^\s?]*)(\?\S*)?")
 _PUNCTUATION = "'\":,.;)]"
 _PARAMETER = re.compile(r"([?&])([\w.-]{1,80})=([^&\s'\"]+)")
-_SIGNING_WORDS = {"signature", "sig", "key"}
+_SIGNATURE = re.compile(r"key|sig|.*signature", re.IGNORECASE)
 
+# The rules for names go by their words, as in "hf token" for hf_token or HFToken.
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET_WORDS = {"password", "passwd", "passphrase", "secret", "secrets", "apikey"}
-_SECRET_WORDS |= {"credential", "credentials", "authorization", "auth", "webhook", "apitoken"}
-_SECRET_ENDINGS = {("", "token"), ("connection", "string"), ("db", "pwd")}
-# A key or a token is a secret for certain if one of these words comes right before it.
-_ISSUERS = {"api", "access", "secret", "private", "auth", "account", "license", "signing"}
-_ISSUERS |= {"encryption", "bearer", "refresh", "session", "security", "sas", "hf", "hub"}
-_ISSUERS |= {"huggingface", "wandb", "comet", "neptune", "mlflow", "openai", "anthropic", "github"}
-# Tokens of a vocabulary.
-_VOCABULARY = {"pad", "padding", "bos", "eos", "eot", "eod", "sos", "unk", "unknown", "oov", "sep"}
-_VOCABULARY |= {"cls", "mask", "start", "end", "stop", "special", "blank", "delimiter", "space"}
-_VOCABULARY |= {"image", "video", "audio", "placeholder", "initializer", "class", "instance"}
-_VOCABULARY |= {"prefix", "suffix", "trigger", "target", "first", "last", "next", "per", "lang"}
-_BRACKETED = re.compile(r"\s*(<.*>|\[.*\])\s*", re.DOTALL)
-_SHORTEST_UNKNOWN_TOKEN = 6
+_ISSUER = (
+    "api|access|secret|private|auth|oauth|license|signing|encryption|subscription|bearer|refresh"
+    "|bot|sas|hf|hub|huggingface|wandb|comet|neptune|mlflow|openai|anthropic|gemini|azure|github"
+)
+_SECRET_NAME = re.compile(
+    rf"((\b({_ISSUER}) ?(key|token)|password|passwd|passphrase|\bsecret|\bcredential)s?"
+    r"|\bauthorization|\bwebhook( url)?|\bconnection string|\b(db|smtp|ftp) (pass|pwd)"
+    r"|\bapi key (?!file|path|dir|env|name|id|header)\w+)$"
+)
+# Under these, a value is a secret only if it looks like one: a token may be a word of a vocabulary.
+_DOUBTFUL_NAME = re.compile(r"\b(?<!cache )(?<!hash )(key|token|auth)s?$")
+_RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{12}")
+_WORDS_ONLY = re.compile(r"[a-z_ ]*")
+# Such as "<pad>", Trainer's own "<HUB_TOKEN>", or a switch that was given as text.
+_PLACEHOLDER = re.compile(r"\s*(<.*>|\[.*\]|true|false|none|null|)\s*", re.DOTALL | re.IGNORECASE)
 # These are secrets under any name, as in a command line that was stored whole.
 _KNOWN_SHAPES = re.compile(
     r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|sk-(?:proj-|ant-)[\w-]{30,}"
     r"|sk-[A-Za-z0-9]{32,}|xox[abp]-[\w-]{20,})"
 )
-_OPTION = re.compile(r"(--[\w-]{1,80})([= ])(?!--)([^\s'\"]+)")
+# A setting inside a text: --name value, name=value or "name": "value".
+_SETTING = re.compile(
+    r"""(?<![\w.-])(--[\w.-]{1,80} (?!--)|[\w.-]{1,80}=|[\w.-]{1,80}["']: ?(?=["']))"""
+    r"""(["']?)([^\s'"&;,]+)"""
+)
 
 
 def without_credentials(text: str) -> str:
@@ -81,11 +87,10 @@ def _masked(value: Any, name: str, found: set[str]) -> Any:
 
 
 def _masked_dict(entries: dict[Any, Any], name: str, found: set[str]) -> dict[Any, Any]:
-    result = entries
+    result, words = entries, _words(name)
+    holds_secrets = words == "token" or _SECRET_NAME.search(words)  # {"api_keys": {"openai": ...}}
     for key, item in entries.items():
-        own = str(key)
-        if own.lower() in ("key", "value"):  # {"wandb": {"key": ...}}
-            own = f"{name}.{own}" if own.lower() == "key" else name
+        own = name if holds_secrets else f"{name}.{key}" if key == "key" else str(key)
         if (new := _masked(item, own, found)) is not item:
             result = copy.copy(entries) if result is entries else result
             result[key] = new
@@ -100,33 +105,31 @@ def masked_text(name: str, value: str) -> str:
     """Return the text that stands for one hyperparameter's value."""
     if _is_secret(name, value):
         return MASK
-    value = _KNOWN_SHAPES.sub(MASK, value)
-    value = _OPTION.sub(lambda m: m[1] + m[2] + MASK if _is_secret(m[1], m[3]) else m[0], value)
-    return _URL.sub(_masked_url, value)
+    if name.endswith("template"):  # a tokenizer's is a program, which speaks of tokens
+        return value
+    value = _URL.sub(_masked_url, _KNOWN_SHAPES.sub(MASK, value))
+    return _SETTING.sub(lambda m: m[1] + m[2] + MASK if _is_secret(m[1], m[3]) else m[0], value)
 
 
 def _masked_url(url: re.Match[str]) -> str:
-    def mask_parameter(parameter: re.Match[str]) -> str:
-        is_signing = _SIGNING_WORDS.intersection(_words(parameter[2])[-1:])
-        is_secret = is_signing or _is_secret(parameter[2], parameter[3])
-        return f"{parameter[1]}{parameter[2]}={MASK}" if is_secret else parameter[0]
+    def mask_signature(parameter: re.Match[str]) -> str:
+        start, name, _ = parameter.groups()
+        return f"{start}{name}={MASK}" if _SIGNATURE.fullmatch(name) else parameter[0]
 
     user, colon, _ = (url[2] or "").partition(":")
-    login = f"{user}:{MASK}@" if colon else user
-    return url[1] + login + url[3] + _PARAMETER.sub(mask_parameter, url[4] or "")
+    login = f"{user}:{MASK}@" if colon else f"{MASK}@" if _RANDOM.search(user) else user
+    return url[1] + login + url[3] + _PARAMETER.sub(mask_signature, url[4] or "")
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in _WORD.findall(name)]
+def _words(name: str) -> str:
+    return " ".join(_WORD.findall(name[-200:])).lower()
 
 
 def _is_secret(name: str, value: str) -> bool:
-    *_, before, last = ["", "", *_words(name)]
-    if not value or _BRACKETED.fullmatch(value):  # such as "<pad>", or Trainer's own "<HUB_TOKEN>"
+    words = _words(name)
+    if _SECRET_NAME.search(words):
+        return not _PLACEHOLDER.fullmatch(value)
+    if not _DOUBTFUL_NAME.search(words) or _PLACEHOLDER.fullmatch(value):
         return False
-    if last in _SECRET_WORDS or (before, last) in _SECRET_ENDINGS:
-        return True
-    if last in ("key", "token") and before in _ISSUERS:
-        return True
-    is_wordlike = len(value) < _SHORTEST_UNKNOWN_TOKEN or " " in value or not value.isascii()
-    return last == "token" and before not in _VOCABULARY and not is_wordlike
+    # Hugging Face's own argument is a bare `token`.
+    return not _WORDS_ONLY.fullmatch(value) if words == "token" else bool(_RANDOM.search(value))

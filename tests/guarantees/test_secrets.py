@@ -4,6 +4,7 @@ import argparse
 import json
 import pathlib
 import pickle
+import socket
 
 import pytest
 import yaml
@@ -34,6 +35,11 @@ HARMLESS |= {
 }
 HARMLESS |= {"password_file": "/run/secrets/db", "data": "https://host/set.csv?version=3&split=a"}
 HARMLESS |= {"additional_special_tokens": ["<extra_id_0>", "somethinglong"], "unk_token": "[UNK]"}
+SECRET_NAMES += ["api_keys", "api_key_openai", "PGPASSWORD", "db_pass", "authtoken", "azure_key"]
+HARMLESS |= {"think_token": "THINKING", "token": "character", "session_key": "session_id"}
+HARMLESS |= {"use_auth": "false", "null_token": "__null__", "forward_pass": "twice"}
+HARMLESS |= {"image": "docker://ubuntu:22.04@sha256:ab12", "repo": "ssh://git@host/a?sort_key=name"}
+HARMLESS |= {"chat_template": "{{ f(api_key=key) }}", "cache_key": "0123456789abcdef"}
 
 
 @pytest.mark.parametrize("name", SECRET_NAMES)
@@ -56,6 +62,12 @@ def test_other_settings_are_left_alone():
         (f"train.py --lr 1 --hf-token {SECRET} --x", "train.py --lr 1 --hf-token *** --x"),
         (["--hf_token", SECRET, "--name", "first"], ["--hf_token", "***", "--name", "first"]),
         ({"wandb": {"key": SECRET}}, {"wandb": {"key": "***"}}),
+        ({"api_keys": {"openai": SECRET}}, {"api_keys": {"openai": "***"}}),
+        ({"any_token": "a81f09c2e7b4"}, {"any_token": "***"}),
+        ([f"wandb.api_key={SECRET}", "lr=1"], ["wandb.api_key=***", "lr=1"]),
+        (f"host=db password={SECRET} --api-key '{SECRET}'", "host=db password=*** --api-key '***'"),
+        (json.dumps({"hf_token": SECRET}), '{"hf_token": "***"}'),
+        ("https://a81f09c2e7b4@host/repo", "https://***@host/repo"),
         ("hf_" + "aB1" * 12, "***"),
     ],
 )
@@ -132,8 +144,14 @@ def test_urls_in_a_message(text, expected):
     assert str(TrajstoreError(text)) == (expected or text)
 
 
-def test_errors_about_arguments_have_no_credentials(path):
-    url = f"http://me:{SECRET}@127.0.0.1:9/run.tar?X-Amz-Signature={SECRET}"
+@pytest.fixture
+def own_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield f"127.0.0.1:{server.getsockname()[1]}/run.tar"
+
+
+def test_errors_about_arguments_have_no_credentials(path, own_address):
+    url = f"http://me:{SECRET}@{own_address}?X-Amz-Signature={SECRET}"
     for call in (
         lambda: trajstore.Trajectory(url, "rb"),
         lambda: trajstore.Trajectory(url, group=1),
@@ -145,4 +163,4 @@ def test_errors_about_arguments_have_no_credentials(path):
     ):
         with pytest.raises(TrajstoreError) as raised:
             call()
-        assert SECRET not in repr(raised.value) and "127.0.0.1:9/run.tar" in str(raised.value)
+        assert SECRET not in repr(raised.value) and own_address in str(raised.value)

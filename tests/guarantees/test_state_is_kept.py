@@ -48,6 +48,32 @@ def test_a_run_that_starts_afresh_leaves_the_stopped_runs_state(path, seed):
 
 
 @jumps
+@pytest.mark.parametrize("epochs", [1, 4])
+def test_a_warm_up_does_not_make_a_fresh_start_look_like_the_run(path, epochs):
+    with trajstore.Recorder(path, own := parts(), resume=True) as recorder:
+        for epoch in recorder.range(epochs):
+            own["w"] += epoch  # so the first step changes nothing
+            recorder.log()
+    train(path, 1, resume=False)
+    assert labels_with_state(path) == [str(epochs), str(epochs + 1)]
+
+
+@pytest.mark.parametrize("with_its_state", [False, True])
+def test_a_backup_that_is_put_back_does_not_resume_from_what_came_after(path, with_its_state):
+    train(path, 3)
+    backup = {file: file.read_bytes() for file in [path, *state_files(path)][: 1 + with_its_state]}
+    train(path, 8)
+    for file, data in backup.items():
+        file.write_bytes(data)
+    if with_its_state:
+        assert_resumes(path, 3, 5)
+    else:
+        with pytest.raises(trajstore.errors.ModelError, match="Put the run's state files"):
+            train(path, 5)
+    assert len(state_files(path)) == 1 and "8" not in trajstore.Trajectory(path)
+
+
+@jumps
 @pytest.mark.parametrize("change", ["none", "an earlier frame", "pruning"])
 def test_a_later_fit_of_the_same_weights_replaces_the_state(path, change):
     own = parts() | {"bias": np.zeros(4)}

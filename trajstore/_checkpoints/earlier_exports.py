@@ -1,9 +1,12 @@
 """Which files of an existing folder belong to an earlier export, and go when a new one comes."""
 
+import contextlib
+import json
 import os
 import posixpath
 import re
 from collections.abc import Collection
+from pathlib import Path
 
 from trajstore._base import text
 from trajstore._checkpoints.formats.hugging_face import OUR_NOTES, PROGRESS
@@ -30,12 +33,19 @@ def of_transformers(out: str, folder: str, new: Collection[str]) -> list[str]:
     outdated = [name for name in present if any(_gives_way(name, other) for other in new)]
     state = [name for name in present if _TRAINER_STATE.fullmatch(name) and name not in new]
     if OUR_NOTES in present:
-        outdated += state
+        outdated += _state_that_we_wrote(folder).intersection(state)
     elif "optimizer.pt" in state and PROGRESS in present:
         raise _would_be_mixed(out, state)
     if _ADAPTER_CONFIG in present and _ADAPTER_CONFIG not in new:
         raise _would_be_mixed(out, [_ADAPTER_CONFIG])
     return outdated
+
+
+def _state_that_we_wrote(folder: str) -> set[str]:
+    with contextlib.suppress(ValueError, AttributeError, TypeError):  # the notes are not ours
+        notes = json.loads(Path(folder, OUR_NOTES).read_bytes())
+        return {OUR_NOTES, PROGRESS, *notes.get("files", ("optimizer.pt", "scheduler.pt"))}
+    return set()
 
 
 def of_saved_model(out: str, folder: str, new: Collection[str]) -> list[str]:

@@ -105,12 +105,16 @@ def merge(out: str, written: str, folder: str, outdated: Outdated) -> None:
     """Move the files of `written` into `folder`, and remove those that they make outdated."""
     names = files_in(written)
     removed = set(outdated(folder, names)).difference(names)
+    weights = [name for name in removed if name.endswith((".safetensors", ".bin"))]  # shards
     for new in Path(written).rglob("*"):
         old = Path(folder, new.relative_to(written))
         if old.exists() and old.is_dir() != new.is_dir():
             kind = "a folder" if new.is_dir() else "a file"
             raise ExistingFileError(f"{out}: {old} is in the way of {kind}. Move it away.")
     for name in names:
+        permissions.limit(
+            os.path.join(written, name), *(os.path.join(folder, old) for old in weights)
+        )
         system.sync_path(os.path.join(written, name))
     # A kill then leaves a folder that cannot be loaded, and not one that mixes two models' shards.
     indexes = [name for name in names if name.endswith(".index.json")]

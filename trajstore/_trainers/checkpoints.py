@@ -65,10 +65,7 @@ def _choose(history: History, frame: Any) -> StoredFrame | None:
     if found is None and any(map(is_after_training, history.group.infos())):
         raise NotFoundError(
             f"{history.title} holds a trained run, up to frame {history.labels()[-1]!r}, but no "
-            "sound training state of it was found. Put its state files (NAME.state-...) into the "
-            "archive's folder. Or go on from the weights alone, with a fresh optimizer: call "
-            "`run.restore(model)` on the Trajectory, and give the trainer no checkpoint. For a new "
-            "run, choose another file or `group`."
+            f"sound training state of it was found. {resume_points.WITHOUT_STATE}"
         )
     return found
 

@@ -14,7 +14,7 @@ from trajstore._history.requests import About, Storing
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
 from trajstore._trainers import runs
-from trajstore._trainers.counts import counts_at, stored_counts
+from trajstore._trainers.counts import counts_at, is_after_training, stored_counts
 from trajstore._trainers.keras import stored_fits
 from trajstore._trainers.loop import Loop
 from trajstore._trainers.schedule import Schedule
@@ -92,10 +92,14 @@ class FitWriter:
                     f"{branched.label!r}. `load` or `restore` that frame before the fit."
                 )
         elif self._is_last(digest, None if plain is None else snapshot):
-            self._writer.go_on_from(self._at.resumed or self._last().info)
+            last = self._last().info
+            is_new = is_after_training(last) and runs.is_untrained(
+                self._history.group.infos(), digest
+            )
+            self._writer.go_on_from(self._at.resumed or (None if is_new else last))
         else:
             parent = parent or self._frame_with(digest) or self._frame_with(plain or digest)
-            origin = self._at.resumed or runs.origin_of(self._history, snapshot, parent)
+            origin = self._at.resumed or runs.origin_of(self._history, snapshot, digest, parent)
             self._writer.go_on_from(origin)
             label = self._append(snapshot, ".start", About(metadata=metadata), parent).label
             source = f"those of frame {parent.label!r}" if parent else "new to it"

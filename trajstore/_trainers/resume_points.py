@@ -15,6 +15,12 @@ from trajstore._storage import locations
 from trajstore._trainers import runs
 from trajstore.errors import MissingFileError
 
+WITHOUT_STATE = (
+    "Put the run's state files (NAME.state-...) into the archive's folder. Or go on from the "
+    "weights alone, with a fresh optimizer: call `run.restore(model)` on the Trajectory, and train "
+    "without resuming. For a new run, choose another file or `group`."
+)
+
 
 def is_trained(label: str) -> bool:
     """Training goes on from its last step, not from weights that were swapped in after it."""

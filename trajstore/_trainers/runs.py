@@ -13,15 +13,19 @@ from trajstore._trainers.counts import is_after_training
 from trajstore.errors import DamageError
 
 
-def origin_of(history: History, start: Snapshot, parent: Parent | None) -> FrameInfo | None:
+def origin_of(
+    history: History, start: Snapshot, digest: int, parent: Parent | None
+) -> FrameInfo | None:
     """Return a frame of the run that these starting weights go on from, or None for a new run.
 
-    `parent` is the frame that has exactly those weights, if one has.
+    `digest` is of those weights, and `parent` the last frame that has exactly them, if one has.
     """
     infos = history.group.infos()
     untrained = [at for at, info in enumerate(infos) if not is_after_training(info)]
     if len(infos) == len(untrained) == 1:  # there is no training to lose
         return infos[0]
+    if is_untrained(infos, digest):
+        return None
     if parent is not None:
         return next((i for i in infos if i.id == parent.id and is_after_training(i)), None)
     # After pruning or under a new head, some tensors are still as the run's training left them.
@@ -31,6 +35,11 @@ def origin_of(history: History, start: Snapshot, parent: Parent | None) -> Frame
             if (_digests(last) - _digests(first)).intersection(tensor_digests(start)):
                 return last.info
     return None
+
+
+def is_untrained(infos: Sequence[FrameInfo], digest: int) -> bool:
+    """Whether a run started from these weights. In a warm-up, later frames may still have them."""
+    return any(digest in info.digests and not is_after_training(info) for info in infos)
 
 
 def _digests(frame: StoredFrame) -> set[int]:

@@ -104,13 +104,15 @@ def test_export_replaces_the_model_and_its_shards_and_nothing_else(trained, tmp_
     assert len(list(folder.glob("model-*.safetensors"))) > 1
     names = [".git/HEAD", "README.md", "checkpoint-500/optimizer.pt", "old/model.safetensors"]
     names += ["my_model.safetensors", "model.safetensors.bak", "model-final.safetensors"]
-    own = put_files(folder, *names, "trainer_state.json.txt")
+    own = put_files(folder, *names, "trainer_state.json.txt", "scaler.pt", "rng_state_7.pth")
+    next(folder.glob("model-0*")).chmod(0o600)
     for label in ("4", "2"):  # with its state, and then without
         trajstore.export(run[label], folder, format="transformers", force=True)
         trajstore.export(run[label], fresh := tmp_path / label, format="transformers")
         assert contents(folder).keys() == {*contents(fresh), *own}
         assert own.items() <= contents(folder).items()
         hugging_face.assert_has(hugging_face.loaded("llama", folder), weights[int(label)])
+        assert (folder / "model.safetensors").stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize(

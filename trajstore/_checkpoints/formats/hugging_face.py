@@ -158,6 +158,7 @@ def write_state(folder: str, state: Mapping[str, Any], resumed: Resumed) -> None
             with open(os.path.join(folder, name), "wb") as file:
                 sys.modules["torch"].save(value, file)
     ours = asdict(resumed) | {"weights": shapes_of(state["model"])}
+    ours["files"] = [name for name, value in files.items() if value is not None]
     for name, value in ((PROGRESS, state["trainer_state"]), (OUR_NOTES, ours)):
         with open(os.path.join(folder, name), "w", encoding="utf-8") as text:
             json.dump(value, text, default=lambda one: one.tolist())

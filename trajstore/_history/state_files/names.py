@@ -11,6 +11,8 @@ from trajstore._storage import locations, segments, urls
 from trajstore._storage.segments import UNFINISHED
 
 START = ".state-"
+# A record in a state file: the id of its archive's last frame when the state was written.
+FOLLOWS = "trajstore/follows.txt"
 # The states of a group's first run are numbered from 0, those of its second from here, and so on.
 NUMBERS_IN_A_RUN = 10**9
 _NAME = re.compile(

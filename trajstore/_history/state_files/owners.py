@@ -65,7 +65,7 @@ class Owners:
         return [
             path
             for path in paths
-            if path != self._path and names.START not in os.path.basename(path)
+            if path != self._path and not names.parse(path)
             if (opening.id_in_header(path) or "").startswith(self._mark)
             if is_url or not _is_same_file(path, self._path)
         ]

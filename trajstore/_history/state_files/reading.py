@@ -55,7 +55,20 @@ class StateFiles:
         ours = Owners(self._history.path, self._history.archive.id, self._files).ours()
         usable = (file for file in self._files if file.frame_id in known or file in ours)
         newest_of_each_run = {file.run: file for file in usable}.values()
-        return [file for file in newest_of_each_run if file.frame_id not in known]
+        unknown = (file for file in newest_of_each_run if file.frame_id not in known)
+        # One that follows no frame of ours is of training that restoring a backup has undone.
+        return [file for file in unknown if self._frame_before(file) in ("", *known)]
+
+    def _frame_before(self, file: StateFile) -> str:
+        """Return the id of the frame that a state follows, or "" if its file does not tell."""
+        with (
+            contextlib.suppress(DamageError, opening.NoArchiveError, MissingFileError),
+            contextlib.closing(
+                opening.open_for_reading(file.path, file.name, warn=False)
+            ) as stored,
+        ):
+            return (stored.read_record(names.FOLLOWS) or b"").decode()
+        return ""
 
     def read_lost(self) -> StoredFrame | None:
         """Return the frame that a kill or a full disk kept from following its state file."""

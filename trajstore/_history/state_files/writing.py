@@ -27,7 +27,12 @@ def as_new(frame: StoredFrame) -> NewFrame:
 
 
 def write_file(
-    file: StateFile, frame: NewFrame, *, parity: bool = True, segmented: bool = False
+    file: StateFile,
+    frame: NewFrame,
+    *,
+    follows: str = "",
+    parity: bool = True,
+    segmented: bool = False,
 ) -> None:
     """Write a state file that appears whole, or leaves nothing behind."""
     unfinished = replace(file, is_finished=False).path
@@ -39,6 +44,8 @@ def write_file(
         try:
             if parity:
                 archive.use_parity()
+            if follows:
+                archive.write_record(names.FOLLOWS, follows.encode())
             archive.group(None).write_frame(replace(frame, tolerance=None, base=None), None)
             archive.flush(final=True)
         finally:
@@ -72,8 +79,19 @@ class StateWriter:
         number = self._take_stock() if self._next_number is None else self._next_number
         marks = names.group_mark(self._group.name), names.archive_mark(self._archive.id)
         file, self._next_number = StateFile(self._path, *marks, number, frame.info.id), number + 1
-        write_file(file, frame, parity=parity, segmented=self._archive.features.segmented)
+        write_file(
+            file,
+            frame,
+            follows=self._last_frame_id(),
+            parity=parity,
+            segmented=self._archive.features.segmented,
+        )
         self._replaceable.append(file)
+
+    def _last_frame_id(self) -> str:
+        with contextlib.suppress(DamageError):
+            return self._group.info(len(self._group) - 1).id if len(self._group) else ""
+        return ""
 
     def prune(self, keep: int) -> bool:
         """Delete all but the run's newest `keep` states, and return whether any went."""

@@ -30,7 +30,7 @@ from trajstore._trainers.options import Options
 from trajstore._trainers.own_loop import jax_mistakes, rank_values, sources
 from trajstore._trainers.own_loop.optimizer_watch import OptimizerWatch
 from trajstore._trainers.session import Moment, Session
-from trajstore.errors import UsageError, UsageTypeError
+from trajstore.errors import ModelError, UsageError, UsageTypeError
 
 _LOOP = "Recorder"
 _SMALL = 1 << 18  # bytes of a part that is checked for changes after `log`
@@ -172,7 +172,12 @@ class Recorder:
         own_pieces.place_what_is_new(stored, self._walk())
         target = sources.as_it_grew(self._source, stored)
         restorer = Restorer(target, state=info.has_state, resumes=True, before_changing=agree)
-        restored = restorer.restore(frame).restored
+        try:
+            restored = restorer.restore(frame).restored
+        except ModelError as error:
+            if info.has_state:
+                raise
+            raise ModelError(f"{error} {resume_points.WITHOUT_STATE}") from None
         if found is None:
             text.warn(
                 f"{frame.title} has no random state, so the run goes on from it, but will not end "

@@ -37,10 +37,10 @@ def resumed_from(folder: Any, model: Any, title: str) -> Resumed | None:
         ours = json.load(file)
     # Trainer passes over weights whose names differ, as a compiled model's do.
     is_compiled = any(WRAPPER_STEPS[0] in name for name in model.state_dict())
-    if ours.pop("weights") != shapes_of(model.state_dict()) or is_compiled:
+    if ours["weights"] != shapes_of(model.state_dict()) or is_compiled:
         snapshot = Capturer(title).snapshot(_weights_in(os.fspath(folder)))
         Restorer(model).restore(memory.frame_of(title, "to resume from", snapshot))
-    return Resumed(**ours)
+    return Resumed(ours["frame"], ours["origin"], ours["ranks"])
 
 
 def without_tensors(stored: Builder) -> None:
