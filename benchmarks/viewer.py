@@ -59,7 +59,7 @@ def _write(path: Path, frames: int, moving: int, width: int) -> Path:
     noise = rng.normal(0, 1e-4, 2 * width * width).astype("f4")
     with trajstore.Trajectory(path, "w") as run:
         weights = {name: rng.normal(0, 0.05, shape).astype("f4") for name, shape in shapes.items()}
-        snapshot = run._capturer.snapshot(weights)
+        snapshot = run._run.capturer.snapshot(weights)
         for i in range(frames):
             arrays = list(snapshot.arrays)
             for slot in range(1 + moving):
@@ -68,7 +68,7 @@ def _write(path: Path, frames: int, moving: int, width: int) -> Path:
             # Past `append`, which would copy the frozen layers ten thousand times.
             snapshot = replace(snapshot, arrays=tuple(arrays))
             metrics = {"loss": 9 / (9 + i) + rng.random() / 99, "accuracy": i / frames}
-            run._writing().append(lambda taken=snapshot: taken, About(metrics=metrics))
+            run._run.writer.append(lambda taken=snapshot: taken, About(metrics=metrics))
     return path
 
 

@@ -17,9 +17,9 @@ from tests.support import arrays, processes
 from trajstore import errors
 from trajstore._base import system
 from trajstore._cli import main
-from trajstore._history import checks
 from trajstore._history.state_files.reading import StateFiles
 from trajstore._storage import local
+from trajstore._storage.location import file_name
 
 FRAMES = arrays.drifting(6)
 LEGACY = processes.ROOT / "tests/legacy"
@@ -192,7 +192,7 @@ def test_command_is_silent_when_its_reader_leaves(path):
 
 
 def test_final_separator_asks_for_a_folder(tmp_path):
-    assert checks.file_name(f"{tmp_path}{os.sep}") == f"{tmp_path}/"
+    assert file_name(f"{tmp_path}{os.sep}") == f"{tmp_path}/"
 
 
 def test_offsets_beyond_32_bits(path):

@@ -65,3 +65,7 @@ class MissingPackageError(TrajstoreError, ImportError):
 
 class TrajstoreWarning(UserWarning):
     """Work went on, but not quite as asked."""
+
+
+class InexactResumeWarning(TrajstoreWarning):
+    """A resumed run goes on, but will not repeat what an unbroken run would have done."""

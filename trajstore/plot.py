@@ -25,7 +25,7 @@ from trajstore.errors import NotFoundError, UsageError, UsageTypeError
 from trajstore.trajectory.compare import comparing, finding
 from trajstore.trajectory.compare.finding import Run, Runs
 from trajstore.trajectory.frame import Frame, unwrap
-from trajstore.trajectory.frames import Frames
+from trajstore.trajectory.frames import Frames, view_of
 from trajstore.trajectory.two_frames import interpolate
 
 __all__ = ["changes", "distribution", "interpolation", "landscape", "metrics", "pca"]
@@ -44,7 +44,7 @@ def metrics(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = No
     """
     with finding.opened(run) as found:
         runs = _with_frames(found)
-        columns, title = [one.frames.metrics for one in runs], runs[0].frames._history.title
+        columns, title = [one.frames.metrics for one in runs], view_of(runs[0].frames).history.title
         known = list(dict.fromkeys(name for one in columns for name in one))
         wanted = [names] if isinstance(names, str) else list(names or ())
         wanted = wanted or [name for name in known if is_loss(name)] or known
@@ -58,7 +58,7 @@ def metrics(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = No
             )
         ax, axes = _axes(ax), [_axis(one.frames) for one in runs]
         if len(runs) == 1 and "loss" in wanted:
-            own = np.array(list(map(OwnLosses().read, runs[0].frames._infos())))
+            own = np.array(list(map(OwnLosses().read, view_of(runs[0].frames).infos())))
             if not np.array_equal(own, columns[0]["loss"], equal_nan=True):
                 label = "loss of each frame's own batches"
                 ax.plot(axes[0][0], own, color="0.7", linewidth=0.8, label=label)
@@ -79,9 +79,9 @@ def metrics(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = No
 
 def changes(run: Frames, names: str | Iterable[str] | None = None, *, ax: Any = None) -> Any:
     """Each layer's update over its norm, in each frame. Grey is no change, and red not finite."""
-    (x, what), history = _axis(run), run._history
-    chosen = selection.chosen(history.title, names, history.frames(run._positions))
-    found = ChangeMap(stats.readings(history, run._positions, chosen, True))
+    (x, what), history = _axis(run), view_of(run).history
+    chosen = selection.chosen(history.title, names, history.frames(view_of(run).positions))
+    found = ChangeMap(stats.readings(history, view_of(run).positions, chosen, True))
     edges, table = found.binned(_BINS)
     ax, colors = _axes(ax), optional.load("matplotlib.colors", "plotting")
     changed = (table > 0) & np.isfinite(table)
@@ -178,7 +178,7 @@ def landscape(
     """
     with finding.opened(run) as found:
         runs, names = _with_frames(found), names if isinstance(names, str | None) else list(names)
-        count = checks.whole_number(runs[0].frames._history.title, "points", points, 2)
+        count = checks.whole_number(view_of(runs[0].frames).history.title, "points", points, 2)
         path = comparing.pca({one.name: one.frames for one in runs}, 2, names)
         plane = Plane(comparing.frame_list(runs), path.coordinates, names)
         low, high = np.nanmin(path.coordinates, 0), np.nanmax(path.coordinates, 0)
@@ -268,7 +268,7 @@ def _legend(ax: Any) -> None:
 
 def _with_frames(runs: list[Run]) -> list[Run]:
     if not (found := [one for one in runs if len(one.frames)]):
-        raise UsageError(f"{runs[0].frames._history.title}: there are no frames to plot.")
+        raise UsageError(f"{view_of(runs[0].frames).history.title}: there are no frames to plot.")
     return found
 
 
@@ -276,8 +276,8 @@ def _axis(run: Frames) -> tuple[np.ndarray, str]:
     if not isinstance(run, Frames):
         raise UsageTypeError(f"expected a Trajectory or a slice of one, found {run!r:.80}.")
     if not len(run):
-        raise UsageError(f"{run._history.title}: there are no frames to plot.")
-    return _metrics.axis(run.frames, run._positions)
+        raise UsageError(f"{view_of(run).history.title}: there are no frames to plot.")
+    return _metrics.axis(run.frames, view_of(run).positions)
 
 
 def _axes(ax: Any) -> Any:

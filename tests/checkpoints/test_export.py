@@ -100,6 +100,7 @@ def test_array_formats():
 def test_nothing_is_replaced_by_surprise():
     arrays.write("run.tar", [{"w": [1]}, {"w": [2]}])
     os.makedirs("papers/drafts")
+    open("papers/notes.txt", "w").close()
     with trajstore.Trajectory("run.tar") as run:
         trajstore.export(run[0], "a.npz")
         with pytest.raises(FileExistsError, match="--force"):

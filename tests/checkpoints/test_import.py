@@ -137,7 +137,7 @@ def test_pytorch_and_sharded_safetensors(folder, path):
     for i, layer in enumerate("01", 1):
         part = {name: tensor for name, tensor in state.items() if name[0] == layer}
         safetensors.torch.save_file(part, shards / f"model-0000{i}-of-00002.safetensors")
-    assert trajstore.import_checkpoints(folder, path, state="none").left_out_optimizer
+    assert trajstore.import_checkpoints(folder, path, state="none").left_out
     trajstore.import_checkpoints(shards.parent, path)
     with trajstore.Trajectory(path) as run:
         assert run.frames == ["3", "500"]
@@ -309,7 +309,7 @@ def test_ambiguous_order_is_not_guessed(names):
         b"epoch,acc,loss,remarks\n0,0.5,1250.25,checked\n1,NA,1e-05,\n",
         b"\xef\xbb\xbfsep=;\r\nMy run;;\r\n\r\nEpoch;acc;loss\r\n"
         b"0;0,5;1.250,25\r\n1;;1,00E-05\r\n;;\r\n",
-        'epoch\tacc\tloss\n0.0\t50%\t"1,250.25"\n1.0\t#N/A\t0.00001\n'.encode("utf-16"),
+        b'epoch\tacc\tloss\n0.0\t50%\t"1,250.25"\n1.0\t#N/A\t0.00001\n',
     ],
 )
 def test_csv_as_spreadsheets_save_it(tmp_path, saved):
@@ -318,6 +318,13 @@ def test_csv_as_spreadsheets_save_it(tmp_path, saved):
         0: {"acc": 0.5, "loss": 1250.25},
         1: {"loss": 1e-5},
     }
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_csv_in_another_encoding_is_refused_with_the_way_out(tmp_path, encoding):
+    (tmp_path / "log.csv").write_text("epoch,précision\n0,0.5\n", encoding)
+    with pytest.raises(FormatError, match=r"log\.csv: expected UTF-8.*'CSV UTF-8'"):
+        csv_log.read(tmp_path / "log.csv")
 
 
 def test_csv_that_is_not_numbers_names_the_line(tmp_path):

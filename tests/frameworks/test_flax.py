@@ -12,7 +12,8 @@ from trajstore.errors import TrajstoreWarning, UsageError
 
 class Net(nnx.Module):
     def __init__(self, rngs, kind=nnx.Variable):
-        self.layers = nnx.List([nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)])
+        sequence = getattr(nnx, "List", list)  # Flax 0.10 takes a plain list
+        self.layers = sequence([nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)])
         self.dropout, self.table = (
             nnx.Dropout(0.5, rngs=rngs),
             kind(jax.random.normal(rngs(), (4,))),

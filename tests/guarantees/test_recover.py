@@ -10,6 +10,7 @@ import pytest
 import trajstore
 from tests.support import faults, golden, processes
 from trajstore._formats.packed.log import appender, index
+from trajstore._storage.location import Location
 from trajstore.errors import UsageError
 
 pytestmark = pytest.mark.usefixtures("no_sync")
@@ -86,7 +87,7 @@ class Story:
 
 
 def found_in(path):
-    found, groups = {}, trajstore._history.history.overview(str(path))[0]
+    found, groups = {}, trajstore._history.history.overview(Location.of(path))[0]
     for group in groups or [None]:
         with trajstore.Trajectory(path, group=group) as run:
             found |= {("frame", group, frame.label): frame["w"].tolist() for frame in run}
@@ -204,7 +205,7 @@ def test_label_may_not_be_a_tag_but_one_that_is_survives(path):
         with pytest.raises(UsageError, match="'best' is a tag"):
             run.save_weights({"w": 1}, "best")
         run.append({"w": 1}, "old")
-        run._writer.write_tag("old", 0)  # as an earlier release allowed
+        run._run.writer.write_tag("old", 0)  # as an earlier release allowed
     for tool in (trajstore.convert, trajstore.recover):
         tool(path, out := path.with_name("out.tar"), force=True)
         assert [trajstore.Trajectory(out)[name]["w"] for name in ("best", "old")] == [0, 1]

@@ -24,16 +24,16 @@ def state(path):
     """The state file of the second of three frames."""
 
     def snapshot(i):
-        made = run._capturer.snapshot(values(i))
+        made = run._run.capturer.snapshot(values(i))
         specs = tuple(replace(one, role=ROLES[one.name]) for one in made.schema.tensors)
         return replace(made, schema=replace(made.schema, tensors=specs))
 
     with trajstore.Trajectory(path, "w", keyframe_interval=1, parity=False) as run:
         path.chmod(0o600)
         for i in range(3):
-            run._writer._parity = True  # for the state file only
+            run._run.writer._parity = True  # for the state file only
             how = Storing(state=False, state_files=int(i == 1))
-            run._writer.append(lambda i=i: snapshot(i), About(metrics={"n": i}), how)
+            run._run.writer.append(lambda i=i: snapshot(i), About(metrics={"n": i}), how)
     (found,) = path.parent.glob("run.tar.state-*")
     return found
 

@@ -13,6 +13,7 @@ from tests.support import plain_runs, training
 from tests.support.plain_runs import assert_resumes, parts, state_files, train
 from trajstore._formats.packed.writer import PackedGroupWriter
 from trajstore._history.state_files import writing
+from trajstore._history.writer import Writer
 from trajstore._storage.local import LocalFile, LockedFile
 from trajstore._tools import copying, state_copies
 from trajstore.errors import NotFoundError, StorageError, TrajstoreWarning, UsageError
@@ -305,8 +306,14 @@ def test_an_older_state_makes_room_for_the_frame(path, quota, tolerance):
         assert error <= run[3].bounds["w"]
 
 
-def test_states_do_not_pile_up_while_the_archive_cannot_grow(path, monkeypatch):
+@pytest.mark.parametrize("is_reported_at_once", [False, True])
+def test_states_do_not_pile_up_while_the_archive_cannot_grow(
+    path, monkeypatch, is_reported_at_once
+):
     train(path, 1)
+    if is_reported_at_once:  # as when the writer's thread is quick
+        report = Writer.raise_failures
+        monkeypatch.setattr(Writer, "raise_failures", lambda one: (one._queue.drain(), report(one)))
     write_frame = PackedGroupWriter.write_frame
 
     def only_to_state_files(group, frame, superseding):

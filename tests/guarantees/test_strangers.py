@@ -170,13 +170,13 @@ CONFIGS = {
 def test_config_that_names_code_never_reaches_keras(path, keras, monkeypatch, package, what):
     owner = __import__(package)
     with trajstore.Trajectory(path, "w") as run:
-        snapshot = run._capturer.snapshot(training.small_model(owner))
+        snapshot = run._run.capturer.snapshot(training.small_model(owner))
         (part,) = snapshot.models
         config = json.loads(part.description.config)
         config["config"]["layers"].append(CONFIGS[what])
         description = dataclasses.replace(part.description, config=json.dumps(config))
         models = (dataclasses.replace(part, description=description),)
-        run._writer.append(lambda: dataclasses.replace(snapshot, models=models), About("0"))
+        run._run.writer.append(lambda: dataclasses.replace(snapshot, models=models), About("0"))
     (path.parent / "canary.py").write_text("")
     monkeypatch.syspath_prepend(path.parent)
     monkeypatch.setattr(owner.Sequential, "from_config", lambda *_, **__: pytest.fail("it did"))

@@ -173,7 +173,7 @@ def test_live_writer_of_zeros_is_no_alarm(path, monkeypatch):
 
     monkeypatch.setattr(Commit, "finish", look_first)
     with trajstore.Trajectory(path, "w") as run:
-        writing = run._writer._file.archive._appender
+        writing = run._run.writer._file.archive._appender
         for start in (b"", b"data"):
             with writing.commit(appender.NOTE_MEMBER) as commit:
                 commit.add(start + bytes(1 << 20))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import trajstore
-from trajstore._trainers.keras import fitting
+from trajstore._frameworks.logs import numbers
 
 MASKED = [np.ma.masked, np.ma.array(0.1, mask=True), np.ma.array([0], mask=[True])]
 
@@ -30,4 +30,4 @@ def test_masked_metadata_is_nan(path):
 def test_masked_value_in_keras_logs_is_nan(masked):
     logs = {"a": masked, "b": np.ma.array([1, 2], mask=[True, False]), "c": [3, np.ma.masked]}
     expected = {"a": np.nan, "b/0": np.nan, "b/1": 2, "c/0": 3, "c/1": np.nan}
-    np.testing.assert_equal(fitting.scalars(logs), expected)
+    np.testing.assert_equal(numbers(logs, expand=True), expected)

@@ -114,7 +114,7 @@ def test_background_failure_is_raised_by_the_next_call(path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(PackedGroupWriter, "write_frame", lambda *_: 1 / 0)
             run.append(ONE, "lost")
-            run._writer._queue.drain()
+            run._run.writer._queue.drain()
         with pytest.raises(errors.StorageError, match="frame 'lost': ZeroDivisionError"):
             run.append(ONE, "next")
         run.append(ONE, "lost")

@@ -14,6 +14,7 @@ import trajstore
 from tests.support import arrays, plain_runs, processes, training
 from trajstore import errors
 from trajstore._storage import connections, leases, segment_writer
+from trajstore._storage.location import Location
 
 pytestmark = pytest.mark.xdist_group("s3")
 FRAMES = arrays.drifting(8, shapes={"a": (300, 500), "bias": (9,)})
@@ -175,9 +176,9 @@ def test_a_writer_that_was_taken_for_dead_overwrites_nothing(bucket, monkeypatch
 
 
 def test_the_store_itself_refuses_a_name_that_is_taken(bucket, monkeypatch):
-    from trajstore._storage import locations, objects
+    from trajstore._storage import objects
 
-    store = objects.at(locations.locate(bucket.url, bucket.options), "run.tar")
+    store = objects.at(Location.of(bucket.url, bucket.options))
     assert store.create("", b"first")
     answers = iter([None, b"first"])  # as if both had looked at the same moment
     monkeypatch.setattr(store, "_get", lambda suffix: next(answers))
@@ -198,12 +199,13 @@ def test_an_uploaded_archive_is_the_first_segment(bucket, path):
 
 
 def test_listings_are_paged(bucket):
-    from trajstore._storage import locations
+    from trajstore._storage import files
 
     names = {f"{bucket.url}.state-{n:04d}": b"." for n in range(1050)}
     bucket.direct.pipe(names)
-    found = locations.starting_with(locations.locate(bucket.url, bucket.options), ".state-")
-    assert found == list(names) and any("continuation" in one.path for one in bucket.requests)
+    found = files.starting_with(Location.of(bucket.url, bucket.options), ".state-")
+    assert [one.address for one in found] == list(names)
+    assert any("continuation" in one.path for one in bucket.requests)
 
 
 def test_import_convert_and_recover_write_to_a_bucket(bucket, tmp_path):

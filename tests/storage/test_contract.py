@@ -7,13 +7,16 @@ import pytest
 
 from trajstore import errors
 from trajstore._base import system
-from trajstore._storage import local, locations
+from trajstore._storage import files, local
+from trajstore._storage.location import Location
 from trajstore._storage.owned import OwnedFile
 
 DATA = random.Random(0).randbytes(300_000)
 
 
 class Local:
+    options = None
+
     def __init__(self, folder):
         self.path = str(folder / "object")
 
@@ -23,12 +26,12 @@ class Local:
         system.replace(f"{self.path}.new", self.path)
 
     def open(self):
-        return locations.open_source(self.path, "object")
+        return files.open_source(Location.of(self.path, self.options).called("object"))
 
 
 class Remote:
     def __init__(self, store):
-        self.store, self.path = store, locations.locate(f"{store.base}object", store.options)
+        self.store, self.path, self.options = store, f"{store.base}object", store.options
 
     def put(self, data):
         self.store.put("object", data)

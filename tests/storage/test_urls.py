@@ -11,7 +11,8 @@ import trajstore
 from tests.support import arrays, processes, training
 from trajstore import errors
 from trajstore._cli import main
-from trajstore._storage import connections, urls
+from trajstore._storage import connections
+from trajstore._storage.location import Location, join
 
 FRAMES = arrays.drifting(10, shapes={"a": (300, 500), "b": (600, 500), "bias": (9,)})
 
@@ -181,12 +182,12 @@ def test_threads_on_a_file_system_with_one_cursor(path, tmp_path):
 
 def test_secrets_are_hidden_and_names_joined_in_place():
     for typed in ("TOKEN@h:1/a@b", "user:pa/ss@h:1/a@b", "h:1/a@b?key=x@y"):
-        assert urls.parse(f"ftp://{typed}").shown == "ftp://h:1/a@b"
+        assert str(Location.of(f"ftp://{typed}")) == "ftp://h:1/a@b"
     for folder, joined in (
         ("http://[::1]:8/data/?sig=x", "http://[::1]:8/data/f?sig=x"),
         ("simplecache::zip://data::/x.zip", "simplecache::zip://data/f::/x.zip"),
     ):
-        assert urls.join(folder, "f") == joined
+        assert join(folder, "f") == joined
 
 
 def test_no_command_prints_a_password_or_a_signature(http, path, capsys):

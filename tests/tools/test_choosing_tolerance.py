@@ -266,7 +266,7 @@ def test_size_that_rises_with_the_tolerance_hides_no_finer_one(monkeypatch):
         done = real(plan, out, tolerance, *rest)
         step = TOLERANCES.index(tolerance) if tolerance else -1
         if step < 46 and step not in (40, 43):
-            os.truncate(out, 2 * 10**6)
+            os.truncate(out.address, 2 * 10**6)
         return done
 
     arrays.write("run.tar", [{"kernel": one["kernel"].astype("f2")} for one in FRAMES])
@@ -313,7 +313,8 @@ def test_at_most_two_trials_are_on_disk_and_ctrl_c_leaves_none():
     counts = []
 
     def score(frame):
-        counts.append(len(glob.glob(".*/*") + glob.glob(".*/.*")))
+        files = filter(os.path.isfile, glob.glob(".*/*") + glob.glob(".*/.*"))
+        counts.append(sum(os.path.getsize(one) > 0 for one in files))  # a lock is empty
         if frame.label == "1" and not frame.exact:  # no frame of the sample
             signal.raise_signal(signal.SIGINT)
         return error_of(frame)
@@ -349,7 +350,7 @@ def test_both_searches_show_progress(capsys):
         ({"score": accuracy, "within": "1%"}, "a number"),
         ({"score": accuracy, "within": 1, "tolerance": 0.1}, "cannot go with `tolerance`"),
         ({"max_size": "1GB", "tolerance": 0.1}, "cannot go with `tolerance`"),
-        ({"max_size": "1GB", "out": "out.zip"}, r"Write a \.tar"),
+        ({"max_size": "1GB", "out": "out.zip"}, r"Write a new \.tar"),
         ({"max_size": "1,500 MB"}, r"ambiguous.*1500 or 1\.5 "),
         ({"max_size": "1.234GB"}, r"ambiguous.*1234 or 1\.2340 "),
         ({"max_size": 2}, "no unit"),

@@ -7,21 +7,19 @@ import pytest
 import trajstore
 from trajstore._base.fields import FrameFields
 from trajstore._trainers.fit_writer import FitWriter, Settings, next_fit
-from trajstore._trainers.keras import resume
-from trajstore._trainers.schedule import Schedule
+from trajstore._trainers.loop import Loop
+from trajstore._trainers.ray import restarts
 
 
-class Number:
+class Number(Loop):
     def __init__(self, run, value=0, owner=None):
         self.run, self.value, self.owner = run, value, owner
 
     def snapshot(self, with_state):
-        return self.run._capturer.snapshot({"w": self.value})
+        return self.run._run.capturer.snapshot({"w": self.value})
 
     def logs(self):
         return {"loss": 1 / self.value}
-
-    metrics = logs
 
     def fields(self, with_metrics):
         return FrameFields(run=self.owner)
@@ -29,19 +27,13 @@ class Number:
     def probe(self):
         return self.value
 
-    def stopped_early(self):
-        return False
-
-    def outcome(self):
-        return None
-
 
 def train(loop, at, values, period=1):
-    recorder = FitWriter(loop.run._writing(), loop, Settings(schedule=Schedule(period)), at)
+    recorder = FitWriter(loop.run._run.writer, loop, Settings(), at)
     recorder.begin()
     for loop.value in values:
         recorder.advance(epochs=1)
-        if recorder.is_due():
+        if recorder.count % period == 0:
             recorder.log()
         recorder.epoch_ended()
     recorder.end()
@@ -49,9 +41,9 @@ def train(loop, at, values, period=1):
 
 def test_labels_go_on_over_fits_and_a_jump_finds_its_parent(path):
     with trajstore.Trajectory(path, "w") as run:
-        train(Number(run), next_fit(run._writing(), "epochs", 0), range(1, 6), period=2)
+        train(Number(run), next_fit(run._run.writer, "epochs", 0), range(1, 6), period=2)
         with pytest.warns(match="jumps"):
-            train(Number(run, 2), next_fit(run._writing(), "epochs", 0), [8])
+            train(Number(run, 2), next_fit(run._run.writer, "epochs", 0), [8])
         assert [(f.label, f.fit, f.parent, f["w"]) for f in run] == [
             *((str(n), 0, None, n) for n in (0, 2, 4, 5)),
             ("5.start", 1, "2", 2),
@@ -72,8 +64,10 @@ def test_labels_go_on_over_fits_and_a_jump_finds_its_parent(path):
 def test_only_our_own_unreported_frames_are_superseded(path, folder, resumed, labels):
     warns = pytest.warns(match="jumps") if ".start" in labels else contextlib.nullcontext()
     with trajstore.Trajectory(path, "w") as run, warns:
-        train(Number(run, 0, "ours"), resume.wind_back(run._history, "ours", 0, None), range(1, 8))
-        at = resume.wind_back(run._history, folder, 0, resumed and run[resumed]._stored.info)
+        train(
+            Number(run, 0, "ours"), restarts.wind_back(run._history, "ours", 0, None), range(1, 8)
+        )
+        at = restarts.wind_back(run._history, folder, 0, resumed and run[resumed]._stored.info)
         train(Number(run, int(resumed or 0), folder), at, [99])
         assert run.frames == labels.split()
         assert run[-1 if ".start" in labels else int(resumed) + 1]["w"] == 99

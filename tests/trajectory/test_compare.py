@@ -82,7 +82,7 @@ def test_a_run_never_gets_what_another_was_logged_with(path):
     with trajstore.Trajectory(path, "w", "second") as run:
         run.update_metadata({"data": "v2"})
         run.append({"w": np.ones(2)})
-        assert run.metadata == {"lr": 2, "data": "v2", "dropout": 0.5}
+        assert run.metadata == {"lr": 1, "data": "v2"}
     trajstore.convert(path, other := path.with_name("copy.tar"))
     for one in (path, other):
         assert [row.hyperparameters for row in trajstore.compare(one)] == [

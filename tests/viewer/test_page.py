@@ -200,7 +200,7 @@ def test_in_firefox_from_a_url_through_a_forwarded_port(archive, tmp_path):
                 assert time.monotonic() < deadline, page.find_element("tag name", "body").text
                 time.sleep(0.05)
 
-        page.navigate(f"{near}#frame=25")
+        page.navigate(f"{near}{urlsplit(far).path[1:]}?{urlsplit(far).query}#frame=25")
         until("#image-delta .note", "it.textContent.startsWith('0 to 45 · RMS 0.03558')")
         until(".chart", "it.chart.x")
         page.find_element("css selector", "#items button").click()

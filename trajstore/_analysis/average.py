@@ -80,7 +80,7 @@ def in_place_of(
             arrays[slot], bounds[slot] = values[spec.name]
     snapshot: Snapshot = replace(kept, arrays=tuple(arrays))
     return memory.frame_of(
-        title, info, snapshot, metadata=notes, bounds=bounds, paths=frame.origin.paths
+        title, info, snapshot, metadata=notes, bounds=bounds, locations=frame.origin.locations
     )
 
 

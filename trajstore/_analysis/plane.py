@@ -31,7 +31,10 @@ class Plane:
             name: last.schema.tensors[slot].name for name, slot in last.slots.items()
         }
         self._origin = memory.frame_of(
-            frames.title, last.info, last.snapshot().without_state(), paths=last.origin.paths
+            frames.title,
+            last.info,
+            last.snapshot().without_state(),
+            locations=last.origin.locations,
         )
         chosen = selection.chosen(frames.title, names, [last])
         own = {name: widen(last[name]) for name in pca.floats(last, chosen)}

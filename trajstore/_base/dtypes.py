@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trajstore.errors import FormatError, UsageTypeError
+from trajstore._base.too_new import TooNewError
+from trajstore.errors import UsageTypeError
 
 _NUMPY = {
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),
@@ -50,7 +51,7 @@ def resolve(name: str) -> np.dtype:
 
         if hasattr(ml_dtypes, name):
             return np.dtype(getattr(ml_dtypes, name))
-    raise FormatError(f"unknown dtype {name!r}; upgrade trajstore and ml_dtypes")
+    raise TooNewError(f"unknown dtype {name!r}; upgrade trajstore and ml_dtypes")
 
 
 def is_number(name: str) -> bool:

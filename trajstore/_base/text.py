@@ -3,6 +3,7 @@
 import difflib
 import fnmatch
 import html
+import logging
 import math
 import re
 import warnings
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from trajstore import _secrets
-from trajstore.errors import TrajstoreWarning
+from trajstore.errors import InexactResumeWarning, TrajstoreWarning
 
 
 def printable(text: object) -> str:
@@ -121,4 +122,15 @@ def finite(value: Any) -> Any:
 
 
 def warn(message: str) -> None:
+    """Tell the user of something that they should act on."""
     warnings.warn(_secrets.without_credentials(message), TrajstoreWarning, stacklevel=2)
+
+
+def warn_inexact(message: str) -> None:
+    """Tell the user that a resumed run will not repeat an unbroken one."""
+    warnings.warn(_secrets.without_credentials(message), InexactResumeWarning, stacklevel=2)
+
+
+def notice(message: str) -> None:
+    """Log something that is good to know and needs no action."""
+    logging.getLogger("trajstore").info("%s", _secrets.without_credentials(message))

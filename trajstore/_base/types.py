@@ -1,5 +1,6 @@
 """What the layers hand to each other: frames and models as plain data, free of any framework."""
 
+import enum
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -141,6 +142,14 @@ class Snapshot:
         return self
 
 
+class FrameKind(enum.Enum):
+    """How a frame's weights came about. Each value is what follows the count in a label."""
+
+    TRAINED = ""  # they follow from the frame before, if there is one
+    START = ".start"  # a fit began with other weights than the last frame's
+    END = ".end"  # weights were swapped in after the last step, such as the best or an average
+
+
 @dataclass(frozen=True)
 class FrameInfo:
     """What the index knows of a frame, without reading it."""
@@ -154,6 +163,15 @@ class FrameInfo:
     tolerance: float | None = None  # None if every value is exact
     has_state: bool = False
     location: Any = None  # the format's own business
+
+    @property
+    def kind(self) -> FrameKind:
+        """Tell whether a recorder stored these weights before a fit, during it, or after it."""
+        # The format keeps the kind in the label, which only a recorder's frames are sure to follow.
+        suffixes = self.label.split(".")[1:2]
+        if self.fields.fit is None or suffixes not in (["start"], ["end"]):
+            return FrameKind.TRAINED
+        return FrameKind(f".{suffixes[0]}")
 
 
 @dataclass(frozen=True)

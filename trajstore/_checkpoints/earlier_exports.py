@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trajstore._base import text
 from trajstore._checkpoints.formats.hugging_face import OUR_NOTES, PROGRESS
+from trajstore._storage.location import Location
 from trajstore.errors import ExistingFileError
 
 _WEIGHTS = re.compile(
@@ -25,7 +26,7 @@ _SAVED_MODEL = re.compile(
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
-def of_transformers(out: str, folder: str, new: Collection[str]) -> list[str]:
+def of_transformers(out: Location, folder: str, new: Collection[str]) -> list[str]:
     """List the weights and the training state that would be loaded in place of the new files."""
     present = _files_near(folder, new)
     if not any(map(_WEIGHTS.fullmatch, present)):
@@ -48,7 +49,7 @@ def _state_that_we_wrote(folder: str) -> set[str]:
     return set()
 
 
-def of_saved_model(out: str, folder: str, new: Collection[str]) -> list[str]:
+def of_saved_model(out: Location, folder: str, new: Collection[str]) -> list[str]:
     """List the files of an earlier SavedModel that a new one may not have."""
     present = _files_near(folder, new)
     if "saved_model.pb" not in present and any(not name.startswith(".") for name in present):
@@ -77,7 +78,7 @@ def _gives_way(old: str, new: str) -> bool:
     return was[2] in ("safetensors", now[2])
 
 
-def _refuse_replacing(out: str, present: Collection[str], new: Collection[str]) -> None:
+def _refuse_replacing(out: Location, present: Collection[str], new: Collection[str]) -> None:
     if taken := sorted(set(present).intersection(new)):
         raise ExistingFileError(
             f"{out}: it is a folder of other things, without a model's weights, and the export "
@@ -85,7 +86,7 @@ def _refuse_replacing(out: str, present: Collection[str], new: Collection[str]) 
         )
 
 
-def _would_be_mixed(out: str, names: Collection[str]) -> ExistingFileError:
+def _would_be_mixed(out: Location, names: Collection[str]) -> ExistingFileError:
     return ExistingFileError(
         f"{out}: it holds {text.listing(names)} of other weights, which this export does not "
         "replace, and which would be loaded with the new ones. Move that away, or choose another "

@@ -21,9 +21,9 @@ from trajstore._checkpoints.formats import (
 from trajstore._frameworks import parts
 from trajstore._frameworks.keras import imported
 from trajstore._frameworks.replay import LoadOptions, Player
-from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
+from trajstore._storage.location import Location
 from trajstore._tools import outputs
 from trajstore.errors import UsageError, UsageTypeError
 from trajstore.trajectory.frame import Frame, unwrap
@@ -66,9 +66,9 @@ def export(
     """
     if not isinstance(frame, Frame):
         raise UsageTypeError(f"expected a Frame, such as run.at('17'), found {frame!r:.80}.")
-    out, stored = checks.file_name(out), unwrap(frame)
-    kind = _kind(out, format)
-    with _staged(stored, kind, out, force) as staged:
+    location, stored = Location.of(out), unwrap(frame)
+    kind = _kind(location.name, format)
+    with _staged(stored, kind, location, force) as staged:
         if kind == _TRANSFORMERS:
             os.mkdir(staged)
             hugging_face.write(stored, staged, part)
@@ -91,12 +91,16 @@ def export(
                 keras_models.mend_sharing(stored, model, options, kind, staged)
 
 
-def _staged(frame: StoredFrame, kind: str, out: str, force: bool) -> AbstractContextManager[str]:
+def _staged(
+    frame: StoredFrame, kind: str, out: Location, force: bool
+) -> AbstractContextManager[str]:
     if isinstance(frame.origin, History):
-        outputs.refuse_same(frame.origin.path, out)
-    sources = frame.origin.paths
+        outputs.refuse_same(frame.origin.location, out)
+    sources = frame.origin.locations
     if kind not in _FOLDERS:
         return outputs.staged_file(out, force, sources)
+    if kind == _SAVED_MODEL and force:  # refuses a folder of other things before the model is built
+        earlier_exports.of_saved_model(out, out.address, ["saved_model.pb"])
     return outputs.staged_folder(out, force, sources, partial(_FOLDERS[kind], out))
 
 

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass
 
 from trajstore._history.history import overview
-from trajstore._storage import urls
+from trajstore._storage.location import Location, host_end
 from trajstore.errors import UsageError
 from trajstore.trajectory import Trajectory
 from trajstore.trajectory.frame import Frame
-from trajstore.trajectory.frames import Frames
+from trajstore.trajectory.frames import Frames, view_of
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Address:
 def parse(typed: str, *, with_frame: bool = True) -> Address:
     """Any part may hold an @ itself, so the path is the longest start of it that exists."""
     cuts = [match.start() for match in re.finditer("(?=::|@)", typed)] + [len(typed)]
-    cuts = [cut for cut in cuts if cut >= urls.host_end(typed)]
+    cuts = [cut for cut in cuts if cut >= host_end(typed)]
     existing = [cut for cut in cuts if os.path.exists(os.path.expanduser(typed[:cut]))]
     cut = existing[-1] if existing else cuts[0]
     path, rest = typed[:cut], typed[cut:]
     if not rest.startswith("::"):
-        if rest and (existing or urls.host_end(path)) and not with_frame:
+        if rest and (existing or host_end(path)) and not with_frame:
             raise UsageError(f"{typed}: this command takes a whole archive. Leave out {rest!r}.")
         return Address(path, None, rest[1:] if rest else None)
     rest = rest[2:]
@@ -38,7 +38,7 @@ def parse(typed: str, *, with_frame: bool = True) -> Address:
         return Address(path, rest)
     group, _, frame = rest.partition("@")
     if "@" in frame:
-        known, _ = overview(path)
+        known, _ = overview(Location.of(path))
         for at in (match.start() for match in re.finditer("@", rest)):
             if rest[:at] in known:
                 group, frame = rest[:at], rest[at + 1 :]
@@ -56,7 +56,8 @@ def frame_of(run: Frames, typed: str) -> Frame:
                 return run.best(metric, mode)
             except UsageError:
                 raise UsageError(
-                    f"{run._history.name}: cannot tell whether {metric!r} should be low or high. "
+                    f"{view_of(run).history.name}: cannot tell whether {metric!r} should be low "
+                    "or high. "
                     f"Write min:{metric} or max:{metric}."
                 ) from None
     return run.at(typed)
@@ -72,6 +73,6 @@ def parse_best(typed: str) -> tuple[str, str] | None:
 
 def parse_output(typed: str) -> tuple[str, str | None]:
     """An archive that may not exist yet, and its group."""
-    start = urls.host_end(typed)
+    start = host_end(typed)
     path, separator, group = typed[start:].partition("::")
     return typed[:start] + path, group if separator else None

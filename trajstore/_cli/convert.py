@@ -16,6 +16,7 @@ from dataclasses import asdict
 import trajstore
 from trajstore._base import text
 from trajstore._cli import addresses, output
+from trajstore._storage.location import Location
 from trajstore._tools import copying, exact_frames
 from trajstore.errors import NotFoundError, UsageError
 from trajstore.trajectory.frame import Frame
@@ -82,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _exact(path: str, groups: list[str], typed: list[str]) -> dict[str | None, list[str]]:
     """The labels of the frames that were named, by group."""
-    with copying.open_groups(path, groups or None) as (_, runs):
+    with copying.open_groups(Location.of(path), groups or None) as (_, runs):
         labels: dict[str | None, list[str]] = {group: [] for group in runs}
         try:
             found = [one for name in typed for one in _frames_named(path, runs, name)]

@@ -11,6 +11,7 @@ from trajstore._frameworks.keras import which_keras
 from trajstore._history import checks
 from trajstore._storage import scratch
 from trajstore.errors import ExistingFileError
+from trajstore.trajectory.frames import view_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"  epoch {label:>3}: accuracy {scores['accuracy']:.1%}")
         print(f"\n{history.diff('1', -1)}\n")
         raw_size = len(history) * sum(array.nbytes for array in history[-1].values())
-        size = history._history.archive.size()
+        size = view_of(history).history.archive.size()
         sizes = {
             f"{out}, {len(history)} frames, lossless": size,
             "the same weights, raw": raw_size,

@@ -7,10 +7,12 @@ from typing import Any
 
 from trajstore._base import text
 from trajstore._cli import addresses, output
+from trajstore._history import attachments
 from trajstore._history.history import overview
-from trajstore._storage import urls
+from trajstore._storage.location import Location, shown
 from trajstore.trajectory import Trajectory
 from trajstore.trajectory.frame import unwrap
+from trajstore.trajectory.frames import view_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,12 +22,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     address = addresses.parse(arguments.archive, with_frame=False)
-    names, size = overview(address.path)
+    names, size = overview(Location.of(address.path))
     names = names if address.group is None else [address.group]
-    report: dict[str, Any] = {"file": urls.shown(address.path), "bytes": size}
+    report: dict[str, Any] = {"file": shown(address.path), "bytes": size}
     with Trajectory(address.path, group=next(iter(names), None)) as run:
         tree = run.groups
-        report |= {"metadata": run.metadata, "attachments": list(run.attachments)}
+        shared = attachments.metadata_of_archive(view_of(run).history.archive)
+        metadata = run.metadata if len(names) == 1 else shared
+        report |= {"metadata": metadata, "attachments": list(run.attachments)}
     report["groups"] = [
         _group(address.path, name) | {"parent": tree[name].parent} for name in names
     ]
@@ -57,7 +61,7 @@ def _group(path: str, name: str | None) -> dict[str, Any]:
             "first": None if last is None else run[0].label,
             "last": None if last is None else last.label,
             "metrics": list(run[-1000:].metrics),
-            "tags": {tag: run[at].label for tag, at in run._history.group.tags().items()},
+            "tags": {tag: run[at].label for tag, at in view_of(run).history.group.tags().items()},
             "models": [
                 {"part": model.key or None}
                 | {k: model.description.details.get(k) for k in ("class", "framework", "version")}

@@ -6,6 +6,7 @@ from typing import Any
 from trajstore._base import text
 from trajstore._cli import addresses, output
 from trajstore.trajectory.frame import Frame
+from trajstore.trajectory.frames import view_of
 
 _FIELDS = ("index", "label", "time", "fit", "epoch", "step", "parent", "tolerance", "metrics")
 
@@ -17,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     with addresses.parse(arguments.archive, with_frame=False).open() as archive:
-        history = archive._history
+        history = view_of(archive).history
         frames = list(map(Frame, history.frames(range(len(history)))))
     if arguments.json:
         output.print_json([{name: getattr(frame, name) for name in _FIELDS} for frame in frames])

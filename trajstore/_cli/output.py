@@ -11,12 +11,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trajstore._base import text
-from trajstore._storage import urls
+from trajstore._storage.location import shown
 
 
 def name(path: str) -> str:
     """Return a file's path or URL as it may be printed, without a password or a signature."""
-    return text.printable(urls.shown(path))
+    return text.printable(shown(path))
 
 
 def add_json(parser: argparse._ActionsContainer) -> None:

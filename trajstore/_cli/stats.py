@@ -12,6 +12,7 @@ from trajstore._analysis import selection, stats
 from trajstore._base import text
 from trajstore._cli import addresses, output
 from trajstore._history.history import History
+from trajstore.trajectory.frames import view_of
 
 NAMES_FRAMES = True
 
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     address = addresses.parse(arguments.archive)
     header = ["index", "frame", "tensor", *(stats.FIGURES if arguments.distance else stats.STORED)]
     with address.open() as archive:
-        history, positions, skipped = archive._history, list(range(len(archive))), 0
+        history, positions, skipped = view_of(archive).history, list(range(len(archive))), 0
         if address.frame is not None:
             at = addresses.frame_of(archive, address.frame).index
             # The others are read only to measure this one from.

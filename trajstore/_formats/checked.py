@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol, TypeVar
 
 from trajstore._base import limits
+from trajstore._base.too_new import TooNewError
 from trajstore.errors import DamageError, FormatError, TrajstoreError
 
 T = TypeVar("T")
@@ -36,9 +37,7 @@ def parsing(source: Named, what: str, offset: int | None) -> Iterator[None]:
     """Bytes can match their checksum and still be nonsense, if someone made them so."""
     try:
         yield
-    except FormatError as error:
-        if str(error).startswith(source.name):
-            raise
+    except TooNewError as error:
         raise FormatError(f"{source.name}: {error}") from None
     except TrajstoreError:
         raise
@@ -64,7 +63,7 @@ def fields(value: Any) -> dict[str, Any]:
     """A JSON object of the format, none of whose fields we would be wrong to ignore."""
     for name in expect(value, dict):
         if name.startswith(REQUIRED):
-            raise FormatError(f"it uses {name[1:]!r}, which needs a newer trajstore. Upgrade it.")
+            raise TooNewError(f"it uses {name[1:]!r}, which needs a newer trajstore. Upgrade it.")
     return dict(value)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from trajstore._formats import tar
 from trajstore._formats.gtar import containers
 from trajstore._formats.gtar import paths as gtar_paths
+from trajstore._formats.gtar import refusals as gtar_refusals
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.log import commits
 from trajstore._formats.packed.log.appender import empty_archive
@@ -17,8 +18,9 @@ from trajstore._formats.packed.writer import PackedWriter
 from trajstore._formats.protocol import GTAR, PACKED, ArchiveReader, ArchiveWriter, Features
 from trajstore._formats.sharded import places
 from trajstore._formats.sharded.parts import Parts
-from trajstore._storage import local, locations, objects, urls
+from trajstore._storage import files, local, objects
 from trajstore._storage.local import LockedFile
+from trajstore._storage.location import Location
 from trajstore._storage.owned import OwnedFile
 from trajstore._storage.protocol import Source
 from trajstore._storage.segment_writer import SegmentWriter
@@ -29,7 +31,6 @@ from trajstore.errors import (
     FormatError,
     MissingFileError,
     StorageError,
-    UsageError,
 )
 
 
@@ -37,111 +38,116 @@ class NoArchiveError(FormatError):
     """The file is empty, or does not start like an archive."""
 
 
-def features_by_name(name: str) -> Features:
-    """Those of a new archive."""
-    return GTAR if containers.by_name(name) else PACKED
+def features_by_name(location: Location) -> Features:
+    """Return the features that a new archive of this name would have."""
+    return GTAR if containers.by_name(location.name) else PACKED
 
 
-def is_packed(path: str, name: str) -> bool:
-    if os.path.isdir(path):
+def require_packed(features: Features, title: object, purpose: str) -> None:
+    """Refuse keras_gtar's layout for a `purpose` that completes "it cannot ..."."""
+    if not features.is_packed:
+        raise gtar_refusals.cannot(title, purpose)
+
+
+def is_packed(location: Location) -> bool:
+    if os.path.isdir(location.address):
         return False
-    with contextlib.closing(locations.open_first(path, name)) as source:
+    with contextlib.closing(files.open_first(location)) as source:
         return _classic_kind(source) is None
 
 
 def open_for_reading(
-    path: str, name: str, *, warn: bool = True, belongs_to: str | None = None
+    location: Location, *, warn: bool = True, belongs_to: Location | None = None
 ) -> ArchiveReader:
     """Open an archive of any format.
 
     Without `warn`, nothing is said of damage that is mended or frames that are left out. A state
     file `belongs_to` an archive, beside which the parts of its ranks lie.
     """
+    path, name = location.address, location.name
     if os.path.isdir(path):
         if not os.listdir(path):
             raise FormatError(f"{name}: expected an archive, but the directory is empty.")
         return _gtar().ClassicArchive(containers.DIRECTORY, path, name, warn=warn)
     with contextlib.ExitStack() as undo:
-        source = locations.open_source(path, name)
+        source = files.open_source(location)
         undo.callback(source.close)
         if kind := _classic_kind(source):
-            if isinstance(path, urls.Url):
-                raise FormatError(
-                    f"{source.name}: keras_gtar's layout cannot be read by byte ranges. Download "
-                    "it; 'trajstore convert' makes a .tar that can."
-                )
+            if location.is_url:
+                raise gtar_refusals.not_at_a_url(name)
             return _gtar().ClassicArchive(kind, path, name, warn=warn)
         archive = PackedArchive(
             MendingSource(source, warn=warn),
             warn=warn,
-            joiner=parts_of(belongs_to or path, name, warn),
+            joiner=parts_of(belongs_to or location, warn),
         )
         undo.pop_all()
     return archive
 
 
-def parts_of(path: str, name: str, warn: bool = True) -> Parts:
-    def open_part(part: str, shown: str) -> ArchiveReader:
+def parts_of(location: Location, warn: bool = True) -> Parts:
+    def open_part(part: Location) -> ArchiveReader:
         """Nothing is said of a torn end: a frame that needs it says so."""
         with contextlib.ExitStack() as undo:
-            undo.callback((source := locations.open_source(part, shown)).close)
+            undo.callback((source := files.open_source(part)).close)
             archive = PackedArchive(MendingSource(source, warn=warn), warn=False)
             undo.pop_all()
         return archive
 
-    return Parts(path, name, open_part)
+    return Parts(location, open_part)
 
 
 @contextlib.contextmanager
-def replacing(path: str, name: str) -> Iterator[None]:
+def replacing(location: Location) -> Iterator[None]:
     """Afterwards the ranks' parts of the archive that was there are removed."""
-    old = id_at(path, name) if places.may_have_parts(path) else None
+    old = id_at(location) if places.may_have_parts(location) else None
     yield
-    if old and id_at(path, name) != old:
-        places.remove(path, places.of_archive(old))
+    if old and id_at(location) != old:
+        places.remove(location, places.of_archive(old))
 
 
-def id_at(path: str, name: str) -> str | None:
+def id_at(location: Location) -> str | None:
     """Return the id of the packed archive at `path`, or None if there is none."""
-    if not (isinstance(path, urls.Url) or os.path.isfile(path)):
+    if not (location.is_url or os.path.isfile(location.address)):
         return None
     with (
         contextlib.suppress(MissingFileError, DamageError, FormatError),
-        contextlib.closing(locations.open_first(path, name)) as first,
+        contextlib.closing(files.open_first(location)) as first,
     ):
         if _classic_kind(first) is None:
             return commits.read_header(MendingSource(first, warn=False)).hex()
     return None
 
 
-def id_in_header(path: str) -> str | None:
+def id_in_header(location: Location) -> str | None:
     """Return the id in the first bytes of any file, without checking or mending them."""
     try:
-        head = objects.at(path, path).get("", 0, 2 * tar.BLOCK) or b""
+        head = objects.at(location).get("", 0, 2 * tar.BLOCK) or b""
     except StorageError as error:
-        if isinstance(path, urls.Url) and error.errno != errno.EACCES:
+        if location.is_url and error.errno != errno.EACCES:
             raise
         return None
     return commits.id_in(head)
 
 
 def open_for_writing(
-    path: str, name: str, mode: str, *, segmented: bool = False, belongs_to: str | None = None
+    location: Location, mode: str, *, segmented: bool = False, belongs_to: Location | None = None
 ) -> ArchiveWriter:
     """`mode` is "a", "w" or "x". Nothing is changed before the lock is held.
 
     A state file or a rank's part `belongs_to` another archive. It gets that one's permissions, and
     that one's writer keeps others out.
     """
-    urls.refuse_writing(path if isinstance(path, urls.Url) else name, is_archive=True)
-    locations.remove_abandoned(path)
-    with replacing(path, name) if mode == "w" and not belongs_to else contextlib.nullcontext():
-        if segmented or locations.is_segmented(path, name):
-            return _open_in_segments(path, name, mode, belongs_to)
-        return _open_file(path, name, mode, belongs_to)
+    location.refuse_writing(is_archive=True)
+    files.remove_abandoned(location)
+    with replacing(location) if mode == "w" and not belongs_to else contextlib.nullcontext():
+        if segmented or files.is_segmented(location):
+            return _open_in_segments(location, mode, belongs_to)
+        return _open_file(location, mode, belongs_to)
 
 
-def _open_file(path: str, name: str, mode: str, like: str | None) -> ArchiveWriter:
+def _open_file(location: Location, mode: str, model: Location | None) -> ArchiveWriter:
+    path, name, like = location.address, location.name, model.address if model else None
     if mode == "x" and os.path.lexists(path):
         raise _exists(name)
     with contextlib.ExitStack() as undo:
@@ -170,7 +176,7 @@ def _open_file(path: str, name: str, mode: str, like: str | None) -> ArchiveWrit
             except ExistingFileError:
                 if mode == "x" or not os.path.exists(path):
                     raise
-                return open_for_writing(path, name, mode)  # another writer was a moment faster
+                return open_for_writing(location, mode)  # another writer was a moment faster
             undo.close()
             undo.callback(lock.close)
         assert lock
@@ -178,7 +184,7 @@ def _open_file(path: str, name: str, mode: str, like: str | None) -> ArchiveWrit
         if kind:
             archive = _gtar().open_locked(kind, path, lock, clear=is_folder and mode == "w")
         else:
-            archive = PackedWriter(OwnedFile(path, lock), parts_of(path, name))
+            archive = PackedWriter(OwnedFile(path, lock), parts_of(location))
         undo.pop_all()
     return archive
 
@@ -187,28 +193,29 @@ def _exists(name: str) -> ExistingFileError:
     return ExistingFileError(f"{name}: the file exists. Use mode 'a' to append, 'w' to replace.")
 
 
-def _open_in_segments(path: str, name: str, mode: str, belongs_to: str | None) -> ArchiveWriter:
-    only_ours = UsageError(f"{name}: keras_gtar's layout cannot be kept in segments. Write a .tar.")
+def _open_in_segments(location: Location, mode: str, belongs_to: Location | None) -> ArchiveWriter:
+    path, name = location.address, location.name
+    only_ours = gtar_refusals.cannot(name, "be kept in segments")
     if containers.by_name(name) or os.path.isdir(path):
         raise only_ours
     with contextlib.ExitStack() as guards:
-        if not isinstance(path, urls.Url) and (lock := local.lock_existing(path, name)):
+        if not location.is_url and (lock := local.lock_existing(path, name)):
             guards.callback(lock.close)
         needs_lease = not belongs_to and UNFINISHED not in path
-        if lease := locations.take_lease(path, name) if needs_lease else None:
+        if lease := files.take_lease(location) if needs_lease else None:
             guards.callback(lease.release)
-        if is_there := locations.exists(path, name):
+        if is_there := files.exists(location):
             if mode == "x":
                 raise _exists(name)
-            with contextlib.closing(locations.open_first(path, name)) as first:
+            with contextlib.closing(files.open_first(location)) as first:
                 if _classic_kind(first):
                     raise only_ours
                 commits.read_header(MendingSource(first, warn=False))
         if not is_there or mode == "w":
-            locations.begin_segments(path, name, empty_archive(), replace=is_there, like=belongs_to)
-        stored = Segments(locations.open_first(path, name), path)
+            files.begin_segments(location, empty_archive(), replace=is_there, like=belongs_to)
+        stored = Segments(files.open_first(location), location)
         sink = SegmentWriter(stored, lease, (held := contextlib.ExitStack()).close)
-        archive = PackedWriter(sink, parts_of(path, name))
+        archive = PackedWriter(sink, parts_of(location))
         held.push(guards.pop_all())
     return archive
 

@@ -24,14 +24,13 @@ from trajstore._base.types import (
 
 @dataclass(frozen=True)
 class Features:
-    in_order: bool  # a new frame always comes last
-    own_schemas: bool  # each frame has tensors and names of its own
-    tolerance: bool
-    state: bool
+    # Unlike keras_gtar's layout, ours keeps frames in order, each with its own tensors and names,
+    # and holds tolerances and training states.
+    is_packed: bool
     segmented: bool = False  # others see a frame only once it is flushed
 
 
-PACKED, GTAR = Features(True, True, True, True), Features(False, False, False, False)
+PACKED, GTAR = Features(is_packed=True), Features(is_packed=False)
 
 
 class FrameReader(Protocol):

@@ -19,8 +19,13 @@ else:
     nnx = optional.Later("flax.nnx")
 
 
-def _holds_tensor(variable: Any) -> bool:
-    return hasattr(variable.get_raw_value(), "dtype")
+def _raw_value(variable: Any) -> Any:
+    has_method = hasattr(nnx.Variable, "get_raw_value")  # since Flax 0.12
+    return variable.get_raw_value() if has_method else variable.raw_value
+
+
+def _is_variable(value: Any) -> bool:
+    return isinstance(value, nnx.Variable | nnx.VariableState)
 
 
 def is_module(value: Any) -> bool:
@@ -40,25 +45,29 @@ def modules(value: Any) -> Iterator[tuple[str, Any]]:
 
 class _Flax(Adapter):
     def find(self, value: Any, place: Place) -> Recognized | None:
-        if isinstance(value, nnx.Pytree):
+        # Flax 0.10, the last release for Python 3.10, calls this class Object.
+        if isinstance(value, nnx.Pytree if hasattr(nnx, "Pytree") else nnx.Object):
             through = nnx.state(value), partial(nnx.update, value)
             return Recognized("module", through=through, is_state=isinstance(value, nnx.Optimizer))
         return None
 
     def bind(self, value: Any, plain: Binding) -> Binding | None:
-        if not isinstance(value, nnx.Variable) or not _holds_tensor(value):
+        if not _is_variable(value) or not hasattr(_raw_value(value), "dtype"):
             return None
         # A module's random stream is no weight, and as state it would make every frame exact.
-        role = ASSET if plain.role == WEIGHT and isinstance(value, nnx.RngState) else plain.role
-        return replace(
-            registry.bind(value.get_raw_value(), plain.key, plain.name, role), write=None
-        )
+        is_random = issubclass(value.type, nnx.RngState)
+        role = ASSET if plain.role == WEIGHT and is_random else plain.role
+        return replace(registry.bind(_raw_value(value), plain.key, plain.name, role), write=None)
 
     def like(self, old: Any, array: np.ndarray) -> Any:
-        if not isinstance(old, nnx.Variable):
+        if not _is_variable(old):
             return None
         made = old.copy()
-        made.set_raw_value(registry.like(old.get_raw_value(), array))
+        new = registry.like(_raw_value(old), array)
+        if hasattr(nnx.Variable, "set_raw_value"):
+            made.set_raw_value(new)
+        else:
+            made.raw_value = new
         return made
 
 

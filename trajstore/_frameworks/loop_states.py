@@ -26,7 +26,7 @@ class Resumed:
         own = self.ranks[rank] if rank < len(self.ranks) else None
         if own is None or size != len(self.ranks):
             stored = sum(one is not None for one in self.ranks)
-            text.warn(
+            text.warn_inexact(
                 f"{title}: the random state is of {text.plural(stored, 'rank')}, and this run has "
                 f"{size}, so it will not end bit for bit like an unbroken one."
             )

@@ -15,7 +15,7 @@ from trajstore._history.writer import Writer
 from trajstore.errors import DamageError, NotFoundError, UsageError, UsageTypeError
 
 _METADATA = "trajstore/metadata.json"
-# The archive's metadata without what loggers copied there from their groups, once one has.
+# Where format 2's loggers kept the archive's own metadata, as they copied theirs into the above.
 _SHARED = "trajstore/metadata/shared.json"
 _FOLDER = "trajstore/attachments/_"  # the underscore keeps "" and ".." from being a path's step
 _WITH_HYPERPARAMETERS = ("trajstore/metadata", "trajstore/fits/setup-")
@@ -26,12 +26,13 @@ def _path_for(group: str | None) -> str:
     return f"trajstore/metadata/{name:016x}.json"
 
 
-def _metadata_path(history: History, group: bool) -> str:
-    return _path_for(history.group_name) if group else _METADATA
+def _path_for_archive(archive: ArchiveReader) -> str:
+    return _SHARED if archive.read_record(_SHARED) else _METADATA
 
 
-def metadata(history: History, group: bool = False) -> dict[str, Any]:
-    return _read_metadata(history.archive, _metadata_path(history, group))
+def metadata_of_archive(archive: ArchiveReader) -> dict[str, Any]:
+    """Return the metadata that holds for all groups."""
+    return _read_metadata(archive, _path_for_archive(archive))
 
 
 def metadata_of_group(archive: ArchiveReader, group: str | None) -> dict[str, Any]:
@@ -55,27 +56,9 @@ def record_to_copy(archive: ArchiveReader, path: str) -> bytes:
     return secret_files.masked_json(data) if path.startswith(_WITH_HYPERPARAMETERS) else data
 
 
-def shared_metadata(archive: ArchiveReader) -> dict[str, Any]:
-    """What holds for all of its groups."""
-    return _read_metadata(archive, _SHARED if archive.read_record(_SHARED) else _METADATA)
-
-
 def update_metadata(writer: Writer, changes: Mapping[str, Any], group: bool = False) -> None:
-    _update(writer, _metadata_path(writer.history, group), changes)
-    if not group and writer.history.archive.read_record(_SHARED):
-        _update(writer, _SHARED, changes)
-
-
-def describe_run(writer: Writer, own: Mapping[str, Any], copied: Mapping[str, Any]) -> None:
-    """A logger's metadata is its group's. Older programs look for it in the archive's."""
-    if copied and not (archive := writer.history.archive).read_record(_SHARED):
-        writer.write_record(_SHARED, json.dumps(shared_metadata(archive)).encode(), copied=True)
-    _update(writer, _METADATA, copied)
-    update_metadata(writer, own, group=True)
-
-
-def _update(writer: Writer, path: str, changes: Mapping[str, Any]) -> None:
     history = writer.history
+    path = _path_for(history.group_name) if group else _path_for_archive(history.archive)
     before = _read_metadata(history.archive, path)
     after = checks.metadata(history.name, before | checks.metadata(history.name, changes))
     if after != before:
@@ -83,7 +66,7 @@ def _update(writer: Writer, path: str, changes: Mapping[str, Any]) -> None:
 
 
 def clear_group_metadata(writer: Writer) -> None:
-    if writer.history.archive.read_record(path := _metadata_path(writer.history, True)):
+    if writer.history.archive.read_record(path := _path_for(writer.history.group_name)):
         writer.write_record(path, b"", copied=True)
 
 

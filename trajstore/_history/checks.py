@@ -1,7 +1,6 @@
 """Checking and copying what a caller attaches to a frame, before any of it is queued."""
 
 import json
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy.ma  # now: NumPy would import it inside the first append, where a s
 
 from trajstore import _secrets
 from trajstore._base import limits, text
-from trajstore._storage import urls
 from trajstore.errors import UsageError, UsageTypeError
 
 
@@ -102,21 +100,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray) and value.dtype.type is not np.longdouble:
         return (value if value.dtype.names else unmasked(value)).tolist()
     raise TypeError(f"found an object of type {type(value).__name__}")
-
-
-def file_name(given: Any) -> str:
-    try:
-        name = os.fsdecode(given)
-    except TypeError:
-        raise UsageTypeError(f"expected a file name or a path, found {given!r:.80}.") from None
-    if not name or "\0" in name:
-        raise UsageError(f"expected a file name, found {name!r}.")
-    return f"{name[:-1]}/" if name.endswith(os.sep) else name  # a final "/" asks for a folder
-
-
-def archive_name(given: Any, storage_options: Any) -> str:
-    """A URL carries its options along."""
-    return urls.parse(name := file_name(given), storage_options) or name
 
 
 def flag(title: str, name: str, value: Any) -> bool:

@@ -15,7 +15,7 @@ from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
 from trajstore._formats.sharded import places
 from trajstore._history import open_files
 from trajstore._history.stored import Origin, StoredFrame
-from trajstore._storage import locations
+from trajstore._storage.location import Location
 from trajstore.errors import NotFoundError, PositionError, UsageError, UsageTypeError
 
 _ROWS_AT_ONCE = 256
@@ -28,13 +28,13 @@ def title_of(name: str, group: str | None) -> str:
 class History(Origin):
     def __init__(
         self,
-        path: str,
+        location: Location,
         archive: ArchiveReader,
         group: GroupReader,
         drain: Callable[[], None] | None = None,
     ) -> None:
         """`drain` waits for a writer's queue, so that the writer reads its own frames."""
-        self.path = path
+        self.location = location
         self.name = archive.name
         self._attach(archive, group, drain)
         if drain:
@@ -48,19 +48,19 @@ class History(Origin):
         self._labels: list[str] = []
 
     @classmethod
-    def open(cls, path: str, name: str, group: str | None, *, first: bool = False) -> "History":
+    def open(cls, location: Location, group: str | None, *, first: bool = False) -> "History":
         """With `first`, whichever group comes first; `of_group` leads to the others."""
-        open_files.drain(path)
-        archive = opening.open_for_reading(path, name)
+        open_files.drain(location)
+        archive = opening.open_for_reading(location)
         try:
             group = next(iter(archive.group_names()), None) if first else group
-            return cls(path, archive, archive.group(_choose_group(archive, group)))
+            return cls(location, archive, archive.group(_choose_group(archive, group)))
         except BaseException:
             archive.close()
             raise
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path, self.name, self.group.name, self.archive.id)
+        return _reopen, (self.location, self.group.name, self.archive.id)
 
     @property
     def group(self) -> GroupReader:
@@ -88,15 +88,15 @@ class History(Origin):
         return title_of(self.name, self.group_name)
 
     @property
-    def paths(self) -> Sequence[str]:
-        return [self.path]
+    def locations(self) -> Sequence[Location]:
+        return [self.location]
 
     def __len__(self) -> int:
         return len(self.group)
 
     def size(self) -> int:
         """In bytes, with the parts of its ranks."""
-        return self.archive.size() + places.size(self.path, self.archive.id)
+        return self.archive.size() + places.size(self.location, self.archive.id)
 
     def own_size(self) -> Steps[int | None]:
         """This group's share of that: its frames. None if the format cannot tell."""
@@ -110,7 +110,7 @@ class History(Origin):
             total += own
             yield frame.index / count
         return total + (
-            places.size_of(self.path, folder) if places.may_have_parts(self.path) else 0
+            places.size_of(self.location, folder) if places.may_have_parts(self.location) else 0
         )
 
     def frame(self, position: int, info: FrameInfo | None = None) -> StoredFrame:
@@ -130,17 +130,17 @@ class History(Origin):
         """A reader with decoded values of its own, even once this one is closed. Just drop it."""
         if self.closed:
             return self.reopened()
-        return History(self.path, self.archive, self.archive.group(self.group_name))
+        return History(self.location, self.archive, self.archive.group(self.group_name))
 
     def of_group(self, name: str | None) -> "History":
         """Another group of the archive, as this reader sees it. Closing either closes both."""
         archive = self.archive
-        return History(self.path, archive, archive.group(_choose_group(archive, name)))
+        return History(self.location, archive, archive.group(_choose_group(archive, name)))
 
     def reopened(self) -> "History":
         """A reader that closing this one does not close."""
-        open_files.drain(self.path)
-        return _reopen(self.path, self.name, self.group_name, self._archive.id)
+        open_files.drain(self.location)
+        return _reopen(self.location, self.group_name, self._archive.id)
 
     def expected(self, position: int, frame_id: str) -> StoredFrame:
         """The frame that another reader saw there."""
@@ -157,7 +157,7 @@ class History(Origin):
     def labels(self) -> list[str]:
         group, known = self.group, self._labels
         if len(known) < len(group):
-            known = known if self._archive.features.in_order else []
+            known = known if self._archive.features.is_packed else []
             self._labels = known = known + [info.label for info in group.infos(len(known))]
         return list(known)
 
@@ -200,9 +200,9 @@ class History(Origin):
         name = self.group.name
         if self._drain:
             return
-        open_files.drain(self.path)
-        if not (self._archive.is_at(self.path) and self._archive.refresh()):
-            archive = opening.open_for_reading(self.path, self.name)
+        open_files.drain(self.location)
+        if not (self._archive.is_at(self.location.address) and self._archive.refresh()):
+            archive = opening.open_for_reading(self.location)
             names = archive.group_names()
             if name is None and len(names) == 1:
                 name = names[0]
@@ -225,12 +225,10 @@ def _is_in_use(archive: ArchiveReader) -> bool:
     )
 
 
-def overview(name: str) -> tuple[list[str | None], int]:
-    """The archive's groups, and its size in bytes."""
-    with contextlib.closing(
-        opening.open_for_reading(path := locations.locate(name), name)
-    ) as archive:
-        return archive.group_names(), archive.size() + places.size(path, archive.id)
+def overview(location: Location) -> tuple[list[str | None], int]:
+    """Return the names of an archive's groups, and its size in bytes."""
+    with contextlib.closing(opening.open_for_reading(location)) as archive:
+        return archive.group_names(), archive.size() + places.size(location, archive.id)
 
 
 def _choose_group(archive: ArchiveReader, group: str | None) -> str | None:
@@ -246,9 +244,9 @@ def _choose_group(archive: ArchiveReader, group: str | None) -> str | None:
     raise NotFoundError(f"{archive.name}: there is no group {group!r}. Groups: {found}.{unnamed}")
 
 
-def _reopen(path: str, name: str, group: str | None, archive_id: str) -> History:
-    archive = opening.open_for_reading(path, name)
+def _reopen(location: Location, group: str | None, archive_id: str) -> History:
+    archive = opening.open_for_reading(location)
     if archive.id != archive_id:
         archive.close()
-        raise UsageError(f"{name}: the file was replaced since this reader was opened.")
-    return History(path, archive, archive.group(group))
+        raise UsageError(f"{location}: the file was replaced since this reader was opened.")
+    return History(location, archive, archive.group(group))

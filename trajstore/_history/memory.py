@@ -9,6 +9,7 @@ import numpy as np
 from trajstore._base.types import FrameInfo, ModelPart, Snapshot, new_info
 from trajstore._formats.protocol import FrameReader
 from trajstore._history.stored import Origin, StoredFrame
+from trajstore._storage.location import Location
 
 
 @dataclass(eq=False)
@@ -17,7 +18,7 @@ class InMemory(FrameReader, Origin):
     metadata: Mapping[str, Any] = field(default_factory=dict)
     bounds: Sequence[float] = ()
     title: str = ""
-    paths: Sequence[str] = ()
+    locations: Sequence[Location] = ()
 
     def __post_init__(self) -> None:
         self.schema = self.snapshot.read_only().schema

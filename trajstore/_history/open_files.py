@@ -11,6 +11,7 @@ from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveReader, ArchiveWriter
 from trajstore._history.queue import WriteJob, WriteQueue
 from trajstore._history.state_files.replacing import replacing
+from trajstore._storage.location import Location
 from trajstore.errors import LockedError
 
 # Told whether the process is exiting; else another writer wants the file, and an idle one closes.
@@ -18,8 +19,8 @@ Holder = Callable[[bool], None]
 
 
 class OpenFile:
-    def __init__(self, archive: ArchiveWriter) -> None:
-        self.archive = archive
+    def __init__(self, archive: ArchiveWriter, location: Location) -> None:
+        self.archive, self.location = archive, location
         self.queue = WriteQueue()
         self.holders: dict[str | None, Holder] = {}
 
@@ -36,42 +37,47 @@ _lock = threading.RLock()
 _open: list[OpenFile] = []
 
 
-def _find(path: str) -> OpenFile | None:
-    return next((one for one in _open.copy() if one.archive.reader.is_at(path)), None)
+def _find(location: Location) -> OpenFile | None:
+    for file in _open.copy():
+        if file.location.options == location.options and file.archive.reader.is_at(
+            location.address
+        ):
+            return file
+    return None
 
 
 def is_written(archive: ArchiveReader) -> bool:
     return any(one.archive.reader is archive for one in _open.copy())
 
 
-def drain(path: str) -> None:
+def drain(location: Location) -> None:
     """Wait until what this process has appended to the file is in it."""
-    if file := _find(path):
+    if file := _find(location):
         file.queue.submit(WriteJob(file.archive.expose))
         file.queue.drain()
 
 
 def claim(
-    path: str, name: str, mode: str, group: str | None, holder: Holder, segmented: bool = False
+    location: Location, mode: str, group: str | None, holder: Holder, segmented: bool = False
 ) -> OpenFile:
     if mode == "w" and group is not None:
         mode = "a"
-    if mode != "x" and (file := _find(path)):
+    if mode != "x" and (file := _find(location)):
         for other in list(file.holders.values()):
             other(False)
         file.queue.drain()
     with _lock:
-        while file := None if mode == "x" else _find(path):
+        while file := None if mode == "x" else _find(location):
             if mode == "w" or file.holders.setdefault(group, holder) is not holder:
                 raise LockedError(
-                    f"{name}: another writer in this process has this archive open. Close it "
+                    f"{location}: another writer in this process has this archive open. Close it "
                     "first, or give each writer a `group` of its own."
                 )
             file.queue.drain()  # its last holder may have been giving it up
             if file in _open:
                 return file
-        with replacing(path, name) if mode == "w" else contextlib.nullcontext():
-            file = OpenFile(opening.open_for_writing(path, name, mode, segmented=segmented))
+        with replacing(location) if mode == "w" else contextlib.nullcontext():
+            file = OpenFile(opening.open_for_writing(location, mode, segmented=segmented), location)
         file.holders[group] = holder
         _open.append(file)
         return file

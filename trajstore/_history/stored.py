@@ -11,6 +11,7 @@ from trajstore._base import text
 from trajstore._base.cached import cached
 from trajstore._base.types import ASSET, EXTRA, WEIGHT, FrameInfo, Schema, Snapshot, TensorSpec
 from trajstore._formats.protocol import FrameReader
+from trajstore._storage.location import Location
 from trajstore.errors import NotFoundError
 
 _NOUNS = {EXTRA: "extra", ASSET: "asset"}
@@ -25,7 +26,7 @@ class Origin(Protocol):
     def title(self) -> str: ...
 
     @property
-    def paths(self) -> Sequence[str]:
+    def locations(self) -> Sequence[Location]:
         """The archives that the values come from."""
 
     def open_frame(self, frame: "StoredFrame") -> FrameReader: ...

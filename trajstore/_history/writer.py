@@ -26,10 +26,9 @@ from trajstore._history.requests import PLAINLY, About, Storing
 from trajstore._history.state_files.reading import StateFiles
 from trajstore._history.state_files.writing import StateWriter
 from trajstore._history.stored import StoredFrame
-from trajstore._storage import locations, urls
+from trajstore._storage.location import Location
 from trajstore.errors import DamageError, StorageError, TrajstoreError, UsageError, UsageTypeError
 
-_NO_TOLERANCE = "{}: keras_gtar's layout cannot hold a tolerance. Write a new .tar instead."
 WRITE_STATE = "write the training state of frame {!r}"
 _LAZY_INTERVAL = 8
 _CLOSED = "{}: the archive is closed. Open it again with mode 'a'."
@@ -38,7 +37,7 @@ _CLOSED = "{}: the archive is closed. Open it again with mode 'a'."
 class Writer:
     def __init__(
         self,
-        name: str,
+        location: Location,
         mode: str,
         group: str | None,
         interval: int,
@@ -46,8 +45,7 @@ class Writer:
         parity: bool = True,
         segmented: bool = False,
     ) -> None:
-        path = locations.locate(name)
-        self._name = name = path.shown if isinstance(path, urls.Url) else name
+        self._name = name = location.name
         self._group_name = group
         self._interval, self._tolerance, self._parity = interval, tolerance, parity
         self.parent: StoredFrame | None = None  # what a new group branches from
@@ -59,33 +57,33 @@ class Writer:
         self._told_of_notice = False
         # Set by an owner that can outlive its use, and then closes this writer.
         self.owner: open_files.Holder | None = None
-        is_new = mode != "a" or not os.path.exists(path)
-        if tolerance and is_new and not opening.features_by_name(name).tolerance:
-            raise UsageError(_NO_TOLERANCE.format(name))
-        self._file = open_files.claim(path, name, mode, group, self._close_if_idle, segmented)
+        is_new = mode != "a" or not os.path.exists(location.address)
+        if tolerance and is_new:
+            opening.require_packed(opening.features_by_name(location), name, "hold a tolerance")
+        self._file = open_files.claim(location, mode, group, self._close_if_idle, segmented)
         self._queue, archive = self._file.queue, self._file.archive
         try:
             if parity:
                 self._queue.submit(WriteJob(archive.use_parity))
             if mode == "w" and group is not None:
-                self._submit("start the group anew", lambda: self._restart_group(path))
+                self._submit("start the group anew", lambda: self._restart_group(location))
                 self.wait()
             self.group = archive.group(group)
-            if tolerance and not archive.reader.features.tolerance:
-                raise UsageError(_NO_TOLERANCE.format(name))
+            if tolerance:
+                opening.require_packed(archive.reader.features, name, "hold a tolerance")
         except BaseException:
             self._queue.submit(WriteJob(lambda: self._file.release(group)))
             self._queue.drain()
             raise
         self._labels = Labels(self.group.reader, self._queue)
-        self.history = History(path, archive.reader, self.group.reader, self.wait)
-        self._states = StateWriter(path, archive.reader, self.group.reader)
+        self.history = History(location, archive.reader, self.group.reader, self.wait)
+        self._states = StateWriter(location, archive.reader, self.group.reader)
 
-    def _restart_group(self, path: str) -> None:
+    def _restart_group(self, location: Location) -> None:
         archive, group = self._file.archive, self._group_name
         # The states go first, or after a kill one would be taken for the new run's lost frame.
-        if archive.reader.features.state:
-            StateWriter(path, archive.reader, archive.reader.group(group)).remove_all()
+        if archive.reader.features.is_packed:
+            StateWriter(location, archive.reader, archive.reader.group(group)).remove_all()
         archive.restart_group(group)
 
     def go_on_from(self, origin: FrameInfo | None) -> None:
@@ -180,7 +178,7 @@ class Writer:
     def _enqueue(self, frame: NewFrame, size: int, write: Callable[[], None]) -> None:
         self.group.accept(frame)
         self._submit(f"write frame {frame.info.label!r}", write, size, frame.info.label)
-        if frame.compress and self._file.archive.reader.features.tolerance:
+        if frame.compress and self._file.archive.reader.features.is_packed:
             native.warn_if_slow(self._name, size)
 
     def write_model(self, part: ModelPart) -> None:
@@ -245,7 +243,7 @@ class Writer:
         """Undo what a tolerance did to a frame's arrays in a write that failed."""
         if not frame.tolerance:
             return frame
-        history = History(self.history.path, self._file.archive.reader, self.group.reader)
+        history = History(self.history.location, self._file.archive.reader, self.group.reader)
         twin = StateFiles(history).read(frame.info.id)
         assert twin is not None
         return replace(frame, snapshot=twin.snapshot().without_state())
@@ -256,7 +254,7 @@ class Writer:
 
     def _renamed(self, frame: NewFrame) -> NewFrame:
         group = self.group.reader
-        if self._file.archive.reader.features.own_schemas and frame.snapshot.models:
+        if self._file.archive.reader.features.is_packed and frame.snapshot.models:
             with contextlib.suppress(DamageError):
                 if before := group.info(len(group) - 1) if len(group) else frame.base:
                     named = naming.carry_names(frame.snapshot, group.open(before))
@@ -278,10 +276,7 @@ class Writer:
             checks.metrics(frame.title, metrics),
             checks.metadata(frame.title, metadata),
         )
-        if not self.history.archive.features.state:
-            raise UsageError(
-                f"{frame.title}: keras_gtar's layout cannot add to a frame. Convert it to a .tar."
-            )
+        opening.require_packed(self.history.archive.features, frame.title, "add to a frame")
         # A copy has them in the frame's own row and table.
         every = frame.label, {**frame.info.metrics, **numbers}
         checks.fits_in_row(frame.title, "a frame's label and metrics", every)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from trajstore._base import optional, text
 from trajstore._base.system import hold_during_fork
-from trajstore._storage import caches
-from trajstore._storage.urls import NoRangesError, Url
+from trajstore._storage import caches, passing_errors
+from trajstore._storage.location import Location
 from trajstore.errors import MissingFileError, MissingPackageError, StorageError, UsageError
 
 T = TypeVar("T")
@@ -25,15 +25,20 @@ hold_during_fork(_one_at_a_time)
 HTTP = re.compile(r"(|.*?::)((https?)://.*)", re.DOTALL)
 
 
+class NoRangesError(Exception):
+    """The server answered a request for some bytes with others, or with all of them."""
+
+
 class Connection:
-    def __init__(self, url: Url, *, skips_cache: bool = False) -> None:
-        self._url, self.name, self._skips_cache = url, url.shown, skips_cache
+    def __init__(self, location: Location, *, skips_cache: bool = False) -> None:
+        self._location, self.name, self._skips_cache = location, location.name, skips_cache
+        self._url = location.address
         self._connect()
 
     def _connect(self) -> None:
         core = optional.load("fsspec.core", f"{self.name}: a URL")
         try:
-            self._system, self._key = _file_system(core, self._url)
+            self._system, self._key = _file_system(core, self._location)
         except ImportError as error:
             raise MissingPackageError(f"{self.name}: {self._reason(error)}") from None
         except OSError as error:
@@ -58,7 +63,7 @@ class Connection:
                 with contextlib.nullcontext() if self.is_parallel else _one_at_a_time:
                     return attempt()
             except Exception as error:  # each file system has errors of its own
-                if not _may_pass(error):
+                if not passing_errors.is_known_to_pass(error):
                     raise self._error(action, error, 1) from None
                 if (wait := next(waits, None)) is None:
                     raise self._error(action, error, len(RETRY_SECONDS) + 1) from None
@@ -94,16 +99,16 @@ class Connection:
         return re.sub(r",? ?(url=)?(URL\()?'?\w+://\S+|\?\S+", "", text.first_line(error))
 
 
-def _file_system(core: Any, url: Url) -> tuple[Any, str]:
-    """It, and what it calls the object."""
-    if not (found := HTTP.match(url)):
-        system, key = core.url_to_fs(str(url), **url.options)
+def _file_system(core: Any, location: Location) -> tuple[Any, str]:
+    """Return fsspec's file system for a URL, and what that calls the object."""
+    if not (found := HTTP.match(location.address)):
+        system, key = core.url_to_fs(location.address, **location.options)
         return system, key
     core.get_filesystem_class("http")  # says what to install
     from trajstore._storage import http
 
     chain, target, protocol = found[1], http.sendable(found[2]), found[3]
-    options = dict(url.options)
+    options = dict(location.options)
     own = options.pop(protocol, {})
     options = {**options, protocol: http.options(own)} if chain else http.options(own | options)
     if "://" in chain:  # a file inside the one at the URL
@@ -120,13 +125,3 @@ def _cause(error: BaseException) -> BaseException:
         cause, OSError | TypeError
     )
     return cause if isinstance(error, FileNotFoundError) and cause and from_http else error
-
-
-def _may_pass(error: BaseException) -> bool:
-    cause = _cause(error)
-    if isinstance(status := getattr(cause, "status", None), int):
-        return status in (408, 429) or status >= 500
-    lasting = (FileNotFoundError, PermissionError, IsADirectoryError, ValueError, TypeError)
-    if isinstance(cause, NoRangesError):
-        return False
-    return not isinstance(cause, lasting) and "Credentials" not in type(cause).__name__

@@ -11,7 +11,7 @@ import fsspec.asyn
 import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
-from trajstore._storage.urls import NoRangesError
+from trajstore._storage.connections import NoRangesError
 
 _STRAY_PERCENT = "%(?![0-9a-fA-F]{2})"
 _NOT_IN_A_URL = r"[^\w.~:/?#@!$&'()*+,;=%-]"

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from trajstore._storage import local
 from trajstore._storage.connections import HTTP, Connection
-from trajstore._storage.urls import Url
+from trajstore._storage.location import Location
 from trajstore.errors import ExistingFileError, MissingFileError, StorageError
 
 # An object's first bytes tell who wrote it.
@@ -44,17 +44,18 @@ class Objects(Protocol):
     def remove_folder(self, suffix: str) -> None: ...
 
 
-def at(path: str, name: str, like: str | None = None) -> Objects:
-    """Return the objects at `path`. In a folder, new ones get the permissions of `like`."""
-    if isinstance(path, Url) and not path.startswith(_FILE_URL):
-        return _InBucket(path)
+def at(location: Location, like: Location | None = None) -> Objects:
+    """Return the objects at a location. In a folder, new ones get the permissions of `like`."""
+    if location.is_url and not location.address.startswith(_FILE_URL):
+        return _InBucket(location)
     # Also for a file's URL, since fsspec would not write a file whole or not at all.
-    return _InFolder(path.removeprefix(_FILE_URL), name, like and like.removeprefix(_FILE_URL))
+    model = like.address.removeprefix(_FILE_URL) if like else None
+    return _InFolder(location.address.removeprefix(_FILE_URL), location.name, model)
 
 
-def has_neighbours(url: Url) -> bool:
-    """False for a web server, which may not be asked for more, and for a file inside another."""
-    return not HTTP.match(url) and "::" not in url.partition("://")[2]
+def has_neighbours(location: Location) -> bool:
+    """Whether a URL's folder can be asked for more: not a web server's, nor a zip file's."""
+    return not HTTP.match(location.address) and "::" not in location.address.partition("://")[2]
 
 
 class _InFolder(Objects):
@@ -110,8 +111,8 @@ class _InFolder(Objects):
 
 
 class _InBucket(Connection, Objects):
-    def __init__(self, url: Url) -> None:
-        super().__init__(url, skips_cache=True)
+    def __init__(self, location: Location) -> None:
+        super().__init__(location, skips_cache=True)
         self._is_conditional = True
 
     def _get(self, suffix: str, start: int = 0, stop: int = _TELLING_BYTES) -> bytes | None:
@@ -142,7 +143,9 @@ class _InBucket(Connection, Objects):
                     self._put(suffix, data, **{"mode": "create"} if self._is_conditional else {})
                     return True
                 except Exception as error:  # each store has its own way to say that it is taken
-                    self._is_conditional &= getattr(error, "errno", None) != errno.ENOSYS
+                    if self._is_conditional and getattr(error, "errno", None) == errno.ENOSYS:
+                        self._is_conditional = False
+                        return attempt()
                     if (there := self._get(suffix)) is None:
                         raise
             return there == data[:_TELLING_BYTES]
@@ -161,7 +164,7 @@ class _InBucket(Connection, Objects):
 
     def _list(self, start: str) -> list[str]:
         """Return the keys that start so, and maybe others of that folder."""
-        if not has_neighbours(self._url):
+        if not has_neighbours(self._location):
             return []
         try:
             return self._patiently("list it", lambda: self._names(start))

@@ -5,10 +5,10 @@ from typing import Any
 
 from trajstore._base import text
 from trajstore._storage import caches
-from trajstore._storage.connections import HTTP, Connection
+from trajstore._storage.connections import HTTP, Connection, NoRangesError
+from trajstore._storage.location import Location
 from trajstore._storage.protocol import Source, StorageFeatures
 from trajstore._storage.ranges import Ranges, fetch
-from trajstore._storage.urls import NoRangesError, Url
 from trajstore.errors import StorageError, UsageError
 
 # Opening needs the header, and the last trailer with the index root before it.
@@ -22,8 +22,8 @@ _VERSION += ("LastModified", "Last-Modified")
 class RemoteFile(Connection, Source):
     features = StorageFeatures(grows=False, slow_requests=True)
 
-    def __init__(self, url: Url) -> None:
-        super().__init__(url)
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
         self._closed = False
         self._version = self._look()
         self._size: int = self._version["size"]
@@ -97,7 +97,9 @@ class RemoteFile(Connection, Source):
     def _get(self, system: Any, start: int, stop: int) -> bytes:
         data = bytes(system.cat_file(self._key, start=start, end=stop))
         if len(data) < stop - start:
-            raise OSError(f"expected {stop - start} bytes, got {len(data)}; was it replaced?")
+            raise ConnectionError(
+                f"expected {stop - start} bytes, got {len(data)}; was it replaced?"
+            )
         if len(data) > stop - start:
             raise NoRangesError
         return data

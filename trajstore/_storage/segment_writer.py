@@ -99,8 +99,7 @@ class SegmentWriter(Appendable):
         return fetch(self, ranges, False)  # no thread can be started while Python exits
 
     def is_at(self, path: str) -> bool:
-        own = self._stored.path
-        return path == own and getattr(path, "options", None) == getattr(own, "options", None)
+        return path == self._stored.location.address
 
     def lost(self) -> str | None:
         if self._refusal:
@@ -187,7 +186,7 @@ class SegmentWriter(Appendable):
         if not stored.is_begun:
             stored.objects.create(segments.NEWEST, b"0")
             stored.is_begun = True
-        if objects.at(stored.path, self.name).get("", 0, len(stored.head)) != stored.head:
+        if objects.at(stored.location).get("", 0, len(stored.head)) != stored.head:
             self._refuse("it was replaced, moved or deleted while this writer had it open")
         is_lost = self._lease is not None and self._lease.is_lost
         if is_lost or not stored.objects.create(segments.name_of(segment.number), data):

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from trajstore._base.types import checksum
-from trajstore._storage import objects, urls
+from trajstore._storage import objects
+from trajstore._storage.location import Location
 from trajstore._storage.objects import Objects
 from trajstore._storage.protocol import Readable, Source, StorageFeatures
 from trajstore._storage.ranges import Ranges, fetch
@@ -59,18 +60,18 @@ def part_of(number: int, part: str) -> str:
     return f"/parts/{number:09d}/{part}"
 
 
-def finished_name(path: str) -> str:
-    above, slash, last = path.rpartition("/" if isinstance(path, urls.Url) else os.sep)
-    return urls.with_suffix(path, above + slash + last.replace(UNFINISHED, ""), instead_of=path)
+def finished_name(location: Location) -> Location:
+    name = location.file_name
+    return location.with_suffix(name.replace(UNFINISHED, ""), instead_of=name)
 
 
-def home_of(path: str) -> str:
-    """The folder of all its segments. It stays when an unfinished archive gets its name."""
-    return urls.with_suffix(finished_name(path), FOLDER)
+def home_of(location: Location) -> Location:
+    """Return the folder of a file's segments. It stays when an unfinished file gets its name."""
+    return finished_name(location).with_suffix(FOLDER)
 
 
-def folder_of(path: str, head: bytes) -> str:
-    return urls.with_suffix(home_of(path), f"/{checksum(head[:HEAD_BYTES]):016x}")
+def folder_of(location: Location, head: bytes) -> Location:
+    return home_of(location).with_suffix(f"/{checksum(head[:HEAD_BYTES]):016x}")
 
 
 def _is_marked(first: Source) -> bool:
@@ -78,22 +79,22 @@ def _is_marked(first: Source) -> bool:
     return size == HEAD_BYTES + ZEROS + len(MARK) and first.read(size - len(MARK), size) == MARK
 
 
-def may_go_on(first: Source, path: str) -> bool:
+def may_go_on(first: Source, location: Location) -> bool:
     if _is_marked(first):
         return True
-    if isinstance(path, urls.Url):
-        return objects.has_neighbours(path)
-    return os.path.isdir(home_of(path)) and os.path.isdir(
-        folder_of(path, first.read(0, HEAD_BYTES))
+    if location.is_url:
+        return objects.has_neighbours(location)
+    return os.path.isdir(home_of(location).address) and os.path.isdir(
+        folder_of(location, first.read(0, HEAD_BYTES)).address
     )
 
 
 class Segments(Source):
-    def __init__(self, first: Source, path: str, losses: list[str] | None = None) -> None:
+    def __init__(self, first: Source, location: Location, losses: list[str] | None = None) -> None:
         """Given `losses`, it opens what is left, and notes there what is not."""
-        self.name, self.path, self.first = first.name, path, first
+        self.name, self.location, self.first = first.name, location, first
         self.head = first.read(0, HEAD_BYTES)
-        self.objects: Objects = objects.at(folder_of(path, self.head), self.name, like=path)
+        self.objects: Objects = objects.at(folder_of(location, self.head), like=location)
         self.newest: Segment | None = None
         self._is_marked, self._is_readable = _is_marked(first), True
         self._headers: dict[int, Segment | None] = {}
@@ -155,10 +156,10 @@ class Segments(Source):
         return True
 
     def _salvage(self, losses: list[str]) -> bool:
-        home = objects.at(home_of(self.path), self.name)
+        home = objects.at(home_of(self.location))
         if self._is_marked and len(folders := home.starting_with("/", folders=True)) == 1:
             # Its name follows from bytes that may be damaged.
-            self.objects = objects.at(urls.with_suffix(home_of(self.path), folders[0]), self.name)
+            self.objects = objects.at(home_of(self.location).with_suffix(folders[0]))
         names, hint = self.objects.starting_with("/"), self.objects.get(NEWEST) or b""
         numbers = [int(name[1:]) for name in names if name[1:].isdecimal()]
         for number in reversed(numbers):
@@ -249,7 +250,7 @@ class Segments(Source):
         return self.first.is_at(path)
 
     def is_stale(self) -> bool:
-        return not self.first.is_at(self.path)
+        return not self.first.is_at(self.location.address)
 
     def close(self) -> None:
         self.first.close()

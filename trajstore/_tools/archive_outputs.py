@@ -8,17 +8,18 @@ from dataclasses import replace
 from trajstore._formats import opening
 from trajstore._history.state_files import names
 from trajstore._history.state_files.replacing import replacing
-from trajstore._storage import local, locations, objects, permissions, scratch, urls
+from trajstore._storage import files, local, objects, permissions, scratch
+from trajstore._storage.location import Location, host_end
 from trajstore._storage.segments import UNFINISHED
 from trajstore._tools import outputs
 from trajstore.errors import ExistingFileError, StorageError, UsageError
 
 
-def refuse_group_in_name(out: str) -> None:
+def refuse_group_in_name(out: Location) -> None:
     """Refuse `all.tar::a`. A folder that exists may have "::" in its name."""
-    folder = os.path.dirname(out.rstrip("/"))
-    start = len(folder) if os.path.isdir(os.path.expanduser(folder)) else urls.host_end(out)
-    _, separator, group = out[start:].partition("::")
+    folder = os.path.dirname(out.name.rstrip("/"))
+    start = len(folder) if os.path.isdir(os.path.expanduser(folder)) else host_end(out.name)
+    _, separator, group = out.name[start:].partition("::")
     if separator:
         raise UsageError(
             f"{out}: expected the name of a new archive, but {separator + group!r} names a group, "
@@ -28,24 +29,24 @@ def refuse_group_in_name(out: str) -> None:
 
 
 @contextlib.contextmanager
-def staged(source: str, out: str, force: bool, *, on_disk: bool) -> Iterator[str]:
+def staged(source: Location, out: Location, force: bool, *, on_disk: bool) -> Iterator[Location]:
     """Yield where to write a copy of `source`. State files that are written beside it come along.
 
     It may go to a bucket: directly, or from the temporary folder if it must be `on_disk`.
     """
-    urls.refuse_writing(out, is_archive=True)
-    if isinstance(path := locations.locate(out), urls.Url):
-        with _staged_for_a_bucket(path, force, on_disk) as written:
-            yield written
+    out.refuse_writing(is_archive=True)
+    if out.is_url:
+        with _staged_for_a_bucket(out, force, on_disk) as copy:
+            yield copy
         return
-    path, is_folder = outputs.local_path(out, force), out.endswith("/")
+    path, is_folder = outputs.local_path(out, force), out.name.endswith("/")
     with contextlib.ExitStack() as stack:
         old_members = _members_of_folder(out, path, is_folder)
         if old_members:
-            stack.callback(local.lock_directory(path, out).close)
-        written = stack.enter_context(outputs.staging(out, path))
-        yield written + "/" * is_folder
-        outputs.restrict(written, path, [locations.locate(source)])
+            stack.callback(local.lock_directory(path, out.name).close)
+        written = stack.enter_context(outputs.staging(out))
+        yield (copy := Location(written, out.name))
+        outputs.restrict(written, path, [source])
         if old_members and is_folder:
             outputs.merge(out, written, path, lambda *_: old_members)
             _remove_empty_folders(path, old_members)
@@ -53,21 +54,21 @@ def staged(source: str, out: str, force: bool, *, on_disk: bool) -> Iterator[str
         for member in old_members:
             os.unlink(os.path.join(path, member))
         _remove_empty_folders(path, old_members)
-        with _replacing_states(written, path, out), opening.replacing(path, out):
-            for file in names.named_after(written):  # first, so that the archive never lacks them
-                permissions.copy(written, file.path)
-                local.publish(file.path, replace(file, archive_path=path).path, replace=True)
-            with locations.replacing(path):
-                outputs.put_in_place(written, path, force)
+        with _replacing_states(copy, out), opening.replacing(out), files.replacing(out):
+            for state in names.named_after(copy):  # first, so that the archive never lacks them
+                old, new = state.location, replace(state, archive=out).location
+                permissions.copy(written, old.address)
+                local.publish(old.address, new.address, replace=True)
+            outputs.put_in_place(written, path, force)
 
 
-def _members_of_folder(out: str, path: str, stays_a_folder: bool) -> list[str]:
+def _members_of_folder(out: Location, path: str, stays_a_folder: bool) -> list[str]:
     """List the files of the archive that a folder holds. Any other folder is refused."""
     if not os.path.isdir(path) or not os.listdir(path):
         return []
-    files = outputs.files_in(path)
-    members = opening.members_of_directory(files)
-    if not members or (len(members) < len(files) and not stays_a_folder):
+    present = outputs.files_in(path)
+    members = opening.members_of_directory(present)
+    if not members or (len(members) < len(present) and not stays_a_folder):
         raise outputs.of_other_things(out)
     return members
 
@@ -80,45 +81,42 @@ def _remove_empty_folders(top: str, members: Collection[str]) -> None:
             os.rmdir(os.path.join(top, *folder))
 
 
-def _replacing_states(
-    written: str, path: str, name: str
-) -> contextlib.AbstractContextManager[None]:
+def _replacing_states(copy: Location, out: Location) -> contextlib.AbstractContextManager[None]:
     """The old archive's states go, but for those of groups for which the new one brings none."""
-    groups = {file.group_mark for file in names.named_after(written)}
-    new_id = opening.id_at(written, name) if groups else None
-    return replacing(path, name, new_id, is_spared=lambda file: file.group_mark not in groups)
+    groups = {state.group_mark for state in names.named_after(copy)}
+    new_id = opening.id_at(copy) if groups else None
+    return replacing(out, new_id, is_spared=lambda state: state.group_mark not in groups)
 
 
 @contextlib.contextmanager
-def _staged_for_a_bucket(path: urls.Url, force: bool, on_disk: bool) -> Iterator[str]:
-    name, written = path.shown, urls.with_suffix(path, UNFINISHED)
-    if not opening.features_by_name(path).state:
-        raise UsageError(f"{name}: keras_gtar's layout cannot go to a URL. Write a .tar.")
-    if not force and locations.exists(path, name):
-        raise ExistingFileError(f"{name}: it exists. Choose another name, or pass --force.")
-    if objects.at(path, name).starting_with("/") and not locations.exists(path, name):
+def _staged_for_a_bucket(out: Location, force: bool, on_disk: bool) -> Iterator[Location]:
+    opening.require_packed(opening.features_by_name(out), out, "go to a URL")
+    if not force and files.exists(out):
+        raise ExistingFileError(f"{out}: it exists. Choose another name, or pass --force.")
+    if objects.at(out).starting_with("/") and not files.exists(out):
         raise ExistingFileError(
-            f"{name}: it is a folder. Name the archive, as in {name.rstrip('/')}/run.tar."
+            f"{out}: it is a folder. Name the archive, as in {out.name.rstrip('/')}/run.tar."
         )
+    copy = out.with_suffix(UNFINISHED)
     with contextlib.ExitStack() as stack:
-        stack.callback(locations.take_lease(path, name).release)
-        _remove_with_states(written)  # what a kill has left
-        stack.callback(_remove_with_states, written)
+        stack.callback(files.take_lease(out).release)
+        _remove_with_states(copy)  # what a kill has left
+        stack.callback(_remove_with_states, copy)
         if on_disk:
-            file = os.path.join(stack.enter_context(scratch.folder(name)), "copy.tar")
-            yield file
-            for one in (file, *(state.path for state in names.named_after(file))):
-                locations.upload(one, urls.with_suffix(written, one.removeprefix(file)), name)
+            folder = stack.enter_context(scratch.folder(out.name))
+            yield (file := Location(os.path.join(folder, "copy.tar"), out.name))
+            files.upload(file, copy)
+            for state in names.named_after(file):
+                files.upload(state.location, replace(state, archive=copy).location)
         else:
-            yield written
-        with _replacing_states(written, path, name), opening.replacing(path, name):
-            for state in names.named_after(written):
-                final = replace(state, archive_path=path).path
-                locations.publish(state.path, final, name, replace=True)
-            locations.publish(written, path, name, replace=force)
+            yield copy
+        with _replacing_states(copy, out), opening.replacing(out):
+            for state in names.named_after(copy):
+                files.publish(state.location, replace(state, archive=out).location, replace=True)
+            files.publish(copy, out, replace=force)
 
 
-def _remove_with_states(path: str) -> None:
+def _remove_with_states(archive: Location) -> None:
     with contextlib.suppress(StorageError):
-        for one in (*(file.path for file in names.named_after(path)), path):
-            locations.remove(one)
+        for location in (*(state.location for state in names.named_after(archive)), archive):
+            files.remove(location)

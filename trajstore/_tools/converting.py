@@ -8,6 +8,7 @@ from typing import Any
 from trajstore._base import limits
 from trajstore._history import checks
 from trajstore._history.history import overview
+from trajstore._storage.location import Location
 from trajstore._tools import (
     archive_outputs,
     copying,
@@ -18,7 +19,7 @@ from trajstore._tools import (
     tolerance_search,
 )
 from trajstore.trajectory.frame import Frame
-from trajstore.trajectory.frames import FrameKey, Selection
+from trajstore.trajectory.frames import FrameKey, Selection, view_of
 from trajstore.trajectory.trajectory import KEYFRAME_INTERVAL
 
 
@@ -74,31 +75,34 @@ def convert(
     kept frame `within` that much of the source's. With both, the finest that fits must keep the
     score. The `exact` frames are kept, and get no error; a dict names them by group.
     """
-    source, out = (checks.archive_name(one, storage_options) for one in (source, out))
+    origin, target = (Location.of(one, storage_options) for one in (source, out))
+    source, out = origin.name, target.name
     counts = {"every": every, "last": last, "best": best, "log_spaced": log_spaced}
     rules = {k: checks.whole_number(source, k, n, 1) for k, n in counts.items() if n is not None}
     interval = checks.whole_number(
         out, "keyframe_interval", keyframe_interval, 1, limits.KEYFRAME_INTERVAL
     )
-    goal = tolerance_search.goal(out, tolerance, max_size, score, within)
+    goal = tolerance_search.goal(target, tolerance, max_size, score, within)
     tolerance = checks.tolerance(out, tolerance)
-    archive_outputs.refuse_group_in_name(out)
-    names, source_bytes = overview(source)
-    outputs.refuse_same(source, out)
+    archive_outputs.refuse_group_in_name(target)
+    names, source_bytes = overview(origin)
+    outputs.refuse_same(origin, target)
     chosen = [groups] if isinstance(groups, str) else groups
     with (
-        archive_outputs.staged(source, out, force, on_disk=bool(goal)) as staged,
-        state_copies.open_with_states(source, chosen, staged, out) as (first, runs, states),
+        archive_outputs.staged(origin, target, force, on_disk=bool(goal)) as staged,
+        state_copies.open_with_states(origin, chosen, staged) as (first, runs, states),
     ):
         exact_at = exact_frames.find(source, runs, exact)
-        branched_from = thinning.branch_parents(source, names) if rules else set()
+        branched_from = thinning.branch_parents(first, names) if rules else set()
         positions, left_out, also_kept = {}, {}, {}
         for group, run in runs.items():
             selected, labels = thinning.select(run, rules, metric, mode), run.frames
             added = dict.fromkeys(sorted(exact_at[group].difference(selected)), "exact")
             if rules:
                 kept = [*selected, *added]
-                added |= thinning.needed(run._history, kept, branched_from, states.frame_ids())
+                added |= thinning.needed(
+                    view_of(run).history, kept, branched_from, states.frame_ids()
+                )
             positions[group] = sorted({*selected, *added})
             if added:
                 also_kept[group or ""] = {labels[at]: added[at] for at in sorted(added)}
@@ -106,12 +110,13 @@ def convert(
                 left_out[group or ""] = [labels[at] for at in dropped]
         plan = copying.CopyPlan(first, positions, interval, exact_at, states.size())
         if goal:
-            choice = tolerance_search.write(plan, goal, staged, out, progress)
+            choice = tolerance_search.write(plan, goal, staged, progress)
         else:
             choice = tolerance_search.Choice(tolerance)
             copying.write(plan, staged, tolerance, "convert", progress)
-        states.move_beside(staged, out)
-        size = 0 if os.path.isdir(staged) and not os.listdir(staged) else overview(staged)[1]
+        states.move_beside(staged)
+        is_empty = os.path.isdir(staged.address) and not os.listdir(staged.address)
+        size = 0 if is_empty else overview(staged)[1]
         total = sum(map(len, runs.values()))
     return ConvertReport(
         plan.frames,

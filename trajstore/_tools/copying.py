@@ -10,9 +10,9 @@ from trajstore._base.types import Description, ModelPart
 from trajstore._frameworks.keras import trials
 from trajstore._history import attachments, checks
 from trajstore._history.history import History
-from trajstore._storage import locations
-from trajstore.trajectory import Trajectory
+from trajstore._storage.location import Location
 from trajstore.trajectory.frames import Frames
+from trajstore.trajectory.open_run import ArchiveOptions, OpenRun
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,13 @@ class CopyPlan:
 
 @contextlib.contextmanager
 def open_groups(
-    source: str, groups: Iterable[str | None] | None
+    location: Location, groups: Iterable[str | None] | None
 ) -> Iterator[tuple[History, dict[str | None, Frames]]]:
     """One reader of the archive, and the frames that it sees in these groups, or in all."""
-    path = locations.locate(source)
-    with contextlib.closing(History.open(path, source, None, first=True)) as first:
+    with contextlib.closing(History.open(location, None, first=True)) as first:
         runs = {}
         for group in first.archive.group_names() if groups is None else groups:
-            checks.group_name(source, name := trials.group_name(group))
+            checks.group_name(location.name, name := trials.group_name(group))
             history = first.of_group(name)
             runs[history.group_name] = Frames(history, None)
         yield first, runs
@@ -50,7 +49,7 @@ def open_groups(
 
 def write(
     plan: CopyPlan,
-    out: str,
+    out: Location,
     tolerance: float | None,
     what: str,
     progress: bool,
@@ -64,36 +63,36 @@ def write(
     ):
         for done, _ in enumerate(frames, 1):
             advance(1)
-            if stop_above and done < plan.frames and os.path.getsize(out) > stop_above:
+            if stop_above and done < plan.frames and os.path.getsize(out.address) > stop_above:
                 return done
     archive = plan.source.archive
-    with Trajectory(out, "a") as copy:
+    with OpenRun(out, "a") as copy:
         for path in archive.record_paths(own=False):
-            copy._writing().write_record(
-                path, attachments.record_to_copy(archive, path), copied=True
-            )
+            copy.writer.write_record(path, attachments.record_to_copy(archive, path), copied=True)
     return done
 
 
-def _write_frames(plan: CopyPlan, out: str, tolerance: float | None) -> Generator[None, None, None]:
-    interval = plan.keyframe_interval
+def _write_frames(
+    plan: CopyPlan, out: Location, tolerance: float | None
+) -> Generator[None, None, None]:
+    options = ArchiveOptions(tolerance=tolerance, keyframe_interval=plan.keyframe_interval)
     for group, positions in plan.positions.items():
         history = plan.source.of_group(group)
-        with Trajectory(out, "a", group, tolerance=tolerance, keyframe_interval=interval) as copy:
+        with OpenRun(out, "a", group, options) as copy:
             for at in positions:
                 frame = history.frame(at)
-                copy._writing().copy(frame, frame.snapshot(), exact=plan.is_exact(group, at))
+                copy.writer.copy(frame, frame.snapshot(), exact=plan.is_exact(group, at))
                 yield
             copy_notes(history, copy)
             models = history.group.descriptions()
             copy_models(models[-1:] if len(history) else models, copy)
 
 
-def copy_notes(history: History, copy: Trajectory) -> list[str]:
+def copy_notes(history: History, copy: OpenRun) -> list[str]:
     """Tags, and how far the group's training has come. Returns the tags whose frames it lacks."""
-    writer, group, left_out = copy._writing(), history.group, []
+    writer, group, left_out = copy.writer, history.group, []
     for tag, position in group.tags().items():
-        if (at := copy._history.group.labelled(group.info(position).label)) is None:
+        if (at := copy.history.group.labelled(group.info(position).label)) is None:
             left_out.append(tag)
         else:
             writer.write_tag(tag, at)  # even one that a later label hides
@@ -103,9 +102,9 @@ def copy_notes(history: History, copy: Trajectory) -> list[str]:
     return left_out
 
 
-def copy_models(descriptions: list[Description], copy: Trajectory) -> None:
+def copy_models(descriptions: list[Description], copy: OpenRun) -> None:
     """Those that no frame has brought along."""
-    known = {one.fingerprint for one in copy._history.group.descriptions()}
-    if not len(copy) or copy._history.archive.features.own_schemas:
+    known = {one.fingerprint for one in copy.history.group.descriptions()}
+    if not len(copy.history) or copy.history.archive.features.is_packed:
         for one in (one for one in descriptions if one.fingerprint not in known):
-            copy._writing().write_model(ModelPart("", one, {}, None))
+            copy.writer.write_model(ModelPart("", one, {}, None))

@@ -6,7 +6,7 @@ from typing import Any
 from trajstore._base import text
 from trajstore.errors import NotFoundError, PositionError
 from trajstore.trajectory.frame import Frame
-from trajstore.trajectory.frames import Frames
+from trajstore.trajectory.frames import Frames, view_of
 
 Runs = Mapping[str | None, Frames]  # the groups that are copied
 
@@ -25,7 +25,8 @@ def find(source: str, runs: Runs, exact: Any) -> dict[str | None, set[int]]:
     for group, run in runs.items():
         if lossy := [frame for frame in run[sorted(positions[group])] if not frame.exact]:
             text.warn(
-                f"{run._history.title}: cannot make {text.listing(one.label for one in lossy)} "
+                f"{view_of(run).history.title}: cannot make "
+                f"{text.listing(one.label for one in lossy)} "
                 f"exact, as the source has a tolerance of {max(one.tolerance for one in lossy):g} "
                 "there. The copy keeps those values, and adds no error."
             )
@@ -72,6 +73,6 @@ def _each(names: Any) -> list[Any]:
 
 def _look_up(run: Frames, name: Any) -> Iterable[Frame]:
     if isinstance(name, Frame) and name not in run:
-        raise NotFoundError(f"{run._history.title}: {name!r} is not one of its frames.")
+        raise NotFoundError(f"{view_of(run).history.title}: {name!r} is not one of its frames.")
     found = run[name]
     return [found] if isinstance(found, Frame) else found

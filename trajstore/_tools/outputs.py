@@ -9,7 +9,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from trajstore._base import system
-from trajstore._storage import local, locations, permissions, scratch, urls
+from trajstore._storage import local, permissions, scratch
+from trajstore._storage.location import Location
 from trajstore.errors import ExistingFileError, TrajstoreError, UsageError
 
 # Given a folder and the names of a new output's files, returns the names of the files in the
@@ -17,26 +18,26 @@ from trajstore.errors import ExistingFileError, TrajstoreError, UsageError
 Outdated = Callable[[str, Collection[str]], Collection[str]]
 
 
-def refuse_same(source: str, out: str) -> None:
-    a, b = locations.locate(source), locations.locate(out)
-    if a != b and (isinstance(a, urls.Url) or isinstance(b, urls.Url)):
+def refuse_same(source: Location, out: Location) -> None:
+    if source != out and (source.is_url or out.is_url):
         return
+    a, b = source.address, out.address
     same = os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
     if same or Path(a).is_relative_to(b) or Path(b).is_relative_to(a):
         raise UsageError(f"{out}: the output may not be, hold or lie in the input. Choose another.")
 
 
-def of_other_things(out: str) -> ExistingFileError:
+def of_other_things(out: Location) -> ExistingFileError:
     return ExistingFileError(f"{out}: it is a folder of other things. Choose another name.")
 
 
 @contextlib.contextmanager
-def staged_file(out: str, force: bool, sources: Sequence[str]) -> Iterator[str]:
+def staged_file(out: Location, force: bool, sources: Sequence[Location]) -> Iterator[str]:
     """Yield where to write a file that is then moved to `out`."""
     path = local_path(out, force)
     if os.path.isdir(path) and os.listdir(path):
         raise of_other_things(out)
-    with staging(out, path) as written:
+    with staging(out) as written:
         yield written
         restrict(written, path, sources)
         put_in_place(written, path, force)
@@ -44,12 +45,12 @@ def staged_file(out: str, force: bool, sources: Sequence[str]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def staged_folder(
-    out: str, force: bool, sources: Sequence[str], outdated: Outdated
+    out: Location, force: bool, sources: Sequence[Location], outdated: Outdated
 ) -> Iterator[str]:
     """Yield where to make a folder whose files then go into `out`. Its other files stay."""
     path = local_path(out, force)
     # Inside it, since a folder may be a mount of its own.
-    with staging(out, path, inside=os.path.isdir(path)) as written:
+    with staging(out, inside=os.path.isdir(path)) as written:
         yield written
         restrict(written, path, sources)
         if os.path.isdir(path):
@@ -58,10 +59,10 @@ def staged_folder(
             put_in_place(written, path, force)
 
 
-def local_path(out: str, force: bool) -> str:
+def local_path(out: Location, force: bool) -> str:
     """Return the output's path, unless it is a URL or is taken."""
-    urls.refuse_writing(out)
-    path = locations.locate(out)
+    out.refuse_writing()
+    path = out.address
     scratch.remove_abandoned(path)
     if os.path.lexists(path) and not force:
         raise ExistingFileError(f"{out}: it exists. Choose another name, or pass --force.")
@@ -69,25 +70,27 @@ def local_path(out: str, force: bool) -> str:
 
 
 @contextlib.contextmanager
-def staging(out: str, path: str, *, inside: bool = False) -> Iterator[str]:
-    """Yield a path with the output's name in a temporary folder, beside `path` or inside it."""
-    name = os.path.basename(path)
-    with local.os_errors(out, "write it"), contextlib.ExitStack() as stack:
-        if os.path.isfile(path) and (lock := local.lock_existing(path, out)):
+def staging(out: Location, *, inside: bool = False) -> Iterator[str]:
+    """Yield a path with the output's name in a temporary folder, beside the output or inside it."""
+    path, name = out.address, out.file_name
+    with local.os_errors(out.name, "write it"), contextlib.ExitStack() as stack:
+        if os.path.isfile(path) and (lock := local.lock_existing(path, out.name)):
             stack.callback(lock.close)  # nobody may be appending to what we replace
         neighbour = os.path.join(path, name) if inside else path
-        written = os.path.join(stack.enter_context(scratch.folder_beside(neighbour, out)), name)
+        written = os.path.join(
+            stack.enter_context(scratch.folder_beside(neighbour, out.name)), name
+        )
         try:
             yield written
         except TrajstoreError as error:  # the user knows the output by its own name only
-            raise _renamed(error, written, out.rstrip("/")) from error.__cause__
+            raise _renamed(error, written, out.name.rstrip("/")) from error.__cause__
 
 
-def restrict(written: str, path: str, sources: Sequence[str]) -> None:
+def restrict(written: str, path: str, sources: Sequence[Location]) -> None:
     """Limit the permissions of a file, or of a folder with all in it, that is to go to `path`."""
     for one in (Path(written), *Path(written).rglob("*")):
         replaced = os.path.normpath(os.path.join(path, one.relative_to(written)))
-        permissions.limit(str(one), replaced, *sources)
+        permissions.limit(str(one), replaced, *(source.address for source in sources))
 
 
 def put_in_place(written: str, path: str, force: bool) -> None:
@@ -101,7 +104,7 @@ def put_in_place(written: str, path: str, force: bool) -> None:
     local.publish(written, path, replace=force)
 
 
-def merge(out: str, written: str, folder: str, outdated: Outdated) -> None:
+def merge(out: Location, written: str, folder: str, outdated: Outdated) -> None:
     """Move the files of `written` into `folder`, and remove those that they make outdated."""
     names = files_in(written)
     removed = set(outdated(folder, names)).difference(names)

@@ -15,17 +15,18 @@ from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
 from trajstore._formats.sharded.parts import Parts
-from trajstore._history import attachments, checks, frozen, open_files
+from trajstore._history import attachments, frozen, open_files
 from trajstore._history.history import History
 from trajstore._history.state_files import names as state_names
 from trajstore._history.state_files import owners, writing
 from trajstore._history.state_files.names import StateFile
 from trajstore._history.stored import StoredFrame
-from trajstore._storage import local, locations
+from trajstore._storage import files, local
+from trajstore._storage.location import Location
 from trajstore._tools import archive_outputs, copying, outputs
 from trajstore._tools.verifying import Damage, noting, reason, unreadable
 from trajstore.errors import DamageError, FormatError, TrajstoreError
-from trajstore.trajectory import Trajectory
+from trajstore.trajectory.open_run import OpenRun
 
 _States = dict[str, StateFile]  # of one group, oldest first, by their frames' ids
 
@@ -48,43 +49,42 @@ def recover(
 
     `lost` lists all that is not saved: by name, or where no trace of it is left, by its bytes.
     """
-    name, out = (checks.archive_name(one, storage_options) for one in (source, out))
+    location, target = (Location.of(one, storage_options) for one in (source, out))
     report = RecoverReport()
-    archive_outputs.refuse_group_in_name(out)
-    outputs.refuse_same(name, out)
-    path = locations.locate(name)
-    open_files.drain(path)
-    with contextlib.closing(_open(path, name, report, progress)) as archive:
-        states = _states_by_group(path, archive, report)
-        with archive_outputs.staged(name, out, force, on_disk=False) as staged:
+    archive_outputs.refuse_group_in_name(target)
+    outputs.refuse_same(location, target)
+    open_files.drain(location)
+    with contextlib.closing(_open(location, report, progress)) as archive:
+        states = _states_by_group(location, archive, report)
+        with archive_outputs.staged(location, target, force, on_disk=False) as staged:
             for group in dict.fromkeys((*archive.group_names(), *states)):
-                with Trajectory(staged, "a", group) as copy:
-                    history = History(path, archive, archive.group(group))
+                with OpenRun(staged, "a", group) as copy:
+                    history = History(location, archive, archive.group(group))
                     _copy_group(history, states.get(group, {}), copy, report, progress)
-            with Trajectory(staged, "a") as copy:
+            with OpenRun(staged, "a") as copy:
                 _copy_records(archive, copy, report)
-            _copy_states(states, staged, out, report)
+            _copy_states(states, staged, report)
     report.lost = list(dict.fromkeys(report.lost))
     return report
 
 
-def _open(path: str, name: str, report: RecoverReport, progress: bool) -> ArchiveReader:
+def _open(location: Location, report: RecoverReport, progress: bool) -> ArchiveReader:
     unknown = None
     try:
-        if not opening.is_packed(path, name):
-            return opening.open_for_reading(path, name, warn=False)
+        if not opening.is_packed(location):
+            return opening.open_for_reading(location, warn=False)
     except FormatError as error:  # its start may be what is gone
         unknown = error
-    if unknown and os.path.isdir(path):
+    if unknown and os.path.isdir(location.address):
         raise unknown
     missing: list[str] = []
-    source = MendingSource(locations.open_source(path, name, missing), warn=False)
+    source = MendingSource(files.open_source(location, missing), warn=False)
     with progress_bar.of_bytes(source.size(), "parity", progress) as advance:
         source.mend_all(advance)
     with progress_bar.of_bytes(source.size(), "searching", progress) as advance:
         index, losses = rebuild_index(source, advance)
     # What a part has lost shows in the frames that need it.
-    parts = Parts(path, name, lambda part, shown: _open(part, shown, RecoverReport(), progress))
+    parts = Parts(location, lambda part: _open(part, RecoverReport(), progress))
     archive = PackedArchive(source, index, joiner=parts)
     if unknown and not archive.group_names():
         archive.close()
@@ -105,18 +105,18 @@ def _lose_state(file: StateFile, why: str, report: RecoverReport) -> None:
 
 
 def _states_by_group(
-    path: str, archive: ArchiveReader, report: RecoverReport
+    location: Location, archive: ArchiveReader, report: RecoverReport
 ) -> dict[str | None, _States]:
     found: dict[str | None, _States] = {}
-    if not (files := owners.of_archive(path, archive.id)):
+    if not (files := owners.of_archive(location, archive.id)):
         return found
     names = archive.group_names()
     homes = {info.id: name for name in names for _, info in _infos(archive.group(name))}
-    ours = owners.Owners(path, archive.id, files).ours() if archive.id else files
+    ours = owners.Owners(location, archive.id, files).ours() if archive.id else files
     for file in files:
         if file.frame_id in homes:
             found.setdefault(homes[file.frame_id], {})[file.frame_id] = file
-        elif file.archive_path != path and file not in ours:
+        elif file.archive != location and file not in ours:
             continue  # a copy of the archive has trained on
         # Without the archive's id, it may be left from one that this archive replaced.
         elif archive.id and (named := [name for name in (*names, None) if file.is_of(name)]):
@@ -135,12 +135,12 @@ def _opened_state(
     with contextlib.ExitStack() as stack:
         found = None
         try:
-            archive = _open(file.path, file.name, RecoverReport(), False)
+            archive = _open(file.location, RecoverReport(), False)
             stack.callback(archive.close)
             group = archive.group(next(iter(archive.group_names()), None))
             if not len(group) or group.info(0).id != file.frame_id:
                 raise DamageError("its frame is not in it")
-            frame = History(file.path, archive, group).frame(0)
+            frame = History(file.location, archive, group).frame(0)
             frame.reader = group.open(frame.info, explain=False)
             if frozen.is_left_out(frame):
                 frame = frozen.put_back(frame, home, (info for _, info in _infos(home)))
@@ -155,7 +155,7 @@ def _copy_from_state(
     file: StateFile,
     home: GroupReader,
     info: FrameInfo | None,
-    copy: Trajectory,
+    copy: OpenRun,
     report: RecoverReport,
 ) -> bool:
     """A state file has the whole frame, and exactly. `info` is what the archive still has of it."""
@@ -166,10 +166,8 @@ def _copy_from_state(
         if info and info.time is not None:
             frame.info = replace(info, tolerance=None)
         with_state = info and info.has_state
-        copy._writing().copy(
-            frame, whole.snapshot if with_state else whole.snapshot.without_state()
-        )
-        copy._writing().wait()  # before the file is closed
+        copy.writer.copy(frame, whole.snapshot if with_state else whole.snapshot.without_state())
+        copy.writer.wait()  # before the file is closed
         report.frames += 1
         return True
 
@@ -197,20 +195,18 @@ def _places_of_missing(
     return places
 
 
-def _copy_states(
-    states: dict[str | None, _States], path: str, out: str, report: RecoverReport
-) -> None:
-    """Write the state files afresh beside the copy at `path`, so that no damage comes along."""
+def _copy_states(states: dict[str | None, _States], out: Location, report: RecoverReport) -> None:
+    """Write the state files afresh beside the copy, so that no damage comes along."""
     if not states:
         return
-    if not opening.features_by_name(out).state:
-        for file in (file for files in states.values() for file in files.values()):
+    if not opening.features_by_name(out).is_packed:
+        for file in (file for found in states.values() for file in found.values()):
             _lose_state(file, "keras_gtar's layout holds none. Recover to a .tar", report)
         return
-    with contextlib.closing(opening.open_for_reading(path, out)) as copy:
-        for group, files in states.items():
+    with contextlib.closing(opening.open_for_reading(out)) as copy:
+        for group, of_group in states.items():
             infos = {info.id: info for info in copy.group(group).infos()}
-            for file in (one for one in files.values() if one.frame_id in infos):
+            for file in (one for one in of_group.values() if one.frame_id in infos):
                 with _opened_state(file, copy.group(group), report) as found:
                     if not found:
                         continue
@@ -218,14 +214,12 @@ def _copy_states(
                     if whole.info.time is None:  # its own row is lost
                         whole = replace(whole, info=replace(infos[file.frame_id], tolerance=None))
                     mark = state_names.archive_mark(copy.id)
-                    with local.os_errors(out, "write its training states"):
-                        writing.write_file(
-                            replace(file, archive_path=path, archive_mark=mark), whole
-                        )
+                    with local.os_errors(out.name, "write its training states"):
+                        writing.write_file(replace(file, archive=out, archive_mark=mark), whole)
 
 
 def _copy_group(
-    history: History, states: _States, copy: Trajectory, report: RecoverReport, progress: bool
+    history: History, states: _States, copy: OpenRun, report: RecoverReport, progress: bool
 ) -> None:
     group = history.group
     missing = _places_of_missing(group, states, report)
@@ -254,13 +248,13 @@ def _copy_group(
 
 
 def _copy_frame(
-    frame: StoredFrame, contents: FrameReader, copy: Trajectory, report: RecoverReport
+    frame: StoredFrame, contents: FrameReader, copy: OpenRun, report: RecoverReport
 ) -> Damage | None:
     """Returns why, if it cannot be copied."""
 
     def lose(what: str, error: DamageError) -> None:
         message = f"{what}, but not its frames' weights: {reason(error)}"
-        report.lost.append(Damage(message, copy.group))
+        report.lost.append(Damage(message, copy.history.group_name))
 
     def readable(custom: Custom) -> Custom:
         try:
@@ -271,7 +265,7 @@ def _copy_frame(
         return custom
 
     if hit := unreadable(contents):
-        return Damage(next(iter(hit.values())), copy.group, frame.label, tuple(hit))
+        return Damage(next(iter(hit.values())), copy.history.group_name, frame.label, tuple(hit))
     models: list[ModelPart] = []
     try:
         for part in contents.models():
@@ -283,15 +277,15 @@ def _copy_frame(
     except DamageError as error:
         lose("a model", error)
     arrays = tuple(contents.read(range(len(contents.schema.tensors))))
-    copy._writing().copy(frame, Snapshot(contents.schema, arrays, tuple(models)))
+    copy.writer.copy(frame, Snapshot(contents.schema, arrays, tuple(models)))
     report.frames += 1
     return None
 
 
-def _copy_records(archive: ArchiveReader, copy: Trajectory, report: RecoverReport) -> None:
+def _copy_records(archive: ArchiveReader, copy: OpenRun, report: RecoverReport) -> None:
     with noting(report.lost):
         for path in archive.record_paths(own=False):
             with noting(report.lost):
-                copy._writing().write_record(
+                copy.writer.write_record(
                     path, attachments.record_to_copy(archive, path), copied=True
                 )

@@ -13,6 +13,7 @@ from trajstore._base import text
 from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
+from trajstore._storage.location import Location
 from trajstore._tools.copying import CopyPlan
 from trajstore.errors import DamageError, StorageError, UsageError, UsageTypeError
 from trajstore.trajectory.frame import Frame
@@ -81,9 +82,9 @@ class Scores:
             ) from error
         return _numbers(frame.title, value)
 
-    def check(self, path: str, name: str, what: str) -> Check:
+    def check(self, location: Location, what: str) -> Check:
         """Stops at the first frame that fails. Those that have failed before go first."""
-        with contextlib.closing(History.open(path, name, None, first=True)) as copy:
+        with contextlib.closing(History.open(location, None, first=True)) as copy:
             keys = self._changed(copy)
             earlier = [key for key in self._failed if key in keys]
             history, largest = copy, 0.0

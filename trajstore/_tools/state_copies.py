@@ -11,10 +11,11 @@ from trajstore._history.history import History
 from trajstore._history.state_files import names, writing
 from trajstore._history.state_files.names import StateFile
 from trajstore._history.state_files.reading import StateFiles
-from trajstore._storage import local, locations, scratch, urls
+from trajstore._storage import files, local, scratch
+from trajstore._storage.location import Location
 from trajstore._tools import copying
 from trajstore.errors import DamageError, MissingFileError, StorageError
-from trajstore.trajectory.frames import Frames
+from trajstore.trajectory.frames import Frames, view_of
 
 _TRIES = 20
 Runs = Mapping[str | None, Frames]
@@ -24,28 +25,28 @@ Runs = Mapping[str | None, Frames]
 class StateCopies:
     """Copies in a temporary folder, which wait for the archive that they are to go with."""
 
-    files: list[StateFile] = field(default_factory=list)
+    states: list[StateFile] = field(default_factory=list)
 
     def frame_ids(self) -> set[str]:
-        return {file.frame_id for file in self.files}
+        return {state.frame_id for state in self.states}
 
     def size(self) -> int:
-        return sum(os.path.getsize(file.path) for file in self.files)
+        return sum(files.size(state.location) for state in self.states)
 
-    def move_beside(self, path: str, name: str) -> None:
-        """Make them the state files of the finished archive at `path`."""
-        mark = names.archive_mark(opening.id_at(path, name) or "")
-        for file in self.files:
-            moved = replace(file, archive_path=path, archive_mark=mark).path
-            if isinstance(path, urls.Url):
-                locations.upload(file.path, moved, name)
+    def move_beside(self, location: Location) -> None:
+        """Make them the state files of a finished archive."""
+        mark = names.archive_mark(opening.id_at(location) or "")
+        for state in self.states:
+            moved = replace(state, archive=location, archive_mark=mark).location
+            if location.is_url:
+                files.upload(state.location, moved)
             else:
-                local.publish(file.path, moved, replace=True)
+                local.publish(state.location.address, moved.address, replace=True)
 
 
 @contextlib.contextmanager
 def open_with_states(
-    source: str, groups: Iterable[str | None] | None, staged: str, out: str
+    source: Location, groups: Iterable[str | None] | None, out: Location
 ) -> Iterator[tuple[History, Runs, StateCopies]]:
     """Open an archive's groups, and copy the states that they have at that very moment.
 
@@ -53,8 +54,9 @@ def open_with_states(
     """
     groups = None if groups is None else list(groups)
     for _ in range(_TRIES):
-        with copying.open_groups(source, groups) as (first, runs), _folder(staged, out) as folder:
-            if (copies := _copy_states(runs, os.path.join(folder, "states"), out)) is not None:
+        with copying.open_groups(source, groups) as (first, runs), _folder(out) as folder:
+            named_after = Location(os.path.join(folder, "states"), out.name)
+            if (copies := _copy_states(runs, named_after)) is not None:
                 yield first, runs, copies
                 return
     raise StorageError(
@@ -63,19 +65,19 @@ def open_with_states(
     )
 
 
-def _folder(staged: str, out: str) -> contextlib.AbstractContextManager[str]:
-    if isinstance(staged, urls.Url):
-        return scratch.folder(out)
-    return scratch.folder_beside(staged.rstrip("/"), out)
+def _folder(out: Location) -> contextlib.AbstractContextManager[str]:
+    return scratch.folder(out.name) if out.is_url else scratch.folder_beside(out.address, out.name)
 
 
-def _copy_states(runs: Runs, named_after: str, out: str) -> StateCopies | None:
+def _copy_states(runs: Runs, out: Location) -> StateCopies | None:
     """Return None if a live run has moved on meanwhile."""
     copies = StateCopies()
-    for history in sorted((run._history for run in runs.values()), key=_last_time, reverse=True):
+    for history in sorted(
+        (view_of(run).history for run in runs.values()), key=_last_time, reverse=True
+    ):
         states = StateFiles(history)
         usable = states.usable()
-        if usable and not opening.features_by_name(out).state:
+        if usable and not opening.features_by_name(out).is_packed:
             text.warn(
                 f"{out}: keras_gtar's layout holds no training state, so a fit cannot resume from "
                 "this copy. Write a .tar for that."
@@ -84,25 +86,25 @@ def _copy_states(runs: Runs, named_after: str, out: str) -> StateCopies | None:
         if states.is_ahead():
             return None
         for file in usable:
-            copy = replace(file, archive_path=named_after)
+            copy = replace(file, archive=out)
             try:
                 # Written afresh, so that no damage comes along.
                 _copy_file(states, file, copy, out)
             except MissingFileError:
-                if locations.exists(file.path, file.name):
+                if files.exists(file.location):
                     raise
                 return None
             except DamageError as error:
                 text.warn(f"not copying a training state that is damaged: {error}")
             else:
-                copies.files.append(copy)
+                copies.states.append(copy)
     return copies
 
 
-def _copy_file(states: StateFiles, file: StateFile, copy: StateFile, out: str) -> None:
+def _copy_file(states: StateFiles, file: StateFile, copy: StateFile, out: Location) -> None:
     with states.noticing_removal(file):
         frame = writing.as_new(states.open(file))
-    with local.os_errors(out, "copy its training states"):
+    with local.os_errors(out.name, "copy its training states"):
         writing.write_file(copy, frame)
 
 

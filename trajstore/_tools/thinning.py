@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from trajstore._analysis import metrics
+from trajstore._base.types import FrameKind
 from trajstore._history.history import History
-from trajstore.trajectory import Trajectory
-from trajstore.trajectory.frames import Frames
+from trajstore.trajectory.frames import Frames, view_of
 
 
 def select(run: Frames, rules: dict[str, int], metric: str, mode: str) -> list[int]:
@@ -21,7 +21,9 @@ def select(run: Frames, rules: dict[str, int], metric: str, mode: str) -> list[i
         chosen.update(everything[-rules["last"] :])
     if "best" in rules:
         chosen.update(
-            metrics.ranking(run._history.title, run._infos(), metric, mode)[: rules["best"]]
+            metrics.ranking(view_of(run).history.title, view_of(run).infos(), metric, mode)[
+                : rules["best"]
+            ]
         )
     if "log_spaced" in rules:
         chosen.update(_log_spaced(len(run), rules["log_spaced"]))
@@ -38,14 +40,11 @@ def _log_spaced(length: int, count: int) -> list[int]:
     return list((np.maximum.accumulate(np.maximum(ideal - steps, 0)) + steps).tolist())
 
 
-def branch_parents(source: str, groups: Iterable[str | None]) -> set[str]:
-    """The ids of the frames that these groups branch from."""
-    found = set()
-    for group in groups:
-        with Trajectory(source, group=group) as run:
-            if len(run) and (parent := run._history.group.info(0).fields.parent):
-                found.add(parent.id)
-    return found
+def branch_parents(archive: History, groups: Iterable[str | None]) -> set[str]:
+    """Return the ids of the frames that these groups of an archive branch from."""
+    readers = (archive.archive.group(group) for group in groups)
+    parents = (reader.info(0).fields.parent for reader in readers if len(reader))
+    return {parent.id for parent in parents if parent}
 
 
 def needed(
@@ -65,7 +64,7 @@ def needed(
     for at, info in enumerate(infos):
         if (fit := info.fields.resumable) is not None:
             ends[fit] = at
-            if ".end" not in info.label:
+            if info.kind is not FrameKind.END:
                 last_epochs[fit] = at
     reasons = {
         "final": [len(infos) - 1, group.newest()],

@@ -16,6 +16,7 @@ from trajstore._base import sizes, system, text
 from trajstore._base.paths import temporary_beside
 from trajstore._formats import opening
 from trajstore._history.history import History
+from trajstore._storage.location import Location
 from trajstore._tools import copying
 from trajstore._tools.copying import CopyPlan
 from trajstore._tools.scoring import Check, Scores
@@ -53,7 +54,7 @@ class Choice:
     score_change: float | None = None
 
 
-def goal(out: str, tolerance: Any, max_size: Any, score: Any, within: Any) -> Goal | None:
+def goal(out: Location, tolerance: Any, max_size: Any, score: Any, within: Any) -> Goal | None:
     """The arguments, checked; None if they ask for no search."""
     if (score is None) != (within is None):
         raise UsageError(
@@ -67,11 +68,9 @@ def goal(out: str, tolerance: Any, max_size: Any, score: Any, within: Any) -> Go
         raise UsageError(
             f"{out}: {asked} chooses the tolerance, so it cannot go with `tolerance`. Give one."
         )
-    if not opening.features_by_name(out).tolerance:
-        raise UsageError(
-            f"{out}: {asked} chooses a tolerance, which keras_gtar's layout cannot hold. "
-            "Write a .tar instead."
-        )
+    opening.require_packed(
+        opening.features_by_name(out), out, f"hold the tolerance that {asked} chooses"
+    )
     if score is not None:
         if not callable(score):
             raise UsageTypeError(f"{out}: `score` is a function of a frame, found {score!r:.80}.")
@@ -79,7 +78,7 @@ def goal(out: str, tolerance: Any, max_size: Any, score: Any, within: Any) -> Go
             raise UsageTypeError(f"{out}: expected a number for `within`, found {within!r:.80}.")
         if not 0 <= float(within) < math.inf:
             raise UsageError(f"{out}: `within` must be finite and at least 0, found {within}.")
-    limit = None if max_size is None else sizes.parse(out, "max_size", max_size)
+    limit = None if max_size is None else sizes.parse(out.name, "max_size", max_size)
     return Goal(limit, score, float(within or 0))
 
 
@@ -98,12 +97,19 @@ class _Trials:
         self.title = f"{self._what} {self.count}, " + (
             f"tolerance {tolerance:g}" if tolerance else "lossless"
         )
-        done = copying.write(self.plan, self.path, tolerance, self.title, self.progress, stop_above)
+        done = copying.write(
+            self.plan,
+            Location(self.path, self.name),
+            tolerance,
+            self.title,
+            self.progress,
+            stop_above,
+        )
         size = os.path.getsize(self.path)
         return size * self.plan.frames // done if done else size
 
     def check(self, scores: Scores) -> Check:
-        return scores.check(self.path, self.name, f"{self.title}: score")
+        return scores.check(Location(self.path, self.name), f"{self.title}: score")
 
     def keep(self) -> None:
         system.replace(self.path, self._best)
@@ -121,8 +127,9 @@ def _remove(path: str) -> None:
         system.remove(path)
 
 
-def write(plan: CopyPlan, goal: Goal, path: str, name: str, progress: bool) -> Choice:
-    """Leaves the chosen copy at `path`, in a folder that the caller clears away."""
+def write(plan: CopyPlan, goal: Goal, out: Location, progress: bool) -> Choice:
+    """Leave the chosen copy at `out`, in a local folder that the caller clears away."""
+    path, name = out.address, out.name
     trials = _Trials(plan, path, name, progress, "trial")
     scores = None if goal.score is None else Scores(plan, goal.score, goal.within, progress)
     if goal.max_size is None:
@@ -281,8 +288,9 @@ def _first_step(trials: _Trials, scores: Scores) -> int:
         positions.setdefault(group, []).append(at)
     # They get a file of their own, since reading one in the source decodes those before it.
     path, plan = temporary_beside(trials.path), replace(trials.plan, positions=positions)
-    copying.write(plan, path, None, "take a sample", trials.progress)
-    with contextlib.closing(History.open(path, trials.name, None, first=True)) as sample:
+    sample_file = Location(path, trials.name)
+    copying.write(plan, sample_file, None, "take a sample", trials.progress)
+    with contextlib.closing(History.open(sample_file, None, first=True)) as sample:
         everything = {group: range(len(some)) for group, some in positions.items()}
         plan = CopyPlan(sample, everything, plan.keyframe_interval)
         samples = _Trials(plan, trials.path, trials.name, trials.progress, "sample")

@@ -14,10 +14,11 @@ from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
 from trajstore._formats.sharded import places
-from trajstore._history import checks, open_files
+from trajstore._history import open_files
 from trajstore._history.state_files.names import StateFile
 from trajstore._history.state_files.owners import of_archive
-from trajstore._storage import locations, urls
+from trajstore._storage import files
+from trajstore._storage.location import Location
 from trajstore.errors import DamageError, MissingFileError, TrajstoreError
 
 
@@ -48,42 +49,40 @@ def verify(
     storage_options: Mapping[str, Any] | None = None,
 ) -> VerifyReport:
     """Check every checksum, and decode every frame of every group and state file. Never writes."""
-    name = checks.archive_name(archive, storage_options)
-    path, name = locations.locate(name), urls.shown(name)
-    open_files.drain(path)
-    report, archive_id = _verify_file(path, name, progress)
-    for file in of_archive(path, archive_id):
-        _check_state_file(file, path, report, progress)
-    for folder in places.folders(path, archive_id) if archive_id else ():
-        for rank in places.ranks_in(path, folder):
-            part, shown = (places.part(one, folder, rank) for one in (path, name))
-            _check_part(part, shown, report, progress)
+    location = Location.of(archive, storage_options)
+    open_files.drain(location)
+    report, archive_id = _verify_file(location, progress)
+    for file in of_archive(location, archive_id):
+        _check_state_file(file, location, report, progress)
+    for folder in places.folders(location, archive_id) if archive_id else ():
+        for rank in places.ranks_in(location, folder):
+            _check_part(places.part(location, folder, rank), report, progress)
     return report
 
 
-def _check_part(path: str, name: str, report: VerifyReport, progress: bool) -> None:
+def _check_part(location: Location, report: VerifyReport, progress: bool) -> None:
     """Only its bytes: its frames were decoded with the archive's."""
     own, inside = VerifyReport(), set[Damage]()
     try:
-        source = MendingSource(locations.open_source(path, name), warn=False)
+        source = MendingSource(files.open_source(location), warn=False)
         with contextlib.closing(source):
             inside = _check_bytes(source, own, progress)
     except MissingFileError:  # a live writer has pruned it
         return
     except TrajstoreError as error:
-        own.damage.append(Damage(str(error).removeprefix(f"{name}: ")))
+        own.damage.append(Damage(str(error).removeprefix(f"{location}: ")))
     is_harmless = all(one.mendable for one in report.damage)
     for one in own.damage:
         is_mendable = one.mendable or (is_harmless and one in inside)
-        report.damage.append(Damage(f"{name}: {one.message}", mendable=is_mendable))
-    report.notes += [f"{name}: {note}" for note in own.notes]
+        report.damage.append(Damage(f"{location}: {one.message}", mendable=is_mendable))
+    report.notes += [f"{location}: {note}" for note in own.notes]
 
 
 def _check_state_file(
-    file: StateFile, archive_path: str, report: VerifyReport, progress: bool
+    file: StateFile, archive: Location, report: VerifyReport, progress: bool
 ) -> None:
     try:
-        own, _ = _verify_file(file.path, file.name, progress, archive_path)
+        own, _ = _verify_file(file.location, progress, archive)
     except MissingFileError:  # a live writer has pruned it
         return
     except TrajstoreError as error:
@@ -98,24 +97,24 @@ def _check_state_file(
 
 
 def _verify_file(
-    path: str, name: str, progress: bool, belongs_to: str | None = None
+    location: Location, progress: bool, belongs_to: Location | None = None
 ) -> tuple[VerifyReport, str]:
     """With the archive's id; empty if that cannot be read."""
     report, archive_id = VerifyReport(), ""
     inside: set[Damage] = set()
     with noting(report.damage), contextlib.ExitStack() as stack:
         opened: ArchiveReader
-        if opening.is_packed(path, name):
-            source = MendingSource(locations.open_source(path, name), warn=False)
+        if opening.is_packed(location):
+            source = MendingSource(files.open_source(location), warn=False)
             stack.callback(source.close)
             inside = _check_bytes(source, report, progress)
             opened = PackedArchive(
-                source, warn=False, joiner=opening.parts_of(belongs_to or path, name, False)
+                source, warn=False, joiner=opening.parts_of(belongs_to or location, False)
             )
             stack.callback(opened.close)
         else:
             report.notes.append("in keras_gtar's layout, only a .zip has checksums")
-            stack.callback((opened := opening.open_for_reading(path, name)).close)
+            stack.callback((opened := opening.open_for_reading(location)).close)
         archive_id = opened.id
         for group in opened.group_names():
             with noting(report.damage, group):

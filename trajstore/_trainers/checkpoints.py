@@ -15,26 +15,26 @@ from typing import Any
 
 from trajstore._base.types import checksum
 from trajstore._frameworks import loop_states
-from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.state_files.reading import StateFiles, with_state
 from trajstore._history.stored import StoredFrame
-from trajstore._storage import local, locations
+from trajstore._storage import local
+from trajstore._storage.location import Location
 from trajstore._trainers import resume_points
 from trajstore._trainers.counts import is_after_training
 from trajstore.errors import NotFoundError, StorageError, UsageError
 from trajstore.trajectory.frame import Frame, unwrap
 
 _ORIGIN = "trajstore-origin.json"
-_urls: dict[str, str] = {}
+_located: dict[str, Location] = {}  # with their credentials, which go into no file
 
 
 @contextlib.contextmanager
 def chosen(
     archive: Any, frame: Any, group: Any, storage_options: Any
 ) -> Iterator[StoredFrame | None]:
-    """With its state. Without a `frame` the latest that has any, or None."""
-    archive = checks.archive_name(archive, storage_options)
+    """Yield a frame with its state. Without a `frame`, the latest that has any, or None."""
+    archive = Location.of(archive, storage_options)
     with resume_points.opened(archive, group) as history:
         if history is None and frame is not None:
             where = "" if group is None else f" with a group {group!r}"
@@ -81,7 +81,7 @@ class CheckpointOrigin:
 
     @contextlib.contextmanager
     def opened(self, storage_options: Any) -> Iterator[StoredFrame]:
-        name = _urls.get(self.archive) or checks.archive_name(self.archive, storage_options)
+        name = _located.get(self.archive) or Location.of(self.archive, storage_options)
         with resume_points.opened(name, self.group) as history:
             found = None if history is None else _with_id(history, self.frame)
             if found is None:
@@ -102,9 +102,9 @@ def _with_id(history: History, frame_id: str) -> StoredFrame | None:
 def note_origin(
     folder: str, archive: Any, group: Any, storage_options: Any, frame: StoredFrame
 ) -> None:
-    name = checks.archive_name(archive, storage_options)
-    path = locations.locate(name)
-    _urls[str(path)] = path  # with its credentials, which go into no file
+    name = Location.of(archive, storage_options)
+    path = name.name if name.is_url else name.address
+    _located[path] = name
     with resume_points.opened(name, group) as history:
         assert history is not None
         origin = CheckpointOrigin(path, history.group_name, frame.info.id, frame.reader.is_sharded)
@@ -118,7 +118,7 @@ def origin_in(folder: Any) -> CheckpointOrigin | None:
 
 
 def temporary_folder() -> str:
-    """It goes when this process ends. Those of killed processes go now."""
+    """Make a folder that goes when this process ends, and remove those of killed processes."""
     prefix = f"trajstore-checkpoint-{checksum(socket.gethostname().encode()) >> 32:08x}-"
     for old in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), f"{prefix}*", "*", "")):
         folder = os.path.dirname(os.path.dirname(old))

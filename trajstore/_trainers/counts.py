@@ -17,11 +17,11 @@ def is_after_training(info: FrameInfo) -> bool:
 
 
 def stored_counts(history: History, unit: str = "epochs") -> Counts:
-    """From the last frame that has counts, and from what was noted between frames."""
+    """Return the counts of the last frame that has any, or those noted since if higher."""
     group = history.group
     counts = Counts().at_least(group.progress())
     for info in map(group.info, reversed(range(len(group)))):
         counts = counts.at_least(counts_at(info, unit))
-        if info.fields.counts and history.archive.features.in_order:
+        if info.fields.counts and history.archive.features.is_packed:
             break
     return counts

@@ -8,12 +8,12 @@ from typing import Any
 
 from trajstore._base import nesting, text
 from trajstore._base.fields import Counts, Parent
-from trajstore._base.types import FrameInfo, Snapshot, snapshot_digest, weights_digest
+from trajstore._base.types import FrameInfo, FrameKind, Snapshot, snapshot_digest, weights_digest
 from trajstore._frameworks.keras import adaptations
 from trajstore._history.requests import About, Storing
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
-from trajstore._trainers import runs
+from trajstore._trainers import resume_points, runs
 from trajstore._trainers.counts import counts_at, is_after_training, stored_counts
 from trajstore._trainers.keras import stored_fits
 from trajstore._trainers.loop import Loop
@@ -29,12 +29,12 @@ class Settings:
     schedule: Schedule = field(default_factory=Schedule)
     state: str | int | None = None
     keep_states: int = 0  # 0 unless the fit can be resumed
-    advice: str = ""  # on how to avoid a jump
+    advice: str = " To keep runs apart, give each a `group`."  # for the warning of a jump
 
 
 @dataclass
 class Position:
-    """Where a history goes on. The recorder moves it along."""
+    """Where a history goes on. A `FitWriter` moves it along."""
 
     counts: Counts = field(default_factory=Counts)
     fit: int = 0
@@ -46,7 +46,7 @@ class Position:
 
 
 def next_fit(writer: Writer, unit: str, offset: int) -> Position:
-    """After the group's last frame, or its parent; the count starts no lower than `offset`."""
+    """Place a fit after the group's last frame or its parent, at a count of at least `offset`."""
     group, counts = writer.history.group, stored_counts(writer.history, unit)
     last = group.info(group.newest()).label if len(group) else None
     if last is None and writer.parent is not None:
@@ -60,7 +60,7 @@ class FitWriter:
     def __init__(self, writer: Writer, loop: Loop, settings: Settings, at: Position) -> None:
         self._writer, self._history = writer, writer.history
         self._loop, self._settings, self._at = loop, settings, at
-        self._checked = self._stored = self.count
+        self._stored = self.count
         self._noted = (self.count, time.monotonic())
         self._rules = settings.schedule.rules(self.count, self._history.group.infos)
         self._probe: object = None
@@ -83,7 +83,7 @@ class FitWriter:
         # LoRA that has only been enabled leaves the model's outputs as they were.
         plain = adaptations.digest_before_lora(snapshot)
         if self._at.last is None:
-            self._append(snapshot, "", About(metadata=metadata))
+            self._append(snapshot, FrameKind.TRAINED, About(metadata=metadata))
             if branched is not None and not {digest, plain} & {
                 *(branched.info.digests or [digest])
             }:
@@ -101,17 +101,12 @@ class FitWriter:
             parent = parent or self._frame_with(digest) or self._frame_with(plain or digest)
             origin = self._at.resumed or runs.origin_of(self._history, snapshot, digest, parent)
             self._writer.go_on_from(origin)
-            label = self._append(snapshot, ".start", About(metadata=metadata), parent).label
+            label = self._append(snapshot, FrameKind.START, About(metadata=metadata), parent).label
             source = f"those of frame {parent.label!r}" if parent else "new to it"
             text.warn(
                 f"{title}: the history jumps. This fit starts from weights that are {source}, not "
                 f"from its last frame; they are stored as {label!r}.{self._settings.advice}"
             )
-
-    def is_due(self) -> bool:
-        """Whether the count has reached a multiple of the period; it may move several at once."""
-        before, self._checked, period = self._checked, self.count, self._settings.schedule.period
-        return self.count // period > before // period and self.is_wanted()
 
     def is_wanted(self) -> bool:
         # Every rule is asked, since each keeps track of something.
@@ -124,10 +119,10 @@ class FitWriter:
             self._note_early_stop()
         if self._stored == self.count:
             return None
-        return self._append(None, "", About(metrics=self._loop.metrics()), last=last)
+        return self._append(None, FrameKind.TRAINED, About(metrics=self._loop.metrics()), last=last)
 
     def epoch_ended(self, *, may_write: bool = True) -> None:
-        """Call last, whether it got a frame or not."""
+        """Note how far the fit has come. Call this last, whether there was a frame or not."""
         if self._stored != self.count:
             self._probe = self._loop.probe()
         if may_write and time.monotonic() - self._noted[1] >= _NOTE_SECONDS:
@@ -138,9 +133,14 @@ class FitWriter:
         if self._stored != self.count and self._probe == self._loop.probe():
             self.log(last=True)
         self._writer.wait()  # or there would be one more copy in memory
+        if self._settings.keep_states and self._at.last and self._last_position() is None:
+            # Its write failed. Without it the same weights would pass for swapped-in ones, and
+            # their state, which no resume uses, would push out the one that it needs.
+            resume_points.add_lost_frame(self._writer)
+            self._writer.wait()
         snapshot, with_state = self._snapshot(last=True), self._stores_state(last=True)
         if not self._is_last(digest := snapshot_digest(snapshot)):
-            self._append(snapshot, ".end", About(), self._frame_with(digest), last=True)
+            self._append(snapshot, FrameKind.END, About(), self._frame_with(digest), last=True)
         elif (final := self._last()).info.tolerance or (with_state and not final.info.has_state):
             kept = snapshot if with_state else snapshot.without_state()
             self._writer.add_values(final.index, kept)
@@ -172,12 +172,15 @@ class FitWriter:
             bool(self._settings.keep_states) or self._stores_state(last=last)
         )
 
+    def _last_position(self) -> int | None:
+        return self._history.committed_position(self._at.last or "")
+
     def _last(self) -> StoredFrame:
-        group, found = self._history.group, self._history.committed_position(self._at.last or "")
+        group, found = self._history.group, self._last_position()
         return self._history.frame(group.newest() if found is None else found)  # a write may fail
 
     def _is_last(self, digest: int, with_lora: Snapshot | None = None) -> bool:
-        """Given the snapshot, LoRA's new factors do not count while they add nothing."""
+        """Whether the last frame has these weights, LoRA's factors aside if they add nothing."""
         if not len(self._history):
             return False
         frame, digests = self._last(), [digest]
@@ -197,12 +200,12 @@ class FitWriter:
     def _append(
         self,
         taken: Snapshot | None,
-        suffix: str,
+        kind: FrameKind,
         about: About,
         parent: Parent | None = None,
         last: bool = False,
     ) -> FrameInfo:
-        at, wanted, keep = self._at, f"{self.count}{suffix}", self._settings.keep_states
+        at, wanted, keep = self._at, f"{self.count}{kind.value}", self._settings.keep_states
         labels = itertools.chain([wanted], (f"{wanted}.{n}" for n in itertools.count(2)))
         label = next(one for one in labels if one in at.undone or not self._writer.is_used(one))
         fields = self._loop.fields(bool(about.metrics))
@@ -214,7 +217,7 @@ class FitWriter:
         exact = last or bool(keep and taken and nesting.frozen_keys(taken.schema.tree))
         how = Storing(exact, label in at.undone, state=self._stores_state(last=last))
         if keep:
-            files = keep + (suffix == ".end")
+            files = keep + (kind is FrameKind.END)
             how = replace(how, state_files=files, fit_state=self._loop.fit_state())
         info = self._writer.append(
             lambda: taken or self._snapshot(last=last),

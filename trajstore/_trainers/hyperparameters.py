@@ -10,7 +10,7 @@ from trajstore._base import limits
 
 
 def of_model(model: Any) -> dict[str, Any]:
-    """Hugging Face's, PEFT's and Lightning's."""
+    """Collect the config of a Hugging Face or PEFT model, and a Lightning module's `hparams`."""
     found = {}
     if callable(getattr(getattr(model, "config", None), "to_dict", None)):
         found["config"] = model.config.to_dict()
@@ -22,7 +22,7 @@ def of_model(model: Any) -> dict[str, Any]:
 
 
 def plain(value: Any, room: int = limits.NESTING // 2) -> Any:
-    """For people to read, so any other object becomes its text."""
+    """Make JSON for people to read. An object of an unknown kind becomes its text."""
     if isinstance(value, enum.Enum):
         value = value.value
     if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):

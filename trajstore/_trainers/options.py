@@ -1,29 +1,35 @@
-"""The options that every logger takes."""
+"""The options that the recorders share: their types, defaults, meanings and checks."""
 
+import inspect
+import os
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypedDict, TypeVar
 
-from trajstore._base import limits, text
+from trajstore._base import text
 from trajstore._frameworks.keras import trials
 from trajstore._history import checks
-from trajstore._storage import urls
-from trajstore._trainers.fit_writer import Settings
+from trajstore._storage.location import Location
 from trajstore._trainers.schedule import Rule, Schedule
 from trajstore.errors import UsageError, UsageTypeError
 from trajstore.trajectory.frame import Frame
+from trajstore.trajectory.open_run import ArchiveOptions
+
+Extras = Callable[[Any], Mapping[str, Any]]
+Class = TypeVar("Class", bound=type)
 
 
-@dataclass
-class Options:
-    name: str  # of the archive
+@dataclass(frozen=True, kw_only=True, repr=False)  # a URL and its options may hold secrets
+class Options(ArchiveOptions):
+    """A recorder's options, after they have been checked. `_MEANINGS` explains each."""
+
+    filename: str | os.PathLike[str] | Location
     period: int = 1
     append: bool = True
     step_offset: int = 0
     group: str | trials.Auto | None = None
-    tolerance: float | None = None
-    extras: Callable[[Any], Mapping[str, Any]] | None = None
-    keyframe_interval: int = limits.USUAL_KEYFRAME_INTERVAL
+    extras: Extras | None = None
     on_error: str = "raise"
     seconds: float | None = None
     log_spaced: int | None = None
@@ -33,31 +39,39 @@ class Options:
     state: str | int | None = None
     resume: bool = False
     keep_states: int = 1
-    parent: Frame | None = None
-    include: str | Iterable[str] | None = None
-    exclude: str | Iterable[str] = ()
     metadata: Mapping[str, Any] | None = None
-    parity: bool = True
-    segmented: bool = False
-    sharded: Any = False
     storage_options: Mapping[str, Any] | None = None
 
     @classmethod
-    def given(cls, filename: Any, options: Mapping[str, Any]) -> "Options":
-        name, known = checks.file_name(filename), [one.name for one in fields(cls)[1:]]
-        for option in options.keys() - set(known):
+    def given(
+        cls, filename: Any, keywords: Mapping[str, Any], allowed: Any, **named: Any
+    ) -> "Options":
+        """Check a user's options. `allowed` is the TypedDict that lists the valid `keywords`."""
+        known = [*allowed.__annotations__, *named]
+        for option in keywords.keys() - set(known):
             raise UsageTypeError(
-                f"{name}: there is no option {option!r}.{text.suggestion(option, known)}"
+                f"{Location.of(filename)}: there is no option {option!r}."
+                f"{text.suggestion(option, known)}"
             )
-        return cls(name, **options)
+        return cls(filename=filename, **keywords, **named)._checked()
 
-    def __post_init__(self) -> None:
-        name = self.name = urls.parse(self.name, self.storage_options) or self.name
-        urls.refuse_writing(name, is_archive=True)
-        self.segmented = checks.flag(name, "segmented", self.segmented)
+    def locate(self) -> Location:
+        """Return the archive's place. A relative path starts from today's working directory."""
+        return Location.of(self.filename, self.storage_options)
+
+    @property
+    def name(self) -> str:
+        """The archive's name for messages, without any secret."""
+        return self.locate().name
+
+    def schedule(self, sparse: bool = False) -> Schedule:
+        rules = self.seconds, self.log_spaced, self.monitor, self.mode, self.policy
+        return Schedule(self.period, *rules, sparse)
+
+    def _checked(self) -> "Options":
+        name, state = self.name, self.state
+        self.locate().refuse_writing(is_archive=True)
         checks.group_name(name, trials.group_name(self.group))
-        self.period = checks.whole_number(name, "period", self.period, 1)
-        self.step_offset = checks.whole_number(name, "step_offset", self.step_offset, -(2**62))
         if self.extras is not None and not callable(self.extras):
             raise UsageTypeError(
                 f"{name}: expected a function of the model for `extras`, found {self.extras!r:.80}."
@@ -66,25 +80,134 @@ class Options:
             raise UsageError(
                 f"{name}: `on_error` must be 'raise' or 'warn', found {self.on_error!r}."
             )
-        if self.state not in (None, "last", "all"):
-            if isinstance(self.state, str | bool):
+        if state not in (None, "last", "all"):
+            if isinstance(state, str | bool):
                 raise UsageError(
-                    f"{name}: `state` must be 'last', 'all' or a number, found {self.state!r}."
+                    f"{name}: `state` must be 'last', 'all' or a number, found {state!r}."
                 )
-            self.state = checks.whole_number(name, "state", self.state, 1)
+            state = checks.whole_number(name, "state", state, 1)
         self.schedule().check(name)
-        self.tolerance = checks.tolerance(name, self.tolerance)
-        self.parity = checks.flag(name, "parity", self.parity)
-        self.metadata = checks.metadata(name, self.metadata)
+        return replace(
+            self,
+            period=checks.whole_number(name, "period", self.period, 1),
+            step_offset=checks.whole_number(name, "step_offset", self.step_offset, -(2**62)),
+            keep_states=checks.whole_number(name, "keep_states", self.keep_states, 0),
+            state=state,
+            tolerance=checks.tolerance(name, self.tolerance),
+            parity=checks.flag(name, "parity", self.parity),
+            segmented=checks.flag(name, "segmented", self.segmented),
+            metadata=checks.metadata(name, self.metadata),
+        )
 
-    def schedule(self, sparse: bool = False) -> Schedule:
-        rules = self.seconds, self.log_spaced, self.monitor, self.mode, self.policy
-        return Schedule(self.period, *rules, sparse)
 
-    def settings(self, unit: str, keep_states: int, sparse: bool = False) -> Settings:
-        advice = " To keep runs apart, give each a `group`."
-        return Settings(unit, self.schedule(sparse), self.state, keep_states, advice)
+# These say which of the options a recorder takes as keywords, in the form that editors read.
 
-    def of_trajectory(self) -> dict[str, Any]:
-        names = "tolerance", "keyframe_interval", "parent", "include", "exclude", "parity"
-        return {name: getattr(self, name) for name in (*names, "segmented", "storage_options")}
+
+class FileKeywords(TypedDict, total=False):
+    parity: bool
+    segmented: bool
+    storage_options: Mapping[str, Any] | None
+
+
+class StorageKeywords(FileKeywords, total=False):
+    tolerance: float | None
+    keyframe_interval: int
+    metadata: Mapping[str, Any] | None
+
+
+class LoggerKeywords(StorageKeywords, total=False):
+    extras: Extras | None
+    on_error: str
+    seconds: float | None
+    log_spaced: int | None
+    monitor: str | None
+    mode: str
+    policy: Rule | None
+    state: str | int | None
+    resume: bool
+    keep_states: int
+    parent: Frame | None
+    include: str | Iterable[str] | None
+    exclude: str | Iterable[str]
+
+
+class CallbackKeywords(LoggerKeywords, total=False):
+    append: bool
+    step_offset: int
+    group: str | trials.Auto | None
+    sharded: Any
+
+
+class RecorderKeywords(CallbackKeywords, total=False):
+    period: int
+
+
+_MEANINGS = {
+    "filename": "The archive's path or URL.",
+    "period": "How many epochs or steps lie between two frames.",
+    "append": "With False, the first fit replaces the archive, or only its `group` if it has one.",
+    "step_offset": "The lowest count that labels start from.",
+    "group": "A name for this run, so that one archive can hold several. Under KerasTuner, "
+    "`trajstore.AUTO` gives each trial a group with its hyperparameters.",
+    "sharded": "True or a process group makes every rank write what it holds. A sharded model is "
+    "written that way without this option.",
+    "parity": "Whether to spend about 1% more room so that readers can mend small damage.",
+    "segmented": "Whether to write files that never change, for a mount that appends slowly.",
+    "storage_options": "Options for fsspec, such as credentials, if `filename` is a URL.",
+    "tolerance": "Lets each weight be off by this much times the RMS of its tensor. The last frame "
+    "of a fit stays exact. With None, every frame is exact.",
+    "keyframe_interval": "Every frame with this spacing is stored without reference to earlier "
+    "ones, which bounds the cost of reading a frame.",
+    "metadata": "JSON values that describe the run. Readers find them in `run.metadata`.",
+    "extras": "A function of the model that returns a dict of arrays to store with each frame.",
+    "on_error": 'With "warn" in place of "raise", training goes on when a frame cannot be written.',
+    "seconds": "Asks for a frame when this much time has passed. This option, `log_spaced`, "
+    "`monitor` and `policy` choose among the moments that `period` offers; a frame is stored if "
+    "any of them asks for it.",
+    "log_spaced": "Asks for this many frames each time that the count grows tenfold.",
+    "monitor": "Asks for a frame whenever the metric of this name improves.",
+    "mode": 'Whether `monitor` should be low ("min") or high ("max"). "auto" goes by its name.',
+    "policy": "A function of the count and the metrics that returns whether it wants a frame.",
+    "state": 'Which frames also keep the optimizer\'s state inside the archive: "last", "all", '
+    "or a number n for every n-th frame.",
+    "resume": "Whether a script that is run again goes on where it stopped. Lightning and Hugging "
+    "Face resume when they are given `checkpoint(...)`; with this option, forgetting that is an "
+    "error.",
+    "keep_states": "How many of the newest training states are kept in files beside the archive. "
+    "Keras's `Logger` writes them only with `resume`; the other recorders do unless this is 0.",
+    "parent": "The `Frame` that a new `group` branches from.",
+    "include": "Patterns for the names of the only weights to store.",
+    "exclude": "Patterns for the names of weights to leave out.",
+}
+
+
+def takes(keywords: Any) -> Callable[[Class], Class]:
+    """Show a recorder's shared options in its signature and its docstring, as `help()` reads them.
+
+    The docstring has an "Args:" section with the recorder's own arguments, and then an example.
+    """
+    defaults = {one.name: one.default for one in fields(Options)}
+
+    def show(recorder: Any) -> Any:
+        signature = inspect.signature(recorder.__init__)
+        *parameters, _ = signature.parameters.values()
+        parameters += [
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name], annotation=kind
+            )
+            for name, kind in keywords.__annotations__.items()
+        ]
+        recorder.__init__.__signature__ = signature.replace(parameters=parameters)
+        start, heading, example = inspect.cleandoc(recorder.__doc__ or "").partition("\n\nExample:")
+        shared = (
+            textwrap.indent(
+                textwrap.fill(f"{one.name}: {_MEANINGS[one.name]}", 92, subsequent_indent="    "),
+                "    ",
+            )
+            for one in parameters
+            if one.name in _MEANINGS and f"\n    {one.name}: " not in start
+        )
+        recorder.__doc__ = "\n".join([start, *shared]) + heading + example
+        return recorder
+
+    return show

@@ -30,7 +30,7 @@ def of_smallest(walk: Walk) -> Probe:
 
 
 def of_own_pieces(title: str, source: Any) -> Probe:
-    """For one rank alone, which may not ask a sharded model for its state_dict."""
+    """Probe this rank's pieces, since one rank may not ask a sharded model for its state_dict."""
     walk = Walk(title, source, is_target=True)
     modules = [one.of.module for one in walk.receivers if isinstance(one.of, TorchModule)]
     trained = [one for module in modules for one in module.parameters() if one.requires_grad]

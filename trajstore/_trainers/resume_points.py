@@ -1,17 +1,17 @@
 """Finding the frame from which a loop goes on."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 
+from trajstore._base.types import FrameKind
 from trajstore._frameworks.keras import trials
 from trajstore._history import checks
 from trajstore._history.history import History, overview
 from trajstore._history.state_files.reading import StateFiles
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
-from trajstore._storage import locations
+from trajstore._storage.location import Location
 from trajstore._trainers import runs
 from trajstore.errors import MissingFileError
 
@@ -22,19 +22,17 @@ WITHOUT_STATE = (
 )
 
 
-def is_trained(label: str) -> bool:
-    """Training goes on from its last step, not from weights that were swapped in after it."""
-    return ".end" not in label
-
-
 def latest(history: History) -> StoredFrame | None:
-    """Return the last run's newest frame that has state, in the archive or beside it."""
+    """Return the last run's newest frame that has state, in the archive or beside it.
+
+    Training goes on from its last step, not from weights that were swapped in after it.
+    """
     files, infos = StateFiles(history), history.group.infos()
-    if (lost := files.read_lost()) is not None and is_trained(lost.label):
+    if (lost := files.read_lost()) is not None and lost.info.kind is not FrameKind.END:
         return lost
     for position in reversed(range(runs.start_of_last(infos), len(infos))):
         info = infos[position]
-        if is_trained(info.label):
+        if info.kind is not FrameKind.END:
             if info.has_state:
                 return history.frame(position, info)
             if (found := files.read(info.id)) is not None:
@@ -43,22 +41,22 @@ def latest(history: History) -> StoredFrame | None:
 
 
 @contextlib.contextmanager
-def opened(archive: str | os.PathLike[str], group: Any) -> Iterator[History | None]:
-    """None if there is no such archive or group yet."""
-    name, group = checks.file_name(archive), trials.group_name(group)
-    checks.group_name(name, group)
+def opened(location: Location, group: Any) -> Iterator[History | None]:
+    """Open a group for reading, or yield None if there is no such archive or group yet."""
+    group = trials.group_name(group)
+    checks.group_name(location.name, group)
     try:
-        groups, _ = overview(name)
+        groups, _ = overview(location)
     except MissingFileError:
         groups = []
     if not groups or (group is not None and group not in groups):
         yield None
         return
-    with contextlib.closing(History.open(locations.locate(name), name, group)) as history:
+    with contextlib.closing(History.open(location, group)) as history:
         yield history
 
 
 def add_lost_frame(writer: Writer) -> None:
-    """A state file is written first, and has all that its frame would have had but for a kill."""
+    """Append the frame that a kill has cost, from its state file, which is written first."""
     if (lost := StateFiles(writer.history).read_lost()) is not None:
         writer.add_lost(lost)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from trajstore._base.fields import Parent
-from trajstore._base.types import FrameInfo, Snapshot, tensor_digests
+from trajstore._base.types import FrameInfo, FrameKind, Snapshot, tensor_digests
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore._trainers.counts import is_after_training
@@ -64,7 +64,7 @@ def start_of_last(infos: Sequence[FrameInfo]) -> int:
 
 def _counts_anew(before: FrameInfo, first: FrameInfo) -> bool:
     """Whether a fit's first frame shows that its loop began at zero, and was not resumed."""
-    if ".start" in first.label or ".end" in first.label:
+    if first.kind is not FrameKind.TRAINED:
         return not is_after_training(first)
     was, now = ((info.fields.step or 0, info.fields.epoch or 0) for info in (before, first))
     return is_after_training(before) and now <= was

@@ -17,7 +17,7 @@ Rule = Callable[[int, Mapping[str, float]], Any]
 
 @dataclass(frozen=True)
 class Schedule:
-    """With no rule, every moment that the period offers; else those that any rule wants."""
+    """Chooses the moments that any rule wants, or with no rule all that the period offers."""
 
     period: int = 1
     seconds: float | None = None
@@ -45,12 +45,16 @@ class Schedule:
             )
 
     @property
+    def has_rules(self) -> bool:
+        return bool(self.seconds or self.log_spaced or self.monitor is not None or self.rule)
+
+    @property
     def _sign(self) -> int | None:
         mode = direction(str(self.monitor)) if self.mode == "auto" else self.mode
         return {"min": 1, "max": -1}.get(mode or "")
 
     def rules(self, count: int, history: Callable[[], Iterable[FrameInfo]]) -> list[Rule]:
-        """For one fit, which starts at `count`."""
+        """Make the rules for one fit, which starts at `count`."""
         rules = [self.rule] if self.rule else []
         if self.seconds:
             rules.append(_every(self.seconds))

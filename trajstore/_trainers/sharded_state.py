@@ -1,7 +1,6 @@
 """A trainer's sharded model and optimizers: their state as it is stored, and putting it back."""
 
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from trajstore._base.keys import unescape, without_wrappers
 from trajstore._base.nesting import LOOP
 from trajstore._frameworks.binding import Stateful
 from trajstore._frameworks.torch import optimizers
-from trajstore._frameworks.torch.distributed import own_pieces, shards
+from trajstore._frameworks.torch.distributed import channels, own_pieces, shards
 from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.tree import Walk
 from trajstore._frameworks.trees import Builder
@@ -21,8 +20,7 @@ _SLOT = re.compile(rf"{LOOP}/(?:checkpoint/optimizer_states/(\d+)|optimizer)/sta
 
 
 def is_sharded(title: str, source: Any) -> bool:
-    package = sys.modules.get("torch.distributed")
-    if not (package and package.is_available() and package.is_initialized()):
+    if channels.started_package() is None:
         return False
     walk = Walk(title, source, is_target=True)
     modules = (one.of for one in walk.receivers if isinstance(one.of, TorchModule))
@@ -31,7 +29,7 @@ def is_sharded(title: str, source: Any) -> bool:
 
 
 class Trained:
-    """The state has the form that it would have without sharding."""
+    """A model and its optimizers, whose state has the form that it would without sharding."""
 
     def __init__(self, model: Any, given: Sequence[Any]) -> None:
         self._model = TorchModule(model, in_shards=True)

@@ -5,16 +5,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from trajstore._base import text
 from trajstore._frameworks import loop_states, randomness
+from trajstore._frameworks.logs import numbers
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.registry import to_array
 from trajstore._frameworks.torch import torch_values
 from trajstore._trainers import resume_points
+from trajstore._trainers.moments import Moment, MomentLoop
 from trajstore._trainers.options import Options
-from trajstore._trainers.session import Moment, Session
 from trajstore.errors import UsageError
 
 _UNITS = {"post_epoch": "epochs", "post_batch": "batches"}
@@ -23,8 +22,8 @@ _UNITS = {"post_epoch": "epochs", "post_batch": "batches"}
 class CallbackSetup:
     """A callback's options, from which each fit gets its session."""
 
-    def __init__(self, loop: str, filename: Any, when: str, options: Mapping[str, Any]) -> None:
-        self._loop, self.options = loop, Options.given(filename, options)
+    def __init__(self, kind: str, options: Options, when: str) -> None:
+        self._kind, self.options = kind, options
         if when not in _UNITS:
             raise UsageError(
                 f"{self.options.name}: `when` is one of {text.listing(_UNITS)}, found {when!r}."
@@ -38,35 +37,35 @@ class CallbackSetup:
         resumed: Resumed | None,
         about: Mapping[str, Any],
         files: Callable[[], Mapping[str, bytes]] = dict,
-    ) -> Session:
+    ) -> MomentLoop:
         options, self.options = self.options, replace(self.options, append=True)
         if resumed and not options.append:
-            text.warn(f"{options.name}: the run is resumed, so append=False is ignored.")
+            text.notice(f"{options.name}: the run is resumed, so append=False is ignored.")
             options = self.options
-        session = Session(options, self._loop, self._unit, model)
-        session.files = files
+        loop = MomentLoop(options, self._kind, self._unit, model)
+        loop.files = files
         try:
-            session.open()
-            run = session.run if options.resume and not (resumed or moment.step) else None
-            if run is not None and resume_points.latest(run._history) is not None:
+            loop.open()
+            history = loop.history if options.resume and not (resumed or moment.step) else None
+            if history is not None and resume_points.latest(history) is not None:
                 raise UsageError(
-                    f"{session.title}: only the trainer itself can resume. Give it "
-                    f"trajstore.{self._loop}.checkpoint({options.name!r}) as its checkpoint."
+                    f"{loop.title}: only the trainer itself can resume. Give it "
+                    f"trajstore.{self._kind}.checkpoint({options.name!r}) as its checkpoint."
                 )
-            session.begin(moment, resumed, about)
+            loop.begin(moment, resumed, about)
         except BaseException as error:
-            session.close(error)
+            loop.close(error)
             raise
-        return session
+        return loop
 
 
-def finish(session: Session) -> None:
+def finish(loop: MomentLoop) -> None:
     try:
-        session.end(None)
+        loop.end(with_state=False)
     except BaseException as error:
-        session.close(error)
+        loop.close(error)
         raise
-    session.close()
+    loop.close()
 
 
 class Wrappers:
@@ -79,24 +78,13 @@ class Wrappers:
         self._undo = contextlib.ExitStack()
 
     def add(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """`around` gets the method, and then its arguments."""
+        """Send calls of a method to `around`, which gets the method and then its arguments."""
         method, was_own = getattr(owner, name), name in vars(owner)
         setattr(owner, name, lambda *arguments, **named: around(method, *arguments, **named))
         self._undo.callback(*(setattr, owner, name, method) if was_own else (delattr, owner, name))
 
     def remove(self) -> None:
         self._undo.close()
-
-
-def numbers(logs: Mapping[str, Any]) -> dict[str, float]:
-    """The metrics that are one number each."""
-    found = {}
-    for name, value in logs.items():
-        if torch_values.is_tensor(value) and value.numel() == 1:
-            value = value.item()
-        if isinstance(value, int | float | np.integer | np.floating):
-            found[str(name)] = float(value)
-    return found
 
 
 def learning_rate(optimizers: Iterable[Any]) -> dict[str, float]:
@@ -137,7 +125,7 @@ class Randomness:
 
 
 class Evaluations:
-    """Warns once if they and the frames miss each other, since `best` knows only the frames'."""
+    """Warns once if evaluations and frames miss each other, as `best` knows only frames."""
 
     def __init__(self, title: str, advice: str) -> None:
         self._title, self._advice, self._has_warned = title, advice, False
@@ -162,10 +150,17 @@ def warn_of_going_on(title: str, step: int) -> None:
 
 def warn_of_persistent_workers(title: str, loaders: Iterable[Any]) -> None:
     if any(getattr(one, "persistent_workers", False) for one in loaders):
-        text.warn(
+        text.warn_inexact(
             f"{title}: the random states of persistent workers cannot be stored. If the dataset "
             "draws random numbers, the run will not end bit for bit like an unbroken one."
         )
+
+
+def warn_of_other_place(title: str, planned: str, found: str) -> None:
+    text.warn_inexact(
+        f"{title}: the run was to go on at {planned}, but the trainer is at {found}, so it will "
+        "not end like an unbroken one. Another batch size or dataset can cause that."
+    )
 
 
 def is_stream(loader: Any) -> bool:
@@ -174,7 +169,7 @@ def is_stream(loader: Any) -> bool:
 
 
 def warn_of_stream(title: str) -> None:
-    text.warn(
+    text.warn_inexact(
         f"{title}: the dataset is a stream that draws from a global random state, so the rest of "
         "this epoch may have other batches than an unbroken run. Give it a generator of its own."
     )

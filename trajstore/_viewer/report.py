@@ -6,7 +6,7 @@ from typing import Any
 
 from trajstore._analysis import selection
 from trajstore._base import progress as progress_bar
-from trajstore._storage import locations
+from trajstore._storage.location import Location
 from trajstore._tools import outputs
 from trajstore._viewer import page, pictures
 from trajstore._viewer.answers import Answer
@@ -22,9 +22,10 @@ _Frame = tuple[str, int]  # a run's name, and a position
 
 def write(session: ViewerSession, out: str, force: bool) -> int:
     """Returns its size."""
-    for name in session.runs.files:
-        outputs.refuse_same(name, out)
-    with outputs.staged_file(out, force, list(map(locations.locate, session.runs.files))) as staged:
+    location, sources = Location.of(out), list(map(Location.of, session.runs.files))
+    for source in sources:
+        outputs.refuse_same(source, location)
+    with outputs.staged_file(location, force, sources) as staged:
         return Path(staged).write_bytes(page.render(_Report(session).contents()).encode())
 
 

@@ -32,7 +32,9 @@ class ShownRun:
         """False if frames that were shown are no longer the same."""
         group, archive = history.group, history.archive
         first = group.info(0) if len(group) else None
-        if self._first and not (first and first.id == self._first.id and archive.features.in_order):
+        if self._first and not (
+            first and first.id == self._first.id and archive.features.is_packed
+        ):
             return False
         if len(group) < self.count:
             return False
@@ -189,7 +191,9 @@ class Runs:
         return [name for name, run in self.by_name.items() if run in found]
 
     def overview(self) -> Answer:
-        names = {(run.history.path, run.history.group_name): n for n, run in self.by_name.items()}
+        names = {
+            (run.history.location, run.history.group_name): n for n, run in self.by_name.items()
+        }
         asked, rows = set(self.asked_for()), []
         for name, run in self.by_name.items():
             row: Answer = {
@@ -201,7 +205,9 @@ class Runs:
             row["tensors"] = len(run.survey.tensors)
             if run.parent:
                 group, label, frame_id = run.parent
-                row["parent"] = self._parent(names.get((run.history.path, group)), label, frame_id)
+                row["parent"] = self._parent(
+                    names.get((run.history.location, group)), label, frame_id
+                )
                 row["parent"]["name"] = finding.UNNAMED if group is None else group
             rows.append(row)
         files = len(self._archives)

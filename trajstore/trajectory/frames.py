@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
@@ -46,14 +46,6 @@ class Frames:
     @property
     def _positions(self) -> Sequence[int]:
         return range(len(self._history)) if self._chosen is None else self._chosen
-
-    def _infos(self) -> list[FrameInfo]:
-        positions, group = self._positions, self._history.group
-        if len(positions) < 64:
-            return [group.info(position) for position in positions]
-        first = min(positions)
-        infos = group.infos(first)
-        return [infos[position - first] for position in positions]
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -140,14 +132,14 @@ class Frames:
     @property
     def metrics(self) -> dict[str, np.ndarray]:
         """Each metric across the frames, NaN where a frame lacks it."""
-        found, way = metrics.columns(self._infos()), "run.annotate(frame, metrics={...})"
+        found, way = metrics.columns(view_of(self).infos()), "run.annotate(frame, metrics={...})"
         return copies.of(found, self._history.title, "run.metrics", way)
 
     @property
     def fits(self) -> list["Frames"]:
         """One view for each `fit` that logged any of these frames."""
         found = defaultdict(list)
-        for position, info in zip(self._positions, self._infos(), strict=False):
+        for position, info in zip(self._positions, view_of(self).infos(), strict=False):
             if info.fields.fit is not None:
                 found[info.fields.fit].append(position)
         return [Frames(self._history, positions) for positions in found.values()]
@@ -158,7 +150,7 @@ class Frames:
 
     def best(self, metric: str, mode: str = "auto") -> Frame:
         """The frame where `metric` is lowest (mode "min") or highest ("max"), skipping NaN."""
-        return self[metrics.ranking(self._history.title, self._infos(), metric, mode)[0]]
+        return self[metrics.ranking(self._history.title, view_of(self).infos(), metric, mode)[0]]
 
     def get_weights(self, frame: FrameKey = -1) -> list[np.ndarray]:
         """Copies of a frame's weights, in the order of `model.get_weights()`."""
@@ -385,6 +377,25 @@ class Frames:
         shown = [*positions[:ends], *positions[ends:][-ends:]]
         infos = [(position, self._history.group.info(position)) for position in shown]
         return display.frames_html(self._history.title, len(positions), infos)
+
+
+class View(NamedTuple):
+    """What inner code needs of some frames: their group, and their positions in it."""
+
+    history: History
+    positions: Sequence[int]
+
+    def infos(self) -> list[FrameInfo]:
+        positions, group = self.positions, self.history.group
+        if len(positions) < 64:
+            return [group.info(position) for position in positions]
+        first = min(positions)
+        infos = group.infos(first)
+        return [infos[position - first] for position in positions]
+
+
+def view_of(frames: Frames) -> View:
+    return View(frames._history, frames._positions)
 
 
 def _is_many(which: Any) -> bool:

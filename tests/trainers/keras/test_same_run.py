@@ -10,7 +10,7 @@ import pytest
 import trajstore
 from tests.support import arrays, processes
 from tests.support.training import Y, fit, raising
-from trajstore.errors import TrajstoreWarning
+from trajstore.errors import InexactResumeWarning, TrajstoreWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the history jumps")
 
@@ -181,10 +181,11 @@ def test_setting_that_a_callback_changed_is_no_change(path, keras, new_process):
         assert drop.rate == 0.6
 
 
-def test_optimizer_whose_state_is_gone_is_told(script, build):
+def test_optimizer_whose_state_is_gone_is_told(script, build, path):
     script(build(), build(units=5))
+    min(path.parent.glob("run.tar.state-*")).unlink()
     first = build()
-    with pytest.warns(TrajstoreWarning, match="optimizer starts afresh"):
+    with pytest.warns(InexactResumeWarning, match="optimizer starts afresh"):
         assert script(first, build(units=5), first) == [0, 0, 2]
 
 

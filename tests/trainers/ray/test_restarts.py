@@ -5,12 +5,12 @@ import tracemalloc
 import types
 
 import pytest
+from pyarrow import fs
 from ray.train import Checkpoint
 
 import trajstore
 from tests.support import arrays
 from tests.support.training import X, Y, fit, small_model
-from trajstore._trainers.ray import stores
 from trajstore._trainers.ray import worker as _worker
 
 
@@ -31,7 +31,7 @@ def attempt(tmp_path, monkeypatch, keras):
 
         api = types.SimpleNamespace(report=report, Checkpoint=Checkpoint)
         worker = _worker.Worker(
-            api, 0, str(tmp_path), str(tmp_path), config, taken[-1] if taken else None
+            api, 0, str(tmp_path), fs.LocalFileSystem(), config, taken[-1] if taken else None
         )
         monkeypatch.setattr(_worker, "current", lambda name: worker)
         keras.utils.set_random_seed(0)
@@ -104,23 +104,22 @@ def test_a_changed_learning_rate_outlives_the_restored_optimizer(attempt, keras,
 
 def test_where_a_history_goes():
     import fsspec
-    from pyarrow import fs
 
-    tune = types.SimpleNamespace(__name__="ray.tune")
-    worker = _worker.Worker(tune, 0, "bucket/sweep/trial_7", None, {}, None)
-    assert worker.path_of("/shared/run.tar") == "/shared/trial_7/run.tar"
-    assert worker.path_of("s3://other/run.tar") == "s3://other/trial_7/run.tar"
+    tune, unknown = types.SimpleNamespace(__name__="ray.tune"), types.SimpleNamespace(type_name="?")
+    worker = _worker.Worker(tune, 0, "bucket/sweep/trial_7", unknown, {}, None)
+    assert worker.locate("/shared/run.tar").address == "/shared/trial_7/run.tar"
+    assert worker.locate("s3://other/run.tar").address == "s3://other/trial_7/run.tar"
     with pytest.raises(trajstore.TrajstoreError, match="Give a URL"):
-        worker.path_of("run.tar")
+        worker.locate("run.tar")
     wrapped = fs.PyFileSystem(fs.FSSpecHandler(fsspec.filesystem("memory", own=1)))
-    worker.address = stores.address(wrapped, worker.folder)
-    found = worker.path_of("run.tar")
-    assert (found, found.options) == ("memory://bucket/sweep/trial_7/run.tar", {"own": 1})
+    worker.file_system = wrapped
+    found = worker.locate("run.tar")
+    assert (found.address, found.options) == ("memory://bucket/sweep/trial_7/run.tar", {"own": 1})
 
 
 def test_a_rank_that_does_not_write_keeps_no_copy(attempt, keras, tmp_path, monkeypatch):
     api = types.SimpleNamespace(report=lambda metrics, checkpoint: None)
-    worker = _worker.Worker(api, 1, str(tmp_path), str(tmp_path), {}, None)
+    worker = _worker.Worker(api, 1, str(tmp_path), fs.LocalFileSystem(), {}, None)
     monkeypatch.setattr(_worker, "current", lambda name: worker)
     layers = [keras.layers.Dense(size) for size in (*[500] * 12, 1)]
     (model := keras.Sequential([keras.Input((4,)), *layers])).compile("adam", "mse")

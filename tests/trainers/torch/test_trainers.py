@@ -16,6 +16,7 @@ from torch import nn
 import trajstore
 from tests.support import processes, torch_runs
 from tests.support.same import assert_same
+from tests.support.small_trainers import Model, batches, fit, trainer_of
 from trajstore.errors import NotFoundError, TrajstoreWarning, UsageError, UsageTypeError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
@@ -24,54 +25,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-class Model(lightning.LightningModule):
-    def __init__(self, rate=0.1, **more):
-        super().__init__()
-        self.save_hyperparameters()
-        self.net, self.scores = nn.Linear(4, 1), {}
-
-    def training_step(self, batch, number):
-        self.log("loss", loss := (self.net(batch[0]) - batch[1]).square().mean())
-        return loss
-
-    def validation_step(self, batch, number):
-        self.log("val_loss", score := self.net.weight.sum())
-        self.scores[self.global_step] = score.item()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), self.hparams.rate)
-
-
-def fit(model, *callbacks, resume=None, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    options = {"max_epochs": 4, "enable_checkpointing": False, **quiet, **options}
-    trainer, loader = lightning.Trainer(callbacks=list(callbacks), **options), batches()
-    trainer.fit(model, loader, batches(), ckpt_path=resume)
-    return trainer
-
-
-def batches():
-    return torch.utils.data.DataLoader(torch_runs.Noisy(), 8)
-
-
-class Regression(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net = nn.Linear(4, 1)
-
-    def forward(self, x, labels):
-        return {"loss": (self.net(x) - labels).square().mean()}
-
-
-def trainer_of(*callbacks, **options):
-    options = {"max_steps": 8, "save_strategy": "no", "disable_tqdm": True, **options}
-    rows = [{"x": x, "labels": x.sum()[None]} for x in torch_runs.Noisy().x]
-    arguments = transformers.TrainingArguments("out", use_cpu=True, **options)
-    return transformers.Trainer(
-        Regression(), arguments, None, rows, rows, callbacks=list(callbacks)
-    )
 
 
 @pytest.mark.parametrize(
@@ -257,7 +210,7 @@ def test_the_archive_is_free_again_after_an_error(path):
 
 
 def test_a_trainer_that_is_not_on_the_stack_gets_a_warning(path, monkeypatch):
-    monkeypatch.setattr("trajstore._trainers.transformers.callback._NEEDED", ("a_renamed_method",))
+    monkeypatch.setattr("trajstore._trainers.transformers.callback.CHECKPOINT_VARIABLE", "renamed")
     trainer = trainer_of(trajstore.transformers.Callback(path, 3), eval_strategy="epoch")
     with pytest.warns(TrajstoreWarning, match="cannot find the Trainer"):
         trainer.train()
@@ -337,8 +290,9 @@ def test_the_logger_for_keras_says_which_class_to_use(path, keras):
 
 
 ALONE = """
-import os, torch, torch.distributed as dist, trajstore, trajstore._trainers.ranks
-trajstore._trainers.ranks.PATIENCE = 0.5
+import os, torch, torch.distributed as dist, trajstore
+from trajstore._frameworks.torch.distributed import ranks
+ranks.PATIENCE = 0.5
 
 def main(rank):
     dist.init_process_group("gloo", f"file://{os.getcwd()}/meet", rank=rank, world_size=2)

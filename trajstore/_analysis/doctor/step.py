@@ -11,7 +11,7 @@ import numpy as np
 from trajstore._analysis.stats_reader import NumericWeights, Reading, carried, ratio
 from trajstore._base import nesting
 from trajstore._base.keys import below
-from trajstore._base.types import UNTRAINED
+from trajstore._base.types import UNTRAINED, FrameKind
 from trajstore._history.stored import StoredFrame
 
 
@@ -86,7 +86,7 @@ def move_to(frame: StoredFrame, previous: StoredFrame | None, loss: float) -> Mo
 
 def is_swap(frame: StoredFrame) -> bool:
     """Whether it is a Logger's frame for weights that were swapped in, before a fit or after it."""
-    return frame.info.fields.fit is not None and (".start" in frame.label or ".end" in frame.label)
+    return frame.info.kind is not FrameKind.TRAINED
 
 
 class Step:
@@ -96,7 +96,7 @@ class Step:
         self.now, self.roles, self.moves = now, roles, moves
         self.was_frozen = self.carry(before.frozen if before else np.empty(0, bool), False)
         first = moves[0].frame
-        self.starts_elsewhere = is_swap(first) and ".start" in first.label
+        self.starts_elsewhere = first.info.kind is FrameKind.START
         self.is_training = moves[0].previous is not None and not is_swap(first)
         self.is_sound = np.isfinite(now.update) & np.isfinite(now.norm_before)
         self.usable = self.is_sound & roles.learned

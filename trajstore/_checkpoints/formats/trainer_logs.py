@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
+from trajstore._frameworks.logs import numbers
 
 _NOT_METRICS = ("step", "epoch")
 
@@ -15,8 +15,4 @@ def metrics_at(history: Sequence[Mapping[str, Any]], step: int) -> dict[str, flo
         if row.get("step") != step:
             break
         found = {} if "train_runtime" in row else {**row, **found}
-    return {
-        name: float(value)
-        for name, value in found.items()
-        if name not in _NOT_METRICS and isinstance(value, int | float | np.number)
-    }
+    return numbers({name: value for name, value in found.items() if name not in _NOT_METRICS})

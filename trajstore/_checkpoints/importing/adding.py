@@ -29,6 +29,7 @@ from trajstore._history.stored import StoredFrame
 from trajstore.errors import MissingPackageError, ModelError, UsageError
 from trajstore.trajectory import Trajectory
 from trajstore.trajectory.frame import unwrap
+from trajstore.trajectory.trajectory import open_run_of
 
 
 @dataclass
@@ -38,7 +39,6 @@ class ImportReport:
     skipped: list[str] = field(default_factory=list)  # files that are no checkpoints
     source_bytes: int = 0
     archive_bytes: int = 0
-    left_out_optimizer: bool = False
     # All that the archive does not hold, each as "path: what and why".
     left_out: list[str] = field(default_factory=list)
 
@@ -49,11 +49,11 @@ class OtherWeightsError(UsageError):
 
 class Adder:
     def __init__(self, run: Trajectory, model: Any, extra_classes: Any) -> None:
-        self.run, self._model, self._readback = run, model, ReadBack(run)
+        self.run, self._model, self._readback = run, model, ReadBack(open_run_of(run))
+        self.opened = open_run_of(run)
         self._player: Player | None = Player(LoadOptions(extra_classes))
-        self._is_packed = run._history.archive.features.state
+        self._is_packed = self.opened.history.archive.features.is_packed
         self.lacks: dict[str, list[str]] = {}  # by label
-        self.lacks_state: set[str] = set()
 
     def close(self) -> None:
         self._readback.close()
@@ -83,7 +83,7 @@ class Adder:
         fields = FrameFields(epoch=progress.epoch, step=progress.step, source=source)
         about = About(one.label, {**progress.metrics, **metrics}, checkpoint.metadata, fields)
         how = Storing(state=not beside, state_files=int(beside))
-        self.run._writing().append(lambda: snapshot, replace(about, time=stamps[0][1]), how)
+        self.opened.writer.append(lambda: snapshot, replace(about, time=stamps[0][1]), how)
         self._readback.check(one.label, snapshot.without_state() if beside else snapshot)
         self._account(one, checkpoint.state, with_state and not beside)
         return True
@@ -112,7 +112,7 @@ class Adder:
         raw, checkpoint = one.found.read(with_state=with_state, with_files=self._is_packed)
         if snapshot_digest(raw) not in (stored.get("digest"), *frame.info.digests):
             raise OtherWeightsError(
-                f"{self.run._history.title} has a frame {one.label!r} with other weights than "
+                f"{self.opened.history.title} has a frame {one.label!r} with other weights than "
                 f"{one.found.path}. If that is another run, import it into a group of its own."
             )
         snapshot = self._through_keras(one.found, raw, with_state) if frame.reader.models() else raw
@@ -128,9 +128,7 @@ class Adder:
         if with_state and new and frame.info.tolerance:  # what training goes on from is exact
             new = list(range(len(specs)))
         if new:
-            self.run._writing().add_values(
-                frame.index, more := snapshot.with_slots(new).read_only()
-            )
+            self.opened.writer.add_values(frame.index, more := snapshot.with_slots(new).read_only())
             self._readback.check(one.label, more)
         self._account(one, checkpoint.state, with_state)
 
@@ -140,7 +138,6 @@ class Adder:
         if not has_state:
             lacks += [f"{found.path}: its training state ({', '.join(state)}), {why}"] * bool(state)
             lacks += [f"{path}: training state, {why}" for path in found.state_files.values()]
-        (self.lacks_state.add if lacks else self.lacks_state.discard)(one.label)
         if not self._is_packed:
             others = (path for name, path in found.others.items() if name not in found.state_files)
             lacks += [f"{path}: a file, {why}" for path in others]
@@ -175,7 +172,7 @@ class Adder:
             with contextlib.suppress(ModelError):  # then the state stays as the file has it
                 Restorer(model, state=True).restore(frame)
                 is_native = True
-        taken = self.run._capturer.snapshot(model, with_state=is_native)
+        taken = self.opened.capturer.snapshot(model, with_state=is_native)
         return _with_the_rest(taken, raw, self._model is not None)
 
 

@@ -1,6 +1,5 @@
 """The metrics in Keras's or Lightning's `CSVLogger` file, also as a spreadsheet saves it."""
 
-import codecs
 import csv
 import re
 import unicodedata
@@ -36,11 +35,16 @@ def by_epoch(path: Path, rows: list[Row]) -> dict[int, dict[str, float]]:
 
 def read(path: Path) -> list[Row]:
     with os_errors(str(path), "read it"):
-        lines = _decode(path.read_bytes()).splitlines(keepends=True)
+        data = path.read_bytes()
     try:
+        lines = data.decode("utf-8-sig").splitlines(keepends=True)
         start, delimiter, header = _find_header(path, lines)
         reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
         rows = [(start + 1 + reader.line_num, [_clean(cell) for cell in row]) for row in reader]
+    except UnicodeDecodeError as error:
+        raise FormatError(
+            f"{path}: expected UTF-8 text, but byte {error.start} is not. Save it as 'CSV UTF-8'."
+        ) from None
     except csv.Error as error:
         raise FormatError(f"{path}: cannot read it as CSV: {error}.") from None
     header = [STEP if name.lower() == STEP else name for name in header]
@@ -77,15 +81,6 @@ def read(path: Path) -> list[Row]:
     if not found:
         raise FormatError(f"{path}: it has a header, but no epochs.")
     return found
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    try:
-        return data.decode("utf-8-sig").rstrip("\x1a")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
 
 
 def _clean(cell: str) -> str:

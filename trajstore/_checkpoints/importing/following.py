@@ -17,7 +17,7 @@ from trajstore._checkpoints.formats import distributed, orbax
 from trajstore._checkpoints.importing import order
 from trajstore._checkpoints.importing.adding import Adder, OtherWeightsError
 from trajstore._checkpoints.importing.discovery import Listing
-from trajstore._checkpoints.importing.found import TRAINER_STATE, FoundCheckpoint
+from trajstore._checkpoints.importing.found import TRAINER_STATE, CheckpointError, FoundCheckpoint
 from trajstore._checkpoints.importing.job import ImportJob
 from trajstore._checkpoints.importing.labelling import Labelled
 from trajstore.errors import FormatError, StorageError, TrajstoreError
@@ -50,7 +50,7 @@ class FolderWatcher:
         job.is_live = True
         for last in map(unwrap, self._run[-1:]):
             if last.info.fields.source:  # an earlier import, whose state the next one replaces
-                self._run._writing().go_on_from(last.info)
+                self._adder.opened.writer.go_on_from(last.info)
         self._placed: list[Labelled] = []
         self._last: Labelled | None = None
         self._lost: list[int] = []  # the numbers of those that have been reported as missed
@@ -118,9 +118,7 @@ class FolderWatcher:
             seen = self._seen[one.found.path]
             try:
                 self._add_one(one, metrics.get(one.label, {}))
-            except (FormatError, StorageError) as error:
-                if str(error).startswith(self._job.name):  # it is the archive that fails
-                    raise
+            except CheckpointError as error:
                 seen.problem = str(error)
             seen.is_done = True
 
@@ -209,7 +207,7 @@ class FolderWatcher:
         with contextlib.suppress(TrajstoreError):  # if it has gone, its state file stays
             self._adder.add(last, {}, with_state=True, beside=False)
             self._run.flush()
-            self._run._writing().remove_state_files()
+            self._adder.opened.writer.remove_state_files()
 
 
 def _was_whole(seen: _Seen, stamps: list[tuple[int, float]], now: float) -> bool:

@@ -30,8 +30,14 @@ from trajstore._checkpoints.importing import kinds
 from trajstore._frameworks import stateful
 from trajstore._frameworks.binding import Binding, Stateful
 from trajstore._history.naming import unique_names
-from trajstore._storage.local import os_errors
-from trajstore.errors import FormatError, MissingPackageError
+from trajstore._storage.local import storage_error
+from trajstore.errors import (
+    FormatError,
+    MissingFileError,
+    MissingPackageError,
+    StorageError,
+    TrajstoreError,
+)
 
 TRAINER_STATE = "trainer_state.json"
 STATE_FILE = re.compile(
@@ -53,8 +59,11 @@ class FoundCheckpoint:
     run: tuple[str, ...] = ()  # the folders that were searched to find it
 
     def stamps(self) -> list[tuple[int, float]]:
-        with os_errors(str(self.path), "read it"):
+        try:
             found = [one.stat() for one in (*self.files, *self.others.values())]
+        except OSError as error:
+            kind = _Missing if isinstance(error, FileNotFoundError) else _Inaccessible
+            raise kind(str(storage_error(str(self.path), "read it", error))) from None
         return [(one.st_size, one.st_mtime) for one in found]
 
     @property
@@ -150,8 +159,20 @@ class FoundCheckpoint:
             return read()
 
 
-class _Unreadable(FormatError):
-    pass
+class CheckpointError(TrajstoreError):
+    """The fault lies with a checkpoint, and not with the archive that it is to go into."""
+
+
+class _Unreadable(CheckpointError, FormatError):
+    """The checkpoint's files make no sense."""
+
+
+class _Inaccessible(CheckpointError, StorageError):
+    """The system refuses to look at the checkpoint."""
+
+
+class _Missing(CheckpointError, MissingFileError):
+    """The checkpoint is gone."""
 
 
 def _is_state(name: str) -> bool:

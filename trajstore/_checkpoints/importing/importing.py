@@ -8,10 +8,11 @@ from typing import Any
 from trajstore._checkpoints.importing import following, labelling
 from trajstore._checkpoints.importing.adding import Adder, ImportReport
 from trajstore._checkpoints.importing.job import ImportJob
-from trajstore._history import checks
-from trajstore._storage import locations
+from trajstore._storage import files
+from trajstore._storage.location import Location, file_name
 from trajstore.errors import UsageError
 from trajstore.trajectory import Trajectory
+from trajstore.trajectory.frames import view_of
 
 PathName = str | os.PathLike[str]
 
@@ -41,16 +42,16 @@ def import_checkpoints(
     With `follow`, it takes in each checkpoint that a trainer goes on to write: until Ctrl-C, or if
     `follow` is a function, for as long as that returns true.
     """
-    name = checks.archive_name(out, storage_options)
+    location = Location.of(out, storage_options)
     if order not in labelling.ORDERS:
         raise UsageError(f"`order` must be 'number', 'given' or 'time', found {order!r}.")
     if state not in (None, "last", "all", "none"):
         raise UsageError(f"`state` must be 'last', 'all' or 'none', found {state!r}.")
     several = [sources] if isinstance(sources, str | os.PathLike) else sources
-    job = ImportJob(list(map(checks.file_name, several)), name, metrics, order, state, progress)
+    job = ImportJob(list(map(file_name, several)), location, metrics, order, state, progress)
     listing = None if follow else job.listing()
     with (
-        Trajectory(name, "a", group, tolerance=tolerance) as run,
+        Trajectory(out, "a", group, tolerance=tolerance, storage_options=storage_options) as run,
         contextlib.closing(Adder(run, model, extra_classes)) as adder,
     ):
         if listing is None:
@@ -58,6 +59,6 @@ def import_checkpoints(
         else:
             job.add_all(listing, adder)
         run.flush()
-        size = run._history.archive.size
-    job.report.archive_bytes = size() if os.path.isdir(name) else locations.size(job.path, name)
+        size = view_of(run).history.archive.size
+    job.report.archive_bytes = size() if os.path.isdir(location.address) else files.size(location)
     return job.finished(adder)

@@ -15,9 +15,10 @@ from trajstore._checkpoints.importing.adding import Adder, ImportReport
 from trajstore._checkpoints.importing.discovery import Listing
 from trajstore._checkpoints.importing.found import FoundCheckpoint
 from trajstore._checkpoints.importing.labelling import Labelled
-from trajstore._storage import locations
 from trajstore._storage.local import os_errors
+from trajstore._storage.location import Location
 from trajstore.errors import UsageError
+from trajstore.trajectory.frames import view_of
 
 _OF_TENSORFLOW = (tensorflow.read_checkpoint, tensorflow.read_saved_model)
 
@@ -28,13 +29,13 @@ class ImportJob:
     def __init__(
         self,
         sources: list[str],
-        name: str,
+        location: Location,
         metrics: str | os.PathLike[str] | None,
         order: str,
         state: str | None,
         progress: bool,
     ) -> None:
-        self.sources, self.name, self.path = sources, name, locations.locate(name)
+        self.sources, self.name, self.path = sources, location.name, location.address
         self._metrics = Path(metrics) if metrics else None
         self._order, self._state, self.shows_progress = order, state, progress
         self._peeked: dict[Path, tuple[list[tuple[int, float]], Progress]] = {}
@@ -68,7 +69,7 @@ class ImportJob:
     def label(
         self, found: Sequence[FoundCheckpoint], adder: Adder | None
     ) -> tuple[list[Labelled], list[Labelled]]:
-        infos = adder.run._infos() if adder else []
+        infos = view_of(adder.run).infos() if adder else []
         sources = [(info.label, info.fields.source) for info in infos if info.fields.source]
         earlier = list(dict.fromkeys(str(one.get("name")) for _, one in sources))
         placed, others = labelling.label(found, self._peek, self._order, earlier, self.is_live)
@@ -137,10 +138,7 @@ class ImportJob:
 
     def finished(self, adder: Adder) -> ImportReport:
         report = self.report
-        report.source_bytes, report.left_out_optimizer = (
-            sum(self.sizes.values()),
-            bool(adder.lacks_state),
-        )
+        report.source_bytes = sum(self.sizes.values())
         report.left_out = [one for lacks in adder.lacks.values() for one in lacks] + report.left_out
         return report
 

@@ -5,26 +5,28 @@ import numpy as np
 from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._base import dtypes, on_disk
 from trajstore._base.types import Snapshot
+from trajstore._history.history import History
 from trajstore.errors import DamageError
-from trajstore.trajectory import Trajectory
-from trajstore.trajectory.frame import unwrap
+from trajstore.trajectory.open_run import OpenRun
 
 
 class ReadBack:
-    def __init__(self, writer: Trajectory) -> None:
-        self._writer = writer
-        self._reader: Trajectory | None = None
+    def __init__(self, run: OpenRun) -> None:
+        self._run = run
+        self._reader: History | None = None
 
     def check(self, label: str, source: Snapshot) -> None:
-        self._writer._writing().wait()
+        self._run.writer.wait()
         # A reader of its own, so that nothing comes from the writer's memory.
-        self._reader = self._reader or Trajectory(self._writer.filename, group=self._writer.group)
-        self._reader.refresh()
-        frame, specs = unwrap(self._reader.at(label)), source.schema.tensors
+        reader = self._reader = (
+            self._run.history.reopened() if self._reader is None else self._reader
+        )
+        reader.refresh()
+        frame, specs = reader.frame(reader.position_of(label)), source.schema.tensors
         stored = {(spec.role, spec.key): slot for slot, spec in enumerate(frame.schema.tensors)}
         for batch in on_disk.batches([one.nbytes for one in specs]):
             if source.is_lazy:  # a reader keeps what it has decoded
-                frame = self._reader._history.independent_reader().frame(frame.index)
+                frame = reader.independent_reader().frame(frame.index)
             slots = [stored.get((specs[at].role, specs[at].key), at) for at in batch]
             for at, slot, back in zip(batch, slots, frame.reader.read(slots), strict=True):
                 if not _within(back, source.arrays[at], specs[at].dtype, frame.reader.bound(slot)):

@@ -9,7 +9,7 @@ from trajstore._checkpoints.importing import discovery
 from trajstore._formats import opening
 from trajstore._history import memory
 from trajstore._history.stored import StoredFrame
-from trajstore._storage import locations
+from trajstore._storage.location import Location
 from trajstore.errors import FormatError
 
 
@@ -17,7 +17,7 @@ def read_checkpoint(name: str) -> StoredFrame | None:
     """None if there is no checkpoint of that name."""
     # An archive may have any name, such as run.ckpt.
     with contextlib.suppress(FormatError):
-        if os.path.isfile(path := locations.locate(name)) and opening.is_packed(path, name):
+        if os.path.isfile((location := Location.of(name)).address) and opening.is_packed(location):
             return None
     found = discovery.single(name)
     return (

@@ -33,6 +33,7 @@ class PartFrame(NamedTuple):
 
 class PartSource(Protocol):
     name: str
+    folder_name: str
     is_remote: bool
 
     def file_name(self, folder: str, rank: int) -> str: ...
@@ -160,7 +161,7 @@ class JoinedFrame(FrameReader):
         file = self._parts.file_name(folder, rank)
         reason = getattr(error, "reason", None) or str(error).removeprefix(f"{file}: ").rstrip(".")
         if isinstance(error, MissingFileError):
-            reason = f"it is missing. Keep the folder {places.home(self._parts.name)} with it"
+            reason = f"it is missing. Keep the folder {self._parts.folder_name} with it"
         where = f"frame {self._info.label!r} needs the part of rank {rank}, {file}"
         return Fault(self._parts.name, f"{where}: {reason}")
 

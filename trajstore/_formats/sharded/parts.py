@@ -8,7 +8,7 @@ from trajstore._formats.checked import Fault
 from trajstore._formats.protocol import ArchiveReader, FrameReader, Joiner
 from trajstore._formats.sharded import places, stubs
 from trajstore._formats.sharded.joined import JoinedFrame, PartFrame
-from trajstore._storage import urls
+from trajstore._storage.location import Location
 from trajstore.errors import UsageError
 
 _MOST_OPEN = 768  # many systems allow a process 1024 files
@@ -30,9 +30,9 @@ class _RankArchive:
 
 
 class Parts(Joiner):
-    def __init__(self, path: str, name: str, opener: Callable[[str, str], ArchiveReader]) -> None:
-        self._path, self.name, self._opener = path, name, opener
-        self.is_remote = isinstance(path, urls.Url)
+    def __init__(self, location: Location, opener: Callable[[Location], ArchiveReader]) -> None:
+        self._location, self.name, self._opener = location, location.name, opener
+        self.is_remote, self.folder_name = location.is_url, places.home(location).name
         self._open: dict[tuple[str, int], _RankArchive] = {}
         self._lock, self._is_closed = threading.Lock(), False
 
@@ -40,7 +40,7 @@ class Parts(Joiner):
         return JoinedFrame(frame, info, self) if stubs.is_stub(frame.schema) else frame
 
     def file_name(self, folder: str, rank: int) -> str:
-        return places.part(self.name, folder, rank)
+        return places.part(self._location, folder, rank).name
 
     def frame(self, folder: str, rank: int, label: str) -> PartFrame:
         if self._is_closed:
@@ -49,7 +49,7 @@ class Parts(Joiner):
         if part and (found := part.frame(label) or (part.archive.refresh() and part.frame(label))):
             return found
         name = self.file_name(folder, rank)
-        part = _RankArchive(self._opener(places.part(self._path, folder, rank), name))
+        part = _RankArchive(self._opener(places.part(self._location, folder, rank)))
         with self._lock:
             if len(self._open) >= _MOST_OPEN:  # frames are read rank by rank, so keep the first
                 self._open.popitem()
@@ -59,7 +59,7 @@ class Parts(Joiner):
         return found
 
     def reopen(self) -> "Parts":
-        return Parts(self._path, self.name, self._opener)
+        return Parts(self._location, self._opener)
 
     def close(self) -> None:
         self._is_closed, parts, self._open = True, self._open, {}

@@ -5,7 +5,8 @@ import os
 import re
 
 from trajstore._base.types import checksum
-from trajstore._storage import locations, objects, urls
+from trajstore._storage import files, objects
+from trajstore._storage.location import Location
 
 SUFFIX = ".ranks"
 FOLDER = re.compile(r"[0-9a-f]+/(group|state)-[0-9a-f-]+")
@@ -28,47 +29,51 @@ def _mark(group: str | None) -> str:
     return f"{checksum(ascii(group).encode()):016x}"
 
 
-def home(path: str) -> str:
-    """`path` is of an archive, or of one of its state files."""
-    own = _OF_A_STATE_FILE.search(path)
-    return urls.with_suffix(path, SUFFIX, instead_of=own[0] if own else "")
+def home(archive: Location) -> Location:
+    """Return the folder of all parts, given an archive or one of its state files."""
+    own = _OF_A_STATE_FILE.search(archive.address)
+    folder = archive.with_suffix(SUFFIX, instead_of=own[0] if own else "")
+    return folder.called(_OF_A_STATE_FILE.sub("", archive.name) + SUFFIX)
 
 
-def part(path: str, folder: str, rank: int) -> str:
-    return urls.with_suffix(home(path), f"/{folder}/{rank}.tar")
+def part(archive: Location, folder: str, rank: int) -> Location:
+    parts, suffix = home(archive), f"/{folder}/{rank}.tar"
+    return parts.with_suffix(suffix).called(parts.name + suffix)
 
 
-def may_have_parts(path: str) -> bool:
-    return objects.has_neighbours(path) if isinstance(path, urls.Url) else os.path.isdir(home(path))
+def may_have_parts(archive: Location) -> bool:
+    return (
+        objects.has_neighbours(archive) if archive.is_url else os.path.isdir(home(archive).address)
+    )
 
 
-def folders(path: str, archive_id: str) -> list[str]:
-    if not may_have_parts(path):
+def folders(archive: Location, archive_id: str) -> list[str]:
+    if not may_have_parts(archive):
         return []
-    found = objects.at(home(path), path).starting_with(f"/{of_archive(archive_id)}/", folders=True)
+    found = objects.at(home(archive)).starting_with(f"/{of_archive(archive_id)}/", folders=True)
     return [one[1:] for one in found]
 
 
-def ranks_in(path: str, folder: str) -> list[int]:
-    names = objects.at(home(path), path).starting_with(f"/{folder}/")
+def ranks_in(archive: Location, folder: str) -> list[int]:
+    names = objects.at(home(archive)).starting_with(f"/{folder}/")
     return sorted(int(found[1]) for one in names if (found := re.search(r"/(\d+)\.tar$", one)))
 
 
-def size(path: str, archive_id: str) -> int:
+def size(archive: Location, archive_id: str) -> int:
     """Of all but those of the state files."""
-    own = (one for one in folders(path, archive_id) if "/group-" in one)
-    return sum(size_of(path, one) for one in own)
+    own = (one for one in folders(archive, archive_id) if "/group-" in one)
+    return sum(size_of(archive, one) for one in own)
 
 
-def size_of(path: str, folder: str) -> int:
-    return objects.at(home(path), path).size_of_folder(f"/{folder}")
+def size_of(archive: Location, folder: str) -> int:
+    return objects.at(home(archive)).size_of_folder(f"/{folder}")
 
 
-def remove_part(path: str, folder: str, rank: int) -> None:
+def remove_part(archive: Location, folder: str, rank: int) -> None:
     with contextlib.suppress(OSError):
-        locations.remove(part(path, folder, rank))
+        files.remove(part(archive, folder, rank))
 
 
-def remove(path: str, folder: str) -> None:
-    if may_have_parts(path):
-        objects.at(home(path), path).remove_folder(f"/{folder}")
+def remove(archive: Location, folder: str) -> None:
+    if may_have_parts(archive):
+        objects.at(home(archive)).remove_folder(f"/{folder}")

@@ -3,6 +3,7 @@
 Only Keras knows what a config's layers need, so each variable is counted just before it is made.
 """
 
+import collections
 import contextlib
 import functools
 import importlib
@@ -72,14 +73,14 @@ class _Current(threading.local):
 
 
 _current = _Current()
-_installing = threading.Lock()
-_watched: set[str] = set()
+_patching = threading.Lock()
+_users = collections.Counter[str]()  # by Keras package: how many loads are under way
+_patches: dict[str, contextlib.ExitStack] = {}
 
 
 @contextlib.contextmanager
 def enforced(budget: Budget, keras: Any, config: Any) -> Iterator[None]:
     """Counts from zero, and only what this thread makes. Raises `OverBudget`."""
-    _watch(keras)
     before, _current.budget = _current.budget, budget
     try:
         budget.spent = 0
@@ -87,26 +88,44 @@ def enforced(budget: Budget, keras: Any, config: Any) -> Iterator[None]:
             for name in _LENGTHS:
                 if isinstance(length := keras_configs.arguments(node).get(name), int):
                     budget.spend(f"`{name}`", length * _LIST_ITEM)
-        yield
+        with _counting(keras):
+            yield
     finally:
         _current.budget = before
 
 
-def _watch(keras: Any) -> None:
-    """Once and for good: taking the hooks out again would race with other threads."""
-    with _installing:
-        if keras.__name__ in _watched:
-            return
+@contextlib.contextmanager
+def _counting(keras: Any) -> Iterator[None]:
+    """Patch Keras for as long as any thread is loading. The last to finish undoes it."""
+    name = keras.__name__
+    with _patching:
+        if not _users[name]:
+            _patches[name] = _patch(keras)
+        _users[name] += 1
+    try:
+        yield
+    finally:
+        with _patching:
+            _users[name] -= 1
+            if not _users[name]:
+                _patches.pop(name).close()
+
+
+def _patch(keras: Any) -> contextlib.ExitStack:
+    with contextlib.ExitStack() as undo:
         if which_keras.name_of(keras) == which_keras.KERAS_2:
-            _count(keras.layers.Layer, "add_weight", _variable)
+            undo.enter_context(_counted(keras.layers.Layer, "add_weight", _variable))
         else:
             module = importlib.import_module("keras.src.backend.common.variables")
-            _count(getattr(module, "Variable", None) or module.KerasVariable, "__init__", _variable)
-        _count(keras.layers.Normalization, "build", _fixed_statistics)
-        _watched.add(keras.__name__)
+            undo.enter_context(_counted(module.Variable, "__init__", _variable))
+        undo.enter_context(_counted(keras.layers.Normalization, "build", _fixed_statistics))
+        return undo.pop_all()
 
 
-def _count(owner: type, method: str, need: Callable[[dict[str, Any]], tuple[str, Any]]) -> None:
+@contextlib.contextmanager
+def _counted(
+    owner: type, method: str, need: Callable[[dict[str, Any]], tuple[str, Any]]
+) -> Iterator[None]:
     original = getattr(owner, method)
     signature = inspect.signature(original)
 
@@ -119,6 +138,10 @@ def _count(owner: type, method: str, need: Callable[[dict[str, Any]], tuple[str,
         return original(*args, **kwargs)
 
     setattr(owner, method, counted)
+    try:
+        yield
+    finally:
+        setattr(owner, method, original)
 
 
 def _axes(shape: Any) -> list[Any]:

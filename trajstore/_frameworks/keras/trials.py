@@ -1,10 +1,10 @@
 """The KerasTuner trial that is running, and `group=AUTO`, which gives it a group of its own."""
 
 import enum
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
+from trajstore._base import stack
 from trajstore.errors import UsageError
 
 
@@ -25,20 +25,18 @@ class Trial:
 
 
 def current() -> Trial | None:
-    """A tuner tells callbacks nothing of the trial, but the functions that called us have it."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    """Find the running trial among our callers, since a tuner tells callbacks nothing of it."""
+    for frame in stack.callers():
         if frame.f_code.co_name in ("run_trial", "_run_and_update_trial"):
             trial, execution = frame.f_locals.get("trial"), frame.f_locals.get("execution")
             if trial is not None and type(trial).__module__.startswith("keras_tuner"):
                 again = f".{execution}" if isinstance(execution, int) and execution else ""
                 return Trial(f"trial_{trial.trial_id}{again}", dict(trial.hyperparameters.values))
-        frame = frame.f_back
     return None
 
 
 def refuse_replacing_all(name: str, group: str | Auto | None) -> None:
-    """Call this before a group is started anew."""
+    """Refuse to start AUTO's group anew outside a trial."""
     if group is AUTO and current() is None:
         raise UsageError(
             f"{name}: outside a trial, group=AUTO is the unnamed group, and starting that anew "
@@ -47,7 +45,7 @@ def refuse_replacing_all(name: str, group: str | Auto | None) -> None:
 
 
 def group_name(group: str | Auto | None) -> str | None:
-    """Outside a trial, AUTO is the unnamed group."""
+    """Return the name that `group` stands for. Outside a trial, AUTO is the unnamed group."""
     if not isinstance(group, Auto):
         return group
     return trial.name if (trial := current()) else None

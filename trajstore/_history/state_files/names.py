@@ -1,13 +1,14 @@
 """What the name of a state file says, and finding state files by their names."""
 
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from trajstore._base.types import checksum
 from trajstore._formats.sharded import places
-from trajstore._storage import locations, segments, urls
+from trajstore._storage import files as storage
+from trajstore._storage import segments
+from trajstore._storage.location import Location
 from trajstore._storage.segments import UNFINISHED
 
 START = ".state-"
@@ -24,7 +25,7 @@ _NAME = re.compile(
 
 @dataclass(frozen=True)
 class StateFile:
-    archive_path: str  # that it is named after; the archive may have been renamed since
+    archive: Location  # that it is named after; the archive may have been renamed since
     group_mark: str
     archive_mark: str
     number: int
@@ -32,14 +33,14 @@ class StateFile:
     is_finished: bool = True
 
     @property
-    def path(self) -> str:
+    def location(self) -> Location:
         marks = f"{self.group_mark}-{self.archive_mark}-{self.number:09d}-{self.frame_id}"
         ending = "" if self.is_finished else UNFINISHED
-        return urls.with_suffix(self.archive_path, START + marks + ending)
+        return self.archive.beside(self.archive.file_name + START + marks + ending)
 
     @property
     def name(self) -> str:
-        return os.path.basename(self.path)
+        return self.location.name
 
     @property
     def run(self) -> int:
@@ -58,42 +59,44 @@ def archive_mark(archive_id: str) -> str:
     return archive_id[:8]
 
 
-def parse(path: str) -> StateFile | None:
-    """Return None unless the path has exactly the name that we would give a state file."""
-    if not (match := _NAME.fullmatch(path)):
+def parse(location: Location) -> StateFile | None:
+    """Return None unless the file has exactly the name that we would give a state file."""
+    if not (match := _NAME.fullmatch(location.file_name)):
         return None
-    archive_path = urls.with_suffix(path, "", instead_of=path[match.end(1) :])
-    file = StateFile(archive_path, match[2], match[3], int(match[4]), match[5], not match[6])
-    return file if file.path == path else None
+    marks, is_finished = (match[2], match[3]), not match[6]
+    file = StateFile(location.beside(match[1]), *marks, int(match[4]), match[5], is_finished)
+    return file if file.location == location else None
 
 
-def owner(path: str) -> str:
-    """Return the archive that a state file or a side folder is named after; else the path."""
-    path = path.removesuffix(segments.FOLDER).removesuffix(places.SUFFIX)
-    return file.archive_path if (file := parse(path)) else path
+def owner(typed: str) -> str:
+    """Return the archive that a state file or a side folder is named after; else the same name."""
+    typed = typed.removesuffix(segments.FOLDER).removesuffix(places.SUFFIX)
+    return match[1] if (match := _NAME.fullmatch(typed)) else typed
 
 
-def named_after(path: str) -> list[StateFile]:
+def named_after(location: Location) -> list[StateFile]:
     """List the state files with this archive's name, whatever their id, oldest first."""
-    files = _among(locations.starting_with(path, START))
-    return [file for file in files if file.archive_path == path]
+    files = _among(storage.starting_with(location, START))
+    return [file for file in files if file.archive == location]
 
 
-def with_id(path: str, archive_id: str, group: str | None = None) -> list[StateFile]:
+def with_id(location: Location, archive_id: str, group: str | None = None) -> list[StateFile]:
     """List the state files with this id in the archive's folder, whatever their name.
 
     They are of all groups, and the oldest comes first. Listing a bucket's folder may take long, so
     that is done only if the `group` has no state under the archive's own name.
     """
     mark = archive_mark(archive_id)
-    if isinstance(path, urls.Url):
-        files = [file for file in named_after(path) if file.archive_mark == mark]
+    if location.is_url:
+        files = [file for file in named_after(location) if file.archive_mark == mark]
         if any(file.is_finished and file.is_of(group) for file in files):
             return files
-    files = [file for file in _among(locations.neighbours(path)) if file.archive_mark == mark]
-    return sorted(files, key=lambda file: (file.number, file.archive_path == path))
+    files = [
+        file for file in _among(storage.neighbours(location, START)) if file.archive_mark == mark
+    ]
+    return sorted(files, key=lambda file: (file.number, file.archive == location))
 
 
-def _among(paths: Iterable[str]) -> list[StateFile]:
-    files = filter(None, (parse(path) for path in paths if START in path))
+def _among(locations: Iterable[Location]) -> list[StateFile]:
+    files = filter(None, map(parse, locations))
     return sorted(files, key=lambda file: file.number)

@@ -12,15 +12,16 @@ from trajstore._base.cached import cached
 from trajstore._formats import opening
 from trajstore._history.state_files import names
 from trajstore._history.state_files.names import StateFile
-from trajstore._storage import locations, urls
+from trajstore._storage import files as storage
+from trajstore._storage.location import Location
 from trajstore.errors import TrajstoreError
 
 
 class Owners:
     """Sorts the state files that have one id, as seen from the archive at `path`."""
 
-    def __init__(self, path: str, archive_id: str, files: Iterable[StateFile]) -> None:
-        self._path, self._mark = path, names.archive_mark(archive_id)
+    def __init__(self, location: Location, archive_id: str, files: Iterable[StateFile]) -> None:
+        self._location, self._mark = location, names.archive_mark(archive_id)
         self._files = list(files)
 
     def ours(self) -> list[StateFile]:
@@ -34,13 +35,13 @@ class Owners:
         return [file for files in by_group.values() for file in self._ours_among(files)]
 
     def _ours_among(self, files: list[StateFile]) -> list[StateFile]:
-        used_names = {file.archive_path for file in files if file.is_finished}
-        our_names = {self._path}
-        if self._path not in used_names:
+        used_names = {file.archive for file in files if file.is_finished}
+        our_names = {self._location}
+        if self._location not in used_names:
             vacated = {name for name in used_names if not self._may_be_a_copy(name)}
             # Of several, all but one are copies that somebody has put aside.
             our_names |= vacated if len(vacated) == 1 else set()
-        if not (named := [file for file in files if file.archive_path in our_names]):
+        if not (named := [file for file in files if file.archive in our_names]):
             return []
         needed = {
             file
@@ -49,37 +50,39 @@ class Owners:
         }
         return [file for file in named if file not in needed]
 
-    def _may_be_a_copy(self, path: str) -> bool:
+    def _may_be_a_copy(self, location: Location) -> bool:
         """Whether a file is there that has this id, or of which that cannot be told."""
-        if not locations.exists(path, path):
+        if not storage.exists(location):
             return False
-        return (opening.id_in_header(path) or self._mark).startswith(self._mark)
+        return (opening.id_in_header(location) or self._mark).startswith(self._mark)
 
     @cached
-    def _copies(self) -> list[str]:
+    def _copies(self) -> list[Location]:
         """The other archives in the folder that have this id."""
         # In a bucket each look costs a request, and a copy there comes with its own state files.
-        is_url = isinstance(self._path, urls.Url)
-        named = {file.archive_path for file in self._files}
-        paths = named if is_url else locations.neighbours(self._path)
+        is_url = self._location.is_url
+        named = {file.archive for file in self._files}
+        candidates = named if is_url else storage.neighbours(self._location)
         return [
-            path
-            for path in paths
-            if path != self._path and not names.parse(path)
-            if (opening.id_in_header(path) or "").startswith(self._mark)
-            if is_url or not _is_same_file(path, self._path)
+            location
+            for location in candidates
+            if location != self._location and not names.parse(location)
+            if (opening.id_in_header(location) or "").startswith(self._mark)
+            if is_url or not _is_same_file(location, self._location)
         ]
 
-    def _needed_by(self, copy: str, group_mark: str, files: list[StateFile]) -> list[StateFile]:
+    def _needed_by(
+        self, copy: Location, group_mark: str, files: list[StateFile]
+    ) -> list[StateFile]:
         """List the files that a copy would resume from: for each run, the newest that it can."""
         try:
-            with contextlib.closing(opening.open_for_reading(copy, copy, warn=False)) as archive:
+            with contextlib.closing(opening.open_for_reading(copy, warn=False)) as archive:
                 groups = (g for g in archive.group_names() if names.group_mark(g) == group_mark)
                 frames = {info.id for group in groups for info in archive.group(group).infos()}
         except TrajstoreError:  # `recover` may need any of them
             return files
         usable = [file for file in files if file.is_finished and file.frame_id in frames]
-        usable.sort(key=lambda file: (file.number, file.archive_path == copy))
+        usable.sort(key=lambda file: (file.number, file.archive == copy))
         return list({file.run: file for file in usable}.values())
 
     def is_abandoned(self) -> bool:
@@ -87,19 +90,19 @@ class Owners:
         return not self._copies
 
 
-def of_archive(path: str, archive_id: str) -> list[StateFile]:
+def of_archive(location: Location, archive_id: str) -> list[StateFile]:
     """List the state files of all groups, oldest first, without those of the archive's copies.
 
     If the id is empty, since it cannot be read, they are the ones with the archive's name.
     """
     if not archive_id:
-        return [file for file in names.named_after(path) if file.is_finished]
-    files = [file for file in names.with_id(path, archive_id) if file.is_finished]
-    have_own = {file.group_mark for file in files if file.archive_path == path}
-    return [f for f in files if f.archive_path == path or f.group_mark not in have_own]
+        return [file for file in names.named_after(location) if file.is_finished]
+    files = [file for file in names.with_id(location, archive_id) if file.is_finished]
+    have_own = {file.group_mark for file in files if file.archive == location}
+    return [f for f in files if f.archive == location or f.group_mark not in have_own]
 
 
-def _is_same_file(a: str, b: str) -> bool:
+def _is_same_file(a: Location, b: Location) -> bool:
     with contextlib.suppress(OSError):
-        return os.path.samefile(a, b)
+        return os.path.samefile(a.address, b.address)
     return False

@@ -1,7 +1,6 @@
 """Finding and reading the state files of one group."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 
 from trajstore._base import text
@@ -12,7 +11,7 @@ from trajstore._history.state_files import names
 from trajstore._history.state_files.names import StateFile
 from trajstore._history.state_files.owners import Owners
 from trajstore._history.stored import StoredFrame
-from trajstore._storage import locations
+from trajstore._storage import files as storage
 from trajstore.errors import DamageError, MissingFileError, NotFoundError, TrajstoreError
 
 
@@ -21,7 +20,9 @@ class StateFiles:
 
     def __init__(self, history: History) -> None:
         self._history, archive, group = history, history.archive, history.group_name
-        listed = names.with_id(history.path, archive.id, group) if archive.features.state else []
+        listed = (
+            names.with_id(history.location, archive.id, group) if archive.features.is_packed else []
+        )
         self._files = [file for file in listed if file.is_finished and file.is_of(group)]
 
     def frame_ids(self) -> set[str]:
@@ -52,7 +53,7 @@ class StateFiles:
         known = self._known_frames()
         if self.frame_ids() <= known:
             return []
-        ours = Owners(self._history.path, self._history.archive.id, self._files).ours()
+        ours = Owners(self._history.location, self._history.archive.id, self._files).ours()
         usable = (file for file in self._files if file.frame_id in known or file in ours)
         newest_of_each_run = {file.run: file for file in usable}.values()
         unknown = (file for file in newest_of_each_run if file.frame_id not in known)
@@ -63,9 +64,7 @@ class StateFiles:
         """Return the id of the frame that a state follows, or "" if its file does not tell."""
         with (
             contextlib.suppress(DamageError, opening.NoArchiveError, MissingFileError),
-            contextlib.closing(
-                opening.open_for_reading(file.path, file.name, warn=False)
-            ) as stored,
+            contextlib.closing(opening.open_for_reading(file.location, warn=False)) as stored,
         ):
             return (stored.read_record(names.FOLLOWS) or b"").decode()
         return ""
@@ -89,7 +88,7 @@ class StateFiles:
                 try:
                     return self.open(file)
                 except MissingFileError:
-                    if locations.exists(file.path, file.name):
+                    if storage.exists(file.location):
                         raise
                 except DamageError as error:
                     text.warn(f"passing over a training state that is damaged: {error}")
@@ -109,17 +108,17 @@ class StateFiles:
         try:
             yield
         except TrajstoreError:
-            if not locations.exists(file.path, file.name):
+            if not storage.exists(file.location):
                 raise MissingFileError(f"{file.name}: a newer state has replaced it.") from None
             raise
 
     def _open(self, file: StateFile) -> StoredFrame:
-        archive = opening.open_for_reading(file.path, file.name, belongs_to=self._history.path)
+        archive = opening.open_for_reading(file.location, belongs_to=self._history.location)
         with contextlib.ExitStack() as undo:
             undo.callback(archive.close)
             if not len(group := archive.group(None)):
                 raise DamageError(f"{file.name}: it is cut short, and holds no frame.")
-            frame = History(file.path, archive, group).frame(0)
+            frame = History(file.location, archive, group).frame(0)
             if frozen.is_left_out(frame):
                 return self._with_frozen_weights(frame)
             if not frame.reader.is_sharded:  # of which each rank reads only its share
@@ -129,8 +128,8 @@ class StateFiles:
 
     def _with_frozen_weights(self, frame: StoredFrame) -> StoredFrame:
         # Opened anew, since a live run's state may be newer than the frames that we have seen.
-        path, group = self._history.path, self._history.group_name
-        with contextlib.closing(History.open(path, os.path.basename(path), group)) as history:
+        location, group = self._history.location, self._history.group_name
+        with contextlib.closing(History.open(location, group)) as history:
             return frozen.put_back(frame, history.group, history.group.infos())
 
 

@@ -12,7 +12,8 @@ from trajstore._formats import opening
 from trajstore._history.state_files import names
 from trajstore._history.state_files.names import StateFile
 from trajstore._history.state_files.owners import Owners
-from trajstore._storage import locations, objects, urls
+from trajstore._storage import files, objects
+from trajstore._storage.location import Location
 from trajstore.errors import StorageError
 
 _NOTE = f"{names.START}replacing.trajstore"
@@ -21,8 +22,7 @@ _NOTE_BYTES = 1 << 20
 
 @contextlib.contextmanager
 def replacing(
-    path: str,
-    name: str,
+    location: Location,
     new_id: str | None = None,
     is_spared: Callable[[StateFile], bool] = lambda file: False,
 ) -> Iterator[None]:
@@ -30,36 +30,36 @@ def replacing(
 
     `new_id` is given if the new archive's state files are put in place before it is.
     """
-    urls.refuse_writing(path, is_archive=True)
-    finish(path, name)
-    old_id = opening.id_at(path, name)
-    old_files = names.with_id(path, old_id) if old_id else []
+    location.refuse_writing(is_archive=True)
+    finish(location)
+    old_id = opening.id_at(location)
+    old_files = names.with_id(location, old_id) if old_id else []
     if not (old_files or new_id):
         yield
         return
     note = {"old": old_id, "new": new_id, "spared": [f.name for f in old_files if is_spared(f)]}
     with contextlib.suppress(StorageError):  # replacing may be what makes room on a full disk
-        objects.at(path, name, like=path).put(_NOTE, json.dumps(note).encode())
+        objects.at(location, like=location).put(_NOTE, json.dumps(note).encode())
     try:
         yield
     finally:
         with contextlib.suppress(StorageError):  # the note stays, for the next writer
-            _carry_out(path, name, **note)  # type: ignore[arg-type]
+            _carry_out(location, **note)  # type: ignore[arg-type]
 
 
-def finish(path: str, name: str) -> None:
+def finish(location: Location) -> None:
     """Do what a process that was killed while it replaced this archive has left undone."""
-    if (stored := objects.at(path, name).get(_NOTE, 0, _NOTE_BYTES)) is not None:
+    if (stored := objects.at(location).get(_NOTE, 0, _NOTE_BYTES)) is not None:
         with contextlib.suppress(ValueError, TypeError):  # it is not our note
-            _carry_out(path, name, **json.loads(stored))
+            _carry_out(location, **json.loads(stored))
 
 
-def _carry_out(path: str, name: str, old: str | None, new: str | None, spared: list[str]) -> None:
-    present_id = opening.id_at(path, name)
-    was_replaced = present_id != old and locations.exists(path, name)
+def _carry_out(location: Location, old: str | None, new: str | None, spared: list[str]) -> None:
+    present_id = opening.id_at(location)
+    was_replaced = present_id != old and files.exists(location)
     for gone_id in (old if was_replaced else None, new if new != present_id else None):
         if gone_id:
-            for file in Owners(path, gone_id, names.with_id(path, gone_id)).ours():
+            for file in Owners(location, gone_id, names.with_id(location, gone_id)).ours():
                 if file.name not in spared:
-                    locations.remove(file.path)
-    objects.at(path, name).remove(_NOTE)
+                    files.remove(file.location)
+    objects.at(location).remove(_NOTE)

@@ -12,7 +12,9 @@ from trajstore._history.state_files import names, replacing
 from trajstore._history.state_files.names import StateFile
 from trajstore._history.state_files.owners import Owners
 from trajstore._history.stored import StoredFrame
-from trajstore._storage import local, locations, urls
+from trajstore._storage import files as storage
+from trajstore._storage import local
+from trajstore._storage.location import Location
 from trajstore.errors import DamageError, StorageError
 
 
@@ -35,11 +37,11 @@ def write_file(
     segmented: bool = False,
 ) -> None:
     """Write a state file that appears whole, or leaves nothing behind."""
-    unfinished = replace(file, is_finished=False).path
-    segmented = segmented or isinstance(file.path, urls.Url)
+    unfinished = replace(file, is_finished=False).location
+    segmented = segmented or file.location.is_url
     try:
         archive = opening.open_for_writing(
-            unfinished, file.name, "x", segmented=segmented, belongs_to=file.archive_path
+            unfinished, "x", segmented=segmented, belongs_to=file.archive
         )
         try:
             if parity:
@@ -52,21 +54,21 @@ def write_file(
             archive.unlock()
             archive.reader.close()
         if segmented:
-            locations.publish(unfinished, file.path, file.name, replace=True)
+            storage.publish(unfinished, file.location, replace=True)
         else:
-            local.publish(unfinished, file.path, replace=True)
+            local.publish(unfinished.address, file.location.address, replace=True)
     except BaseException:
         with contextlib.suppress(StorageError):
-            locations.remove(file.path)
-            locations.remove(unfinished)
+            storage.remove(file.location)
+            storage.remove(unfinished)
         raise
 
 
 class StateWriter:
     """Keeps the latest states of the run that a writer records. Other runs' states stay."""
 
-    def __init__(self, path: str, archive: ArchiveReader, group: GroupReader) -> None:
-        self._path, self._archive, self._group = path, archive, group
+    def __init__(self, location: Location, archive: ArchiveReader, group: GroupReader) -> None:
+        self._location, self._archive, self._group = location, archive, group
         self._origin: FrameInfo | None = None
         self._next_number: int | None = None  # until the first state is written
         self._replaceable: list[StateFile] = []  # oldest first
@@ -78,7 +80,10 @@ class StateWriter:
     def write(self, frame: NewFrame, parity: bool) -> None:
         number = self._take_stock() if self._next_number is None else self._next_number
         marks = names.group_mark(self._group.name), names.archive_mark(self._archive.id)
-        file, self._next_number = StateFile(self._path, *marks, number, frame.info.id), number + 1
+        file, self._next_number = (
+            StateFile(self._location, *marks, number, frame.info.id),
+            number + 1,
+        )
         write_file(
             file,
             frame,
@@ -105,27 +110,29 @@ class StateWriter:
 
     def remove_all(self) -> None:
         """Delete the states of all the group's runs, as the group is about to start anew."""
-        for file in Owners(self._path, self._archive.id, self._list()).ours():
+        for file in Owners(self._location, self._archive.id, self._list()).ours():
             self._remove(file)
 
     def _remove(self, file: StateFile) -> None:
-        locations.remove(file.path)
+        storage.remove(file.location)
         parts = places.of_state(self._archive.id, self._group.name, file.frame_id)
-        places.remove(self._path, parts)
+        places.remove(self._location, parts)
 
     def _list(self) -> list[StateFile]:
         if len(self._group):
-            files = names.with_id(self._path, self._archive.id, self._group.name)
+            files = names.with_id(self._location, self._archive.id, self._group.name)
         else:  # a new group, which spares a bucket the listing of its whole folder
             mark = names.archive_mark(self._archive.id)
-            files = [file for file in names.named_after(self._path) if file.archive_mark == mark]
+            files = [
+                file for file in names.named_after(self._location) if file.archive_mark == mark
+            ]
         return [file for file in files if file.is_of(self._group.name)]
 
     def _take_stock(self) -> int:
         """Find the run's earlier states and clear up after kills. Returns the next number."""
-        replacing.finish(self._path, self._archive.name)
+        replacing.finish(self._location)
         files = self._list()
-        ours = Owners(self._path, self._archive.id, files).ours()
+        ours = Owners(self._location, self._archive.id, files).ours()
         self._remove_leftovers([file for file in ours if not file.is_finished])
         ours = [self._with_our_name(file) for file in ours if file.is_finished]
         files = [file for file in files if file.is_finished]
@@ -146,25 +153,27 @@ class StateWriter:
 
     def _with_our_name(self, file: StateFile) -> StateFile:
         """Give the file of a renamed archive the new name, where that takes just one step."""
-        if file.archive_path == self._path or locations.is_segmented(file.path, file.name):
+        if file.archive == self._location or storage.is_segmented(file.location):
             return file
-        renamed = replace(file, archive_path=self._path)
-        local.publish(file.path, renamed.path, replace=False)
+        renamed = replace(file, archive=self._location)
+        local.publish(file.location.address, renamed.location.address, replace=False)
         return renamed
 
     def _remove_leftovers(self, unfinished: list[StateFile]) -> None:
         start = f"{names.START}{names.group_mark(self._group.name)}-"
         for file in unfinished:
-            locations.remove(file.path)
-        if not isinstance(self._path, urls.Url):
-            local.discard(f"{self._path}{start}unfinished")  # its name in format 2's release
+            storage.remove(file.location)
+        if not self._location.is_url:
+            local.discard(
+                f"{self._location.address}{start}unfinished"
+            )  # its name in format 2's release
         if self._archive.features.segmented:
 
-            def is_stray(path: str) -> bool:
-                return bool(names.parse(path)) and not locations.exists(path, self._archive.name)
+            def is_stray(location: Location) -> bool:
+                return bool(names.parse(location)) and not storage.exists(location)
 
             start += names.archive_mark(self._archive.id)
-            locations.remove_stray_segments(self._path, start, is_stray)
+            storage.remove_stray_segments(self._location, start, is_stray)
 
     def _remove_forerunners(self, ours: list[StateFile]) -> None:
         """Delete the states of an archive that a copy of it, such as `recover`'s, has replaced.
@@ -172,7 +181,7 @@ class StateWriter:
         Only those go that the copy has too, and only if that archive is no longer in the folder.
         """
         frames, mark = {file.frame_id for file in ours}, names.archive_mark(self._archive.id)
-        for file in names.named_after(self._path) if ours else ():
+        for file in names.named_after(self._location) if ours else ():
             is_doubled = file.archive_mark != mark and file.frame_id in frames
-            if is_doubled and Owners(self._path, file.archive_mark, [file]).is_abandoned():
-                locations.remove(file.path)
+            if is_doubled and Owners(self._location, file.archive_mark, [file]).is_abandoned():
+                storage.remove(file.location)

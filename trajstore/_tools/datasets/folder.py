@@ -6,14 +6,14 @@ import os
 import re
 from collections import OrderedDict
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from trajstore._base import limits, system
 from trajstore._formats import opening
 from trajstore._history import attachments
 from trajstore._history.history import History
 from trajstore._history.writer import Writer
-from trajstore._storage import local, locations, urls
+from trajstore._storage import files, local
+from trajstore._storage.location import Location
 from trajstore.errors import DamageError, ExistingFileError, FormatError, MissingFileError
 
 MANIFEST = "dataset.json"
@@ -31,20 +31,14 @@ class Manifest:
     version: int = _VERSION
 
     def write(self, folder: str) -> None:
-        path, content = locations.locate(os.path.join(folder, MANIFEST)), json.dumps(asdict(self))
+        path, content = os.path.join(folder, MANIFEST), json.dumps(asdict(self))
         local.create(path, folder, [content.encode()], replace=True).close()
 
 
-def _options(folder: str) -> Any:
-    return getattr(folder, "options", None)  # a URL's
-
-
-def read_manifest(folder: str) -> Manifest | None:
-    name = urls.join(folder, MANIFEST)
+def read_manifest(folder: str | Location) -> Manifest | None:
+    name = Location.of(folder).inside(MANIFEST)
     try:
-        with contextlib.closing(
-            locations.open_source(locations.locate(name, _options(folder)), name)
-        ) as source:
+        with contextlib.closing(files.open_source(name)) as source:
             stored = json.loads(source.read(0, limits.METADATA_BYTES))
         if stored["version"] != _VERSION:
             raise FormatError(f"{name}: it has version {stored['version']!r}. Upgrade trajstore.")
@@ -60,8 +54,12 @@ def read_manifest(folder: str) -> Manifest | None:
         raise DamageError(f"{name}: this is not the manifest of a saved dataset.") from None
 
 
+def _shard_name(number: int) -> str:
+    return f"shard_{number}.tar"
+
+
 def _shard_path(folder: str, number: int) -> str:
-    return urls.join(folder, f"shard_{number}.tar")
+    return os.path.join(folder, _shard_name(number))
 
 
 def shard_numbers(folder: str) -> list[int]:
@@ -72,22 +70,22 @@ def refuse_other_files(folder: str) -> None:
     """Refuse a folder in which a file that is no shard of ours has a shard's name."""
     manifest = read_manifest(folder)
     for number in set(shard_numbers(folder)).difference(manifest.shards if manifest else ()):
-        if not _is_a_shard(path := _shard_path(folder, number)):
+        if not _is_a_shard(path := Location.of(_shard_path(folder, number))):
             raise ExistingFileError(
                 f"{path}: it is no shard of a saved dataset, and saving would replace or delete "
                 "it. Move it away, or choose another folder."
             )
 
 
-def _is_a_shard(path: str) -> bool:
-    if opening.id_in_header(path) is None:
+def _is_a_shard(location: Location) -> bool:
+    if opening.id_in_header(location) is None:
         return False
     with (
         contextlib.suppress(DamageError),
-        contextlib.closing(opening.open_for_reading(path, path, warn=False)) as archive,
+        contextlib.closing(opening.open_for_reading(location, warn=False)) as archive,
     ):
         is_empty = not archive.group_names()  # a kill came before its metadata
-        return is_empty or "dataset" in attachments.shared_metadata(archive)
+        return is_empty or "dataset" in attachments.metadata_of_archive(archive)
     return True
 
 
@@ -107,8 +105,9 @@ def move_into_place(finished: str, folder: str) -> None:
 class Shards:
     """The shards' archives, of which only so many are open at once."""
 
-    def __init__(self, folder: str, manifest: Manifest, *, write: bool) -> None:
-        self.folder, self.manifest, self._write = folder, manifest, write
+    def __init__(self, location: Location, manifest: Manifest, *, write: bool) -> None:
+        self._location, self.folder = location, location.address
+        self.manifest, self._write = manifest, write
         self._open: OrderedDict[int, History] = OrderedDict()
         self.writers: dict[int, Writer] = {}
 
@@ -119,22 +118,21 @@ class Shards:
         if number not in self._open:
             if len(self._open) >= _MOST_OPEN:
                 self._close(next(iter(self._open)))
-            self._add(number, self.path(number))
+            self._add(number, self._location.inside(_shard_name(number)))
         self._open.move_to_end(number)
         return self._open[number]
 
-    def _add(self, number: int, name: str) -> None:
+    def _add(self, number: int, location: Location) -> None:
         if self._write:
             # Only keyframes: a dataset's elements have nothing to do with their neighbours.
-            self.writers[number] = Writer(name, "a", None, interval=1)
+            self.writers[number] = Writer(location, "a", None, interval=1)
             history = self._open[number] = self.writers[number].history
         else:
-            path = locations.locate(name, _options(self.folder))
-            history = self._open[number] = History.open(path, name, None)
-        if self._write and not attachments.metadata(history):
+            history = self._open[number] = History.open(location, None)
+        if self._write and not attachments.metadata_of_archive(history.archive):
             about = {"dataset": self.manifest.id, "element_spec": self.manifest.element_spec}
             attachments.update_metadata(self.writers[number], about)
-        elif attachments.metadata(history).get("dataset") != self.manifest.id:
+        elif attachments.metadata_of_archive(history.archive).get("dataset") != self.manifest.id:
             self._close(number)
             raise DamageError(f"{history.name}: this shard is of another dataset.")
 

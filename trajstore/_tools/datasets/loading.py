@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._frameworks.tensorflow.elements import Elements, tf
-from trajstore._history import checks
-from trajstore._storage import locations, urls
+from trajstore._storage.location import Location
 from trajstore._tools.datasets.folder import MANIFEST, Manifest, Shards, read_manifest
 from trajstore.errors import DamageError, MissingFileError, UsageError
 from trajstore.trajectory.datasets import indexed
@@ -19,11 +18,8 @@ def load_dataset(
     path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
 ) -> Any:
     """The `tf.data.Dataset` that `save_dataset` stored in this folder, or at this URL."""
-    name = checks.file_name(path)
-    folder, name = (
-        locations.locate(name, storage_options),
-        url.shown if (url := urls.parse(name)) else name,
-    )
+    folder = Location.of(path, storage_options)
+    name = folder.name
     if (manifest := read_manifest(folder)) is None:
         raise MissingFileError(
             f"{name}: there is no {MANIFEST}, so `save_dataset` wrote nothing here."

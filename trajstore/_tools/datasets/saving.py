@@ -10,9 +10,9 @@ from trajstore._base import text
 from trajstore._base.types import Snapshot
 from trajstore._formats import opening
 from trajstore._frameworks.tensorflow.elements import Elements, tf
-from trajstore._history import checks
 from trajstore._history.requests import About, Storing
-from trajstore._storage import local, locations, urls
+from trajstore._storage import local
+from trajstore._storage.location import Location
 from trajstore._tools.datasets.folder import (
     Manifest,
     Shards,
@@ -48,8 +48,9 @@ def save_dataset(
     Any `compression` means trajstore's own. With `checkpoint_args`, a call that was killed goes on
     from its last checkpoint. `force` replaces a dataset that is there.
     """
-    folder = checks.file_name(path)
-    urls.refuse_writing(folder)
+    location = Location.of(path)
+    location.refuse_writing()
+    folder = location.name
     if not isinstance(dataset, tf.data.Dataset):
         raise UsageTypeError(f"{folder}: expected a tf.data.Dataset, found {dataset!r:.80}.")
     if (named := str(compression or "NONE").upper()) not in ("NONE", *_COMPRESSIONS):
@@ -59,7 +60,7 @@ def save_dataset(
         )
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise UsageError(f"{folder}: the dataset never ends. Save a `take` of it.")
-    elements, folder = Elements(folder, dataset.element_spec), locations.locate(folder)
+    elements, folder = Elements(folder, dataset.element_spec), location.address
     iterator = iter(_sharded(folder, dataset, elements, shard_func))
     with local.os_errors(folder, "write it"), contextlib.ExitStack() as stack:
         os.makedirs(folder, exist_ok=True)
@@ -70,7 +71,7 @@ def save_dataset(
         work = os.path.join(folder, _NEXT) if is_taken else folder
         for one in filter(os.path.isdir, {folder, work}):
             refuse_other_files(one)
-        progress = _Progress(Shards(work, manifest, write=True))
+        progress = _Progress(Shards(Location.of(work), manifest, write=True))
         stack.callback(progress.shards.close)
         saver = _Saver(folder, iterator, progress, checkpoint_args) if checkpoint_args else None
         if is_taken and not force:

@@ -1,24 +1,18 @@
-"""A Keras callback that holds an archive open for the length of a fit."""
+"""What the Keras callbacks share: a session that lasts for the length of a fit."""
 
-import contextlib
-import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from trajstore._base import text
-from trajstore._frameworks.keras import trials
-from trajstore._history import checks
-from trajstore._storage import urls
+from trajstore._trainers.fit_writer import Settings
 from trajstore._trainers.keras import running
-from trajstore.errors import (
-    MissingPackageError,
-    StorageError,
-    TrajstoreError,
-    UsageError,
-    UsageTypeError,
-)
-from trajstore.trajectory import Trajectory
+from trajstore._trainers.loop import Loop
+from trajstore._trainers.options import Options
+from trajstore._trainers.session import Session
+from trajstore.errors import MissingPackageError, TrajstoreError, UsageError, UsageTypeError
+from trajstore.trajectory.open_run import OpenRun
 
 try:
     import keras
@@ -42,41 +36,29 @@ Logs = Mapping[str, Any] | None
 
 
 class ArchiveCallback(keras.callbacks.Callback):
-    """Serves `tf_keras` too, which asks its callbacks a few more questions."""
+    """The base of our callbacks. It serves `tf_keras` too, which asks a few more questions."""
 
     _chief_worker_only = None
     _supports_tf_logs = False
 
-    def __init__(
-        self,
-        filename: str | os.PathLike[str],
-        period: int,
-        when: str,
-        append: bool,
-        step_offset: int,
-        group: str | trials.Auto | None,
-    ) -> None:
+    def __init__(self, options: Options, when: str) -> None:
         super().__init__()
-        name = checks.file_name(filename)
-        urls.refuse_writing(name, is_archive=True)
         if when not in _WHEN:
             raise UsageError(
-                f"{name}: `when` must be one of {text.listing(_WHEN)}, found {when!r}."
+                f"{options.name}: `when` must be one of {text.listing(_WHEN)}, found {when!r}."
             )
-        checks.group_name(name, trials.group_name(group))
-        self.filename, self.when, self.append, self.group = filename, when, append, group
-        self.period = checks.whole_number(name, "period", period, 1)
-        self.step_offset = checks.whole_number(name, "step_offset", step_offset, -(2**62))
-        self._run: Trajectory | None = None
-        self._warns = False
+        self._options, self.when = options, when
+        self.filename, self.append, self.group = options.filename, options.append, options.group
+        self.period, self.step_offset = options.period, options.step_offset
+        self._session: Session | None = None
         self._in_keras_fit = False
 
     def __getattr__(self, name: str) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
         if (module := _OTHER_TRAINERS.get(caller)) and not name.startswith("_"):
             raise UsageTypeError(
-                f"{self.filename}: trajstore.{type(self).__name__} is for Keras. Give this trainer "
-                f"callbacks=[trajstore.{module}.Callback({os.fspath(self.filename)!r})] instead."
+                f"{self._options.name}: trajstore.{type(self).__name__} is for Keras. Give this "
+                f"trainer callbacks=[trajstore.{module}.Callback({self._options.name!r})] instead."
             )
         return object.__getattribute__(self, name)
 
@@ -98,7 +80,7 @@ class ArchiveCallback(keras.callbacks.Callback):
 
     @property
     def async_safe(self) -> bool:
-        """Keras waits for each batch if a callback has batch hooks, unless this is true."""
+        """Whether Keras need not wait for each batch on this callback's account."""
         return not any((self._implements_train_batch_hooks(), self._overrides(_TEST + _PREDICT)))
 
     def _implements_train_batch_hooks(self) -> bool:
@@ -116,40 +98,42 @@ class ArchiveCallback(keras.callbacks.Callback):
     def _param(self, name: str) -> int | None:
         return (getattr(self, "params", None) or {}).get(name)
 
-    def _open(self, mode: str, **options: Any) -> Trajectory:
+    def _new_session(self, loop: Loop, settings: Settings, *, append: bool = True) -> Session:
         self._close_quietly()
-        self._run = Trajectory(self.filename, mode, self.group, **options)
-        self._run._writing().owner = self._close_if_idle
+        options = replace(
+            self._options,
+            filename=self.filename,
+            group=self.group,
+            period=self.period,
+            append=append,
+        )
+        self._session = Session(options, loop, settings)
+        return self._session
+
+    def _open(self, session: Session) -> OpenRun:
+        run = session.open()
+        run.writer.owner = self._close_if_idle
         self._in_keras_fit = running.is_in_a_fit(self)
-        return self._run
+        return run
 
-    @contextlib.contextmanager
-    def _tolerating(self) -> Iterator[None]:
-        try:
-            yield
-        except StorageError as error:
-            if not self._warns:
-                raise
-            text.warn(f"{error} Training goes on.")
-
-    def _before_close(self) -> None:
-        """Write what is still to be said."""
+    def _release(self) -> None:
+        """Let go of what belongs to the fit, just before the archive is closed."""
 
     def close(self) -> None:
         """Finish writing and give up the file, after a fit that ended in an exception."""
         self._close(repeat=True)
 
     def _close(self, *, repeat: bool) -> None:
-        if (run := self._run) is not None:
+        if (session := self._session) is not None:
             try:
-                with self._tolerating(), run:
-                    self._before_close()
-                    run._writing().close(repeat=repeat)
+                if session.run is not None:
+                    self._release()
+                session.close(repeat=repeat)
             finally:  # only now: a signal's handler may call this again, and must wait too
-                self._run = None
+                self._session = None
 
     def _close_quietly(self) -> None:
-        """What an earlier fit failed to write is no reason to stop the next."""
+        """Close, and only warn of what an earlier fit failed to write, so the next can start."""
         try:
             self._close(repeat=False)
         except TrajstoreError as error:

@@ -6,14 +6,12 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from trajstore._base import text
 from trajstore._base.types import checksum
 from trajstore._frameworks.keras import rebuild, state, which_keras
 from trajstore._frameworks.keras.structure import outline
+from trajstore._frameworks.logs import numbers
 from trajstore._frameworks.registry import to_array
-from trajstore._history import checks
 
 
 def when_built(model: Any, then: Callable[[], None]) -> None:
@@ -59,28 +57,8 @@ def _build(model: Any, iterator: Any, keras: Any) -> Any:
     return iterator
 
 
-def scalars(logs: Mapping[str, Any] | None) -> dict[str, float]:
-    """Keras's logs as numbers. A short vector, such as F1 by class, becomes one metric an item."""
-    found: dict[str, float] = {}
-    for name, value in (logs or {}).items():
-        if isinstance(value, float | int):
-            found[str(name)] = float(value)
-        elif isinstance(value, Mapping):
-            found.update({f"{name}/{inner}": one for inner, one in scalars(value).items()})
-        elif not isinstance(value, str | bytes) and value is not None:
-            with contextlib.suppress(TypeError, ValueError):
-                plain = checks.unmasked(value)
-                array = plain if isinstance(plain, np.ndarray) else to_array(plain)
-                values = array.astype(np.float64)
-                if values.size == 1:
-                    found[str(name)] = values.item()
-                elif values.size <= 100:
-                    found.update({f"{name}/{i}": float(x) for i, x in enumerate(values.flat)})
-    return found
-
-
 def metrics(model: Any, logs: Mapping[str, Any] | None) -> dict[str, float]:
-    found = scalars(logs)
+    found = numbers(logs, expand=True)
     # A scheduler logs the rate that the epoch ran with, and may have changed it since.
     if "learning_rate" not in found:
         rate = found["lr"] if "lr" in found else learning_rate(model)
@@ -90,7 +68,7 @@ def metrics(model: Any, logs: Mapping[str, Any] | None) -> dict[str, float]:
 
 
 def _optimizer(model: Any) -> Any:
-    """The one in use: a GAN trains with optimizers of its own, and leaves the default idle."""
+    """Find the optimizer in use. A GAN trains with its own, and leaves the default idle."""
     default = getattr(model, "optimizer", None)
     if default is not None and state.is_built(default):
         return default
@@ -111,7 +89,7 @@ def optimizer_step(model: Any) -> int | None:
 
 
 def loss_samples(model: Any) -> float | None:
-    """How many samples the logged loss is the mean of."""
+    """Return how many samples the logged loss is the mean of, if Keras tells."""
     old_tracker = getattr(getattr(model, "compiled_loss", None), "_total_loss_mean", None)
     count = getattr(old_tracker or getattr(model, "_loss_tracker", None), "count", None)
     return None if count is None else float(to_array(count)) or None
@@ -134,7 +112,7 @@ def start_at(model: Any, epoch: int | None) -> None:
 
 
 def build_as_stored(model: Any, layers: Any) -> None:
-    """A fit that is skipped never calls its model, so its layers are built from their records."""
+    """Build the layers from their records, since a fit that is skipped never calls its model."""
     described = {layer["path"]: layer for layer in layers}
     for path, layer in outline(model):
         if path in described:

@@ -1,21 +1,39 @@
 """keras_gtar's callback, with its labels and its ways."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
-from trajstore._history import checks
+from trajstore._frameworks.logs import numbers
 from trajstore._history.requests import About, Storing
+from trajstore._trainers.fit_writer import Settings
 from trajstore._trainers.keras import fitting
 from trajstore._trainers.keras.callback import ArchiveCallback, Logs
-from trajstore.trajectory.trajectory import Trajectory
+from trajstore._trainers.keras.loop import KerasLoop
+from trajstore._trainers.options import FileKeywords, Options, takes
+from trajstore._trainers.session import Session
+from trajstore.trajectory.trajectory import Trajectory, around, open_run_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
+@takes(FileKeywords)
 class GTARLogger(ArchiveCallback):
-    """keras_gtar's callback, with its labels: Keras's epoch, or a running count of batches.
+    """Logs a Keras fit as keras_gtar's callback does, for programs that were written for that.
 
-    As there, "0" is the model after one epoch, a second fit supersedes the first one's frames, and
-    `append=False` starts anew at every fit. `Logger` does none of that.
+    A label is Keras's epoch, or a running count of batches, so "0" is the model after one epoch. A
+    second fit supersedes the first one's frames. `Logger` does neither.
+
+    Args:
+        period: A frame is stored when its label is a multiple of this.
+        when: The moments that can get a frame: "post_epoch", "pre_epoch", "post_batch" or
+            "pre_batch".
+        append: With False, every fit starts the archive, or the `group`, anew.
+        step_offset: A number that is added to each label.
+        group: A name for this run, so that one archive can hold several.
+
+    Example:
+        model.fit(x, y, epochs=10, callbacks=[trajstore.GTARLogger("run.tar", period=2)])
     """
 
     def __init__(
@@ -26,29 +44,22 @@ class GTARLogger(ArchiveCallback):
         append: bool = True,
         step_offset: int = 0,
         group: str | None = None,
-        *,
-        parity: bool = True,
-        segmented: bool = False,
-        storage_options: Mapping[str, Any] | None = None,
+        **options: "Unpack[FileKeywords]",
     ) -> None:
-        super().__init__(filename, period, when, append, step_offset, group)
-        name = checks.file_name(filename)
-        self._options = {
-            "parity": checks.flag(name, "parity", parity),
-            "segmented": checks.flag(name, "segmented", segmented),
-            "storage_options": storage_options,
-        }
+        named = {"period": period, "append": append, "step_offset": step_offset, "group": group}
+        super().__init__(Options.given(filename, options, FileKeywords, **named), when)
         self.batches = 0
         self._built = False
         self._waiting: list[str] = []
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        run = self.trajectory = self._open("a" if self.append else "w", **self._options)
+        session = self._new_session(KerasLoop(self), Settings(), append=self.append)
+        run = self.trajectory = around(self._open(session), self.filename, self.append)
         self._built, self._waiting = False, []
-        fitting.when_built(self.model, lambda: self._begin(run))
+        fitting.when_built(self.model, lambda: self._begin(session, run))
 
-    def _begin(self, run: Trajectory) -> None:
-        if run is self._run:
+    def _begin(self, session: Session, run: Trajectory) -> None:
+        if session is self._session:
             self._built = True
             run.save_model(self.model)
             for label in self._waiting:
@@ -61,9 +72,9 @@ class GTARLogger(ArchiveCallback):
         if not self._built:
             self._waiting.append(str(index))
             return
-        run, about = self.trajectory, About(str(index), fitting.scalars(logs))
+        run, about = open_run_of(self.trajectory), About(str(index), numbers(logs, expand=True))
         how = Storing(supersede=True)
-        run._writing().append(lambda: run._capturer.snapshot(self.model), about, how)
+        run.writer.append(lambda: run.capturer.snapshot(self.model), about, how)
 
     def _batch_begin(self, batch: int) -> None:
         self._save(self.batches, "pre_batch")

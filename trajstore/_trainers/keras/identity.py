@@ -85,7 +85,9 @@ def _layers(model: Any) -> dict[str, Any]:
 
 
 def _wiring(model: Any) -> str:
-    """Each call of a layer stands for its kind and for the calls that feed it."""
+    """Digest how the layers are connected: each call by its kind and the calls that feed it."""
+    if not hasattr(model, "_nodes_by_depth"):  # which `internals` reports, and frames go on
+        return "unknown"
     digests: dict[int, int] = {}
     for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True):
         for node in nodes:

@@ -14,7 +14,7 @@ LONGEST_REPLAY = 120.0
 
 
 def order(fit: RunningFit | None) -> int | None:
-    """What Keras shuffles the next epoch's arrays by."""
+    """Return what Keras shuffles the next epoch's arrays by, in releases that keep that."""
     return getattr(fit and fit.adapter, "_epoch", None)
 
 
@@ -38,7 +38,7 @@ def needs_replay(title: str, fit: RunningFit, place: FitPosition, is_over: bool)
             for _step in fit.feed._enumerate_iterator():
                 pass
     if not is_over:
-        text.warn(
+        text.warn_inexact(
             f"{title}: the batches of the {text.plural(passed, 'epoch')} before are too many to "
             "read again. If the input pipeline is random or endless, it may not go on with the "
             "batches that an unbroken fit would get."
@@ -47,11 +47,11 @@ def needs_replay(title: str, fit: RunningFit, place: FitPosition, is_over: bool)
 
 
 def check_draws(title: str, before: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
-    """After a replay: whether the pipeline drew the random numbers that it drew the first time."""
+    """Warn if a replayed pipeline drew other random numbers than it drew the first time."""
     now = randomness.current()
     drawn = random_states.changed(before, now).keys() & {"python", "numpy"} & expected.keys()
     if shared := drawn & random_states.changed(expected, now).keys():
-        text.warn(
+        text.warn_inexact(
             f"{title}: the input pipeline shares the global random state of "
             f"{text.listing(sorted(shared))} with other code, so it may not go on in the order "
             "of an unbroken fit. Give it a generator of its own."

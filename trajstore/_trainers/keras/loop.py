@@ -1,4 +1,4 @@
-"""A running Keras `fit`, as the recorder sees it."""
+"""A running Keras `fit`, as a session sees it."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -9,13 +9,15 @@ import numpy as np
 from trajstore._base.fields import FrameFields
 from trajstore._base.types import Snapshot
 from trajstore._frameworks.capture import Capturer
+from trajstore._frameworks.logs import numbers
 from trajstore._frameworks.restore import Restorer
 from trajstore._history.stored import StoredFrame
 from trajstore._trainers.keras import fitting, running
 from trajstore._trainers.keras.progress import FitProgress
+from trajstore._trainers.loop import Loop
 
 
-class KerasLoop:
+class KerasLoop(Loop):
     def __init__(self, callback: Any, extras: Callable[[Any], Any] | None = None) -> None:
         # Not its model: with JAX, each read of `callback.model` syncs the weights.
         self._callback, self._extras = callback, extras
@@ -23,13 +25,13 @@ class KerasLoop:
         self.release()
 
     def follow(self, title: str) -> None:
-        """Call from `set_model`: by the time that a fit begins, a `CSVLogger` has begun."""
+        """Start following a fit. Call this from `set_model`, before a `CSVLogger` has begun."""
         if (fit := running.find(self._callback)) and fit.frame is not None:
             self.release()
             self.progress = FitProgress(title, self._callback, fit)
 
     def take_progress(self, title: str) -> FitProgress:
-        """The beginning fit's, which closing an earlier fit's archive must not release."""
+        """Hand over the beginning fit's progress, so closing an earlier fit leaves it alone."""
         progress, fit = self.progress, running.find(self._callback)
         if progress is None or progress.has_begun or progress.fit != fit:
             self.release()
@@ -42,7 +44,7 @@ class KerasLoop:
         self._capturer, self.progress = capturer, progress
 
     def release(self) -> None:
-        """Between fits it holds nothing of the model."""
+        """Let go of the fit, so that nothing of the model is held between fits."""
         if self.progress:
             self.progress.release()
         self._capturer, self.progress = Capturer(""), None
@@ -55,7 +57,7 @@ class KerasLoop:
         return self._capturer.snapshot(model, self._extras and self._extras(model), with_state)
 
     def logs(self) -> dict[str, float]:
-        return fitting.scalars(self.latest)
+        return numbers(self.latest, expand=True)
 
     def metrics(self) -> dict[str, float]:
         return fitting.metrics(self._callback.model, self.latest)

@@ -9,26 +9,11 @@ from trajstore._frameworks import packed_values
 from trajstore._frameworks.keras import which_keras
 from trajstore._frameworks.registry import to_array
 from trajstore._trainers.keras.csv_log import CsvLog
+from trajstore._trainers.keras.internals import KNOWN_PACKAGES, attributes_of
 from trajstore._trainers.keras.running import RunningFit
 from trajstore.errors import UsageError
 
-# What changes during a fit, by class. SaveBestEpoch is KerasTuner's.
-_ATTRIBUTES = {
-    "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
-    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
-    "ModelCheckpoint": ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
-    "SwapEMAWeights": ("_ema_weights_in_model",),
-    "TensorBoard": ("_global_train_batch", "_global_test_batch", "_previous_epoch_iterations"),
-    "CSVLogger": ("keys",),
-    "SaveBestEpoch": ("best_value",),
-}
-_KNOWN = ("keras", "tf_keras", "keras_tuner", "trajstore")
 _LARGEST_OUTCOME = 2**20  # bytes of one callback's state that the archive keeps for good
-
-
-def _attributes(callback: Any) -> list[str]:
-    known = (one for one in type(callback).__mro__ if which_keras.root_package(one) in _KNOWN)
-    return [name for one in known for name in _ATTRIBUTES.get(one.__name__, ())]
 
 
 def _has_own_state(callback: Any) -> bool:
@@ -36,7 +21,7 @@ def _has_own_state(callback: Any) -> bool:
 
 
 class OtherCallbacks:
-    """Moves the logger behind them, so that a state has all that they did with its epoch."""
+    """A fit's other callbacks. The logger is moved behind them, to see all that they do."""
 
     def __init__(self, title: str, logger: Any, fit: RunningFit) -> None:
         self._title, self._logger, self._listed = title, logger, fit.listed
@@ -59,13 +44,13 @@ class OtherCallbacks:
         return [one for one in self._named.values() if which_keras.inherits(one, *classes)]
 
     def stateful(self) -> list[str]:
-        return [k for k, one in self._named.items() if _attributes(one) or _has_own_state(one)]
+        return [k for k, one in self._named.items() if attributes_of(one) or _has_own_state(one)]
 
     def begin(self) -> None:
         self._numbers = {
             name: dict(vars(one))
             for name, one in self._named.items()
-            if which_keras.root_package(type(one)) not in _KNOWN and not _has_own_state(one)
+            if which_keras.root_package(type(one)) not in KNOWN_PACKAGES and not _has_own_state(one)
         }
 
     def start_afresh(self) -> None:
@@ -73,7 +58,7 @@ class OtherCallbacks:
             log.start_afresh()
 
     def before_the_end(self) -> None:
-        """One that the user put after the logger may want the closed archive, so it goes back."""
+        """Move callbacks back behind the logger, where they may want the closed archive."""
         at = next(i for i, one in enumerate(self._given) if one is self._logger)
         stateful = [self._named[name] for name in self.stateful()]
         behind = [one for one in self._given[at + 1 :] if all(one is not s for s in stateful)]
@@ -85,11 +70,11 @@ class OtherCallbacks:
             log.release()
 
     def state(self, *, lasting: bool = False) -> dict[str, Any]:
-        """With `lasting`, only what is small enough to keep for good."""
+        """Collect their state; with `lasting`, only what is small enough to keep for good."""
         found = {}
         for name in self.stateful():
             one = self._named[name]
-            kept = [key for key in _attributes(one) if not (lasting and key == "best_weights")]
+            kept = [key for key in attributes_of(one) if not (lasting and key == "best_weights")]
             found[name] = {"attributes": {k: getattr(one, k) for k in kept if hasattr(one, k)}}
             if _has_own_state(one):
                 found[name] |= self._own_state(name, lasting)
@@ -112,7 +97,7 @@ class OtherCallbacks:
         return {} if lasting and size > _LARGEST_OUTCOME else {"own": own}
 
     def _changed(self) -> dict[str, list[str]]:
-        """The numbers that callbacks without a state_dict have changed during the fit."""
+        """List the numbers that callbacks without a state_dict have changed during the fit."""
         found = {}
         for name, before in self._numbers.items():
             one = self._named[name]
@@ -121,7 +106,7 @@ class OtherCallbacks:
                 for key, now in vars(one).items()
                 if (isinstance(now, int | float) or getattr(now, "shape", None) == ())
                 and now is not before.get(key)
-                and key not in _attributes(one)
+                and key not in attributes_of(one)
                 and repr(now) != repr(before.get(key))
             ]
         return {name: keys for name, keys in found.items() if keys}
@@ -130,7 +115,7 @@ class OtherCallbacks:
         for name, state in stored["states"].items():
             if (one := self._named.get(name)) is None:
                 continue
-            for key in _attributes(one):
+            for key in attributes_of(one):
                 if key in state["attributes"]:
                     setattr(one, key, state["attributes"][key])
             if "own" in state and _has_own_state(one):
@@ -143,12 +128,12 @@ class OtherCallbacks:
                     ) from error
 
     def go_on(self, stored: Mapping[str, Any] | None, epoch: int) -> None:
-        """For a fit that will train. Says which callbacks cannot go on where they were."""
+        """Prepare a resumed fit, and warn of the callbacks that cannot go on where they were."""
         for name, log in self._logs.items():
             log.go_on(stored and stored["logs"].get(name), epoch)
         known = {*self._logs, *(stored["states"] if stored else ())}
         if afresh := [name for name in self.stateful() if name not in known]:
-            text.warn(
+            text.warn_inexact(
                 f"{self._title}: no state is stored of {text.listing(afresh)}, so the fit may end "
                 "otherwise than an unbroken one."
             )
@@ -156,7 +141,7 @@ class OtherCallbacks:
             k: v for k, v in (stored or {}).get("unsaved", {}).items() if k in self._named
         }
         for name, keys in self._unsaved.items():
-            text.warn(
+            text.warn_inexact(
                 f"{self._title}: the callback {name} starts afresh, though it had changed "
                 f"{text.listing(keys)}. Give it `state_dict` and `load_state_dict` to keep that."
             )

@@ -20,7 +20,7 @@ _LONGEST = 64  # of a longer list, such as a vocabulary, only the length counts
 
 
 def config(thing: Any) -> dict[str, Any]:
-    """A user's class need not have `get_config`, or may inherit one that knows nothing of it."""
+    """Return an object's settings, even if its class has no `get_config` of its own."""
     found: dict[str, Any] = {}
     if not which_keras.is_keras_own(type(thing)):
         attributes = getattr(thing, "__dict__", {})

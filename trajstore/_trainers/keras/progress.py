@@ -16,6 +16,7 @@ from trajstore._frameworks.keras import which_keras
 from trajstore._frameworks.keras.structure import Structure
 from trajstore._frameworks.registry import to_array
 from trajstore._history.stored import StoredFrame
+from trajstore._trainers import internals
 from trajstore._trainers.keras import (
     fitting,
     identity,
@@ -24,6 +25,7 @@ from trajstore._trainers.keras import (
     running,
     side_effects,
 )
+from trajstore._trainers.keras import internals as keras_internals
 from trajstore._trainers.keras.other_callbacks import OtherCallbacks
 from trajstore._trainers.keras.place import FitPosition
 from trajstore._trainers.keras.skipping import Skipper
@@ -41,6 +43,8 @@ class FitProgress:
         self._at_epoch_begin: Callable[[], None] | None = None
         self._outcome: Mapping[str, Any] | None = None
         self._restores_random = True
+        self._problem: str | None = None  # why this release of Keras cannot resume
+        self._planned: tuple[int | None, int | None] | None = None  # the next epoch, and the step
         self.has_begun = False
 
     def begin(self, steps: int | None) -> None:
@@ -50,6 +54,7 @@ class FitProgress:
         self.place = FitPosition(first, first, steps=steps, random={"fit": self._first_random})
         self._first_settings = side_effects.settings(self._logger.model)
         self._note_order()
+        self._problem = keras_internals.problem(self._logger.model, self.fit)
         if self._others:
             self._others.begin()
         else:
@@ -58,12 +63,19 @@ class FitProgress:
                 "start them afresh. Pass the logger to `fit`, or call it through a CallbackList."
             )
 
+    def check_resumable(self) -> None:
+        """Raise if this release of Keras lacks a name that resuming needs."""
+        if self._problem:
+            raise internals.cannot_resume(self._title, self._problem)
+
     def start_afresh(self) -> None:
+        if self._problem:
+            internals.warn_of_no_resuming(self._title, self._problem)
         if self._others:
             self._others.start_afresh()
         if not _without_state.isdisjoint(self._optimizers()):
             _without_state.difference_update(self._optimizers())
-            text.warn(
+            text.warn_inexact(
                 f"{self._title}: this fit's optimizer starts afresh, since the state that an "
                 "earlier, skipped fit left it with is not kept. Give each model its own `group`, "
                 "or raise `keep_states`."
@@ -75,7 +87,18 @@ class FitProgress:
     def _checkpointers(self) -> list[Any]:
         return self._others.of_kind("ModelCheckpoint") if self._others else []
 
+    def _check_place(self, epoch: int) -> None:
+        """Raise unless the first epoch after resuming is the planned one, with no step taken."""
+        planned, self._planned = self._planned, None
+        if planned and planned != (found := (epoch, fitting.optimizer_step(self._logger.model))):
+            place = "epoch {}, step {}".format
+            wanted = "no epoch was left" if planned[0] is None else f"{place(*planned)} was next"
+            raise internals.cannot_resume(
+                self._title, f"{wanted}, but the fit is at {place(*found)}"
+            )
+
     def epoch_began(self, epoch: int) -> None:
+        self._check_place(epoch)
         if pending := self._at_epoch_begin:
             self._at_epoch_begin = None
             pending()
@@ -144,7 +167,7 @@ class FitProgress:
         stopped: bool = False,
         own_random: bool = False,
     ) -> bool:
-        """From `frame`, which is restored already. Returns whether any training is left.
+        """Go on from `frame`, which is restored already, and return whether training is left.
 
         With `own_random`, the stored random states are another worker's, and are left alone.
         """
@@ -153,7 +176,9 @@ class FitProgress:
         stored = exact or self._from_frames(frame, done, stopped)
         place, epochs = FitPosition.read(stored["place"]), self._logger.params.get("epochs") or 0
         if not exact and self._logger.when == "post_batch" and place.epoch > place.first:
-            text.warn(f"{frame.title} has no state file, so the fit goes on with the next epoch.")
+            text.warn_inexact(
+                f"{frame.title} has no state file, so the fit goes on with the next epoch."
+            )
         if place.batch is not None and (place.steps != self.place.steps or not self._can_skip):
             place.batch, place.batches = -1, 0  # the epoch starts over
         is_over = place.epoch >= epochs or (place.stopped and place.batch is None)
@@ -170,6 +195,11 @@ class FitProgress:
             side_effects.set_settings(model, stored.get("settings", {}))
         if not is_over:
             random_states.warn_if_unstored(self._title, model, self.fit)
+        if not (is_over or self._can_skip):
+            text.warn_inexact(
+                f"{self._title}: cannot find Keras's `fit`, so its data may not come in the order "
+                "of an unbroken fit."
+            )
         if place.batch is not None and not is_over:
             self._at_epoch_begin = lambda: self._go_on_in_epoch(stored, restore_model)
         self._take_up(stored, place, is_over=is_over)
@@ -183,7 +213,7 @@ class FitProgress:
         *,
         own_random: bool = False,
     ) -> None:
-        """A fit that has ended leaves all as it did then, since its script may go on from there."""
+        """Skip a fit that has ended, and leave all as it did then, for the rest of its script."""
         self._restores_random = not own_random
         # Keras ends even a fit of no epochs by reading the optimizer's averages.
         keras_state.of_model(Structure(self._logger.model))
@@ -201,7 +231,7 @@ class FitProgress:
         self._take_up(stored, FitPosition.read(stored["place"]), is_over=True)
 
     def end_skipped(self) -> None:
-        """The other callbacks have just seen the fit end for a second time."""
+        """Undo what the other callbacks did when they saw the fit end for a second time."""
         if self._outcome:
             self._load(self._outcome)
             identity.set_rates(self._logger.model, self._outcome["rates"])
@@ -233,6 +263,7 @@ class FitProgress:
         before = randomness.current()
         self._load(stored)
         self.place = place
+        self._planned = None if is_over else place.epoch, fitting.optimizer_step(model)
 
         def arrive() -> None:
             if replays and fit and not (is_over or fit.has_arrays):
@@ -266,7 +297,7 @@ class FitProgress:
             self._others.load(stored["callbacks"])
 
     def _go_on_in_epoch(self, stored: Mapping[str, Any], restore_model: Callable[[], None]) -> None:
-        """The other callbacks have just seen this epoch begin for a second time."""
+        """Skip this epoch's finished batches, and undo what callbacks did as it began again."""
         place = self.place
 
         def arrive() -> None:
@@ -289,7 +320,7 @@ class FitProgress:
     def _from_frames(
         self, frame: StoredFrame | None, done: Sequence[FrameInfo], stopped: bool
     ) -> dict[str, Any]:
-        """What the frames tell of a fit whose state has nothing else, as in format 1."""
+        """Make up a fit's state from its frames, where nothing else is stored, as in format 1."""
         last = None if frame is None else frame.info.fields.epoch
         first, order = self.place.first, self.place.order
         epochs = list(range(first, first if last is None else last + 1))
@@ -315,7 +346,7 @@ def _metric_variables(model: Any) -> list[Any]:
 
 
 def _storable(logs: Mapping[str, Any]) -> dict[str, Any]:
-    """A callback may put anything into Keras's logs. What cannot be stored becomes None."""
+    """Replace with None whatever in Keras's logs cannot be stored."""
 
     def item(value: Any) -> Any:
         if isinstance(value, list):

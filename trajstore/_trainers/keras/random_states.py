@@ -14,7 +14,7 @@ _STATEFUL = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multi
 
 
 def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `after` that differ."""
+    """Return the random states in `after` that differ from `before`."""
     return {
         k: v
         for k, v in after.items()
@@ -23,13 +23,13 @@ def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
 
 
 def warn_if_unstored(title: str, model: Any, fit: RunningFit | None) -> None:
-    """TensorFlow's own random operations keep their state where no one can read it."""
+    """Warn of TensorFlow's own random operations, whose state no one can read."""
     if not (drawing := _stateful_operations(model, fit)):
         return
     way_out = "Draw from a keras.random.SeedGenerator that is an attribute of the layer or model."
     if which_keras.name_of(which_keras.package_of(model)) == which_keras.KERAS_2:
         way_out = "Call tf_keras.backend.experimental.enable_tf_random_generator() first."
-    text.warn(
+    text.warn_inexact(
         f"{title}: the random state of {text.listing(drawing, 5)} cannot be stored, so the fit "
         f"will not end bit for bit like an unbroken one. {way_out}"
     )

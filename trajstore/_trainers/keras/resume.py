@@ -3,7 +3,6 @@
 A fit is the stored one that was set up alike and came after the same fit.
 """
 
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,8 @@ from typing import Any
 
 from trajstore._base import text
 from trajstore._base.fields import Counts
-from trajstore._base.types import FrameInfo
+from trajstore._base.types import FrameInfo, FrameKind
+from trajstore._formats import opening
 from trajstore._history.history import History
 from trajstore._history.state_files.reading import StateFiles
 from trajstore._history.stored import StoredFrame
@@ -20,7 +20,6 @@ from trajstore._trainers import resume_points
 from trajstore._trainers.counts import counts_at, stored_counts
 from trajstore._trainers.keras import stored_fits
 from trajstore._trainers.keras.stored_fits import FitSetup, StoredFit
-from trajstore.errors import UsageError
 
 
 @dataclass
@@ -63,8 +62,7 @@ def plan(writer: Writer, request: BeginningFit) -> ResumePlan:
     if script.unfinished is not None and not is_same_model:
         script.after = None
     script.unfinished = weakref.ref(request.model)
-    if not history.archive.features.state:
-        raise UsageError(f"{history.name}: `resume` needs a .tar, not keras_gtar's layout.")
+    opening.require_packed(history.archive.features, history.name, "hold what `resume` needs")
     resume_points.add_lost_frame(writer)
     files = StateFiles(history)
     stored, place = stored_fits.stored_fits(history), (request.setup.trial, script.after)
@@ -105,12 +103,12 @@ class _Candidate:
         return self._ended and not (wants_more and self._is_newest)
 
     def likeness(self, request: BeginningFit) -> tuple[bool, ...]:
-        """A fit that is just what is asked for comes before one that could go on to it."""
+        """Rank a fit that is just what is asked for above one that could go on to it."""
         changed = stored_fits.differences(self.fit.setup.compiled, request.setup.compiled)
         return not changed, self._is_complete(request)
 
     def differences(self, request: BeginningFit, is_same_model: bool) -> list[str]:
-        """Those that make it another fit."""
+        """List the differences that make the request another fit than this one."""
         old, new, done = self.fit.setup, request.setup, self.fit.epochs
         found = stored_fits.differences(old.model, new.model)
         if not self._ended:
@@ -133,7 +131,7 @@ class _Candidate:
     def plan(self, files: StateFiles, request: BeginningFit) -> ResumePlan:
         fit, complete = self.fit, self._is_complete(request)
         # Training goes on from the last epoch, not from the averages that took its place after it.
-        trained = [frame for frame in fit.frames if ".end" not in frame.label] or fit.frames
+        trained = [one for one in fit.frames if one.info.kind is not FrameKind.END] or fit.frames
         last = fit.frames[-1] if complete else trained[-1]
         frame, kept = files.read(last.info.id) or last, len(fit.frames)
         if not (frame.info.has_state or self._ended):
@@ -141,7 +139,7 @@ class _Candidate:
             kept = [one.info.id for one in fit.frames].index(frame.info.id) + 1
             last = fit.frames[kept - 1]
         if not (frame.info.has_state or complete):
-            text.warn(
+            text.warn_inexact(
                 f"{last.title} has no training state, so the fit goes on from its weights alone, "
                 "with a fresh optimizer."
             )
@@ -184,5 +182,5 @@ def fit_ended(history: History, setup: FitSetup, plan: ResumePlan) -> None:
 
 
 def _script(history: History, setup: FitSetup) -> _Script:
-    key = os.path.realpath(history.path), history.archive.id, history.group_name, setup.trial
+    key = history.location.address, history.archive.id, history.group_name, setup.trial
     return _scripts.setdefault(key, _Script())

@@ -1,12 +1,10 @@
 """The `fit` that is calling a hook. Keras hands a callback neither its fellows nor the data."""
 
-import inspect
-import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from trajstore._base import stack
 from trajstore._frameworks.keras import which_keras
 
 
@@ -16,12 +14,12 @@ class RunningFit:
     frame: FrameType | None  # None where a loop of the user's calls that list
 
     def argument(self, name: str) -> Any:
-        """Or any other variable of `fit`."""
+        """Return an argument or another variable of `fit`. `internals` checks that they exist."""
         return self.frame.f_locals.get(name) if self.frame else None
 
     @property
     def feed(self) -> Any:
-        """What hands out the batches."""
+        """The object that hands out the batches."""
         feed = self.argument("epoch_iterator")
         return self.argument("data_handler") if feed is None else feed
 
@@ -34,18 +32,12 @@ class RunningFit:
         return which_keras.inherits(self.adapter, "ArrayDataAdapter", "TensorLikeDataAdapter")
 
     def is_caller(self) -> bool:
-        return any(frame is self.frame for frame in _callers(inspect.currentframe()))
-
-
-def _callers(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+        return any(frame is self.frame for frame in stack.callers())
 
 
 def find(callback: object) -> RunningFit | None:
     listed = None
-    for frame in _callers(inspect.currentframe()):
+    for frame in stack.callers():
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
         if which_keras.inherits(owner, "CallbackList") and _lists(owner, callback):
             listed = owner
@@ -61,8 +53,7 @@ def is_in_a_fit(callback: object) -> bool:
     """
     return any(
         frame.f_code.co_name == "fit" and _lists(frame.f_locals.get("callbacks"), callback)
-        for top in sys._current_frames().values()
-        for frame in _callers(top)
+        for frame in stack.calls_of_all_threads()
     )
 
 

@@ -17,7 +17,7 @@ def _layers(model: Any) -> dict[str, Any]:
 
 
 def settings(model: Any) -> Settings:
-    """Such as a dropout rate that is annealed, or a layer that is unfrozen."""
+    """Collect the layers' settings that a callback may change, such as a dropout rate."""
     return {
         place: {
             name: value
@@ -55,7 +55,7 @@ def _digest(path: str) -> str | None:
 
 
 def checkpoints(callbacks: Iterable[Any]) -> dict[str, str]:
-    """The digests of the files that `ModelCheckpoint`s keep under a fixed name."""
+    """Return the digests of the files that `ModelCheckpoint`s keep under a fixed name."""
     found = {str(one.filepath): _digest(str(one.filepath)) for one in callbacks}
     return {path: digest for path, digest in found.items() if digest}
 

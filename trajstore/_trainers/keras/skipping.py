@@ -36,7 +36,7 @@ class Skipper(keras.callbacks.Callback):
         self._replace("get_metrics_result", lambda: dict(self._logs))
 
     def skip_batches(self, last: int, then: Callable[[], None]) -> None:
-        """The last is trained on, since a step builds the metrics. `then` must undo it."""
+        """Skip up to batch `last`. That one is trained on to build metrics; `then` undoes it."""
         self._last_batch, listed = last, self._fit.listed
         # Keras may have seen no need to call batch hooks, or to wait for them.
         listed._should_call_train_batch_hooks, listed._async_train = True, False

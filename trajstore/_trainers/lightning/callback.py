@@ -11,13 +11,17 @@ from trajstore._checkpoints.formats import lightning, safe_pickles, torch_files
 from trajstore._frameworks import loop_states
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._storage import local
-from trajstore._trainers import checkpoints, torch_trainers
+from trajstore._trainers import checkpoints, internals, torch_trainers
 from trajstore._trainers.lightning import fit as lightning_fit
+from trajstore._trainers.lightning import internals as lightning_internals
 from trajstore._trainers.lightning import sharded
-from trajstore.errors import MissingPackageError
+from trajstore._trainers.lightning.frames_only import FramesOnly
+from trajstore._trainers.options import CallbackKeywords, Options, takes
 from trajstore.trajectory.frames import FrameKey
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     _Base = object
 else:  # either package's trainer takes the other's callbacks
     _package = "pytorch_lightning" if "pytorch_lightning" in sys.modules else "lightning.pytorch"
@@ -27,12 +31,18 @@ else:  # either package's trainer takes the other's callbacks
 _LOOP, _KEY = lightning.LOOP, lightning.OUR_KEY
 
 
+@takes(CallbackKeywords)
 class Callback(_Base):
-    """Stores the initial weights, then a frame every `period` epochs, with the latest state.
+    """Logs a Lightning fit: the initial weights, frames as it trains, and the latest state.
 
-    With when="post_batch", `period` counts optimizer steps. The other options are the `Logger`'s;
-    `keep_states=0` writes no state files. In a distributed run rank 0 writes; but if the model is
-    sharded, or with `sharded`, every rank writes what it holds.
+    In a distributed run rank 0 writes. If the model is sharded, every rank writes what it holds.
+
+    Args:
+        when: "post_epoch" counts epochs, and "post_batch" counts optimizer steps.
+
+    Example:
+        trainer = lightning.Trainer(callbacks=[trajstore.lightning.Callback("run.tar")])
+        trainer.fit(model, loader, ckpt_path=trajstore.lightning.checkpoint("run.tar"))
     """
 
     def __init__(
@@ -40,14 +50,15 @@ class Callback(_Base):
         filename: str | os.PathLike[str],
         period: int = 1,
         when: str = "post_epoch",
-        **options: Any,
+        **options: "Unpack[CallbackKeywords]",
     ) -> None:
-        self._setup = torch_trainers.CallbackSetup(
-            _LOOP, filename, when, options | {"period": period}
-        )
+        checked = Options.given(filename, options, CallbackKeywords, period=period)
+        self._setup = torch_trainers.CallbackSetup(_LOOP, checked, when)
         self._resumed: Resumed | None = None
         self._step, self._loading = 0, torch_trainers.Wrappers()
         self._fit: lightning_fit.LightningFit | None = None
+        self._problem: str | None = None  # why this Lightning's state cannot be stored
+        self._frames_only: FramesOnly | None = None
 
     @property
     def state_key(self) -> str:
@@ -67,14 +78,42 @@ class Callback(_Base):
                 self._fit.resumes(self._resumed, self._step)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if not hasattr(trainer.fit_loop, "is_resuming"):
-            raise MissingPackageError(
-                "trajstore.lightning needs a newer Lightning. Run: pip install --upgrade lightning"
-            )
-        if not trainer.fast_dev_run:
+        if trainer.fast_dev_run:
+            return
+        self._problem = lightning_internals.problem(trainer)
+        if self._problem is None:
             self._fit = lightning_fit.LightningFit(
                 self._setup, trainer, self, self._resumed, self._step
             )
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._problem is None:
+            return
+        if self._resumed:
+            raise internals.cannot_resume(self._setup.options.name, self._problem)
+        internals.warn_of_no_resuming(self._setup.options.name, self._problem)
+        self._frames_only = FramesOnly(self._setup, trainer)
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit:
+            self._fit.batch_begins(batch_idx)
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._frames_only:
+            self._frames_only.batch_ended()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._frames_only:
+            self._frames_only.epoch_ended()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        frames_only, self._frames_only = self._frames_only, None
+        if frames_only:
+            frames_only.end()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit and not trainer.sanity_checking:
@@ -82,9 +121,12 @@ class Callback(_Base):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
+        frames_only, self._frames_only = self._frames_only, None
+        if frames_only:
+            frames_only.loop.close(exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        fit, self._fit, self._resumed = self._fit, None, None
+        fit, self._fit, self._resumed, self._problem = self._fit, None, None, None
         self._loading.remove()
         if fit:
             fit.release()
@@ -97,10 +139,23 @@ def checkpoint(
     group: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> str | None:
-    """A .ckpt file for `ckpt_path`, which goes when this process ends.
+    """Make a .ckpt file for Lightning's `ckpt_path`, which is removed when this process ends.
 
-    Without a `frame` it is of the latest that has state, or None if there is no such frame yet.
     Of a sharded frame the file is empty: the trainer's `Callback` reads from the archive instead.
+
+    Args:
+        archive: The archive's path or URL.
+        frame: The label, position or `Frame` to go on from. By default it is the latest frame that
+            has training state.
+        group: The run's group, if it has one.
+        storage_options: Options for fsspec, such as credentials, if `archive` is a URL.
+
+    Returns:
+        The path, or None if nothing has been trained yet, so that one script both starts and
+        resumes a run.
+
+    Example:
+        trainer.fit(model, loader, ckpt_path=trajstore.lightning.checkpoint("run.tar"))
     """
     with checkpoints.chosen(archive, frame, group, storage_options) as stored:
         if stored is None:

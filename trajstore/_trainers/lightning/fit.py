@@ -1,7 +1,7 @@
 """One `fit` of Lightning's: where its frames are taken, and how its loops go on from one."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from trajstore._trainers import hyperparameters, torch_trainers
 from trajstore._trainers.lightning import metrics as lightning_metrics
 from trajstore._trainers.lightning import other_callbacks, sharded
 from trajstore._trainers.lightning.reloads import Reloads
-from trajstore._trainers.session import Moment
+from trajstore._trainers.moments import Moment
 from trajstore._trainers.torch_trainers import CallbackSetup, Randomness, Wrappers
 from trajstore.errors import UsageError
 
@@ -28,7 +28,7 @@ class LightningFit:
     def __init__(
         self, setup: CallbackSetup, trainer: Any, callback: Any, resumed: Resumed | None, step: int
     ) -> None:
-        """`step` is that of the checkpoint, if it is `resumed`."""
+        """Wrap the trainer's loops. `step` is that of the checkpoint, if the fit is `resumed`."""
         self._setup, self._trainer, self._resumed = setup, trainer, resumed
         self._callback, self._step, self._reloads = callback, step, Reloads(trainer)
         self._epochs, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
@@ -41,6 +41,7 @@ class LightningFit:
         )
         self._own: dict[str, Any] | None = None  # this rank's stored state, until it is in place
         self._starts: dict[str, Any] = {}  # the random states that this epoch's batches follow from
+        self._planned: Sequence[int] | None = None  # the epoch and batch that a resume goes on at
         self._is_cut = self._has_warned = self._has_ended = False
         self._wrappers = Wrappers()
         self._wrap(self._epochs, "run", self._run)
@@ -48,7 +49,7 @@ class LightningFit:
             self._wrap(loop, "setup_data", partial(self._reloads.set_up, name))
 
     def resumes(self, resumed: Resumed, step: int) -> None:
-        """A strategy that shards loads its checkpoint only after the fit has started."""
+        """Take note of a checkpoint, which a sharding strategy loads after the fit has started."""
         self._resumed, self._step = resumed, step
 
     def _wrap(self, loop: Any, name: str, around: Method) -> None:
@@ -82,7 +83,7 @@ class LightningFit:
             about["datamodule_hyper_parameters"] = hyperparameters.plain(data)
         epochs = self._epochs.epoch_progress.current.processed
         start = self._moment(epochs, epochs - 1 if epochs else None)
-        session = self._session = self._setup.begin(
+        self._loop = self._setup.begin(
             self._model, replace(start, state=None), self._resumed, about
         )
         try:
@@ -100,11 +101,11 @@ class LightningFit:
                 other_callbacks.take_average(trainer)
             self._has_ended = True
         except BaseException as error:
-            session.close(error)
+            self._loop.close(error)
             raise
         finally:
             self.release()
-        torch_trainers.finish(session)
+        torch_trainers.finish(self._loop)
 
     # Storing
 
@@ -137,7 +138,7 @@ class LightningFit:
         # An epoch that is cut short is stored as it stands, so that a longer run can finish it.
         self._is_cut = loop.done
         if self._is_cut or not self._setup.by_epoch:
-            self._session.offer(self._moment(epoch + 1, epoch, self._is_cut, within=True))
+            self._loop.offer(self._moment(epoch + 1, epoch, self._is_cut, within=True))
 
     def _epoch_ends(self, end: Method) -> None:
         end()
@@ -148,7 +149,7 @@ class LightningFit:
             or (trainer.should_stop and self._epochs._can_stop_early)
         )
         if not self._is_cut:
-            self._session.offer(self._moment(done, done - 1, is_last))
+            self._loop.offer(self._moment(done, done - 1, is_last))
 
     def evaluated(self) -> None:
         self._metrics.evaluated()
@@ -156,7 +157,7 @@ class LightningFit:
 
     def _state(self, within: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         trainer = self._trainer
-        if self._session.team:
+        if self._loop.ranks.writing_together:
             checkpoint = sharded.dump_checkpoint(trainer)
         else:
             checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
@@ -176,11 +177,12 @@ class LightningFit:
             "accumulated": trainer.accumulate_grad_batches,
             "loaders": self._epochs._combined_loader._state_dicts(),
             "metrics": self._metrics.state(within),
+            "next": [trainer.current_epoch, self._batches.batch_progress.current.ready * within],
         }
         return {"checkpoint": checkpoint}, own
 
     def _keep_plain_hyper_parameters(self, checkpoint: dict[str, Any]) -> None:
-        """Resuming needs none of them, so one that would have to be pickled stops no training."""
+        """Drop hyperparameters that would have to be pickled, since resuming needs none."""
         left_out = []
         for key in _HYPER_PARAMETERS:
             checkpoint.pop(key.replace("hyper_parameters", "hparams_type"), None)
@@ -194,29 +196,40 @@ class LightningFit:
         if left_out and not self._has_warned:
             self._has_warned = True
             text.warn(
-                f"{self._session.title}: the hyperparameters {text.listing(left_out)} are stored "
+                f"{self._loop.title}: the hyperparameters {text.listing(left_out)} are stored "
                 "only as text. Resuming works, but `load_from_checkpoint` must be given them."
             )
 
     # Resuming. Lightning's loops are made to go on as if they had never stopped.
 
     def _go_on(self, resumed: Resumed) -> None:
-        ranks = self._session.ranks
-        own = self._own = resumed.of_rank(self._session.title, ranks.rank, ranks.size)
+        ranks = self._loop.ranks
+        own = self._own = resumed.of_rank(self._loop.title, ranks.rank, ranks.size)
         if alike := own or resumed.of_any_rank():
             self._trainer.should_stop |= alike["stopped"]  # a timer may have run out already
             if alike["asked_to_stop"] and not (alike["stopped"] or self._epochs.done):
-                torch_trainers.warn_of_going_on(self._session.title, self._step)
+                torch_trainers.warn_of_going_on(self._loop.title, self._step)
             self._flags.restore(alike["switches"])
         if own is None:
             return
+        self._planned = own.get("next")  # which an earlier release did not store
         self._epochs._combined_loader_states_to_load = []
         self._metrics.restore(own["metrics"])
         self._reloads.restore(own["reloads"])
-        other_callbacks.warn_of_inexact(self._session.title, self._trainer)
+        other_callbacks.warn_of_inexact(self._loop.title, self._trainer)
         if own["starts"]:
             # The first epoch's loader is started before any hook.
             self._random.restore(own["starts"]["setup"])
+
+    def batch_begins(self, batch: int) -> None:
+        """Check that the first batch after resuming is the one that was next."""
+        planned, self._planned, trainer = self._planned, None, self._trainer
+        found = (trainer.current_epoch, batch, trainer.global_step)
+        if planned and found != (*planned, self._step):
+            place = "epoch {}, batch {}, step {}".format
+            torch_trainers.warn_of_other_place(
+                self._loop.title, place(*planned, self._step), place(*found)
+            )
 
     def _forget_restart(self) -> None:
         for loop in (self._epochs, self._batches, self._batches.val_loop):
@@ -224,7 +237,7 @@ class LightningFit:
 
     def _epoch_begins(self, begin: Method) -> None:
         if own := self._own:
-            torch_trainers.warn_of_persistent_workers(self._session.title, self._loaders())
+            torch_trainers.warn_of_persistent_workers(self._loop.title, self._loaders())
             self._epochs._last_train_dl_reload_epoch = own["reloaded"]
             if own["starts"]:  # a callback sets this as an epoch begins, which this one has
                 self._trainer.accumulate_grad_batches = own["accumulated"]
@@ -277,4 +290,4 @@ class LightningFit:
         if any(map(torch_trainers.is_stream, self._loaders())) and self._random.has_moved(
             after_first
         ):
-            torch_trainers.warn_of_stream(self._session.title)
+            torch_trainers.warn_of_stream(self._loop.title)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from trajstore._trainers import torch_trainers
+from trajstore._frameworks.logs import numbers
 
 
 class Metrics:
@@ -17,7 +17,7 @@ class Metrics:
         self._evaluated_at = self._trainer.global_step
 
     def fresh(self, within_epoch: bool) -> dict[str, float]:
-        """Lightning goes on showing each metric's last value, however old."""
+        """Return this step's metrics. Lightning goes on showing each last value, however old."""
         found = self._trainer.callback_metrics
         stale = {name for name, value in self._restored.items() if found.get(name) is value}
         if self._evaluated_at != self._trainer.global_step:
@@ -26,9 +26,7 @@ class Metrics:
             results = self._loop._results.values()
             stale |= _names(one for one in results if not one.meta.on_step)
             stale |= {f"{one.meta.name}_epoch" for one in results}
-        return torch_trainers.numbers(
-            {name: one for name, one in found.items() if name not in stale}
-        )
+        return numbers({name: one for name, one in found.items() if name not in stale})
 
     def state(self, within_epoch: bool) -> dict[str, Any]:
         shown, results = dict(self._trainer.callback_metrics), self._loop.val_loop._results
@@ -48,7 +46,7 @@ class Metrics:
         return found
 
     def _objects(self) -> dict[str, Any]:
-        """Those of torchmetrics."""
+        """Find the module's torchmetrics objects, by name."""
         modules = self._trainer.lightning_module.named_modules()
         return {name: one for name, one in modules if hasattr(type(one), "metric_state")}
 
@@ -73,7 +71,7 @@ class Metrics:
                     setattr(metric, part, placed(value))
 
     def add_earlier_batches(self) -> None:
-        """Call after a batch: a metric exists only once it has been logged."""
+        """Add the sums from before a resume. Call this after a batch, which creates the metrics."""
         for key in self._sums.keys() & self._loop._results.keys() if self._sums else ():
             (value, size), own = self._sums.pop(key), self._loop._results[key]
             is_extreme = own.meta.is_max_reduction or own.meta.is_min_reduction

@@ -5,38 +5,38 @@ from typing import Any
 from trajstore._base import text
 
 
-def _of_class(trainer: Any, name: str) -> list[Any]:
+def of_class(trainer: Any, name: str) -> list[Any]:
     return [one for one in trainer.callbacks if name in (c.__name__ for c in type(one).__mro__)]
 
 
 def evaluated_model(trainer: Any) -> Any:
-    """`WeightAveraging` validates and saves its average, so a frame's metrics are of that."""
-    averages = (one._average_model for one in _of_class(trainer, "WeightAveraging"))
+    """Return the model that is validated, which under `WeightAveraging` is the average."""
+    averages = (one._average_model for one in of_class(trainer, "WeightAveraging"))
     return next((one.module for one in averages if one is not None), trainer.lightning_module)
 
 
 def take_average(trainer: Any) -> None:
-    """As at the end of training, which a finished run does not reach again."""
-    for one in _of_class(trainer, "WeightAveraging"):
+    """Put averaged weights in place, as the end of training did. A finished run skips that."""
+    for one in of_class(trainer, "WeightAveraging"):
         if one._average_model is not None:
             one._copy_average_to_current(trainer.lightning_module)
 
 
 def warn_of_inexact(title: str, trainer: Any) -> None:
-    if _of_class(trainer, "ModelPruning"):
-        text.warn(
+    if of_class(trainer, "ModelPruning"):
+        text.warn_inexact(
             f"{title}: ModelPruning leaves its masks out of a checkpoint, so the run will not end "
             "like an unbroken one."
         )
 
 
 def is_out_of_time(trainer: Any) -> bool:
-    left = (one.time_remaining() for one in _of_class(trainer, "Timer"))
+    left = (one.time_remaining() for one in of_class(trainer, "Timer"))
     return any(one is not None and one <= 0 for one in left)
 
 
 def has_stopped(callback: Any) -> bool:
-    """Unlike a timer, early stopping means that the run is over."""
+    """Whether this is early stopping that has fired. Unlike a timer, that ends the run."""
     if not hasattr(callback, "stopped_epoch"):
         return False
     return bool(

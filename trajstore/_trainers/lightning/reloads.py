@@ -17,7 +17,7 @@ class Reloads:
         self._stored = stored
 
     def set_up(self, name: str, set_up: Callable[[], None]) -> None:
-        """In place of that loop's `setup_data`."""
+        """Call a loop's `setup_data`, and note the random state from which it made loaders."""
         if self._stored:
             self._make_again()
             return

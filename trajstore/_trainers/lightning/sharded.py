@@ -14,7 +14,7 @@ from trajstore._trainers.torch_trainers import Wrappers
 
 
 def model_of(trainer: Any) -> Any:
-    """FSDP1's wrapper is the only one that the weights cannot be read without."""
+    """Return the bare module, or FSDP1's wrapper, without which the weights cannot be read."""
     wrapped = trainer.strategy.model
     return wrapped if flat.is_wrapper(wrapped) else trainer.lightning_module
 
@@ -35,7 +35,7 @@ def dump_checkpoint(trainer: Any) -> dict[str, Any]:
 def load_checkpoint(
     trainer: Any, options: Options, load: Callable[..., Any], path: Any, *rest: Any, **named: Any
 ) -> Any:
-    """In place of the strategy's."""
+    """Load a checkpoint in the strategy's place. A sharded model reads from the archive."""
     origin = checkpoints.origin_in(os.path.dirname(path))
     # Those that shard load the model and the optimizers here, and not afterwards.
     loads_all = not trainer.strategy.lightning_restore_optimizer

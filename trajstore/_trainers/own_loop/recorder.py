@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trajstore._base import text
-from trajstore._base.types import STATE
+from trajstore._base.types import STATE, FrameKind
 from trajstore._frameworks import loop_states, randomness
 from trajstore._frameworks.binding import Stateful
 from trajstore._frameworks.loop_states import Resumed
@@ -26,45 +26,56 @@ from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore._trainers import hyperparameters, resume_points
 from trajstore._trainers.counts import counts_at
-from trajstore._trainers.options import Options
+from trajstore._trainers.moments import Moment, MomentLoop
+from trajstore._trainers.options import Options, RecorderKeywords, takes
 from trajstore._trainers.own_loop import jax_mistakes, rank_values, sources
 from trajstore._trainers.own_loop.optimizer_watch import OptimizerWatch
-from trajstore._trainers.session import Moment, Session
 from trajstore.errors import ModelError, UsageError, UsageTypeError
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _LOOP = "Recorder"
 _SMALL = 1 << 18  # bytes of a part that is checked for changes after `log`
 
 
+@takes(RecorderKeywords)
 class Recorder:
-    """Stores `source` on entering, and again at each `log`, with the latest training state.
+    """Logs a training loop of your own: a frame on entering, and another at each `log`.
 
-    `source` is anything that `Trajectory.append` takes. With `resume`, entering restores it and the
-    global random states from the last frame, and `range` leaves out the counts that are done:
+    The latest training state is kept beside the archive. With `resume`, entering restores the
+    source and the global random states from it, and `range` leaves out the counts that are done.
 
-        with trajstore.Recorder("run.tar", {"model": model, "optimizer": opt}, resume=True) as r:
-            for epoch in r.range(100):
-                r.log({"loss": train_one_epoch()})
+    Under `torch.distributed`, use it on every rank. Rank 0 writes; but if the model is sharded,
+    every rank writes what it holds.
 
-    The other options are the `Logger`'s, but for `when`. `keep_states=0` writes no state files.
-    Under `torch.distributed`, use it on every rank. Rank 0 writes; but if the model is sharded, or
-    with `sharded`, every rank writes what it holds.
+    Args:
+        filename: The archive's path or URL.
+        source: What to store: anything that `Trajectory.append` takes, such as a dict of a model
+            and its optimizer.
+
+    Example:
+        parts = {"model": model, "optimizer": optimizer}
+        with trajstore.Recorder("run.tar", parts, resume=True) as recorder:
+            for epoch in recorder.range(100):
+                recorder.log({"loss": train_one_epoch()})
     """
 
     def __init__(
-        self, filename: str | os.PathLike[str], source: Any, *, resume: bool = False, **options: Any
+        self, filename: str | os.PathLike[str], source: Any, **options: "Unpack[RecorderKeywords]"
     ) -> None:
-        own = self._options = Options.given(filename, options | {"resume": resume})
+        own = Options.given(filename, options, RecorderKeywords)
         is_partial = own.include is not None or own.exclude
-        if resume and (not own.append or is_partial or not (own.keep_states or own.state)):
+        if own.resume and (not own.append or is_partial or not (own.keep_states or own.state)):
             raise UsageError(
                 f"{own.name}: `resume` goes on from the whole source and its state, so it cannot "
                 "go with append=False, keep_states=0, `include` or `exclude`."
             )
-        own.keep_states = 0 if is_partial else own.keep_states
+        self._options = replace(own, keep_states=0) if is_partial else own
+        self._name = own.name
         self._source, self._is_replaced = source, False
         self._handed: tuple[Any, list[int]] | None = None
-        self._session: Session | None = None
+        self._loop: MomentLoop | None = None
         self._is_unread = False  # a restored source, which only `source` gives to the loop
 
     @property
@@ -80,19 +91,19 @@ class Recorder:
         self._source, self._is_replaced, self._handed = source, True, None
 
     def _adopt_handed(self) -> None:
-        """Without its marks the source is a copy, which the caller may have assigned to."""
+        """Take over what the caller assigned to in `source`, which was a copy without marks."""
         if self._handed and _identities(self._handed[0]) != self._handed[1]:
             self.source = self._handed[0]
 
     def _walk(self) -> Walk:
-        return Walk(self._options.name, self._source, is_target=True)
+        return Walk(self._name, self._source, is_target=True)
 
     def __enter__(self) -> "Recorder":
-        if self._session:
-            raise UsageError(f"{self._options.name}: this Recorder is in use already.")
+        if self._loop:
+            raise UsageError(f"{self._name}: this Recorder is in use already.")
         walk = self._walk()
-        session = self._session = Session(self._options, _LOOP, "epochs", lambda: self._source)
-        self._state = functools.partial(self._state_in, session)
+        loop = self._loop = MomentLoop(self._options, _LOOP, "epochs", lambda: self._source)
+        self._state = functools.partial(self._state_in, loop)
         self._moment = Moment(0, state=self._state)
         self._stop: int | None = None
         self._random: Mapping[str, Any] | None = None  # as restored, until training goes on
@@ -106,20 +117,20 @@ class Recorder:
         try:
             modules = {one.key: one.of for one in walk.receivers if isinstance(one.of, TorchModule)}
             self._flags = TrainingFlags({k: v.plain for k, v in modules.items()}, walk.nnx_objects)
-            session.open()
-            if session.opened is not None:
-                session.opened._capturer.marked = walk.marked
-            resumed = self._resume(session) if self._options.resume else None
+            loop.open()
+            if (run := loop.session.run) is not None:
+                run.capturer.marked = walk.marked
+            resumed = self._resume(loop) if self._options.resume else None
             about = [hyperparameters.of_model(one.plain) for one in modules.values()]
             self._moment = replace(self._moment, step=self._step(walk, self._moment.step))
-            session.begin(self._moment, resumed, next(filter(None, about), {}))
-            self._first = jax_mistakes.FirstPass(session.title, self._walk(), self._options.resume)
+            loop.begin(self._moment, resumed, next(filter(None, about), {}))
+            self._first = jax_mistakes.FirstPass(loop.title, self._walk(), self._options.resume)
             has_tensors = any(torch_values.is_tensor(one.value) for one in walk.bindings)
             if self._options.resume and (modules or has_tensors):
-                self._watch = OptimizerWatch(session.title, self._walk)
+                self._watch = OptimizerWatch(loop.title, self._walk)
         except BaseException as error:
-            self._session = None
-            session.close(error)
+            self._loop = None
+            loop.close(error)
             raise
         self._options = replace(self._options, append=True)
         return self
@@ -127,46 +138,45 @@ class Recorder:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        session, self._session = self._session, None
-        assert session
+        loop, self._loop = self._loop, None
+        assert loop
         try:
             if self._watch:
                 self._watch.release()
             if error is None:
                 self._adopt_handed()
-                session.end(self._moment)
+                loop.end(with_state=True)
             if error is None and self._left_after_log and self._options.resume:
                 text.warn(
-                    f"{session.title}: the loop was left after `log`, so it will train on if the "
+                    f"{loop.title}: the loop was left after `log`, so it will train on if the "
                     "script is run again. To have it stay stopped, keep the reason in a `State`, "
                     "and `break` first in the loop."
                 )
         except BaseException as failure:
-            session.close(failure)
+            loop.close(failure)
             raise
-        session.close(error)
+        loop.close(error)
 
-    def _resume(self, session: Session) -> Resumed | None:
-        frame = None if session.run is None else _frame_to_resume(session.run._history)
-        if (
-            wanted := session.ranks.share("resume", None if frame is None else frame.info.id)
-        ) is None:
+    def _resume(self, loop: MomentLoop) -> Resumed | None:
+        frame = None if loop.history is None else _frame_to_resume(loop.history)
+        if (wanted := loop.ranks.share("resume", None if frame is None else frame.info.id)) is None:
             return None
         with contextlib.ExitStack() as stack:
-            agree = stack.enter_context(session.team.together("resume")) if session.team else None
+            group = loop.ranks.writing_together
+            agree = stack.enter_context(group.together("resume")) if group else None
             if frame is None:
                 history = stack.enter_context(
-                    resume_points.opened(self._options.name, self._options.group)
+                    resume_points.opened(loop.session.location, self._options.group)
                 )
                 frame = None if history is None else _frame_to_resume(history)
             if frame is None or frame.info.id != wanted:
                 raise UsageError(
-                    f"{session.title}: rank {session.ranks.rank} does not see the frame that rank "
+                    f"{loop.title}: rank {loop.ranks.rank} does not see the frame that rank "
                     "0 resumes from. Put the archive on a file system that all ranks share."
                 )
-            return self._restore(session, frame, agree or (lambda: None))
+            return self._restore(loop, frame, agree or (lambda: None))
 
-    def _restore(self, session: Session, frame: StoredFrame, agree: Callable[[], None]) -> Resumed:
+    def _restore(self, loop: MomentLoop, frame: StoredFrame, agree: Callable[[], None]) -> Resumed:
         info, found = frame.info, loop_states.of_loop(frame, _LOOP, lambda stored: None)
         before, stored = rank_values.marked_data(self._source, self._marked), Builder(frame)
         own_pieces.place_what_is_new(stored, self._walk())
@@ -179,7 +189,7 @@ class Recorder:
                 raise
             raise ModelError(f"{error} {resume_points.WITHOUT_STATE}") from None
         if found is None:
-            text.warn(
+            text.warn_inexact(
                 f"{frame.title} has no random state, so the run goes on from it, but will not end "
                 "bit for bit like an unbroken one."
             )
@@ -194,45 +204,45 @@ class Recorder:
         self._moment = Moment(
             state["count"], info.fields.epoch, info.fields.step, state=self._state
         )
-        ranks = session.ranks
-        if resumed.ranks and (own := resumed.of_rank(session.title, ranks.rank, ranks.size)):
+        ranks = loop.ranks
+        if resumed.ranks and (own := resumed.of_rank(loop.title, ranks.rank, ranks.size)):
             if ranks.rank:
-                self._restore_own(session.title, own, resumed.of_any_rank() or {}, before)
+                self._restore_own(loop.title, own, resumed.of_any_rank() or {}, before)
             randomness.restore(own["random"])
             self._random = own["random"] if state["count"] else None
         return resumed
 
     def _restore_own(self, title: str, own: Any, first: Any, before: Mapping[str, Any]) -> None:
-        """So far this rank has what rank 0 had."""
+        """Put this rank's own parts in the place of rank 0's, which it has been given so far."""
         for key, part in rank_values.objects(self._walk()).items():
             if key in own["parts"]:
                 part.put(own["parts"][key])
         self._source = rank_values.put_data(self._source, self._marked, before, own["parts"])
         ours, theirs = own.get("digests", {}), first.get("digests", {})
         if odd := [key for key in ours if ours[key] != theirs.get(key)]:
-            text.warn(
+            text.warn_inexact(
                 f"{title}: {text.listing(odd)} differed between the ranks, but were too large to "
                 "keep for each, so this rank goes on with rank 0's. Keep a seed and a position in "
                 "their place."
             )
 
-    def _state_in(self, session: Session) -> tuple[Mapping[str, Any], Any]:
+    def _state_in(self, loop: MomentLoop) -> tuple[Mapping[str, Any], Any]:
         own: dict[str, Any] = {"random": randomness.current(), "parts": {}}
-        if session.ranks.size > 1:
+        if loop.ranks.size > 1:
             every = {key: one.get() for key, one in rank_values.objects(self._walk()).items()}
             every |= rank_values.marked_data(self._source, self._marked)
-            own["parts"], own["digests"] = rank_values.take(every, session.ranks.size)
-            session.leave_to_each_rank(own["parts"])
+            own["parts"], own["digests"] = rank_values.take(every, loop.ranks.size)
+            loop.leave_to_each_rank(own["parts"])
         shared = {"count": self._moment.progress, "switches": self._flags.changed()}
         return shared | {"is_replaced": self._is_replaced, "logs_within": self._logs_within}, own
 
     def _step(self, walk: Walk | None, given: Any) -> int | None:
-        """By default a PyTorch optimizer's, if it counts its steps."""
+        """Return the given step, or else a PyTorch optimizer's if it counts its steps."""
         if given is None:
             found = (one.of for one in (walk or self._walk()).receivers)
             steps = (one.step() for one in found if isinstance(one, Stateful))
             given = next((one for one in steps if one is not None), None)
-        return None if given is None else checks.count(self._options.name, "step", given)
+        return None if given is None else checks.count(self._name, "step", given)
 
     def log(
         self,
@@ -243,13 +253,18 @@ class Recorder:
     ) -> None:
         """Count one epoch, or whatever the loop counts, and store a frame if one is wanted.
 
-        Call it last in the loop. `source` takes the old one's place, as JAX's trees need.
+        Call it last in the loop.
+
+        Args:
+            metrics: Numbers to store with the frame, by name.
+            step: The optimizer's step. By default a PyTorch optimizer in the source is asked.
+            source: Takes the old source's place, for a loop that makes new trees, as JAX does.
         """
-        session = self._entered()
-        checked = checks.metrics(session.title, metrics)
+        loop = self._entered()
+        checked = checks.metrics(loop.title, metrics)
         if self._is_unread:
             raise UsageError(
-                f"{session.title}: the run was resumed, but the loop has trained its own, "
+                f"{loop.title}: the run was resumed, but the loop has trained its own, "
                 "untrained tree. Begin with `tree = recorder.source`."
             )
         self._adopt_handed()
@@ -262,15 +277,15 @@ class Recorder:
             self._watch.logged()
         count = self._next_count()
         is_last = count == self._stop and not self._logs_within
-        if step is not None or is_last or session.is_due(count):
+        if step is not None or is_last or loop.session.is_due(count):
             step = self._step(None, step)
         self._random = self._logged = None
         self._moment = Moment(count, count - 1, step, lambda: checked, self._state, is_last)
-        if session.offer(self._moment) and self._checks_order:
+        if loop.offer(self._moment) and self._checks_order:
             self._logged = self._fingerprint()
 
     def _next_count(self) -> int:
-        """A pass of `range` counts, even if it did not log."""
+        """Return the count for this `log`. A pass of `range` counts even if it did not log."""
         done = self._moment.progress
         if self._pass is not None and done > self._pass and not self._logs_within:
             self._logs_within = True
@@ -280,13 +295,17 @@ class Recorder:
 
     def _out_of_step(self, result: str) -> str:
         return (
-            f"{self._options.name}: `log` was called several times in one pass of "
+            f"{self._name}: `log` was called several times in one pass of "
             f"`recorder.range`, so the loop {result}. Call it once, or let `range` count what "
             "`log` counts."
         )
 
     def range(self, stop: int) -> Sequence[int]:
-        """The counts below `stop` that are still to do."""
+        """Return the counts that are still to do, for the loop to iterate over.
+
+        Args:
+            stop: How many epochs, or whatever the loop counts, the whole run has.
+        """
         stop = checks.whole_number(self._entered().title, "stop", stop, 0)
         if self._logs_within and self._first:
             raise UsageError(self._out_of_step("cannot tell which passes are done"))
@@ -305,7 +324,7 @@ class Recorder:
                 if self._logged and self._logged != self._fingerprint():
                     self._checks_order = False
                     text.warn(
-                        f"{self._options.name}: a scheduler, a `State` or a random state changed "
+                        f"{self._name}: a scheduler, a `State` or a random state changed "
                         "after `log`. A resumed run would miss that, so end the loop with `log`."
                     )
                 self._logged, self._pass, self._passed = None, None, count + 1
@@ -322,10 +341,10 @@ class Recorder:
         small = [one for one in found if rank_values.size_of(one) <= _SMALL]
         return loop_states.to_text([randomness.current(), small])
 
-    def _entered(self) -> Session:
-        if self._session is None:
-            raise UsageTypeError(f"{self._options.name}: use the Recorder in a `with` block.")
-        return self._session
+    def _entered(self) -> MomentLoop:
+        if self._loop is None:
+            raise UsageTypeError(f"{self._name}: use the Recorder in a `with` block.")
+        return self._loop
 
 
 class _Remaining(Sequence[int]):
@@ -353,7 +372,8 @@ class _Remaining(Sequence[int]):
 def _frame_to_resume(history: History) -> StoredFrame | None:
     if (found := resume_points.latest(history)) is not None:
         return found
-    trained = [at for at, label in enumerate(history.labels()) if resume_points.is_trained(label)]
+    infos = history.group.infos()
+    trained = [at for at, info in enumerate(infos) if info.kind is not FrameKind.END]
     return history.frame(trained[-1]) if trained else None
 
 

@@ -16,6 +16,7 @@ from trajstore._frameworks.replay import LoadOptions, Player
 from trajstore._history import checks
 from trajstore._history.stored import StoredFrame
 from trajstore._storage import local
+from trajstore._storage.location import file_name
 from trajstore.errors import (
     FormatError,
     MissingFileError,
@@ -26,6 +27,7 @@ from trajstore.errors import (
 )
 from trajstore.trajectory import Trajectory
 from trajstore.trajectory.frame import Frame, unwrap
+from trajstore.trajectory.trajectory import open_run_of
 
 MODEL_KEY, _PREPROCESSOR_KEY = "_model_filename", "preprocessor_pkl"
 FRAME_FILE = "frame.tar"
@@ -39,7 +41,7 @@ def to_checkpoint(source: Any, preprocessor: Any = None, metadata: Metadata = No
     def write(folder: str) -> None:
         with Trajectory(os.path.join(folder, FRAME_FILE), "x") as run:
             if isinstance(source, Frame):
-                run._writing().copy(stored := unwrap(source), stored.snapshot())
+                open_run_of(run).writer.copy(stored := unwrap(source), stored.snapshot())
             else:
                 run.append(source)
 
@@ -49,7 +51,7 @@ def to_checkpoint(source: Any, preprocessor: Any = None, metadata: Metadata = No
 def write_frame(frame: StoredFrame, folder: str) -> None:
     """Make the folder a checkpoint of it."""
     with Trajectory(os.path.join(folder, FRAME_FILE), "x") as run:
-        run._writing().copy(frame, frame.snapshot())
+        open_run_of(run).writer.copy(frame, frame.snapshot())
     checkpoint = optional.load(
         "ray.train", "a Ray checkpoint", "ray[train]"
     ).Checkpoint.from_directory(folder)
@@ -93,7 +95,7 @@ def from_saved_model(path: PathName, preprocessor: Any = None, metadata: Metadat
 
 
 def _existing(path: PathName) -> str:
-    name = os.path.expanduser(checks.file_name(path))
+    name = os.path.expanduser(file_name(path))
     if not os.path.exists(name):
         raise MissingFileError(f"{name}: there is no such file or folder.")
     return name

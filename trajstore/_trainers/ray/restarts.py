@@ -11,7 +11,7 @@ _MOST_AHEAD = 4
 
 
 def wind_back(history: History, run: str, fit: int, resumed: FrameInfo | None) -> Position:
-    """To the checkpoint `resumed`, or without one to the start of `fit`.
+    """Go back to the checkpoint `resumed`, or without one to the start of `fit`.
 
     Frames beyond that were stored, but their checkpoints were lost with the worker. If they are
     this `run`'s own, new ones supersede them.

@@ -1,20 +1,22 @@
 """Ray's storage, which is one of pyarrow's file systems, as a path or a URL for fsspec."""
 
+import os
 from typing import Any
 
-from trajstore._storage import urls
+from trajstore._storage.location import Location
 
 
-def address(system: Any, folder: str) -> str | None:
-    """With the credentials that Ray was given. None for a kind that fsspec does not know."""
+def locate(system: Any, folder: str, name: str) -> Location | None:
+    """Locate a file in Ray's folder, with Ray's credentials; or None if fsspec cannot reach it."""
+    path = f"{folder.rstrip('/')}/{name}"
     if system.type_name == "local":
-        return folder
+        return Location.of(os.path.join(folder, name))
     if system.type_name == "s3":
-        return urls.parse(f"s3://{folder}", _of_s3(system.__reduce__()[1][0]))
+        return Location.of(f"s3://{path}", _of_s3(system.__reduce__()[1][0]))
     if system.type_name in ("gcs", "abfs"):
-        return urls.parse(f"{system.type_name}://{folder}")
+        return Location.of(f"{system.type_name}://{path}")
     if (inner := getattr(getattr(system, "handler", None), "fs", None)) is not None:
-        return urls.parse(inner.unstrip_protocol(folder), inner.storage_options)
+        return Location.of(inner.unstrip_protocol(path), inner.storage_options)
     return None
 
 

@@ -1,6 +1,5 @@
 """What Ray Train, or Tune, offers the function that is running."""
 
-import inspect
 import json
 import os
 import shutil
@@ -11,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from trajstore._base import optional, text
+from trajstore._base import optional, stack, text
 from trajstore._base.types import checksum
-from trajstore._storage import urls
+from trajstore._storage.location import Location, host_end, join
 from trajstore._trainers.ray import stores
 from trajstore.errors import UsageError
 
@@ -26,30 +25,29 @@ class Worker:
     api: Any  # ray.train or ray.tune
     rank: int
     folder: str  # the run's, or the trial's
-    address: str | None  # of that folder, as a path or a URL
+    file_system: Any  # pyarrow's, which holds that folder
     config: dict[str, Any]
     restarted_from: Any  # a checkpoint, or None
     fits: int = 0  # that the function has begun
     positions: dict[str, Any] = field(default_factory=dict)  # how far each history has come
     _uploaded: threading.Event | None = None
 
-    def path_of(self, name: str) -> str:
-        if os.path.isabs(name) or urls.host_end(name):
+    def locate(self, name: str) -> Location:
+        """Locate a history. A relative name is in the run's storage."""
+        if os.path.isabs(name) or host_end(name):
             if self.api.__name__ != "ray.tune":
-                return name
+                return Location.of(name)
             parent, file = os.path.split(name)  # or trials would share it
-            return urls.join(urls.join(parent, os.path.basename(self.folder)), file)
-        if self.address is None:
+            return Location.of(join(join(parent, os.path.basename(self.folder)), file))
+        if (found := stores.locate(self.file_system, self.folder, name)) is None:
             raise UsageError(
                 f"{name}: trajstore cannot write to the run's storage, {self.folder}. Give a URL "
                 "as `filename`, or an absolute path on a disk that all nodes share."
             )
-        return urls.with_suffix(
-            self.address, urls.join(self.address, name), instead_of=self.address
-        )
+        return found
 
     def report(self, metrics: dict[str, Any], write: Callable[[str], None] | None) -> None:
-        """`write` fills a checkpoint's folder. Under Ray Train it does so in the background."""
+        """Report to Ray. `write` fills a checkpoint's folder, under Ray Train in the background."""
         folder = tempfile.mkdtemp(prefix="trajstore-") if write else None
         checkpoint = folder and self.api.Checkpoint.from_directory(folder)
         if mode := getattr(self.api, "CheckpointUploadMode", None):
@@ -81,7 +79,7 @@ class Worker:
         return upload
 
     def wait_for_upload(self) -> None:
-        """So that only one checkpoint is in memory. Ray drops a report if a worker has failed."""
+        """Keep only one checkpoint in memory. The wait has a limit, as Ray may drop a report."""
         if self._uploaded:
             self._uploaded.wait(_UPLOAD_SECONDS)
 
@@ -95,7 +93,7 @@ def config_digest(config: dict[str, Any]) -> str:
 
 
 def current(name: str) -> Worker:
-    """Ray runs the function on a new thread each time, even where it reuses a process."""
+    """Return this thread's worker. Ray starts a new thread each time that it runs the function."""
     if "worker" not in vars(_current):
         _current.worker = _find(name)
     worker: Worker = _current.worker
@@ -115,16 +113,14 @@ def _find(name: str) -> Worker:
             f"({text.first_line(error)}). Elsewhere, use trajstore.Logger."
         ) from None
     config = _as_json(trial.get_config()) if trial else {}
-    address = stores.address(storage.storage_filesystem, folder)
-    return Worker(api, rank, folder, address, config, api.get_checkpoint())
+    return Worker(api, rank, folder, storage.storage_filesystem, config, api.get_checkpoint())
 
 
 def _trainable() -> Any:
-    """Tune's context does not tell a trial's hyperparameters; the Trainable that called us does."""
-    kind, frame = getattr(sys.modules.get("ray.tune"), "Trainable", ()), inspect.currentframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), kind):
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]
+    """Find the Trainable that called us, since Tune's context lacks a trial's hyperparameters."""
+    kind = getattr(sys.modules.get("ray.tune"), "Trainable", ())
+    owners = (frame.f_locals.get("self") for frame in stack.callers())
+    return next((one for one in owners if isinstance(one, kind)), None)
 
 
 def _as_json(value: Any) -> Any:

@@ -1,38 +1,47 @@
 """The callback for Hugging Face's `Trainer`, and the checkpoint that it resumes from."""
 
-import inspect
 import os
-import sys
 from collections.abc import Mapping
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from trajstore._base import optional, text
+from trajstore._base import optional, stack
 from trajstore._checkpoints.formats import hugging_face, torch_files
 from trajstore._frameworks import loop_states
 from trajstore._storage import local
-from trajstore._trainers import checkpoints, torch_trainers
-from trajstore._trainers.session import Session
+from trajstore._trainers import checkpoints, internals, torch_trainers
+from trajstore._trainers.moments import MomentLoop
+from trajstore._trainers.options import CallbackKeywords, Options, takes
 from trajstore._trainers.transformers import fit as transformers_fit
+from trajstore._trainers.transformers import internals as trainer_internals
 from trajstore._trainers.transformers import resuming
+from trajstore._trainers.transformers.internals import CHECKPOINT_VARIABLE
 from trajstore.trajectory.frames import FrameKey
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     _Base = object
 else:
     _Base = optional.load("transformers", "trajstore.transformers").TrainerCallback
 
 
 _LOOP = hugging_face.LOOP
-_NEEDED = ("get_batch_samples", "_maybe_log_save_evaluate", "_load_rng_state", "accelerator")
 
 
+@takes(CallbackKeywords)
 class Callback(_Base):
-    """Stores the initial weights, then a frame every `period` optimizer steps, and the state.
+    """Logs a Hugging Face Trainer: the initial weights, frames as it trains, and the latest state.
 
-    With when="post_epoch", `period` counts epochs. The other options are the `Logger`'s;
-    `keep_states=0` writes no state files. In a distributed run rank 0 writes; but if the model is
-    sharded, or with `sharded`, every rank writes what it holds.
+    In a distributed run rank 0 writes. If the model is sharded, every rank writes what it holds.
+
+    Args:
+        when: "post_batch" counts optimizer steps, and "post_epoch" counts epochs.
+
+    Example:
+        callback = trajstore.transformers.Callback("run.tar", 100)
+        trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[callback])
+        trainer.train(trajstore.transformers.checkpoint("run.tar"))
     """
 
     def __init__(
@@ -40,40 +49,39 @@ class Callback(_Base):
         filename: str | os.PathLike[str],
         period: int = 1,
         when: str = "post_batch",
-        **options: Any,
+        **options: "Unpack[CallbackKeywords]",
     ) -> None:
-        self._setup = torch_trainers.CallbackSetup(
-            _LOOP, filename, when, options | {"period": period}
-        )
+        checked = Options.given(filename, options, CallbackKeywords, period=period)
+        self._setup = torch_trainers.CallbackSetup(_LOOP, checked, when)
         self._fit: transformers_fit.TrainerFit | None = None
-        self._session: Session | None = None
+        self._loop: MomentLoop | None = None
         self._call: FrameType | None = None  # of `train`
 
     def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if call := _find_caller(state, "callbacks"):
+        if call := trainer_internals.find_call(state, "callbacks"):
             resuming.keep_from_loading(call.f_locals["self"])
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._close(InterruptedError())
         name, model = self._setup.options.name, given["model"]
-        if (call := _find_caller(state, "resume_from_checkpoint")) is None:
-            text.warn(
-                f"{name}: cannot find the Trainer that is running, so frames get no training "
-                "state, and the run cannot be resumed from them."
-            )
+        call = self._call = trainer_internals.find_call(state, CHECKPOINT_VARIABLE)
+        if problem := trainer_internals.problem(call):
+            if state.global_step and (call is None or checkpoints.origin_in(_folder_of(call))):
+                raise internals.cannot_resume(name, problem)
+            internals.warn_of_no_resuming(name, problem)
             start = transformers_fit.start_of(self._setup, state)
-            self._session = self._setup.begin(
-                lambda: model, start, None, transformers_fit.about(model, args)
-            )
+            about = transformers_fit.about(model, args)
+            self._loop = self._setup.begin(lambda: model, start, None, about)
         else:
-            trainer, folder = call.f_locals["self"], call.f_locals["resume_from_checkpoint"]
+            assert call is not None
+            trainer, folder = call.f_locals["self"], _folder_of(call)
             options = self._setup.options.storage_options
             resumed = resuming.load_from_archive(trainer, folder, options)
             resumed = resumed or resuming.resumed_from(folder, trainer.model, name)
             self._fit = transformers_fit.TrainerFit(self._setup, trainer, resumed)
-            self._session, self._call = self._fit.session, call
-        if self._session.run is not None and not self._session.team:
-            self._session.run._writing().owner = self._close_if_idle
+            self._loop = self._fit.loop
+        if (run := self._loop.session.run) is not None and not run.rank_writer:
+            run.writer.owner = self._close_if_idle
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if not self._setup.by_epoch:
@@ -89,52 +97,33 @@ class Callback(_Base):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._offer_without_state(state, is_last=True)
-        if session := self._release():
-            torch_trainers.finish(session)
+        if loop := self._release():
+            torch_trainers.finish(loop)
 
     def _offer_without_state(self, state: Any, is_last: bool = False) -> None:
-        if self._session and not self._fit:
+        if self._loop and not self._fit:
             rest = {"metrics": lambda: transformers_fit.metrics_of(state), "is_last": is_last}
-            self._session.offer(transformers_fit.moment_of(self._setup, state, **rest))
+            self._loop.offer(transformers_fit.moment_of(self._setup, state, **rest))
 
-    def _release(self) -> Session | None:
-        fit, session = self._fit, self._session
-        self._fit = self._session = self._call = None
+    def _release(self) -> MomentLoop | None:
+        fit, loop = self._fit, self._loop
+        self._fit = self._loop = self._call = None
         if fit:
             fit.release()
-        return session
+        return loop
 
     def _close(self, error: BaseException) -> None:
-        if session := self._release():
-            session.close(error)
+        if loop := self._release():
+            loop.close(error)
 
     def _close_if_idle(self, exiting: bool) -> None:
-        """Trainer tells no callback of an exception, so the next writer asks."""
-        if exiting or (self._call is not None and not _is_running(self._call)):
+        """Close if `train` has ended. It tells no callback of an exception, so a writer asks."""
+        if exiting or (self._call is not None and self._call not in stack.calls_of_all_threads()):
             self._close(InterruptedError())
 
 
-def _find_caller(state: Any, variable: str) -> FrameType | None:
-    """Callbacks are given neither the Trainer nor its checkpoint, but their caller has both."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if variable in frame.f_code.co_varnames:
-            trainer = frame.f_locals.get("self")
-            is_ours = getattr(trainer, "state", None) is state
-            if is_ours and all(hasattr(trainer, name) for name in _NEEDED):
-                return frame
-        frame = frame.f_back
-    return None
-
-
-def _is_running(call: FrameType) -> bool:
-    frame: FrameType | None
-    for frame in sys._current_frames().values():
-        while frame is not None:
-            if frame is call:
-                return True
-            frame = frame.f_back
-    return False
+def _folder_of(call: FrameType) -> Any:
+    return call.f_locals[CHECKPOINT_VARIABLE]
 
 
 def checkpoint(
@@ -144,10 +133,23 @@ def checkpoint(
     group: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> str | None:
-    """A folder for `resume_from_checkpoint`, which goes when this process ends.
+    """Make a folder for `resume_from_checkpoint`, which is removed when this process ends.
 
-    Without a `frame` it is of the latest that has state, or None if there is no such frame yet.
     Of a sharded frame it lacks the tensors, which the trainer's `Callback` reads from the archive.
+
+    Args:
+        archive: The archive's path or URL.
+        frame: The label, position or `Frame` to go on from. By default it is the latest frame that
+            has training state.
+        group: The run's group, if it has one.
+        storage_options: Options for fsspec, such as credentials, if `archive` is a URL.
+
+    Returns:
+        The path, or None if nothing has been trained yet, so that one script both starts and
+        resumes a run.
+
+    Example:
+        trainer.train(trajstore.transformers.checkpoint("run.tar"))
     """
     with checkpoints.chosen(archive, frame, group, storage_options) as stored:
         if stored is None:

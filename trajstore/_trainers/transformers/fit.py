@@ -4,17 +4,18 @@ import dataclasses
 import math
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trajstore._base import text
 from trajstore._checkpoints.formats import trainer_logs
+from trajstore._frameworks.logs import numbers
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.training_flags import TrainingFlags
 from trajstore._trainers import hyperparameters, sharded_state, torch_trainers
-from trajstore._trainers.session import Moment
+from trajstore._trainers.moments import Moment
 from trajstore._trainers.torch_trainers import CallbackSetup, Randomness, Wrappers
 
 Method = Callable[..., Any]
@@ -31,7 +32,7 @@ def moment_of(setup: CallbackSetup, state: Any, /, **rest: Any) -> Moment:
 
 
 def start_of(setup: CallbackSetup, state: Any) -> Moment:
-    """An epoch that was cut short is still to do."""
+    """Return the moment at which training starts. An epoch that was cut short is still to do."""
     moment = moment_of(setup, state)
     done = math.floor(round(state.epoch or 0, 9))
     return dataclasses.replace(moment, progress=done) if setup.by_epoch else moment
@@ -48,10 +49,10 @@ class TrainerFit:
         if trainer.args.world_size > 1:
             TorchModule(trainer.model_wrapped).refuse_deepspeed(setup.options.name)
         start, config = start_of(setup, trainer.state), about(trainer.model, trainer.args)
-        self.session = setup.begin(lambda: trainer.model, start, resumed, config, self._tokenizer)
+        self.loop = setup.begin(lambda: trainer.model, start, resumed, config, self._tokenizer)
         self._flags = TrainingFlags({"": TorchModule(trainer.model).plain})
         self._random = Randomness(lambda: [handler.train_dataloader])
-        ranks, title = self.session.ranks, self.session.title
+        ranks, title = self.loop.ranks, self.loop.title
         self._own = resumed.of_rank(title, ranks.rank, ranks.size) if resumed else None
         self._alike = self._own or (resumed and resumed.of_any_rank())
         self._evaluations = torch_trainers.Evaluations(
@@ -64,6 +65,7 @@ class TrainerFit:
         # The random states before this epoch's first batch was taken, and before its latest.
         self._draws: dict[str, Any] = {}
         self._replacement: Iterator[Any] | None = None
+        self._resumed_at: Sequence[float] | None = None  # the stored epoch and step, until checked
         self._wrappers = Wrappers()
         self._wrappers.add(handler, "on_epoch_begin", self._epoch_begins)
         self._wrappers.add(trainer, "get_batch_samples", self._take_batches)
@@ -77,7 +79,7 @@ class TrainerFit:
     # Storing
 
     def _tokenizer(self) -> dict[str, bytes]:
-        """Its files, or another processor's, which Trainer would put into each checkpoint."""
+        """Return the tokenizer's or processor's files, which Trainer puts in each checkpoint."""
         trainer = self._trainer
         own = trainer.processing_class
         if (
@@ -97,6 +99,7 @@ class TrainerFit:
     def _step_ends(self, end: Method, loss: Any, *arguments: Any, **named: Any) -> None:
         if self._is_over:
             return
+        self._check_first_step()
         if self._earlier_loss is not None:
             loss += self._earlier_loss.to(loss.device)
         self._loss, self._earlier_loss = loss, None
@@ -121,13 +124,13 @@ class TrainerFit:
 
         is_last = stops or (self.epoch_has_ended and state.epoch >= state.num_train_epochs)
         rest = {"metrics": metrics, "state": self._state, "is_last": is_last}
-        self.session.offer(moment_of(self._setup, state, **rest))
+        self.loop.offer(moment_of(self._setup, state, **rest))
 
     def _unlogged(self, loss: Any, rate: float | None) -> dict[str, float]:
-        """What Trainer would have logged, had this been a step to log at."""
+        """Return what Trainer would have logged, had this been a step to log at."""
         trainer = self._trainer
         found = torch_trainers.learning_rate([trainer.optimizer])
-        found |= torch_trainers.numbers({"learning_rate": rate})
+        found |= numbers({"learning_rate": rate})
         if steps := trainer.state.global_step - trainer._globalstep_last_logged:
             found["loss"] = trainer.accelerator.reduce(loss.clone(), "mean").item() / steps
         return found
@@ -160,6 +163,7 @@ class TrainerFit:
             and trainer.state.global_step < trainer.state.max_steps
             and not any(map(_has_stopped, trainer.callback_handler.callbacks)),
             "switches": self._flags.changed(),
+            "at": [trainer.state.epoch, trainer.state.global_step],
             "loss": (self._loss, trainer._globalstep_last_logged),
         }
         return shared, own
@@ -172,7 +176,7 @@ class TrainerFit:
         return take(self._counting(self._replacement or batches), *arguments)
 
     def _counting(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """The loader prepares each batch ahead, so it is made of an earlier random state."""
+        """Count batches, and note the random states: the loader prepares each batch ahead."""
         while True:
             self._draws["latest"] = self._random.current()
             if not self._batches:
@@ -196,7 +200,7 @@ class TrainerFit:
         return begin(*arguments, **named)
 
     def _go_on_alike(self, stored: Mapping[str, Any]) -> None:
-        """Also with another number of ranks."""
+        """Restore what is alike on all ranks, which works with any number of them."""
         trainer, callbacks = self._trainer, self._trainer.callback_handler.callbacks
         for name, same in _exportable(callbacks).items():
             for callback, state in zip(same, stored["callbacks"].get(name, ()), strict=False):
@@ -208,10 +212,11 @@ class TrainerFit:
         ):
             self._is_over = trainer.control.should_training_stop = True
         elif stored["asked_to_stop"]:
-            torch_trainers.warn_of_going_on(self.session.title, trainer.state.global_step)
+            torch_trainers.warn_of_going_on(self.loop.title, trainer.state.global_step)
 
     def _go_on(self, own: Mapping[str, Any]) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
+        self._resumed_at = own.get("at")  # which an earlier release did not store
         loss, trainer._globalstep_last_logged = own["loss"]
         trainer._total_loss_scalar -= loss.item()  # which is of this call's steps alone
         if hasattr(trainer, "_tr_loss"):
@@ -221,20 +226,31 @@ class TrainerFit:
         self._random.restore(own["random"])
         if self._is_over:
             return
-        torch_trainers.warn_of_persistent_workers(self.session.title, [handler.train_dataloader])
+        torch_trainers.warn_of_persistent_workers(self.loop.title, [handler.train_dataloader])
         if own["batches"] and trainer.args.ignore_data_skip:
-            text.warn(
-                f"{self.session.title}: with ignore_data_skip, this epoch starts from its first "
+            text.warn_inexact(
+                f"{self.loop.title}: with ignore_data_skip, this epoch starts from its first "
                 "batch again, so the run will not end like an unbroken one."
             )
         if trainer.state.epoch >= 1 and trainer.state.num_train_epochs == sys.maxsize:
-            text.warn(
-                f"{self.session.title}: Trainer cannot resume a dataset without a length after "
+            self._resumed_at = None
+            text.warn_inexact(
+                f"{self.loop.title}: Trainer cannot resume a dataset without a length after "
                 "its first pass, so the batches will differ from an unbroken run's."
             )
 
+    def _check_first_step(self) -> None:
+        """Check that the first step after resuming was the one that was next."""
+        stored, self._resumed_at, state = self._resumed_at, None, self._trainer.state
+        if stored is None:
+            return
+        planned = math.floor(round(stored[0], 9)), stored[1] + 1
+        if (found := (math.ceil(round(state.epoch, 9)) - 1, state.global_step)) != planned:
+            place = "epoch {}, step {}".format
+            torch_trainers.warn_of_other_place(self.loop.title, place(*planned), place(*found))
+
     def _read_again(self, own: Mapping[str, Any]) -> Iterator[Any]:
-        """This epoch's batches, from where the stored run stood."""
+        """Return this epoch's batches, from where the stored run stood."""
         loader, done = self._trainer.callback_handler.train_dataloader, own["batches"]
         epoch, is_stream = int(self._trainer.state.epoch), torch_trainers.is_stream(loader)
         # What a worker draws depends on all the batches that it has made.
@@ -251,7 +267,7 @@ class TrainerFit:
             if number == 0:
                 after_first = self._random.current()
         if is_stream and done > 2 and self._random.has_moved(after_first):
-            torch_trainers.warn_of_stream(self.session.title)
+            torch_trainers.warn_of_stream(self.loop.title)
         self._random.restore(own["draws"]["latest"])
         next(batches)
         self._random.restore(own["random"])

@@ -25,10 +25,11 @@ from trajstore._frameworks.trees import Builder
 from trajstore._history import memory
 from trajstore._trainers import checkpoints, sharded_state
 from trajstore._trainers.checkpoints import CheckpointOrigin
+from trajstore._trainers.transformers.internals import LOADERS
 
 
 def resumed_from(folder: Any, model: Any, title: str) -> Resumed | None:
-    """None if Trainer wrote that folder itself."""
+    """Read which frame a folder was made of, or return None if Trainer wrote it itself."""
     if not isinstance(folder, str | os.PathLike) or not os.path.isfile(
         os.path.join(folder, OUR_NOTES)
     ):
@@ -52,7 +53,7 @@ def without_tensors(stored: Builder) -> None:
 
 
 def _origin_for(trainer: Any, folder: Any) -> CheckpointOrigin | None:
-    """If Trainer cannot load the folder by itself."""
+    """Return the frame behind a folder, but only if Trainer cannot load that by itself."""
     if (origin := checkpoints.origin_in(folder)) is None or origin.lacks_tensors:
         return origin
     is_sharded = trainer.is_fsdp_enabled or sharded_state.is_sharded(origin.archive, trainer.model)
@@ -60,9 +61,12 @@ def _origin_for(trainer: Any, folder: Any) -> CheckpointOrigin | None:
 
 
 def keep_from_loading(trainer: Any) -> None:
-    """It loads before it tells any callback that training begins."""
-    for name in ("_load_from_checkpoint", "_load_optimizer_and_scheduler"):
-        if hasattr(trainer, name):
+    """Keep Trainer from loading a sharded checkpoint of ours.
+
+    It loads before it tells any callback that training begins, so this is done when it is made.
+    """
+    for name in LOADERS:
+        if hasattr(trainer, name):  # or the check at the start of training reports it
             setattr(trainer, name, partial(_unless_ours, trainer, name))
 
 
@@ -72,7 +76,7 @@ def _unless_ours(trainer: Any, name: str, folder: Any, *rest: Any, **named: Any)
 
 
 def load_from_archive(trainer: Any, folder: Any, storage_options: Any) -> Resumed | None:
-    """Each rank reads its own pieces. None if Trainer has loaded the folder."""
+    """Have each rank read its own pieces, or return None if Trainer has loaded the folder."""
     if (origin := _origin_for(trainer, folder)) is None:
         return None
     trained = sharded_state.Trained(trainer.model, [trainer.optimizer])

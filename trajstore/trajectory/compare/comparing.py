@@ -18,6 +18,7 @@ from trajstore._history.history import History
 from trajstore.errors import NotFoundError
 from trajstore.trajectory.compare import finding, hyperparameters
 from trajstore.trajectory.compare.finding import Options, Run, Runs
+from trajstore.trajectory.frames import view_of
 
 if TYPE_CHECKING:
     from trajstore._analysis.pca import Projection
@@ -129,7 +130,10 @@ def summarize(
     mode: str,
     size_of: Callable[[History], Steps[int | None]] = History.own_size,
 ) -> Steps[Comparison]:
-    title, histories = runs[0].frames._history.name, [one.frames._history for one in runs]
+    title, histories = (
+        view_of(runs[0].frames).history.name,
+        [view_of(one.frames).history for one in runs],
+    )
     columns = []
     for run in runs:
         columns.append(run.frames.metrics)
@@ -154,7 +158,7 @@ def summarize(
 
 
 def frame_list(runs: Sequence[Run]) -> FrameList:
-    return FrameList([(one.frames._history, one.frames._positions) for one in runs])
+    return FrameList([view_of(one.frames) for one in runs])
 
 
 def pca(

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trajstore._base import text
-from trajstore._history import checks
 from trajstore._history.groups import Groups
 from trajstore._history.history import History
 from trajstore._history.state_files import names as state_names
-from trajstore._storage import locations, objects, urls
+from trajstore._storage import objects
 from trajstore._storage.connections import Connection
+from trajstore._storage.location import Location, file_name, host_end
 from trajstore.errors import MissingFileError, NotFoundError, UsageError, UsageTypeError
 from trajstore.trajectory.frame import Frame
-from trajstore.trajectory.frames import Frames
+from trajstore.trajectory.frames import Frames, view_of
 
 Source = str | os.PathLike[str] | Frames
 Runs = Source | Iterable[Source] | Mapping[Any, Source]
@@ -31,12 +31,12 @@ class Run(NamedTuple):
 
 def groups(archive: str | os.PathLike[str], *, storage_options: Options = None) -> Groups:
     """An archive's groups by name, each with its `frames`, `parent` and own `metadata`."""
-    with contextlib.closing(open_archive(checks.file_name(archive), storage_options)) as history:
+    with contextlib.closing(open_archive(file_name(archive), storage_options)) as history:
         return Groups(history.archive)
 
 
 def open_archive(name: str, options: Options = None) -> History:
-    return History.open(locations.locate(name, options), name, None, first=True)
+    return History.open(Location.of(name, options), None, first=True)
 
 
 def archives(typed: Sequence[str], options: Options = None) -> list[tuple[str, str | None]]:
@@ -57,7 +57,7 @@ def _without_side_files(found: list[tuple[str, str | None]]) -> list[tuple[str, 
 
 
 def _split(typed: str) -> tuple[str, str | None]:
-    start = urls.host_end(typed)
+    start = host_end(typed)
     cuts = [at for at in range(start, len(typed)) if typed.startswith("::", at)] + [len(typed)]
     cut = next((at for at in reversed(cuts) if _exists(typed[:at])), cuts[0])
     return typed[:cut], typed[cut + 2 :] if cut < len(typed) else None
@@ -68,7 +68,7 @@ def _exists(path: str) -> bool:
 
 
 def _matches(path: str, options: Options) -> list[str]:
-    if url := urls.parse(path, options):
+    if (url := Location.of(path, options)).is_url:
         if "*" not in path or not objects.has_neighbours(url):
             return [path]
         found = Connection(url, skips_cache=True).matches()
@@ -77,7 +77,7 @@ def _matches(path: str, options: Options) -> list[str]:
     else:
         found = sorted(glob.glob(os.path.expanduser(path), recursive=True), key=text.in_order)
     if not (found := [one for one in found if state_names.owner(one) == one]):
-        raise MissingFileError(f"{url.shown if url else path}: no archive fits this pattern.")
+        raise MissingFileError(f"{url}: no archive fits this pattern.")
     return found
 
 
@@ -146,7 +146,9 @@ def opened(runs: Runs, options: Options = None) -> Iterator[list[Run]]:
 
 
 def _names(views: list[Frames]) -> list[str]:
-    return names_for([(one._history.name, one._history.group_name) for one in views])
+    return names_for(
+        [(view_of(one).history.name, view_of(one).history.group_name) for one in views]
+    )
 
 
 def _open(sources: list[Any], options: Options, stack: contextlib.ExitStack) -> list[Frames]:
@@ -155,17 +157,17 @@ def _open(sources: list[Any], options: Options, stack: contextlib.ExitStack) -> 
             raise UsageTypeError(
                 f"expected archives, patterns like 'runs/*.tar', or open runs; found {one!r:.80}."
             )
-    typed = [checks.file_name(one) for one in sources if not isinstance(one, Frames)]
+    typed = [file_name(one) for one in sources if not isinstance(one, Frames)]
     expanded = {one: _expand(one, options) for one in typed}
     wanted = set(_without_side_files([found for own in expanded.values() for found in own]))
-    histories: dict[str, History] = {}
+    histories: dict[Location, History] = {}
     views: dict[Any, Frames] = {}
     for one in sources:
         if isinstance(one, Frames):
             views[id(one)] = one
             continue
-        for name, pattern in filter(wanted.__contains__, expanded[checks.file_name(one)]):
-            if (path := locations.locate(name, options)) not in histories:
+        for name, pattern in filter(wanted.__contains__, expanded[file_name(one)]):
+            if (path := Location.of(name, options)) not in histories:
                 histories[path] = stack.enter_context(
                     contextlib.closing(open_archive(name, options))
                 )

@@ -12,7 +12,9 @@ def of_runs(histories: Sequence[History]) -> list[dict[str, Any]]:
     """Each group's own metadata over its archive's, with nested names joined by dots."""
     found = []
     for history in histories:
-        own = attachments.shared_metadata(history.archive) | attachments.metadata(history, True)
+        own = attachments.metadata_of_archive(history.archive) | attachments.metadata_of_group(
+            history.archive, history.group_name
+        )
         flat: dict[str, Any] = {}
         for name, value in _flattened(own):
             while name in flat:  # as for {"a.b": 1, "a": {"b": 2}}

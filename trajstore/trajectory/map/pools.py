@@ -56,7 +56,7 @@ def _here(job: MapJob, task: Task) -> Future[list[Any]]:
 
 
 def _pickled(job: MapJob) -> bytes:
-    open_files.drain(job.history.path)
+    open_files.drain(job.history.location)
     try:
         return bytes(cloudpickle.dumps(job))
     except Exception as error:

@@ -9,6 +9,7 @@ import numpy as np
 
 from trajstore._base import limits
 from trajstore._base.moments import Moments
+from trajstore._base.too_new import TooNewError
 from trajstore._base.types import Schema
 from trajstore._formats import checked, frame_json
 from trajstore._formats.checked import Fault
@@ -16,7 +17,6 @@ from trajstore._formats.codec.kinds import BOUNDED, LOSSLESS, MODELLED, RAW
 from trajstore._formats.packed.log import pages
 from trajstore._formats.packed.log.pages import Kind, Ref
 from trajstore._storage.protocol import Source
-from trajstore.errors import FormatError
 
 ALIAS, SAME = 0, 1  # in place of a codec: a record without chunks
 CODECS = (ALIAS, SAME, RAW, LOSSLESS, BOUNDED, MODELLED)
@@ -124,7 +124,7 @@ class Table:
         codec, count, depth, table_1, slot_1, table_2, slot_2 = values[:7]
         chunk_bytes, first, size = values[7:10]
         if codec not in CODECS:
-            raise FormatError(f"it uses codec {codec}, which needs a newer trajstore. Upgrade it.")
+            raise TooNewError(f"it uses codec {codec}, which needs a newer trajstore. Upgrade it.")
         bases: tuple[tuple[Ref, int], ...] = ()
         keys: tuple[Key, ...] = ()
         if count:

@@ -1,36 +1,74 @@
-"""Rank 0 and the others, taking turns to speak through `torch.distributed`'s key-value store.
+"""Messages between rank 0 and the others, through `torch.distributed`'s key-value store.
 
 That needs no device and no collective call. No call blocks in the store, so a rank that has failed
 or died is noticed.
 """
 
+import collections
 import contextlib
+import math
 import os
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from trajstore._base import text, threads
 from trajstore._frameworks.torch.distributed import messages
-from trajstore.errors import StorageError, TrajstoreError, UsageError
+from trajstore.errors import StorageError, UsageError
 
 SILENT_SECONDS = 30.0  # after which a rank counts as dead
 _WARNING_SECONDS = 60.0
+_START_AGAIN = "Every whole frame is kept, so start the run again."
+_connections = collections.Counter[tuple[str, str]]()
+
+
+def started_package() -> Any:
+    """Return `torch.distributed` if this process has started it, and otherwise None."""
+    package = sys.modules.get("torch.distributed")
+    return package if package and package.is_available() and package.is_initialized() else None
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The ranks of a process group, with keys in its store that only they use."""
+
+    store: Any
+    rank: int
+    size: int
+    title: str
+
+    @classmethod
+    def connect(cls, title: str, group: Any, purpose: str) -> "Peers":
+        """Connect to the other ranks' call that has the same number among those for `purpose`."""
+        package = started_package()
+        _connections[purpose, group.group_name] += 1
+        # An agent's store outlives the workers that it restarts.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        start = f"trajstore-{purpose}/{attempt}/{_connections[purpose, group.group_name]}"
+        store = package.PrefixStore(start, package.distributed_c10d._get_process_group_store(group))
+        return cls(store, group.rank(), group.size(), title)
+
+    @property
+    def timeout(self) -> float:
+        """The seconds after which PyTorch itself gives up on a rank."""
+        return float(self.store.timeout.total_seconds())
 
 
 class Heartbeat:
-    """Which ranks still live."""
+    """Tells which ranks still live."""
 
-    def __init__(self, store: Any, rank: int, size: int, title: str) -> None:
-        self.store, self.rank, self.size, self.title = store, rank, size, title
+    def __init__(self, peers: Peers) -> None:
+        self.peers, self.store, self.rank, self.size = peers, peers.store, peers.rank, peers.size
         self._stopped, self._beating, self._pid = threading.Event(), threading.Lock(), os.getpid()
-        store.add(f"beats/{rank}", 1)
+        self.store.add(f"beats/{self.rank}", 1)
         threads.start(self._beat, daemon=True)
 
     @property
     def is_ours(self) -> bool:
-        """False in a forked process."""
+        """Whether this is the process that started it, and not a fork of that."""
         return self._pid == os.getpid()
 
     def _beat(self) -> None:
@@ -39,12 +77,12 @@ class Heartbeat:
                 self.store.add(f"beats/{self.rank}", 1)
 
     def beats(self) -> dict[int, int]:
-        """Of those that this rank waits for; 0 for one that has not come yet."""
+        """Count the beats of each rank that this one waits for. One that has not come has 0."""
         watched = [0] if self.rank else range(1, self.size)
         return {rank: self.store.add(f"beats/{rank}", 0) for rank in watched}
 
     def end(self, seconds: float) -> None:
-        """The store may live in rank 0, so it waits a little for the others to read from it."""
+        """Stop beating. Rank 0 may hold the store, so it waits a little for the others to end."""
         if self._stopped.is_set():
             return
         self._stopped.set()
@@ -57,46 +95,98 @@ class Heartbeat:
 
 
 class Channel:
-    """Messages between rank 0 and the others, for one thread on each rank.
+    """Messages between rank 0 and the others, for one thread on each rank."""
+
+    def __init__(self, peers: Peers, name: str) -> None:
+        self._peers, self._name, self._store = peers, name, peers.store
+
+    def send(self, by_topic: Mapping[str, Any]) -> None:
+        distinct = {id(one): one for one in by_topic.values()}
+        packed = {key: messages.pack(one) for key, one in distinct.items()}
+        with self._connected():
+            self._store.multi_set(self._keys(by_topic), [packed[id(v)] for v in by_topic.values()])
+
+    def has(self, *topics: str) -> bool:
+        with self._connected():
+            return bool(self._store.check(self._keys(topics)))
+
+    def receive(self, topics: Iterable[str]) -> list[Any]:
+        """Read messages that are known to have been sent."""
+        with self._connected():
+            keys = self._keys(topics)
+            return list(map(messages.unpack, self._store.multi_get(keys))) if keys else []
+
+    def remove(self, topics: Iterable[str]) -> None:
+        with self._connected():
+            for key in self._keys(topics):
+                self._store.delete_key(key)
+
+    def wait(
+        self,
+        is_ready: Callable[[], bool],
+        seconds: float = math.inf,
+        look: Callable[[float], object] = bool,
+    ) -> bool:
+        """Return whether it got ready in time. `look` is told the time so far, and may raise."""
+        start = time.monotonic()
+        while not is_ready():
+            if (waited := time.monotonic() - start) > seconds:
+                return False
+            look(waited)
+            time.sleep(min(0.05, max(waited / 30, 5e-5)))
+        return True
+
+    def _keys(self, topics: Iterable[str]) -> list[str]:
+        return [f"{self._name}/{topic}" for topic in topics]
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise StorageError(
+                f"{self._peers.title}: the connection to the other ranks is lost "
+                f"({text.first_line(error):.120}). {_START_AGAIN}"
+            ) from None
+
+
+class TurnChannel(Channel):
+    """A channel on which every rank must take its turn, and a rank that fails stops them all.
 
     Rank 0 calls `gather` and `scatter` in turn, and the others call `exchange`.
     """
 
     def __init__(self, heartbeat: Heartbeat, name: str) -> None:
-        self._heartbeat, self._name, self._store = heartbeat, name, heartbeat.store
-        self._others, self._turn = range(1, heartbeat.size), 0
+        super().__init__(heartbeat.peers, name)
+        self._heartbeat, self._others, self._turn = heartbeat, range(1, heartbeat.size), 0
         self.broken: dict[str, Any] | None = None  # why
 
     def gather(self, own: Any, *, may_be_absent: bool = False) -> list[Any]:
         with self._exchanging():
             self._turn += 1
             wanted = self._turn * len(self._others)
-            self._wait(lambda: self._count("up") >= wanted, lambda: may_be_absent)
-            found = self._store.multi_get([f"{self._name}/up/{rank}" for rank in self._others])
-            return [own, *map(messages.unpack, found)]
+            self._wait_for_turn(lambda: self._count("up") >= wanted, lambda: may_be_absent)
+            return [own, *self.receive(f"up/{rank}" for rank in self._others)]
 
     def scatter(self, each: Sequence[Any]) -> None:
-        """Rank 0's own is left out."""
+        """Send each other rank the value at its number."""
         with self._exchanging():
-            packed = {id(one): one for one in each[1:]}
-            packed = {key: messages.pack(one) for key, one in packed.items()}
-            keys = [f"{self._name}/down/{rank}" for rank in self._others]
-            self._store.multi_set(keys, [packed[id(one)] for one in each[1:]])
+            self.send({f"down/{rank}": each[rank] for rank in self._others})
             self._store.add(f"{self._name}/down", 1)
 
     def exchange(self, value: Any, is_absent: Callable[[], bool] = bool) -> Any:
         with self._exchanging():
             self._turn += 1
-            self._store.set(f"{self._name}/up/{self._heartbeat.rank}", messages.pack(value))
+            self.send({f"up/{self._peers.rank}": value})
             self._store.add(f"{self._name}/up", 1)
-            self._wait(lambda: self._count("down") >= self._turn, is_absent)
-            return messages.unpack(self._store.get(f"{self._name}/down/{self._heartbeat.rank}"))
+            self._wait_for_turn(lambda: self._count("down") >= self._turn, is_absent)
+            return self.receive([f"down/{self._peers.rank}"])[0]
 
     def _count(self, direction: str) -> int:
         return int(self._store.add(f"{self._name}/{direction}", 0))
 
     def abort(self, error: BaseException) -> None:
-        """Every rank that waits on this channel, now or later, raises that."""
+        """Make every rank that waits on this channel, now or later, raise this error."""
         if self.broken is None:
             self.broken = messages.of_error(error, self._heartbeat.rank)
             with contextlib.suppress(RuntimeError):
@@ -104,38 +194,25 @@ class Channel:
 
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[None]:
-        title = self._heartbeat.title
         if self.broken:
-            raise messages.as_error(title, self.broken)
+            raise messages.as_error(self._peers.title, self.broken)
         try:
-            try:
+            with self._connected():
                 yield
-            except RuntimeError as error:
-                raise StorageError(
-                    f"{title}: the connection to the other ranks is lost "
-                    f"({text.first_line(error):.120}). {_START_AGAIN}"
-                ) from None
         except BaseException as error:
             self.abort(error)
             raise
 
-    def _wait(self, is_ready: Callable[[], bool], is_absent: Callable[[], bool]) -> None:
-        start, watch = time.monotonic(), _Watch(self._heartbeat, is_absent)
-        while not is_ready():
-            if (waited := time.monotonic() - start) > 0.02 and (error := self._left()):
-                if is_ready():  # it may have answered just before
-                    return
-                raise error
+    def _wait_for_turn(self, is_ready: Callable[[], bool], is_absent: Callable[[], bool]) -> None:
+        watch = _Watch(self._heartbeat, is_absent)
+
+        def look(waited: float) -> None:
+            # A rank that has left may have answered just before.
+            if waited > 0.02 and self.has("left") and not is_ready():
+                raise messages.as_error(self._peers.title, self.receive(["left"])[0])
             watch.look(waited)
-            time.sleep(min(0.05, max(waited / 30, 5e-5)))
 
-    def _left(self) -> TrajstoreError | None:
-        if not self._store.check([key := f"{self._name}/left"]):
-            return None
-        return messages.as_error(self._heartbeat.title, messages.unpack(self._store.get(key)))
-
-
-_START_AGAIN = "Every whole frame is kept, so start the run again."
+        self.wait(is_ready, look=look)
 
 
 class _Watch:
@@ -148,7 +225,11 @@ class _Watch:
     def look(self, waited: float) -> None:
         if waited < self._next:
             return
-        title, before, self._beats = self._heartbeat.title, self._beats, self._heartbeat.beats()
+        title, before, self._beats = (
+            self._heartbeat.peers.title,
+            self._beats,
+            self._heartbeat.beats(),
+        )
         self._next = waited + SILENT_SECONDS
         if dead := [rank for rank, count in before.items() if 0 < count == self._beats[rank]]:
             raise StorageError(
@@ -161,7 +242,7 @@ class _Watch:
             f"{title}: rank {self._heartbeat.rank} has waited {waited:.0f} s for another. With a "
             "sharded archive, every rank must open, append, flush, restore and close alike."
         )
-        if waited > self._heartbeat.store.timeout.total_seconds():
+        if waited > self._heartbeat.peers.timeout:
             raise UsageError(what)
         if not self._has_warned:
             self._has_warned = True

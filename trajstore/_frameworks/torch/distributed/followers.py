@@ -4,6 +4,7 @@ from trajstore._formats import opening
 from trajstore._formats.protocol import GroupReader
 from trajstore._history.history import History
 from trajstore._history.queue import WriteQueue
+from trajstore._storage.location import Location
 from trajstore.errors import MissingFileError, UsageError
 
 
@@ -18,25 +19,26 @@ class FollowingHistory(History):
             self.queue.drain()
             self.is_behind = False
             if not self._archive.refresh():
-                archive = opening.open_for_reading(self.path, self.name)
+                archive = opening.open_for_reading(self.location)
                 self._attach(archive, archive.group(self.group_name), None)
         return super().group
 
 
 class Follower:
     def __init__(
-        self, path: str, name: str, group: str | None, archive_id: str, queue: WriteQueue
+        self, location: Location, group: str | None, archive_id: str, queue: WriteQueue
     ) -> None:
         try:
-            archive = opening.open_for_reading(path, name)
+            archive = opening.open_for_reading(location)
         except MissingFileError:
             archive = None
         if archive is None or archive.id != archive_id:
             raise UsageError(
-                f"{name}: this rank does not see the archive that rank 0 writes. Give every rank "
+                f"{location}: this rank does not see the archive that rank 0 writes. Give "
+                "every rank "
                 "the same one, in a bucket or on a file system that all share."
             )
-        self.history = FollowingHistory(path, archive, archive.group(group))
+        self.history = FollowingHistory(location, archive, archive.group(group))
         self.history.queue, self.written = queue, set[str]()
 
     def write_record(self, path: str, data: bytes, *, copied: bool = False) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._base.types import WEIGHT, NewFrame, Snapshot
+from trajstore._formats import opening
 from trajstore._formats.sharded import places, stubs
 from trajstore._formats.sharded.joined import JoinedFrame
 from trajstore._frameworks.torch.distributed import figures
@@ -25,9 +26,11 @@ class Leader(Writer):
         self._share, self.written = share, set[str]()
         super().__init__(*arguments, **options)
         share.queue, self._archive_id = self._queue, self._file.archive.reader.id
-        if not self._file.archive.reader.features.state:
+        try:
+            opening.require_packed(self._file.archive.reader.features, self._name, "be sharded")
+        except UsageError:
             self.close()
-            raise UsageError(f"{self._name}: keras_gtar's layout cannot be sharded. Write a .tar.")
+            raise
 
     def write_record(self, path: str, data: bytes, *, copied: bool = False) -> None:
         self.written.add(path)
@@ -43,15 +46,15 @@ class Leader(Writer):
 
     def remove_stray_states(self) -> None:
         """The parts of this group's states that a kill has kept from getting their file."""
-        path, own = self.history.path, self._archive_id
+        location, own = self.history.location, self._archive_id
         kept = {
             places.of_state(own, self._group_name, one.frame_id)
-            for one in names.with_id(path, own, self._group_name)
+            for one in names.with_id(location, own, self._group_name)
             if one.is_finished
         }
-        for folder in set(places.folders(path, own)) - kept:
+        for folder in set(places.folders(location, own)) - kept:
             if folder.startswith(places.of_state(own, self._group_name, "")):
-                places.remove(path, folder)
+                places.remove(location, folder)
 
     def take(self, request: Any = None) -> Snapshot:
         """Stands for what all ranks have just copied, until that is added."""

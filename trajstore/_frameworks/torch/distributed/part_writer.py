@@ -14,6 +14,7 @@ from trajstore._formats.sharded import places
 from trajstore._frameworks.torch.distributed import figures
 from trajstore._frameworks.torch.distributed.capture import CapturedShards
 from trajstore._storage import permissions
+from trajstore._storage.location import Location
 
 # A writer holds a frame and the two before it. For this many bytes of it, it holds one less, which
 # makes up for the buffers that it works in.
@@ -32,18 +33,19 @@ class Order:
 
 
 class PartWriter:
-    def __init__(self, path: str, name: str, rank: int, folder: str, **how: bool) -> None:
-        """`path` is the archive's. `how` has `parity` and `segmented`."""
-        self._path, self._name, self._rank, self._how = path, name, rank, how
+    def __init__(self, location: Location, rank: int, folder: str, **how: bool) -> None:
+        """`location` is the archive's. `how` has `parity` and `segmented`."""
+        self._location, self._rank, self._how = location, rank, how
         self._archive = self._open(folder, "a")
         self._group = self._archive.group(None)
 
     def _open(self, folder: str, mode: str) -> ArchiveWriter:
-        path, name = (places.part(one, folder, self._rank) for one in (self._path, self._name))
+        part = places.part(self._location, folder, self._rank)
         archive = opening.open_for_writing(
-            path, name, mode, segmented=self._how["segmented"], belongs_to=self._path
+            part, mode, segmented=self._how["segmented"], belongs_to=self._location
         )
-        permissions.copy(self._path, path)  # the archive's may have changed since it was made
+        # The archive's permissions may have changed since the part was made.
+        permissions.copy(self._location.address, part.address)
         if self._how["parity"]:
             archive.use_parity()
         return archive
@@ -88,7 +90,7 @@ class PartWriter:
             with _closing(self._open(folder, "w")) as archive:
                 archive.group(None).write_frame(frame, None)
         except OSError as error:
-            places.remove_part(self._path, folder, self._rank)
+            places.remove_part(self._location, folder, self._rank)
             return f"rank {self._rank}: {error.strerror or error}"
         return None
 

@@ -1,6 +1,5 @@
 """The ranks that share an archive. What they do together ends alike on all: done, or failed."""
 
-import collections
 import contextlib
 import os
 import sys
@@ -8,12 +7,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from trajstore._frameworks.torch.distributed import messages
-from trajstore._frameworks.torch.distributed.channels import Channel, Heartbeat
+from trajstore._frameworks.torch.distributed import channels, messages
+from trajstore._frameworks.torch.distributed.channels import Heartbeat, Peers, TurnChannel
 from trajstore.errors import UsageError, UsageTypeError
 
 Handlers = Mapping[str, Callable[[Any], Any]]
-_joined: collections.Counter[str] = collections.Counter()
 
 
 def check_option(title: str, sharded: Any) -> None:
@@ -26,12 +24,11 @@ def check_option(title: str, sharded: Any) -> None:
 
 
 def is_wanted(title: str, sharded: Any) -> bool:
-    """False for one process alone, which writes an ordinary archive."""
+    """Whether several ranks are to write together. One alone writes an ordinary archive."""
     check_option(title, sharded)
     if sharded is False or isinstance(sharded, RankGroup):
         return sharded is not False
-    package = sys.modules.get("torch.distributed")
-    if package and package.is_available() and package.is_initialized():
+    if package := channels.started_package():
         return bool(package.get_world_size(None if sharded is True else sharded) > 1)
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UsageError(
@@ -43,21 +40,15 @@ def is_wanted(title: str, sharded: Any) -> bool:
 def join(title: str, sharded: Any) -> "RankGroup":
     if isinstance(sharded, RankGroup):
         return sharded
-    package = sys.modules["torch.distributed"]
-    group = package.group.WORLD if sharded is True else sharded
-    _joined[group.group_name] += 1
-    # An agent's store outlives the workers that it restarts.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    start = f"trajstore-sharded/{attempt}/{_joined[group.group_name]}"
-    store = package.PrefixStore(start, package.distributed_c10d._get_process_group_store(group))
-    return RankGroup(Heartbeat(store, group.rank(), group.size(), title))
+    group = channels.started_package().group.WORLD if sharded is True else sharded
+    return RankGroup(Heartbeat(Peers.connect(title, group, "sharded")))
 
 
 class RankGroup:
     def __init__(self, heartbeat: Heartbeat) -> None:
-        self._heartbeat, self._channel = heartbeat, Channel(heartbeat, "calls")
-        self.rank, self.size, self.title = heartbeat.rank, heartbeat.size, heartbeat.title
-        self.background = Channel(heartbeat, "frames")
+        self._heartbeat, self._channel = heartbeat, TurnChannel(heartbeat, "calls")
+        self.rank, self.size, self.title = heartbeat.rank, heartbeat.size, heartbeat.peers.title
+        self.background = TurnChannel(heartbeat, "frames")
         self._calls, self._handlers = 0, dict[str, Any]()
         self._is_in_a_call = False
 
@@ -85,7 +76,7 @@ class RankGroup:
             self._handlers, self._is_in_a_call = {}, False
 
     def let_the_call_end(self) -> None:
-        """For the background, which would take the processor from the last of its messages."""
+        """Hold a background thread back, so that a call's last messages get the processor."""
         deadline = time.monotonic() + 0.03  # the call may be waiting for the background
         while self._is_in_a_call and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -111,7 +102,7 @@ class RankGroup:
     def ask(
         self, question: str, common: Any = None, each: Sequence[Any] | None = None
     ) -> list[Any]:
-        """From rank 0's action: every rank's answer, its own too."""
+        """Put a question to every rank, this one too. Only rank 0's action may call this."""
         same = {"question": question, "value": common}
         asked = [same | {"value": one} for one in each] if each else [same] * self.size
         self._channel.scatter(asked)
@@ -140,7 +131,7 @@ class RankGroup:
         return messages.values_of(self.title, [message])[0]
 
     def gather(self, call: str, value: Any) -> list[Any]:
-        """On rank 0 each rank's value, and elsewhere none."""
+        """Return each rank's value on rank 0, and an empty list on the others."""
         found: list[Any] = []
         self.run(call, lambda: found.extend(self.ask("value")), {"value": lambda _: value})
         return found

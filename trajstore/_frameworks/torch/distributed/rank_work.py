@@ -17,15 +17,18 @@ from trajstore._frameworks.torch.distributed.part_writer import Order, PartWrite
 from trajstore._frameworks.torch.distributed.rank_groups import Handlers, RankGroup
 from trajstore._history.history import History
 from trajstore._history.queue import WriteJob, WriteQueue
+from trajstore._storage.location import Location
 from trajstore.errors import TrajstoreError
 
 
 class RankWork:
-    def __init__(self, ranks: RankGroup, capturer: Capturer, path: str, group: str | None) -> None:
-        self.ranks, self.shard_capturer, self._path, self._group = (
+    def __init__(
+        self, ranks: RankGroup, capturer: Capturer, location: Location, group: str | None
+    ) -> None:
+        self.ranks, self.shard_capturer, self._location, self._group = (
             ranks,
             ShardCapturer(ranks, capturer),
-            path,
+            location,
             group,
         )
         self.part: PartWriter | None = None
@@ -51,7 +54,7 @@ class RankWork:
 
     def _compare(self, position: int) -> bool:
         """Whether that frame has this rank's weights, bit for bit."""
-        with contextlib.closing(History.open(self._path, self.ranks.title, self._group)) as history:
+        with contextlib.closing(History.open(self._location, self._group)) as history:
             frame = history.frame(position)
             slots = {
                 one.key: slot for one, slot in zip(frame.specs(), frame.slots.values(), strict=True)

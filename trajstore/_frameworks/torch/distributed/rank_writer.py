@@ -19,6 +19,7 @@ from trajstore._frameworks.torch.distributed.rank_groups import RankGroup
 from trajstore._frameworks.torch.distributed.rank_work import RankWork
 from trajstore._history.queue import WriteJob, WriteQueue
 from trajstore._history.writer import Writer
+from trajstore._storage.location import Location
 from trajstore.errors import TrajstoreError, UsageError
 
 
@@ -27,11 +28,11 @@ class RankWriter:
         self,
         ranks: RankGroup,
         capturer: Capturer,
-        place: tuple[str, str | None],
+        place: tuple[Location, str | None],
         open_writer: Callable[[Callable[..., Writer]], Writer],
         parity: bool,
     ) -> None:
-        """`place` is the archive's path and the group. Rank 0 alone calls `open_writer`."""
+        """`place` is the archive's location and the group. Rank 0 alone calls `open_writer`."""
         self._ranks, self._place, self._parity = ranks, place, parity
         self.share, self._is_closed = RankWork(ranks, capturer, *place), False
         self._own: Leader | Follower | None = None
@@ -56,13 +57,13 @@ class RankWriter:
         self._ranks.ask("join", {"id": archive.id, "segmented": archive.features.segmented})
 
     def _join(self, archive: dict[str, Any]) -> None:
-        (path, group), ranks = self._place, self._ranks
+        (location, group), ranks = self._place, self._ranks
         if self._own is None:
             self.share.queue = WriteQueue()
-            self._own = Follower(path, ranks.title, group, archive["id"], self.share.queue)
+            self._own = Follower(location, group, archive["id"], self.share.queue)
         how = {"parity": self._parity, "segmented": archive["segmented"]}
         folder = places.of_group(archive["id"], group)
-        self.share.part = PartWriter(path, self._own.history.name, ranks.rank, folder, **how)
+        self.share.part = PartWriter(location, ranks.rank, folder, **how)
 
     def run(self, call: str, action: Callable[[], object], bind: Bind | None = None) -> None:
         """On every rank. Rank 0 does the `action`, which may take frames of what `bind` gives."""

@@ -1,0 +1,179 @@
+"""One group of one archive while it is open. `Trajectory` wraps this, and inner code uses it."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from trajstore._base import limits
+from trajstore._frameworks.keras import trials
+from trajstore._frameworks.torch.distributed import rank_groups, restoring
+from trajstore._history import attachments, checks
+from trajstore._history.history import History, title_of
+from trajstore._history.requests import About, Storing
+from trajstore._history.stored import StoredFrame
+from trajstore._history.writer import Writer
+from trajstore._storage.location import Location
+from trajstore.errors import TrajstoreError, UsageError, UsageTypeError
+from trajstore.trajectory.frame import Frame, unwrap
+
+if TYPE_CHECKING:
+    from trajstore._frameworks.torch.distributed.rank_writer import RankWriter
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArchiveOptions:
+    """How frames are stored. `Trajectory` says what each option means."""
+
+    tolerance: float | None = None
+    keyframe_interval: int = limits.USUAL_KEYFRAME_INTERVAL
+    parent: Frame | None = None
+    include: str | Iterable[str] | None = None
+    exclude: str | Iterable[str] = ()
+    parity: bool = True
+    segmented: bool = False
+    sharded: Any = False
+
+
+class OpenRun:
+    def __init__(
+        self,
+        location: Location,
+        mode: str = "r",
+        group: str | trials.Auto | None = None,
+        options: ArchiveOptions | None = None,
+    ) -> None:
+        name, options = location.name, options or ArchiveOptions()
+        if mode not in ("r", "a", "w", "x"):
+            raise UsageError(f"{name}: `mode` must be 'r', 'a', 'w' or 'x', found {mode!r}.")
+        if mode == "w":
+            trials.refuse_replacing_all(name, group)
+        group, parent = trials.group_name(group), options.parent
+        checks.group_name(name, group)
+        interval = checks.whole_number(
+            name, "keyframe_interval", options.keyframe_interval, 1, limits.KEYFRAME_INTERVAL
+        )
+        tolerance = checks.tolerance(name, options.tolerance)
+        parity = checks.flag(name, "parity", options.parity)
+        segmented = checks.flag(name, "segmented", options.segmented)
+        include = options.include
+        included = None if include is None else checks.patterns(name, "include", include)
+        excluded = checks.patterns(name, "exclude", options.exclude)
+        if parent is not None and (not isinstance(parent, Frame) or group is None):
+            raise UsageError(
+                f"{name}: a branch needs a `group` of its own, and a Frame such as run.at('17') "
+                f"for `parent`; found {group!r} and {parent!r}."
+            )
+        self._writer: Writer | None = None
+        self.rank_writer: RankWriter | None = None  # if several ranks write together
+        self._sharded = options.sharded if rank_groups.is_wanted(name, options.sharded) else False
+        if mode == "r":
+            self.history = History.open(location, group)
+            return
+        from trajstore._frameworks.capture import Capturer  # readers need none of it
+
+        def open_writer(make: Callable[..., Writer]) -> Writer:
+            writer = make(location, mode, group, interval, tolerance, parity, segmented)
+            weakref.finalize(self, writer.abandon).atexit = False
+            if mode == "w" and group is not None:
+                attachments.clear_group_metadata(writer)
+            _branch(writer, None if parent is None else unwrap(parent))
+            return writer
+
+        self.capturer = Capturer(title_of(name, group), included, excluded)
+        if self._sharded is False:
+            self._writer = open_writer(Writer)
+        else:
+            from trajstore._frameworks.torch.distributed import rank_writer
+
+            self._sharded = rank_groups.join(name, self._sharded)
+            self.rank_writer = rank_writer.RankWriter(
+                self._sharded, self.capturer, (location, group), open_writer, parity
+            )
+            self._writer = self.rank_writer.writer
+            weakref.finalize(self, self.rank_writer.abandon).atexit = False
+        self.history = self._writer.history
+
+    @property
+    def writer(self) -> Writer:
+        if self._writer is None:
+            raise UsageError(f"{self.history.name}: opened for reading. Pass mode='a' to append.")
+        return self._writer
+
+    def append(
+        self, source: Any, extras: Mapping[str, Any] | None, about: About, exact: bool, state: bool
+    ) -> None:
+        writer, capturer, how = self.writer, self.capturer, Storing(exact or state)
+        if not (ranks := self.rank_writer):
+            capture = partial(capturer.snapshot, source, extras, state, waits=False)
+            writer.append(capture, about, how)
+            return
+
+        def bind(_: None) -> Any:
+            return (walk := capturer.walk(source, state)), capturer.bindings(walk, extras, None)
+
+        ranks.run("append", lambda: writer.append(ranks.take, about, how), bind)
+
+    def restore(self, choose: Callable[[], StoredFrame], restore: Callable[..., Any]) -> Any:
+        """Restore the frame that `choose` gives: the same one on all ranks, if there are any."""
+        if self._sharded is False:
+            return restore(choose(), lambda: None)
+        with contextlib.ExitStack() as stack:
+            ranks = rank_groups.join(self.history.name, self._sharded)
+            if not self.rank_writer:
+                stack.push(lambda kind, error, trace: ranks.end(error))
+            return restoring.together(ranks, self.history, choose, restore)
+
+    def flush(self) -> None:
+        if self.rank_writer:
+            self.rank_writer.run("flush", lambda: self.writer.flush())
+        elif self._writer:
+            self._writer.flush()
+
+    def close(self, error: BaseException | None = None, *, repeat: bool = True) -> None:
+        """Finish writing and give up the file. `error` is what is being raised, if anything is.
+
+        With `repeat`, a failure that was raised before is raised again, unless a frame followed it.
+        """
+        try:
+            if self.rank_writer:
+                self.rank_writer.close(error)
+            elif self._writer:
+                self._writer.close(repeat=repeat)
+        except TrajstoreError as failure:
+            # Do not bury the report of a failed write under its own echo.
+            if error is None or error.__cause__ is None or error.__cause__ is not failure.__cause__:
+                raise
+        finally:
+            self.history.close()
+
+    def __enter__(self) -> "OpenRun":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close(error)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._writer:
+            raise UsageTypeError(
+                f"{self.history.name}: a writer cannot be pickled. Open a reader and pass that."
+            )
+        return vars(self) | {"_sharded": False}
+
+
+def _branch(writer: Writer, parent: StoredFrame | None) -> None:
+    if parent is not None and len(history := writer.history):
+        known = history.frame(0).info.fields.parent
+        if known is None or known.id != parent.info.id:
+            writer.close()
+            history.close()
+            raise UsageError(
+                f"{history.title} has frames already, and did not branch from "
+                f"{parent.label!r}. Choose a new group."
+            )
+    writer.parent = parent
