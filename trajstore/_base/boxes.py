@@ -35,7 +35,7 @@ class Box(NamedTuple):
 
 
 def fill_exactly(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
-    """Whether each element of such a tensor is in one of them, and in no other."""
+    """Return whether the boxes cover a tensor of this shape, with no gap and no overlap."""
     whole = Box.whole(shape)
     if sum(one.size for one in boxes) != whole.size or any(b.overlap(whole) != b for b in boxes):
         return False

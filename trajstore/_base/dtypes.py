@@ -21,7 +21,7 @@ VARIABLE = ("bytes", "str")
 
 
 def name_of(array: np.ndarray) -> str:
-    """The stored name of the array's element type."""
+    """Return the name under which the array's element type is stored."""
     if array.dtype.kind != "O":
         return _name_of_dtype(array.dtype)
     for kind in (bytes, str):
@@ -63,12 +63,15 @@ def is_float(name: str) -> bool:
 
 
 def byte_size(name: str, shape: tuple[int, ...]) -> int:
-    """The size of such an array; for variable-length elements, the least that it can be."""
+    """Return the bytes that an array of this dtype and shape takes; a lower bound for strings."""
     return math.prod(shape) * resolve(name).itemsize
 
 
 def own_copy(value: Any) -> np.ndarray:
-    """A contiguous copy in native byte order. Swapping bytes, unlike a cast, keeps every NaN."""
+    """Return a contiguous copy in native byte order.
+
+    Bytes are swapped, not cast, which keeps the bits of every NaN.
+    """
     array = np.array(value, order="C")
     if array.dtype.kind == "T":
         return array.astype(object)
@@ -78,7 +81,7 @@ def own_copy(value: Any) -> np.ndarray:
 
 
 def to_bytes(array: np.ndarray, name: str) -> np.ndarray:
-    """The array as flat bytes; a view, unless the elements vary in length."""
+    """Return the array as flat bytes: a view, unless the elements vary in length."""
     if name not in VARIABLE:
         return array.reshape(-1).view(np.uint8)
     items: list[Any] = list(array.flat)

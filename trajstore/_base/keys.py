@@ -9,7 +9,7 @@ def join(prefix: str, name: str) -> str:
 
 
 def escape(name: object) -> str:
-    """One step of a key, in which a slash is not a separator."""
+    """Turn a name into one step of a key, escaping slashes so that they do not separate steps."""
     return str(name).replace("%", "%25").replace("/", "%2F") or "%"
 
 
@@ -18,12 +18,12 @@ def unescape(step: str) -> str:
 
 
 def below(key: str, prefix: str) -> str | None:
-    """The rest of a key or a path that starts with these steps."""
+    """Return the rest of a key or path after the steps in `prefix`; None if it is not below."""
     if not prefix or key == prefix:
         return key[len(prefix) :]
     return key[len(prefix) + 1 :] if key.startswith(f"{prefix}/") else None
 
 
 def without_wrappers(name: str) -> str:
-    """A state_dict's name without any step that may be a wrapper's."""
+    """Remove from a state_dict's key every step that a wrapper may have added."""
     return ".".join(step for step in name.split(".") if step not in WRAPPER_STEPS)

@@ -14,7 +14,10 @@ _ONES = np.ones(_PIECE)
 
 
 class Moments(NamedTuple):
-    """The first four are over the finite elements. A complex number counts as its two parts."""
+    """The summary statistics of one tensor.
+
+    The mean, std, min and max are of its finite elements. A complex number counts as two reals.
+    """
 
     mean: float = math.nan
     std: float = math.nan
@@ -27,7 +30,7 @@ class Moments(NamedTuple):
 
 @dataclass(frozen=True)
 class Measures:
-    """What a writer noted of one frame, a row a slot."""
+    """The statistics and digests that a writer noted of one frame, with a row for each tensor."""
 
     rows: np.ndarray  # `Moments`; an unchanged tensor has none of its own
     digests: np.ndarray  # of the values as they are read
@@ -113,7 +116,10 @@ def _change(wide: np.ndarray, other: np.ndarray) -> float:
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    """In rows too short for BLAS to start threads, which would compete with training."""
+    """Return the dot product, summed in rows too short for BLAS to start threads.
+
+    Those threads would compete with training.
+    """
     if a.size <= _ROW:
         return float(a.dot(b))
     whole = a.size - a.size % _ROW

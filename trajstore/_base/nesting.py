@@ -25,14 +25,14 @@ def file_key(name: str, piece: int) -> str:
 
 
 def file_of(key: str) -> str | None:
-    """The name of the file whose first piece has this key."""
+    """Return the name of the file whose first piece has this key; None for any other key."""
     steps = key.split("/")
     return unescape(steps[1]) if steps[::2] == [FILES, "0"] else None
 
 
 @dataclass(frozen=True)
 class Reference:
-    """In a packed value, it stands for what the frame has under this key."""
+    """A placeholder, inside a packed value, for what the frame stores under `key`."""
 
     key: str
 
@@ -44,7 +44,7 @@ def kind_of(node: Any) -> str | None:
 
 
 def children(node: Any) -> list[tuple[Any, Any]]:
-    """With their steps. A module lists only those of its entries that are no plain tensors."""
+    """Return a node's children as (step, child) pairs. A module's plain tensors are not listed."""
     items = node[kind] if isinstance(node, dict) and (kind := kind_of(node)) else None
     if not isinstance(items, list):
         return []
@@ -79,7 +79,7 @@ def modules(tree: Any) -> list[Module]:
 
 
 def model_key(tree: Any) -> str | None:
-    """Of the entry that is named like a model, or else of the only PyTorch module."""
+    """Return the key of the entry that is named like a model, or of the only PyTorch module."""
     steps = {step for step, child in children(tree) if kind_of(child) in ("dict", "module")}
     named = [key for key in MODEL_KEYS if key in steps and kind_of(tree) == "dict"]
     found = [one.key for one in modules(tree)]

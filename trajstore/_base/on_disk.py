@@ -30,7 +30,7 @@ class OnDisk:
 
 @dataclass(frozen=True)
 class LazyArrays(Sequence[np.ndarray]):
-    """In place of a snapshot's arrays. It keeps none of them."""
+    """A stand-in for a snapshot's arrays, which reads each on demand and keeps none."""
 
     reads: tuple[Read, ...]
 
@@ -42,7 +42,7 @@ class LazyArrays(Sequence[np.ndarray]):
 
 
 def batches(sizes: Sequence[int]) -> Iterator[range]:
-    """Runs of tensors that may be in memory together."""
+    """Split tensors of these sizes into consecutive ranges that may be in memory together."""
     start = total = 0
     for at, size in enumerate(sizes):
         if total and total + size > BATCH_BYTES:

@@ -10,7 +10,7 @@ from trajstore.errors import MissingPackageError
 
 
 class Later:
-    """Stands for a package until it is used, so that its adapter can be imported without it."""
+    """A stand-in that imports a package on first use, so its adapter can be imported without it."""
 
     def __init__(self, package: str) -> None:
         self._package = package

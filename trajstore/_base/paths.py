@@ -14,7 +14,7 @@ _LOCKED_TEMPORARY = re.compile(
 
 
 def stays_inside(path: str) -> bool:
-    """Whether it is a plain relative path, which no tool would unpack outside its folder."""
+    """Return whether a path is plain and relative, so no tool would unpack it outside a folder."""
     steps = path.split("/")
     plain = path.isprintable() and "\\" not in path and len(path) < 4096
     return plain and all(step not in ("", ".", "..") and len(step.encode()) < 256 for step in steps)

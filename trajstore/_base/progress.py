@@ -21,12 +21,12 @@ def track(items: Collection[T], what: str, shown: bool, unit: str = "frame") -> 
 def if_slow(
     items: Iterable[T], total: int, what: str, shown: bool, unit: str = "frame"
 ) -> Iterable[T]:
-    """Nothing is shown of work that is soon done."""
+    """Iterate over the items, with a progress bar that appears only if the work is slow."""
     return _bar(items, total, what, unit=unit, delay=_SLOW_SECONDS) if shown else items
 
 
 def finish(steps: Steps[T], what: str, shown: bool) -> T:
-    """Run work that goes in steps to its end."""
+    """Run a `Steps` generator to its end and return its result, with a progress bar if slow."""
     style = {"bar_format": "{l_bar}{bar}| {elapsed}<{remaining}", "delay": _SLOW_SECONDS}
     with _bar(None, 1000, what, disable=not shown, **style) as bar:
         while True:
@@ -38,7 +38,7 @@ def finish(steps: Steps[T], what: str, shown: bool) -> T:
 
 
 def part(steps: Steps[T], number: int, count: int) -> Steps[T]:
-    """The same work, as one of `count` that follow each other."""
+    """Run `steps` as part `number` of `count` equal parts, yielding the progress of the whole."""
     while True:
         try:
             yield (number + next(steps)) / count
@@ -55,7 +55,7 @@ def of_bytes(total: int, what: str, shown: bool) -> AbstractContextManager[Calla
 def counter(
     total: int, what: str, shown: bool, unit: str = "frame"
 ) -> Iterator[Callable[[int], None]]:
-    """Yields what to call with each number of units done."""
+    """Yield a function that advances a progress bar by a number of units."""
     if not shown:  # even a disabled bar starts a thread
         yield lambda count: None
         return

@@ -55,11 +55,11 @@ def _plain_number(typed: str, may_group: bool) -> str | None:
 
 
 def _shortest(fraction: str) -> str:
-    """Spelled so that it has not three decimals."""
+    """Respell a number that has three decimals, so that they cannot be read as thousands."""
     plain = fraction.replace(",", ".")
     return plain.rstrip("0").rstrip(".") if plain.endswith("0") else f"{plain}0"
 
 
 def rounded_up(count: int) -> str:
-    """Text that `parse` reads as no fewer bytes."""
+    """Format a size in bytes, rounded up so that `parse` never reads back a smaller one."""
     return text.size(int(Context(3, ROUND_CEILING).create_decimal(count)))

@@ -19,7 +19,7 @@ else:
     MOST_PROCESSES = sys.maxsize  # in one pool
 
     def after_fork(action: Callable[[], None]) -> None:
-        """Have it called in each child."""
+        """Have `action` called in the child process after each fork."""
         os.register_at_fork(after_in_child=action)
 
     def hold_during_fork(lock: threading.Lock) -> None:
@@ -34,7 +34,7 @@ else:
         os.close(fd)
 
     def is_at(fd: int | None, opened: os.stat_result, path: str) -> bool:
-        """Whether `path` leads to a file that was opened. `fd` is None once it is closed."""
+        """Return whether `path` still leads to the opened file. `fd` is None once it is closed."""
         return os.path.samestat(opened, os.stat(path))
 
     def read(fd: int, length: int, offset: int) -> bytes:
@@ -47,7 +47,7 @@ else:
         os.ftruncate(fd, size)
 
     def lock(fd: int) -> None:
-        """Until it is closed. BlockingIOError if another descriptor has the lock."""
+        """Lock a file until it is closed. Raise BlockingIOError if another descriptor has it."""
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def sync(fd: int) -> None:
@@ -73,7 +73,7 @@ else:
             os.close(folder)
 
     def move(old: str, new: str) -> None:
-        """FileExistsError if `new` is taken."""
+        """Rename a file, and raise FileExistsError if `new` is taken."""
         try:
             os.link(old, new)
         except OSError:
@@ -85,15 +85,15 @@ else:
             os.unlink(old)
 
     def replace(old: str, new: str) -> None:
-        """Whoever has `new` open keeps reading what it was."""
+        """Rename a file over another. Whoever has `new` open keeps reading its old contents."""
         os.replace(old, new)
 
     def remove(path: str) -> None:
-        """The name is free at once, even if the file is open."""
+        """Delete a file, and free its name at once even if the file is open."""
         os.unlink(path)
 
     def output_encoding() -> str | None:
-        """For the command's output; None keeps Python's choice."""
+        """Return the encoding for the command's output, or None to keep Python's choice."""
         return None
 
     def is_broken_pipe(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""Words for people. Names come from archives, so none is ever printed as it is."""
+"""Formatting text for people. Names come from archives, so they are escaped before printing."""
 
 import difflib
 import fnmatch
@@ -15,7 +15,7 @@ from trajstore.errors import InexactResumeWarning, TrajstoreWarning
 
 
 def printable(text: object) -> str:
-    """`text` with terminal escapes and other control characters spelled out."""
+    """Return `text` with terminal escapes and other control characters spelled out."""
     text = str(text)
     if text.isprintable():
         return text
@@ -23,7 +23,7 @@ def printable(text: object) -> str:
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:
-    """Quoted names for a message, with the middle of a long list left out."""
+    """Quote and join names for a message, leaving out the middle of a long list."""
     shown = [repr(name) for name in names]
     if len(shown) > most:
         head, tail = shown[: most - 3], shown[-3:]
@@ -49,12 +49,12 @@ def shape(sizes: Iterable[int]) -> str:
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether it is that very name, or fits it as a shell pattern."""
+    """Return whether a name equals the pattern, or fits it as a shell pattern."""
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
 def in_order(name: str) -> list[Any]:
-    """A key for sorting, by which "run2" comes before "run10"."""
+    """Return a sort key by which "run2" comes before "run10"."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]{1,18})", name))]
 
 
@@ -63,13 +63,13 @@ def plural(count: int, noun: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error in one line: Keras's often carry a whole config."""
+    """Shorten another library's error to one line, since Keras's often carry a whole config."""
     lines = str(error).strip().splitlines() or [""]
     return printable(f"{type(error).__name__}: {lines[0][:300]}")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:
-    """Aligned columns: the first `left` to the left, the rest to the right."""
+    """Format rows as a table. The first `left` columns are aligned left, and the rest right."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = (
@@ -88,7 +88,10 @@ def columns(
     prefix: str,
     escape: Callable[[str], str] = lambda name: printable(name).strip(),
 ) -> list[str]:
-    """A header whose names differ as they are printed. A name that can stay as it is does."""
+    """Return a header of `fields` and then `names`, in which no two columns print alike.
+
+    A name that clashes gets `prefix`. One that needs no escaping and is no field stays as it is.
+    """
     kept = {name for name in names if escape(name) == name and name not in fields}
     header, taken = list(fields), {*fields, *kept}
     for name in names:
@@ -113,7 +116,7 @@ def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]
 
 
 def finite(value: Any) -> Any:
-    """For JSON, which has neither NaN nor infinity."""
+    """Replace each NaN and infinity in a nested value with None, since JSON has neither."""
     if isinstance(value, dict):
         return {name: finite(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

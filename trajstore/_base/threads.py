@@ -41,7 +41,7 @@ def core_count() -> int:
 
 
 def start(work: Callable[[], None], *, daemon: bool) -> bool:
-    """False if the interpreter is exiting, and starts no more threads."""
+    """Run `work` on a new thread. Return False if Python is exiting and starts no more threads."""
     started: SimpleQueue[bool] = SimpleQueue()
 
     def run() -> None:
@@ -80,7 +80,10 @@ class _Call(Generic[R]):
 
 
 def off_the_main_thread(function: Callable[P, R]) -> Callable[P, R]:
-    """For one that takes a lock which the background writer needs too."""
+    """Wrap a function so that a call from the main thread runs on another, while main waits.
+
+    Use it on a function that takes a lock which the background writer needs too.
+    """
 
     @functools.wraps(function)
     def wrapper(*arguments: P.args, **options: P.kwargs) -> R:
@@ -142,7 +145,7 @@ def wave_bytes() -> int:
 
 
 def in_waves(work: Callable[[T, int], R], waves: Iterable[T]) -> Iterator[R]:
-    """For `work` that runs on the number of threads that it is given.
+    """Yield `work(wave, threads)` for each wave, where `work` starts that many threads itself.
 
     Two waves run at once, on half each, so that reading or writing one leaves no core idle.
     """

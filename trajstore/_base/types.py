@@ -61,7 +61,7 @@ class Custom:
 
 @dataclass(frozen=True)
 class Description:
-    """An architecture: enough to build the model anew."""
+    """A model's architecture, in enough detail to build the model anew."""
 
     fingerprint: str
     config: str | None  # the model's JSON, or None if it has none
@@ -71,7 +71,7 @@ class Description:
 
 @dataclass(frozen=True)
 class Training:
-    """What the model was compiled with."""
+    """The settings that a Keras model was compiled with."""
 
     details: Mapping[str, Any]
     customs: tuple[Custom, ...] = ()
@@ -136,7 +136,7 @@ class Snapshot:
         return replace(self, schema=schema, arrays=(*self.arrays, *arrays.values()))
 
     def read_only(self) -> "Snapshot":
-        """So that no tolerance changes its arrays."""
+        """Mark the arrays read-only, so that storing them with a tolerance cannot change them."""
         for array in () if self.is_lazy else self.arrays:
             array.flags.writeable = False
         return self
@@ -217,7 +217,7 @@ def tensor_digests(snapshot: Snapshot) -> list[int]:
 
 
 def weights_digest(specs: Iterable[TensorSpec], digests: Iterable[int]) -> int:
-    """One number for a frame's weights, whatever their names and order."""
+    """Combine the digests of a frame's weights into one, whatever their names and order."""
     pairs = zip(specs, digests, strict=True)
     ordered = sorted(digest for spec, digest in pairs if spec.role == WEIGHT)
     return checksum(np.array(ordered, np.uint64))

@@ -78,7 +78,7 @@ def hold_during_fork(lock: threading.Lock) -> None:
 
 
 def _open(path: str, access: int, creation: int = _OPEN_EXISTING) -> int:
-    """Unlike `os.open`, this lets the file be renamed and deleted while it is open."""
+    """Open a file so that, unlike with `os.open`, it can be renamed and deleted while open."""
     handle = _kernel.CreateFileW(path, access, _SHARE_READ_WRITE_DELETE, None, creation, 0, None)
     _check(handle != HANDLE(-1).value)
     try:
@@ -111,7 +111,10 @@ def close(fd: int) -> None:
 
 
 def _identity(fd: int) -> int | str:
-    """Within its volume. Not to be kept: on FAT, renaming a file changes its number."""
+    """Return what identifies an open file within its volume.
+
+    Do not keep the result: on FAT, renaming a file changes its number.
+    """
     if number := os.fstat(fd).st_ino:
         return number
     # Some network and cloud drives give every file the number 0.
@@ -162,7 +165,7 @@ def sync_path(path: str) -> None:
 
 
 def sync_folder(path: str) -> None:
-    """There is no such call. Moves are asked to write through instead."""
+    """Do nothing: Windows cannot sync a folder, so moves are asked to write through instead."""
 
 
 def _patiently(action: Callable[[], None]) -> None:
@@ -182,7 +185,7 @@ def move(old: str, new: str) -> None:
 
 
 def _rename_over(old: str, new: str, kind: int = _RENAME_INFO_EX) -> None:
-    """In one step although `new` is open, which NTFS can do since Windows 10."""
+    """Replace `new` in one step although it is open, which NTFS can do since Windows 10."""
     new = os.path.abspath(new)
     size = len(new.encode("utf-16-le", "surrogatepass"))
 
@@ -218,7 +221,10 @@ def replace(old: str, new: str) -> None:
 
 @contextlib.contextmanager
 def _set_aside(path: str) -> Iterator[None]:
-    """Then deletes it. Outside NTFS, a deleted file keeps its name for as long as it is open."""
+    """Move a file aside during the block; delete it afterwards, or put it back on an error.
+
+    Outside NTFS, a deleted file keeps its name for as long as it is open.
+    """
     _move(path, aside := temporary_beside(path))
     try:
         yield

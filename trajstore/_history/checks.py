@@ -22,7 +22,7 @@ def whole_number(title: str, name: str, value: Any, least: int, most: int = 2**6
 
 
 def count(title: str, name: str, value: Any) -> int:
-    """An epoch or a step, which a framework may hold in a tensor."""
+    """Check an epoch or a step, which a framework may hold in a tensor, and return it as an int."""
     if getattr(value, "shape", None) == () and not isinstance(value, np.generic):
         value = value.item() if hasattr(value, "item") else np.asarray(value).item()
         value = int(value) if isinstance(value, float) and value.is_integer() else value
@@ -30,7 +30,7 @@ def count(title: str, name: str, value: Any) -> int:
 
 
 def unmasked(value: Any) -> Any:
-    """NaN for each masked number. NumPy would give 0, or whatever lies under the mask."""
+    """Replace each masked number with NaN. NumPy would give 0, or whatever lies under the mask."""
     if isinstance(value, list | tuple):
         return [unmasked(item) for item in value]
     if not isinstance(value, np.ma.MaskedArray):

@@ -30,7 +30,7 @@ _KEY, _ROLES = "frozen", (WEIGHT, ASSET)
 
 
 def leave_out(snapshot: Snapshot, group: GroupReader) -> Snapshot:
-    """Those that the group's last frame holds exactly."""
+    """Return the snapshot without the frozen weights that the group's last frame holds exactly."""
     specs, keys = snapshot.schema.tensors, nesting.frozen_keys(snapshot.schema.tree)
     keys |= {one.key for one in specs if below(one.key, nesting.FILES)}
     if not keys or not len(group) or snapshot.is_lazy:
@@ -59,7 +59,10 @@ def is_left_out(frame: StoredFrame) -> bool:
 
 
 def put_back(frame: StoredFrame, group: GroupReader, infos: Iterable[FrameInfo]) -> StoredFrame:
-    """From its own frame in the group, or from the one before."""
+    """Return a state file's frame with its frozen weights read back in from the archive.
+
+    They come from the state's own frame in the group, or from the one before.
+    """
     own, faults = frame.snapshot(), []
     with checked.parsing(SimpleNamespace(name=frame.origin.title), "list of frozen weights", None):
         note = json.loads(frame.of_role(FIT)[_KEY].item())

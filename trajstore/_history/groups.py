@@ -20,7 +20,7 @@ class GroupInfo:
 
 
 class Groups(Mapping[str | None, GroupInfo]):
-    """By name; None is the unnamed group. Prints as a tree."""
+    """An archive's groups by name, where None is the unnamed group. They print as a tree."""
 
     def __init__(self, archive: ArchiveReader) -> None:
         self._name = archive.name

@@ -33,7 +33,7 @@ class History(Origin):
         group: GroupReader,
         drain: Callable[[], None] | None = None,
     ) -> None:
-        """`drain` waits for a writer's queue, so that the writer reads its own frames."""
+        """Wrap an open group. `drain` waits for a writer's queue, so it reads its own frames."""
         self.location = location
         self.name = archive.name
         self._attach(archive, group, drain)
@@ -49,7 +49,7 @@ class History(Origin):
 
     @classmethod
     def open(cls, location: Location, group: str | None, *, first: bool = False) -> "History":
-        """With `first`, whichever group comes first; `of_group` leads to the others."""
+        """Open a group for reading; with `first`, the archive's first, whatever `group` says."""
         open_files.drain(location)
         archive = opening.open_for_reading(location)
         try:
@@ -95,11 +95,11 @@ class History(Origin):
         return len(self.group)
 
     def size(self) -> int:
-        """In bytes, with the parts of its ranks."""
+        """Return the archive's size in bytes, including the parts that its ranks wrote."""
         return self.archive.size() + places.size(self.location, self.archive.id)
 
     def own_size(self) -> Steps[int | None]:
-        """This group's share of that: its frames. None if the format cannot tell."""
+        """Add up the bytes that this group's frames take; None if the format cannot tell."""
         group, archive = self.group, self.archive
         if len(archive.group_names()) == 1:
             return self.size()
@@ -118,7 +118,7 @@ class History(Origin):
         return StoredFrame(self, self._archive.id, position, info or group.info(position))
 
     def frames(self, positions: Sequence[int]) -> Iterator[StoredFrame]:
-        """Quicker than one by one, where they follow each other."""
+        """Yield the frames at these positions, reading the index in bulk for consecutive ones."""
         for start in range(0, len(positions), _ROWS_AT_ONCE):
             some = positions[start : start + _ROWS_AT_ONCE]
             if some == range(some[0], some[-1] + 1):
@@ -127,23 +127,26 @@ class History(Origin):
                 yield from map(self.frame, some)
 
     def independent_reader(self) -> "History":
-        """A reader with decoded values of its own, even once this one is closed. Just drop it."""
+        """Return a reader with its own cache of decoded values, even if this one is closed.
+
+        The caller should drop it without closing it, since it may share this one's file.
+        """
         if self.closed:
             return self.reopened()
         return History(self.location, self.archive, self.archive.group(self.group_name))
 
     def of_group(self, name: str | None) -> "History":
-        """Another group of the archive, as this reader sees it. Closing either closes both."""
+        """Return another group of the archive, as this reader sees it. Closing one closes both."""
         archive = self.archive
         return History(self.location, archive, archive.group(_choose_group(archive, name)))
 
     def reopened(self) -> "History":
-        """A reader that closing this one does not close."""
+        """Open the archive again, as a reader that stays open when this one is closed."""
         open_files.drain(self.location)
         return _reopen(self.location, self.group_name, self._archive.id)
 
     def expected(self, position: int, frame_id: str) -> StoredFrame:
-        """The frame that another reader saw there."""
+        """Return the frame at a position, and raise unless it is the one another reader saw."""
         if position >= len(self) or (frame := self.frame(position)).info.id != frame_id:
             raise UsageError(f"{self.title}: the frame at position {position} is not what it was.")
         return frame
@@ -162,11 +165,11 @@ class History(Origin):
         return list(known)
 
     def committed_position(self, label: str) -> int | None:
-        """Does not wait for the queue."""
+        """Return the position of a label among the written frames, not waiting for the queue."""
         return self._group.labelled(label)
 
     def find(self, name: str) -> int | None:
-        """The position of a label, or else of a tag."""
+        """Return the position of the frame with this label, or else this tag; None if neither."""
         group = self.group
         return group.tagged(name) if (position := group.labelled(name)) is None else position
 
@@ -181,7 +184,7 @@ class History(Origin):
         return position
 
     def index_in(self, position: Any, count: int) -> int:
-        """A position among `count` frames, made non-negative."""
+        """Check a position among `count` frames, and return it as a non-negative index."""
         try:
             index = operator.index(None if isinstance(position, bool) else position)  # type: ignore[arg-type]
         except TypeError:

@@ -15,5 +15,5 @@ ADDED = SCALES.union(*FACTORS.values())
 
 
 def own_name(spec: TensorSpec) -> str:
-    """Within its layer."""
+    """Return a tensor's name within its layer, such as "kernel", without any "#2" suffix."""
     return re.sub(r"#\d+$", "", spec.name.rpartition("/")[2])

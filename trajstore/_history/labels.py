@@ -6,7 +6,10 @@ from trajstore.errors import UsageError
 
 
 class Labels:
-    """It keeps nothing of its own, so no interruption can leave a label taken."""
+    """The labels in use, looked up each time in the group and in the write queue.
+
+    Nothing is kept here, so no interruption can leave a label taken.
+    """
 
     def __init__(self, group: GroupReader, queue: WriteQueue) -> None:
         self._group, self._queue = group, queue

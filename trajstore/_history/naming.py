@@ -16,7 +16,7 @@ _Layer = list[int]
 
 
 def unique_names(specs: Sequence[TensorSpec], settled: Iterable[int] = ()) -> list[TensorSpec]:
-    """Number the names that stand twice; those at the `settled` slots stay as they are."""
+    """Add "#2", "#3" and so on to repeated names. Names at the `settled` slots stay as they are."""
     settled = set(settled)
     taken = {(specs[slot].role, specs[slot].name) for slot in settled}
     wanted = {(spec.role, spec.name) for spec in specs}
@@ -35,7 +35,7 @@ def unique_names(specs: Sequence[TensorSpec], settled: Iterable[int] = ()) -> li
 
 
 def carry_names(snapshot: Snapshot, previous: FrameReader) -> Snapshot:
-    """The snapshot, with its models' tensors named as in the frame before."""
+    """Return the snapshot with its models' tensors named as in the frame before."""
     specs, old = list(snapshot.schema.tensors), previous.schema.tensors
     if not snapshot.models or snapshot.schema.tensors == old:
         return snapshot
@@ -64,7 +64,7 @@ def _layers(specs: Sequence[TensorSpec], prefixes: tuple[str, ...]) -> list[_Lay
 
 
 def _places(specs: Sequence[TensorSpec], layers: list[_Layer]) -> set[Hashable]:
-    """The architecture. Whether a frame has training state is no part of it."""
+    """Return each tensor's role, key and shape, to compare architectures. State is left out."""
     own = (specs[i] for layer in layers for i in layer)
     return {(spec.role, spec.key, spec.shape) for spec in own if spec.role != STATE}
 
@@ -72,7 +72,7 @@ def _places(specs: Sequence[TensorSpec], layers: list[_Layer]) -> set[Hashable]:
 def _match(
     snapshot: Snapshot, layers: list[_Layer], previous: FrameReader, old_layers: list[_Layer]
 ) -> dict[int, str]:
-    """Pair new layers with old ones, by the surest sign first."""
+    """Pair new layers with old ones, surest evidence first, and return the old names by slot."""
     specs, old = snapshot.schema.tensors, previous.schema.tensors
     digests = tensor_digests(snapshot)
     signs: list[Callable[[TensorSpec, int], Hashable]] = [
@@ -111,7 +111,7 @@ def _match(
 
 
 def _base(specs: Sequence[TensorSpec], layer: _Layer) -> _Layer:
-    """Its slots in the order of their names, without those that LoRA and quantization add."""
+    """Return a layer's slots sorted by name, without those that LoRA and quantization add."""
     named = sorted((own_name(specs[slot]), slot) for slot in layer)
     return [slot for name, slot in named if name not in ADDED]
 
@@ -119,7 +119,7 @@ def _base(specs: Sequence[TensorSpec], layer: _Layer) -> _Layer:
 def _is_adapted(
     specs: Sequence[TensorSpec], layer: _Layer, old: Sequence[TensorSpec], old_layer: _Layer
 ) -> bool:
-    """Whether the two differ, and only in such tensors."""
+    """Return whether two layers differ, and only in tensors that LoRA or quantization add."""
     ours, theirs = [own_name(specs[i]) for i in layer], [own_name(old[i]) for i in old_layer]
     differing = set(ours) ^ set(theirs)
     unique = len(ours) == len(set(ours)) and len(theirs) == len(set(theirs))
@@ -132,7 +132,7 @@ def _same_layers(
     old: Sequence[TensorSpec],
     old_layers: list[_Layer],
 ) -> list[tuple[_Layer, _Layer]] | None:
-    """Each layer with the old one at its place, if LoRA and quantization are all that changed."""
+    """Pair each layer with the old one at its place, if only LoRA or quantization changed."""
     ours, theirs = (
         {(side[one[0]].role, side[one[0]].key.rpartition("/")[0]): one for one in all_}
         for side, all_ in ((specs, layers), (old, old_layers))
@@ -151,7 +151,7 @@ def _same_layers(
 def _adapted_names(
     specs: Sequence[TensorSpec], old: Sequence[TensorSpec], layer: _Layer, old_layer: _Layer
 ) -> dict[int, str]:
-    """A tensor that is new to a layer is named like the layer's others."""
+    """Name a layer's slots as in the old layer. A new tensor is named like the layer's others."""
     if not _is_adapted(specs, layer, old, old_layer):
         return {i: old[j].name for i, j in zip(layer, old_layer, strict=True)}
     known = {own_name(old[slot]): old[slot].name for slot in old_layer}

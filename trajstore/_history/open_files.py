@@ -25,7 +25,7 @@ class OpenFile:
         self.holders: dict[str | None, Holder] = {}
 
     def release(self, group: str | None) -> None:
-        """On the queue's thread."""
+        """Give up a group, and unlock the file after the last. Call this on the queue's thread."""
         del self.holders[group]
         if not self.holders:
             _open.remove(self)

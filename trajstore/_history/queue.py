@@ -46,7 +46,7 @@ class WriteQueue:
         self._wait(lambda jobs: len(jobs) < MOST_FRAMES and sum(j.size for j in jobs) <= MOST_BYTES)
 
     def drain(self) -> None:
-        """Wait for the jobs that are there now."""
+        """Wait until the jobs that are queued now have run."""
         if self._jobs and self._worker != threading.get_ident():
             there = weakref.WeakSet(self._jobs.copy())  # not to keep their frames in memory
             self._wait(lambda jobs: not jobs or jobs[0] not in there)

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def origin(system: Any) -> Any:
-    """The file system behind any caches."""
+    """Return the file system behind any of fsspec's caches."""
     from fsspec.implementations.cached import CachingFileSystem
 
     while isinstance(system, CachingFileSystem):
@@ -30,7 +30,7 @@ def tells_versions_apart(version: Mapping[str, Any]) -> bool:
 
 
 def update(cache: Any, key: str, version: Mapping[str, Any], ending: bytes | None) -> bool:
-    """Make the cached copy that of this version, which ends so. False if that cannot be done.
+    """Bring the cached copy up to `version`, whose last bytes are `ending`; False if impossible.
 
     `ending` is None if the server has no byte ranges. A note beside the copy then has its version.
     """
@@ -54,7 +54,7 @@ def update(cache: Any, key: str, version: Mapping[str, Any], ending: bytes | Non
 
 
 def _matches(cache: Any, key: str, size: int, ending: bytes | None) -> bool:
-    """Fetches what the cache lacks."""
+    """Return whether the cached copy has this size and ending, fetching what the cache lacks."""
     with cache.open(key, "rb") as file:
         if file.seek(0, os.SEEK_END) != size:
             return False

@@ -70,7 +70,7 @@ class Connection:
             time.sleep(wait)
 
     def matches(self) -> list[str]:
-        """The URLs that fit this one, taken as a shell pattern."""
+        """List the URLs that match this one, taken as a shell pattern."""
         self._system.invalidate_cache()
         keys = self._patiently("list it", lambda: self._system.glob(self._key))
         start = self._url[: len(self._url) - len(self._key)]
@@ -95,7 +95,7 @@ class Connection:
         return ours
 
     def _reason(self, error: BaseException) -> str:
-        """The library's words, without the URL, which may hold a signature."""
+        """Return an error's message without the URL, which may hold a signature."""
         return re.sub(r",? ?(url=)?(URL\()?'?\w+://\S+|\?\S+", "", text.first_line(error))
 
 
@@ -119,7 +119,10 @@ def _file_system(core: Any, location: Location) -> tuple[Any, str]:
 
 
 def _cause(error: BaseException) -> BaseException:
-    """fsspec reports any failure to look at an HTTP file as a missing file."""
+    """Return the real error behind a FileNotFoundError from HTTP, or else the error itself.
+
+    fsspec reports any failure to look at an HTTP file as a missing file.
+    """
     cause = error.__cause__
     from_http = type(cause).__module__.startswith("aiohttp") or isinstance(
         cause, OSError | TypeError

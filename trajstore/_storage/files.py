@@ -1,4 +1,4 @@
-"""What is done alike with an archive's files in a folder and in a bucket."""
+"""Operations on an archive's files that work alike in a folder and in a bucket."""
 
 import contextlib
 import os
@@ -137,7 +137,7 @@ def remove(location: Location) -> None:
 
 
 def publish(unfinished: Location, location: Location, *, replace: bool) -> None:
-    """Give an archive in segments its name."""
+    """Give an unfinished archive in segments its final name."""
     store = objects.at(unfinished)
     if (first := store.get("")) is None:
         raise MissingFileError(f"{location}: it was deleted while it was being written.")

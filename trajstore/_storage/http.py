@@ -20,7 +20,7 @@ _VERSION = ("ETag", "Last-Modified")
 
 
 def sendable(url: str) -> str:
-    """A signature may cover the spelling, so only what cannot be sent as it is gets escaped."""
+    """Escape only what cannot be sent in a URL as it is, as a signature may cover the spelling."""
     origin, rest = re.split(r"(?<=[^:/])(?=[/?#]|$)", url, maxsplit=1)
     if not origin.isascii():
         origin = str(yarl.URL(origin))
@@ -33,7 +33,7 @@ def sendable(url: str) -> str:
 
 
 class _Request(aiohttp.ClientRequest):
-    """Servers redirect to names with spaces, too."""
+    """A request that escapes its URL, since servers also redirect to names with spaces."""
 
     def __init__(self, method: str, url: yarl.URL, **options: Any) -> None:
         super().__init__(method, yarl.URL(sendable(str(url)), encoded=True), **options)
@@ -60,13 +60,16 @@ class _Response(aiohttp.ClientResponse):
 
 
 def options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """For `HTTPFileSystem`. What the user gave wins."""
+    """Return the options for `HTTPFileSystem`. The user's own override our defaults."""
     client = {"requote_redirect_url": False, "request_class": _Request, "response_class": _Response}
     return {"encoded": True, **given, "client_kwargs": client | (given.get("client_kwargs") or {})}
 
 
 def info(system: Any, url: str) -> dict[str, Any]:
-    """Where HEAD is refused, as by a URL signed for GET, fsspec would start on the whole file."""
+    """Return the size and version of the file at a URL, without downloading it.
+
+    Where HEAD is refused, as by a URL signed for GET, fsspec would start on the whole file.
+    """
     found = None
     if isinstance(system, HTTPFileSystem):
         found = fsspec.asyn.sync(system.loop, _info, system, url)

@@ -43,7 +43,10 @@ class Lease:
         return json.dumps(own).encode()
 
     def _has_stopped(self, seen: bytes, name: str) -> bool:
-        """False if its holder has closed."""
+        """Watch another writer's lease, and return True if that writer died, False if it closed.
+
+        Raise LockedError if it is still alive.
+        """
         deadline = time.monotonic() + _BEATS_MISSED * BEAT_SECONDS
         while time.monotonic() < deadline and not _is_dead(seen):
             time.sleep(BEAT_SECONDS / 6)
@@ -73,7 +76,7 @@ class Lease:
 
 
 def _machine() -> str | None:
-    """Equal for two processes that can see each other's ids. None if that cannot be told."""
+    """Return a text that is equal for processes that see each other's ids; None if unknown."""
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         return f"{socket.gethostname()} {boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
     return None

@@ -23,7 +23,7 @@ from trajstore.errors import (
 
 @contextlib.contextmanager
 def os_errors(name: str, action: str) -> Iterator[None]:
-    """Give the operating system's errors a file name and our base class."""
+    """Re-raise an OSError from the block as a StorageError that names the file and the action."""
     try:
         yield
     except TrajstoreError:
@@ -131,7 +131,7 @@ class LockedFile(LocalFile, Sink):
 
 
 class _FolderLock(LockedFile):
-    """A file in the folder, for a system that cannot lock the folder itself."""
+    """A lock on a file in the folder, for a system that cannot lock the folder itself."""
 
     _held: str | None = None
 
@@ -154,7 +154,10 @@ _locked: "weakref.WeakSet[LockedFile]" = weakref.WeakSet()
 
 
 def _drop_inherited_locks() -> None:
-    """A forked data loader must not keep the archive locked after the trainer is gone."""
+    """Close the locked files in a forked child, such as a data loader's worker.
+
+    The child must not keep the archive locked after the trainer is gone.
+    """
     for file in list(_locked):
         file.close()
 
@@ -163,7 +166,7 @@ system.after_fork(_drop_inherited_locks)
 
 
 def lock_existing(path: str, name: str) -> LockedFile | None:
-    """The file at `path`, locked; None if there is none."""
+    """Open and lock the file at `path`, or return None if there is none."""
     while True:
         try:
             file = LockedFile(path, name)

@@ -24,15 +24,21 @@ class Objects(Protocol):
     is_parallel: bool
 
     def get(self, suffix: str, start: int = 0, stop: int = _TELLING_BYTES) -> bytes | None:
-        """None if there is no such object."""
+        """Return a range of an object's bytes, or None if there is no such object."""
 
     def put(self, suffix: str, data: bytes) -> None: ...
 
     def create(self, suffix: str, data: bytes) -> bool:
-        """False if another writer has that name. One that starts like `data` is our own."""
+        """Create an object, and return False if another writer has taken its name.
+
+        An existing object that starts like `data` counts as our own.
+        """
 
     def starting_with(self, start: str, *, folders: bool = False) -> list[str]:
-        """The suffixes of the objects or `folders` that start so, but for those further down."""
+        """List the suffixes that begin with `start`, of objects or else of `folders`.
+
+        Objects in folders further down are left out.
+        """
 
     def neighbours(self) -> list[str]:
         """List the names of all objects in the folder that the path itself is in."""
@@ -54,7 +60,7 @@ def at(location: Location, like: Location | None = None) -> Objects:
 
 
 def has_neighbours(location: Location) -> bool:
-    """Whether a URL's folder can be asked for more: not a web server's, nor a zip file's."""
+    """Return whether a URL's folder can be listed, as a web server's or a zip file's cannot."""
     return not HTTP.match(location.address) and "::" not in location.address.partition("://")[2]
 
 
@@ -163,7 +169,7 @@ class _InBucket(Connection, Objects):
         return []
 
     def _list(self, start: str) -> list[str]:
-        """Return the keys that start so, and maybe others of that folder."""
+        """Return the keys that begin with `start`, and maybe others in the same folder."""
         if not has_neighbours(self._location):
             return []
         try:

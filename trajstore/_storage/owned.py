@@ -13,7 +13,9 @@ REPLACED, SHARED = "it was replaced, moved or deleted", "another writer has adde
 
 
 class OwnedFile(Appendable):
-    """A lock does not keep a file from being replaced, and on some mounts it does not reach other
+    """A locked file that its writer watches, in case it is replaced or another writer adds to it.
+
+    A lock does not keep a file from being replaced, and on some mounts it does not reach other
     machines. A writer that has lost its file goes on in a copy, so that nobody's frames are lost.
     """
 

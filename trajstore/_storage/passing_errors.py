@@ -1,4 +1,4 @@
-"""Telling the failures of a store that are known to pass, and so are worth another try."""
+"""Recognizing a store's transient failures, which are worth another try."""
 
 import errno
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _LASTING_CLASSES = {"SSLError", "ClientSSLError"}
 
 
 def is_known_to_pass(error: BaseException) -> bool:
-    """Whether an error, or one that caused it, is of a busy server or a broken connection."""
+    """Return whether an error, or its cause, comes from a busy server or a broken connection."""
     for cause in _causes(error):
         classes = {kind.__name__ for kind in type(cause).__mro__}
         if classes & _LASTING_CLASSES:

@@ -16,7 +16,7 @@ class Readable(Protocol):
     name: str  # for messages
 
     def read(self, offset: int, length: int) -> bytes:
-        """Fewer than `length` bytes only at the end."""
+        """Read `length` bytes at `offset`, or fewer only where the data end."""
 
 
 class Source(Readable, Protocol):
@@ -27,18 +27,18 @@ class Source(Readable, Protocol):
     def size(self) -> int: ...
 
     def fetch(self, ranges: Iterable[tuple[int, int]]) -> Readable:
-        """Something that reads these offsets and lengths without delay."""
+        """Return a reader that serves these (offset, length) ranges without further delay."""
         return self
 
     def descriptor(self) -> int | None:
-        """Of a file that C can read these bytes from, with `pread`."""
+        """Return a file descriptor from which C can `pread` these bytes, or None."""
         return None
 
     def is_at(self, path: str) -> bool:
-        """Whether `path` still leads to these bytes."""
+        """Return whether `path` still leads to the file that was opened."""
 
     def is_stale(self) -> bool:
-        """Whether reads now give the bytes of something that replaced it."""
+        """Return whether the source was replaced, so that reads now give the new file's bytes."""
         return False
 
     def update(self) -> None:
@@ -46,7 +46,7 @@ class Source(Readable, Protocol):
         return
 
     def mend(self, offset: int, length: int) -> bool:
-        """For bytes that failed a check. Whether reading them again may give others."""
+        """Try to repair bytes that failed a check. Return whether they are worth reading again."""
         return False
 
     def close(self) -> None: ...
@@ -63,7 +63,7 @@ class Sink(Protocol):
         """Return once all that was written would survive a power cut, if it needs no publishing."""
 
     def finished(self, offset: int) -> None:
-        """Nothing below it will be written again, unless it is cut off first."""
+        """Promise that no byte before `offset` will be written again, unless truncated first."""
         return
 
     def close(self) -> None: ...
@@ -75,10 +75,10 @@ class Appendable(Source, Sink, Protocol):
     notice: str | None  # what the user must be told, if writing has had to go elsewhere
 
     def lost(self) -> str | None:
-        """Why they are no longer this writer's own, if they are not."""
+        """Return why the file is no longer this writer's own, or None if it still is."""
 
     def go_on_in_a_copy(self, why: str, size: int) -> None:
-        """From now on read and write a copy of the first `size` bytes."""
+        """Copy the first `size` bytes to a new file, and read and write that from now on."""
 
     def publish(self) -> None:
         """Make all that was written durable and visible, as one step."""

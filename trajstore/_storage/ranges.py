@@ -28,7 +28,7 @@ class Ranges:
 
 
 def fetch(source: Source, ranges: Iterable[tuple[int, int]], in_parallel: bool) -> Ranges:
-    """Offsets and lengths: those that touch share a request, and several run at once."""
+    """Fetch (offset, length) ranges, merging those that touch, and in parallel if asked."""
     size = source.size()
     runs: list[tuple[int, int]] = []
     for offset, length in sorted(set(ranges)):

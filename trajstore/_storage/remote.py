@@ -54,7 +54,7 @@ class RemoteFile(Connection, Source):
             self._connect()
 
     def _ending(self) -> bytes | None:
-        """The last bytes as they are now, past any cache. None if the server has no byte ranges."""
+        """Fetch the file's last bytes, bypassing any cache; None if the server has no ranges."""
 
         def get() -> bytes | None:
             try:

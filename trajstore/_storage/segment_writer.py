@@ -43,7 +43,7 @@ class _Spool:
 
 
 class _Upload(NamedTuple):
-    """Uploaded, for a segment that is still to come."""
+    """A part that is already uploaded, for a segment that is not yet published."""
 
     name: str
     start: int
@@ -51,7 +51,7 @@ class _Upload(NamedTuple):
 
 
 class SegmentWriter(Appendable):
-    """Whole members go up as parts. Publishing writes the segment that names them."""
+    """An appender that uploads finished tar members as parts, then a segment that names them."""
 
     notice = None
 
@@ -119,7 +119,10 @@ class SegmentWriter(Appendable):
         self._size = size
 
     def _writable_from(self, offset: int) -> _Spool:
-        """It may lie in the first object's end, or in the parts of a commit that failed."""
+        """Return the spool to write to at `offset`, starting a new one if that lies before it.
+
+        The offset may lie in the first object's end, or in the parts of a commit that failed.
+        """
         if offset < self._spools[-1].start:
             assert offset >= self._start or self._stored.newest is None
             self._begin_spool(offset)
@@ -178,7 +181,11 @@ class SegmentWriter(Appendable):
         self._settle()
 
     def _settle(self) -> None:
-        """A segment whose upload failed may be there all the same, so that very one goes again."""
+        """Upload the pending segment, if any, and raise if this writer has lost the archive.
+
+        A segment whose upload failed may have arrived all the same, so the very same one is sent
+        again.
+        """
         self.lost()
         if self._unanswered is None:
             return
@@ -207,7 +214,10 @@ class SegmentWriter(Appendable):
         raise self._refusal
 
     def _remove_stray_parts(self, segment: Segment) -> None:
-        """Those of a writer that was killed. Only now is it certain that they are not needed."""
+        """Delete the parts that a killed writer uploaded under this segment's number.
+
+        Only once the segment is published is it certain that they are not needed.
+        """
         self._may_have_strays, store = False, self._stored.objects
         own = {segments.part_of(segment.number, name) for name, _ in segment.parts}
         for name in set(store.starting_with(segments.part_of(segment.number, ""))) - own:

@@ -42,7 +42,10 @@ class Segment:
         return _PREFIX.pack(_MAGIC, len(data), checksum(data)) + data
 
     def with_earlier(self) -> tuple[tuple[int, int], ...]:
-        """For the next one: all of its block of 64, the first of each block in its 4096, etc."""
+        """Return the (number, start) of each earlier segment that the next one's header lists.
+
+        They are all in its block of 64, the first of each block in its 4096, and so on.
+        """
         own, found = self.number + 1, []
         for number, start in (*self.earlier, (self.number, self.start)):
             step = 1
@@ -91,7 +94,7 @@ def may_go_on(first: Source, location: Location) -> bool:
 
 class Segments(Source):
     def __init__(self, first: Source, location: Location, losses: list[str] | None = None) -> None:
-        """Given `losses`, it opens what is left, and notes there what is not."""
+        """Open a file's segments. Given `losses`, note missing ones there instead of raising."""
         self.name, self.location, self.first = first.name, location, first
         self.head = first.read(0, HEAD_BYTES)
         self.objects: Objects = objects.at(folder_of(location, self.head), like=location)
@@ -133,7 +136,7 @@ class Segments(Source):
         return self.newest.number + 1 if self.newest else 1
 
     def _jump(self) -> bool:
-        """To the newest, from where its writer last said it was. False if none ever wrote."""
+        """Find the newest segment, from its writer's last hint; False if no writer left a hint."""
         if (hint := self.objects.get(NEWEST)) is None:
             return False
         number, newest = max(int(hint) if hint.isdigit() else 0, self.next_number - 1), None
@@ -192,7 +195,10 @@ class Segments(Source):
         raise DamageError(f"{self.name}: the header of its segment {number} is damaged.")
 
     def _find(self, offset: int) -> Segment | int | None:
-        """Its segment; or where the next one starts, if its own is lost. None for the first."""
+        """Return the segment that holds an offset, or None if the first object does.
+
+        If that segment is lost, return the offset at which the next one starts.
+        """
         while True:
             starts = self._starts
             at = bisect.bisect_right(starts, (offset, 2**63))
@@ -219,7 +225,10 @@ class Segments(Source):
         return b"".join(pieces)
 
     def _read_some(self, offset: int, stop: int) -> bytes:
-        """What is lost reads as zeros, which a checksum then finds, and parity may mend."""
+        """Read from `offset` up to `stop`, or to the end of the object that holds `offset`.
+
+        Lost bytes read as zeros, which a checksum then finds, and parity may mend.
+        """
         if self.newest is None or offset < HEAD_BYTES:
             stop = stop if self.newest is None else min(stop, HEAD_BYTES)
             return self.first.read(offset, stop - offset).ljust(stop - offset, b"\0")

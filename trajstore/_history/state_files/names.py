@@ -44,7 +44,7 @@ class StateFile:
 
     @property
     def run(self) -> int:
-        """The number of its run, among those of its group."""
+        """The number of this state's run, among the runs of its group."""
         return self.number // NUMBERS_IN_A_RUN
 
     def is_of(self, group: str | None) -> bool:
@@ -60,7 +60,7 @@ def archive_mark(archive_id: str) -> str:
 
 
 def parse(location: Location) -> StateFile | None:
-    """Return None unless the file has exactly the name that we would give a state file."""
+    """Parse a file's name; return None unless it is exactly one that we would give a state file."""
     if not (match := _NAME.fullmatch(location.file_name)):
         return None
     marks, is_finished = (match[2], match[3]), not match[6]

@@ -18,7 +18,7 @@ from trajstore.errors import TrajstoreError
 
 
 class Owners:
-    """Sorts the state files that have one id, as seen from the archive at `path`."""
+    """Decides which of the state files with one id belong to the archive at `location`."""
 
     def __init__(self, location: Location, archive_id: str, files: Iterable[StateFile]) -> None:
         self._location, self._mark = location, names.archive_mark(archive_id)
@@ -51,7 +51,7 @@ class Owners:
         return [file for file in named if file not in needed]
 
     def _may_be_a_copy(self, location: Location) -> bool:
-        """Whether a file is there that has this id, or of which that cannot be told."""
+        """Return whether a file exists there that has this archive's id, or an unreadable one."""
         if not storage.exists(location):
             return False
         return (opening.id_in_header(location) or self._mark).startswith(self._mark)
@@ -86,7 +86,7 @@ class Owners:
         return list({file.run: file for file in usable}.values())
 
     def is_abandoned(self) -> bool:
-        """Whether no other archive in the folder has this id."""
+        """Return whether no other archive in the folder has this id."""
         return not self._copies
 
 
