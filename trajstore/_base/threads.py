@@ -125,7 +125,7 @@ def _batches(tasks: Sequence[T], sizes: Iterable[int]) -> list[list[T]]:
 
 
 def ordered_map(work: Callable[[T], R], tasks: Sequence[T], sizes: Sequence[int]) -> Iterator[R]:
-    """`map` on the pool, never more than a few results ahead of the consumer."""
+    """Map `work` over the tasks on the pool, in order and only a few results ahead."""
     # On small arrays the threads would mostly wait for each other's GIL.
     worthwhile = sum(size for size in sizes if size >= _BATCH_BYTES) >= 4 * _BATCH_BYTES
     threads = min(thread_count(), _MOST_PYTHON_THREADS) if worthwhile else 1

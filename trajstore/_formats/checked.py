@@ -20,7 +20,7 @@ class Named(Protocol):
 
 
 class Fault(DamageError):
-    """Damage, before it is known which frames it touches."""
+    """Damage to some bytes, raised before it is known which frames it affects."""
 
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(name, reason)
@@ -34,7 +34,10 @@ class Fault(DamageError):
 
 @contextlib.contextmanager
 def parsing(source: Named, what: str, offset: int | None) -> Iterator[None]:
-    """Bytes can match their checksum and still be nonsense, if someone made them so."""
+    """Turn an error in parsing stored bytes into a `Fault` that says what and where.
+
+    Bytes can match their checksum and still be nonsense, if someone made them so.
+    """
     try:
         yield
     except TooNewError as error:
@@ -60,7 +63,7 @@ def natural(value: Any, most: int = 2**63 - 1) -> int:
 
 
 def fields(value: Any) -> dict[str, Any]:
-    """A JSON object of the format, none of whose fields we would be wrong to ignore."""
+    """Return a copy of a stored JSON object; raise if it has a required field of a newer format."""
     for name in expect(value, dict):
         if name.startswith(REQUIRED):
             raise TooNewError(f"it uses {name[1:]!r}, which needs a newer trajstore. Upgrade it.")
@@ -68,7 +71,7 @@ def fields(value: Any) -> dict[str, Any]:
 
 
 def json_value(value: T) -> T:
-    """Free-form JSON, shallow enough for anything to walk."""
+    """Return free-form JSON unchanged; raise if it nests too deeply for recursive code to walk."""
     if limits.too_deep(value, 4 * limits.NESTING):
         raise ValueError("it nests too deeply")
     return value

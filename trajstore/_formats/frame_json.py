@@ -48,7 +48,7 @@ def _fields_json(fields: FrameFields) -> dict[str, Any]:
 
 
 def _parse_fields(stored: dict[str, Any]) -> FrameFields:
-    """A field of the wrong type counts as absent."""
+    """Parse a frame's stored fields. A field of the wrong type counts as absent."""
     known = {k: v for k, v in stored.items() if isinstance(v, _FIELDS.get(k, ()))}
     if "counts" in known:
         known["counts"] = parse_counts(known["counts"])
@@ -102,7 +102,10 @@ def parse_schema(page: dict[str, Any]) -> Schema:
 
 
 def details(stored: Any) -> dict[str, Any]:
-    """Of a description or a training config: checked where trajstore itself walks them."""
+    """Check and return the stored details of a model's description or training config.
+
+    Only the parts that trajstore itself walks are checked.
+    """
     found = checked.json_value(checked.expect(stored, dict))
     _texts(checked.expect(found.get("tied", {}), dict).values())
     for layer in checked.expect(found.get("layers", []), list):

@@ -14,7 +14,7 @@ _LOOKUPS = ("TextVectorization", "StringLookup", "IntegerLookup", "IndexLookup")
 
 
 def objects(config: Any) -> Iterator[dict[str, Any]]:
-    """Every JSON object in it, outermost first."""
+    """Yield every JSON object in a config, outermost first."""
     waiting = [config]
     while waiting:
         value = waiting.pop()
@@ -26,7 +26,7 @@ def objects(config: Any) -> Iterator[dict[str, Any]]:
 
 
 def nodes(config: Any) -> list[dict[str, Any]]:
-    """The objects that stand for an instance or a function."""
+    """List the JSON objects in a config that stand for an instance or a function."""
     return [one for one in objects(config) if isinstance(one.get("class_name"), str)]
 
 
@@ -45,7 +45,7 @@ def _flat(values: Any) -> Iterator[Any]:
 
 
 def detach(config: Any) -> None:
-    """Take out what is stored apart: how it was compiled, and vocabularies' files."""
+    """Remove from a config, in place, what is stored apart: compile settings, vocabulary files."""
     for node in nodes(config):
         node.pop("compile_config", None)
         if node["class_name"] in _LOOKUPS and isinstance(arguments(node).get("vocabulary"), str):
@@ -55,7 +55,7 @@ def detach(config: Any) -> None:
 
 
 def fingerprint(config: Any, *rest: Any) -> str:
-    """Equal for one architecture, whatever its automatic names and whatever is frozen."""
+    """Return a digest of an architecture, which ignores automatic names and what is frozen."""
     numbers: dict[Any, int] = {}
     for node in nodes(config):
         name = arguments(node).get("name")

@@ -45,7 +45,7 @@ def describe(
 
 
 def layers_of(model: dict[str, Any]) -> list[dict[str, Any]]:
-    """The configs of `model.layers`."""
+    """Return the configs of the layers that Keras lists in `model.layers`."""
     layers = list(model["config"]["layers"])
     hidden = (
         model["class_name"] == "Sequential" and layers and layers[0]["class_name"] == "InputLayer"
@@ -54,7 +54,7 @@ def layers_of(model: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def leaf_weights(layer: dict[str, Any]) -> list[str] | None:
-    """The names of a layer's weights in the order of `get_weights`, if its class tells them."""
+    """Return a layer's weights' names in the order of `get_weights`; None for an unknown class."""
     config, name = layer["config"], layer["config"]["name"]
     if "layers" in config:
         inner = [leaf_weights(one) for one in layers_of(layer)]
@@ -64,7 +64,10 @@ def leaf_weights(layer: dict[str, Any]) -> list[str] | None:
 
 
 def names_by_class(snake_case: str, count: int) -> tuple[str, ...] | None:
-    """The weights' names for a layer of the class `dense_2`, say, if it has the usual number."""
+    """Return the weights' names for a layer named after its class, such as `dense_2`.
+
+    Return None unless the class is known and usually has `count` weights.
+    """
     letters = re.sub(r"_[0-9]+$", "", snake_case).replace("_", "")
     known = next((names for kind, names in _WEIGHT_NAMES.items() if kind.lower() == letters), ())
     return known if len(known) == count else None
@@ -73,7 +76,7 @@ def names_by_class(snake_case: str, count: int) -> tuple[str, ...] | None:
 def weight_names(
     config: bytes | str | None, places: Sequence[tuple[int, int]]
 ) -> dict[tuple[int, int], str]:
-    """A name for each (layer, weight), as telling as the config allows."""
+    """Return a name for each (layer, weight) place, as telling as the config allows."""
     counts = Counter(layer for layer, _ in places)
     try:
         layers = layers_of(json.loads(config or ""))
@@ -90,7 +93,7 @@ def weight_names(
 
 
 class _NameReader(pickle._Unpickler):
-    """Gives each class as its (module, name), so nothing is imported and nothing can be called."""
+    """An unpickler that gives each class as (module, name), so it imports and calls nothing."""
 
     def find_class(self, module: str, name: str) -> tuple[str, str]:
         return module, name
@@ -104,7 +107,7 @@ class _NameReader(pickle._Unpickler):
 
 
 def pickled_names(data: bytes, alone: str | None = None) -> dict[str, tuple[str, str]]:
-    """Where the classes in a pickled dict (or the one class `alone`) are defined."""
+    """Return the module and name of each class in a pickled dict, or of the one class `alone`."""
     try:
         found = _NameReader(io.BytesIO(data)).load()
         found = {alone: found} if alone else found

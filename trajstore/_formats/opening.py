@@ -87,7 +87,7 @@ def open_for_reading(
 
 def parts_of(location: Location, warn: bool = True) -> Parts:
     def open_part(part: Location) -> ArchiveReader:
-        """Nothing is said of a torn end: a frame that needs it says so."""
+        """Open a rank's part without warning of a torn end; a frame that needs it reports it."""
         with contextlib.ExitStack() as undo:
             undo.callback((source := files.open_source(part)).close)
             archive = PackedArchive(MendingSource(source, warn=warn), warn=False)
@@ -99,7 +99,7 @@ def parts_of(location: Location, warn: bool = True) -> Parts:
 
 @contextlib.contextmanager
 def replacing(location: Location) -> Iterator[None]:
-    """Afterwards the ranks' parts of the archive that was there are removed."""
+    """Surround the replacing of an archive, and then remove the old one's ranks' parts."""
     old = id_at(location) if places.may_have_parts(location) else None
     yield
     if old and id_at(location) != old:
@@ -107,7 +107,7 @@ def replacing(location: Location) -> Iterator[None]:
 
 
 def id_at(location: Location) -> str | None:
-    """Return the id of the packed archive at `path`, or None if there is none."""
+    """Return the id of the packed archive at `location`, or None if there is none."""
     if not (location.is_url or os.path.isfile(location.address)):
         return None
     with (
@@ -133,7 +133,7 @@ def id_in_header(location: Location) -> str | None:
 def open_for_writing(
     location: Location, mode: str, *, segmented: bool = False, belongs_to: Location | None = None
 ) -> ArchiveWriter:
-    """`mode` is "a", "w" or "x". Nothing is changed before the lock is held.
+    """Lock and open an archive in mode "a", "w" or "x". Nothing changes before the lock is held.
 
     A state file or a rank's part `belongs_to` another archive. It gets that one's permissions, and
     that one's writer keeps others out.
@@ -226,7 +226,7 @@ def members_of_directory(files: Collection[str]) -> list[str]:
 
 
 def cut_back(path: str, size: int) -> None:
-    """Make a packed archive again what it was at a flush, when it had this size."""
+    """Truncate a packed archive to what it was at an earlier flush, when it had this size."""
     with contextlib.closing(LockedFile(path, path)) as locked:
         locked.write(size - len(tar.END_MARKER), tar.END_MARKER)
         locked.truncate(size)
@@ -240,7 +240,7 @@ def _gtar() -> Any:
 
 
 def _classic_kind(source: Source) -> str | None:
-    """The classic container that it is; None if it is packed."""
+    """Return which classic container a file is, or None if it is packed. Raise if it is neither."""
     head = source.read(0, 2 * tar.BLOCK)
     if not head:
         raise NoArchiveError(f"{source.name}: expected an archive, but the file is empty.")

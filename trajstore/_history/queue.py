@@ -42,7 +42,7 @@ class WriteQueue:
         return len(self._jobs) <= 1
 
     def wait_for_room(self) -> None:
-        """Called before a frame is copied, so that the copy counts against the bound."""
+        """Wait until the queue has room. Call it before copying a frame, to bound that too."""
         self._wait(lambda jobs: len(jobs) < MOST_FRAMES and sum(j.size for j in jobs) <= MOST_BYTES)
 
     def drain(self) -> None:

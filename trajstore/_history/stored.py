@@ -18,7 +18,7 @@ _NOUNS = {EXTRA: "extra", ASSET: "asset"}
 
 
 class Origin(Protocol):
-    """Where a frame's values are to be had."""
+    """The source of a frame's values: a group of an archive, or memory."""
 
     closed: bool = False
 
@@ -34,7 +34,7 @@ class Origin(Protocol):
 
 @dataclass(eq=False, repr=False)
 class StoredFrame(Mapping[str, np.ndarray]):
-    """Its tensors of one role, by name. Nothing is read before it is asked for."""
+    """A mapping from names to a frame's tensors of one role. Each is read only on demand."""
 
     origin: Origin
     archive_id: str  # "" for a frame in memory
@@ -59,7 +59,7 @@ class StoredFrame(Mapping[str, np.ndarray]):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """Its metadata, with any secret masked that an earlier release has stored."""
+        """The frame's metadata, masking any secret that an earlier release stored in it."""
         return _secrets.masked(dict(self.reader.metadata))
 
     @property
@@ -83,13 +83,13 @@ class StoredFrame(Mapping[str, np.ndarray]):
         return [self.schema.tensors[slot] for slot in self.slots.values()]
 
     def read(self, names: Sequence[str] | None = None) -> list[np.ndarray]:
-        """Several at once, which lets threads share the work."""
+        """Read the named tensors, or all, in one call, which lets threads share the work."""
         return self.reader.read(
             [*(self.slots.values() if names is None else map(self.slot, names))]
         )
 
     def snapshot(self) -> Snapshot:
-        """All that it holds, of every role."""
+        """Read the frame's tensors of every role, and its models, into a snapshot."""
         arrays = self.reader.read(range(len(self.schema.tensors)))
         return Snapshot(self.schema, tuple(arrays), self.reader.models())
 

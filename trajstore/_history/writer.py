@@ -132,11 +132,14 @@ class Writer:
         self._enqueue(frame, size, lambda: self._write(frame, whole, how, numbered))
 
     def _tolerance_for(self, snapshot: Snapshot) -> float | None:
-        """A frame that training can resume from stays exact."""
+        """Return the tolerance to store with: None if the snapshot has training state."""
         return None if snapshot.schema.has_state else self._tolerance
 
     def copy(self, frame: StoredFrame, snapshot: Snapshot, *, exact: bool = False) -> None:
-        """Add another archive's frame, with its id, time, names and error. `exact` adds none."""
+        """Append another archive's frame, keeping its id, time, names and error bounds.
+
+        With `exact`, this writer's tolerance adds no further error.
+        """
         self.check()
         self._queue.wait_for_room()
         bounds = tuple(map(frame.reader.bound, range(len(snapshot.arrays))))
@@ -154,12 +157,15 @@ class Writer:
             self.copy(twin, twin.snapshot().without_state())
 
     def is_cut_otherwise(self, frame: StoredFrame, digest: int) -> bool:
-        """Whether it has the weights that were just taken, in pieces whose digests differ."""
+        """Return whether a sharded frame's weights have this digest once they are joined.
+
+        Its index row cannot tell, since the digests there are of the pieces.
+        """
         digests = map(frame.reader.digest, range(len(specs := frame.schema.tensors)))
         return frame.reader.is_sharded and weights_digest(specs, digests) == digest
 
     def _anew(self, position: int, snapshot: Snapshot) -> NewFrame:
-        """That frame with these values, to supersede it."""
+        """Return a frame with these values, to supersede the one at `position`."""
         frame = self.history.frame(position)
         info = replace(frame.info, tolerance=None)
         return NewFrame(info, snapshot, frame.reader.metadata, self._interval)
@@ -234,7 +240,7 @@ class Writer:
         self._states.write(replace(whole, snapshot=snapshot), self._parity)
 
     def _prune(self, frame: NewFrame, how: Storing) -> bool:
-        """Delete older states although this frame is not stored. Returns whether any went."""
+        """Delete older states although this frame is not stored. Return whether any went."""
         # Where its label is taken, resuming will pass its state over, and need the one before.
         is_usable = self.group.reader.labelled(frame.info.label) is None
         return self._states.prune(how.state_files + (not is_usable))
@@ -293,7 +299,7 @@ class Writer:
         self.wait()
 
     def submit(self, action: str, job: Callable[[], object], size: int = 0) -> None:
-        """Queue any other write. `action` completes "cannot ..." if it fails."""
+        """Queue a write other than a new frame. If it fails, `action` completes "cannot ..."."""
         self.check()
         self._queue.wait_for_room()
         self._submit(action, job, size)
@@ -344,7 +350,10 @@ class Writer:
         self._raise_notice()
 
     def close(self, *, repeat: bool = True) -> None:
-        """With `repeat`, raises also for a reported failure that no frame has followed since."""
+        """Finish the queued writes, close the archive, and raise any unreported failure.
+
+        With `repeat`, also raise a failure that was reported, if no frame has been written since.
+        """
         if self._closed or self._pid != os.getpid():
             return
         self.abandon(report=False)
@@ -357,13 +366,13 @@ class Writer:
             self._raise_notice()
 
     def abandon(self, report: bool = True) -> None:
-        """Close without waiting: the garbage collector calls this, from who knows where."""
+        """Close without waiting, since the garbage collector may call this from anywhere."""
         if not self._closed and self._pid == os.getpid():
             self._closing = True
             self._queue.submit(WriteJob(lambda: self._finish(report)))
 
     def _finish(self, report: bool) -> None:
-        """May be queued twice, since a close can be interrupted."""
+        """Flush and release the file. A second call does nothing: a close can be interrupted."""
         if self._released:
             return
         self._failures.run("sync", lambda: self._file.archive.flush(final=True))

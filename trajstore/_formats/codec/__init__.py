@@ -1,1 +1,1 @@
-"""Tensors to chunks of bytes and back. Does no I/O."""
+"""Encoding tensors as chunks of bytes, and decoding them. Nothing here does I/O."""

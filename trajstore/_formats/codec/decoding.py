@@ -1,4 +1,4 @@
-"""Chunks back into a frame's tensors, on as many threads as are worth it."""
+"""Decoding chunks into a frame's tensors, on as many threads as are worth it."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class ChainLink(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """One chunk of one tensor, through the frames that it stands on."""
+    """One chunk of one tensor, with the same chunk of each earlier frame that it is a delta of."""
 
     dtype: str
     size: int
@@ -29,7 +29,7 @@ class Chain(NamedTuple):
 
 
 class MalformedChunk(Exception):
-    """Its arguments are the chain, the step's number and the reason."""
+    """A chunk cannot be decoded. The arguments are the chain, the step's number and the reason."""
 
 
 def decode_frame(chains: Sequence[Chain]) -> None:
@@ -38,7 +38,7 @@ def decode_frame(chains: Sequence[Chain]) -> None:
 
 
 def _decode_chain(chain: Chain) -> None:
-    """All steps at once, while the chunk is in the processor's cache."""
+    """Decode all of a chain's steps in a row, while the chunk is in the processor's cache."""
     values = dict(chain.values)
     for number, (step, chunk) in enumerate(zip(chain.steps, chain.chunks, strict=True)):
         if (out := values.get(step.key)) is None:

@@ -1,4 +1,4 @@
-"""A frame's tensors as chunks: floats by the kernel, and the rest by NumPy."""
+"""Encoding a frame's tensors as chunks: floats by the kernel, and the rest by NumPy."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ _LEAST_ROW = 32
 
 
 class Tensor(NamedTuple):
-    """All arrays are flat bytes."""
+    """A tensor to encode, with its bases and settings. All its arrays are flat bytes."""
 
     codec: int
     dtype: str
@@ -49,7 +49,10 @@ _Part = tuple[int, Tensor, int, int]  # a tensor with its position, and a range 
 
 
 def encode_frame(tensors: Sequence[Tensor]) -> Iterator[Batch]:
-    """Each tensor's chunks follow each other. They come as they are ready, so few are in memory."""
+    """Yield batches of encoded chunks as they become ready, so that few are in memory.
+
+    Each tensor's chunks follow each other.
+    """
     waves: list[list[_Part]] = []
     others: list[_Part] = []
     room, wave_bytes = 0, threads.wave_bytes()
@@ -98,7 +101,7 @@ def _for_kernel(one: Tensor, start: int, stop: int) -> tuple[Any, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _describe(dtype: str, shape: tuple[int, ...]) -> tuple[int, int, np.ndarray | None]:
-    """Its kind, the length of a row, and the values of a float of one byte."""
+    """Return a tensor's kind of float, its row length, and all 256 values of a one-byte float."""
     kind, length = kind_of(dtype), 1
     assert kind is not None
     for side in reversed(shape):  # a convolution's kernel ends in several short axes
@@ -132,7 +135,10 @@ def _encode_chunk(part: _Part) -> Batch:
 
 
 def _measure(tensor: Tensor, start: int) -> moments.Piece:
-    """Only after coding: under a tolerance, the data have then become what a reader gets."""
+    """Return the statistics of the chunk at `start`.
+
+    Call this only after coding: under a tolerance, the data have then become what a reader gets.
+    """
     if not tensor.measure:
         return 0, moments.Moments()
     dtype, part = dtypes.resolve(tensor.dtype), slice(start, start + CHUNK_BYTES)

@@ -14,7 +14,7 @@ _KINDS |= {"complex64": F32, "complex128": F64}
 
 @functools.lru_cache(maxsize=256)
 def kind_of(dtype: str) -> int | None:
-    """None for what is no float."""
+    """Return the kernel's number for a float or complex dtype, or None for any other."""
     if dtype.startswith(("float4_", "float6_", "float8_")):
         return E5 if dtype.startswith("float8_e5") else E4
     return _KINDS.get(dtype)

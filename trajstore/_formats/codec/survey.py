@@ -17,7 +17,7 @@ _SURVEY = np.dtype([("digest", "<u8"), ("is_repetitive", "<u8"), ("moments", "<f
 
 
 class Survey(NamedTuple):
-    """Each has an element for each tensor."""
+    """The survey's results, as arrays with one element for each tensor."""
 
     digests: np.ndarray
     codecs: np.ndarray  # the one that suits it
@@ -25,7 +25,10 @@ class Survey(NamedTuple):
 
 
 def survey(names: Sequence[str], data: Sequence[np.ndarray], tolerances: np.ndarray) -> Survey:
-    """Takes each tensor's dtype, its flat bytes, and its tolerance or 0."""
+    """Work out each tensor's digest, the codec that suits it, and its allowed error.
+
+    The arguments give each tensor's dtype name, its flat bytes, and its tolerance or 0.
+    """
     allowed, is_tolerant = np.zeros(len(data)), [False] * len(data)
     tolerant = [
         i for i in tolerances.nonzero()[0].tolist() if bounded.is_eligible(names[i], data[i])

@@ -14,7 +14,10 @@ from trajstore.errors import FormatError, UsageError
 
 
 class ClassicArchive(ArchiveReader, ArchiveWriter):
-    """Its container cannot be read while it is written, so one object does both."""
+    """An archive in keras_gtar's layout, as both reader and writer.
+
+    Its container cannot be read while it is written, so one object does both.
+    """
 
     features = GTAR
 
@@ -91,7 +94,10 @@ class ClassicArchive(ArchiveReader, ArchiveWriter):
 
 
 def open_locked(kind: str, path: str, lock: LockedFile, *, clear: bool) -> ClassicArchive:
-    """`clear` takes every group out of a directory; the user's other files stay."""
+    """Open a locked archive for appending.
+
+    `clear` takes every group out of a directory; the user's other files stay.
+    """
     archive, name = ClassicArchive(kind, path, lock.name, lock), lock.name
     if not archive._store.members().was_closed:
         raise UsageError(

@@ -18,7 +18,7 @@ ZIP, SQLITE, TAR, DIRECTORY = ".zip", ".sqlite", ".tar", "/"
 
 
 def by_name(name: str) -> str | None:
-    """The classic container that a new archive of this name gets; None for the packed layout."""
+    """Return the classic container that a new archive of this name gets; None if it is packed."""
     return next((kind for kind in (ZIP, SQLITE, DIRECTORY) if name.lower().endswith(kind)), None)
 
 
@@ -46,7 +46,7 @@ class MemberWriter(Protocol):
     def write(self, members: Iterable[tuple[str, bytes]]) -> None: ...
 
     def close(self) -> None:
-        """Afterwards all that was written is readable, and on disk."""
+        """Finish writing, so that all members are readable and on disk."""
 
 
 def open_writer(kind: str, path: str, lock: LockedFile) -> MemberWriter:
@@ -54,7 +54,10 @@ def open_writer(kind: str, path: str, lock: LockedFile) -> MemberWriter:
 
 
 class _TarWriter:
-    """gtar's own tar writer would bury a torn member under zeros, and reports no full disk."""
+    """Appends members to a classic tar file, in place of gtar's own writer.
+
+    That one would bury a torn member under zeros, and does not report a full disk.
+    """
 
     def __init__(self, path: str, lock: LockedFile) -> None:
         self._file = lock

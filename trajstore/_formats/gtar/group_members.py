@@ -96,6 +96,9 @@ class GroupMembers:
         self.schema, self.places = Schema(tuple(specs), BY_LAYER), [[place] for place in tensors]
 
     def written_before(self, label: str) -> float:
-        """A frame is as it was when its last weight was written; later members are a torn redo."""
+        """Return the number of the last member that may count towards a frame.
+
+        A frame is as it was when its last weight was written; later members are a torn rewrite.
+        """
         ordered = self.store.kind in (".zip", ".tar")
         return self.last_written.get(label, math.inf) if ordered else math.inf

@@ -28,7 +28,10 @@ def load(name: str) -> ModuleType:
 
 
 def install(optimize: bool) -> None:
-    """gtar ships C++ that was generated for NumPy 1, so generate it anew before compiling."""
+    """Download, build and install gtar.
+
+    It ships C++ that was generated for NumPy 1, so that is generated anew before compiling.
+    """
     pip = ("-m", "pip", "--quiet", "--no-input")
     flags = {} if optimize else {"CFLAGS": "-O0", "CXXFLAGS": "-O0"}
     with tempfile.TemporaryDirectory() as folder:

@@ -29,7 +29,7 @@ def check_path(group: GroupMembers, what: str, member: str) -> None:
 
 
 def places_of(group: GroupMembers, frame: NewFrame) -> list[list[Place]]:
-    """Where each of the frame's tensors goes."""
+    """Return each tensor's (layer, weight) places, or raise if the layout cannot hold the frame."""
     name, label, snapshot = group.store.name, frame.info.label, frame.snapshot
     check_path(group, f"the label {label!r}", paths.weight((999, 99), label, "float32"))
     if "/" in label:
@@ -66,7 +66,7 @@ def _places(snapshot: Snapshot) -> list[list[Place]]:
 
 
 def slots_in(group: GroupMembers, snapshot: Snapshot, places: list[list[Place]]) -> list[int]:
-    """For each tensor that the group has, the snapshot's slot."""
+    """Return the snapshot's slot for each of the group's tensors; raise if their shapes differ."""
     specs, stored = snapshot.schema.tensors, group.schema.tensors
     if group.schema.tree == BY_LAYER:
         # Keras 3 and 2 number a model's layers alike, except for its inputs: go by rank.

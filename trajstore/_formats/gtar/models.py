@@ -88,7 +88,10 @@ def description_members(description: Description) -> Iterator[tuple[str, bytes]]
 
 
 def _classes_by_name(customs: tuple[Custom, ...]) -> bytes:
-    """The dict that keras_gtar unpickles, in pickle's text protocol: we have only the names."""
+    """Build the pickled dict of classes that keras_gtar loads.
+
+    It is spelled out in pickle's text protocol, since we have only the classes' names.
+    """
     items = (
         f"V{one.qualname}\nc{one.module}\n{one.qualname}\ns"
         for one in customs

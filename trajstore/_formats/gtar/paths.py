@@ -28,7 +28,7 @@ _OUR_RECORD = re.compile(
 
 
 def parse(name: str) -> re.Match[str] | None:
-    """None for a member that is not the layout's own."""
+    """Match a member's name against the layout; None if the member is not the layout's own."""
     return _OWN.fullmatch(name)
 
 
@@ -52,5 +52,5 @@ def frame_notes(label: str) -> str:
 
 
 def label_order(label: str) -> tuple[int, bytes]:
-    """gtar's order, in which "10" follows "9"."""
+    """Return a sort key for gtar's order of labels, in which "10" follows "9"."""
     return len(label), label.encode("utf-8", "surrogateescape")

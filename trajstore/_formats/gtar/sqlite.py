@@ -18,7 +18,7 @@ _LZ4_EXPANSION = 255
 
 
 def _uri(path: Path) -> str:
-    """SQLite refuses a host, so a Windows share's server goes into the path."""
+    """Return a file URI for SQLite, which refuses a host: a Windows share's goes into the path."""
     return re.sub("^file://(?!/)", "file:////", path.as_uri())
 
 
@@ -42,7 +42,10 @@ class SqliteMembers(Members):
             raise DamageError(f"{name}: SQLite cannot read it: {error}.") from None
 
     def _copy_to_roll_back(self, path: str) -> str:
-        """A writer was killed. Undoing its last transaction takes a write, so do it in a copy."""
+        """Copy a killed writer's database and journal, and return the copy's URI.
+
+        Undoing its last transaction takes a write, which must not touch the original.
+        """
         with os_errors(self._name, "copy it to roll back its journal"):
             folder = self._cleanup.enter_context(scratch.folder(self._name))
             for suffix in ("", "-journal"):

@@ -18,7 +18,10 @@ Versions = dict[str, list[tuple[int, Item]]]
 
 
 class Store:
-    """Its lock is never held on the main thread, where a signal's handler may wait for a write."""
+    """A classic container's members, read and written under one lock.
+
+    That lock is never held on the main thread, where a signal's handler may wait for a write.
+    """
 
     def __init__(self, kind: str, path: str, name: str, lock: LockedFile | None) -> None:
         self.kind, self.path, self.name, self.lock = kind, path, name, lock
@@ -48,7 +51,7 @@ class Store:
 
     @off_the_main_thread
     def read(self, name: str, before: float = float("inf")) -> bytes | None:
-        """The last member of that name, or the last that was written up to number `before`."""
+        """Read the last member of this name, among those numbered up to `before`; None if none."""
         with self._guard:
             found = [item for number, item in self.versions().get(name, ()) if number <= before]
             return self.members().read(found[-1]) if found else None
@@ -80,7 +83,10 @@ class Store:
             self._members = None
 
     def keep_only(self, wanted: Callable[[str], bool]) -> None:
-        """No container can drop a member, so this writes a new one and puts it in place."""
+        """Drop the members whose names are not `wanted`.
+
+        Only a directory can drop one, so any other container is written anew and put in place.
+        """
         with self._guard:
             names = list(self.versions())
             if self.kind == containers.DIRECTORY:
@@ -97,7 +103,7 @@ class Store:
 def create(
     kind: str, path: str, name: str, replace: bool, members: Iterable[tuple[str, bytes]] = ()
 ) -> LockedFile:
-    """A new container, locked, that appears whole or not at all."""
+    """Create a container that appears whole or not at all, and return its lock."""
     with local.os_errors(name, "create it"), contextlib.ExitStack() as undo:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         if kind == containers.DIRECTORY:

@@ -63,7 +63,10 @@ class ZipMembers(Members):
         return name, offset + _LOCAL.size + name_size + extra, flags, method, crc, packed_size, size
 
     def _measure(self, start: int, method: int) -> tuple[int, int, int, int] | None:
-        """Find the descriptor after a member: it is the one that states its own distance."""
+        """Return a member's CRC, packed size, size and end, from the descriptor that follows it.
+
+        The right descriptor is the one that states its own distance from `start`.
+        """
         at = start
         while len(piece := self._file.read(at, _PIECE + 28)) >= 16:
             found = -1

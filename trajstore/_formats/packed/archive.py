@@ -66,7 +66,7 @@ class PackedArchive(ArchiveReader):
         return PackedGroup(name, self.index, self.tables, self._joiner)
 
     def _model_paths(self) -> dict[str, str | None]:
-        """Where keras_gtar's users look for each group's JSON."""
+        """Return each group's model JSON, by the path at which keras_gtar's users look for it."""
         groups = {name: self.group(name).descriptions() for name in self.group_names()}
         return {
             f"{'' if name is None else name + '/'}keras/model.json": found[-1].config

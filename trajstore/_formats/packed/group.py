@@ -26,7 +26,7 @@ from trajstore.errors import DamageError, StorageError
 
 
 def group_names(index: Index, source: Source) -> list[str | None]:
-    """A name that stands twice was started anew."""
+    """List the groups' names, each once. A name is stored again when its group is started anew."""
     with checked.parsing(source, "list of groups", None):
         names = (checked.fields(row)["name"] for row in index.rows(GROUPS))
         return list(dict.fromkeys(n if n is None else checked.expect(n, str) for n in names))
@@ -34,7 +34,10 @@ def group_names(index: Index, source: Source) -> list[str | None]:
 
 @dataclass
 class _Supplements:
-    """What the first `count` say. It is replaced whole, so readers need no lock."""
+    """The changes to a group's frames that its first `count` supplement rows make.
+
+    The object is replaced whole, so readers need no lock.
+    """
 
     count: int = 0
     superseded: dict[int, FrameInfo] = field(default_factory=dict)

@@ -16,7 +16,7 @@ from trajstore.errors import DamageError, MissingFileError, NotFoundError, Trajs
 
 
 class StateFiles:
-    """The state files that a group has at the moment when this is made."""
+    """The state files that a group had when this object was created."""
 
     def __init__(self, history: History) -> None:
         self._history, archive, group = history, history.archive, history.group_name
@@ -38,7 +38,7 @@ class StateFiles:
         return list({file.frame_id: file for file in files}.values())
 
     def is_ahead(self) -> bool:
-        """Whether a live run has replaced its states since the group's frames were looked at."""
+        """Return whether a live run has replaced its states since the group's frames were read."""
         known, last_run = self._known_frames(), max((file.run for file in self._files), default=0)
         ours = {file.frame_id for file in self._files if file.run == last_run}
         if not ours or ours & known:

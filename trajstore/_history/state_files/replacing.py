@@ -26,7 +26,7 @@ def replacing(
     new_id: str | None = None,
     is_spared: Callable[[StateFile], bool] = lambda file: False,
 ) -> Iterator[None]:
-    """Surround the replacing of the archive at `path`.
+    """Surround the replacing of an archive, then remove the state files of the one that is gone.
 
     `new_id` is given if the new archive's state files are put in place before it is.
     """

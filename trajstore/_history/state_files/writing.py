@@ -129,7 +129,7 @@ class StateWriter:
         return [file for file in files if file.is_of(self._group.name)]
 
     def _take_stock(self) -> int:
-        """Find the run's earlier states and clear up after kills. Returns the next number."""
+        """Find the run's earlier states, clean up after kills, and return the next number."""
         replacing.finish(self._location)
         files = self._list()
         ours = Owners(self._location, self._archive.id, files).ours()

@@ -19,7 +19,7 @@ def describe() -> str:
 
 
 def warn_if_slow(title: str, size: int) -> None:
-    """Once a process. `size` is the bytes that one frame needs to have coded."""
+    """Warn, once per process, if a large frame of `size` bytes is coded without the kernel."""
     global _has_warned
     if not kernel and size >= _LARGE_BYTES and not _has_warned:
         _has_warned = True

@@ -30,7 +30,7 @@ def is_eligible(dtype: str, data: np.ndarray) -> bool:
 
 
 def allowed_error(array: np.ndarray, tolerance: float) -> float:
-    """How far each element may move; 0 where the tensor must stay exact."""
+    """Return how far each element may move, or 0 if the tensor must stay exact."""
     flat, squares, low, high = array.reshape(-1), 0.0, 0.0, 0.0
     with np.errstate(all="ignore"):
         for start in range(0, flat.size, _BLOCK):
@@ -50,7 +50,10 @@ def bound_for(error: float, low: float, high: float) -> float:
 def encode(
     data: np.ndarray, dtype: str, bases: Sequence[np.ndarray], bound: float
 ) -> tuple[bytes, int]:
-    """Returns the chunk and how many bases it needs, and leaves its decoded values in `data`."""
+    """Encode a chunk within `bound`, and return it with the number of bases that it needs.
+
+    `data` is overwritten with the values that a reader will decode.
+    """
     stored = data.view(dtypes.resolve(dtype))
     short = stored.itemsize == 2
     # Rounding to a short float can double the error, but never more.
@@ -72,7 +75,10 @@ def encode(
 
 
 def _repeats_negative_zeros(stored: np.ndarray, base: np.ndarray) -> bool:
-    """As after pruning with a mask. No sum gives -0.0, so `_quantize` lists them in every frame."""
+    """Return whether over 1% of elements are -0.0 both now and in the base, as after pruning.
+
+    No sum gives -0.0, so `_quantize` would list them in every frame.
+    """
     words = f"u{stored.itemsize}"
     now, before = stored.view(words)[::61], base.view(words)[::61]
     negative = now == 1 << (8 * stored.itemsize - 1)
@@ -80,7 +86,9 @@ def _repeats_negative_zeros(stored: np.ndarray, base: np.ndarray) -> bool:
 
 
 def _round_bits(stored: np.ndarray, dtype: str, base: np.ndarray, bound: float) -> np.ndarray:
-    """Values within the bound that are cheap to code losslessly, where a zero that stays is free.
+    """Round values, within the bound, to ones that are cheap to code losslessly.
+
+    A zero that stays zero then costs nothing.
 
     Each one's bits differ from the base's by a multiple of the largest power of two that is safe.
     """
@@ -100,7 +108,10 @@ def _round_bits(stored: np.ndarray, dtype: str, base: np.ndarray, bound: float) 
 def _quantize(
     stored: np.ndarray, dtype: str, bases: Sequence[np.ndarray], bound: float, step: float
 ) -> tuple[bytes, int, np.ndarray] | None:
-    """None if too many elements would have to be stored exactly."""
+    """Code values as whole steps from a guess. Return the chunk, its bases' count and its values.
+
+    Return None if too many elements would have to be stored exactly, or the steps are too many.
+    """
     values, words = stored.astype(_WORK[dtype], copy=False), f"u{stored.itemsize}"
     wide = [base.view(stored.dtype).astype(values.dtype, copy=False) for base in bases]
     factor = prediction.fit_factor(values, *wide, exact=False) if len(wide) == 2 else 0.0
@@ -159,7 +170,10 @@ def decode(
 
 
 def _guess(bases: Sequence[np.ndarray], factor: float, like: np.ndarray) -> np.ndarray:
-    """Zero where it would be tiny or not finite, so that no machine's arithmetic differs."""
+    """Predict values from the bases, with zero wherever the guess would be tiny or not finite.
+
+    Machines differ in their arithmetic on such numbers.
+    """
     if not bases:
         return np.zeros_like(like)
     guess = prediction.extrapolate(bases[0], bases[1], factor) if len(bases) == 2 else bases[0]

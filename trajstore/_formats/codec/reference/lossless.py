@@ -20,7 +20,7 @@ _POOR = 0.8
 
 
 def encode(data: np.ndarray, dtype: str, bases: Sequence[np.ndarray]) -> tuple[bytes, int]:
-    """Code one chunk against `bases` (newest first). Returns it, and how many bases it needs."""
+    """Code one chunk against `bases` (newest first). Return it, and how many bases it needs."""
     words = data.view(_word(dtype))
     if not bases:
         return _encode_alone(words, dtype), 0

@@ -17,7 +17,7 @@ _FRACTION_BITS = (3, 2, 10, 7, 23, 52)
 
 
 def decode_chunk(kind: int, chunk: bytes, out: np.ndarray, *bases: np.ndarray) -> None:
-    """All arrays are flat bytes. Raises ValueError for a malformed chunk."""
+    """Decode a chunk into `out`, or raise ValueError if it is malformed. Arrays are flat bytes."""
     if not 0 < out.size <= CHUNK_BYTES or out.size % ITEM_SIZES[kind]:
         raise ValueError("its size is impossible")
     (first,), data = _take(memoryview(chunk), 1)

@@ -33,7 +33,10 @@ class _Bits:
 
 
 def read(data: memoryview, exponents: np.ndarray) -> tuple[np.ndarray, memoryview]:
-    """Each element's change, given its guess's exponent doubled; and what follows the plane."""
+    """Decode one plane, and return each element's change and the bytes after the plane.
+
+    `exponents` has twice the exponent of each element's guess.
+    """
     header, count = _Bits(data), exponents.size
     shift = header.number(31)
     tables, plain, table_count = _contexts(header, exponents)
@@ -51,7 +54,7 @@ def read(data: memoryview, exponents: np.ndarray) -> tuple[np.ndarray, memoryvie
 
 
 def _contexts(header: _Bits, exponents: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-    """Each element's table and its number of plain bits, and the number of tables."""
+    """Return each element's table, each element's number of plain bits, and the table count."""
     by_exponent = header.number(1)
     width = 16 + header.number(2**15 - 16)
     phase, has_rows, has_columns = header.number(width - 1), header.number(1), header.number(1)
@@ -78,7 +81,7 @@ def _contexts(header: _Bits, exponents: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _table(header: _Bits) -> np.ndarray:
-    """Three rows: each slot's symbol, that symbol's frequency, and the slot's rank in it."""
+    """Read a table as three rows: each slot's symbol, its frequency, and the slot's rank in it."""
     weights = [0] * 4 * (header.number(64) + 1)
     flips = header.number(1)
     for symbol in range(len(weights)):
@@ -101,7 +104,7 @@ class _Stream:
         self._states, self._words, self._at = states.astype(np.int64), words.astype(np.int64), 0
 
     def decode(self, slots: np.ndarray, starts: np.ndarray, plain: np.ndarray) -> np.ndarray:
-        """Three rows: each element's symbol, its number of plain bits, and their value."""
+        """Return three rows: each element's symbol, its number of plain bits, and their value."""
         symbols, frequencies, ranks = slots
         token = (symbols >> 2) - 1
         # Far enough below zero that a residual of zero gets no plain bits.

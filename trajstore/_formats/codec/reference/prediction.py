@@ -12,7 +12,10 @@ _SAMPLE = 2048
 def fit_factor(
     values: np.ndarray, last: np.ndarray, before: np.ndarray, *, exact: bool = True
 ) -> float:
-    """How much of the last step this step repeats (least squares on a sample); 0 if hardly any."""
+    """Return how much of the last step this step repeats, or 0 if hardly any.
+
+    The factor is fitted by least squares on a sample.
+    """
     every = slice(None, None, values.size // _SAMPLE | 1)
     sample = values[every].copy()
     # Floats widened from a shorter type have empty low bits, which a guess would fill with noise.
@@ -32,7 +35,7 @@ def fit_factor(
 
 
 def extrapolate(last: np.ndarray, before: np.ndarray, factor: float) -> np.ndarray:
-    """`last + factor * (last - before)` where that is an ordinary number, else `last`."""
+    """Return `last + factor * (last - before)` where that is an ordinary number, else `last`."""
     with np.errstate(all="ignore"):
         guess = last - before
         guess *= last.dtype.type(factor)
@@ -45,7 +48,7 @@ def extrapolate(last: np.ndarray, before: np.ndarray, factor: float) -> np.ndarr
 
 
 def irregular(values: np.ndarray) -> np.ndarray | None:
-    """Positions of the tiny, infinite and NaN values, or None if there are none."""
+    """Return the positions of the tiny, infinite and NaN values, or None if there are none."""
     words, two, low, limit = _LIMITS[values.itemsize]
     # Doubling drops the sign; what is below `low` then wraps around to the top.
     magnitude = values.view(words) * two

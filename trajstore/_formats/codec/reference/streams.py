@@ -107,7 +107,7 @@ class StreamWriter:
 
 
 class Reader:
-    """Undoes `StreamWriter`. Raises ValueError on anything that it cannot have written."""
+    """Reads what `StreamWriter` wrote, and raises ValueError on anything it cannot have written."""
 
     def __init__(self, data: bytes | memoryview) -> None:
         self._data = memoryview(data)

@@ -1,4 +1,4 @@
-"""What each tensor of a new frame stands on. The one place that knows keyframes."""
+"""Choosing the earlier values that each new tensor is a delta of. Only this knows keyframes."""
 
 import contextlib
 from collections.abc import Sequence
@@ -23,12 +23,12 @@ class Past(NamedTuple):
 
 
 def next_distance(previous: Table | None, interval: int) -> int:
-    """A new frame's, from its keyframe."""
+    """Return a new frame's distance from its keyframe, which is 0 if it is to be one."""
     return previous.since_keyframe + 1 if previous and previous.since_keyframe + 1 < interval else 0
 
 
 def matching_slots(old: Sequence[TensorSpec], new: Sequence[TensorSpec]) -> np.ndarray:
-    """For each new tensor, the old slot that holds its values, or -1."""
+    """Return, for each new tensor, the old slot that holds its previous values, or -1."""
     slots = {
         (lineage(spec), spec.dtype, spec.shape): slot if spec.alias_of is None else spec.alias_of
         for slot, spec in enumerate(old)
@@ -62,7 +62,7 @@ def _take(past: Past, table: Table, which: np.ndarray) -> None:
 def choose_bases(
     new: np.ndarray, allowed: np.ndarray, old: np.ndarray, most_depth: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which records have a past; which of those are unchanged; and which can be deltas.
+    """Return three masks: the records that have a past, are unchanged, and can be deltas.
 
     A record's bound is the error that its values came with, plus the one that is `allowed` now.
     """
@@ -75,7 +75,7 @@ def choose_bases(
 
 
 def name_bases(records: np.ndarray, past: Past) -> list[Ref]:
-    """Fill in as many bases as each record counts. Returns the tables that their numbers mean."""
+    """Fill in each record's bases, up to its `base_count`. Return the tables that they refer to."""
     bases = np.stack([past.places, past.records["bases"][:, 0]], 1)
     is_used = records["base_count"][:, None] > np.arange(2)
     numbers: dict[Ref, int] = {}

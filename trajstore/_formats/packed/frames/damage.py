@@ -43,7 +43,7 @@ def _tensor(tables: Tables, info: FrameInfo, slot: int | None) -> str:
 
 
 def _spread(tables: Tables, info: FrameInfo, broken: set[tuple[int, int | None]]) -> bool:
-    """Add the frame's records that stand on broken ones; whether there are any."""
+    """Add to `broken` the frame's records that depend on broken ones. Return whether any do."""
     count = len(broken)
     try:
         table = tables.table(info.location)

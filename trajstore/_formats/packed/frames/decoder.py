@@ -1,4 +1,4 @@
-"""Records back into bytes, following each one's chain of bases only as far as needed."""
+"""Decoding records into bytes, following each one's chain of bases only as far as needed."""
 
 import functools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -22,7 +22,7 @@ _WAVE_BYTES = 32 << 20
 
 
 class Decoder:
-    """Remembers each tensor's last two values, so reading frames in order decodes each once."""
+    """Decodes records, and caches each tensor's last two values for reading frames in order."""
 
     def __init__(self, all_tables: Tables) -> None:
         self._tables = all_tables
@@ -37,7 +37,7 @@ class Decoder:
     def read_in_kernel(
         self, table: Table, schema: Schema, slots: Sequence[int]
     ) -> list[np.ndarray | None]:
-        """Finished arrays, and None for each that is left to `read`."""
+        """Decode tensors with the compiled kernel, giving None for each that `read` must do."""
         if not native.kernel or self._source.descriptor() is None:
             return [None] * len(slots)
         if not (layout := self._layout) or layout.schema is not schema:
@@ -76,7 +76,10 @@ class Decoder:
         self._recent[lineage] = (None, *kept)
 
     def at_hand(self, lineage: Hashable, table: int, slot: int) -> Sequence[np.ndarray]:
-        """Like `value_and_base`, but nothing unless this record was the tensor's last."""
+        """Return a record's cached values and its newest base's, without decoding anything.
+
+        The result is empty unless this record is the tensor's most recently used.
+        """
         entry = self._recent.get(lineage, ())
         if entry[:3] != (None, table, slot):
             return ()
@@ -86,7 +89,7 @@ class Decoder:
         self._recent = {key: kept for key, kept in self._recent.copy().items() if key in lineages}
 
     def value_and_base(self, request: Request) -> list[np.ndarray]:
-        """A record's bytes, then those of its newest base if it has one."""
+        """Return a record's decoded bytes, then those of its newest base if it has one."""
         if not request.place.record.size:
             return self.read([request])
         known = self._known(request.lineage, None)
@@ -105,7 +108,7 @@ class Decoder:
         }
 
     def _run(self, requests: Iterable[Request]) -> Iterator[DecodePlan]:
-        """A wave at a time, so that old bases are freed along the way."""
+        """Decode the requests and yield their plans, in waves so that old bases are freed."""
         for wave in self._waves(requests):
             ranges = (one.chunk(number)[:2] for plan, number in wave for one in plan.places)
             self._decode(self._source.fetch(ranges), wave)
@@ -134,7 +137,7 @@ class Decoder:
             yield wave
 
     def _decode(self, source: Readable, batch: list[tuple[DecodePlan, int]]) -> None:
-        """Each plan comes with the number of a chunk. This way mends it, or names its fault."""
+        """Decode a batch of (plan, chunk number) pairs, mending a bad chunk or naming its fault."""
         chains = []
         for plan, number in batch:
             values: Any

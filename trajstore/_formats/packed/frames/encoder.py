@@ -1,4 +1,4 @@
-"""A snapshot into a commit: its chunks, its schema and its table.
+"""Encoding a snapshot into a commit: its chunks, its schema and its table.
 
 The records are worked out as arrays, since a frame can have 100,000 of them.
 """
@@ -29,7 +29,7 @@ _RAW_BYTES = 128
 
 
 class FrameEncoder:
-    """Writes one frame, on the table at `base`."""
+    """Writes one frame, as a delta of the frame whose table is at `base`."""
 
     def __init__(
         self, known: Tables, decoder: Decoder, base: Ref | None, frame: NewFrame, outline: Outline
@@ -63,7 +63,7 @@ class FrameEncoder:
         return bool(self._records["bound"].any())
 
     def digests(self) -> tuple[int, int]:
-        """Of the weights that were written: as they are read, and as they were given."""
+        """Return two digests of the written weights: as they are read, and as they were given."""
         records, specs = self._records[self._outline.positions], self._outline.schema.tensors
         decoded, given = records["digest"], tables.given_digests(records)
         first = weights_digest(specs, decoded.tolist())
@@ -126,7 +126,7 @@ class FrameEncoder:
             records[field][same] = value
 
     def _read_past(self, at: int, table: int, slot: int, count: int) -> Sequence[np.ndarray]:
-        """A record's values, then those of its newest base; none if they are damaged."""
+        """Return a record's values and, if `count` is 2, its newest base's; none if damaged."""
         name, where = self._outline.lineages[at], self._past.tables[table]
         if len(values := self._decoder.at_hand(name, where.offset, slot)) >= count:
             return values[:count]
@@ -139,7 +139,7 @@ class FrameEncoder:
             return ()
 
     def write_values(self, commit: Commit) -> None:
-        """A snapshot that is on disk goes through memory a few tensors at a time."""
+        """Encode the tensors and write their chunks; a few at a time if the snapshot is on disk."""
         specs, is_lazy = self._outline.specs, self._frame.snapshot.is_lazy
         sizes = [one.nbytes for one in specs] if is_lazy else []
         for batch in on_disk.batches(sizes) if is_lazy else [range(len(specs))]:
@@ -171,7 +171,7 @@ class FrameEncoder:
         return commit.add(tables.pack_table(head, records, chunks, measured[outline.positions]))
 
     def _write_chunks(self, commit: Commit) -> tuple[np.ndarray, np.ndarray]:
-        """Returns what the codec says of each chunk, and the table's list of them."""
+        """Write the chunks. Return the codec's report on each, and the table's list of them."""
         batches, offsets = [np.zeros(0, CODED)], [np.zeros(0, "u8")]
         for data, coded in encode_frame(self._tensors):
             batches.append(coded)

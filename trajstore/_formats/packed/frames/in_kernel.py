@@ -31,7 +31,7 @@ class KernelSchema:
 
 
 class _Parts(dict[Ref, Any]):
-    """Of the tables that one read meets."""
+    """A cache, by reference, of the table parts that the kernel asks for during one read."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
@@ -44,7 +44,10 @@ class _Parts(dict[Ref, Any]):
 def read(
     tables: Tables, where: Ref, layout: KernelSchema, slots: Sequence[int], recent: dict[Any, Any]
 ) -> list[np.ndarray | None]:
-    """None for each that is left: of another codec, or with a chunk that fails its checks."""
+    """Decode the tensors at these slots with the kernel, giving None for each that it cannot.
+
+    It leaves out those of another codec, and those with a chunk that fails its checks.
+    """
     assert native.kernel
     descriptor, parts = tables.source.descriptor(), _Parts(tables)
     owners = [layout.owners[slot] for slot in slots]
@@ -61,7 +64,7 @@ def read(
 
 
 def _batches(wanted: list[_Wanted]) -> Iterator[list[_Wanted]]:
-    """A large frame goes in parts, so that old bases are freed along the way."""
+    """Split a large frame's tensors into batches, so that old bases are freed along the way."""
     sizes = [one[3] for one in wanted]
     start, filled, most = 0, 0, max(sum(sizes) // 2, threads.wave_bytes())
     for stop, size in enumerate(sizes, 1):

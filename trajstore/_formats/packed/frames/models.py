@@ -29,7 +29,7 @@ class ModelStore:
         self._frozen = functools.lru_cache(maxsize=8)(functools.partial(_read_frozen, source))
 
     def write(self, commit: Commit, parts: tuple[ModelPart, ...], describe: bool) -> list[Any]:
-        """Returns what a frame's table says of its models."""
+        """Write what is new about the models, and return their entries for the frame's table."""
         # Plain members first: a page would open the frame's own member, and they would split it.
         configs = {}
         for part in parts:

@@ -9,7 +9,7 @@ from trajstore._formats.packed.log.pages import Ref
 
 
 class Outline:
-    """Its lists leave out tensors that are tied to another."""
+    """Lists of facts about a schema's tensors. They leave out tensors that are tied to another."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema, every = schema, schema.tensors

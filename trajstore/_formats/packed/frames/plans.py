@@ -30,7 +30,7 @@ class DecodePlan(NamedTuple):
     kept: tuple[Key, ...]  # the record's own values, and its newest base's
 
     def part(self, chunks: range) -> tuple[int, Mapping[Key, np.ndarray]]:
-        """The size of these chunks, and their part of each array."""
+        """Return the decoded size of these chunks, and the slice of each array that they cover."""
         record = self.request.place.record
         start = (chunks.start - self.chunks.start) * record.chunk_bytes
         size = _size(self.request.place, chunks)

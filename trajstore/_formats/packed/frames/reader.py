@@ -22,7 +22,10 @@ from trajstore.errors import DamageError
 
 
 def _slow_bytes(record: TensorRecord) -> int:
-    """NumPy is so slow at codec 5 that a long chain of small frames counts too."""
+    """Estimate how many bytes NumPy must decode for a record.
+
+    It is so slow at codec 5 that a long chain of small frames counts too.
+    """
     steps = record.depth + 1 if record.codec == MODELLED else record.codec != RAW
     return record.size * steps
 

@@ -99,11 +99,11 @@ class Table:
         self._rest = data[chunks_at + len(listed) :]
 
     def digests(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each slot's: of its values as decoded, and as they were given."""
+        """Return two digests for each slot: of its values as decoded, and as they were given."""
         return self.records["digest"], given_digests(self.records)
 
     def moments(self) -> np.ndarray | None:
-        """A row a slot, if the writer measured them."""
+        """Return the tensors' statistics, a row for each slot; None if they were not measured."""
         if "measured" not in self.head:
             return None
         width = len(Moments._fields)
@@ -209,5 +209,5 @@ class Tables:
         return [self.table(where).place(slot) for where, slot in place.record.bases]
 
     def origin(self, place: RecordPlace) -> RecordPlace:
-        """The record that holds the bytes: itself, unless it only says "same as that one"."""
+        """Return the record that holds a record's bytes: itself, or its base if it is `SAME`."""
         return self.bases(place)[0] if place.record.codec == SAME else place

@@ -57,7 +57,10 @@ class Appender:
         self._wrote = False
 
     def _without_torn_parity(self, last: Trailer) -> Trailer:
-        """It is written anew, unless what it protects is damaged too and needs it."""
+        """Return the trailer to append after: `last`, or the one before if `last` is torn parity.
+
+        Torn parity is written anew, unless what it protects is damaged too and needs it.
+        """
         plain = Log(self._file, self._log.archive_id)
         if not last.parity or plain.is_whole(last):
             return last
@@ -69,7 +72,10 @@ class Appender:
 
     @contextlib.contextmanager
     def commit(self, name: str) -> Iterator[Commit]:
-        """`name` is the last member's, with {} for the commit's number."""
+        """Yield a commit to fill, and finish it after the block.
+
+        `name` is that of its last member, with {} for the commit's number.
+        """
         while self._foreign:
             self._adopt_foreign()
         self._file.finished(self._end)
@@ -125,7 +131,7 @@ class Appender:
             self._index.add(commit.rows)
 
     def _make_ready(self) -> None:
-        """Have a file of our own, with nothing after its last member but the end marker."""
+        """Make sure that the file is our own, and that only the end marker follows its members."""
         if self._log.trailer_at(self._log.last.offset) != self._log.last:
             raise StorageError(f"{self._file.name}: another program overwrote it. Open it again.")
         if why := self._file.lost():
@@ -162,7 +168,10 @@ class Appender:
         self._synced, self._synced_at = self._end, (self._log.last.sequence, time.monotonic())
 
     def _rewrite_unsynced(self) -> None:
-        """After a failed sync Linux counts the lost pages as clean, and the next sync succeeds."""
+        """Write the unsynced bytes again after a failed sync, and raise if some were lost.
+
+        Linux counts the lost pages as clean, so the next sync would succeed without them.
+        """
         for offset in range(self._synced, self._end, _PIECE):
             self._file.write(offset, self._file.read(offset, min(_PIECE, self._end - offset)))
         unsynced = itertools.takewhile(
@@ -176,7 +185,7 @@ class Appender:
             )
 
     def _seal(self, least_stripe: int) -> None:
-        """Sync, and say so in the file: from then on, a fault in those bytes is known as damage."""
+        """Sync, and record that in the file, so a later fault in those bytes counts as damage."""
         self._make_ready()
         last, owed = self._log.last, self._end - self._owed_from
         if self.with_parity and owed >= least_stripe and not last.parity:
@@ -192,7 +201,7 @@ class Appender:
                 pass
 
     def _is_bare(self) -> bool:
-        """Whether the file is just a header, which still wants its parity."""
+        """Return whether the file is just a header that still needs its parity."""
         return (
             self.with_parity
             and self._owed_from == 0

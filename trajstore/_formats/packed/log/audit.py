@@ -26,7 +26,7 @@ def mended_blocks(source: MendingSource) -> Iterator[AuditResult]:
 
 
 def audit(log: Log, advance: Callable[[int], None]) -> Iterator[AuditResult]:
-    """`advance` is told of each stretch of bytes that is done."""
+    """Check every commit, and yield the findings. `advance` gets each count of bytes done."""
     end, last, closed = 0, log.search_back(log.source.size()), False
     with contextlib.suppress(DamageError):
         last = log.last = log.last_commit()
@@ -45,7 +45,7 @@ def audit(log: Log, advance: Callable[[int], None]) -> Iterator[AuditResult]:
 
 
 def _between(log: Log, start: int, following: Trailer) -> Iterator[AuditResult]:
-    """Only other programs' members, and what a writer set aside, belong here."""
+    """Check the gap before a commit, which may hold only foreign members and set-aside bytes."""
     stop, first, set_aside = following.start, start, False
     if following.previous + commits.TRAILER_SIZE != start:
         yield AuditResult(

@@ -48,7 +48,7 @@ class Commit:
         return Ref(self.place(data), len(data), checksum(data))
 
     def place(self, data: bytes | memoryview) -> int:
-        """Returns its offset."""
+        """Append bytes to the commit, and return their offset in the file."""
         most = SEGMENTED_MEMBER_BYTES if self._source.features.segmented else MEMBER_BYTES
         if self._size and self._size + len(data) > most:
             self._end_part()
@@ -56,7 +56,7 @@ class Commit:
         return self._offset - len(data)
 
     def member(self, name: str, data: bytes) -> Ref:
-        """A plain member of its own, which other programs can read by name."""
+        """Append bytes as a tar member of their own, which other programs can read by name."""
         if self._size:
             self._end_part()
         where = self.add(data)
@@ -67,11 +67,11 @@ class Commit:
         return self.add(pages.encode(kind, checked.dump(value)))
 
     def recent_rows(self, name: str, count: int) -> list[Row]:
-        """The last rows of a list, as it will be after this commit."""
+        """Return the last `count` stored rows of a list, then those that this commit adds."""
         return self._index.last(name, count) + [row for to, row in self.rows if to == name]
 
     def shared_page(self, kind: Kind, value: Any) -> Ref:
-        """A page that many frames point to, written only if it is not there yet."""
+        """Return a page that many frames point to, writing it only if it is not there yet."""
         data = pages.encode(kind, checked.dump(value))
         for row in self.recent_rows("shared", 64):
             with checked.parsing(self._source, "index row", self._header_at):
@@ -105,14 +105,17 @@ class Commit:
         self._buffered += len(data)
 
     def _write_sectors(self, offset: int, data: memoryview) -> None:
-        """Zeros are left as a hole: at the file's end, they would look like damage."""
+        """Write data, leaving trailing sectors of zeros as a hole.
+
+        Written zeros at the file's end would look like damage.
+        """
         if data[-tar.BLOCK :] == bytes(tar.BLOCK):
             data = data[: tar.padded(len(bytes(data).rstrip(b"\0")))]
         if data:
             self._sink.write(offset, data)
 
     def _drain(self, tail: bytes = b"") -> None:
-        """Whole sectors only, so that one which a power cut loses reads as zeros."""
+        """Write out the buffer's whole sectors, so that one lost in a power cut reads as zeros."""
         data = b"".join([*self._buffer, tail] if tail else self._buffer)
         whole = len(data) - len(data) % tar.BLOCK
         write = self._sink.write if tail else self._write_sectors
@@ -120,7 +123,7 @@ class Commit:
         self._buffer, self._buffered = [data[whole:]], len(data) - whole
 
     def last_header(self, size: int) -> bytes:
-        """The one that `finish` writes, if the last member comes to this size."""
+        """Return the tar header that `finish` writes if the last member comes to this size."""
         return tar.header(self._name, size, self._time)
 
     def _end_part(self) -> None:

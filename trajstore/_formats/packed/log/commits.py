@@ -68,12 +68,15 @@ def pack_header(archive_id: bytes) -> bytes:
 
 
 def is_packed(head: bytes) -> bool:
-    """Either sign is enough, so that one changed byte never makes an archive look foreign."""
+    """Return whether a file starts like a packed archive, by its magic or first member's name.
+
+    Either sign is enough, so that one changed byte never makes an archive look foreign.
+    """
     return head[tar.BLOCK :].startswith(MAGIC) or head.startswith(FIRST_MEMBER.encode() + b"\0")
 
 
 def read_header(source: Source) -> bytes:
-    """The archive's id."""
+    """Check the archive's header and format version, and return the archive's id."""
     data = source.read(tar.BLOCK, size := _HEADER.size + _CHECKSUM.size)
     if data != _with_checksum(data[: _HEADER.size]) and source.mend(tar.BLOCK, size):
         data = source.read(tar.BLOCK, size)
@@ -104,7 +107,7 @@ def began_as_format_1(source: Source) -> bool:
 
 
 def unpack_trailer(data: bytes) -> Trailer | None:
-    """Wherever it lies, and whichever archive it is of."""
+    """Parse a trailer, or return None if invalid. Its position and archive id are not checked."""
     if data != _with_checksum(data[: _TRAILER.size]) or not data.startswith(_TRAILER_MAGIC):
         return None
     _, archive_id, own, start, previous, synced, sequence, *values = _TRAILER.unpack_from(data)
@@ -118,7 +121,10 @@ def unpack_trailer(data: bytes) -> Trailer | None:
 
 
 def find_trailers(source: Source, start: int, stop: int) -> Iterator[tuple[int, Trailer]]:
-    """With where each lies. One that is not at its own offset is of an archive inside this one."""
+    """Yield each trailer in a range of bytes, with the offset at which it was found.
+
+    One that is not at its own offset belongs to an archive stored inside this one.
+    """
     for offset in range(start, stop, _WINDOW):
         data, at = source.read(offset, min(_WINDOW + TRAILER_SIZE, stop - offset)), -1
         while 0 <= (at := data.find(_TRAILER_MAGIC, at + 1)) < _WINDOW:
@@ -150,7 +156,7 @@ class Log:
         return found if is_own else None
 
     def search_back(self, limit: int) -> Trailer | None:
-        """The last valid trailer that ends at or before `limit`."""
+        """Return the last valid trailer that ends at or before `limit`, or None."""
         stop, window = limit - limit % tar.BLOCK, 16 * tar.BLOCK
         while stop > 0:
             start = max(0, stop - window)
@@ -161,7 +167,7 @@ class Log:
         return None
 
     def back_from(self, trailer: Trailer | None) -> Iterator[Trailer]:
-        """It and the commits that it follows, passing over those whose trailers are damaged."""
+        """Yield a trailer and all before it, newest first, passing over those that are damaged."""
         while trailer is not None:
             yield trailer
             if not trailer.sequence:
@@ -174,7 +180,7 @@ class Log:
             trailer = previous
 
     def is_whole(self, trailer: Trailer) -> bool:
-        """Whether every byte of the commit is as it was written."""
+        """Return whether every byte of the commit is as it was written."""
         digest, at = xxhash.xxh3_64(), trailer.start
         while at < trailer.end:
             header = self.source.read(at, tar.BLOCK)
@@ -189,7 +195,10 @@ class Log:
         return digest.intdigest() == trailer.body_checksum
 
     def _may_be_torn(self, trailer: Trailer) -> bool:
-        """A write that never landed leaves a sector of zeros. Any other fault is damage."""
+        """Return whether a commit fails its checksum in the way that an unfinished write would.
+
+        A write that never landed leaves a sector of zeros. Any other fault is damage.
+        """
         if trailer.parity or self.is_whole(trailer):  # parity holds nothing that a reader needs
             return False
         for start in range(trailer.start, trailer.end, _WINDOW):
@@ -200,7 +209,7 @@ class Log:
         return False
 
     def before(self, trailer: Trailer) -> Trailer:
-        """The previous trailer, where that is known to have been written whole."""
+        """Return the previous trailer, which is known to have been written; raise if damaged."""
         found = self.trailer_at(trailer.previous, mend=True)
         if found is None:
             raise Fault(
@@ -210,7 +219,7 @@ class Log:
         return found
 
     def last_commit(self, trusted: int = 0) -> Trailer:
-        """The newest commit that is not torn, and follows none that is.
+        """Return the newest commit that is not torn, and follows none that is.
 
         A power cut may lose any unsynced sector, so those commits are checked in full; those
         ending at or below `trusted` were already. A fault in synced bytes is damage, never an end.
@@ -233,7 +242,7 @@ class Log:
         raise Fault(self.source.name, "no whole commit is left: the file is cut short or damaged")
 
     def may_hide_frames(self, size: int) -> bool:
-        """Whether more lies between the last commit and `size` than one unfinished write."""
+        """Return whether more than one unfinished write lies between the last commit and `size`."""
         if size <= self.last.end + len(tar.END_MARKER):
             return False
         if (newest := self.search_back(size)) and newest.previous > self.last.offset:
@@ -246,7 +255,7 @@ class Log:
         )
 
     def zeroed_from(self, size: int) -> int | None:
-        """Where the members stop, if the file ends in more zeros than a writer or tar leaves."""
+        """Return where the members stop, if the file ends in more zeros than any writer leaves."""
         if size <= self.last.end + len(tar.END_MARKER):
             return None
         members = list(tar.members(self.source, self.last.end))
@@ -261,12 +270,15 @@ class Log:
 
 
 def _ends_in_zeros(source: Source, start: int, stop: int) -> bool:
-    """Even an unfinished write ends in data, or in data and the end marker."""
+    """Return whether a range ends in more zeros than the end marker.
+
+    Even an unfinished write ends in data, or in data and the end marker.
+    """
     return tar.is_blank(source, max(start, stop - len(tar.END_MARKER) - tar.BLOCK), stop)
 
 
 def holds_zeroed_end(source: Source, member: tar.Member) -> bool:
-    """Whether it is what a writer made of the bytes that `Log.zeroed_from` found."""
+    """Return whether a member holds the zeros that `Log.zeroed_from` found, set aside."""
     return (
         member.ours
         and member.name.startswith(tar.SET_ASIDE)

@@ -32,7 +32,10 @@ _HIDES_ALL = ", which hides all frames"
 
 @dataclass
 class _Root:
-    """Only `added` changes, by growing; a new root replaces the whole object."""
+    """An index root, with the rows added since.
+
+    Only `added` and the caches change, by growing; a new root replaces the whole object.
+    """
 
     offset: int = 0
     heads: dict[str, Head] = field(default_factory=dict)  # the last to change is last
@@ -51,7 +54,10 @@ class Index:
         self.commits_since_root = 0
 
     def load(self, last: Trailer, known: Trailer | None = None) -> bool:
-        """Catch up to `last` from the newest root; or from `known`, if it follows that commit."""
+        """Read the index up to commit `last`, from the newest root or else on from `known`.
+
+        Return False, and add nothing, if `last` does not follow `known`.
+        """
         stop = known.offset if known else last.index.offset
         notes, trailer, follows = [], last, last == known or not known
         try:
@@ -118,7 +124,7 @@ class Index:
         return self.rows(name, max(0, self.count(name) - count))
 
     def find(self, name: str, value: Any) -> int | None:
-        """The position of the last row of that list whose key is `value`."""
+        """Return the position of the last row in a list whose key is `value`, or None."""
         head, key = self._head(root := self._root, name), _KEYS[name.partition("/")[0]]
         loose = head.rows + root.added.get(name, [])
         for at in reversed(range(len(loose))):
@@ -142,7 +148,7 @@ class Index:
         return root.keys
 
     def what_is_left(self) -> dict[str, list[Row | None]]:
-        """Each list of the root, with None for each row of a damaged page."""
+        """Return each list that the root has, with None for each row of a damaged page."""
         root = self._root
         names = [
             *root.heads,
@@ -152,7 +158,10 @@ class Index:
         return {n: [*self._lists.what_is_left(one.nodes), *one.rows] for n, one in heads.items()}
 
     def write_root(self, new_rows: list[NewRow], write: Write) -> tuple[Ref, Callable[[], None]]:
-        """Page all rows, the new ones too. Returns the root, and what to call once it is safe."""
+        """Write all rows, with the new ones, into pages under a new root.
+
+        Return the root, and a function that switches to it once its commit is whole.
+        """
         old = self._root
         root = _Root(0, dict(old.heads), old.older_heads, None, old.older_keys)
         added, keys = {name: list(rows) for name, rows in old.added.items()}, dict(self._keys(old))
@@ -185,7 +194,7 @@ class Index:
 
 
 def _sortable(text: str) -> str:
-    """By length first, so that numbers which follow each other share a page."""
+    """Prefix a text with its length, so that consecutive numbers sort together and share a page."""
     return f"{len(text):05x}{text}"
 
 

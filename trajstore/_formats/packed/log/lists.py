@@ -25,7 +25,7 @@ class Node(NamedTuple):
 
 
 class Head(NamedTuple):
-    """A list is the rows under its nodes, then its own."""
+    """The top of a list, whose rows are those under `nodes`, followed by `rows`."""
 
     nodes: list[Node]
     rows: list[Row]
@@ -65,7 +65,7 @@ class Lists:
         return found
 
     def what_is_left(self, nodes: list[Node]) -> Iterator[Row | None]:
-        """None for each row of a damaged page."""
+        """Yield the rows under these nodes, with None for each row of a damaged page."""
         for node in nodes:
             try:
                 children, rows = self._page(node)
@@ -75,7 +75,7 @@ class Lists:
                 yield from rows or self.what_is_left(children)
 
     def paged(self, head: Head, write: Write) -> Head:
-        """The same list, with all its rows in pages."""
+        """Write a list's loose rows into pages, and return its new head."""
         nodes, at_hand = list(head.nodes), {}
 
         def leaf(level: int, rows: list[Row]) -> Node:
@@ -96,7 +96,10 @@ class Lists:
         return Head(nodes, [], head.paged + len(head.rows))
 
     def _are_sound(self, nodes: list[Node], at_hand: dict[Node, list[Row]]) -> bool:
-        """Damage in an old page must not stop new frames."""
+        """Read the nodes' rows into `at_hand`, and return False if a page is damaged.
+
+        Nothing is raised, since damage in an old page must not stop new frames.
+        """
         try:
             for node in nodes:
                 if node not in at_hand:

@@ -72,7 +72,7 @@ class MendingSource(Source):
         return True
 
     def mend_all(self, advance: Callable[[int], None]) -> None:
-        """`advance` is told of each stretch of bytes that is checked."""
+        """Check and mend every stripe. `advance` is called with each count of bytes checked."""
         done: set[int] = set()
         while True:
             known = len(self.mended)
@@ -86,7 +86,10 @@ class MendingSource(Source):
                 return
 
     def _stripe_over(self, offset: int) -> _Checked | None:
-        """Its parity is the next in the file, unless a commit on the way says that none is owed."""
+        """Return the stripe that covers an offset, with its blocks' checksums, or None.
+
+        Its parity is the next in the file, unless a commit on the way says that none is owed.
+        """
         for found in list(self._stripes.values()):
             if found[0].start <= offset < found[0].end:
                 return found
@@ -100,7 +103,7 @@ class MendingSource(Source):
         return None
 
     def _trailers(self, start: int) -> Iterator[Trailer]:
-        """Without parity that was torn, which the commit after it passes over."""
+        """Yield the trailers from `start` on, except torn parity that the next commit skips."""
         held = None
         for at, trailer in commits.find_trailers(self, start, self.size()):
             if at == trailer.offset:

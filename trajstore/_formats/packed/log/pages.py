@@ -49,7 +49,7 @@ NO_REF = Ref(0, 0, 0)
 
 
 def ref(value: Any, before: int) -> Ref:
-    """References point backwards only, which rules out cycles."""
+    """Parse a stored reference. It must end by `before`, which rules out cycles."""
     offset, length, digest = value
     found = Ref(
         checked.natural(offset), checked.natural(length), checked.natural(digest, 2**64 - 1)
@@ -94,7 +94,7 @@ def read(source: Source, where: Ref, kind: Kind) -> bytes:
 
 @contextlib.contextmanager
 def json_page(source: Source, where: Ref, kind: Kind) -> Iterator[dict[str, Any]]:
-    """The page's object. Whatever goes wrong in taking it apart is reported as its damage."""
+    """Yield a page's JSON object. An error in parsing it in the block is reported as damage."""
     payload = read(source, where, kind)
     with checked.parsing(source, _what(kind), where.offset):
         yield checked.fields(json.loads(payload))

@@ -37,7 +37,7 @@ class Stripe:
 
     @property
     def blocks(self) -> range:
-        """Where each starts. The last may be short."""
+        """The offsets at which the stripe's blocks start. The last block may be short."""
         return range(self.start, self.end, self.block)
 
     @property
@@ -62,7 +62,10 @@ def block_checksum(data: bytes | memoryview) -> int:
 
 
 def member_content(stripe: Stripe, source: Source, header: bytes) -> bytes:
-    """All but its trailer. The member's own `header` is not in the file yet, and is covered too."""
+    """Compute the bytes of a stripe's parity member, up to its trailer.
+
+    The parity also covers the member's own `header`, which is not in the file yet.
+    """
     width, sums, rest = stripe.block * stripe.lanes, [], b""
     total = np.zeros(width // 8, np.uint64)
     for data in _windows(stripe, source, header, width * max(1, _WINDOW // width)):
@@ -90,7 +93,7 @@ def _checksums(data: memoryview, block: int) -> list[int]:
 
 
 def read_stripe(source: Source, trailer: Trailer) -> tuple[Stripe, np.ndarray] | None:
-    """With its blocks' checksums; None if those are damaged."""
+    """Return a parity commit's stripe and its blocks' checksums, or None if those are damaged."""
     foot = source.read(trailer.offset - _FOOT.size, _FOOT.size).ljust(_FOOT.size)
     shape, expected = _FOOT.unpack(foot)
     start, block, lanes = _SHAPE.unpack(shape)

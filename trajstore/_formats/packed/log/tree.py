@@ -23,14 +23,14 @@ class _Node(NamedTuple):
 
 
 class Trees:
-    """Those of one archive. Each is known by its root, which is None while it is empty."""
+    """The B-trees of one archive. Each is known by its root, which is None while it is empty."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
         self._node = functools.lru_cache(maxsize=64)(functools.partial(_read_node, source))
 
     def get(self, root: Ref | None, key: str) -> Any:
-        """None if it has no such key."""
+        """Return the value of a key in the tree at `root`, or None if it has no such key."""
         node = self._node(root, _MAX_LEVEL) if root else None
         while node and (at := bisect.bisect_right(node.keys, key) - 1) >= 0:
             if not node.level:

@@ -1,6 +1,7 @@
-"""Rows from notes and from the index, put back into whole lists.
+"""Rebuilding the index's lists from the rows that are left in notes and in its pages.
 
-A tag or a record is taken only if nothing lost can have replaced it. All that is left out is told.
+A tag or a record is taken only if nothing lost can have replaced it. All that is left out is
+reported as a loss.
 """
 
 import contextlib
@@ -55,7 +56,7 @@ class _Rebuilder:
         self._unexplained = {hole for hole in traces.holes if hole.end > self._root}
 
     def _read_root(self) -> tuple[int, dict[str, list[Row | None]]]:
-        """Where the commit with the newest readable root ends, and its copy of the lists."""
+        """Return the end of the commit with the newest readable root, and that root's lists."""
         roots = {
             # If its own commit's trailer is lost, it still covers no later one.
             one.index: one.end if one.index.offset >= one.start else one.index.end
@@ -115,7 +116,10 @@ class _Rebuilder:
         self._tell_the_rest(names, labels)
 
     def _name_in_frames(self, number: int) -> dict[int, str | None]:
-        """Empty if none of its frames' tables can be read, or they are of format 1."""
+        """Return {number: name} for a group, as its frames' tables give it.
+
+        The result is empty if none of those tables can be read, or they are of format 1.
+        """
         source = self._log.source
         found = [one.ref for one in self._traces.tables if one.head.get("group") == number]
         for where in (*found, *(one.row.get("table") for one in self._list(f"frames/{number}"))):
@@ -125,7 +129,7 @@ class _Rebuilder:
         return {}
 
     def _tell_of_restarts(self, names: dict[int, str | None], newest: int) -> None:
-        """Of each named group whose start anew may be among the bytes that are lost."""
+        """Report each named group that may have been started anew in the bytes that are lost."""
         holes = [hole.end for hole in self._traces.holes if not hole.only_frames]
         if not holes:
             return
@@ -176,7 +180,7 @@ class _Rebuilder:
             yield from ((f"{kind}/{new}", one.row) for one in self._list(f"{kind}/{old}"))
 
     def _frames(self, name: str | None, number: int, supplements: list[_Placed]) -> list[Row]:
-        """All that were ever written, oldest first."""
+        """Return the row of every frame that was ever written to a group, oldest first."""
         found: dict[str, Row] = {}
         later = [one.row.get("frame") for one in supplements if one.row.get("kind") == "supersede"]
         for row in (*(one.row for one in self._list(f"frames/{number}")), *later):
@@ -236,7 +240,7 @@ def _first(one: _Placed) -> int:
 
 
 def _offset_of(row: Row) -> int:
-    """Of the bytes that it points to, which are in its own commit; 0 if it has none."""
+    """Return the offset of the bytes that a row points to, in its own commit; 0 if it has none."""
     with contextlib.suppress(*_MALFORMED):
         own = row.get("frame", row)
         return checked.natural((own.get("table") or own.get("bytes") or own["page"])[0])
