@@ -43,7 +43,7 @@ class FrameReader(Protocol):
     def read(self, slots: Sequence[int]) -> list[np.ndarray]: ...
 
     def read_elements(self, slot: int, start: int, stop: int) -> np.ndarray:
-        """A run of a flattened numeric tensor, decoding as little else as possible."""
+        """Read a slice of a flattened numeric tensor, decoding as little else as possible."""
         return self.read([slot])[0].reshape(-1)[start:stop]
 
     def read_box(self, slot: int, box: Box) -> np.ndarray:
@@ -54,37 +54,37 @@ class FrameReader(Protocol):
         return found.reshape(box.shape[0], *shape[1:])[(slice(None), *box.slices[1:])]
 
     def digest(self, slot: int) -> int:
-        """Equal for equal bytes."""
+        """Return a digest of a tensor's bytes, as they are read."""
         return checksum(dtypes.to_bytes(self.read([slot])[0], self.schema.tensors[slot].dtype))
 
     def bound(self, slot: int) -> float:
-        """The most that any element is off from what was appended."""
+        """Return the most by which any element of a tensor differs from what was appended."""
         return 0.0
 
     def given_digest(self, slot: int) -> int:
-        """The digest of what was appended, before any tolerance."""
+        """Return the digest of a tensor as it was appended, before any tolerance."""
         return self.digest(slot)
 
     def since_keyframe(self) -> int:
-        """How many frames must be decoded before this one can be."""
+        """Return how many earlier frames must be decoded before this one can be."""
         return 0
 
     def measures(self) -> Measures | None:
-        """What the writer noted of these very values, if anything."""
+        """Return the statistics that the writer noted of exactly these values, or None."""
         return None
 
     def models(self) -> tuple[ModelPart, ...]: ...
 
     def frozen(self) -> list[tuple[str, Mapping[str, Any]]]:
-        """Each model's key, with what is frozen in it."""
+        """Return each model's key, with the record of what is frozen in it."""
         return [(part.key, part.frozen) for part in self.models()]
 
 
 class Joiner(Protocol):
-    """For frames whose values are in other files."""
+    """Reads sharded frames, whose values are in other files than the archive."""
 
     def join(self, frame: FrameReader, info: FrameInfo) -> FrameReader:
-        """The whole frame that this one stands for, or else itself."""
+        """Return the whole frame that a stub stands for, or `frame` itself if it is no stub."""
 
     def reopen(self) -> "Joiner": ...
 
@@ -92,7 +92,7 @@ class Joiner(Protocol):
 
 
 class GroupReader(Protocol):
-    """One history, for any number of threads."""
+    """Reads the frames of one group, from any number of threads."""
 
     name: str | None
     left_out: Sequence[str] = ()  # the labels of frames that are there only in part
@@ -105,13 +105,13 @@ class GroupReader(Protocol):
     def infos(self, start: int = 0, stop: int | None = None) -> list[FrameInfo]: ...
 
     def newest(self) -> int:
-        """The position of the frame that was appended last."""
+        """Return the position of the frame that was appended last."""
         return len(self) - 1
 
     def descriptions(self) -> list[Description]: ...
 
     def open(self, info: FrameInfo, *, explain: bool = True) -> FrameReader:
-        """With `explain`, an error takes the time to find every frame that the damage hits."""
+        """Open a frame. With `explain`, an error takes time to list every frame the damage hits."""
 
     def labelled(self, label: str) -> int | None: ...
 
@@ -125,11 +125,11 @@ class GroupReader(Protocol):
         return 0
 
     def stored_bytes(self, info: FrameInfo) -> int | None:
-        """What a frame's own values take in this file, if the format can tell."""
+        """Return the bytes that a frame's own values take in this file; None if unknown."""
         return None
 
     def progress(self) -> Counts:
-        """The last counts passed to `write_progress`."""
+        """Return the last counts that were passed to `write_progress`."""
 
 
 class ArchiveReader(Protocol):
@@ -145,32 +145,32 @@ class ArchiveReader(Protocol):
         return name in self.group_names()
 
     def group(self, name: str | None) -> GroupReader:
-        """The group of that name; an empty one if there is none yet."""
+        """Return the group of that name, or an empty one if there is none yet."""
 
     def record_paths(self, *, own: bool) -> list[str]:
-        """The user's records; with `own`, also those of the format that gtar's users may read."""
+        """List the user's records; with `own`, also the format's own that gtar's users may read."""
 
     def read_record(self, path: str) -> bytes | None: ...
 
     def is_at(self, path: str) -> bool: ...
 
     def reopen(self) -> "ArchiveReader":
-        """The same archive, sharing no state with this object."""
+        """Return a new reader of the same archive, which shares no state with this one."""
 
     def refresh(self) -> bool:
-        """Take in what was appended. False if that cannot be done without opening it anew."""
+        """Take in what was appended. Return False if that needs the archive to be reopened."""
         return False
 
     def close(self) -> None: ...
 
 
 class GroupWriter(Protocol):
-    """All writing to an archive comes from one thread at a time."""
+    """Writes one group's frames. All writing to an archive comes from one thread at a time."""
 
     reader: GroupReader
 
     def accept(self, frame: NewFrame | ModelPart) -> None:
-        """Refuse what this format cannot hold. Called before it is queued."""
+        """Raise if this format cannot hold a frame or a model. Call it before queuing one."""
         return
 
     def write_frame(self, frame: NewFrame, superseding: int | None) -> None: ...
@@ -181,7 +181,7 @@ class GroupWriter(Protocol):
     def write_results(
         self, position: int, metrics: Mapping[str, float], metadata: Mapping[str, Any]
     ) -> None:
-        """Add to a committed frame's. Only for a format that holds state."""
+        """Add metrics and metadata to a committed frame. Only the packed format stores them."""
         return
 
     def write_model(self, part: ModelPart) -> None: ...
@@ -199,16 +199,19 @@ class ArchiveWriter(Protocol):
     def restart_group(self, name: str | None) -> None: ...
 
     def accept_record(self, path: str, *, copied: bool) -> None:
-        """A `copied` record is trajstore's own, or another archive's."""
+        """Raise if a record may not be stored at `path`.
+
+        A `copied` record is trajstore's own or another archive's, and may have a reserved path.
+        """
 
     def write_record(self, path: str, data: bytes) -> None: ...
 
     def use_parity(self) -> None:
-        """From now on, if the format has any."""
+        """Protect what is written from now on with parity, if the format has any."""
         return
 
     def notice(self) -> str | None:
-        """What the user must be told, if writing has had to go to another file."""
+        """Return a message for the user if writing has had to go to another file, else None."""
         return None
 
     def expose(self) -> None:

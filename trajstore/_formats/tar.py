@@ -53,7 +53,7 @@ def header(name: str, size: int, mtime: int) -> bytes:
 
 
 def parse(block: bytes, offset: int) -> Member | None:
-    """The member whose header is `block`, at `offset`; None if that is no valid header."""
+    """Parse `block` as the tar header at `offset`; return None if it is not a valid one."""
     if len(block) < BLOCK or block[257:262] != b"ustar":
         return None
     try:
@@ -79,7 +79,7 @@ def parse(block: bytes, offset: int) -> Member | None:
 
 
 def members(source: Source, offset: int = 0) -> Iterator[Member]:
-    """Whole members from `offset` on, up to the end marker or anything else that is not one."""
+    """Yield the whole members from `offset` on, up to the end marker or any other non-member."""
     end, size = source.size(), None
     while member := parse(source.read(offset, BLOCK), offset):
         member = member if size is None else replace(member, size=size)
@@ -100,20 +100,21 @@ def is_blank(source: Source, start: int, stop: int) -> bool:
 
 
 def looks_padded(end: int) -> bool:
-    """Whether a file whose members stop at `end` has a size that a tar program would give it."""
+    """Return whether a file whose members stop at `end` has the size that tar would pad it to."""
     return (end + len(END_MARKER)) % RECORD == 0
 
 
 def is_padding(end: int, size: int, *, after_foreign: bool) -> bool:
-    """Whether a tar program would leave so many zeros. One that added a member may have chosen
-    a record size of its own.
+    """Return whether a tar program would leave the zeros from `end` to `size`.
+
+    One that added a member may have chosen a record size of its own.
     """
     records = (RECORD, *(BLOCK << n for n in range(1, 12) if after_foreign))
     return any(size % one == 0 and size - end - len(END_MARKER) < one for one in records)
 
 
 def end_cleanly(sink: Sink, source: Source, end: int, *, keep_zeros: bool = False) -> int:
-    """Leave just the end marker after the whole members, which stop at `end`. Returns its place.
+    """Leave only the end marker after the members that stop at `end`, and return its offset.
 
     Anything else that lies there might be data, so it becomes a member's content, where it is.
     The block that the member's header replaces moves to the end of that content.

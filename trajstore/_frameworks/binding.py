@@ -31,7 +31,7 @@ class Binding:
 
 @dataclass
 class Bundle:
-    """Tensors that an object gives and takes only together; which they are depends on its state."""
+    """Tensors that an object gives and takes only together, and that vary with its state."""
 
     key: str
     name: str
@@ -89,25 +89,25 @@ class Place(NamedTuple):
 
 
 class Adapter:
-    """A framework's objects. Each method gives None for those of another."""
+    """Recognizes one framework's objects. Each method returns None for any other object."""
 
     def find(self, value: Any, place: Place) -> Recognized | None:
-        """A model, an optimizer or the like."""
+        """Describe a model, an optimizer or a similar object of this framework."""
         return None
 
     def node(self, value: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], Any]] | None:
-        """A container's children, and how to make one with others."""
+        """Return a container's named children, and a function that rebuilds it from new ones."""
         return None
 
     def to_array(self, value: Any) -> np.ndarray | None:
         return None
 
     def bind(self, value: Any, plain: Binding) -> Binding | None:
-        """For a tensor that `plain`, which goes by its attributes, does not suit."""
+        """Return a binding for a tensor if `plain`, made from its attributes alone, is wrong."""
         return None
 
     def like(self, old: Any, array: np.ndarray) -> Any:
-        """`array` as a tensor like `old`, which cannot change."""
+        """Convert `array` to a tensor like `old`, which is immutable and so must be replaced."""
         return None
 
 

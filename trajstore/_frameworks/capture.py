@@ -19,7 +19,10 @@ from trajstore.errors import ModelError, UsageError, UsageTypeError
 
 
 def _flat_layout(source: Any) -> list[Any] | None:
-    """For a dict of plain arrays that are not tied, all that its schema follows from."""
+    """Return each key, dtype and shape of a dict of plain, untied arrays; else None.
+
+    Such a dict's schema follows from these alone.
+    """
     if type(source) is not dict or len(set(map(id, source.values()))) < len(source):
         return None
     layout = [
@@ -55,7 +58,10 @@ class Capturer:
         loop: Any = None,
         waits: bool = True,
     ) -> Snapshot:
-        """`loop` is a training loop's own state. Unless it `waits`, a GPU may still be copying."""
+        """Copy a source's tensors and `extras`, and `loop`, a training loop's own state.
+
+        Without `waits`, a GPU may still be copying when this returns.
+        """
         layout = (
             _flat_layout(source) if extras is None and loop is None and not self.marked else None
         )
@@ -95,7 +101,7 @@ class Capturer:
     def bindings(
         self, walk: Walk, extras: Mapping[str, Any] | None, loop: Any, keeps_state: bool = True
     ) -> list[Binding]:
-        """Of all that is to be stored."""
+        """Return the bindings of everything to store: the source, the loop's state and extras."""
         for key, model in walk.models.items():
             if not model.is_built:
                 raise ModelError(
@@ -132,7 +138,7 @@ class Capturer:
         return Snapshot(Schema(named), tuple(arrays), (), wait)
 
     def _of_loop(self, state: Any, bindings: list[Binding]) -> list[Binding]:
-        """A trainer's checkpoint has the weights again, so it refers to them."""
+        """Bind a training loop's state. Where it has the weights again, it only refers to them."""
         weights = {
             one.identity: one.key
             for one in reversed(bindings)

@@ -17,7 +17,7 @@ else:
 
 
 def _is_array(value: Any) -> bool:
-    """Or what `jax.eval_shape` gives for one."""
+    """Return whether a value is a JAX array, or what `jax.eval_shape` gives for one."""
     return isinstance(value, jax.Array | jax.ShapeDtypeStruct)
 
 
@@ -26,7 +26,7 @@ def _is_key(value: Any) -> bool:
 
 
 def _generator_of(key: Any) -> Any:
-    """Asked in a trace, since an abstract key does not tell."""
+    """Return a random key's generator, asking in a trace since an abstract key does not tell."""
     found: list[Any] = []
     abstract = jax.ShapeDtypeStruct(key.shape, key.dtype)
     jax.eval_shape(lambda traced: found.append(jax.random.key_impl(traced)), abstract)

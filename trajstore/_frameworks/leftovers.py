@@ -30,7 +30,7 @@ class RestoreOptions:
 
 @dataclass
 class Leftovers:
-    """What `restore(strict=False)` could not match. False if there is nothing."""
+    """What `restore(strict=False)` could not match. The object is false if everything matched."""
 
     missing: list[str] = field(default_factory=list)  # in the target, not in the frame
     unexpected: list[str] = field(default_factory=list)  # in the frame, not in the target

@@ -1,4 +1,4 @@
-"""A loop's own state in a frame."""
+"""Storing a training loop's own state in a frame, and reading it back."""
 
 import json
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class Resumed:
         return from_text(own) if own is not None and size == len(self.ranks) else None
 
     def of_any_rank(self) -> dict[str, Any] | None:
-        """For what is alike on all, such as whether training was stopped early."""
+        """Return rank 0's state, for what all ranks share, such as whether they stopped early."""
         return from_text(self.ranks[0]) if self.ranks and self.ranks[0] else None
 
 
@@ -46,7 +46,7 @@ def from_text(stored: str) -> Any:
 
 
 def loop_of(frame: StoredFrame) -> str | None:
-    """The kind of loop whose state it has."""
+    """Return the kind of training loop whose state a frame has, or None."""
     builder = Builder(frame)
     return (
         dict(builder.settings(LOOP)["value"]["dict"])["loop"] if builder.is_packed(LOOP) else None
@@ -56,7 +56,10 @@ def loop_of(frame: StoredFrame) -> str | None:
 def of_loop(
     frame: StoredFrame, loop: str, prepare: Callable[[Builder], None] | None = None
 ) -> tuple[Any, Resumed] | None:
-    """That kind of loop's state, and the session's. `prepare` may give the builder stand-ins."""
+    """Return a frame's loop state and its `Resumed`; None unless it is of this kind of loop.
+
+    `prepare` may give the builder stand-ins for tensors, instead of having all of them read.
+    """
     if loop_of(frame) != loop:
         return None
     builder = Builder(frame)

@@ -20,7 +20,7 @@ class UserFiles:
         self._index = index
 
     def _appended(self) -> dict[str, tar.Member]:
-        """By another program, after the last commit."""
+        """Return, by name, the members that another program appended after the last commit."""
         members = tar.members(self._log.source, self._log.last.end)
         return {one.name: one for one in members if one.regular and not one.ours}
 

@@ -75,7 +75,7 @@ class PackedGroupWriter(GroupWriter):
             yield commit
 
     def start(self) -> None:
-        """Give the name a new number, and so an empty history."""
+        """Start the group anew: give its name a new number, and so an empty history."""
         number = self._archive.index.count(GROUPS)
         try:
             with self._appender.commit(NOTE_MEMBER) as commit:

@@ -1,4 +1,4 @@
-"""A sharded frame as one of whole tensors. Only the parts that a read needs are opened."""
+"""Reading a sharded frame as whole tensors. Only the parts that a read needs are opened."""
 
 import functools
 import json
@@ -172,7 +172,7 @@ class JoinedFrame(FrameReader):
 
     @cached
     def _figures(self) -> tuple[np.ndarray, np.ndarray]:
-        """A row for each tensor but the state: its moments and bound; and its two digests."""
+        """Two tables with a row per tensor, state excepted: moments and bound, and two digests."""
         with checked.parsing(self._parts, f"stub of frame {self._info.label!r}", None):
             figures = self._array(stubs.FIGURES).reshape(self._count, len(Moments._fields) + 1)
             return figures, self._array(stubs.DIGESTS).reshape(self._count, 2)
@@ -201,7 +201,7 @@ class JoinedFrame(FrameReader):
         return ()
 
     def for_the_history(self, interval: int) -> NewFrame:
-        """Of a state file's frame, the stub that its archive is to have."""
+        """Turn a state file's stub into the frame that its archive should have, without state."""
         slots = [at for at, one in enumerate(self._stub.schema.tensors) if one.role != STATE]
         arrays = tuple(self._stub.read(range(len(self._own))))
         stub = Snapshot(self._stub.schema, arrays).with_slots(slots)

@@ -45,7 +45,7 @@ class ShardLayout:
 
 @functools.lru_cache(maxsize=8)
 def parse(stored: bytes) -> ShardLayout:
-    """Raises what `checked.parsing` expects."""
+    """Parse a stored layout. Call it within `checked.parsing`, which reports a malformed one."""
     specs = frame_json.parse_schema(fields := checked.fields(json.loads(stored))).tensors
     cuts = tuple(
         tuple((checked.natural(rank), Box(*map(_naturals, box))) for rank, *box in cut)

@@ -60,7 +60,7 @@ def ranks_in(archive: Location, folder: str) -> list[int]:
 
 
 def size(archive: Location, archive_id: str) -> int:
-    """Of all but those of the state files."""
+    """Return the bytes that an archive's parts take, not counting those of its state files."""
     own = (one for one in folders(archive, archive_id) if "/group-" in one)
     return sum(size_of(archive, one) for one in own)
 

@@ -37,7 +37,10 @@ def _as_array(value: Any) -> np.ndarray:
 
 
 def in_place_of(frame: NewFrame, stub: Snapshot, tolerance: float | None) -> NewFrame:
-    """The stub is exact and plain, but its row has the `tolerance` of the parts."""
+    """Return the frame with a stub in place of its tensors.
+
+    The stub is stored exactly and uncompressed, but its row has the `tolerance` of the parts.
+    """
     bounds = (1.0, *[0.0] * (len(stub.arrays) - 1)) if tolerance else ()
     changes: dict[str, Any] = {"tolerance": None, "inherited_bounds": bounds, "compress": False}
     return replace(frame, info=replace(frame.info, tolerance=tolerance), snapshot=stub, **changes)

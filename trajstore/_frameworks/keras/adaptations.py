@@ -8,7 +8,7 @@ from trajstore._history.keras_names import FACTORS, own_name
 
 
 def layers(specs: Sequence[TensorSpec]) -> list[dict[str, int]]:
-    """For each layer, the slots of its weights by their own names."""
+    """Return, for each layer, the slots of its weights by their names within it."""
     found: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
     for slot, spec in enumerate(specs):
         if spec.role == WEIGHT:
@@ -18,7 +18,7 @@ def layers(specs: Sequence[TensorSpec]) -> list[dict[str, int]]:
 
 
 def digest_before_lora(snapshot: Snapshot, known: Collection[int] = ()) -> int | None:
-    """The weights' digest without the LoRA factors that add nothing yet; None if there are none.
+    """Return the weights' digest without LoRA factors that add nothing yet; None if none do.
 
     Factors whose own digests are `known` were there before, and count.
     """

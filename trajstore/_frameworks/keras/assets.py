@@ -25,7 +25,10 @@ _vocabularies: "weakref.WeakKeyDictionary[Any, np.ndarray | None]" = weakref.Wea
 
 
 class DerivedState:
-    """Binds such state. A traced `predict` holds it as constants, so a change must drop that."""
+    """Binds the state that a model's layers keep outside their weights.
+
+    A traced `predict` holds that state as constants, so a change must drop the trace.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -94,7 +97,10 @@ def _overrides(layer: Any, method: str) -> bool:
 
 
 def _read_vocabulary(layer: Any) -> np.ndarray | None:
-    """Straight from the table: Keras's own asset file breaks on a token that holds a newline."""
+    """Read a lookup layer's tokens straight from its table, or return None if it is empty.
+
+    Keras's own asset file breaks on a token that holds a newline.
+    """
     table = layer.lookup_table
     if table not in _vocabularies:
         tokens = None
@@ -160,7 +166,7 @@ def _write_files(layer: Any, files: np.ndarray) -> None:
 
 
 def _read_store(layer: Any) -> np.ndarray:
-    """What `save_own_variables` stores. A weight is in the frame anyway, so it is left empty."""
+    """Pack what `save_own_variables` stores. Weights are left empty, since the frame has them."""
     store: dict[str, Any] = {}
     layer.save_own_variables(store)
     weights = {id(weight) for weight in layer.weights}

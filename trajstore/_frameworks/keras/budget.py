@@ -49,7 +49,7 @@ class Budget:
             )
 
     def for_compiling(self) -> "Budget":
-        """A model's own `compile` may build its optimizers, with several slots for each weight."""
+        """Return a larger budget, since a model's `compile` may build its optimizers' slots."""
         return Budget(self.stored, 4 * self.limit)
 
 
@@ -80,7 +80,10 @@ _patches: dict[str, contextlib.ExitStack] = {}
 
 @contextlib.contextmanager
 def enforced(budget: Budget, keras: Any, config: Any) -> Iterator[None]:
-    """Counts from zero, and only what this thread makes. Raises `OverBudget`."""
+    """Raise `OverBudget` if the variables that this thread makes in the block exceed a budget.
+
+    The count starts from zero.
+    """
     before, _current.budget = _current.budget, budget
     try:
         budget.spent = 0
@@ -156,7 +159,10 @@ def _variable(arguments: dict[str, Any]) -> tuple[str, Any]:
 
 
 def _fixed_statistics(arguments: dict[str, Any]) -> tuple[str, Any]:
-    """A mean that the config gives is no variable, but is broadcast to the input's size."""
+    """Return the name and shape of a Normalization layer's mean, if the config gives one.
+
+    Such a mean is no variable, but is broadcast to the input's size.
+    """
     layer, shape = arguments["self"], _axes(arguments.get("input_shape"))
     axes = layer.axis if layer.input_mean is not None else ()
     kept = [shape[axis] for axis in axes if -len(shape) <= axis < len(shape)]

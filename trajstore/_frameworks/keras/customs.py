@@ -31,7 +31,7 @@ def lambda_name(layer_name: Any, field: str) -> str:
 
 
 def find(roots: Iterable[Any]) -> list[Any]:
-    """The foreign classes and functions that these objects are, or hold as settings."""
+    """Find the non-Keras classes and functions that these objects are, or hold as settings."""
     found: dict[int, Any] = {}
     seen: set[int] = set()
     waiting = list(roots)[::-1]
@@ -53,7 +53,7 @@ def find(roots: Iterable[Any]) -> list[Any]:
 
 
 def namesakes(found: Iterable[tuple[str, Any]]) -> set[str]:
-    """Names that a config would use for different things, as two closures of one factory are."""
+    """Return the names that stand for different things, such as two closures of one factory."""
     digests = defaultdict(set)
     for name, thing in found:
         digests[name, isinstance(thing, type) and thing.__module__].add(code_digest(thing))
@@ -74,7 +74,10 @@ def record(title: str, name: str, thing: Any) -> Custom:
 
 
 def _pickle(thing: Any) -> bytes:
-    """By value, unless it is in an installed package: the reader may not have the user's files."""
+    """Pickle a class or function by value, unless it is in an installed package.
+
+    The reader may not have the user's files.
+    """
     import cloudpickle
 
     with _by_value_lock:
@@ -96,7 +99,7 @@ def _pickle(thing: Any) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def _is_local(package: str) -> bool:
-    """Whether it is the user's own code: a script, a notebook, or a file of their project."""
+    """Return whether a package is the user's own code: a script, a notebook or a project file."""
     module = sys.modules.get(package)
     if package in ("__main__", "__mp_main__"):
         return True
@@ -111,7 +114,7 @@ def _is_local(package: str) -> bool:
 
 
 def _reachable(thing: Any) -> Iterator[Any]:
-    """It, and the user's classes and functions that its code names."""
+    """Yield a class or function, and the user's classes and functions that its code names."""
     seen, waiting = set(), [thing]
     while waiting:
         value = waiting.pop()
@@ -148,7 +151,10 @@ def _members(thing: Any) -> list[tuple[str, Any]]:
 
 
 def _settled(value: Any) -> Any:
-    """An array or a table of numbers that a function was made with, in a form that is digested."""
+    """Turn a function's captured array or container into text that can be digested.
+
+    Any other value is returned as it is.
+    """
     if isinstance(value, list | tuple | dict) or (
         hasattr(value, "dtype") and not hasattr(value, "assign")
     ):
@@ -172,7 +178,10 @@ def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def code_digest(thing: Any) -> str:
-    """Changes when what it does may have changed, but not with its file or line numbers."""
+    """Digest a class's or function's code, but not its file name or line numbers.
+
+    The digest changes when what the code does may have changed.
+    """
     parts: list[Any] = []
     for one in _reachable(thing):
         parts += [member for member in _members(one) if isinstance(member[1], _PLAIN)]

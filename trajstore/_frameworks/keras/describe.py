@@ -1,4 +1,4 @@
-"""A live model as records: its architecture, what is frozen, and how it was compiled."""
+"""Describing a live model: its architecture, what is frozen, and how it was compiled."""
 
 import contextlib
 import copy
@@ -114,7 +114,7 @@ def _customs(layers: list[Any], config: Any, keras: Any) -> list[tuple[str, Any]
 
 
 def _settings(model: Structure) -> Any:
-    """Cheap to take at each frame, and different whenever the config is likely to be."""
+    """Return a cheap summary of a model, which differs whenever its config is likely to."""
     public = [
         [(k, v) for k, v in vars(layer).items() if type(v) in _SETTING and k[0] != "_"]
         for layer in model.layers
@@ -125,7 +125,7 @@ def _settings(model: Structure) -> Any:
 
 
 def _sharing_scope(keras: Any) -> contextlib.AbstractContextManager[Any]:
-    """Marks shared layers in the config, as Keras's own files do."""
+    """Return a context in which Keras marks shared layers in a config, as in its own files."""
     if which_keras.name_of(keras) == which_keras.KERAS_2:
         return contextlib.nullcontext()
     from keras.src.saving.serialization_lib import ObjectSharingScope
@@ -148,7 +148,10 @@ def _config(model: Any, keras: Any) -> Any:
 
 
 def _list_repeats(config: Any, name: str, called: list[str]) -> None:
-    """Keras lists each of a Sequential's layers once, which would rebuild another model."""
+    """Edit the config so that a Sequential lists its layers once for each call.
+
+    Keras lists each only once, which would rebuild another model.
+    """
     for arguments in map(keras_configs.arguments, keras_configs.nodes(config)):
         if arguments.get("name") == name and "output_layers" not in arguments:
             listed = {one["config"].get("name"): one for one in arguments.get("layers", ())}
@@ -157,7 +160,10 @@ def _list_repeats(config: Any, name: str, called: list[str]) -> None:
 
 
 def _serialize_uncompiled(model: Any, keras: Any) -> Any:
-    """What `to_json` gives, but a loss that cannot be serialized must not cost the model."""
+    """Return the config that `to_json` gives, without the compile settings.
+
+    A loss that cannot be serialized must not cost the whole config.
+    """
     attributes = vars(model)
     compiled_with = attributes.pop("_compile_config", None)
     try:
@@ -168,7 +174,7 @@ def _serialize_uncompiled(model: Any, keras: Any) -> Any:
 
 
 def _parts(model: Structure, keras: Any, has_config: bool) -> dict[str, Any]:
-    """By path, the configs of the submodels that can be rebuilt without the class around them."""
+    """Return, by path, the configs of submodels that can be rebuilt without their outer class."""
     holding = set(map(id, model.holders.values()))
     layers = dict(outline(model.root))
     found, described = {}, {""} if has_config else set()
@@ -203,7 +209,10 @@ def _layers(model: Structure, keras: Any) -> list[dict[str, Any]]:
 
 
 def _keys_by_path(model: Structure, layers: dict[str, Any]) -> dict[str, str]:
-    """A shared layer has a key at each of its places, so it is looked up under its parent's."""
+    """Map each layer's path to its key.
+
+    A shared layer has a key at each of its places, so it is looked up under its parent's.
+    """
     below = {(key.rpartition("/")[0], id(one)): key for key, one in model.holders.items() if key}
     keys = {"": ""}
     for path, layer in list(layers.items())[1:]:
@@ -214,7 +223,7 @@ def _keys_by_path(model: Structure, layers: dict[str, Any]) -> dict[str, str]:
 
 
 def _layer(path: str, layer: Any, keras: Any) -> dict[str, Any]:
-    """What a config leaves out about the layers that a subclass makes for itself."""
+    """Return the facts about a layer that no config has if a subclass made the layer itself."""
     described = {"path": path, "name": layer.name, "policy": layer.dtype_policy.name}
     if getattr(layer, "lora_enabled", False):
         with contextlib.suppress(AttributeError, TypeError):  # a class with a LoRA of its own

@@ -1,4 +1,4 @@
-"""Which weight of an .h5 file is which of a model's.
+"""Matching the weights of an .h5 file to those of a model.
 
 The file lists the weights of each of `model.layers` with the trainable ones first, so their order
 depends on what was frozen. Names decide where they can. Keras's own, such as `dense_7`, differ from
@@ -29,7 +29,10 @@ _Pair = tuple[_Weight, _Weight]
 
 
 def match(frame: StoredFrame, model: Structure, keys: list[list[str]]) -> dict[str, int]:
-    """The slot for each of `keys`, which are as many as the frame's weights, in a file's order."""
+    """Return the frame's slot for each of a model's `keys`.
+
+    The keys are grouped by layer in an .h5 file's order, and are as many as the frame's weights.
+    """
     specs = frame.schema.tensors
     places = sorted((types.layer_place(specs[slot].key), slot) for slot in frame.slots.values())
     stored = [
@@ -103,7 +106,10 @@ class _Matcher:
             yield from self._in_order(stored, own)
 
     def _by_outer_names(self, stored: _Weights, own: _Weights) -> list[_Pair]:
-        """A file may name fewer of the layers around a weight than the model does."""
+        """Pair weights by the user-given names of their outer layers that both sides have.
+
+        A file may name fewer of the layers around a weight than the model does.
+        """
         theirs, ours = ({step for w in side for step in w.steps[:-1]} for side in (stored, own))
         everywhere = {step for step in ours if all(step in weight.steps for weight in own)}
         given = {step for step in (theirs & ours) - everywhere if not self._is_automatic(step)}
@@ -131,7 +137,7 @@ class _Matcher:
             yield from self._by_age(alike, ours[shape], [w for w in layered if w.shape == shape])
 
     def _by_age(self, stored: _Weights, own: _Weights, layered: _Weights) -> Iterator[_Pair]:
-        """Weights of one shape, in the order in which their layers were made."""
+        """Pair weights of one shape by the order in which their layers were made."""
         ages = [[self._age(weight) for weight in side] for side in (stored, own)]
         sure = len(stored) == 1
         if all(len(set(side)) == len(stored) for side in ages):
@@ -152,7 +158,7 @@ class _Matcher:
 
 
 def _leaves(frame: StoredFrame) -> dict[str, int]:
-    """The order of the file's innermost layers, by those names that its config has only once."""
+    """Return the position of each of the file's innermost layers whose name is unique."""
     models = frame.reader.models()
     config = models[0].description.config if models and models[0].description else None
     names = []

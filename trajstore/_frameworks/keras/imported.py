@@ -25,7 +25,7 @@ STORE_ASSETS, OPTIMIZER = "assets", "optimizer/"
 
 
 def positional_keys(frame: StoredFrame, model: Structure) -> dict[str, int] | None:
-    """The frame's slot for each of the model's keys, if its own keys are positions."""
+    """Return the frame's slot for each model key; None unless the frame is keyed by position."""
     schema = frame.schema
     slots = list(frame.slots.values())
     if schema.tree == types.IN_ORDER:
@@ -56,7 +56,10 @@ def _is_keras_3(description: types.Description) -> bool:
 
 
 def load_through_file(frame: StoredFrame, model: Structure, part: str | None) -> bool:
-    """Let the format's owner match the frame to the model. False if it is of no such format."""
+    """Load a frame through Keras's or TensorFlow's own file loader, which does the matching.
+
+    Return False if the frame came from neither a Keras weights store nor a TensorFlow checkpoint.
+    """
     tree = frame.schema.tree
     if tree not in (types.KERAS_STORE, types.TF_CHECKPOINT):
         return False
@@ -82,7 +85,7 @@ def load_through_file(frame: StoredFrame, model: Structure, part: str | None) ->
 
 @contextlib.contextmanager
 def loading_optimizer(frame: StoredFrame, model: Any) -> Iterator[None]:
-    """Checks that the file's optimizer suits the model's, and puts it there after the block."""
+    """Check that the frame's optimizer state suits the model, and assign it after the block."""
     state, optimizer = frame.of_role(STATE), getattr(model, "optimizer", None)
     specs = [one for one in state.specs() if one.key.startswith(OPTIMIZER)]
     if optimizer is None or not specs:
@@ -112,7 +115,7 @@ def loading_optimizer(frame: StoredFrame, model: Any) -> Iterator[None]:
 
 
 def write_store(frame: StoredFrame, path: Path | str, *, with_optimizer: bool = True) -> None:
-    """The frame as the .weights.h5 file that it came from."""
+    """Write a frame as the .weights.h5 file that it came from."""
     h5py = optional.load("h5py", "this frame")
     with h5py.File(path, "w") as file:
         file.require_group("vars")
@@ -150,7 +153,10 @@ def object_graph(data: bytes) -> Any:
 
 
 def _without_absent(data: bytes, values: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The graph of a checkpoint that may have been imported without its state."""
+    """Return a checkpoint's object graph without the variables that `values` lacks.
+
+    The checkpoint may have been imported without its training state.
+    """
     graph = object_graph(data)
     for node in graph.nodes:
         keys = [one.checkpoint_key for one in node.attributes]

@@ -1,4 +1,4 @@
-"""A stored description into a built model, with fresh weights."""
+"""Rebuilding a model, with fresh weights, from its stored description."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ _BUILD_IT = "Build the model yourself and call `restore(model, frame)`."
 def build(
     title: str, description: Description, resolver: Resolver, budget: Budget, share: bool = True
 ) -> Any:
-    """Without `share`, a layer that the config has at several places becomes several."""
+    """Build a model from its description. Without `share`, a shared layer becomes several."""
     if description.config is None:
         problem = text.printable(description.details.get("problem"))
         raise ModelError(f"{title}: the model had no usable config ({problem}). {_BUILD_IT}")
@@ -143,7 +143,7 @@ def build_layer(layer: Any, described: dict[str, Any]) -> None:
 
 
 def _shapes(value: Any) -> Any:
-    """A build config as plain shapes. Keras's own reader would also build any object in it."""
+    """Turn a build config into plain shapes. Keras's own reader would build any object in it."""
     if isinstance(value, dict):
         if value.get("class_name") == "__tuple__":
             inner = value["config"]
@@ -157,7 +157,7 @@ def _shapes(value: Any) -> Any:
 
 @contextlib.contextmanager
 def _global_policy(keras: Any, name: str) -> Iterator[None]:
-    """Layers that a subclass makes for itself take the global policy."""
+    """Set Keras's global dtype policy for the block, for layers that a subclass makes itself."""
     before = keras.mixed_precision.global_policy()
     if before.name == name or "_from_" in name:  # a quantized policy cannot be global
         yield

@@ -38,7 +38,7 @@ class Resolver:
             ) from None
 
     def custom_objects(self, config: Any, stored: Sequence[Custom], keras: Any) -> dict[str, Any]:
-        """What Keras needs for this config. Rewrites it so that Keras itself imports nothing."""
+        """Return the custom objects that a config needs, and edit it so Keras imports nothing."""
         known = dict(self._extra)
         self._use_pickled_lambdas(config, stored, known)
         for node in keras_configs.nodes(config):
@@ -191,7 +191,7 @@ _KERAS_2_INTERNALS = {
 
 
 class _Unpickler(pickle.Unpickler):
-    """keras_gtar's pickles name Keras 2's inner modules, which no later Keras has."""
+    """An unpickler for keras_gtar's pickles, which name inner modules that only Keras 2 has."""
 
     def __init__(self, data: bytes, keras: Any) -> None:
         super().__init__(io.BytesIO(data))
@@ -206,7 +206,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _imported(module: str, qualname: str, keras: Any) -> Any:
-    """Looked up in `vars`, because a lazy module's `getattr` would import things."""
+    """Find a class or function in a module that is already imported, or return None.
+
+    It is looked up in `vars`, because a lazy module's `getattr` would import things.
+    """
     thing: Any = sys.modules.get(module)
     if thing is not None and "<locals>" in qualname:
         twins = {

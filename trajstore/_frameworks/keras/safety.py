@@ -30,7 +30,7 @@ VALUES = {
 
 
 def builtin(keras: Any, module: str | None, name: str) -> Any:
-    """Keras's own object of that name, or None."""
+    """Return Keras's own object of that name, or None."""
     if module in (None, "builtins"):
         spaces = [getattr(keras, space, None) for space in _MODELLING]
         spaces += [keras.optimizers.schedules]
@@ -49,7 +49,7 @@ def builtin(keras: Any, module: str | None, name: str) -> Any:
 
 
 def objection(keras: Any, node: dict[str, Any], found: Any) -> str | None:
-    """Why it is not safe to let Keras build this node, whose class or function is `found`."""
+    """Return why Keras may not safely build this node from `found`, or None if it may."""
     name = getattr(found, "__name__", node["class_name"])
     arguments = keras_configs.arguments(node)
     if name in _ESCAPES or (
@@ -79,7 +79,7 @@ def _is_tensor_op(path: Any) -> bool:
 
 
 def is_model_part(thing: Any) -> bool:
-    """Whether it is a class that a config may instantiate, if the user has imported it anyway."""
+    """Return whether a config may instantiate this class of the user's, once it is imported."""
     kinds = ("Layer", "Operation", "Loss", "Metric", "Initializer", "Regularizer", "Constraint")
     kinds += ("Optimizer", "OptimizerV2", "LearningRateSchedule")  # type: ignore[assignment]
     return (

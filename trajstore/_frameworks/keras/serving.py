@@ -1,4 +1,4 @@
-"""A live model as a file that Keras or TensorFlow loads by itself."""
+"""Saving a live model as a file that Keras or TensorFlow loads by itself."""
 
 import contextlib
 import io
@@ -61,7 +61,7 @@ def write_saved_model(title: str, model: Any, path: str, signature: Any) -> None
 
 
 def _own_signature(model: Any, tf: Any) -> Any:
-    """The model's inputs, nested as it takes them, with a free batch size."""
+    """Return specs of the model's inputs, nested as it takes them, with a free batch size."""
     nested = getattr(model, "_functional", None) or model
     inputs = getattr(nested, "_inputs_struct", getattr(nested, "_nested_inputs", None))
     if inputs is not None:
@@ -77,13 +77,13 @@ def _own_signature(model: Any, tf: Any) -> Any:
 
 
 def is_rebuilt(saved_model: str) -> bool:
-    """Only Keras 2 writes, and reads, a SavedModel with its layers in it."""
+    """Return whether a SavedModel will load with its layers, which only Keras 2 can do."""
     legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
     return legacy and os.path.isfile(os.path.join(saved_model, "keras_metadata.pb"))
 
 
 def for_inference(saved_model: str) -> Any:
-    """A Keras 3 model that calls the SavedModel's graph."""
+    """Return a Keras 3 model that calls the SavedModel's graph."""
     keras = which_keras.load(which_keras.KERAS_3, "a SavedModel")
     # Keras 3's export; Keras 2's model, whose outputs are as it gave them; any other.
     for endpoint in ("serve", "__call__", "serving_default"):

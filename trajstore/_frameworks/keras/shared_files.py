@@ -15,7 +15,7 @@ from trajstore._frameworks.keras.structure import Structure, outline
 
 
 def keep_sharing(model: Any, path: str) -> bool:
-    """Mend the file that Keras wrote of the model. True if it then loads with the same ties."""
+    """Mend the file that Keras wrote of a model. Return whether it loads with the same ties."""
     keras = which_keras.package_of(model)
     if not path.endswith(".keras") or which_keras.name_of(keras) == which_keras.KERAS_2:
         return _loads_alike(model, path, keras)

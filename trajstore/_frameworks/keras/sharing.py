@@ -29,7 +29,7 @@ class _Place(NamedTuple):
 
 
 class Sharing:
-    """What one config shares. False if there is no sign of anything."""
+    """The layers that one config may share. The object is false if nothing suggests any."""
 
     def __init__(self, config: Any, details: Mapping[str, Any], keras: Any) -> None:
         self._config, self._details = config, details
@@ -59,7 +59,10 @@ class Sharing:
         complete: Callable[[Any], None],
         start_over: Callable[[], None],
     ) -> Any:
-        """`complete` builds the layers that Keras left unbuilt. `start_over` follows a trial."""
+        """Build the model with each shared layer once, after a trial build if need be.
+
+        `complete` builds the layers that Keras left unbuilt. `start_over` is called after a trial.
+        """
         if "tied" not in self._details:  # another program's, so there are only Keras's marks
             self._mend_marks(lambda place: True)
             return self._assemble(deserialize, self._shared()).model
@@ -84,7 +87,10 @@ class Sharing:
         return self._assemble(deserialize, self._shared()).model
 
     def _shared(self) -> dict[int, int]:
-        """Namesakes are left to their models: built alone, their weights would share a path."""
+        """Map each place of a shared layer to its first place.
+
+        Mere namesakes are left to their models: built alone, their weights would share a path.
+        """
         sizes = Counter(self._firsts.values())
         return {node: first for node, first in self._firsts.items() if sizes[first] > 1}
 
@@ -103,7 +109,10 @@ class Sharing:
             self._firsts = {k: kept if v == gone else v for k, v in self._firsts.items()}
 
     def _mend_marks(self, wanted: Callable[[_Place], bool]) -> None:
-        """A layer's first place has no mark if its model was written before the second was met."""
+        """Join a shared layer's marked places with its first, which may lack the mark.
+
+        It has none if its model was written before the second place was met.
+        """
         unmarked, marked = defaultdict(list), defaultdict(list)
         earlier: dict[Hashable, list[_Place]] = {}
         for place in filter(wanted, self._places):
@@ -120,7 +129,7 @@ class Sharing:
 
 
 class _Assembly:
-    """Builds from the inside out, each group of places once."""
+    """Builds a model from the inside out, making one layer for all places that share it."""
 
     def __init__(
         self, config: Any, firsts: Mapping[int, int], deserialize: Deserialize, counts_nodes: bool
@@ -196,7 +205,7 @@ def shift_calls(graph: dict[str, Any], offsets: Mapping[str, int]) -> None:
 
 
 def _shift(value: Any, offsets: Mapping[str, int]) -> None:
-    """Each [layer's name, call, output] in it."""
+    """Add its layer's offset to the call number of each [layer, call, output] in a value."""
     if isinstance(value, list) and [type(one) for one in value[:3]] == [str, int, int]:
         value[1] += offsets.get(value[0], 0)
     if isinstance(value, dict | list | tuple):
@@ -233,7 +242,7 @@ def _unmarked(value: Any) -> Any:
 
 
 def _tensors_by_layer(model: Structure, tied: Mapping[str, str]) -> dict[int, list[str]]:
-    """For each layer that holds anything, the keys under which its tensors are stored."""
+    """Return, for each layer that holds anything, the keys under which its tensors are stored."""
     below = defaultdict(list)
     for key in (*(one.key for one in model.bindings), *model.tied):
         steps = key.split("/")
@@ -243,7 +252,7 @@ def _tensors_by_layer(model: Structure, tied: Mapping[str, str]) -> dict[int, li
 
 
 def check_ties(title: str, model: Structure, stored: Mapping[str, str]) -> None:
-    """Raise unless the model shares just the tensors that were shared. `stored` is as `tied`."""
+    """Raise unless the model ties exactly the tensors that `stored`, a `Structure.tied`, does."""
     apart, joined = [], []
     owners: dict[str, Any] = {}
     for one in model.bindings:

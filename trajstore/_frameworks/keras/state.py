@@ -18,7 +18,7 @@ _BUILT_ON = "trains"
 
 
 def of_optimizer(optimizer: Any, prefix: str = "") -> list[Binding]:
-    """Its step, rate, slots and loss scale."""
+    """Bind an optimizer's step count, learning rate, slots and loss scale."""
     variables = optimizer.variables
     variables = list(variables if isinstance(variables, list) else variables())
     if which_keras.name_of(which_keras.package_of(optimizer)) == which_keras.KERAS_2:
@@ -33,13 +33,16 @@ def of_optimizer(optimizer: Any, prefix: str = "") -> list[Binding]:
 
 
 def rate_variable(optimizer: Any) -> Any:
-    """Its learning rate, or None where that is a schedule."""
+    """Return an optimizer's learning rate variable, or None if the rate is a schedule."""
     rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
     return rate if hasattr(rate, "assign") else None
 
 
 def of_model(model: Structure) -> list[Binding]:
-    """Builds the optimizer if need be, so that its slots exist before the first step too."""
+    """Bind a model's optimizers and random state.
+
+    A sole optimizer is built if need be, so that its slots exist before the first step too.
+    """
     root, found = model.root, []
     named = optimizers(root)
     if list(named) == ["optimizer"]:  # where there are others, as in a GAN, it is an unused default
@@ -66,7 +69,7 @@ def of_model(model: Structure) -> list[Binding]:
 
 
 def optimizers(root: Any) -> dict[str, Any]:
-    """The model's own, by their path in its attributes, dicts and lists included."""
+    """Find a model's optimizers, by their paths through its attributes, dicts and lists."""
     found: dict[int, tuple[str, Any]] = {}
     waiting = [
         (name, vars(root)[name])
@@ -99,7 +102,10 @@ def _keys_built_on(optimizer: Any, model: Structure) -> list[str]:
 
 
 def build_optimizers(root: Any, stored: Mapping[str, np.ndarray], prefix: str) -> None:
-    """Only a first step tells a GAN's optimizers whose weights they train; so the frame does."""
+    """Build each of a model's optimizers on the weights that the frame says it trains.
+
+    Otherwise only a first step would tell a GAN's optimizers whose weights they train.
+    """
     model = Structure(root)
     for path, optimizer in optimizers(root).items():
         keys = stored.get(join(prefix, f"{path}/{_BUILT_ON}"))

@@ -27,7 +27,10 @@ def children(layer: Any) -> list[Any]:
 
 
 def outline(layer: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Every layer with its path of positions, parents first; a layer may be built in between."""
+    """Yield every layer with its path of positions, parents first.
+
+    The caller may build a layer before its children are listed.
+    """
     yield path, layer
     above = (*above, id(layer))
     for i, child in enumerate(children(layer)):
@@ -36,7 +39,7 @@ def outline(layer: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator
 
 
 def repeated_calls(layer: Any) -> list[Any]:
-    """A Sequential's layers in the order of their calls, if it calls one twice; else nothing."""
+    """Return a Sequential's layers in calling order if it calls one twice, else an empty list."""
     if not which_keras.inherits(layer, "Sequential"):
         return []
     if hasattr(layer, "_trainable_variables"):
@@ -101,7 +104,7 @@ class Structure:
         ]
 
     def still_is(self, model: Any) -> bool:
-        """Whether a new walk of `model` would find the same; this is ten times quicker."""
+        """Return whether a new walk of `model` would find the same, in a tenth of a walk's time."""
         return (
             model is self.root
             and self._members is not None
@@ -144,7 +147,10 @@ class Structure:
         return first == binding.key
 
     def _follow_model_order(self) -> None:
-        """So that `model.set_weights(run.get_weights())` works, and no weight is overlooked."""
+        """Put the bindings in the order of Keras 2's `model.weights`, and add any it alone has.
+
+        That makes `model.set_weights(run.get_weights())` work, and no weight is overlooked.
+        """
         if hasattr(self.root, "_trainable_variables"):
             return  # Keras 3 lists its weights as they were just collected
         try:
@@ -160,13 +166,13 @@ class Structure:
         )
 
     def by_layer(self, order: str) -> list[list[str]]:
-        """The keys of each of `model.layers`' weights, in an order that old files go by."""
+        """Return the weights' keys for each of `model.layers`, in the order of an old format."""
         keys = {id(variable): key for key, variable in self.variables.items()}
         layers = getattr(self.root, "layers", ())
         return [[keys[id(w)] for w in _weights(one, order) if id(w) in keys] for one in layers]
 
     def finalize(self) -> None:
-        """Call after assigning, for what layers derive from their values."""
+        """Update what layers derive from their values. Call this after assigning them."""
         self._state.finalize()
 
     def frozen(self) -> dict[str, list[str]]:

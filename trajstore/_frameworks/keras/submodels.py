@@ -16,7 +16,10 @@ _BUILD_IT = "Build it yourself and call `restore(model, frame, part=...)`."
 
 
 def narrow(frame: StoredFrame, whole: ModelPart, key: str, name: str) -> ModelPart:
-    """The smallest model around `key` that has a config. What is frozen is keyed from `key`."""
+    """Describe the smallest model around `key` that has a config.
+
+    What is frozen is keyed relative to `key`.
+    """
     description, own = whole.description, below(key, whole.key) or ""
     if description is None:
         return whole
@@ -45,7 +48,7 @@ def narrow(frame: StoredFrame, whole: ModelPart, key: str, name: str) -> ModelPa
 
 
 def _nearest_config(description: Description, key: str) -> tuple[Any, dict[str, Any]]:
-    """Going down to the layer at `key`, the last config that is met, and whose it is."""
+    """Return the last config on the way down to the layer at `key`, and the layer that has it."""
     stored = description.details.get("parts", {})
     config = node = description.config and json.loads(description.config)
     around = {"path": "", "key": ""}
@@ -62,7 +65,7 @@ def _nearest_config(description: Description, key: str) -> tuple[Any, dict[str, 
 
 
 def _child(node: Any, name: str | None) -> Any:
-    """Among a Functional's or a Sequential's layers."""
+    """Return the config of the named layer in a Functional's or a Sequential's, or None."""
     listed = keras_configs.arguments(node).get("layers") if isinstance(node, dict) else None
     for one in listed if isinstance(listed, list) else ():
         if (

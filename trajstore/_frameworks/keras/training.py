@@ -73,7 +73,7 @@ def _parts(model: Any, given: dict[str, Any], keras: Any) -> Iterator[tuple[str,
 def compile_model(
     title: str, model: Any, training: Training, resolver: Resolver, budget: Budget
 ) -> None:
-    """A model that cannot be compiled still predicts, so this warns instead of raising."""
+    """Compile a model as it was stored. On failure only warn, since it still predicts."""
     keras = which_keras.package_of(model)
     try:
         config = copy.deepcopy(training.details["config"])
@@ -113,7 +113,7 @@ def compile_model(
 
 
 def set_learning_rate(model: Any, rate: float | None) -> None:
-    """A callback may have changed it since `compile`. A schedule is left to itself."""
+    """Set the learning rate, which a callback may have changed; a schedule is left alone."""
     variable = state.rate_variable(getattr(model, "optimizer", None))
     if rate is not None and variable is not None:
         variable.assign(rate)
@@ -126,7 +126,10 @@ def _named(value: Any, known: dict[str, Any]) -> Any:
 
 
 def _rename_outputs(config: dict[str, Any], then: Any, model: Any) -> None:
-    """The stored architecture may be from another process, with other automatic names."""
+    """Replace the stored output names in a compile config with this model's.
+
+    The stored architecture may be from another process, with other automatic names.
+    """
     now = dict(zip(then, getattr(model, "output_names", None) or (), strict=False))
     for part in _BY_OUTPUT:
         value = config.get(part)

@@ -71,7 +71,7 @@ def _upgrade(node: dict[str, Any], keras: Any) -> None:
 
 
 def name_module(node: dict[str, Any], keras: Any) -> bool:
-    """Say where this Keras has the node's class, which old configs do not; False if nowhere."""
+    """Add to an old config's node the Keras module that has its class. Return False if none."""
     if str(node.get("module") or "keras").partition(".")[0] not in ("keras", "tf_keras"):
         return False
     spaces = {space: getattr(keras, space) for space in _SPACES}
@@ -118,7 +118,10 @@ def _has_old_nodes(model: dict[str, Any]) -> bool:
 
 
 def _rewire(model: dict[str, Any]) -> None:
-    """Keras 2 counts a nested model's own graph as its first call; Keras 3 mostly does not."""
+    """Rewrite a Keras 2 Functional's `inbound_nodes` and outputs in Keras 3's form.
+
+    Keras 2 counts a nested model's own graph as its first call; Keras 3 mostly does not.
+    """
     layers = {layer["name"]: layer for layer in model["layers"]}
     nested = {
         name

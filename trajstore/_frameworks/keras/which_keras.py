@@ -1,4 +1,4 @@
-"""Which Keras an object belongs to."""
+"""Telling whether an object belongs to Keras 2 or Keras 3, and importing either."""
 
 import functools
 import importlib
@@ -26,7 +26,7 @@ def is_keras_own(thing: Any) -> bool:
 
 
 def class_inherits(kind: type, *names: str) -> bool:
-    """Whether it derives from a class that either Keras has under one of these names."""
+    """Return whether a class derives from one that either Keras has under one of these names."""
     return not _keras_bases(kind).isdisjoint(names)
 
 
@@ -52,7 +52,7 @@ def name_of(package: ModuleType) -> str:
 
 
 def load(name: str, purpose: str) -> ModuleType:
-    """Import that Keras. Up to TensorFlow 2.15, `keras` itself is Keras 2."""
+    """Import the Keras of this name. Up to TensorFlow 2.15, `keras` itself is Keras 2."""
     reason = "the other Keras is installed"
     for module in dict.fromkeys((name, KERAS_3)):
         try:

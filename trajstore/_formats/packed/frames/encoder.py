@@ -70,7 +70,7 @@ class FrameEncoder:
         return first, weights_digest(specs, given.tolist()) if (decoded != given).any() else first
 
     def _survey(self, some: slice) -> tuple[list[np.ndarray], np.ndarray]:
-        """Make each record as it would be with no frame before it. Returns bytes, and errors."""
+        """Fill in records as if no frame came before. Return their bytes and allowed errors."""
         frame, outline, records = self._frame, self._outline, self._records[some]
         arrays = map(frame.snapshot.arrays.__getitem__, outline.slots[some])
         data = list(map(dtypes.to_bytes, arrays, outline.dtypes[some]))

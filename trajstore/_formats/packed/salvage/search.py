@@ -29,7 +29,7 @@ _WINDOW = 4 << 20
 
 
 class Hole(NamedTuple):
-    """Commits whose rows cannot be read."""
+    """A range of bytes with commits whose rows cannot be read."""
 
     start: int
     end: int
@@ -88,7 +88,11 @@ def _search_tail(log: Log, traces: Traces, start: int) -> None:
 
 
 def _is_padded(source: Source, end: int, after_foreign: bool) -> bool:
-    """Other programs leave more zeros than the end marker. Format 1 could end at any size."""
+    """Return whether the zeros after `end` are a tar program's padding.
+
+    Other programs leave more zeros than the end marker. Format 1 could end at any size, so there
+    padding counts only after another program's member.
+    """
     return (
         (after_foreign or not commits.began_as_format_1(source))
         and tar.is_padding(end, source.size(), after_foreign=after_foreign)
@@ -97,14 +101,17 @@ def _is_padded(source: Source, end: int, after_foreign: bool) -> bool:
 
 
 class _Gap:
-    """Bytes whose trailers, or whose note, cannot be read."""
+    """A range of bytes whose trailers, or whose note, cannot be read."""
 
     def __init__(self, log: Log, traces: Traces, start: int, end: int) -> None:
         self._source, self._traces, self._start, self._end = log.source, traces, start, end
         self._others: list[range] = []  # bytes that look like our pages, and are not
 
     def search(self, commits_lost: int | None) -> None:
-        """`commits_lost` is None if it is not known how many it held."""
+        """Collect the notes and tables in the gap, and record a hole if some are missing.
+
+        `commits_lost` is how many commits the gap held, or None if that is unknown.
+        """
         members = list(_until(tar.members(self._source, self._start), self._end))
         is_mapped = bool(members) and members[-1].end == self._end
         if commits_lost == 0 and is_mapped and not any(one.ours for one in members):
