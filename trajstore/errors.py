@@ -4,7 +4,7 @@ from trajstore import _secrets
 
 
 class TrajstoreError(Exception):
-    """Base of all errors. A URL in the message loses its user, password and query."""
+    """The base of all errors. A URL in the message loses its user, password and query."""
 
     def __init__(self, *arguments: object) -> None:
         safe = (_secrets.without_credentials(a) if isinstance(a, str) else a for a in arguments)
@@ -64,7 +64,7 @@ class MissingPackageError(TrajstoreError, ImportError):
 
 
 class TrajstoreWarning(UserWarning):
-    """Work went on, but not quite as asked."""
+    """The base of all warnings: the work went on, but not quite as asked."""
 
 
 class InexactResumeWarning(TrajstoreWarning):

@@ -1,8 +1,4 @@
-"""For PyTorch Lightning. Importing this module imports it.
-
-trainer = Trainer(callbacks=[trajstore.lightning.Callback("run.tar")], enable_checkpointing=False)
-trainer.fit(model, ckpt_path=trajstore.lightning.checkpoint("run.tar"))
-"""
+"""Recording and resuming with PyTorch Lightning. Importing this module imports Lightning."""
 
 from trajstore._trainers.lightning.callback import Callback, checkpoint
 

@@ -1,7 +1,4 @@
-"""Matplotlib plots. Each returns its axes: `ax`, or new ones.
-
-`metrics`, `pca` and `landscape` also take several runs, as `trajstore.compare` does.
-"""
+"""Matplotlib plots of training histories. Each function returns the axes that it drew into."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
@@ -38,9 +35,18 @@ _BANDS = ((0, 100), (1, 99), (10, 90), (25, 75))
 
 
 def metrics(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = None) -> Any:
-    """A curve a metric; by default the losses. Frames within an epoch also show their own loss.
+    """Plot a curve for each metric.
 
-    Of several runs, each has a colour, and each metric a kind of line.
+    Frames within an epoch also show the loss of only their own batches. With several runs, each run
+    has a colour and each metric a line style.
+
+    Args:
+        run: An open run or a slice of one, or several runs as `trajstore.compare` takes them.
+        names: The metrics to plot. By default the losses, or all metrics if none is a loss.
+        ax: The Matplotlib axes to draw into. By default, those of a new figure.
+
+    Example:
+        trajstore.plot.metrics(run, ["loss", "val_loss"]).figure.savefig("loss.png")
     """
     with finding.opened(run) as found:
         runs = _with_frames(found)
@@ -78,7 +84,18 @@ def metrics(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = No
 
 
 def changes(run: Frames, names: str | Iterable[str] | None = None, *, ax: Any = None) -> Any:
-    """Each layer's update over its norm, in each frame. Grey is no change, and red not finite."""
+    """Draw a heat map of each layer's update divided by its norm, frame by frame.
+
+    Grey marks no change, and red a value that is not finite.
+
+    Args:
+        run: An open run, or a slice of one.
+        names: Patterns such as `"*/kernel"` that choose the weights. By default, all.
+        ax: The Matplotlib axes to draw into. By default, those of a new figure.
+
+    Example:
+        trajstore.plot.changes(run, "*/kernel")
+    """
     (x, what), history = _axis(run), view_of(run).history
     chosen = selection.chosen(history.title, names, history.frames(view_of(run).positions))
     found = ChangeMap(stats.readings(history, view_of(run).positions, chosen, True))
@@ -101,7 +118,16 @@ def changes(run: Frames, names: str | Iterable[str] | None = None, *, ax: Any = 
 
 
 def distribution(run: Frames, name: str, *, ax: Any = None) -> Any:
-    """A tensor's median and percentiles over time, in up to 200 of the frames."""
+    """Plot a tensor's median and percentiles over time, from up to 200 evenly spaced frames.
+
+    Args:
+        run: An open run, or a slice of one.
+        name: The tensor's name.
+        ax: The Matplotlib axes to draw into. By default, those of a new figure.
+
+    Example:
+        trajstore.plot.distribution(run, "dense/kernel")
+    """
     (x, what), rows = _axis(run), selection.evenly(len(run), _DISTRIBUTIONS)
     levels = [50, *(level for band in _BANDS for level in band)]
     table = np.full((len(rows), len(levels)), np.nan)
@@ -125,7 +151,16 @@ def distribution(run: Frames, name: str, *, ax: Any = None) -> Any:
 
 
 def pca(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = None) -> Any:
-    """The path of training on its two main components. Several runs share one plane."""
+    """Plot the path of training on its two main components. Several runs share one plane.
+
+    Args:
+        run: An open run or a slice of one, or several runs as `trajstore.compare` takes them.
+        names: Patterns such as `"*/kernel"` that choose the weights. By default, all floats.
+        ax: The Matplotlib axes to draw into. By default, those of a new figure.
+
+    Example:
+        trajstore.plot.pca("sweep.tar")
+    """
     with finding.opened(run) as found:
         runs = _with_frames(found)
         path = comparing.pca({one.name: one.frames for one in runs}, 2, names)
@@ -146,9 +181,21 @@ def interpolation(
     points: int | Iterable[float] = 21,
     ax: Any = None,
 ) -> Any:
-    """`score(frame)` along the line from `a` to `b`. It returns a number, or a dict of them.
+    """Plot a score along the straight line from one frame's weights to another's.
 
-    `points` says how many from 0 to 1, or lists the values of `t` for `trajstore.interpolate`.
+    Args:
+        a: The `Frame` at 0.
+        b: The `Frame` at 1, which may be of another run.
+        score: A function of a `Frame` that returns a number, or a dict of numbers for a curve each.
+        points: How many points to score from 0 to 1, or the values of `t` to pass to
+            `trajstore.interpolate`.
+        ax: The Matplotlib axes to draw into. By default, those of a new figure.
+
+    Example:
+        def loss(frame):
+            return run.restore(model, frame).evaluate(x, y, verbose=0)
+
+        trajstore.plot.interpolation(run[0], run[-1], loss, points=5)
     """
     if not isinstance(points, Iterable):
         points = np.linspace(0, 1, checks.whole_number("interpolation", "points", points, 2))
@@ -172,9 +219,22 @@ def landscape(
     points: int = 15,
     ax: Any = None,
 ) -> Any:
-    """`score(frame)` at `points` by `points` places in the plane of `pca`, with the path on it.
+    """Plot a score over the plane of the two main components, with the path of training on it.
 
-    The plane passes through the (first) run's last frame. Weights outside `names` are that frame's.
+    The plane passes through the last frame of the run, or of the first run if there are several.
+
+    Args:
+        run: An open run or a slice of one, or several runs as `trajstore.compare` takes them.
+        score: A function of a `Frame` that returns a number.
+        names: Patterns that choose the weights that move. The others keep the last frame's values.
+        points: The number of points along each side of the grid.
+        ax: The Matplotlib axes to draw into. By default, those of a new figure.
+
+    Example:
+        def loss(frame):
+            return run.restore(model, frame).evaluate(x, y, verbose=0)
+
+        trajstore.plot.landscape(run, loss, points=3)
     """
     with finding.opened(run) as found:
         runs, names = _with_frames(found), names if isinstance(names, str | None) else list(names)

@@ -1,8 +1,4 @@
-"""For Hugging Face's `Trainer`. Importing this module imports `transformers`.
-
-trainer = Trainer(..., callbacks=[trajstore.transformers.Callback("run.tar", period=100)])
-trainer.train(resume_from_checkpoint=trajstore.transformers.checkpoint("run.tar"))
-"""
+"""Recording and resuming with Hugging Face's `Trainer`. Importing this imports Transformers."""
 
 from trajstore._trainers.transformers.callback import Callback, checkpoint
 

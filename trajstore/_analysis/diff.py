@@ -14,10 +14,22 @@ FIGURES = ("l2", "relative", "max_abs", "cosine", "changed")
 
 
 class Diff(Mapping[str, TensorDiff]):
-    """The tensors that two frames share, by name. Prints as a table.
+    """How two frames differ: a `TensorDiff` by name for each tensor that both have.
 
-    `added` and `removed` list names, and `reshaped` maps a name to its two shapes. `l2`,
-    `relative`, `max_abs` and `changed` are taken over all shared tensors together.
+    It prints as a table.
+
+    Attributes:
+        added: The names of the tensors that only the second frame has.
+        removed: The names of the tensors that only the first frame has.
+        reshaped: The old and new shape, by name, of each tensor whose shape changed.
+        l2: The norm of the change, over all compared tensors together.
+        relative: `l2` divided by the norm of those tensors in the first frame.
+        max_abs: The largest change of any one element.
+        changed: The fraction of all elements that differ.
+
+    Example:
+        changes = run.diff(0, -1)
+        print(changes.relative, changes["dense/kernel"].max_abs)
     """
 
     def __init__(
@@ -74,7 +86,7 @@ class Diff(Mapping[str, TensorDiff]):
         self._tensors = {name: self._tensors[name] for name in sorted(self._tensors, key=rank)}
 
     def to_pandas(self) -> Any:
-        """A DataFrame with a row for each shared tensor."""
+        """Return a pandas DataFrame with a row for each tensor that was compared."""
         rows = [[name, *(getattr(one, f) for f in FIGURES)] for name, one in self.items()]
         return optional.load("pandas", "to_pandas").DataFrame(rows, columns=["tensor", *FIGURES])
 

@@ -32,14 +32,27 @@ _NO_EXPONENT = -2000
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Projection:
-    """`coordinates` has a row for each of `frames`: NaN for one that is not finite."""
+    """The result of `pca`: the path of training on its principal components.
+
+    Attributes:
+        frames: The label of each row's frame.
+        coordinates: An array with a row for each frame and a column for each component. The row of
+            a frame whose weights are not finite is NaN.
+        explained: Each component's share of the whole variance.
+        runs: The name of each row's run if `trajstore.pca` made this, and otherwise None.
+
+    Example:
+        path = run.pca(components=2)
+        print(path.coordinates[-1], path.explained)
+    """
 
     frames: list[str]
     coordinates: np.ndarray
-    explained: np.ndarray  # each component's share of the whole variance
-    runs: list[str] | None = None  # from `trajstore.pca`: the run that each row is of
+    explained: np.ndarray
+    runs: list[str] | None = None
 
     def to_pandas(self) -> Any:
+        """Return a pandas DataFrame with a row for each frame, and columns pc1, pc2 and so on."""
         columns = {f"pc{i + 1}": column for i, column in enumerate(self.coordinates.T)}
         names = ({} if self.runs is None else {"run": self.runs}) | {"frame": self.frames}
         return optional.load("pandas", "to_pandas").DataFrame({**names, **columns})

@@ -59,9 +59,22 @@ class Distances:
 
 
 class Stats(Mapping[str, np.ndarray]):
-    """Maps a figure to an array with a row for each of `frames` and a column for each of `names`.
+    """Maps a figure's name to an array with a row for each frame and a column for each tensor.
 
-    It is NaN where a frame lacks the tensor. "distance" reads every frame, when it is asked for.
+    "norm", "mean", "std", "min" and "max" are taken over a tensor's finite elements. "zeros" is the
+    fraction of elements that are 0, and "non_finite" the number that are NaN or infinite. "update"
+    is the norm of the change since the previous frame, and "update_ratio" is that divided by the
+    tensor's previous norm. "distance" is the norm of the change since the first frame; asking for
+    it reads every frame.
+
+    A value is NaN where a frame lacks the tensor.
+
+    Attributes:
+        frames: The label of each row's frame.
+
+    Example:
+        stats = run.stats("*/kernel")
+        print(dict(zip(stats.names, stats["norm"][-1])))
     """
 
     def __init__(
@@ -92,6 +105,7 @@ class Stats(Mapping[str, np.ndarray]):
 
     @property
     def names(self) -> list[str]:
+        """The name of each column's tensor."""
         return list(self._columns)
 
     def __getitem__(self, figure: str) -> np.ndarray:
@@ -119,7 +133,12 @@ class Stats(Mapping[str, np.ndarray]):
         return figure in FIGURES
 
     def to_pandas(self, figures: Iterable[str] = FIGURES) -> Any:
-        """A DataFrame with a row for each tensor of each frame."""
+        """Return a pandas DataFrame with a row for each tensor of each frame.
+
+        Args:
+            figures: The figures to give a column each. The default includes "distance", which reads
+                every frame.
+        """
         pandas = optional.load("pandas", "to_pandas")
         wanted = check_figures(self._history.title, figures)
         rows, columns = np.nonzero(~np.isnan(self["non_finite"]))

@@ -12,11 +12,26 @@ _BLOCK = 1 << 16
 
 
 class TensorDiff:
-    """Figures are computed in float64. An element that is NaN on both sides has not changed.
+    """How one tensor differs between two frames.
 
-    `l2` is the norm of b - a, `relative` is that over the norm of a, `max_abs` the largest single
-    change, `cosine` the cosine between a and b, and `changed` the fraction of elements that differ.
-    Text has only `changed`.
+    The figures are computed in float64. An element that is NaN on both sides has not changed. For a
+    tensor of text, all figures but `changed` are NaN.
+
+    Args:
+        a: The array before.
+        b: The array after, of the same shape.
+
+    Attributes:
+        shape: The shape of both arrays.
+        l2: The norm of `b - a`.
+        relative: `l2` divided by the norm of `a`.
+        max_abs: The largest change of any one element.
+        cosine: The cosine of the angle between `a` and `b`.
+        changed: The fraction of elements that differ.
+
+    Example:
+        kernel = run.diff(0, -1)["dense/kernel"]
+        print(kernel.relative, kernel.delta)
     """
 
     def __init__(self, a: np.ndarray, b: np.ndarray) -> None:
@@ -70,7 +85,11 @@ class TensorDiff:
 
     @property
     def delta(self) -> np.ndarray:
-        """b - a. Short floats give float32, and integers int64 (float64 if that would overflow)."""
+        """The array `b - a`; for text, whether each element differs.
+
+        Floats shorter than 32 bits give float32. Integers give int64, or float64 if that would
+        overflow.
+        """
         a, b = self._a.reshape(-1), self._b.reshape(-1)
         with np.errstate(all="ignore"):
             if not self._numeric:

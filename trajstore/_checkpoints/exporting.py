@@ -53,16 +53,27 @@ def export(
     part: str | None = None,
     format: str | None = None,
 ) -> None:
-    """Write a frame as .keras, .weights.h5, .h5, .npz, .safetensors, .pt or .ckpt, by its name.
+    """Write one frame as a file or folder that can be loaded without trajstore.
 
-    A name without a suffix, or ending in "/", gives a SavedModel. `input_signature` is its list of
-    `tf.TensorSpec`s, where the model's own is not wanted. The other options are `load`'s.
+    Args:
+        frame: The `Frame`, which may be an average.
+        out: The path to write. Without a `format`, its suffix decides: .keras, .weights.h5, .h5,
+            .npz, .safetensors, .pt, .pth or .ckpt. A name that has no suffix, or ends in "/", gives
+            a SavedModel.
+        force: Whether to replace an existing output. In a folder, only the model's own files are
+            replaced.
+        input_signature: A list of `tf.TensorSpec` for a SavedModel, in place of the model's own
+            inputs.
+        extra_classes: The model's custom classes and functions, as a list or a dict by name.
+        safe_mode: Whether to refuse to run code that the archive holds, such as a pickled class.
+            Pass False only for an archive that you trust.
+        part: The name of one model, submodel or submodule of the frame to export.
+        format: Write the model as a library would. "transformers" gives a folder for
+            `from_pretrained`, "lightning" a checkpoint, and "torch" a `state_dict` or the file that
+            was imported. The first two include the trainer's state if the frame has it.
 
-    With a `format`, the frame's model is written as that library would: "transformers" gives a
-    folder for `from_pretrained`, "lightning" a checkpoint, and "torch" a state_dict or the file
-    that was imported. The first two have the training state, if the frame has its trainer's.
-
-    `force` replaces an existing output. In a folder, only the model's own files are replaced.
+    Example:
+        trajstore.export(run.best("val_loss"), "best.keras")
     """
     if not isinstance(frame, Frame):
         raise UsageTypeError(f"expected a Frame, such as run.at('17'), found {frame!r:.80}.")

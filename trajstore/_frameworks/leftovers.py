@@ -30,12 +30,23 @@ class RestoreOptions:
 
 @dataclass
 class Leftovers:
-    """What `restore(strict=False)` could not match. The object is false if everything matched."""
+    """What `restore(strict=False)` could not match. It is false if everything matched.
 
-    missing: list[str] = field(default_factory=list)  # in the target, not in the frame
-    unexpected: list[str] = field(default_factory=list)  # in the frame, not in the target
-    mismatched: dict[str, str] = field(default_factory=dict)  # name: how they differ
-    restored: Any = field(default=None, repr=False)  # the target, or its copy if it is immutable
+    Attributes:
+        missing: The names of the target's tensors that the frame lacks.
+        unexpected: The names of the frame's tensors that the target lacks.
+        mismatched: How each tensor differs that both have but that does not fit, by name.
+        restored: The target, or its new copy if it is immutable.
+
+    Example:
+        if leftovers := run.restore(model, strict=False):
+            print(leftovers.missing, leftovers.unexpected, leftovers.mismatched)
+    """
+
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    mismatched: dict[str, str] = field(default_factory=dict)
+    restored: Any = field(default=None, repr=False)
 
     def __bool__(self) -> bool:
         return bool(self.missing or self.unexpected or self.mismatched)

@@ -13,14 +13,32 @@ from trajstore.errors import NotFoundError
 
 @dataclass(frozen=True)
 class GroupInfo:
+    """A summary of one group of an archive.
+
+    Attributes:
+        name: The group's name, or None for the unnamed group.
+        frames: The number of frames.
+        parent: The group and label of the frame that it branched from, or None.
+        metadata: The group's own metadata.
+
+    Example:
+        print(trajstore.groups("sweep.tar")["fold1"].frames)
+    """
+
     name: str | None
     frames: int
-    parent: tuple[str | None, str] | None  # the group and the label of the frame it started from
-    metadata: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # its own
+    parent: tuple[str | None, str] | None
+    metadata: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 class Groups(Mapping[str | None, GroupInfo]):
-    """An archive's groups by name, where None is the unnamed group. They print as a tree."""
+    """Maps each group's name to its `GroupInfo`. Prints as a tree of branches.
+
+    The unnamed group has the key None.
+
+    Example:
+        print(list(trajstore.groups("sweep.tar")))
+    """
 
     def __init__(self, archive: ArchiveReader) -> None:
         self._name = archive.name

@@ -25,19 +25,34 @@ from trajstore.trajectory.trajectory import KEYFRAME_INTERVAL
 
 @dataclass(frozen=True)
 class ConvertReport:
+    """What `convert` did.
+
+    Attributes:
+        frames: The number of frames in the copy.
+        source_frames: The number of frames that the copied groups have in the source.
+        archive_bytes: The size of the copy.
+        source_bytes: The size of the source.
+        left_out: The labels of the frames that the copy lacks, by group. "" is the unnamed group.
+        also_kept: Why each frame was kept that no rule chose, by group and then by label.
+        tolerance: The tolerance that was given or chosen, or None for a lossless copy.
+        state_bytes: The size of the state files beside the copy.
+        trials: How many times the search for a tolerance wrote the copy.
+        score_change: The most that any frame's `score` moved, or None if none was measured.
+        choice: A sentence on which tolerance the search chose, and why.
+
+    Example:
+        report = trajstore.convert("run.tar", "small.tar", last=2)
+        print(f"kept {report.frames} of {report.source_frames} frames")
+    """
+
     frames: int
     source_frames: int
     archive_bytes: int
     source_bytes: int
-    # Both by group, "" being the unnamed one. The labels of the frames that the copy lacks:
     left_out: dict[str, list[str]] = field(default_factory=dict, hash=False)
-    # And why each frame was kept that no rule chose.
     also_kept: dict[str, dict[str, str]] = field(default_factory=dict, hash=False)
-    # The tolerance that was given or chosen; None for a lossless copy.
     tolerance: float | None = None
-    state_bytes: int = 0  # of the state files beside the copy
-    # Of a search: how often it wrote the copy, the most that a frame's score moved, and a sentence
-    # on what it chose and why.
+    state_bytes: int = 0
     trials: int = 0
     score_change: float | None = None
     choice: str = ""
@@ -64,16 +79,43 @@ def convert(
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> ConvertReport:
-    """Copy `source` to `out`, whose name picks the container.
+    """Copy an archive: with fewer frames or groups, less exactly, or into another container.
 
-    `every`, `last`, `best` (by `metric`) and `log_spaced` each choose frames in each group; a frame
-    is kept if any of them chooses it, and all are kept if none is given. The final frame, tagged
-    frames, parents and what a fit resumes from are always kept. The report says what was left out.
+    `every`, `last`, `best` and `log_spaced` each choose frames in each group. A frame is kept if
+    any of them chooses it, and all are kept if none is given. The final frame, tagged frames, the
+    parents of branches and the frames that a fit resumes from are always kept.
 
-    In place of a `tolerance`, `max_size` (bytes, or text such as "2GB") chooses the finest that
-    fits, state files included; and `score` chooses the coarsest that keeps `score(frame)` of each
-    kept frame `within` that much of the source's. With both, the finest that fits must keep the
-    score. The `exact` frames are kept, and get no error; a dict names them by group.
+    Args:
+        source: The path or URL of the archive, which is not changed.
+        out: The path or URL of the copy. Its suffix picks the container.
+        groups: The names of the groups to copy, with None for the unnamed one. By default, all.
+        every: Keep every n-th frame, starting with the first.
+        last: Keep the last n frames.
+        best: Keep the n frames with the best `metric`.
+        metric: The metric for `best`.
+        mode: "min" if lower values are better, "max" if higher ones are, or "auto" to tell from the
+            metric's name.
+        log_spaced: Keep n frames, with gaps that grow by a steady factor.
+        tolerance: How far a copied weight may be off, as a fraction of its tensor's root mean
+            square. By default, the copy is lossless.
+        max_size: In place of `tolerance`, a size in bytes or as text such as "2GB". The finest
+            tolerance at which the copy and its state files fit is chosen.
+        score: In place of `tolerance`, a function of a `Frame`, such as its accuracy. The coarsest
+            tolerance that keeps each kept frame's score is chosen. With `max_size` too, the finest
+            tolerance that fits must keep the score.
+        within: How far `score` may move, up or down.
+        exact: Frames to keep, and to copy without error: a position, label or `Frame`, several of
+            those, or a dict of them by group.
+        keyframe_interval: Store every n-th frame of the copy whole, as for `Trajectory`.
+        force: Whether to replace an existing `out`.
+        progress: Whether to show a progress bar.
+        storage_options: Options for fsspec, such as credentials, if a path is a URL.
+
+    Returns:
+        A `ConvertReport`, which says what was left out.
+
+    Example:
+        trajstore.convert("run.tar", "small.tar", every=10, best=1, tolerance=1e-3, exact=-1)
     """
     origin, target = (Location.of(one, storage_options) for one in (source, out))
     source, out = origin.name, target.name

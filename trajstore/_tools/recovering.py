@@ -33,6 +33,18 @@ _States = dict[str, StateFile]  # of one group, oldest first, by their frames' i
 
 @dataclass
 class RecoverReport:
+    """What `recover` saved, and what it could not.
+
+    Attributes:
+        frames: The number of frames that were saved.
+        lost: A `Damage` for everything that was not. What left no trace of its name is described by
+            its place in the file.
+
+    Example:
+        for damage in trajstore.recover("run.tar", "saved.tar").lost:
+            print(damage.message)
+    """
+
     frames: int = 0
     lost: list[Damage] = field(default_factory=list)
 
@@ -45,9 +57,21 @@ def recover(
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> RecoverReport:
-    """Write every frame that can still be decoded to `out`. Never touches `source`.
+    """Copy every frame of a damaged archive that can still be decoded.
 
-    `lost` lists all that is not saved: by name, or where no trace of it is left, by its bytes.
+    Args:
+        source: The path or URL of the damaged archive, which is not changed.
+        out: The path or URL of the copy.
+        force: Whether to replace an existing `out`.
+        progress: Whether to show a progress bar.
+        storage_options: Options for fsspec, such as credentials, if a path is a URL.
+
+    Returns:
+        A `RecoverReport`, which lists what was lost.
+
+    Example:
+        report = trajstore.recover("run.tar", "saved.tar")
+        print(report.frames, report.lost)
     """
     location, target = (Location.of(one, storage_options) for one in (source, out))
     report = RecoverReport()

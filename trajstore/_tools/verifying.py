@@ -24,21 +24,47 @@ from trajstore.errors import DamageError, MissingFileError, TrajstoreError
 
 @dataclass(frozen=True)
 class Damage:
+    """One fault that `verify` or `recover` found.
+
+    Attributes:
+        message: What is wrong, and where.
+        group: The group of the frame that is hit; None for the unnamed group, or if no frame is.
+        frame: That frame's label, or None if no frame's values are hit.
+        tensors: The names of the tensors that are hit.
+        mendable: Whether the fault loses nothing, so that `recover` makes a whole copy without it.
+
+    Example:
+        serious = [damage for damage in trajstore.verify("run.tar").damage if not damage.mendable]
+    """
+
     message: str
     group: str | None = None
-    frame: str | None = None  # its label; None where no frame's values are hit
+    frame: str | None = None
     tensors: tuple[str, ...] = ()
-    mendable: bool = False  # nothing is lost by it, and `recover` leaves it out
+    mendable: bool = False
 
 
 @dataclass
 class VerifyReport:
+    """What `verify` found.
+
+    Attributes:
+        frames: The number of frames that were checked.
+        damage: A `Damage` for each fault.
+        notes: Remarks on what is unusual, but is not damage.
+
+    Example:
+        report = trajstore.verify("run.tar")
+        print(report.ok, report.frames, report.notes)
+    """
+
     frames: int = 0
     damage: list[Damage] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # what is odd, but no damage
+    notes: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
+        """Whether no damage was found."""
         return not self.damage
 
 
@@ -48,7 +74,20 @@ def verify(
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> VerifyReport:
-    """Check every checksum, and decode every frame of every group and state file. Never writes."""
+    """Check every checksum of an archive, and decode every frame of its groups and state files.
+
+    Args:
+        archive: The archive's path or URL. Nothing is written to it.
+        progress: Whether to show a progress bar.
+        storage_options: Options for fsspec, such as credentials, if a path is a URL.
+
+    Returns:
+        A `VerifyReport`.
+
+    Example:
+        if not trajstore.verify("run.tar").ok:
+            trajstore.recover("run.tar", "saved.tar")
+    """
     location = Location.of(archive, storage_options)
     open_files.drain(location)
     report, archive_id = _verify_file(location, progress)

@@ -41,9 +41,11 @@ class Tensors(Mapping[str, np.ndarray]):
         return name in self._stored
 
     def values(self) -> ValuesView[np.ndarray]:
+        """Return all the arrays, decoded in one pass."""
         return dict(self.items()).values()
 
     def items(self) -> ItemsView[str, np.ndarray]:
+        """Return all `(name, array)` pairs, decoded in one pass."""
         return dict(zip(self, map(_read_only_copy, self._stored.read()), strict=True)).items()
 
     def __repr__(self) -> str:
@@ -53,25 +55,34 @@ class Tensors(Mapping[str, np.ndarray]):
 
 
 class Frame(Tensors):
-    """The weights at one moment of training. Two are equal if they are the same stored frame."""
+    """The weights at one moment of training, as a mapping from names to read-only arrays.
+
+    A tensor is decoded when you ask for it, so the archive must still be open. Two `Frame` objects
+    are equal if they stand for the same stored frame.
+
+    Example:
+        frame = run[-1]
+        print(frame.label, frame.metrics["loss"], frame["dense/kernel"].shape)
+    """
 
     @property
     def index(self) -> int:
-        """Its position in its group; -1 for one that is in no archive, such as an average."""
+        """The frame's position in its group, or -1 if it is in no archive, as an average is."""
         return self._stored.index
 
     @property
     def label(self) -> str:
+        """The frame's name, such as "17"."""
         return self._stored.label
 
     @property
     def time(self) -> float | None:
-        """When it was appended, in seconds since 1970."""
+        """When the frame was appended, in seconds since 1970, or None if that is unknown."""
         return self._stored.info.time
 
     @property
     def metrics(self) -> dict[str, float]:
-        """A copy. `Trajectory.annotate` adds to what is stored."""
+        """A copy of the frame's metrics. To store more, call `Trajectory.annotate`."""
         stored = self._stored
         return copies.of(
             stored.info.metrics, stored.title, "frame.metrics", _ANNOTATE.format("metrics")
@@ -85,6 +96,7 @@ class Frame(Tensors):
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """A copy of the frame's metadata. To store more, call `Trajectory.annotate`."""
         own = copy.deepcopy(self._stored.metadata)
         return copies.of(own, self._stored.title, "frame.metadata", _ANNOTATE.format("metadata"))
 
@@ -95,14 +107,17 @@ class Frame(Tensors):
 
     @property
     def state(self) -> Mapping[str, np.ndarray]:
-        """What the archive holds of the optimizer and the random state; mostly empty."""
+        """The optimizer's and random generators' tensors; empty if the frame has none."""
         return Tensors(self._stored.of_role(STATE))
 
     def tree(self, framework: str = "numpy") -> Any:
-        """What was appended, with its nesting and its plain values, as copies.
+        """Return a copy of what was appended, with its nesting and its plain values.
 
-        Tensors are those of `framework`: "numpy", "torch" or "jax". A PyTorch module, optimizer or
-        scheduler comes back as its `state_dict`, and a Keras model as its weights by name.
+        A PyTorch module, optimizer or scheduler comes back as its `state_dict`, and a Keras model
+        as a dict of its weights by name.
+
+        Args:
+            framework: Whose tensors to return: "numpy", "torch" or "jax".
         """
         return trees.tree(self._stored, framework)
 
@@ -113,32 +128,32 @@ class Frame(Tensors):
 
     @property
     def tolerance(self) -> float:
-        """No element is further off than this times its tensor's RMS; 0 if the frame is exact."""
+        """The largest error of a weight, as a fraction of its tensor's RMS; 0 if it is exact."""
         return self._stored.info.tolerance or 0.0
 
     @property
     def bounds(self) -> dict[str, float]:
-        """For each weight, the most that any of its elements is off."""
+        """The largest absolute error that an element can have, for each weight by name."""
         return {name: self._stored.reader.bound(slot) for name, slot in self._stored.slots.items()}
 
     @property
     def epoch(self) -> int | None:
-        """The trainer's own number, counted from 0, of the epoch that led here."""
+        """The trainer's number, from 0, of the epoch that led to this frame, or None."""
         return self._stored.info.fields.epoch
 
     @property
     def step(self) -> int | None:
-        """The optimizer's step count."""
+        """The optimizer's step count at this frame, or None if it was not recorded."""
         return self._stored.info.fields.step
 
     @property
     def fit(self) -> int | None:
-        """Which call of `fit` logged it, counted from 0."""
+        """Which call of `fit` logged this frame, counted from 0, or None if none did."""
         return self._stored.info.fields.fit
 
     @property
     def parent(self) -> str | None:
-        """Where training jumped back or branched: the label of the frame that it went on from."""
+        """The label of the frame that training branched from or jumped back to here, or None."""
         return parent.label if (parent := self._stored.info.fields.parent) else None
 
     def __eq__(self, other: object) -> bool:

@@ -33,10 +33,14 @@ ExtraClasses = Mapping[str, Any] | Iterable[Any] | None
 
 
 class Frames:
-    """A lazy view of some of a history's frames.
+    """A sequence of frames, such as a slice of a `Trajectory`. It reads nothing until used.
 
     Wherever a frame is asked for, an int is a position in this view, a str is a label or a tag, and
-    a Frame is itself.
+    a `Frame` is itself. Indexing with a slice, a list or a boolean array gives another view.
+
+    Example:
+        for frame in run[::2]:
+            print(frame.label, frame.metrics)
     """
 
     def __init__(self, history: History, positions: Sequence[int] | None) -> None:
@@ -54,7 +58,7 @@ class Frames:
         return (Frame(self._history.frame(position)) for position in self._positions)
 
     def __contains__(self, frame: object) -> bool:
-        """Whether a label, a tag or a Frame is here."""
+        """Return whether a label, a tag or a `Frame` is among these frames."""
         if isinstance(frame, str):
             return (at := self._history.find(frame)) is not None and at in self._positions
         if not isinstance(frame, Frame):
@@ -125,13 +129,13 @@ class Frames:
 
     @property
     def frames(self) -> list[str]:
-        """The labels, in order."""
+        """The frames' labels, in order."""
         labels = self._history.labels()
         return labels if self._chosen is None else [labels[i] for i in self._chosen]
 
     @property
     def metrics(self) -> dict[str, np.ndarray]:
-        """Each metric across the frames, NaN where a frame lacks it."""
+        """An array for each metric, with a value for each frame: NaN where a frame lacks it."""
         found, way = metrics.columns(view_of(self).infos()), "run.annotate(frame, metrics={...})"
         return copies.of(found, self._history.title, "run.metrics", way)
 
@@ -145,15 +149,32 @@ class Frames:
         return [Frames(self._history, positions) for positions in found.values()]
 
     def at(self, label: str) -> Frame:
-        """The frame with this label or tag."""
+        """Return the frame that has a label or tag.
+
+        Args:
+            label: The label or tag. An int is read as a label here, not as a position.
+        """
         return self[str(label)]
 
     def best(self, metric: str, mode: str = "auto") -> Frame:
-        """The frame where `metric` is lowest (mode "min") or highest ("max"), skipping NaN."""
+        """Return the frame with the best value of a metric, skipping NaN.
+
+        Args:
+            metric: The metric's name.
+            mode: "min" if lower values are better, "max" if higher ones are, or "auto" to tell from
+                the metric's name.
+
+        Example:
+            model = run.load(run.best("val_loss"))
+        """
         return self[metrics.ranking(self._history.title, view_of(self).infos(), metric, mode)[0]]
 
     def get_weights(self, frame: FrameKey = -1) -> list[np.ndarray]:
-        """Copies of a frame's weights, in the order of `model.get_weights()`."""
+        """Return copies of a frame's weights, in the order of `model.get_weights()`.
+
+        Args:
+            frame: A position, a label, a tag or a `Frame`.
+        """
         found = self._stored(frame)
         copies: dict[int, np.ndarray] = {}  # tied tensors stay one array
         weights = []
@@ -165,25 +186,44 @@ class Frames:
         return weights
 
     def series(self, name: str, index: Any = ...) -> np.ndarray:
-        """`frame[name][index]` for each frame, stacked. `name` is a weight or an extra."""
+        """Return one tensor over time: `frame[name][index]` for each frame, stacked.
+
+        Args:
+            name: The name of a weight or an extra.
+            index: A NumPy index into the tensor. By default, all of it.
+
+        Example:
+            one_weight = run.series("dense/kernel", (0, 1))
+        """
         positions = self._positions
         return series.series(self._history.frames(positions), len(positions), name, index)
 
     def diff(
         self, a: FrameKey, b: FrameKey, *, state: bool = False, effective: bool = False
     ) -> Diff:
-        """What changed from frame `a` to frame `b`: in the weights, or in the training `state`.
+        """Return a `Diff` of what changed from one frame to another.
 
-        `effective` compares the weights that the model computes with: LoRA merged, and integers
-        times their scales.
+        Args:
+            a: The frame to start from: a position, a label, a tag or a `Frame`.
+            b: The frame to compare it with.
+            state: Whether to compare the training state instead of the weights.
+            effective: Whether to compare the weights that the model computes with: LoRA adapters
+                merged in, and quantized integers multiplied by their scales.
+
+        Example:
+            print(run.diff(0, -1))
         """
         old, new = Frame(self._stored(a)), Frame(self._stored(b))
         return diff(old, new, state=state, effective=effective)
 
     def stats(self, names: Patterns = None, *, progress: bool = True) -> "Stats":
-        """Summary figures of each tensor in each frame. `names` are patterns such as "*/kernel".
+        """Return `Stats`, with figures such as the norm of each tensor in each frame.
 
-        Updates run from the frame before in this view, and distances from its first.
+        Updates are measured from the previous frame of this view, and distances from its first.
+
+        Args:
+            names: Patterns such as `"*/kernel"` that choose the weights. By default, all.
+            progress: Whether to show a progress bar if the work takes over two seconds.
         """
         from trajstore._analysis.stats import Stats
 
@@ -197,10 +237,19 @@ class Frames:
         weights: Iterable[float] | None = None,
         progress: bool = True,
     ) -> Frame:
-        """The mean of the frames' weights, as a Frame to `load`, `restore`, `diff` or export.
+        """Return the mean of some frames' weights, as a `Frame` in memory.
 
-        The frames may be of other runs. `weights` has a number for each, and is divided by its
-        sum. With a `decay` instead, each frame weighs that much times the next.
+        You can `load`, `restore`, `diff` or export the result like any other frame.
+
+        Args:
+            frames: A slice, a view, or a list of positions, labels and frames, which may be of
+                other runs. By default, all.
+            decay: A number from 0 to 1. Each frame counts this much times the next one.
+            weights: In place of `decay`, a number for each frame. They are divided by their sum.
+            progress: Whether to show a progress bar if the work takes over two seconds.
+
+        Example:
+            model = run.load(run.average(run[-3:]))
         """
         from trajstore._analysis import average
 
@@ -219,7 +268,15 @@ class Frames:
     def pca(
         self, components: int = 2, names: Patterns = None, *, progress: bool = True
     ) -> "Projection":
-        """The path of training on its main components. The model need not fit in memory."""
+        """Project the frames on their principal components, and return a `Projection`.
+
+        The model need not fit in memory.
+
+        Args:
+            components: How many components to find, from 1 to 128.
+            names: Patterns such as `"*/kernel"` that choose the weights. By default, all floats.
+            progress: Whether to show a progress bar if the work takes over two seconds.
+        """
         from trajstore._analysis.frame_list import FrameList
         from trajstore._analysis.pca import LANDMARKS, pca
 
@@ -228,16 +285,28 @@ class Frames:
         return progress_bar.finish(steps, "pca", progress)
 
     def bisect(self, predicate: Callable[[Frame], Any]) -> Frame | None:
-        """The first frame for which `predicate` holds, given that it then goes on holding.
+        """Find the first frame for which a condition holds, by binary search.
 
-        None if it does not hold for the last frame.
+        Args:
+            predicate: A function of a `Frame`. Once it is true, it must stay true for all later
+                frames.
+
+        Returns:
+            That frame, or None if the condition does not hold for the last frame.
+
+        Example:
+            first = run.bisect(lambda frame: abs(frame["dense/kernel"]).max() > 10)
         """
         positions, frame = self._positions, self._history.frame
         at = bisect_left(positions, True, key=lambda one: bool(predicate(Frame(frame(one)))))
         return Frame(frame(positions[at])) if at < len(positions) else None
 
     def doctor(self, *, progress: bool = True) -> "Diagnosis":
-        """Look for signs that training went wrong, as `trajstore doctor` does."""
+        """Look for signs that training went wrong, and return them as a `Diagnosis`.
+
+        Args:
+            progress: Whether to show a progress bar if the work takes over two seconds.
+        """
         from trajstore._analysis.doctor.examiner import examine
         from trajstore._analysis.stats import readings
 
@@ -254,11 +323,21 @@ class Frames:
         state: bool = False,
         part: str | None = None,
     ) -> Any:
-        """Rebuild the model as it was at a frame.
+        """Rebuild the Keras model as it was at a frame, and return it.
 
-        No code from the archive runs unless `safe_mode` is False; `extra_classes` supplies custom
-        classes and functions by name. `part` picks one model of a frame that has several, or a
-        submodel. `state` brings back the optimizer and the random state too.
+        To fill a model that you have built, of any framework, use `restore`.
+
+        Args:
+            frame: A position, a label, a tag or a `Frame`.
+            extra_classes: The model's custom classes and functions, as a list or a dict by name.
+            safe_mode: Whether to refuse to run code that the archive holds, such as a pickled
+                class. Pass False only for an archive that you trust.
+            compile: Whether to compile the model as it was compiled in training.
+            state: Whether to bring back the optimizer and the random state too.
+            part: The name of one model in a frame that has several, or of a submodel.
+
+        Example:
+            predictions = run.load(-1).predict(x)
         """
         from trajstore._frameworks.replay import LoadOptions, Player
 
@@ -277,15 +356,26 @@ class Frames:
         cast: bool = False,
         assign: bool = False,
     ) -> Any:
-        """Put a frame into a model, or into anything else that `append` takes, and return that.
+        """Put a frame's values into a model, or into anything else that `append` takes.
 
-        A tree of immutable arrays, as JAX has, comes back as a new tree. If anything does not fit,
-        nothing is changed; but with `strict=False`, what matches is restored and the `Leftovers`
-        are returned. `part` names one model, submodel or submodule of the frame. `state` brings
-        back a Keras model's optimizer and random state too, and looks in the state files.
+        Args:
+            target: What to fill. Models and tensors are changed in place.
+            frame: A position, a label, a tag or a `Frame`.
+            state: Whether to look in the state files too, and to bring back a Keras model's
+                optimizer and random state.
+            strict: Whether to raise, and change nothing, if any tensor does not fit. With False,
+                the tensors that do fit are restored.
+            part: The name of one model, submodel or submodule of the frame to restore from.
+            rename: A function from a stored name to the target's, or to None to leave it out.
+            cast: Whether to convert the values to the target's dtypes.
+            assign: Whether to give a PyTorch module new tensors, as one on the meta device needs.
 
-        `rename` turns a stored name into the target's, or into None to leave it out. `cast`
-        converts to the target's dtypes. `assign` is for a PyTorch module on the meta device.
+        Returns:
+            The target, or a new tree if it holds immutable values such as JAX arrays. With
+            `strict=False`, a `Leftovers` that holds this and lists what did not fit.
+
+        Example:
+            run.restore(model, run.best("val_loss"))
         """
         if rename is not None and not callable(rename):
             raise UsageTypeError(
@@ -318,7 +408,22 @@ class Frames:
         state: bool = False,
         part: str | None = None,
     ) -> Iterator[tuple[Frame, Any]]:
-        """Yield `(frame, model)`: one model, yours or a rebuilt one, with each frame swapped in."""
+        """Yield `(frame, model)` for each frame, with the frame's weights put into one model.
+
+        Args:
+            frames: A slice, a view, or a list of positions, labels and frames. By default, all.
+            model: The model to fill. By default one is rebuilt, as by `load`.
+            extra_classes: The model's custom classes and functions, as a list or a dict by name.
+            safe_mode: Whether to refuse to run code that the archive holds, such as a pickled
+                class. Pass False only for an archive that you trust.
+            compile: Whether to compile the model as it was compiled in training.
+            state: Whether to bring back the optimizer and the random state too.
+            part: The name of one model in a frame that has several, or of a submodel.
+
+        Example:
+            for frame, model in run.replay():
+                print(frame.label, model(x[:1]))
+        """
         from trajstore._frameworks.replay import LoadOptions, replay
 
         options = LoadOptions(extra_classes, safe_mode, compile, part, state)
@@ -339,12 +444,25 @@ class Frames:
         ray_options: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> list[Any]:
-        """`fn(frame)`, or `with_model` `fn(frame, model)`, for each frame, in order.
+        """Call a function for each frame, and return a list of the results in order.
 
-        `executor` is None (this thread), "threads", "processes", "ray", or any
-        `concurrent.futures.Executor`. Each worker builds one model, with `load`'s options;
-        `fn` must not train it.
-        `ray_options` are those of each Ray task, such as {"num_gpus": 1}.
+        Args:
+            fn: The function. It is called as `fn(frame)`.
+            frames: A slice, a view, or a list of positions, labels and frames. By default, all.
+            executor: Where the calls run: None for this thread, "threads", "processes", "ray", or
+                any `concurrent.futures.Executor`.
+            with_model: Whether to call `fn(frame, model)` instead. Each worker builds one model as
+                `load` does and reuses it, so `fn` must not train it.
+            extra_classes: The model's custom classes and functions, as a list or a dict by name.
+            safe_mode: Whether to refuse to run code that the archive holds, such as a pickled
+                class. Pass False only for an archive that you trust.
+            compile: Whether to compile the model as it was compiled in training.
+            part: The name of one model in a frame that has several, or of a submodel.
+            ray_options: The options of each Ray task, such as `{"num_gpus": 1}`.
+            progress: Whether to show a progress bar if the work takes over two seconds.
+
+        Example:
+            peaks = run.map(lambda frame: frame["dense/kernel"].max(), executor="threads")
         """
         from trajstore.trajectory.map.jobs import MapJob
         from trajstore.trajectory.map.mapping import map_frames
@@ -360,7 +478,12 @@ class Frames:
         return map_frames(job, view._positions, executor, ray_options, progress)
 
     def to_dataset(self, names: Patterns = None, frames: Selection = None) -> Any:
-        """A `tf.data.Dataset` with a dict of tensors for each frame. `names` may pick extras."""
+        """Return a `tf.data.Dataset` with a dict of tensors for each frame.
+
+        Args:
+            names: Patterns that choose among the weights and extras. By default, all weights.
+            frames: A slice, a view, or a list of positions, labels and frames. By default, all.
+        """
         from trajstore.trajectory.datasets import to_dataset
 
         view = self._view(frames)

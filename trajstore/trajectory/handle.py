@@ -22,7 +22,14 @@ _WIDTHS |= {"moment_inertia": 3, "orientation": 4, "angular_momentum_quat": 4, "
 
 
 class Record:
-    """A record's path, taken apart as `gtar.Record` does."""
+    """The path of one of your own records, taken apart as `gtar.Record` does.
+
+    In `"notes/frames/3/energy.f32.uni"`, the group is "notes", the index "3" and the name "energy".
+    The two suffixes give the format and the resolution.
+
+    Example:
+        names = [record.getName() for record in run.handle.getRecordTypes()]
+    """
 
     def __init__(self, path: str) -> None:
         steps = path.split("/")
@@ -39,31 +46,44 @@ class Record:
         self._resolution: str | None = typed[3] if typed else None
 
     def getGroup(self) -> str:
+        """Return the folders in front of the record's name, or "" if there are none."""
         return self._group
 
     def getName(self) -> str:
+        """Return the record's name, without its suffixes."""
         return self._name
 
     def getIndex(self) -> str:
+        """Return the index of the record's frame, or "" if it has none."""
         return self._index
 
     def setIndex(self, index: str) -> None:
+        """Point this object at the same record in another frame.
+
+        Args:
+            index: That frame's index.
+        """
         self._index = index
 
     def nullifyIndex(self) -> str:
+        """Clear the index, and return what it was."""
         index, self._index = self._index, ""
         return index
 
     def getBehavior(self) -> int:
+        """Return the `gtar.Behavior`: 0 for constant, 1 for discrete, 2 for continuous."""
         return self._behavior
 
     def getFormat(self) -> int:
+        """Return the type of the elements, as a value of `gtar.Format`."""
         return list(_FORMATS).index(self._format)
 
     def getResolution(self) -> int:
+        """Return the `gtar.Resolution`: 0 for text, 1 for uniform, 2 for individual."""
         return _RESOLUTIONS.index(self._resolution)
 
     def getPath(self) -> str:
+        """Return the record's path in the archive."""
         rest = (
             self._file,
             f"frames/{self._index}/{self._file}",
@@ -85,13 +105,28 @@ class Record:
 
 
 class Handle:
-    """Takes gtar's `Record`s too. `mode`, gtar's compression level, is accepted and ignored."""
+    """Reads and writes records of your own, with the methods of `gtar.GTAR`.
+
+    It works on any archive and does not need gtar, but accepts gtar's `Record` objects too.
+
+    Example:
+        with trajstore.Trajectory("run.tar", "a") as run:
+            run.handle.writePath("frames/0/energy.f32.uni", [1.5])
+            print(list(run.handle.recordsNamed("energy")))
+    """
 
     def __init__(self, history: History, writing: Callable[[], Writer]) -> None:
         self._history = history
         self._writing = writing
 
     def writeBytes(self, path: str, contents: bytes, mode: Any = None) -> None:
+        """Store bytes as a record.
+
+        Args:
+            path: The record's path in the archive.
+            contents: The bytes.
+            mode: gtar's compression level, which is ignored.
+        """
         if not isinstance(path, str) or not isinstance(contents, bytes | bytearray | memoryview):
             raise UsageTypeError(
                 f"{self._history.name}: expected a path and bytes, found {path!r:.80} and "
@@ -100,12 +135,34 @@ class Handle:
         self._writing().write_record(path, bytes(contents))
 
     def writeStr(self, path: str, contents: str, mode: Any = None) -> None:
+        """Store text as a record, in UTF-8.
+
+        Args:
+            path: The record's path in the archive.
+            contents: The text.
+            mode: gtar's compression level, which is ignored.
+        """
         self.writeBytes(path, contents.encode() if isinstance(contents, str) else contents)
 
     def writeArray(self, path: str, arr: Any, mode: Any = None, dtype: Any = None) -> None:
+        """Store an array's elements as a record, without its shape.
+
+        Args:
+            path: The record's path in the archive.
+            arr: The array.
+            mode: gtar's compression level, which is ignored.
+            dtype: The type to convert the elements to. By default, the array's own.
+        """
         self.writeBytes(path, np.asarray(arr).astype(dtype or np.asarray(arr).dtype).tobytes())
 
     def writePath(self, path: str, contents: Any, mode: Any = None) -> None:
+        """Store an array if the path ends in a type such as `.f32.uni`, and otherwise text.
+
+        Args:
+            path: The record's path in the archive.
+            contents: The array, text or bytes.
+            mode: gtar's compression level, which is ignored.
+        """
         record = Record(path)
         if record.getResolution():
             self.writeArray(path, contents, dtype=_FORMATS[record._format])
@@ -113,17 +170,40 @@ class Handle:
             self.writeStr(path, contents)
 
     def writeRecord(self, rec: Any, contents: Any, mode: Any = None) -> None:
+        """Store an array or text at a `Record`'s path, as `writePath` does.
+
+        Args:
+            rec: The `Record`.
+            contents: The array, text or bytes.
+            mode: gtar's compression level, which is ignored.
+        """
         self.writePath(rec.getPath(), contents)
 
     def readBytes(self, path: str) -> bytes | None:
-        """None if there is no such record, or it is empty."""
+        """Return a record's bytes, or None if it is missing or empty.
+
+        Args:
+            path: The record's path in the archive.
+        """
         return self._history.archive.read_record(path) or None
 
     def readStr(self, path: str) -> str | None:
+        """Return a record's text, or None if it is missing or empty.
+
+        Args:
+            path: The record's path in the archive.
+        """
         data = self.readBytes(path)
         return None if data is None else data.decode()
 
     def readPath(self, path: str) -> Any:
+        """Return a record as an array if its path ends in a type, and otherwise as text.
+
+        Bytes that are not UTF-8 come back as bytes. A missing record reads as empty.
+
+        Args:
+            path: The record's path in the archive.
+        """
         record, data = Record(path), self.readBytes(path) or b""
         if not record.getResolution():
             try:
@@ -139,6 +219,12 @@ class Handle:
         return values.reshape(-1, width) if width and not values.size % width else values
 
     def getRecord(self, query: Any, index: str = "") -> Any:
+        """Return the contents of a `Record`, as `readPath` does.
+
+        Args:
+            query: The `Record`.
+            index: The index of the frame to read. By default, the one that `query` has.
+        """
         record = Record(query.getPath())
         if index != "":
             record.setIndex(str(index))
@@ -150,6 +236,12 @@ class Handle:
     def getRecordTypes(
         self, group: str | None = None, group_prefix: str | None = None
     ) -> list[Record]:
+        """Return one `Record`, without an index, for each kind of record in the archive.
+
+        Args:
+            group: Look only at the records of this group.
+            group_prefix: Look only at groups whose names start with this, unless `group` is given.
+        """
         kinds = {record._kind(): record for record in self._records()}
         records = [kinds[kind] for kind in sorted(kinds)]
         for record in records:
@@ -159,12 +251,28 @@ class Handle:
         return [record for record in records if record.getGroup().startswith(group_prefix or "")]
 
     def queryFrames(self, target: Any) -> list[str]:
+        """Return the indices of the frames that have a kind of record, in order.
+
+        Args:
+            target: A `Record` of that kind.
+        """
         kind = Record(target.getPath())._kind()
         return _in_order({one.getIndex() for one in self._records() if one._kind() == kind})
 
     def framesWithRecordsNamed(
         self, names: str | Sequence[str], group: str | None = None, group_prefix: str | None = None
     ) -> tuple[Any, list[str]]:
+        """Find the frames that have all the named records.
+
+        Args:
+            names: A record's name, or several.
+            group: Look only at the records of this group.
+            group_prefix: Look only at groups whose names start with this, unless `group` is given.
+
+        Returns:
+            The `Record` (a list of them for several names) and the frames' indices, or `(None, [])`
+            if a name is unknown.
+        """
         known = {one.getName(): one for one in self.getRecordTypes(group, group_prefix)}
         records = [known.get(name) for name in ([names] if isinstance(names, str) else names)]
         if not records or None in records:
@@ -175,6 +283,13 @@ class Handle:
     def recordsNamed(
         self, names: str | Sequence[str], group: str | None = None, group_prefix: str | None = None
     ) -> Iterator[tuple[str, Any]]:
+        """Yield `(index, contents)` for each frame that has all the named records.
+
+        Args:
+            names: A record's name, or several. With several, `contents` is a tuple.
+            group: Look only at the records of this group.
+            group_prefix: Look only at groups whose names start with this, unless `group` is given.
+        """
         found, frames = self.framesWithRecordsNamed(names, group, group_prefix)
         for frame in frames:
             if isinstance(found, list):
@@ -185,6 +300,13 @@ class Handle:
     def staticRecordNamed(
         self, name: str, group: str | None = None, group_prefix: str | None = None
     ) -> Any:
+        """Return the contents of a record that belongs to no frame.
+
+        Args:
+            name: The record's name.
+            group: Look only at the records of this group.
+            group_prefix: Look only at groups whose names start with this, unless `group` is given.
+        """
         for record in self.getRecordTypes(group, group_prefix):
             if record.getName() == name:
                 return self.getRecord(record)

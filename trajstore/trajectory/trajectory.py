@@ -26,30 +26,55 @@ KEYFRAME_INTERVAL = limits.USUAL_KEYFRAME_INTERVAL
 
 
 def all_layers(model: Any) -> Iterator[Any]:
-    """A model's layers, with each nested model replaced by its own."""
+    """Yield a Keras model's layers, with each nested model replaced by its own layers.
+
+    Args:
+        model: A Keras model.
+
+    Example:
+        names = [layer.name for layer in trajstore.all_layers(model)]
+    """
     for layer in model.layers:
         yield from all_layers(layer) if which_keras.inherits(layer, "Model") else (layer,)
 
 
 class Trajectory(Frames):
-    """A training history.
+    """One run's training history: a group of an archive, open for reading or writing.
 
-    Modes: "r" reads; "a" appends, creating the file if need be; "w" replaces the file or, with a
-    `group`, starts only that group anew; "x" creates and never replaces. Every
-    `keyframe_interval`-th frame is a keyframe, which holds no differences from earlier frames;
-    that bounds the cost of reading any one frame.
+    It is a sequence of frames, with all the methods of `Frames`. Close it, or use it in a `with`
+    block.
 
-    Frames are exact, unless a `tolerance` lets each weight be off by that much times the RMS of its
-    tensor. A new `group` can branch from a `parent` frame. `include` and `exclude` are patterns
-    over the names of the weights to store.
+    Args:
+        filename: The archive's path or URL.
+        mode: "r" reads. "a" appends, and creates the file if need be. "w" replaces the file or,
+            with a `group`, starts only that group anew. "x" creates the file, and fails if it
+            exists.
+        group: The name of the run within the archive, or `trajstore.AUTO`. None is the unnamed
+            group; a reader gets the archive's only group if there is no unnamed one.
+        tolerance: How far a stored weight may be off, as a fraction of its tensor's root mean
+            square, such as 1e-3. By default, frames are exact.
+        keyframe_interval: Store every n-th frame whole, not as differences from earlier frames. A
+            smaller number (1 to 1024) reads single frames faster and takes more room.
+        parent: The frame that a new `group` branches from.
+        include: Patterns such as `"head/*"`. Only weights whose names match are stored.
+        exclude: Patterns for the names of weights to leave out.
+        storage_options: Options for fsspec, such as credentials, if `filename` is a URL.
+        parity: Whether to store about 1% more bytes, with which readers repair small damage.
+        segmented: Whether to grow the archive by files that never change, as is done in a bucket.
+            This suits a mounted file system that cannot append cheaply.
+        sharded: True or a PyTorch process group, to have every rank write the shards that it holds.
+            All ranks must then open, `append`, `flush`, `restore` and close together. A single
+            process needs no option to read such an archive.
 
-    With `parity`, which takes about 1% more room, readers mend small damage by themselves.
+    Attributes:
+        filename: The `filename` that was given.
+        mode: The `mode` that was given.
 
-    `filename` may be a URL; `storage_options` then go to fsspec. In a bucket an archive grows by
-    segments that never change. `segmented` gives a mount that cannot append cheaply the same.
-
-    With `sharded`, True or a process group, every rank writes what it holds. Then opening,
-    `append`, `flush`, `restore` and closing are collective. A reader needs no option.
+    Example:
+        with trajstore.Trajectory("new.tar", "w") as run:
+            run.append({"w": np.zeros(3)}, metrics={"loss": 0.5})
+        with trajstore.Trajectory("new.tar") as run:
+            print(run[-1]["w"], run.metrics["loss"])
     """
 
     def __init__(
@@ -84,7 +109,7 @@ class Trajectory(Frames):
 
     @property
     def group(self) -> str | None:
-        """The group that is open; None for the unnamed one."""
+        """The name of the group that is open, or None for the unnamed group."""
         return self._history.group_name
 
     @property
@@ -94,7 +119,7 @@ class Trajectory(Frames):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """A copy of the archive's metadata, with this group's own under the names that it lacks."""
+        """A copy of the archive's metadata, plus this group's entries that the archive lacks."""
         archive = self._history.archive
         found = attachments.metadata_of_group(archive, self.group)
         found |= attachments.metadata_of_archive(archive)
@@ -110,19 +135,40 @@ class Trajectory(Frames):
         return copies.of(found, self._history.title, "run.group_metadata", way)
 
     def update_metadata(self, changes: Mapping[str, Any], *, group: bool = False) -> None:
+        """Add entries to the stored metadata, replacing those of the same name.
+
+        Args:
+            changes: The entries, with values that JSON can hold.
+            group: Whether to change this group's own metadata instead of the archive's.
+
+        Example:
+            with trajstore.Trajectory("run.tar", "a") as run:
+                run.update_metadata({"dataset": "v2"})
+        """
         attachments.update_metadata(self._run.writer, changes, group)
 
     @property
     def attachments(self) -> Mapping[str, bytes]:
+        """The bytes that `attach` stored, as a read-only mapping by name."""
         return attachments.Attachments(self._history)
 
     def attach(self, name: str, data: bytes) -> None:
-        """Store bytes under a name, such as a fitted preprocessor. The last of a name counts."""
+        """Store bytes beside the frames, such as a tokenizer or a fitted preprocessor.
+
+        Args:
+            name: The key in `attachments`. A later attachment of the same name replaces this one.
+            data: The bytes.
+
+        Example:
+            with trajstore.Trajectory("run.tar", "a") as run:
+                run.attach("classes.txt", b"cat dog")
+                print(run.attachments["classes.txt"])
+        """
         attachments.attach(self._run.writer, name, data)
 
     @property
     def handle(self) -> Handle:
-        """gtar's methods, for keeping records of your own beside the weights."""
+        """A `Handle` with gtar's methods, for keeping records of your own beside the weights."""
         return Handle(self._history, lambda: self._run.writer)
 
     def append(
@@ -138,12 +184,23 @@ class Trajectory(Frames):
         epoch: int | None = None,
         step: int | None = None,
     ) -> None:
-        """Add a frame. Returns once the values are copied; they are written in the background.
+        """Add a frame. The call returns once the values are copied, before they are written.
 
-        `source` is a model, or a (nested) mapping of arrays, models and optimizers. `label`
-        defaults to the frame's position. `extras` are arrays that are not weights. `exact`
-        sets the tolerance aside for this frame. `state` does too, and also stores each Keras
-        model's optimizer and random state. `epoch` and `step` are the frame's.
+        Args:
+            source: A model, or arrays, models and optimizers nested in dicts, lists and tuples.
+            label: The frame's name. By default, its position as a string.
+            metrics: Numbers by name, such as the loss.
+            metadata: Any other values by name that JSON can hold.
+            extras: Arrays by name that are not weights, such as predictions.
+            exact: Whether to store this frame exactly, in spite of a `tolerance`.
+            state: Whether to store each Keras model's optimizer and random state too. This also
+                makes the frame exact.
+            epoch: The value of `Frame.epoch`.
+            step: The value of `Frame.step`.
+
+        Example:
+            with trajstore.Trajectory("run.tar", "a") as run:
+                run.append(model, "tuned", metrics={"loss": 0.25})
         """
         if label is not None and not isinstance(label, str):
             raise UsageTypeError(
@@ -161,9 +218,13 @@ class Trajectory(Frames):
         return self._run.restore(choose, restore)
 
     def save(self, model: Any, frame: str | int | None = None, only_weights: bool = False) -> None:
-        """Store the model's architecture and, given a label as `frame`, its weights.
+        """Store a Keras model's architecture, its weights or both, as keras_gtar does.
 
-        Saving under a used label supersedes that frame.
+        Args:
+            model: The model.
+            frame: The label for the weights. It supersedes an earlier frame with that label. With
+                None, only the architecture is stored.
+            only_weights: Whether to leave out the architecture.
         """
         writer, title = self._run.writer, self._history.title
         if self._run.rank_writer:
@@ -180,15 +241,33 @@ class Trajectory(Frames):
         writer.append(lambda: self._run.capturer.snapshot(model), About(str(frame)), how)
 
     def save_model(self, model: Any) -> None:
-        """Store only the model's architecture."""
+        """Store only a Keras model's architecture.
+
+        Args:
+            model: The model.
+        """
         self.save(model)
 
     def save_weights(self, model: Any, frame: str | int) -> None:
-        """Store only the model's weights, under the label `frame`."""
+        """Store only a Keras model's weights.
+
+        Args:
+            model: The model.
+            frame: The label for the weights. It supersedes an earlier frame with that label.
+        """
         self.save(model, frame, only_weights=True)
 
     def tag(self, name: str, frame: FrameKey = -1) -> None:
-        """Give a frame a second name, which works wherever a label does. A tag can be moved."""
+        """Give a frame a second name, which works wherever a label does.
+
+        Args:
+            name: The tag. If another frame has it, it moves to this one.
+            frame: A position, a label, a tag or a `Frame`.
+
+        Example:
+            with trajstore.Trajectory("run.tar", "a") as run:
+                run.tag("release", run.best("val_loss"))
+        """
         self._run.writer.tag(name, self._position(frame))
 
     def annotate(
@@ -197,7 +276,17 @@ class Trajectory(Frames):
         metrics: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        """Add results to a stored frame, such as a test score. They replace their namesakes."""
+        """Add results to a stored frame, replacing those of the same name.
+
+        Args:
+            frame: A position, a label, a tag or a `Frame`.
+            metrics: Numbers by name, such as a test score.
+            metadata: Any other values by name that JSON can hold.
+
+        Example:
+            with trajstore.Trajectory("run.tar", "a") as run:
+                run.annotate(-1, {"test_accuracy": 0.93})
+        """
         self._run.writer.annotate(self._position(frame), metrics, metadata)
 
     def flush(self) -> None:
@@ -205,7 +294,7 @@ class Trajectory(Frames):
         self._run.flush()
 
     def refresh(self) -> None:
-        """Take in the frames that a writer has added since."""
+        """Pick up the frames that a writer has added since this run was opened or refreshed."""
         self._history.refresh()
 
     def close(self) -> None:

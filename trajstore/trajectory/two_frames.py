@@ -14,10 +14,17 @@ from trajstore.trajectory.frame import Frame, unwrap
 
 
 def diff(a: Frame, b: Frame, *, state: bool = False, effective: bool = False) -> Diff:
-    """Compare two frames, of one archive or of two. Changes run from `a` to `b`.
+    """Return a `Diff` of what changed from one frame to another, of the same archive or not.
 
-    With `state`, their training states are compared instead of their weights. With `effective`,
-    the weights are those that the model computes with: LoRA merged, integers times their scales.
+    Args:
+        a: The `Frame` to start from.
+        b: The `Frame` to compare it with.
+        state: Whether to compare the training state instead of the weights.
+        effective: Whether to compare the weights that the model computes with: LoRA adapters merged
+            in, and quantized integers multiplied by their scales.
+
+    Example:
+        print(trajstore.diff(run[0], run[-1]))
     """
     for frame in (a, b):
         if not isinstance(frame, Frame):
@@ -37,10 +44,18 @@ def diff(a: Frame, b: Frame, *, state: bool = False, effective: bool = False) ->
 
 
 def interpolate(a: Frame, b: Frame, t: float) -> Frame:
-    """The frame `(1 - t) * a + t * b`, in memory. `a` and `b` may be of different runs.
+    """Return `(1 - t) * a + t * b` as a `Frame` in memory.
 
-    A `t` below 0 or above 1 goes on along that line. It has the names and the model of `a`;
-    weights that are no floats are the nearer frame's.
+    The result has the names and the architecture of `a`. Weights that are not floats come from the
+    nearer frame.
+
+    Args:
+        a: The `Frame` at `t = 0`.
+        b: The `Frame` at `t = 1`, which may be of another run.
+        t: The place on the line between them. It may be below 0 or above 1.
+
+    Example:
+        halfway = run.load(trajstore.interpolate(run[0], run[-1], 0.5))
     """
     if odd := [one for one in (a, b) if not isinstance(one, Frame)]:
         raise UsageTypeError(f"expected two Frames, such as run[0], found {odd[0]!r:.80}.")

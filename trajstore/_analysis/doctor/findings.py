@@ -12,10 +12,24 @@ from trajstore._history.stored import StoredFrame
 
 @dataclass(frozen=True)
 class Finding:
+    """One sign that training went wrong.
+
+    Attributes:
+        kind: What was seen, such as "non-finite", "exploding" or "loss spike".
+        frame: The label of the frame where it begins.
+        index: That frame's position.
+        tensor: The name of the tensor that shows it best, or None if the frame has no tensors.
+        message: A sentence that describes it.
+
+    Example:
+        for finding in run.doctor():
+            print(finding.kind, finding.frame, finding.message)
+    """
+
     kind: str
-    frame: str  # the label of the frame where it begins
-    index: int  # that frame's position
-    tensor: str | None  # the one that shows it best; None only if the frame has none
+    frame: str
+    index: int
+    tensor: str | None
     message: str
 
     def __str__(self) -> str:
@@ -33,9 +47,15 @@ def and_others(count: int, noun: str = "tensor") -> str:
 
 
 class Diagnosis(Sequence[Finding]):
-    """The findings, earliest first; empty for a healthy run.
+    """The result of `doctor`: a sequence of `Finding`, earliest first. A healthy run has none.
 
-    `losses` has each frame's loss: for frames within an epoch, that of their own batches alone.
+    Attributes:
+        losses: An array with each frame's loss. For a frame within an epoch, it is the loss of only
+            the batches since the previous frame.
+
+    Example:
+        if diagnosis := run.doctor():
+            print("The trouble starts at frame", diagnosis[0].frame)
     """
 
     def __init__(self, title: str, findings: list[Finding], losses: np.ndarray) -> None:
@@ -48,6 +68,7 @@ class Diagnosis(Sequence[Finding]):
         return len(self._findings)
 
     def to_pandas(self) -> Any:
+        """Return a pandas DataFrame with a row for each finding."""
         columns = [one.name for one in fields(Finding)]
         pandas = optional.load("pandas", "to_pandas")
         return pandas.DataFrame(map(asdict, self._findings), columns=columns)

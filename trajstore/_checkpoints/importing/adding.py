@@ -34,12 +34,26 @@ from trajstore.trajectory.trajectory import open_run_of
 
 @dataclass
 class ImportReport:
-    added: list[str] = field(default_factory=list)  # labels
+    """What `import_checkpoints` did.
+
+    Attributes:
+        added: The labels of the new frames.
+        already_there: The labels of the checkpoints that the archive had before.
+        skipped: The files that were not taken for checkpoints.
+        source_bytes: The size of the checkpoints.
+        archive_bytes: The size of the archive afterwards.
+        left_out: Everything that the archive does not hold, each as "path: what and why".
+
+    Example:
+        for line in trajstore.import_checkpoints("checkpoints/", "imported.tar").left_out:
+            print(line)
+    """
+
+    added: list[str] = field(default_factory=list)
     already_there: list[str] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # files that are no checkpoints
+    skipped: list[str] = field(default_factory=list)
     source_bytes: int = 0
     archive_bytes: int = 0
-    # All that the archive does not hold, each as "path: what and why".
     left_out: list[str] = field(default_factory=list)
 
 

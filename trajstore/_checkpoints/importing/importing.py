@@ -32,15 +32,33 @@ def import_checkpoints(
     follow: bool | Callable[[], bool] = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> ImportReport:
-    """Append checkpoints (files, folders or patterns) to `out`, leaving out those that it has.
+    """Append checkpoints to an archive, skipping those that it already has.
 
-    `metrics` is a CSVLogger file. `order` is "number" (a file's own, or in its name), "given" or
-    "time". `model` gives files of weights alone an architecture: each is loaded into it, and logged
-    from there. `state` is whose training state comes along: the "last" checkpoint's, "all" (the
-    default for TensorFlow's) or "none". The report's `left_out` has all that the archive lacks.
+    Args:
+        sources: A file, a folder or a pattern, or a list of them. They are never changed.
+        out: The archive's path or URL. It is created if need be.
+        group: The group to append to. By default, the unnamed group.
+        metrics: The path of a file that Keras's or Lightning's `CSVLogger` wrote.
+        order: How to order the checkpoints: "number" by the epoch or step in each file or its name,
+            "given" as in `sources`, or "time" by when they were written.
+        tolerance: How far a stored weight may be off, as for `Trajectory`. By default, frames are
+            exact.
+        model: A Keras model that gives its architecture to files that hold only weights. Each file
+            is loaded into it, so its weights change.
+        extra_classes: The model's custom classes and functions, as a list or a dict by name.
+        progress: Whether to show a progress bar.
+        state: Which checkpoints keep their training state: "last", "all" or "none". The default is
+            "all" for TensorFlow's checkpoints, and "last" for others.
+        follow: True to go on importing what a trainer writes until Ctrl-C, or a function that
+            returns false when it is time to stop.
+        storage_options: Options for fsspec, such as credentials, if `out` is a URL.
 
-    With `follow`, it takes in each checkpoint that a trainer goes on to write: until Ctrl-C, or if
-    `follow` is a function, for as long as that returns true.
+    Returns:
+        An `ImportReport`. Check its `left_out` before you delete the checkpoints.
+
+    Example:
+        report = trajstore.import_checkpoints("checkpoints/", "imported.tar")
+        print(report.added, report.left_out)
     """
     location = Location.of(out, storage_options)
     if order not in labelling.ORDERS:

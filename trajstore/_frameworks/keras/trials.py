@@ -9,6 +9,11 @@ from trajstore.errors import UsageError
 
 
 class Auto(enum.Enum):  # an enum, since a tuner copies its callbacks
+    """Pass `group=trajstore.AUTO` to give each KerasTuner trial a group of its own.
+
+    Outside a trial, it means the unnamed group.
+    """
+
     AUTO = "AUTO"
 
     def __repr__(self) -> str:

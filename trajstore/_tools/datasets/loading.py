@@ -17,7 +17,16 @@ from trajstore.trajectory.datasets import indexed
 def load_dataset(
     path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
 ) -> Any:
-    """The `tf.data.Dataset` that `save_dataset` stored in this folder, or at this URL."""
+    """Return the `tf.data.Dataset` that `save_dataset` stored, in its original order.
+
+    Args:
+        path: The dataset's folder, or its URL.
+        storage_options: Options for fsspec, such as credentials, if a path is a URL.
+
+    Example:
+        trajstore.save_dataset(tf.data.Dataset.range(10), "numbers")
+        batches = trajstore.load_dataset("numbers").batch(4)
+    """
     folder = Location.of(path, storage_options)
     name = folder.name
     if (manifest := read_manifest(folder)) is None:

@@ -43,10 +43,21 @@ def save_dataset(
     *,
     force: bool = False,
 ) -> None:
-    """Store a `tf.data.Dataset` in the folder `path`. The arguments are `Dataset.save`'s.
+    """Store a `tf.data.Dataset` in a folder, with the arguments of `Dataset.save`.
 
-    Any `compression` means trajstore's own. With `checkpoint_args`, a call that was killed goes on
-    from its last checkpoint. `force` replaces a dataset that is there.
+    Args:
+        dataset: The dataset, which must be finite.
+        path: The local folder to write.
+        compression: None, or "GZIP", "SNAPPY", "ZSTD" or "AUTO", which all select trajstore's own
+            compression.
+        shard_func: A function from an element to the integer that names its shard. By default there
+            is one shard.
+        checkpoint_args: The arguments of a `tf.train.CheckpointManager`, without `checkpoint`. With
+            them, calling again after a kill goes on from the last checkpoint.
+        force: Whether to replace a dataset that is already there.
+
+    Example:
+        trajstore.save_dataset(tf.data.Dataset.from_tensor_slices((x, y)), "samples", "AUTO")
     """
     location = Location.of(path)
     location.refuse_writing()

@@ -36,7 +36,18 @@ Metadata = Mapping[str, Any] | None
 
 
 def to_checkpoint(source: Any, preprocessor: Any = None, metadata: Metadata = None) -> Any:
-    """A checkpoint of a model, or of a Frame, in a new temporary folder that is yours to delete."""
+    """Return a `ray.train.Checkpoint` of a model or a frame.
+
+    The checkpoint is in a new temporary folder, which is yours to delete.
+
+    Args:
+        source: A `Frame`, or a model or anything else that `Trajectory.append` takes.
+        preprocessor: Any object to keep with the model. It is pickled.
+        metadata: Values that JSON can hold, to add to the checkpoint's metadata.
+
+    Example:
+        checkpoint = trajstore.ray.to_checkpoint(run.best("val_loss"))
+    """
 
     def write(folder: str) -> None:
         with Trajectory(os.path.join(folder, FRAME_FILE), "x") as run:
@@ -69,7 +80,17 @@ def reported_frame(checkpoint: Any) -> Iterator[StoredFrame | None]:
 
 
 def from_h5(path: PathName, preprocessor: Any = None, metadata: Metadata = None) -> Any:
-    """A checkpoint with a copy of the .h5 file that `model.save` wrote."""
+    """Return a `ray.train.Checkpoint` with a copy of an .h5 model, in a new temporary folder.
+
+    Args:
+        path: The file that `model.save` wrote. A file of weights alone is refused.
+        preprocessor: Any object to keep with the model. It is pickled.
+        metadata: Values that JSON can hold, to add to the checkpoint's metadata.
+
+    Example:
+        model.save("model.h5")
+        checkpoint = trajstore.ray.from_h5("model.h5")
+    """
     name = _existing(path)
     if os.path.isdir(name):
         raise UsageError(f"{name}: expected an .h5 file, found a folder. Try `from_saved_model`.")
@@ -84,7 +105,17 @@ def from_h5(path: PathName, preprocessor: Any = None, metadata: Metadata = None)
 
 
 def from_saved_model(path: PathName, preprocessor: Any = None, metadata: Metadata = None) -> Any:
-    """A checkpoint with a copy of a SavedModel's folder."""
+    """Return a `ray.train.Checkpoint` with a copy of a SavedModel, in a new temporary folder.
+
+    Args:
+        path: The folder that holds `saved_model.pb`.
+        preprocessor: Any object to keep with the model. It is pickled.
+        metadata: Values that JSON can hold, to add to the checkpoint's metadata.
+
+    Example:
+        trajstore.export(run[-1], "saved_model/")
+        checkpoint = trajstore.ray.from_saved_model("saved_model/")
+    """
     name = _existing(path)
     if not os.path.isfile(os.path.join(name, "saved_model.pb")):
         found = "a folder without it" if os.path.isdir(name) else "a file. Try `from_h5`"
@@ -138,7 +169,21 @@ def get_model(
     state: bool = False,
     part: str | None = None,
 ) -> Any:
-    """The model in a checkpoint of ours, or of `TensorflowCheckpoint`. Options are `load`'s."""
+    """Return the Keras model that a Ray checkpoint holds.
+
+    Args:
+        checkpoint: A `ray.train.Checkpoint` that this module or Ray's `TensorflowCheckpoint` made.
+        extra_classes: The model's custom classes and functions, as a list or a dict by name.
+        safe_mode: Whether to refuse to run code that the checkpoint holds, such as a pickled class.
+            Pass False only for a checkpoint that you trust.
+        compile: Whether to compile the model as it was compiled in training.
+        state: Whether to bring back the optimizer and the random state too.
+        part: The name of one model in a frame that has several, or of a submodel.
+
+    Example:
+        checkpoint = trajstore.ray.to_checkpoint(model)
+        predictions = trajstore.ray.get_model(checkpoint).predict(x)
+    """
     name = _metadata(checkpoint, MODEL_KEY)[MODEL_KEY]
     inside = isinstance(name, str) and stays_inside(name) and not os.path.splitdrive(name)[0]
     if name != "." and not inside:
@@ -157,7 +202,17 @@ def get_model(
 
 
 def get_preprocessor(checkpoint: Any, *, safe_mode: bool = True) -> Any:
-    """The checkpoint's preprocessor, or None. It is a pickle, so that needs `safe_mode=False`."""
+    """Return the preprocessor that a Ray checkpoint holds, or None if it has none.
+
+    Args:
+        checkpoint: A `ray.train.Checkpoint` that this module or Ray's `TensorflowCheckpoint` made.
+        safe_mode: Whether to refuse to unpickle the preprocessor, which can run any code. To get
+            it, pass False, and only for a checkpoint that you trust.
+
+    Example:
+        checkpoint = trajstore.ray.to_checkpoint(model, preprocessor={"scale": 255})
+        preprocessor = trajstore.ray.get_preprocessor(checkpoint, safe_mode=False)
+    """
     pickled = _metadata(checkpoint, MODEL_KEY, _PREPROCESSOR_KEY).get(_PREPROCESSOR_KEY)
     if pickled is None:
         return None

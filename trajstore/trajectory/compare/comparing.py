@@ -29,18 +29,46 @@ _WIDEST = 40  # characters of a value in a printed table
 
 @dataclass(frozen=True)
 class RunSummary:
+    """One run's row in a `Comparison`.
+
+    Attributes:
+        name: As much of the run's path and group as tells it from the others, or the name that you
+            gave it.
+        archive: The archive's path or URL.
+        group: The group's name, or None for the unnamed group.
+        hyperparameters: The run's metadata, with nested names joined by dots.
+        best: The best value of the metric, or None if the run has no value of it.
+        frame: The label of the frame with that value, or None.
+        frames: The number of frames.
+        bytes: The run's size, or None for one of several groups in keras_gtar's layout.
+
+    Example:
+        winner = trajstore.compare("sweep.tar").ranked()[0]
+        print(winner.group, winner.best, winner.hyperparameters)
+    """
+
     name: str
     archive: str
     group: str | None
-    hyperparameters: dict[str, Any]  # all of them, with nested names joined by dots
-    best: float | None  # None if it has no value of the metric
-    frame: str | None  # the label of the frame that has it
+    hyperparameters: dict[str, Any]
+    best: float | None
+    frame: str | None
     frames: int
-    bytes: int | None  # None for one of several groups in keras_gtar's layout
+    bytes: int | None
 
 
 class Comparison(Sequence[RunSummary]):
-    """A row a run. Prints as a table, with a column for each of the `differing` hyperparameters."""
+    """The result of `compare`: a sequence with a `RunSummary` for each run. Prints as a table.
+
+    Attributes:
+        metric: The metric that the runs are judged by, or None if there is none.
+        mode: "min" or "max", whichever is better for that metric.
+        differing: The names of the hyperparameters that differ between the runs.
+
+    Example:
+        table = trajstore.compare("sweep.tar")
+        print(table.differing, table.ranked()[0].name)
+    """
 
     def __init__(self, rows: list[RunSummary], metric: str | None, mode: str | None) -> None:
         self._rows, self.metric, self.mode = rows, metric, mode
@@ -53,7 +81,7 @@ class Comparison(Sequence[RunSummary]):
         return len(self._rows)
 
     def ranked(self) -> "Comparison":
-        """With the best run first."""
+        """Return a `Comparison` of the same runs, sorted with the best first."""
         sign = -1 if self.mode == "max" else 1
         rows = sorted(self._rows, key=lambda one: (one.best is None, sign * (one.best or 0)))
         return Comparison(rows, self.metric, self.mode)
@@ -72,6 +100,7 @@ class Comparison(Sequence[RunSummary]):
             yield [one.name, *values, *judged, one.frames, one.bytes]
 
     def to_pandas(self) -> Any:
+        """Return a pandas DataFrame with a row for each run."""
         pandas = optional.load("pandas", "to_pandas")
         return pandas.DataFrame(self._cells(math.nan), columns=self._header(str))
 
@@ -115,10 +144,21 @@ def compare(
     storage_options: Options = None,
     progress: bool = True,
 ) -> Comparison:
-    """A row a run: its hyperparameters, its best `metric` and that frame, its length and size.
+    """Return a `Comparison` of several runs: their hyperparameters, best frames and sizes.
 
-    `runs` is archives, patterns or open runs, or a dict of those by name. An archive stands for
-    all its groups, and "sweep.tar::fold*" for some. The `metric` is by default a validation loss.
+    Args:
+        runs: An archive, a pattern such as `"runs/*.tar"` or an open run; or a list of those, or a
+            dict of them by name. An archive stands for all its groups, and `"sweep.tar::fold*"` for
+            those that match.
+        metric: The metric to judge by. By default, the one that most runs have, and among those a
+            validation loss.
+        mode: "min" if lower values are better, "max" if higher ones are, or "auto" to tell from the
+            metric's name.
+        storage_options: Options for fsspec, such as credentials, if a path is a URL.
+        progress: Whether to show a progress bar if the work takes over two seconds.
+
+    Example:
+        print(trajstore.compare("sweep.tar", "val_loss").ranked())
     """
     with finding.opened(runs, storage_options) as found:
         return progress_bar.finish(summarize(found, metric, mode), "compare", progress)
@@ -169,9 +209,21 @@ def pca(
     storage_options: Options = None,
     progress: bool = True,
 ) -> "Projection":
-    """The paths of several runs of one architecture, on the same components.
+    """Project several runs of one architecture on the same principal components.
 
-    `runs` is as for `compare`. The result's `runs` names the run that each row is of.
+    Args:
+        runs: The runs, as `compare` takes them.
+        components: How many components to find, from 1 to 128.
+        names: Patterns such as `"*/kernel"` that choose the weights. By default, all floats.
+        storage_options: Options for fsspec, such as credentials, if a path is a URL.
+        progress: Whether to show a progress bar if the work takes over two seconds.
+
+    Returns:
+        A `Projection`, whose `runs` names the run of each row.
+
+    Example:
+        paths = trajstore.pca("sweep.tar")
+        print(paths.runs, paths.coordinates)
     """
     from trajstore._analysis import pca
 

@@ -30,7 +30,16 @@ class Run(NamedTuple):
 
 
 def groups(archive: str | os.PathLike[str], *, storage_options: Options = None) -> Groups:
-    """An archive's groups by name, each with its `frames`, `parent` and own `metadata`."""
+    """Return an archive's `Groups`, without opening any one of them.
+
+    Args:
+        archive: The archive's path or URL.
+        storage_options: Options for fsspec, such as credentials, if a path is a URL.
+
+    Example:
+        for name, group in trajstore.groups("sweep.tar").items():
+            print(name, group.frames, group.metadata)
+    """
     with contextlib.closing(open_archive(file_name(archive), storage_options)) as history:
         return Groups(history.archive)
 
