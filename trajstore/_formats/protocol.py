@@ -121,7 +121,7 @@ class GroupReader(Protocol):
     def tags(self) -> dict[str, int]: ...
 
     def amendments(self) -> int:
-        """Grows whenever a frame that was there is changed, until the archive is opened anew."""
+        """Return a count that grows when a stored frame changes, until the archive is reopened."""
         return 0
 
     def stored_bytes(self, info: FrameInfo) -> int | None:

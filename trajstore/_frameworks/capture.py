@@ -34,7 +34,7 @@ def _flat_layout(source: Any) -> list[Any] | None:
 
 
 class Capturer:
-    """One for each writer: describing a model is slow, so it remembers the last frame's."""
+    """Takes one writer's snapshots, and caches models' descriptions, which are slow to make."""
 
     def __init__(
         self, title: str, include: Sequence[str] | None = None, exclude: Sequence[str] = ()

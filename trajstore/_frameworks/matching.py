@@ -1,4 +1,4 @@
-"""Which of a frame's tensors goes into which of a target's, and what is left over on each side."""
+"""Matching a frame's tensors to a target's, and finding what is left over on each side."""
 
 import re
 from collections import defaultdict
@@ -83,7 +83,10 @@ class Matching:
         return {(spec.role, spec.key): slot for slot, spec in enumerate(self._specs)}
 
     def _by_name(self, walk: Walk) -> dict[int, int | None]:
-        """In another architecture a layer's place alone means nothing: its name must agree too."""
+        """Match Keras weights by their layers' names; return a slot, or None, by binding id.
+
+        In another architecture a layer's place alone means nothing: its name must agree too.
+        """
         tails = defaultdict(list)
         for at in self._stored.values():
             tails[self._specs[at].role, _tail(self._name(at))].append(at)

@@ -19,7 +19,7 @@ _NUMPY = "numpy."
 
 
 def is_numbers(value: Any) -> bool:
-    """Whether a list is an array written out, not a list of arrays."""
+    """Return whether a list is a nested list of numbers, as opposed to a list of arrays."""
     for _ in range(limits.RANK):
         if not isinstance(value, list | tuple) or not value or hasattr(value, "_fields"):
             break
@@ -30,7 +30,7 @@ def is_numbers(value: Any) -> bool:
 
 
 def pattern_of(value: Any) -> Any:
-    """None if the value has parts of other types."""
+    """Return the pattern of a value's types, or None if it has parts of unsupported types."""
     if isinstance(value, np.generic):
         return _NUMPY + ("text" if value.dtype.kind in "SU" else value.dtype.name)
     if type(value) in _SCALARS.values():
@@ -68,7 +68,7 @@ def _rebuild(value: Any, pattern: Any) -> Any:
 
 
 def survives(value: Any, pattern: Any) -> bool:
-    """Whether one array holds it exactly: it may be ragged, or its integers too large."""
+    """Return whether one array holds a value exactly: not if ragged, or its integers too large."""
     if pattern in ("bool", "float", "complex", "str", "bytes"):
         return True
     try:

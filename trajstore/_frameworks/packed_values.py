@@ -25,12 +25,15 @@ def pack(value: Any, to_array: ToArray = np.asarray) -> Arrays:
 
 
 def unpack(arrays: Mapping[str, np.ndarray], to_tensor: ToTensor = np.asarray) -> Any:
-    """None if there are no arrays."""
+    """Rebuild the value that `pack` stored, or return None if there are no arrays."""
     return decode(json.loads(arrays[_TREE].tobytes()), arrays, to_tensor) if arrays else None
 
 
 def encode(root: Any, arrays: Arrays | None = None, to_array: ToArray = np.asarray) -> Any:
-    """Large arrays go into `arrays`, if given. Raises TypeError for what cannot be stored."""
+    """Encode a value as JSON data, and raise TypeError for what cannot be stored.
+
+    Large arrays go into `arrays`, if that is given.
+    """
 
     def keep(value: Any, place: str) -> Any:
         array = value if isinstance(value, np.ndarray) else to_array(value)

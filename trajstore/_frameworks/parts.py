@@ -21,7 +21,10 @@ class Part(NamedTuple):
     submodule: str = ""  # and of their names in the PyTorch module there
 
     def key_in_target(self, key: str) -> str | None:
-        """A target is walked from `key` down."""
+        """Translate a frame's key to the target's, or return None if it is outside this part.
+
+        The target's keys start with `self.key` too, but lack the submodule's name.
+        """
         if not (rest := below(key, self.key)):
             return None
         if not self.submodule:
@@ -31,7 +34,7 @@ class Part(NamedTuple):
 
 
 def find(frame: StoredFrame, part: str, wanted: Callable[[], list[str]] = list) -> Part:
-    """As `locate`, but it may also be a submodule, such as "encoder.layers.0"."""
+    """Find a part as `locate` does, or else a PyTorch submodule such as "encoder.layers.0"."""
     try:
         return Part(locate(frame, part, wanted))
     except NotFoundError:
@@ -43,7 +46,10 @@ def find(frame: StoredFrame, part: str, wanted: Callable[[], list[str]] = list) 
 
 
 def with_keys(frame: StoredFrame, keys: list[str]) -> Part:
-    """An NNX module is stored as plain dicts, so only its keys tell where it is."""
+    """Find the part of a frame that has some of these keys.
+
+    An NNX module is stored as plain dicts, so only its keys tell where it is.
+    """
     stored, tree = {spec.key for spec in frame.specs()}, frame.schema.tree
     every = ["", *(escape(step) for step, _ in nesting.children(tree))]
     fitting = [one for one in every if any(join(one, key) in stored for key in keys)]
@@ -80,7 +86,7 @@ def _submodule(frame: StoredFrame, part: str) -> Part | None:
 
 
 def ties(frame: StoredFrame) -> dict[str, str]:
-    """The later keys of each tensor that a model shares, to the key that it is stored under."""
+    """Map each later key of a shared tensor to the key that the tensor is stored under."""
     return {
         join(model.key, second): join(model.key, first)
         for model in frame.reader.models()
@@ -90,7 +96,7 @@ def ties(frame: StoredFrame) -> dict[str, str]:
 
 
 def ties_within(frame: StoredFrame, prefix: str) -> dict[str, str]:
-    """As a model's `tied`, for the submodel at `prefix` by itself."""
+    """Return the ties among the tensors of the submodel at `prefix`, keyed from there."""
     firsts: dict[str, str] = {}
     found = {}
     for second, first in ties(frame).items():
@@ -102,7 +108,7 @@ def ties_within(frame: StoredFrame, prefix: str) -> dict[str, str]:
 
 
 def _layer_names(frame: StoredFrame) -> Iterator[tuple[str, str]]:
-    """The key and the path of names of each layer that holds anything, if they were stored."""
+    """Yield the key and the path of names of each layer that holds anything, if stored."""
     for model in frame.reader.models():
         names = {"": model.key}
         for layer in model.description.details.get("layers", ()) if model.description else ():
@@ -113,7 +119,7 @@ def _layer_names(frame: StoredFrame) -> Iterator[tuple[str, str]]:
 
 
 def locate(frame: StoredFrame, part: str, wanted: Callable[[], list[str]] = list) -> str:
-    """The start of its tensors' keys.
+    """Return the prefix that the keys of a part's tensors share.
 
     `part` is a path of keys in the dict that was appended, or of layers' names. `wanted` gives the
     keys of the target, if there is one.
@@ -141,7 +147,7 @@ def locate(frame: StoredFrame, part: str, wanted: Callable[[], list[str]] = list
 
 
 def weight_names(frame: StoredFrame, part: str) -> dict[str, str]:
-    """The part's weights, by their names within it, to their names in the frame."""
+    """Map the names of a part's weights within the part to their names in the frame."""
     by_name = {rest: name for name in frame if (rest := below(name, part))}
     if not by_name and (inner := _submodule(frame, part)):
         keys = ((inner.key_in_target(spec.key), spec.name) for spec in frame.specs())
@@ -167,5 +173,5 @@ def weight_names(frame: StoredFrame, part: str) -> dict[str, str]:
 
 
 def _tail(name: str, key: str) -> str:
-    """As many of the name's last steps as the key has."""
+    """Return as many of a name's last steps as the key has steps."""
     return "/".join(name.split("/")[-key.count("/") - 1 :])

@@ -17,7 +17,7 @@ class Places:
     def __init__(
         self, stored: Builder, part: Part, options: RestoreOptions, keys_by_name: Mapping[str, str]
     ) -> None:
-        """`keys_by_name` is of the target's tensors."""
+        """Place each stored tensor. `keys_by_name` maps the target's tensors' names to keys."""
         self._stored, self._part, self._options = stored, part, options
         self.slots: dict[tuple[str, str], int] = {}  # by role, and key in the target
         self.new_names: dict[int, str] = {}
@@ -41,7 +41,10 @@ class Places:
                 )
 
     def _is_packed_state(self, spec: TensorSpec) -> bool:
-        """Its names are positions, such as those of an optimizer's parameters."""
+        """Return whether a tensor is in a packed state, whose names are only positions.
+
+        An optimizer's state is one: it goes by the positions of the parameters.
+        """
         return spec.role == STATE and any(map(self._stored.is_packed, _ancestors(spec.key)))
 
     def _name_in_part(self, spec: TensorSpec, key: str) -> str:
@@ -61,7 +64,7 @@ class Places:
 
     @cached
     def _leaves(self) -> dict[str, list[tuple[str, str, int | None]]]:
-        """For each key of the target, the leaves below: their keys there and here, and slots."""
+        """The leaves below each key of the target, as (target's key, frame's key, slot)."""
         specs, found = self._stored.specs, defaultdict(list)
         leaves: list[tuple[str, str, int | None]] = [
             (key, specs[slot].key, slot) for (_, key), slot in self.slots.items()
@@ -79,7 +82,7 @@ class Places:
         return [slot for _, _, slot in self._leaves.get(key, ()) if slot is not None]
 
     def steps_under(self, key: str) -> list[str]:
-        """The next steps down. Where there are weights, they are not those of the state."""
+        """List the steps directly below a key. If weights are there, leave out the state's."""
         specs, leaves = self._stored.specs, self._leaves.get(key, [])
         is_state = [slot is not None and specs[slot].role == STATE for _, _, slot in leaves]
         if any(slot is not None and specs[slot].role != STATE for _, _, slot in leaves):
@@ -88,7 +91,7 @@ class Places:
         return list(dict.fromkeys(rest.partition("/")[0] for rest in rests if rest))
 
     def origin(self, key: str) -> str | None:
-        """The frame's key for what belongs there."""
+        """Return the frame's key for what belongs at a target's key, or None if nothing does."""
         if not (leaves := self._leaves.get(key)):
             return None
         own, old, _ = leaves[0]
@@ -97,7 +100,7 @@ class Places:
 
 
 def _ancestors(key: str) -> list[str]:
-    """With the root, and the key itself."""
+    """List a key's ancestors, from the root "" down to and including the key itself."""
     steps = key.split("/")
     return ["/".join(steps[:count]) for count in range(len(steps) + 1)]
 

@@ -120,14 +120,17 @@ class Receiving:
         return entries
 
     def _digest(self, slot: int) -> int:
-        """Equal for equal values. Of a sharded frame, a tie is known without reading it."""
+        """Return a number that is equal for tensors with equal values.
+
+        In a sharded frame a tied tensor gives its owner's slot, which spares reading it.
+        """
         specs, reader = self._stored.specs, self._stored.frame.reader
         owner = slot if (tied := specs[slot].alias_of) is None else tied
         is_tied = reader.is_sharded and any(one.alias_of == owner for one in specs)
         return owner if is_tied else reader.digest(slot)
 
     def _versions(self, origin: str | None) -> dict[str, Any] | None:
-        """The `_metadata` of the stored state_dict, by which a module may upgrade an old one."""
+        """Return the stored state_dict's `_metadata`, by which a module upgrades an old one."""
         node = self._stored.nodes.get(origin or "")
         if origin is None or not isinstance(node, dict) or "metadata" not in node:
             return None
@@ -142,7 +145,7 @@ class Receiving:
 
 
 def _like(old: Any, array: np.ndarray) -> Any:
-    """An array of which no more is known, as the kind of value that `old` is."""
+    """Convert a stored array to the kind of Python value that `old` is."""
     if isinstance(old, np.generic):
         return array.copy()[()]
     return _with_tuples(old, array.tolist())

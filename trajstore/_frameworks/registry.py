@@ -36,13 +36,16 @@ def load_all() -> None:
 
 
 def _is_imported(package: str) -> bool:
-    """False while that is under way, when a signal's handler may get here."""
+    """Return whether a package is fully imported; a signal's handler may ask halfway through."""
     module = sys.modules.get(package)
     return bool(module) and not getattr(getattr(module, "__spec__", None), "_initializing", False)
 
 
 def ask(question: str, *arguments: Any) -> Any:
-    """The first answer from an adapter. Only a framework that is imported can have objects."""
+    """Call the adapters' method named `question`, and return the first answer that is not None.
+
+    Only imported frameworks are asked, since no other can have objects.
+    """
     for package, module in _MODULES.items():
         if _is_imported(package):
             answer = getattr(_load(module), question)(*arguments)
@@ -52,7 +55,7 @@ def ask(question: str, *arguments: Any) -> Any:
 
 
 def bind(value: Any, key: str, name: str, role: str = WEIGHT) -> Binding:
-    """A binding for any array, tensor or variable."""
+    """Return a binding that reads, and if possible writes, any array, tensor or variable."""
     binding = Binding(key, name, lambda: to_array(value), None, role)
     if not hasattr(value, "dtype") or isinstance(value, np.generic):
         return binding
@@ -79,12 +82,12 @@ def bind(value: Any, key: str, name: str, role: str = WEIGHT) -> Binding:
 
 @functools.lru_cache(maxsize=256)
 def _fixed_name(dtype: np.dtype) -> str | None:
-    """NumPy takes microseconds to spell it."""
+    """Return a dtype's name, or None for text and objects. It is cached since NumPy is slow."""
     return None if dtype.kind in "OSUT" else dtype.name
 
 
 def to_array(value: Any) -> np.ndarray:
-    """The values on the host, in memory that nothing else will change."""
+    """Return a tensor's values as a NumPy array, in memory that nothing else will change."""
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask; store the data and mask apart")
     if isinstance(value, bytes | str):
@@ -94,7 +97,7 @@ def to_array(value: Any) -> np.ndarray:
 
 
 def like(old: Any, array: np.ndarray) -> Any:
-    """`array` as the kind of thing that `old` is."""
+    """Convert `array` to the kind of array, tensor or Python value that `old` is."""
     if isinstance(old, np.ndarray | np.generic):
         return array.copy()[()] if isinstance(old, np.generic) else array.copy()
     return array.tolist() if (made := ask("like", old, array)) is None else made

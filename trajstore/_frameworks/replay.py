@@ -1,4 +1,4 @@
-"""Models from frames: one rebuilt, or one that is taken through many."""
+"""Rebuilding a model from a frame, or taking one model through many frames."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ class Player:
         return self._model
 
     def _choose(self, frame: StoredFrame) -> tuple[ModelPart | None, str | None]:
-        """The model to build; and if a submodel is wanted, the key of that."""
+        """Return the model to build, and the key of the submodel within it if one is wanted."""
         name, models = self._options.part, frame.reader.models()
         if name is None or not models or any(one.key in (name, escape(name)) for one in models):
             return restore.find_part(frame, name), None

@@ -29,7 +29,7 @@ _IMPORTED = (types.BY_LAYER, types.BY_LAYER_H5, types.IN_ORDER, types.KERAS_STOR
 
 
 def find_part(frame: StoredFrame, part: str | None) -> ModelPart | None:
-    """The frame's model of that name; without a name, its only one, or None if it has none."""
+    """Return the frame's model of that name; without a name, its only one, or None if none."""
     models = {model.key: model for model in frame.reader.models()}
     if part is None and len(models) <= 1:
         return next(iter(models.values()), None)
@@ -86,7 +86,10 @@ class Restorer:
 
 
 def _as_in_its_file(frame: StoredFrame, target: Mapping[Any, Any]) -> StoredFrame:
-    """An imported frame has only the weights in its tree, but its file had a dict like this one."""
+    """Return an imported frame laid out as its checkpoint was, if the target is a dict like it.
+
+    Such a frame has only the weights in its tree. Any other frame is returned as it is.
+    """
     stored = Builder(frame)
     if all(escape(key) in stored.nodes for key in target) or not stored.is_packed(CHECKPOINT):
         return frame
@@ -163,7 +166,10 @@ def _check_assign(frame: StoredFrame, walk: Walk) -> None:
 def _run_those_that_may_fail(
     frame: StoredFrame, walk: Walk, loads: list[Load], options: RestoreOptions
 ) -> None:
-    """They run the user's code, so only trying tells whether they fit."""
+    """Run the loads that call the user's code, and undo them all if one fails.
+
+    Only trying tells whether they fit.
+    """
     risky = [load for load in loads if load.may_fail]
     for count, load in enumerate(risky, 1):
         try:

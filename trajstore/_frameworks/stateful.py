@@ -1,4 +1,4 @@
-"""Objects whose state is one nested value: which they are, and that value as tensors."""
+"""Recognizing objects whose state is one nested value, and storing that value as tensors."""
 
 import json
 import random
@@ -17,7 +17,7 @@ from trajstore._frameworks.binding import Binding, Stateful
 
 
 def find(value: Any) -> Stateful | None:
-    """Python's and NumPy's generators, and anything that has PyTorch's two methods."""
+    """Wrap a random generator, or anything with `state_dict` and `load_state_dict`; else None."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return of_class(value, value.getstate, value.setstate)
     if isinstance(value, np.random.RandomState):
@@ -32,7 +32,10 @@ def find(value: Any) -> Stateful | None:
 
 
 def of_class(owner: Any, get: Callable[[], Any], put: Callable[[Any], object]) -> Stateful:
-    """One that takes only the state of its own class. Most would take any, and say nothing."""
+    """Make a `Stateful` that accepts only a state stored from its owner's class.
+
+    Most objects would take any state, and say nothing.
+    """
     own = type(owner).__name__
 
     def misfit(about: Mapping[str, Any], value: Any) -> str | None:
@@ -49,7 +52,10 @@ def pack(
     role: str,
     weights: Mapping[Hashable, str] | None = None,
 ) -> list[Binding]:
-    """`weights` has the keys of tensors that the frame holds already, by their identity."""
+    """Bind an object's state as one JSON tensor and the arrays that it names.
+
+    `weights` has the keys of tensors that the frame holds already, by their identity.
+    """
     found: dict[str, Binding] = {}
 
     def keep(value: Any, place: str) -> Any:

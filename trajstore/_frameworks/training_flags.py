@@ -8,7 +8,10 @@ from trajstore._frameworks import flax
 
 
 class TrainingFlags:
-    """Only those that changed since it was made, so that the script still decides the rest."""
+    """Tracks a model's flags, such as `training` and `requires_grad`, from when this is made.
+
+    Only flags that changed since then are stored, so that the script still decides the rest.
+    """
 
     def __init__(self, modules: Mapping[str, Any], nnx: Mapping[str, Any] | None = None) -> None:
         self._modules, self._nnx = modules, nnx or {}

@@ -44,7 +44,7 @@ class Plain:
 
 
 class Walk:
-    """Everything under one object.
+    """The tensors, models and stateful objects that were found under one object.
 
     `shape` is its nesting, as the format stores it. `result()` is the object itself, or a copy
     with new leaves if it had any that cannot be changed in place.
@@ -64,7 +64,7 @@ class Walk:
         marked: Collection[str] = (),
         in_shards: bool = False,
     ) -> None:
-        """`unwraps` names a compiled or DDP module's tensors like the plain one's."""
+        """Walk `root`. `unwraps` names a compiled or DDP module's tensors as if unwrapped."""
         self._title = title
         self._role, self._root, self._in_shards = role, root, in_shards or is_target
         self._known = known or {}  # the models of an earlier walk
@@ -83,7 +83,10 @@ class Walk:
             raise UsageError(f"{title}: two variables have one name: {text.listing(twice)}.")
 
     def _visit(self, value: Any, key: str, name: str | None, tracked: bool) -> tuple[Any, _Make]:
-        """`name` is None at the root."""
+        """Collect what is under a value, and return its tree node and a function that remakes it.
+
+        `name` is None at the root.
+        """
         if len(self._above) > limits.NESTING:
             raise UsageError(
                 f"{self._title}: {name!r:.80} nests over {limits.NESTING} levels deep."
@@ -246,7 +249,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _as_one_array(value: Any) -> Any:
-    """The tree's node for a Python value that NumPy takes as an array; else None."""
+    """Return the tree's node for a Python value that NumPy takes as an array, or else None."""
     if (pattern := number_lists.pattern_of(value)) is not None:
         return {"python": pattern} if number_lists.survives(value, pattern) else None
     if isinstance(value, bytes | str):

@@ -1,4 +1,4 @@
-"""A frame's tensors, put together again as what was appended."""
+"""Putting a frame's tensors together again as the value that was appended."""
 
 import collections
 import contextlib
@@ -46,7 +46,7 @@ def tree(frame: StoredFrame, framework: str) -> Any:
 
 
 class Builder:
-    """Every value that it gives has memory of its own, but for tensors that were tied."""
+    """Rebuilds a frame's nested values. Each has memory of its own, except for tied tensors."""
 
     def __init__(self, frame: StoredFrame, framework: str = AS_APPENDED) -> None:
         self.frame, self._framework, self.specs = frame, framework, frame.schema.tensors
@@ -79,7 +79,7 @@ class Builder:
 
     @cached
     def _files(self) -> dict[str, Any]:
-        """Those of the checkpoint that it came from, by their paths, and not yet decoded."""
+        """The files of the checkpoint that the frame was imported from, by path, undecoded."""
         with self._parsing(CHECKPOINT):
             has_any = self.is_packed(CHECKPOINT)
             return dict(self.settings(CHECKPOINT)["value"]["dict"]) if has_any else {}
@@ -89,7 +89,10 @@ class Builder:
             return {name: dict(node["dict"])["kind"] for name, node in self._files.items()}
 
     def has_file(self, name: str) -> bool:
-        """Training state may have been left out, or be in a state file."""
+        """Return whether the frame has the contents of one of its checkpoint's files.
+
+        Training state may have been left out, or be in a state file.
+        """
         with self._parsing(CHECKPOINT):
             fields = dict(self._files[name]["dict"])
             if (key := fields.get("value", {}).get("part")) and nesting.is_reserved(key):
@@ -101,7 +104,7 @@ class Builder:
             return dict(_TreeDecoder(self, CHECKPOINT, self._framework).decode(self._files[name]))
 
     def root_in_its_file(self) -> Any:
-        """The key that an imported frame's weights had, such as "model"."""
+        """Return the key that an imported frame's weights had in its file, such as "model"."""
         with self._parsing(CHECKPOINT):
             name = self.settings(CHECKPOINT).get("main") if self._files else None
             whole = dict(self._files[name]["dict"])["value"] if name else None
@@ -109,13 +112,13 @@ class Builder:
             return next((key for key, node in pairs if node == {"part": ""}), None)
 
     def original(self) -> Any:
-        """All that an imported PyTorch checkpoint held, if that was one value."""
+        """Return all that an imported PyTorch checkpoint held, or None unless it was one value."""
         if not self._files or not (name := self.settings(CHECKPOINT).get("main")):
             return None
         return self.file(name)["value"]
 
     def read(self, slots: Iterable[int]) -> None:
-        """Ahead and at once, which lets threads share the work."""
+        """Read these slots ahead in one call, which lets threads share the work."""
         skipped = set(map(self._owner, self.stand_ins))
         self._read([slot for slot in slots if self._owner(slot) not in skipped])
 
@@ -127,7 +130,7 @@ class Builder:
         self._arrays.update(zip(new, self.frame.reader.read(new), strict=True))
 
     def stored(self, key: str) -> np.ndarray:
-        """Read-only, and maybe the reader's own."""
+        """Return the array at a key, which is read-only and may be the reader's own."""
         if (slot := self.slots.get(key)) is None:
             raise Absent(key)
         if slot not in self._arrays:
@@ -137,7 +140,10 @@ class Builder:
     def array(
         self, key: str, of: str | None = None, traits: Mapping[str, Any] | None = None
     ) -> Any:
-        """`of` is the framework that it came from, or None if that is not known."""
+        """Return the tensor at a key, converted for the builder's framework.
+
+        `of` is the framework that it came from, or None if that is not known.
+        """
         if self.slots.get(key) in self.stand_ins:
             return self.stand_ins[self.slots[key]]
         shards = traits.get("shards") if traits and key in self.slots else None
@@ -159,7 +165,7 @@ class Builder:
             return dict(json.loads(self.stored(join(key, SETTINGS)).item()))
 
     def decode(self, node: Any) -> Any:
-        """A value that stands in the tree itself."""
+        """Decode a value that is stored in the tree itself."""
         with self._parsing(""):
             return _TreeDecoder(self, "", self._framework).decode(node)
 
@@ -198,7 +204,7 @@ class Builder:
 
     @cached
     def _has_framework(self) -> bool:
-        """Then the NumPy arrays beside its tensors were meant as such."""
+        """Whether the tree has a framework's tensors, so its NumPy arrays were meant as NumPy."""
         own = (one for one in self.nodes.values() if isinstance(one, dict) or one == "jax")
         return any(kind_of(one) in (*ARRAYS, "module") for one in own)
 
@@ -234,7 +240,7 @@ class Builder:
         return self._with_versions(made, node)
 
     def _under(self, key: str) -> list[tuple[int, str]]:
-        """Its weights; or if it has none, its state."""
+        """List the slot and relative key of each weight below `key`, or if none, of its state."""
         found = [
             (slot, rest)
             for own, slot in self.slots.items()
@@ -243,7 +249,7 @@ class Builder:
         return [one for one in found if self.specs[one[0]].role != STATE] or found
 
     def _by_name(self, key: str) -> dict[str, Any]:
-        """A Keras model, or anything else of which only the tensors are known."""
+        """Return the tensors below a key by name, for a Keras model or another opaque object."""
         specs = [self.specs[slot] for slot, _ in self._under(key)]
         specs = [one for one in specs if one.role != ASSET] or specs
         if not specs:
@@ -300,7 +306,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _convert(array: np.ndarray, framework: str, traits: Mapping[str, Any]) -> Any:
-    """What a framework has no dtype for stays a NumPy array."""
+    """Copy an array into a framework's tensor; it stays NumPy if the framework lacks its dtype."""
     if framework != "numpy" and dtypes.is_number(dtypes.name_of(array)):
         package = optional.load(framework, "this")
         if framework == "torch" and hasattr(package, array.dtype.name):

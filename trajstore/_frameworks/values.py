@@ -52,7 +52,7 @@ def from_inline(stored: Any) -> np.ndarray:
 
 
 def encode(root: Any, keep: Keep = inline) -> Any:
-    """Raises `Unsupported` for any class that is not named here."""
+    """Encode a nested value as JSON data. Raise `Unsupported` for a class not named here."""
 
     def node(value: Any, at: str) -> Any:
         if value is None or type(value) in (bool, int, float, str):
@@ -124,7 +124,10 @@ def _is_container(value: Any) -> bool:
 
 
 class ValueDecoder:
-    """Gives NumPy arrays for tensors. A subclass fetches what is not inline, or makes tensors."""
+    """Decodes what `encode` wrote, with NumPy arrays for tensors.
+
+    A subclass fetches what is not inline, or makes a framework's tensors.
+    """
 
     def array(self, stored: Any) -> np.ndarray:
         return from_inline(stored)
@@ -133,7 +136,7 @@ class ValueDecoder:
         return self.array(stored)
 
     def part(self, key: str) -> Any:
-        """ABSENT leaves its entry out of a dict."""
+        """Return the value that a `Reference` stands for. ABSENT leaves it out of its dict."""
         return ABSENT
 
     def torch_object(self, kind: str, parts: Any) -> Any:

@@ -21,7 +21,7 @@ def is_stub(schema: Schema) -> bool:
 
 
 def make(tree: Any, digest: np.ndarray, rest: Mapping[str, Any]) -> Snapshot:
-    """`rest` has arrays, bytes, and dicts to store as JSON."""
+    """Build a stub's snapshot. `rest` has arrays, bytes, and dicts to store as JSON."""
     arrays = {DIGEST: digest} | {name: _as_array(value) for name, value in rest.items()}
     specs = (
         TensorSpec(key, key, dtypes.name_of(one), one.shape, _ROLES.get(name, ASSET))

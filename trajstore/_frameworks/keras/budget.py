@@ -33,7 +33,10 @@ _LIST_ITEM = 8
 
 
 class OverBudget(BaseException):
-    """No `Exception`, which Keras would swallow or reword in many places."""
+    """A config needs more than its budget.
+
+    This is no `Exception`, since Keras would swallow or reword one in many places.
+    """
 
 
 class Budget:

@@ -69,7 +69,10 @@ def _is_variable(value: Any) -> bool:
 
 
 def _children(value: Any) -> Iterator[tuple[str | None, Any]]:
-    """What it tracks. The step is None for a checkpoint's root, whose children are its own."""
+    """Yield the children that an object tracks, each with its step.
+
+    The step is None for a checkpoint's root, whose children count as the checkpoint's own.
+    """
     if _is_sharded(value):
         return
     checkpoint = _inherits(value, "Checkpoint", "CheckpointV1")
@@ -85,7 +88,7 @@ def _is_sharded(value: Any) -> bool:
 
 
 def _own_values(value: Any, key: str, name: str) -> Binding | Bundle | None:
-    """What it saves itself, apart from its children."""
+    """Bind the values that a trackable saves itself, apart from its children's."""
     if _is_sharded(value):
         shape, dtype = tuple(value.shape), value.dtype.base_dtype.name
 
@@ -130,7 +133,7 @@ def _load(value: Any, found: Mapping[str, np.ndarray]) -> None:
 
 
 def _static_table(table: Any, key: str, name: str) -> Bundle:
-    """It can never change, so restoring it means checking that it is the same."""
+    """Bind a static hash table. It cannot change, so a restore only checks that it is the same."""
 
     def read() -> dict[str, np.ndarray]:
         keys, values = map(to_array, table.export())

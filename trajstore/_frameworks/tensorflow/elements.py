@@ -24,7 +24,7 @@ except ImportError as error:
 
 
 class Elements:
-    """A ragged or sparse tensor is stored as its parts."""
+    """Converts a dataset's elements to arrays and back. Ragged and sparse ones go in parts."""
 
     def __init__(self, title: str, spec: Any) -> None:
         self._spec = spec
@@ -86,7 +86,7 @@ class Elements:
 
 
 def _names(spec: Any, path: tuple[str, ...]) -> Iterator[str]:
-    """In the order of `tf.nest.flatten`."""
+    """Yield a name for each tensor in an `element_spec`, in the order of `tf.nest.flatten`."""
     if isinstance(spec, Mapping):
         children = [(key, spec[key]) for key in sorted(spec)]
     elif isinstance(spec, tuple | list):

@@ -55,7 +55,7 @@ ADAPTER = _Torch()
 
 
 def generators(every_device: bool = False) -> list[Binding]:
-    """The global random states: the CPU's, and the current GPU's."""
+    """Bind PyTorch's global random states: the CPU's, and the current GPU's or every device's."""
 
     def of(name: str, package: Any, *device: int) -> Binding:
         def read() -> np.ndarray:

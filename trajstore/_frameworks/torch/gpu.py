@@ -20,7 +20,7 @@ _ROOM = 4
 
 
 def start_copies(tensors: Sequence[Any]) -> tuple[list[np.ndarray], Callable[[], None]]:
-    """An array for each tensor, and a function that returns once they are filled."""
+    """Start copying tensors to the host. Return their arrays, and a function that awaits them."""
     buffers = list(map(_buffer, tensors))
     events = []
     for device in dict.fromkeys(tensor.device for tensor in tensors):
@@ -37,7 +37,10 @@ def start_copies(tensors: Sequence[Any]) -> tuple[list[np.ndarray], Callable[[],
 
 
 def _buffer(tensor: Any) -> Any:
-    """PyTorch keeps pinned memory that is let go, and hands it out again for the next frame."""
+    """Allocate a host tensor to copy into, in pinned memory if any is left.
+
+    PyTorch keeps pinned memory that is let go, and hands it out again for the next frame.
+    """
     with contextlib.suppress(RuntimeError):  # none is left, so this copy will block
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")

@@ -50,7 +50,10 @@ def _loads_its_own_way(module: Any) -> bool:
 
 
 class ModuleLoad:
-    """Checks what it can beforehand. Where a hook has the last word, the load can be undone."""
+    """Loads stored entries into a module, after checking all that can be checked.
+
+    Where a hook has the last word, the load can be undone.
+    """
 
     def __init__(
         self,
@@ -84,7 +87,7 @@ class ModuleLoad:
         self._backup: Any = None
 
     def _from_a_file(self, stored: Mapping[str, Entry]) -> Mapping[str, Entry]:
-        """Hugging Face's files may have other names than the model."""
+        """Rename entries from a Hugging Face file, which may have other names than the model."""
         model = self._target.plain
         own = {self._target.unwrapped(name): name for name in self._own}
         main = {name: entry for name, entry in stored.items() if entry.model is None}
@@ -115,7 +118,7 @@ class ModuleLoad:
         return stored
 
     def _pair(self, stored: dict[str, Entry]) -> dict[str, Entry]:
-        """By the target's names, where it has them."""
+        """Return the entries under the target's names, allowing for wrappers and tied weights."""
         unpaired: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
         for side, (names, others) in enumerate(((stored, self._own), (self._own, stored))):
             for name in (name for name in names if name not in others):
@@ -162,7 +165,10 @@ class ModuleLoad:
                 found.unexpected += entry.names
 
     def _misfits(self, name: str, entry: Entry) -> tuple[str | None, str | None]:
-        """One that no hook mends, and one of shapes."""
+        """Return two errors, or None for each: one no load hook can fix, and a shape mismatch.
+
+        A hook might fix the second.
+        """
         own, options = self._own[name], self._options
         if not isinstance(own, torch.Tensor) or _is_extra(name):
             return None, None
@@ -213,7 +219,10 @@ class ModuleLoad:
         return True
 
     def _load(self, entries: Mapping[str, Entry], fills: bool = False, strict: bool = True) -> Any:
-        """`fills` gives what is not restored its own value, which a hook may insist on."""
+        """Call the module's `load_state_dict` with these entries.
+
+        With `fills`, what is not restored is passed its own value, which a hook may insist on.
+        """
         made: dict[int, Any] = {}
         state: Any = collections.OrderedDict(
             (name, own)

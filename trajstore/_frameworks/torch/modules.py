@@ -31,14 +31,14 @@ class TorchModule:
 
     @property
     def plain(self) -> Any:
-        """Without its wrappers."""
+        """The module without its compile, DataParallel, DDP or FSDP wrappers."""
         found = self.module
         while _is_wrapper(found) or flat.is_wrapper(found):
             found = next(found.children())
         return found
 
     def _wrappers(self) -> str:
-        """What they put before every name."""
+        """Return the prefix that the module's wrappers put before every name."""
         found, start = self.module, ""
         while _is_wrapper(found):
             step, found = next(found.named_children())
@@ -72,7 +72,7 @@ class TorchModule:
         return self.module.load_state_dict(state, **options)
 
     def owners(self, name: str) -> list[Any]:
-        """The modules on the way down to an entry, as far as its name leads."""
+        """List the modules on the way down to an entry, as far as its name leads."""
         found = [self.module]
         for step in name.split("."):
             if (child := found[-1]._modules.get(step)) is None:
@@ -90,7 +90,7 @@ class TorchModule:
         )
 
     def describe(self, unwraps: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Its entries, and the fields of its node in the tree."""
+        """Return the module's state_dict entries, and the fields of its node in the tree."""
         state, rename = self.state(), self.unwrapped if unwraps else str
         entries = {rename(name): value for name, value in state.items()}
         # A hook may hand out copies, so the module itself is asked which are parameters.
@@ -119,7 +119,7 @@ class TorchModule:
 
 
 def _of_lightning(model: Any) -> dict[str, Any]:
-    """What `load_from_checkpoint` needs to make the module, as far as it is plain data."""
+    """Return the hyperparameters that `load_from_checkpoint` needs, where they are plain data."""
     if not hasattr(type(model), "CHECKPOINT_HYPER_PARAMS_KEY"):
         return {}
     kept = {}

@@ -1,4 +1,7 @@
-"""An optimizer's state, which PyTorch would load into any optimizer with as many parameters."""
+"""Storing an optimizer's state, and checking that it fits before it is loaded.
+
+PyTorch itself would load it into any optimizer with as many parameters.
+"""
 
 import json
 from collections.abc import Mapping
@@ -32,7 +35,7 @@ def as_stateful(optimizer: Any) -> Stateful:
 
 
 def in_shards(optimizer: Any, source: Any) -> Stateful | None:
-    """For one of FSDP1's, whose model is in `source`."""
+    """Wrap an FSDP1 optimizer, whose model is in `source`. Return None for any other."""
     if not any(
         flat.is_flattened(one) for group in optimizer.param_groups for one in group["params"]
     ):
@@ -49,7 +52,7 @@ def _needs_its_model() -> Any:
 
 
 def _stateful(optimizer: Any, sizes: list[int], shapes: _Shapes, keeper: Any) -> Stateful:
-    """`sizes` are its groups', and `keeper` gives and takes its state."""
+    """Wrap an optimizer whose groups have these `sizes`. `keeper` gives and takes its state."""
 
     def about() -> dict[str, Any]:
         groups, number = [], 0

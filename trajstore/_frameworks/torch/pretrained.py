@@ -29,7 +29,7 @@ def _is_a(model: Any, name: str) -> bool:
 
 
 def details(model: Any) -> dict[str, Any]:
-    """Fields for its node in the tree: the text of its config files, and its adapters' names."""
+    """Return a model's fields for the tree: its config files' text, and its adapters' names."""
     if adapters := _adapters(model):
         files = {
             f"{folder_of(name)}adapter_config.json": model.peft_config[own].to_dict()
@@ -48,7 +48,10 @@ def details(model: Any) -> dict[str, Any]:
 
 
 def _adapters(model: Any) -> dict[str, str]:
-    """Each one's name in a folder, and in the model. Transformers' own go to the folder's root."""
+    """Map each adapter's name in a saved folder to its name in the model.
+
+    Transformers' own adapter goes to the folder's root, as "default", if it is the only one.
+    """
     if _is_a(model, "PeftModel"):
         return {name: name for name in model.peft_config}
     if not (_is_a(model, "PreTrainedModel") and getattr(model, "_hf_peft_config_loaded", False)):
@@ -63,7 +66,7 @@ def active_adapter(model: Any) -> str:
 
 
 def tied_names(model: Any) -> list[str]:
-    """The weights that `from_pretrained` ties to others."""
+    """List the names of the weights that `from_pretrained` ties to others."""
     if hasattr(model, "all_tied_weights_keys"):
         return list(model.all_tied_weights_keys)
     is_tied = getattr(model.config, "tie_word_embeddings", False)
@@ -71,7 +74,7 @@ def tied_names(model: Any) -> list[str]:
 
 
 def empty_model(config: bytes) -> Any:
-    """On the meta device. None unless Transformers is installed, and has the class itself."""
+    """Build a config's model on the meta device; None unless Transformers itself has the class."""
     with contextlib.suppress(Exception):
         fields = json.loads(config)
         library = optional.load("transformers", "this")
@@ -126,7 +129,10 @@ def _names(model: Any, state: Mapping[str, Any], adapter: str) -> dict[str, str 
 
 
 def _saves_embeddings(model: Any, adapter: str) -> bool:
-    """PEFT's own rule, without its request to the hub: if they are adapted, or were resized."""
+    """Return whether an adapter's file has the embeddings: if they are adapted or were resized.
+
+    This is PEFT's own rule, without its request to the hub.
+    """
     config = model.peft_config[adapter]
     if {"embed_tokens", "lm_head"} & set(getattr(config, "target_modules", None) or ()):
         return True
@@ -140,14 +146,17 @@ def _saves_embeddings(model: Any, adapter: str) -> bool:
 
 
 def has_old_names(model: Any, stored: Any, own: Any) -> bool:
-    """`save_pretrained` writes some models as their first release had them."""
+    """Return whether a Transformers model and its file each have names that the other lacks.
+
+    `save_pretrained` writes some models as their first release had them.
+    """
     return _is_a(model, "PreTrainedModel") and bool(
         set(stored) - set(own) and set(own) - set(stored)
     )
 
 
 def with_current_names(kind: Any, config: Any, state: dict[str, Any]) -> dict[str, Any] | None:
-    """As `from_pretrained` converts them. None unless that uses all, and lacks none."""
+    """Rename a state as `from_pretrained` does. Return None if any is left over or missing."""
     logging = sys.modules["transformers"].logging
     level = logging.get_verbosity()
     with contextlib.suppress(Exception), torch.random.fork_rng([]), contextlib.ExitStack() as stack:

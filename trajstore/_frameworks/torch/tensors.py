@@ -1,4 +1,4 @@
-"""One tensor: whether it is another, and copying it out and in."""
+"""Copying a PyTorch tensor's values out and in, and telling whether two tensors are one."""
 
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
@@ -17,12 +17,15 @@ else:
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """False for a subclass that only wraps other tensors, as DTensor does."""
+    """Return whether a tensor holds its own values, unlike a wrapper subclass such as DTensor."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 def identity(tensor: Any) -> Hashable:
-    """Equal only for two that are certain to be one. A state_dict has two objects for a tie."""
+    """Return a value that is equal only for tensors that are certain to be the same one.
+
+    `id` would not do, since a state_dict has two objects for a tied tensor.
+    """
     if shards.is_distributed(tensor):
         return shards.identity(tensor)
     is_dense = torch_values.is_plain(tensor) and not torch.nn.parameter.is_lazy(tensor)
@@ -34,7 +37,7 @@ def identity(tensor: Any) -> Hashable:
 
 
 def _new(dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    """NumPy asks for huge pages, which makes a copy twice as fast as `clone`."""
+    """Allocate with NumPy, whose huge pages make a copy twice as fast as `clone`."""
     return np.empty(shape, dtypes.resolve(dtype))
 
 
@@ -62,7 +65,10 @@ def _is_a_block(tensor: Any) -> bool:
 
 
 def _whole(tensor: Any) -> Any:
-    """Gathering it would hang unless every rank did the same."""
+    """Return a DTensor's local tensor if that is all of it, and else raise TypeError.
+
+    Gathering it would hang unless every rank did the same.
+    """
     mesh = tensor.device_mesh
     if any(mesh.size(i) > 1 and not one.is_replicate() for i, one in enumerate(tensor.placements)):
         raise TypeError(
@@ -73,14 +79,14 @@ def _whole(tensor: Any) -> Any:
 
 
 def fill(tensor: Any, values: Any) -> None:
-    """From an array, or from a tensor that is distributed alike."""
+    """Overwrite a tensor in place, from an array or from a tensor that is distributed alike."""
     values = torch_values.to_torch(values) if isinstance(values, np.ndarray) else values
     with torch.no_grad():
         tensor.copy_(shards.placed_like(tensor, values))
 
 
 def on_devices_of(own: Any, value: Any) -> Any:
-    """A stored value, with each tensor on the device of the one that it replaces."""
+    """Return a stored value with each tensor on the device of the one that it replaces."""
     if torch_values.is_tensor(own) and torch_values.is_tensor(value):
         return value if own.is_meta else value.to(own.device)
     if isinstance(own, dict) and isinstance(value, dict):

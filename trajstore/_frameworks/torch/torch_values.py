@@ -28,7 +28,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def name_of(constant: Any) -> str:
-    """Of a dtype, a layout or the like."""
+    """Return the name of a PyTorch dtype, layout or similar constant, without "torch."."""
     return str(constant).removeprefix("torch.")
 
 
@@ -48,12 +48,12 @@ def _has_array_form(dtype: Any) -> bool:
 
 
 def is_plain(tensor: Any) -> bool:
-    """Whether one array holds it."""
+    """Return whether one NumPy array can hold a tensor: it is dense, and of a known dtype."""
     return tensor.layout == torch.strided and not tensor.is_nested and _has_array_form(tensor.dtype)
 
 
 def traits(tensor: Any) -> dict[str, Any]:
-    """What `torch.save` keeps of a plain tensor besides its values."""
+    """Return what `torch.save` keeps of a plain tensor besides its values."""
     if torch.nn.parameter.is_lazy(tensor):
         return {}
     found = {"parameter": isinstance(tensor, torch.nn.Parameter), "grad": tensor.requires_grad}
@@ -65,7 +65,7 @@ def traits(tensor: Any) -> dict[str, Any]:
 
 
 def take_apart(value: Any) -> tuple[str, Any] | None:
-    """The kind and the parts of anything of PyTorch's but a plain tensor."""
+    """Return the kind and the parts of any PyTorch value but a plain tensor; else None."""
     if isinstance(value, torch.dtype | torch.layout | torch.qscheme):
         return "constant", name_of(value)
     if isinstance(value, torch.device):
@@ -170,7 +170,7 @@ class _Writeable:
 
 
 def view(array: np.ndarray) -> Any:
-    """A tensor on the array's own memory. The caller sees to it that a read-only one stays so."""
+    """Return a tensor on the array's memory. The caller must not write to a read-only one."""
     dtype = _constant(array.dtype.name)
     if not array.size:
         return torch.empty(array.shape, dtype=dtype)
@@ -179,7 +179,7 @@ def view(array: np.ndarray) -> Any:
 
 
 def to_torch(array: np.ndarray, traits: Mapping[str, Any] | None = None) -> Any:
-    """A copy."""
+    """Copy an array into a new PyTorch tensor, with the given `traits`."""
     traits = traits or {}
     if order := traits.get("order"):
         made = view(array.transpose(order).copy()).permute(np.argsort(order).tolist())

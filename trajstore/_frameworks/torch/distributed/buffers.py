@@ -1,4 +1,4 @@
-"""Memory for a frame's copy that an earlier frame has let go. New pages cost half a copy more."""
+"""Reusing an earlier frame's memory for the next copy. Fresh pages cost half a copy more."""
 
 import weakref
 from collections import defaultdict

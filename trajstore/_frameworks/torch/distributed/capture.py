@@ -159,7 +159,10 @@ class ShardCapturer:
         return taken
 
     def _check_samples(self, marks: list[dict[str, int]]) -> None:
-        """A plain tensor is taken to be the same on every rank."""
+        """Check, by sampled digests, that each plain tensor is the same on every rank.
+
+        A difference raises if the ranks would share the tensor's writing, and else warns once.
+        """
         for kind in ("spread", "small"):
             if kind in self._warned or len({one[kind] for one in marks}) == 1:
                 continue

@@ -17,7 +17,7 @@ Report = dict[str, Any]
 
 
 def norms(snapshot: Snapshot) -> np.ndarray:
-    """A row for each tensor but the state: its norm if it is a weight of floats, and its size."""
+    """Return (norm, size) for each tensor but the state. The norm is 0 unless a float weight."""
     rows = [
         (
             moments.norm(array) if one.role == WEIGHT and dtypes.is_float(one.dtype) else 0,
@@ -30,7 +30,7 @@ def norms(snapshot: Snapshot) -> np.ndarray:
 
 
 def scales(layout: ShardLayout, each: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """For each rank's pieces, the whole tensor's RMS over their own."""
+    """Return, for each rank's pieces, the whole tensor's RMS divided by the piece's."""
     whole, sizes = np.zeros(len(layout.specs)), np.array([math.prod(s.shape) for s in layout.specs])
     slots = [layout.slots_by_rank.get(rank, np.zeros(0, int)) for rank in range(len(each))]
     for at, rows in zip(slots, each, strict=True):
@@ -44,7 +44,7 @@ def scales(layout: ShardLayout, each: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 def report(frame: FrameReader) -> Report:
-    """Of a part's frame, but for its state."""
+    """Return the statistics, bounds, sizes and digests of a part's tensors, except its state."""
     measures, specs = frame.measures(), frame.schema.tensors
     assert measures
     slots = [slot for slot, one in enumerate(specs) if one.role != STATE]
@@ -59,12 +59,12 @@ def report(frame: FrameReader) -> Report:
 
 
 def of_rank(digests: np.ndarray, rank: int) -> np.ndarray:
-    """Their sum over the ranks stands for the whole."""
+    """Weight a rank's digests, so that their sum over the ranks stands for the whole tensor."""
     return digests * np.uint64(2 * rank + 1)
 
 
 def merge(layout: ShardLayout, reports: Sequence[Report]) -> tuple[np.ndarray, np.ndarray]:
-    """For each tensor its moments and its bound; and its two digests."""
+    """Merge the ranks' reports into each whole tensor's moments and bound, and its two digests."""
     count = len(layout.specs)
     rows, digests = np.zeros((count, _UPDATE + 2)), np.zeros((count, 2), np.uint64)
     rows[:, _MIN] = rows[:, _MAX] = np.nan
@@ -83,7 +83,10 @@ def merge(layout: ShardLayout, reports: Sequence[Report]) -> tuple[np.ndarray, n
 
 
 def _with_piece(old: np.ndarray, count: np.ndarray, new: np.ndarray) -> tuple[Any, Any]:
-    """`count` is of the finite elements so far. The last column of `new` is the piece's size."""
+    """Merge a piece's figures into those so far, and return them with the new `count`.
+
+    `count` is of the finite elements so far. The last column of `new` is the piece's size.
+    """
     added = new[:, -1] - new[:, _NON_FINITE]
     share, rows = np.where(added > 0, added / (count + added), 0), old.copy()
     mean, std = (np.where(added > 0, new[:, column], 0) for column in (_MEAN, _STD))

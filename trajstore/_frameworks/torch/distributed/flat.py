@@ -32,7 +32,10 @@ def is_wrapper(module: Any) -> bool:
 
 
 def is_in(module: Any) -> bool:
-    """On several ranks. On one, its state_dict is like any other."""
+    """Return whether FSDP1 wraps any of a module on several ranks.
+
+    On one rank, its state_dict is like any other.
+    """
     found = filter(is_wrapper, module.modules() if _package() else ())
     return any(one.world_size > 1 for one in found)
 
@@ -46,7 +49,7 @@ def plain_name(name: str) -> str:
 
 
 def parameters(model: Any) -> dict[str, Parameter]:
-    """Those in its buffers, by the names and in the order of the model before it was wrapped."""
+    """Return the parameters in FSDP1's flat buffers, named and ordered as before wrapping."""
     by_module: dict[int, dict[str, Parameter]] = {}
     for wrapper in filter(is_wrapper, model.modules()):
         if (flat := wrapper._flat_param) is None:
@@ -82,7 +85,10 @@ def _current(value: Any) -> Any:
 
 
 def _own(slot: Any) -> Any:
-    """The parameters of one buffer share a count of steps, which each is to raise for itself."""
+    """Return an optimizer's slot as it is to be stored, copying it if it is a scalar.
+
+    The parameters of one buffer share a step count, which each must later increment for itself.
+    """
     return copy.deepcopy(slot) if getattr(slot, "ndim", None) == 0 else _current(slot)
 
 
@@ -107,7 +113,7 @@ def load_state_dict(model: Any, state: Any, **options: Any) -> Any:
 
 
 def model_of(optimizer: Any, source: Any) -> Any:
-    """The module in `source` that it trains, or None."""
+    """Return the FSDP1 module in `source` that an optimizer trains, or None."""
     source = source.value if isinstance(source, State) else source
     if isinstance(source, Mapping | list | tuple):
         children = source.values() if isinstance(source, Mapping) else source
@@ -120,7 +126,7 @@ def model_of(optimizer: Any, source: Any) -> Any:
 
 
 class Optimizer:
-    """Its state by the positions that the parameters have without FSDP."""
+    """An FSDP1 optimizer, with its state keyed by the parameters' positions without FSDP."""
 
     def __init__(self, optimizer: Any, model: Any) -> None:
         self._optimizer, self._model, self._known = optimizer, model, parameters(model)

@@ -9,7 +9,7 @@ from trajstore.errors import MissingFileError, UsageError
 
 
 class FollowingHistory(History):
-    """It has every frame that was appended, as a writer's own has."""
+    """A history that catches up before a read, so it has every appended frame as rank 0's does."""
 
     is_behind, queue = False, WriteQueue()
 

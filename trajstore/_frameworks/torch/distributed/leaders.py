@@ -45,7 +45,7 @@ class Leader(Writer):
         super().write_tag(name, position)
 
     def remove_stray_states(self) -> None:
-        """The parts of this group's states that a kill has kept from getting their file."""
+        """Delete the parts of this group's states whose state file a kill left unwritten."""
         location, own = self.history.location, self._archive_id
         kept = {
             places.of_state(own, self._group_name, one.frame_id)
@@ -57,7 +57,7 @@ class Leader(Writer):
                 places.remove(location, folder)
 
     def take(self, request: Any = None) -> Snapshot:
-        """Stands for what all ranks have just copied, until that is added."""
+        """Have every rank copy its share, and return a stub that stands for those until added."""
         taken, digest = self._share.shard_capturer.take(request), np.zeros(1, np.uint64)
 
         def find_digest() -> None:
@@ -110,7 +110,7 @@ class Leader(Writer):
     def _stub(
         self, order: Order, taken: CapturedShards, reports: list[figures.Report]
     ) -> tuple[Snapshot, float | None]:
-        """With the frame's tolerance, if any piece has an error."""
+        """Return the frame's stub, and its tolerance if any piece has an error, else None."""
         layout, state = taken.layouts[False], taken.layouts[True]
         rows, digests = figures.merge(layout, reports)
         tolerance = order.tolerance if rows[:, -1].any() else None

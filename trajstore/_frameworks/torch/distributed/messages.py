@@ -41,7 +41,7 @@ def as_error(title: str, message: dict[str, Any]) -> errors.TrajstoreError:
 
 
 def values_of(title: str, replies: list[dict[str, Any]]) -> list[Any]:
-    """Raises the first rank's error, if any has one."""
+    """Return the value in each rank's reply, or raise the error of the first rank that has one."""
     for reply in replies:
         if "error" in reply:
             raise as_error(title, reply)

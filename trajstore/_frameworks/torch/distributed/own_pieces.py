@@ -18,7 +18,10 @@ from trajstore._frameworks.trees import Builder
 
 
 def take(stored: Builder, slot: int, like: Any) -> Any:
-    """From now on `stored` gives that piece, if `like` is a distributed tensor of its shape."""
+    """Read and return this rank's piece of a tensor, which `stored` gives from then on.
+
+    Return None unless `like` is a distributed tensor of the same shape.
+    """
     spec = stored.specs[slot]
     if not (shards.is_distributed(like) and like.shape == spec.shape):
         return None
@@ -28,7 +31,7 @@ def take(stored: Builder, slot: int, like: Any) -> Any:
 
 
 def of_stateful(stored: Builder, slots: Iterable[int], key: str, target: Stateful) -> None:
-    """`key` is where the frame has the target's state."""
+    """Make `stored` give this rank's pieces of a target's state, which the frame has at `key`."""
     if "torch.distributed.tensor" not in sys.modules and not target.as_it_is:
         return
     own: dict[str, Any] = {}
@@ -54,7 +57,7 @@ def of_stateful(stored: Builder, slots: Iterable[int], key: str, target: Statefu
 
 
 def place_what_is_new(stored: Builder, walk: Walk) -> None:
-    """A DTensor that the target has no like of yet comes back as one, on the target's mesh."""
+    """Make stored DTensors that the target lacks so far come back as DTensors on its mesh."""
     if "torch.distributed.tensor" not in sys.modules:
         return
 

@@ -34,7 +34,7 @@ class Order:
 
 class PartWriter:
     def __init__(self, location: Location, rank: int, folder: str, **how: bool) -> None:
-        """`location` is the archive's. `how` has `parity` and `segmented`."""
+        """Open a rank's part of the archive at `location`. `how` has `parity` and `segmented`."""
         self._location, self._rank, self._how = location, rank, how
         self._archive = self._open(folder, "a")
         self._group = self._archive.group(None)
@@ -53,7 +53,10 @@ class PartWriter:
     def write(
         self, order: Order, taken: CapturedShards, scales: np.ndarray | None
     ) -> figures.Report:
-        """Returns once it is on disk. `scales` has one for each tensor but the state."""
+        """Write this rank's pieces to disk, and return their figures.
+
+        `scales` has a factor on the tolerance for each tensor but the state.
+        """
         snapshot = taken.snapshot
         kept = snapshot if order.with_state else snapshot.without_state()
         # Frozen weights stay exact where states are kept, or each of those would hold them.
@@ -82,7 +85,10 @@ class PartWriter:
         return figures.report(written) | notes
 
     def _write_state(self, order: Order, folder: str, snapshot: Snapshot) -> str | None:
-        """Return why it could not be written, if so. That must not cost the frame."""
+        """Write this rank's part of a state. Return why it failed, or None if it did not.
+
+        A failure is not raised, since it must not cost the frame.
+        """
         frame = NewFrame(
             FrameInfo(order.label, order.label), snapshot, {}, limits.KEYFRAME_INTERVAL
         )

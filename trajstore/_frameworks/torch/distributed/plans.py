@@ -25,7 +25,7 @@ class LocalPiece(NamedTuple):
 
 
 def choose(title: str, ranks: list[list[LocalPiece]]) -> dict[Key, Cut]:
-    """Where several hold a piece, the least loaded writes it.
+    """Choose a rank to write each piece: of those that hold it, the least loaded.
 
     Weights and state are spread apart, so that weights stay where they are when state appears.
     """
@@ -53,7 +53,7 @@ def choose(title: str, ranks: list[list[LocalPiece]]) -> dict[Key, Cut]:
 
 
 def _check_alike(title: str, ranks: list[list[LocalPiece]]) -> None:
-    """And put every rank's in the order of the first's."""
+    """Raise unless all ranks have the same tensors, and sort each rank's in rank 0's order."""
 
     def kinds(own: list[LocalPiece]) -> dict[Key, str]:
         return {(one.role, one.key): f"{one.dtype} {tuple(one.shape)}" for one in own}

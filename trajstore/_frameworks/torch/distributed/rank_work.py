@@ -53,7 +53,7 @@ class RankWork:
         return figures.of_rank(np.array(own, np.uint64), self.ranks.rank).sum(keepdims=True)
 
     def _compare(self, position: int) -> bool:
-        """Whether that frame has this rank's weights, bit for bit."""
+        """Return whether the frame at `position` has this rank's weights, bit for bit."""
         with contextlib.closing(History.open(self._location, self._group)) as history:
             frame = history.frame(position)
             slots = {
@@ -68,7 +68,7 @@ class RankWork:
         return True
 
     def _start(self, order: dict[str, Any]) -> None:
-        """Rank 0 queues its own."""
+        """Queue the writing of this rank's part, except on rank 0, whose writer queues its own."""
         if self.ranks.rank:
             assert self.queue
             held = [self.taken]  # to be let go of before rank 0 is told
@@ -87,7 +87,7 @@ class RankWork:
     def lead(
         self, order: Order, taken: CapturedShards, commit: Callable[[list[Any]], None]
     ) -> None:
-        """On rank 0. It calls `commit` once every rank has its part on disk."""
+        """Write rank 0's part, and call `commit` once every rank has its part on disk."""
         channel, size = self.ranks.background, self.ranks.size
         scales: list[Any] = [None] * size
         self.ranks.let_the_call_end()

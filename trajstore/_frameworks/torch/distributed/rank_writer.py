@@ -46,7 +46,7 @@ class RankWriter:
 
     @property
     def writer(self) -> Writer:
-        """On the other ranks it only takes note of what is written to it."""
+        """Rank 0's writer, or on another rank a stand-in that only notes what is written to it."""
         return cast(Writer, self._own)
 
     def _open(self, open_writer: Callable[[Callable[..., Writer]], Writer]) -> None:
@@ -66,7 +66,10 @@ class RankWriter:
         self.share.part = PartWriter(location, ranks.rank, folder, **how)
 
     def run(self, call: str, action: Callable[[], object], bind: Bind | None = None) -> None:
-        """On every rank. Rank 0 does the `action`, which may take frames of what `bind` gives."""
+        """Run `action` on rank 0, while the other ranks serve it. Every rank must call this.
+
+        The action may take frames of what `bind` gives.
+        """
         if self._is_closed:
             raise UsageError(f"{self._ranks.title}: the archive is closed. Open it again.")
         handlers = {**self.share.handlers(bind), "close": self._close_own}
@@ -82,7 +85,10 @@ class RankWriter:
         return self._own.take(request)
 
     def close(self, error: BaseException | None = None) -> None:
-        """With an `error`, it waits for no other rank's call; they raise that at their next."""
+        """Close the archive together with the other ranks.
+
+        With an `error`, wait for none of them; they raise that error at their next call.
+        """
         if self._is_closed or not self._ranks.is_ours:
             return
         error = error or sys.exc_info()[1]  # as in a `finally`

@@ -15,7 +15,10 @@ def together(
     choose: Callable[[], StoredFrame],
     restore: Callable[[StoredFrame, Callable[[], None]], Any],
 ) -> Any:
-    """Rank 0 chooses, since a live run may have more frames for one rank than for another."""
+    """Restore on every rank the frame that rank 0 chooses.
+
+    One rank must choose, since a live run may show more frames to one rank than to another.
+    """
     chosen: list[StoredFrame] = []
 
     def describe() -> tuple[int, str, bool]:

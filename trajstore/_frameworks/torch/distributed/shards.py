@@ -23,7 +23,7 @@ def is_distributed(value: Any) -> bool:
 
 
 def is_older_kind(value: Any) -> bool:
-    """A ShardedTensor, as FSDP1's state dicts have."""
+    """Return whether a value is a ShardedTensor, as in FSDP1's state dicts."""
     module = sys.modules.get("torch.distributed._shard.sharded_tensor")
     return isinstance(value, getattr(module, "ShardedTensor", ()))
 
@@ -33,7 +33,7 @@ def local(tensor: Any) -> Any:
 
 
 def box_of(tensor: Any) -> Box:
-    """Where this rank's piece lies; an empty one if it has none."""
+    """Return the box of this rank's piece of a DTensor, which is empty if it has none."""
     mesh, shape = tensor.device_mesh, tuple(local(tensor).shape)
     if any(one.is_partial() for one in tensor.placements):
         raise TypeError("it is a sum over ranks that has not been taken. Redistribute it first")
@@ -49,7 +49,10 @@ def box_of(tensor: Any) -> Box:
 
 
 def identity(tensor: Any) -> Hashable:
-    """Alike on every rank, even one whose piece is empty and so has no address."""
+    """Return a value that is equal for tied DTensors.
+
+    It works alike on every rank, even one whose piece is empty and so has no address.
+    """
     if known := getattr(tensor, "trajstore_identity", None):
         return tuple(known)
     own = local(tensor)
@@ -70,7 +73,7 @@ def _package() -> Any:
 
 
 def read_like(reader: FrameReader, slot: int, like: Any) -> Any:
-    """This rank's piece of a stored tensor, without reading the rest."""
+    """Read only this rank's piece of a stored tensor, as a DTensor that is cut as `like` is."""
     if (box := box_of(like)).size:
         piece = torch_values.to_torch(reader.read_box(slot, box))
     else:
@@ -80,7 +83,7 @@ def read_like(reader: FrameReader, slot: int, like: Any) -> Any:
 
 
 def placed_like(own: Any, tensor: Any) -> Any:
-    """This rank's share of a whole tensor, if `own` is distributed."""
+    """Distribute a whole tensor as `own` is; leave it as it is unless `own` is a DTensor."""
     if not is_distributed(own) or is_distributed(tensor):
         return tensor
     options = {"src_data_rank": None}
@@ -88,7 +91,7 @@ def placed_like(own: Any, tensor: Any) -> Any:
 
 
 def as_it_was(shape: Any, axes: Any, others: list[Any]) -> Any:
-    """A tensor without values that is cut along these `axes`, or as near as the `others` allow."""
+    """Return a DTensor without values, cut along `axes` or as near as `others`' meshes allow."""
     package = _package()
     valid = [one if one in range(len(shape)) else None for one in axes]
     own = [package.Replicate() if one is None else package.Shard(one) for one in valid]
@@ -114,7 +117,7 @@ def _mesh_of(group: Any, device: str) -> Any:
 
 
 def by_rows(shape: Any, group: Any, device: str) -> Any:
-    """A tensor without values that is cut as FSDP1 cuts its state dicts."""
+    """Return a DTensor without values, cut by rows as FSDP1 cuts its state dicts."""
     mesh, placements = _mesh_of(group, device), [_package().Shard(0)]
     rows = torch.empty(shape, device="meta").chunk(mesh.size())[mesh.get_local_rank() :]
     piece = rows[0] if rows else torch.empty(0, *shape[1:], device="meta")
@@ -122,7 +125,7 @@ def by_rows(shape: Any, group: Any, device: str) -> Any:
 
 
 def of_older_kind(tensor: Any) -> Any:
-    """A DTensor with the same memory."""
+    """Convert a ShardedTensor to a DTensor that shares its memory."""
     pieces = [one for one in tensor.local_shards() if one.tensor.numel()]
     device = pieces[0].tensor.device.type if pieces else "cpu"
     like = by_rows(tensor.size(), tensor._process_group, device)
