@@ -51,7 +51,7 @@ def _of_json(data: bytes, found: set[str]) -> bytes:
 
 
 def _of_yaml(data: bytes, found: set[str]) -> bytes:
-    """Mask line by line, since loading would need the classes that the file names."""
+    """Mask a YAML file's secrets line by line, since loading it would need the classes it names."""
 
     def mask(entry: re.Match[str]) -> str:
         start, name, value, end = entry.groups()

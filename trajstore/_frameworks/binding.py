@@ -64,7 +64,7 @@ class Stateful:
 
 @dataclass
 class Recognized:
-    """What an adapter makes of an object that it knows."""
+    """An adapter's description of an object that it knows: its tensors, children and state."""
 
     kind: str  # its name in the stored tree
     below: list[Binding] = field(default_factory=list)  # keyed from the object down

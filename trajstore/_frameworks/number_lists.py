@@ -68,7 +68,10 @@ def _rebuild(value: Any, pattern: Any) -> Any:
 
 
 def survives(value: Any, pattern: Any) -> bool:
-    """Return whether one array holds a value exactly: not if ragged, or its integers too large."""
+    """Return whether one array can hold a value exactly.
+
+    It cannot if the value is ragged, or has integers that are too large.
+    """
     if pattern in ("bool", "float", "complex", "str", "bytes"):
         return True
     try:

@@ -49,7 +49,10 @@ class History(Origin):
 
     @classmethod
     def open(cls, location: Location, group: str | None, *, first: bool = False) -> "History":
-        """Open a group for reading; with `first`, the archive's first, whatever `group` says."""
+        """Open a group for reading. With `first`, open whichever group comes first.
+
+        `of_group` then leads to the others.
+        """
         open_files.drain(location)
         archive = opening.open_for_reading(location)
         try:

@@ -132,7 +132,10 @@ def _same_layers(
     old: Sequence[TensorSpec],
     old_layers: list[_Layer],
 ) -> list[tuple[_Layer, _Layer]] | None:
-    """Pair each layer with the old one at its place, if only LoRA or quantization changed."""
+    """Pair each layer with the old one at its place.
+
+    Return None unless LoRA and quantization are all that changed.
+    """
     ours, theirs = (
         {(side[one[0]].role, side[one[0]].key.rpartition("/")[0]): one for one in all_}
         for side, all_ in ((specs, layers), (old, old_layers))

@@ -71,7 +71,7 @@ def remove_abandoned(location: Location) -> None:
 def remove_stray_segments(
     location: Location, start: str, is_stray: Callable[[Location], bool]
 ) -> None:
-    """Remove the segments of files that are gone, as a kill may come between the two.
+    """Remove segments whose file is gone, which a kill between the two removals leaves behind.
 
     Only files whose names add `start` to this one's count, and `is_stray` is asked about each.
     """

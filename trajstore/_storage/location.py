@@ -66,7 +66,7 @@ class Location:
         return replace(self, address=join(self.address, file_name), name=join(self.name, file_name))
 
     def refuse_writing(self, *, is_archive: bool = False) -> None:
-        """Raise unless this can be written to. Only an archive can go to a store of objects."""
+        """Raise unless this location is writable. Only an archive may go to an object store."""
         url = self.address if self.is_url else _URL_IN_A_PATH.sub(r"\1://", self.name)
         if not host_end(url) or os.path.exists(self.address):
             return

@@ -20,7 +20,7 @@ class Readable(Protocol):
 
 
 class Source(Readable, Protocol):
-    """Bytes that any number of threads may read at once."""
+    """A file-like source of bytes, which any number of threads may read at once."""
 
     features: StorageFeatures
 
@@ -42,7 +42,7 @@ class Source(Readable, Protocol):
         return False
 
     def update(self) -> None:
-        """Take in what was published since it was opened."""
+        """Take in the segments that were published since the source was opened."""
         return
 
     def mend(self, offset: int, length: int) -> bool:
@@ -53,7 +53,7 @@ class Source(Readable, Protocol):
 
 
 class Sink(Protocol):
-    """Bytes that one writer alone changes, until it closes them."""
+    """A file-like sink for bytes, which one writer alone changes until it closes it."""
 
     def write(self, offset: int, data: bytes | memoryview) -> None: ...
 

@@ -18,7 +18,7 @@ _FOLDER = ".d"
 
 @contextlib.contextmanager
 def folder_beside(path: str, name: str) -> Iterator[str]:
-    """Yield a private folder in which to prepare `path`. Errors call that `name`."""
+    """Yield a private folder in which to prepare `path`. Errors refer to it as `name`."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     remove_abandoned(path)
     marker, lock = local.locked_temporary(path, name)

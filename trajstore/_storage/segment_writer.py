@@ -23,7 +23,7 @@ KEPT_BYTES = 256 << 20
 
 
 class _Spool:
-    """A temporary file, which has no name and so goes with its process."""
+    """A nameless temporary file, which therefore disappears with its process."""
 
     def __init__(self, start: int) -> None:
         self.start, self._file = start, tempfile.TemporaryFile(buffering=0)  # noqa: SIM115

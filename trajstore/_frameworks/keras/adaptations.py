@@ -18,9 +18,10 @@ def layers(specs: Sequence[TensorSpec]) -> list[dict[str, int]]:
 
 
 def digest_before_lora(snapshot: Snapshot, known: Collection[int] = ()) -> int | None:
-    """Return the weights' digest without LoRA factors that add nothing yet; None if none do.
+    """Return the weights' digest, leaving out the LoRA factors that are still zero in effect.
 
-    Factors whose own digests are `known` were there before, and count.
+    Return None if there are no such factors. Factors whose own digests are `known` were there
+    before, and count.
     """
     specs = snapshot.schema.tensors
     idle = [

@@ -18,7 +18,7 @@ _SETTING = frozenset((bool, int, float, str, types.FunctionType))
 
 
 class Describer:
-    """Describes one model again only when something about it has changed."""
+    """Describes one model at each frame, reusing the last description if nothing changed."""
 
     def __init__(self, title: str) -> None:
         self._title = title

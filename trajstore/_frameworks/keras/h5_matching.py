@@ -92,7 +92,7 @@ class _Matcher:
         return lambda weight: tuple(map(self._plain, weight.steps[-depth:]))
 
     def _within_layer(self, stored: _Weights, own: _Weights, depth: int = 1) -> Iterator[_Pair]:
-        """Split both sides by ever longer ends of their names, for as long as they agree."""
+        """Pair weights by ever longer endings of their names, for as long as both sides agree."""
         tail = self._tail(depth)
         longest = max((len(weight.steps) for weight in stored), default=0)
         if depth <= longest and Counter(map(tail, stored)) == Counter(map(tail, own)):

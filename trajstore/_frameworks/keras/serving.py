@@ -77,7 +77,10 @@ def _own_signature(model: Any, tf: Any) -> Any:
 
 
 def is_rebuilt(saved_model: str) -> bool:
-    """Return whether a SavedModel will load with its layers, which only Keras 2 can do."""
+    """Return whether a SavedModel will be loaded with its layers, not just as a graph.
+
+    Only Keras 2 writes, and reads, a SavedModel with its layers in it.
+    """
     legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
     return legacy and os.path.isfile(os.path.join(saved_model, "keras_metadata.pb"))
 

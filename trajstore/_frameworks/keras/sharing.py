@@ -200,7 +200,7 @@ class _Assembly:
 
 
 def shift_calls(graph: dict[str, Any], offsets: Mapping[str, int]) -> None:
-    """In a Functional's config, make the named layers' calls count from these numbers."""
+    """Edit a Functional's config so that the named layers' calls count from these offsets."""
     _shift([graph["output_layers"], *(one["inbound_nodes"] for one in graph["layers"])], offsets)
 
 

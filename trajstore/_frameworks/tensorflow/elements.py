@@ -66,7 +66,7 @@ class Elements:
         return tuple(tensor for tensor in flat if tensor is not None)
 
     def packed(self, flat: Any) -> Any:
-        """A dataset of flat tuples, as one of whole elements."""
+        """Turn a dataset of flat tuples of tensors into one of elements with their structure."""
 
         def pack(*tensors: Any) -> Any:
             element = tf.nest.pack_sequence_as(self._spec, tensors, expand_composites=True)

@@ -152,7 +152,7 @@ class StateWriter:
         return max((file.run + 1 for file in files), default=0)
 
     def _with_our_name(self, file: StateFile) -> StateFile:
-        """Give the file of a renamed archive the new name, where that takes just one step."""
+        """Rename a state file after its renamed archive, unless that takes more than one step."""
         if file.archive == self._location or storage.is_segmented(file.location):
             return file
         renamed = replace(file, archive=self._location)

@@ -108,9 +108,9 @@ def _round_bits(stored: np.ndarray, dtype: str, base: np.ndarray, bound: float) 
 def _quantize(
     stored: np.ndarray, dtype: str, bases: Sequence[np.ndarray], bound: float, step: float
 ) -> tuple[bytes, int, np.ndarray] | None:
-    """Code values as whole steps from a guess. Return the chunk, its bases' count and its values.
+    """Code values as whole steps from a guess. Return the chunk, bases used and decoded values.
 
-    Return None if too many elements would have to be stored exactly, or the steps are too many.
+    Return None if too many elements would have to be stored exactly, or one is too many steps away.
     """
     values, words = stored.astype(_WORK[dtype], copy=False), f"u{stored.itemsize}"
     wide = [base.view(stored.dtype).astype(values.dtype, copy=False) for base in bases]

@@ -15,7 +15,7 @@ from trajstore.errors import DamageError
 
 
 class Past(NamedTuple):
-    """For each tensor of a new frame, the record that holds its values in the frame before."""
+    """The record, in the frame before, that holds the values of each of a new frame's tensors."""
 
     tables: list[Ref]  # what the table numbers in the other two stand for
     places: np.ndarray  # a table's number, and a slot

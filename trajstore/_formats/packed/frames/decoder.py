@@ -22,7 +22,10 @@ _WAVE_BYTES = 32 << 20
 
 
 class Decoder:
-    """Decodes records, and caches each tensor's last two values for reading frames in order."""
+    """Decodes records into bytes.
+
+    It remembers each tensor's last two values, so reading frames in order decodes each once.
+    """
 
     def __init__(self, all_tables: Tables) -> None:
         self._tables = all_tables
@@ -71,7 +74,7 @@ class Decoder:
         return np.frombuffer(data, np.uint8)
 
     def remember(self, lineage: Hashable, kept: tuple[Any, ...]) -> None:
-        """Take values that were just written, to spare decoding them as the next ones' bases."""
+        """Cache values that were just written, so the next frame need not decode its bases."""
         kept[2].setflags(write=False)
         self._recent[lineage] = (None, *kept)
 

@@ -17,7 +17,7 @@ _Wanted = tuple[int, Hashable, int, int]  # a slot, its lineage, its kind and it
 
 
 class KernelSchema:
-    """What the kernel must know of a schema."""
+    """The facts about a schema that the compiled kernel needs in order to read a frame."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema, specs = schema, schema.tensors

@@ -163,7 +163,7 @@ class Chunks:
 
 
 class RecordPlace(NamedTuple):
-    """One record of one table."""
+    """A tensor's record, with the table and the slot where it is stored."""
 
     table: Ref
     slot: int

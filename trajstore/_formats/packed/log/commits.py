@@ -138,7 +138,7 @@ def ends_like_an_archive(source: Source) -> bool:
 
 
 class Log:
-    """The commits of one archive. An empty id stands for one that is not known."""
+    """The commits of one archive. An empty `archive_id` means that the id is not known."""
 
     def __init__(self, source: Source, archive_id: bytes) -> None:
         self.source = source
@@ -255,7 +255,11 @@ class Log:
         )
 
     def zeroed_from(self, size: int) -> int | None:
-        """Return where the members stop, if the file ends in more zeros than any writer leaves."""
+        """Return where the members stop, if the file ends in more zeros than a writer or tar
+        leaves.
+
+        Return None if it does not.
+        """
         if size <= self.last.end + len(tar.END_MARKER):
             return None
         members = list(tar.members(self.source, self.last.end))

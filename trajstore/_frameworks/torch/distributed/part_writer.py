@@ -23,7 +23,7 @@ _WORKING_BYTES = 48 << 20
 
 @dataclass(frozen=True)
 class Order:
-    """What rank 0 asks of every rank."""
+    """Rank 0's instructions to every rank for writing one frame."""
 
     label: str  # of the frame in the parts
     interval: int

@@ -32,7 +32,10 @@ class RankWriter:
         open_writer: Callable[[Callable[..., Writer]], Writer],
         parity: bool,
     ) -> None:
-        """`place` is the archive's location and the group. Rank 0 alone calls `open_writer`."""
+        """Open the archive on every rank; rank 0 alone calls `open_writer`.
+
+        `place` is the archive's location and the group.
+        """
         self._ranks, self._place, self._parity = ranks, place, parity
         self.share, self._is_closed = RankWork(ranks, capturer, *place), False
         self._own: Leader | Follower | None = None
@@ -128,7 +131,7 @@ class RankWriter:
             self._ranks.end(error)
 
     def abandon(self) -> None:
-        """Close without waiting, for the garbage collector."""
+        """Close the archive without waiting, as the garbage collector must."""
         if not self._is_closed and self._ranks.is_ours and self.share.queue:
             self._ranks.leave(None)
             self.share.queue.submit(WriteJob(self._close_quietly))
