@@ -255,10 +255,9 @@ class Log:
         )
 
     def zeroed_from(self, size: int) -> int | None:
-        """Return where the members stop, if the file ends in more zeros than a writer or tar
-        leaves.
+        """Return where the members stop if the file ends in too many zeros, and else None.
 
-        Return None if it does not.
+        Too many is more than our writer or a tar program leaves.
         """
         if size <= self.last.end + len(tar.END_MARKER):
             return None
