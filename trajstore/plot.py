@@ -261,7 +261,7 @@ def landscape(
 
 
 def _ends(*frames: StoredFrame) -> list[str]:
-    """Each with its run, if those differ."""
+    """Return a caption for each of two frames, which names its run if the runs differ."""
     origins, runs = [one.origin for one in frames], [one.origin.title for one in frames]
     stored = [(one.name, one.group_name) for one in origins if isinstance(one, History)]
     runs = finding.names_for(stored) if len(stored) == len(frames) else runs
@@ -273,7 +273,10 @@ def _ends(*frames: StoredFrame) -> list[str]:
 
 
 def _levels(values: np.ndarray) -> np.ndarray:
-    """A loss can span decades, and all that matters is at its low end."""
+    """Return contour levels, spaced geometrically if the values span decades.
+
+    A loss can do that, and only its low end is of interest.
+    """
     low, high = values.min(), values.max()
     if low > 0 and high > 20 * low:
         return np.geomspace(low, high, 16)
@@ -296,7 +299,7 @@ def _scores(score: Any, frame: Frame, *, only_one: bool = False) -> dict[str, fl
 
 
 def _paths(ax: Any, runs: list[Run], path: Projection, colors: list[Any]) -> Any:
-    """Each starts at a ring, and ends at a star."""
+    """Draw each run's path, from a ring at its start to a star at its end."""
     ends = np.cumsum([len(one.frames) for one in runs])
     for one, color, own in zip(runs, colors, np.split(path.coordinates, ends[:-1]), strict=True):
         ax.plot(*own.T, color=color, marker=".", markersize=4, linewidth=1, label=_plain(one.name))
@@ -347,5 +350,5 @@ def _axes(ax: Any) -> Any:
 
 
 def _plain(name: str) -> str:
-    """Matplotlib reads mathematics between dollar signs, and hides a label that starts with _."""
+    """Escape a label, as Matplotlib reads `$` as mathematics and hides one that starts with `_`."""
     return (" " * name.startswith("_") + text.printable(name)).replace("$", r"\$")

@@ -1,1 +1,1 @@
-"""Questions put to frames. NumPy only."""
+"""Analyses of stored frames, such as differences, statistics and averages, in NumPy alone."""

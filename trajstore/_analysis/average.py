@@ -32,7 +32,10 @@ def average(
     notes: dict[str, Any],
     rest: StoredFrame | None = None,
 ) -> StoredFrame:
-    """The model is the `last` frame's. So is what is no float, unless `rest` has that."""
+    """Return the weighted mean of the frames, as a frame with the model of `last`.
+
+    Tensors that are not floats come from `rest` if it is given, and otherwise from `last`.
+    """
     sums = {spec.name: _Sum(spec) for spec in last.specs() if _is_averaged(spec)}
     tolerance = 0.0
     for frame, share in zip(frames, shares.tolist(), strict=True):
@@ -70,7 +73,10 @@ def in_place_of(
     values: Mapping[str, tuple[np.ndarray, float]],
     notes: Mapping[str, Any],
 ) -> StoredFrame:
-    """A frame in memory with that one's model. `values` has some of its weights, with bounds."""
+    """Return a copy of `frame` in memory, with some of its weights replaced.
+
+    `values` has each new weight with its error bound.
+    """
     kept = frame.snapshot().with_roles((WEIGHT, ASSET))
     arrays, bounds = list(kept.arrays), [0.0] * len(kept.arrays)
     for slot, spec in enumerate(kept.schema.tensors):
@@ -123,7 +129,7 @@ def is_real(value: Any) -> bool:
 
 
 def _check_places(frame: StoredFrame, last: StoredFrame) -> None:
-    """A sparse tensor's values mean nothing without its indices."""
+    """Refuse sparse tensors whose indices differ, as their values cannot be averaged."""
     owners = {name.rpartition("/")[0] for name in last if name.endswith(f"/{SPARSE_VALUES}")}
     for name in last if owners else ():
         if name.rpartition("/")[0] in owners and name.endswith("indices"):
@@ -140,7 +146,7 @@ def _is_averaged(spec: TensorSpec) -> bool:
 
 
 def _names_in(frame: StoredFrame, last: StoredFrame) -> dict[str, str]:
-    """What `frame` calls each of the last one's tensors."""
+    """Map each tensor's name in `last` to its name in `frame`, and raise if any is missing."""
     pairs = pairing.pair(last, frame)
     for ours, theirs in pairs:
         if ours.shape != theirs.shape or dtypes.is_float(ours.dtype) != dtypes.is_float(
@@ -182,7 +188,7 @@ class _Sum:
                     self.spoiled_by = frame.title
 
     def result(self) -> tuple[np.ndarray, float]:
-        """With its bound. A tensor that never changed keeps its very bits."""
+        """Return the sum and its error bound. A tensor that never changed keeps its bits."""
         found = self._total.reshape(self.spec.shape) if self._only is None else self._only
         with np.errstate(over="ignore"):
             return found.astype(dtypes.resolve(self.spec.dtype), copy=False), self.bound

@@ -8,7 +8,7 @@ from trajstore._analysis.stats_reader import Breakage, Reading, ratio
 
 
 class ChangeMap:
-    """Each layer's update over its norm. It can go on as a run grows."""
+    """Collects each layer's update divided by its norm, and can be extended as a run grows."""
 
     def __init__(self, readings: Iterable[Reading] = ()) -> None:
         self.count, self._breakage = 0, Breakage()
@@ -42,9 +42,10 @@ class ChangeMap:
         return list(self._rows)
 
     def binned(self, most: int, frames: range | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The first frame of each bin, then the end; and a layer's largest in each, as a row.
+        """Divide the frames into at most `most` bins, and return their edges and a table.
 
-        Infinity marks values that are not finite, and NaN a frame with nothing to compare.
+        The table has a row for each layer, with its largest ratio in each bin. Infinity marks
+        values that are not finite, and NaN a frame with nothing to compare it with.
         """
         frames = range(self.count) if frames is None else frames
         edges = np.linspace(frames.start, frames.stop, min(len(frames), most) + 1)

@@ -13,9 +13,9 @@ Shape = tuple[int, ...]
 def dequantize(
     mode: str, name: str, tensors: Mapping[str, np.ndarray], shape: Shape | None, equation: str
 ) -> np.ndarray:
-    """The kernel `name` of a layer with these tensors. A ValueError says why that cannot be told.
+    """Return the kernel `name` of a layer's `tensors` as floats, or raise a ValueError.
 
-    `shape` is the kernel's before it was packed, and `equation` an EinsumDense's.
+    `shape` is the kernel's shape before it was packed, and `equation` is that of an EinsumDense.
     """
     if mode not in ("int8", "int4", "float8"):
         raise ValueError(f"it is quantized as {mode!r}, and only int8, int4 and float8 are known")
@@ -60,7 +60,7 @@ def _aligned(scale: np.ndarray, shape: Shape, name: str, equation: str) -> np.nd
 
 
 def _unpack(packed: np.ndarray, columns: int, shape: Shape) -> np.ndarray:
-    """Two signed values to a byte along the last axis, the first in the low half."""
+    """Unpack two signed values from each byte along the last axis, the low half first."""
     if packed.shape[1:] != ((columns + 1) // 2,) or len(packed) * columns != math.prod(shape):
         raise ValueError(f"its int4 values are packed as {packed.shape}, in an unknown layout")
     both = np.stack([(packed << 4) >> 4, packed >> 4], axis=-1)
@@ -70,7 +70,7 @@ def _unpack(packed: np.ndarray, columns: int, shape: Shape) -> np.ndarray:
 def _int4(
     codes: np.ndarray, scale: np.ndarray, zero: np.ndarray | None, groups: np.ndarray | None
 ) -> np.ndarray:
-    """With a divisor for each column, or a factor and a zero for each group of rows in it."""
+    """Scale int4 codes: by a divisor per column, or a factor and zero point per group of rows."""
     if scale.shape == codes.shape[1:]:
         return np.asarray(codes / scale)
     if zero is None or groups is None:

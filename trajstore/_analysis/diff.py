@@ -75,7 +75,7 @@ class Diff(Mapping[str, TensorDiff]):
         return len(self._tensors)
 
     def _sort(self, figure: str) -> None:
-        """The largest change first, and NaN before that."""
+        """Order the tensors by name or by a figure: NaN first, and then the largest change."""
 
         def rank(name: str) -> Any:
             if figure == "name":

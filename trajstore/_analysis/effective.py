@@ -26,7 +26,7 @@ _LOOKS_ADAPTED = re.compile(r"(?<![a-z])lora(?![a-z])|quantized_|qweight", re.IG
 
 
 def effective_weights(frame: StoredFrame) -> StoredFrame:
-    """A frame like the one that the plain model with the same outputs would have."""
+    """Return the frame that a model without LoRA or quantization needs for the same outputs."""
     specs, models = frame.specs(), frame.reader.models()
     arrays, found = frame.read(), list[_Tensor]()
     records = {part.key: _Records(part.description) for part in models if part.description}
@@ -78,7 +78,10 @@ def _warn_of_unknown(frame: StoredFrame, specs: list[TensorSpec]) -> None:
 
 
 def _kernels_first(found: list[_Tensor], stored_keys: Mapping[str, str]) -> list[_Tensor]:
-    """Quantizing moves a kernel behind its bias; other runs' frames are paired by that order."""
+    """Put each kernel back before its bias, where it stood before it was quantized.
+
+    Frames of different runs are paired by that order.
+    """
     result = list(found)
     for layer in adaptations.layers([spec for spec, _ in found]):
         slots = sorted(layer.values())
@@ -150,7 +153,10 @@ class _Records:
         return facts
 
     def _from_config(self, name: str, layer: Mapping[str, _Tensor]) -> dict[str, Any]:
-        """For a description whose layers have no keys. Namesakes must agree."""
+        """Look up a layer by name, for a description whose layers have no keys.
+
+        All layers of that name must agree.
+        """
         found = [_facts(node) for node in self._nodes.get(name.rpartition("/")[2], ())]
         if found and all(one == found[0] for one in found):
             return found[0]

@@ -40,7 +40,7 @@ class FrameList:
         return len(self._runs) < 2
 
     def frames(self, rows: Sequence[int] | None = None) -> Iterator[StoredFrame]:
-        """With readers of their own, so that what they decode is freed with them."""
+        """Yield frames through separate readers, so that what is decoded is freed with them."""
         rows = range(len(self)) if rows is None else rows
         for number, some in groupby(rows, lambda row: bisect_right(self.starts, row) - 1):
             run, start = self._runs[number], self.starts[number]
@@ -50,7 +50,7 @@ class FrameList:
                 yield _renamed(frame, run.names) if run.names else frame
 
     def evenly(self, most: int) -> list[int]:
-        """About so many rows. A short run gets as many as a long one, or all of its own."""
+        """Pick about `most` rows. A short run gets as many as a long one, or all that it has."""
         found: list[int] = []
         spans = sorted(map(range, self.starts, self.starts[1:]), key=len)
         for done, span in enumerate(spans):

@@ -11,7 +11,7 @@ def is_loss(metric: str) -> bool:
 
 
 def logged_loss(info: FrameInfo) -> float:
-    """The training loss, under Keras's name or a custom loop's."""
+    """Return a frame's training loss, under Keras's name or a custom loop's, or NaN."""
     names = (name for name in info.metrics if re.fullmatch(r"(train\w*\W?)?loss", name.lower()))
     return info.metrics.get("loss", info.metrics.get(next(names, ""), math.nan))
 

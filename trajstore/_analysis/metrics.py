@@ -36,7 +36,7 @@ def columns(infos: Sequence[FrameInfo]) -> dict[str, np.ndarray]:
 
 
 def direction(metric: str) -> str | None:
-    """ "min" or "max", if the metric's name tells which is better."""
+    """Return "min" or "max" if the metric's name tells which is better, and otherwise None."""
     words = re.findall(r"[a-z0-9]+", metric.lower().replace("io_u", "iou"))
     lower, higher = _LOWER_IS_BETTER.intersection(words), _HIGHER_IS_BETTER.intersection(words)
     if words[-1:] == ["loss"] or (lower and not higher):
@@ -45,7 +45,7 @@ def direction(metric: str) -> str | None:
 
 
 def family(metric: str) -> tuple[str, str]:
-    """What it measures, and on which data: "val_loss" and "Loss/train" are both of "loss"."""
+    """Return what a metric measures and on which data: ("loss", "validation") for "val_loss"."""
     name = re.sub(r"(?<=.)_(epoch|step)$", "", metric)  # Lightning's
     if found := _SPLIT.search(name):
         return _SPLIT.sub("", name, 1).lower(), _SPLITS[(found[1] or found[2]).lower()]
@@ -53,7 +53,7 @@ def family(metric: str) -> tuple[str, str]:
 
 
 def usual(runs: Iterable[Iterable[str]]) -> str | None:
-    """The metric to judge runs by: of validation if there is one, and then a loss."""
+    """Choose the metric to judge runs by: the most common, preferring a validation loss."""
     counts = Counter(name for names in runs for name in names if direction(name))
 
     def rank(name: str) -> tuple[bool, ...]:
@@ -64,7 +64,7 @@ def usual(runs: Iterable[Iterable[str]]) -> str | None:
 
 
 def better(title: str, metric: str, mode: str) -> str:
-    """Either "min" or "max"."""
+    """Resolve `mode` to "min" or "max", or raise if the metric's name does not tell."""
     if mode not in ("auto", "min", "max"):
         raise UsageError(f"{title}: `mode` must be 'auto', 'min' or 'max', found {mode!r}.")
     if (chosen := direction(metric) if mode == "auto" else mode) is None:
@@ -75,13 +75,13 @@ def better(title: str, metric: str, mode: str) -> str:
 
 
 def best_first(values: np.ndarray, way: str | None) -> list[int]:
-    """The rows that are not NaN; the earlier wins a tie."""
+    """Return the rows that are not NaN, best first. The earlier row wins a tie."""
     order = np.argsort(values if way == "min" else -values, kind="stable")
     return list(order[: np.count_nonzero(~np.isnan(values))].tolist())
 
 
 def ranking(title: str, infos: Sequence[FrameInfo], metric: str, mode: str) -> list[int]:
-    """The rows that have a value for the metric, best first."""
+    """Return the rows that have a value for the metric, best first."""
     known = columns(infos)
     if metric not in known:
         raise NotFoundError(
@@ -93,7 +93,10 @@ def ranking(title: str, infos: Sequence[FrameInfo], metric: str, mode: str) -> l
 
 
 def axis(labels: Sequence[str], positions: Sequence[int]) -> tuple[np.ndarray, str]:
-    """Where to draw each frame, and what to call that: labels if they count up, else positions."""
+    """Return each frame's place on a plot's axis, and the axis's title.
+
+    The places are the labels if those count up, and otherwise the positions.
+    """
     numbers = [re.match(r"-?[0-9]{1,15}(?=$|\.(start|end))", label) for label in labels]
     if all(numbers):
         places = np.array([float(number[0]) for number in numbers if number])
@@ -105,7 +108,7 @@ def axis(labels: Sequence[str], positions: Sequence[int]) -> tuple[np.ndarray, s
 
 
 def borders(places: np.ndarray) -> np.ndarray:
-    """The edges of cells around places on an axis."""
+    """Return the edges of the cells around some places on an axis."""
     if len(places) < 2:
         return np.concatenate([places - 0.5, places + 0.5])
     middles = (places[1:] + places[:-1]) / 2

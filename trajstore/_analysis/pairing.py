@@ -1,4 +1,4 @@
-"""Which tensor of one frame is which of another, whoever wrote and named them."""
+"""Matching the tensors of two frames, even if different programs wrote and named them."""
 
 import re
 from collections import defaultdict
@@ -27,7 +27,10 @@ def _in_one_history(a: StoredFrame, b: StoredFrame) -> bool:
 
 
 def pair(a: StoredFrame, b: StoredFrame) -> list[Pair]:
-    """By name; but two runs number Keras's own names differently, so those go by their place."""
+    """Match the tensors of two frames by name, or by place where Keras made up the names.
+
+    Two runs of one architecture can number such names differently.
+    """
     old, new = a.specs(), b.specs()
     by_name = {spec.name: spec for spec in new}
     partners: dict[str, TensorSpec] = {}
@@ -49,7 +52,7 @@ def pair(a: StoredFrame, b: StoredFrame) -> list[Pair]:
 
 
 def _automatic_names(a: StoredFrame, b: StoredFrame) -> set[str]:
-    """Those with a step that is a layer's class, as in "block/dense_7/kernel"."""
+    """Return the names that contain a layer's class, as "block/dense_7/kernel" does."""
     classes = set(_COMMON_LAYERS)
     for part in (*a.reader.models(), *b.reader.models()):
         if part.description:
@@ -98,7 +101,10 @@ def _across_formats(old: Specs, new: Specs, trees: list[Any], automatic: set[str
 
 
 def _by_layer(specs: Specs, automatic: set[str]) -> dict[Hashable, list[TensorSpec]]:
-    """A layer is known by its path without Keras's numbers, and its rank among those alike."""
+    """Group tensors by layer, under a key that does not depend on Keras's numbering.
+
+    The key has the layer's path without numbers, and its rank among the layers with that path.
+    """
     layers: dict[str, list[TensorSpec]] = defaultdict(list)
     for spec in specs:
         layers[spec.name.rpartition("/")[0]].append(spec)
@@ -115,7 +121,7 @@ def _by_layer(specs: Specs, automatic: set[str]) -> dict[Hashable, list[TensorSp
 
 
 def _within_layer(old: list[TensorSpec], new: list[TensorSpec]) -> list[Pair]:
-    """Keras's files mostly number a layer's weights, in the layer's own order."""
+    """Match a layer's weights by name, or else by order, as Keras's files mostly number them."""
     by_name = {spec.name.rpartition("/")[2]: spec for spec in new}
     named = [(s, by_name[last]) for s in old if (last := s.name.rpartition("/")[2]) in by_name]
     if len(named) < len(old) and [s.shape for s in old] == [s.shape for s in new]:

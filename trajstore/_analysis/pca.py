@@ -87,7 +87,7 @@ class _Products:
 
 
 def moving_spans(frames: FrameList, names: selection.Patterns) -> Steps[list[Span]]:
-    """The chosen floats, without those that never change: they add nothing but time."""
+    """Return spans of the chosen float weights, skipping those that never change to save time."""
     chosen = selection.chosen(frames.title, names, frames.frames())
     specs: dict[str, TensorSpec] = {}
     still: dict[str, int] = {}
@@ -192,7 +192,7 @@ def _add_block(frames: FrameList, block: list[Span], total: _Products) -> Iterat
 
 
 def _subtract(values: np.ndarray, origin: np.ndarray, out: np.ndarray) -> int:
-    """Leaves the difference in `out`, in units of 2 ** the exponent that it returns."""
+    """Write `(values - origin) / 2**exponent` to `out`, and return the exponent."""
     with np.errstate(all="ignore"):
         np.subtract(values, origin, out=out)
         top = max(out.max(initial=0), -out.min(initial=0))

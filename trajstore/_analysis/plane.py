@@ -13,7 +13,7 @@ from trajstore.errors import UsageError
 
 
 class Plane:
-    """It passes through the first run's last finite frame."""
+    """Makes the weights at any point of the plane through the first run's last finite frame."""
 
     def __init__(self, frames: FrameList, path: np.ndarray, names: selection.Patterns) -> None:
         rows = np.flatnonzero(np.isfinite(path).all(1))

@@ -17,7 +17,7 @@ Patterns = str | Iterable[str] | None
 
 
 def matching(title: str, patterns: Iterable[str], names: Sequence[str]) -> list[str]:
-    """The names that fit any pattern, in their own order. Each pattern must fit one."""
+    """Return the names that match any pattern, in their order. Each pattern must match one."""
     found: set[str] = set()
     for pattern in patterns:
         matches = [name for name in names if text.matches(name, pattern)]
@@ -31,7 +31,7 @@ def matching(title: str, patterns: Iterable[str], names: Sequence[str]) -> list[
 
 
 def chosen(title: str, patterns: Patterns, frames: Iterable[StoredFrame]) -> list[str] | None:
-    """The weights of these frames that fit; None if there are no patterns."""
+    """Return the names of these frames' weights that match, or None if there are no patterns."""
     if patterns is None:
         return None
     names: dict[str, None] = {}
@@ -44,12 +44,12 @@ def chosen(title: str, patterns: Patterns, frames: Iterable[StoredFrame]) -> lis
 
 
 def evenly(count: int, most: int) -> list[int]:
-    """At most so many of `range(count)`, with the first and the last."""
+    """Pick at most `most` evenly spaced numbers of `range(count)`, from the first to the last."""
     return list(np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist())
 
 
 def spread(history: History, positions: Sequence[int], most: int) -> list[int]:
-    """Like `evenly`; but where that skips whole chains of deltas, it steps back to keyframes."""
+    """Pick about evenly spaced positions. In a long run, prefer keyframes, which read faster."""
     picked = [positions[i] for i in evenly(len(positions), most)]
     if len(positions) <= 8 * most:
         return picked
@@ -61,7 +61,7 @@ def spread(history: History, positions: Sequence[int], most: int) -> list[int]:
 
 
 class Span(NamedTuple):
-    """A run of a flattened tensor."""
+    """A range of the elements of a flattened tensor."""
 
     name: str
     start: int

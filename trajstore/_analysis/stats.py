@@ -35,7 +35,7 @@ def check_figures(title: str, figures: Iterable[str]) -> list[str]:
 
 
 class Distances:
-    """Each tensor's distance from where it first was in that shape."""
+    """Tracks each tensor's distance from its first values in its present shape."""
 
     def __init__(self) -> None:
         self._starts: dict[str, np.ndarray] = {}

@@ -1,4 +1,4 @@
-"""Each frame's figures in turn: those that its writer noted, and the rest from its values."""
+"""Reading each frame's figures: from what its writer recorded, or else from its values."""
 
 import math
 import re
@@ -24,7 +24,7 @@ def layer_of(name: str) -> str:
 
 
 class NumericWeights:
-    """The numeric weights of a schema. Frames of one schema share one."""
+    """The numeric weights of a schema. All frames of that schema share one instance."""
 
     def __init__(self, schema: Schema, names: Collection[str] | None) -> None:
         self.schema = schema
@@ -49,7 +49,7 @@ class NumericWeights:
         self._starts = np.searchsorted(self.layer_numbers[self._order], np.arange(len(numbers)))
 
     def places_in(self, other: "NumericWeights") -> np.ndarray:
-        """Where each tensor stands there; -1 if it has no like."""
+        """Return each tensor's index in `other`, or -1 if none has its name and shape."""
         if other is self:
             return np.arange(len(self.specs))
         theirs = {(s.name, s.shape, n): i for i, (s, n) in enumerate(other._sized())}
@@ -59,7 +59,7 @@ class NumericWeights:
         return zip(self.specs, self.sizes, strict=True)
 
     def by_layer(self, values: np.ndarray) -> np.ndarray:
-        """Along the last axis: the norm over each layer's tensors or, of a mask, whether any is."""
+        """Reduce the last axis from tensors to layers: by norm, or for a mask by `any`."""
         way = np.logical_or if values.dtype == bool else np.hypot
         return way.reduceat(values[..., self._order], self._starts, -1)
 
@@ -80,9 +80,9 @@ class _Last(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """Each array has a row for each of the `frames`, and a column for each of the `weights`.
+    """The figures of some frames. Arrays have a row for each frame and a column for each weight.
 
-    A frame with other tensors than the one before it is read alone.
+    A frame whose tensors differ from the previous frame's gets a reading of its own.
     """
 
     frames: list[StoredFrame]
@@ -119,7 +119,7 @@ class Reading:
 
 
 class Breakage:
-    """Counts what is not finite, but for infinities that a tensor began with, as a mask does."""
+    """Counts non-finite elements, except infinities that a tensor began with, as a mask does."""
 
     def __init__(self) -> None:
         self._masked = np.empty(0)
@@ -132,18 +132,18 @@ class Breakage:
 
 
 def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """No change of nothing is 0."""
+    """Return `part / whole`, or 0 where `part` is 0 even if `whole` is too."""
     with np.errstate(all="ignore"):
         return np.where(part == 0, 0.0, part / whole)
 
 
 def carried(values: np.ndarray, places: np.ndarray, missing: float = math.nan) -> np.ndarray:
-    """`values[places]`, with `missing` where a place is -1."""
+    """Return `values[places]`, with `missing` where a place is -1."""
     return np.concatenate([values, np.full((1, *values.shape[1:]), missing, values.dtype)])[places]
 
 
 def _of_values(frame: StoredFrame, weights: NumericWeights) -> _Digests:
-    """For two frames that were cut up differently, as by another number of ranks."""
+    """Digest whole tensors, to compare frames that were sharded in different ways."""
     found = np.array(list(map(frame.reader.digest, weights.slots.tolist())), np.uint64)
     return _Digests(found, found)
 
@@ -161,7 +161,7 @@ class StatsReader:
         self._last: _Last | None = None
 
     def read(self, frames: Iterable[StoredFrame]) -> Iterator[Reading]:
-        """Updates are measured from the frame that was read before."""
+        """Yield the frames' figures, with updates measured from the frame read before."""
         waiting: list[tuple[StoredFrame, Measures]] = []
         for frame in frames:
             stored, last = frame.reader.measures(), self._last
@@ -185,7 +185,7 @@ class StatsReader:
         yield from self._read_together(waiting)
 
     def _read_together(self, waiting: list[tuple[StoredFrame, Measures]]) -> Iterator[Reading]:
-        """Each was measured from the one before it."""
+        """Yield one reading for frames whose recorded updates each start from the one before."""
         if not (waiting and (last := self._last)):
             return
         frames, weights = [frame for frame, _ in waiting], last.weights

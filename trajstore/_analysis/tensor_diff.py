@@ -65,7 +65,7 @@ class TensorDiff:
         return differing
 
     def _scales(self) -> np.ndarray:
-        """Squares of float64 values overflow and underflow; b - a, a and b each need a scale."""
+        """Return a scale for each of b - a, a and b, so that their squares fit in float64."""
         tops = np.zeros(3)
         if any(side.dtype.name in ("float64", "complex128") for side in (self._a, self._b)):
             for three in self._wide_blocks():
@@ -74,7 +74,7 @@ class TensorDiff:
         return np.where(ordinary, 1.0, tops.clip(1e-300, 1e308))
 
     def _wide_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """b - a, a and b."""
+        """Yield b - a, a and b a block at a time, as float64 or complex128."""
         for raw_a, raw_b in zip(_blocks(self._a), _blocks(self._b), strict=True):
             a, b = widen(raw_a), widen(raw_b)
             yield integer_delta(raw_a, raw_b) if self._integers else _float_delta(a, b), a, b
@@ -113,7 +113,7 @@ def widen(values: np.ndarray) -> np.ndarray:
 
 
 def real_values(title: str, name: str, values: np.ndarray) -> np.ndarray:
-    """Flat float64, to be drawn: the magnitudes of complex numbers."""
+    """Return a tensor as flat float64 for drawing. Complex numbers give their magnitudes."""
     if not dtypes.is_number(dtypes.name_of(values)):
         raise UsageError(f"{title}: {name!r} is text. Choose a tensor of numbers.")
     with np.errstate(all="ignore"):
@@ -134,6 +134,6 @@ def _float_delta(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def integer_delta(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Subtracted before it becomes a float, so that 2**60 + 1 differs from 2**60."""
+    """Return b - a as floats, subtracting first so that 2**60 + 1 differs from 2**60."""
     distance = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
     return np.where(b < a, -1.0, 1.0) * distance

@@ -70,7 +70,7 @@ def _files_near(folder: str, new: Collection[str]) -> list[str]:
 
 
 def _gives_way(old: str, new: str) -> bool:
-    """Whether both are files of one model's weights, and loading might prefer the old one."""
+    """Return whether both files hold one model's weights, and loading might prefer the old one."""
     (old_folder, old_name), (new_folder, new_name) = map(posixpath.split, (old, new))
     was, now = _WEIGHTS.fullmatch(old_name), _WEIGHTS.fullmatch(new_name)
     if not (was and now and old_folder == new_folder and was[1] == now[1]):

@@ -1,4 +1,4 @@
-"""One frame as a file that needs no trajstore."""
+"""Exporting one frame as a file that needs no trajstore."""
 
 import os
 from contextlib import AbstractContextManager

@@ -23,7 +23,10 @@ class Address:
 
 
 def parse(typed: str, *, with_frame: bool = True) -> Address:
-    """Any part may hold an @ itself, so the path is the longest start of it that exists."""
+    """Split a typed address into its path, group and frame.
+
+    Any part may itself hold an @, so the path is taken to be the longest prefix that exists.
+    """
     cuts = [match.start() for match in re.finditer("(?=::|@)", typed)] + [len(typed)]
     cuts = [cut for cut in cuts if cut >= host_end(typed)]
     existing = [cut for cut in cuts if os.path.exists(os.path.expanduser(typed[:cut]))]
@@ -46,7 +49,10 @@ def parse(typed: str, *, with_frame: bool = True) -> Address:
 
 
 def frame_of(run: Frames, typed: str) -> Frame:
-    """A label wins over the other spellings, so that every frame can be named."""
+    """Return the frame that a label, `#POSITION` or a rule such as `best:METRIC` names.
+
+    A label wins over the other spellings, so that every frame can be named.
+    """
     if typed not in run:
         if re.fullmatch(r"#[-+]?[0-9]{1,18}", typed):
             return run[int(typed[1:])]
@@ -64,7 +70,7 @@ def frame_of(run: Frames, typed: str) -> Frame:
 
 
 def parse_best(typed: str) -> tuple[str, str] | None:
-    """The metric and the mode of `best:METRIC`, `min:METRIC` or `max:METRIC`."""
+    """Return the metric and mode of `best:METRIC`, `min:METRIC` or `max:METRIC`, or else None."""
     rule, colon, metric = typed.partition(":")
     if colon and rule in ("best", "min", "max"):
         return metric, "auto" if rule == "best" else rule
@@ -72,7 +78,7 @@ def parse_best(typed: str) -> tuple[str, str] | None:
 
 
 def parse_output(typed: str) -> tuple[str, str | None]:
-    """An archive that may not exist yet, and its group."""
+    """Split `ARCHIVE[::GROUP]` into path and group, for an archive that may not exist yet."""
     start = host_end(typed)
     path, separator, group = typed[start:].partition("::")
     return typed[:start] + path, group if separator else None

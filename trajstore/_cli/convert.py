@@ -82,7 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _exact(path: str, groups: list[str], typed: list[str]) -> dict[str | None, list[str]]:
-    """The labels of the frames that were named, by group."""
+    """Return the labels of the frames that `--exact` names, by group."""
     with copying.open_groups(Location.of(path), groups or None) as (_, runs):
         labels: dict[str | None, list[str]] = {group: [] for group in runs}
         try:
@@ -98,7 +98,10 @@ def _exact(path: str, groups: list[str], typed: list[str]) -> dict[str | None, l
 
 
 def _frames_named(path: str, runs: exact_frames.Runs, typed: str) -> list[tuple[str | None, Frame]]:
-    """Commas part several frames. A group holds for those after it, up to the next group."""
+    """Return the frames that one `--exact` argument names, each with its group.
+
+    Commas separate frames. A group applies to the frames after it, up to the next group.
+    """
     among, rest = _within_group(path, runs, typed)
     if any(rest in run for run in among.values()):  # a label may hold a comma
         return exact_frames.in_each_group(path, among, rest, addresses.frame_of)
@@ -111,7 +114,10 @@ def _frames_named(path: str, runs: exact_frames.Runs, typed: str) -> list[tuple[
 
 
 def _within_group(path: str, runs: exact_frames.Runs, typed: str) -> tuple[exact_frames.Runs, str]:
-    """Takes off what an address has before its frame. A label wins over the other spellings."""
+    """Split an address into the runs that it applies to and the frame's name.
+
+    A label wins over the other spellings.
+    """
     for name in (typed, typed.strip()):
         if any(name in run for run in runs.values()):
             return runs, name

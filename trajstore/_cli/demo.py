@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _digits() -> tuple[tuple[Any, Any], tuple[Any, Any]]:
-    """The UCI handwritten digits (Alpaydin and Kaynak), which scikit-learn ships."""
+    """Load the UCI handwritten digits (Alpaydin and Kaynak), which scikit-learn ships."""
     datasets = optional.load("sklearn.datasets", "the demo", "scikit-learn")
     x, y = datasets.load_digits(return_X_y=True)
     x = (x / 16).astype("float32")

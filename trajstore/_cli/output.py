@@ -45,7 +45,7 @@ def print_csv(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
 
 
 def csv_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Return a value for a CSV file, with a quote before text that would run as a formula."""
     if not isinstance(value, str):
         return value
     value = text.printable(value)
@@ -82,7 +82,7 @@ def add_tolerance(parser: argparse.ArgumentParser) -> None:
 
 
 def damage_lines(damage: Iterable[Any]) -> Iterator[str]:
-    """A line for each cause, with all the frames that it hits."""
+    """Yield a line for each cause of damage, which lists all the frames that it hits."""
     frames: dict[Any, list[str]] = defaultdict(list)
     for one in damage:
         frames[one.group, one.tensors, one.message] += [] if one.frame is None else [one.frame]

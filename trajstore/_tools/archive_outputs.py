@@ -82,7 +82,7 @@ def _remove_empty_folders(top: str, members: Collection[str]) -> None:
 
 
 def _replacing_states(copy: Location, out: Location) -> contextlib.AbstractContextManager[None]:
-    """The old archive's states go, but for those of groups for which the new one brings none."""
+    """Delete the old archive's state files, except in groups for which the copy has none."""
     groups = {state.group_mark for state in names.named_after(copy)}
     new_id = opening.id_at(copy) if groups else None
     return replacing(out, new_id, is_spared=lambda state: state.group_mark not in groups)

@@ -37,7 +37,7 @@ class CopyPlan:
 def open_groups(
     location: Location, groups: Iterable[str | None] | None
 ) -> Iterator[tuple[History, dict[str | None, Frames]]]:
-    """One reader of the archive, and the frames that it sees in these groups, or in all."""
+    """Open one reader of the archive, and yield it with the frames of these groups, or of all."""
     with contextlib.closing(History.open(location, None, first=True)) as first:
         runs = {}
         for group in first.archive.group_names() if groups is None else groups:
@@ -55,7 +55,10 @@ def write(
     progress: bool,
     stop_above: float | None = None,
 ) -> int:
-    """Returns how many frames it wrote: all, unless the file grew to over `stop_above` bytes."""
+    """Write the planned copy, and return the number of frames written.
+
+    That is all of them, unless the file grew beyond `stop_above` bytes.
+    """
     done = 0
     with (
         contextlib.closing(_write_frames(plan, out, tolerance)) as frames,
@@ -89,7 +92,7 @@ def _write_frames(
 
 
 def copy_notes(history: History, copy: OpenRun) -> list[str]:
-    """Tags, and how far the group's training has come. Returns the tags whose frames it lacks."""
+    """Copy a group's tags and progress, and return the tags whose frames the copy lacks."""
     writer, group, left_out = copy.writer, history.group, []
     for tag, position in group.tags().items():
         if (at := copy.history.group.labelled(group.info(position).label)) is None:
@@ -103,7 +106,7 @@ def copy_notes(history: History, copy: OpenRun) -> list[str]:
 
 
 def copy_models(descriptions: list[Description], copy: OpenRun) -> None:
-    """Those that no frame has brought along."""
+    """Copy the model descriptions that no copied frame has brought along."""
     known = {one.fingerprint for one in copy.history.group.descriptions()}
     if not len(copy.history) or copy.history.archive.features.is_packed:
         for one in (one for one in descriptions if one.fingerprint not in known):

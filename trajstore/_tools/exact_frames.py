@@ -12,7 +12,7 @@ Runs = Mapping[str | None, Frames]  # the groups that are copied
 
 
 def find(source: str, runs: Runs, exact: Any) -> dict[str | None, set[int]]:
-    """Their positions, by group. Warns of those that have an error already."""
+    """Return the positions of the `exact` frames by group. Warn of any that is already lossy."""
     positions: dict[str | None, set[int]] = {group: set() for group in runs}
     if isinstance(exact, Mapping) and not isinstance(exact, Frame):
         wanted = [(_one_group(source, runs, group), names) for group, names in exact.items()]
@@ -36,7 +36,7 @@ def find(source: str, runs: Runs, exact: Any) -> dict[str | None, set[int]]:
 def in_each_group(
     source: str, runs: Runs, name: Any, look_up: Callable[[Frames, Any], Any]
 ) -> list[tuple[str | None, Any]]:
-    """What the name means in each group that knows it. Some group must."""
+    """Look up a name in each group that knows it, and raise if none does."""
     found, errors = [], []
     for group, run in runs.items():
         try:

@@ -118,7 +118,7 @@ def _open(location: Location, report: RecoverReport, progress: bool) -> ArchiveR
 
 
 def _infos(group: GroupReader) -> Iterator[tuple[int, FrameInfo]]:
-    """Those that can be read, with their positions."""
+    """Yield the position and info of each frame whose info can be read."""
     for position in range(len(group)):
         with contextlib.suppress(DamageError):
             yield position, group.info(position)
@@ -155,7 +155,7 @@ def _states_by_group(
 def _opened_state(
     file: StateFile, home: GroupReader, report: RecoverReport
 ) -> Iterator[tuple[StoredFrame, NewFrame] | None]:
-    """Its frame, and all that it holds. None, and a line in the report, if that is damaged."""
+    """Yield a state file's frame and its contents. If it is damaged, report that and yield None."""
     with contextlib.ExitStack() as stack:
         found = None
         try:
@@ -182,7 +182,10 @@ def _copy_from_state(
     copy: OpenRun,
     report: RecoverReport,
 ) -> bool:
-    """A state file has the whole frame, and exactly. `info` is what the archive still has of it."""
+    """Copy a damaged frame from its state file, which has all of it. Return whether that worked.
+
+    `info` is what the archive still has of the frame.
+    """
     with _opened_state(file, home, report) as found:
         if not found:
             return False
@@ -199,7 +202,7 @@ def _copy_from_state(
 def _places_of_missing(
     group: GroupReader, states: _States, report: RecoverReport
 ) -> dict[int, list[StateFile]]:
-    """The state files of frames that have left no trace, by the position that they go before."""
+    """Find the state files of frames that left no trace, by the position to insert them at."""
     places: dict[int, list[StateFile]] = {}
     infos = dict(_infos(group)) if states else {}
     ids, place = {info.id for info in infos.values()}, 0
@@ -274,7 +277,7 @@ def _copy_group(
 def _copy_frame(
     frame: StoredFrame, contents: FrameReader, copy: OpenRun, report: RecoverReport
 ) -> Damage | None:
-    """Returns why, if it cannot be copied."""
+    """Copy a frame and return None, or return the damage that prevents it."""
 
     def lose(what: str, error: DamageError) -> None:
         message = f"{what}, but not its frames' weights: {reason(error)}"

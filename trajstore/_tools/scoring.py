@@ -30,7 +30,10 @@ class Check:
 
 
 class Scores:
-    """Scores the source once. A frame that a copy leaves as it is needs no score."""
+    """Scores the source's frames once, and checks trial copies against them.
+
+    A frame that a copy leaves unchanged is not scored again.
+    """
 
     def __init__(
         self, plan: CopyPlan, score: Callable[[Frame], Any], within: float, progress: bool
@@ -83,7 +86,7 @@ class Scores:
         return _numbers(frame.title, value)
 
     def check(self, location: Location, what: str) -> Check:
-        """Stops at the first frame that fails. Those that have failed before go first."""
+        """Score a copy until a frame fails. Frames that failed in earlier trials go first."""
         with contextlib.closing(History.open(location, None, first=True)) as copy:
             keys = self._changed(copy)
             earlier = [key for key in self._failed if key in keys]
@@ -100,7 +103,7 @@ class Scores:
         return Check(True, largest, len(keys))
 
     def _changed(self, copy: History) -> dict[Key, int]:
-        """The positions of the frames to which the copy has added an error."""
+        """Return the positions of the frames to which the copy has added an error."""
         return {
             key: at
             for group in copy.archive.group_names()
@@ -126,7 +129,7 @@ class Scores:
 
 
 def _numbers(title: str, value: Any) -> np.ndarray:
-    """A copy, as a score may fill the same array each time."""
+    """Return a score as a new float64 array, since `score` may reuse its own array."""
     with contextlib.suppress(TypeError, ValueError):
         numbers = np.array(_plain(checks.unmasked(value)))
         if numbers.size and numbers.dtype.kind in "biuf":
@@ -138,7 +141,7 @@ def _numbers(title: str, value: Any) -> np.ndarray:
 
 
 def _plain(value: Any) -> Any:
-    """`tolist` also takes a tensor that is on a GPU, needs a gradient or is in bfloat16."""
+    """Convert tensors with `tolist`, which works on a GPU, with gradients and in bfloat16."""
     if isinstance(value, list | tuple):
         return [_plain(one) for one in value]
     if not hasattr(value, "tolist") and hasattr(value, "numpy"):
@@ -147,7 +150,7 @@ def _plain(value: Any) -> Any:
 
 
 def _distance(found: np.ndarray, expected: np.ndarray) -> float:
-    """The largest over the elements. NaN is as far as can be from all but NaN."""
+    """Return the largest difference of any element. NaN is infinitely far from all but NaN."""
     if found.shape != expected.shape:
         return math.inf
     with np.errstate(all="ignore"):

@@ -23,7 +23,7 @@ Runs = Mapping[str | None, Frames]
 
 @dataclass(frozen=True)
 class StateCopies:
-    """Copies in a temporary folder, which wait for the archive that they are to go with."""
+    """Copies of state files, kept in a temporary folder until their archive is finished."""
 
     states: list[StateFile] = field(default_factory=list)
 
@@ -34,7 +34,7 @@ class StateCopies:
         return sum(files.size(state.location) for state in self.states)
 
     def move_beside(self, location: Location) -> None:
-        """Make them the state files of a finished archive."""
+        """Move the copies beside a finished archive, as its state files."""
         mark = names.archive_mark(opening.id_at(location) or "")
         for state in self.states:
             moved = replace(state, archive=location, archive_mark=mark).location
@@ -70,7 +70,7 @@ def _folder(out: Location) -> contextlib.AbstractContextManager[str]:
 
 
 def _copy_states(runs: Runs, out: Location) -> StateCopies | None:
-    """Return None if a live run has moved on meanwhile."""
+    """Copy the runs' state files. Return None if a live run has moved on meanwhile."""
     copies = StateCopies()
     for history in sorted(
         (view_of(run).history for run in runs.values()), key=_last_time, reverse=True

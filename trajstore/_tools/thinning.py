@@ -31,7 +31,7 @@ def select(run: Frames, rules: dict[str, int], metric: str, mode: str) -> list[i
 
 
 def _log_spaced(length: int, count: int) -> list[int]:
-    """`count` positions from the first to the last, with gaps that grow by a steady factor."""
+    """Return `count` positions from first to last, with gaps that grow by a steady factor."""
     count = min(count, length)
     if count == 1:
         return [length - 1]
@@ -53,7 +53,7 @@ def needed(
     branched_from: Collection[str],
     with_state: Collection[str],
 ) -> dict[int, str]:
-    """The positions that must be kept besides `chosen`, in order, each with the reason.
+    """Return the positions that must be kept besides `chosen`, in order, each with the reason.
 
     `branched_from` and `with_state` hold the ids of frames.
     """

@@ -55,7 +55,7 @@ class Choice:
 
 
 def goal(out: Location, tolerance: Any, max_size: Any, score: Any, within: Any) -> Goal | None:
-    """The arguments, checked; None if they ask for no search."""
+    """Check the arguments and return the search's goal, or None if they ask for no search."""
     if (score is None) != (within is None):
         raise UsageError(
             f"{out}: `score` and `within` go together, as in score=accuracy, within=0.002; "
@@ -91,7 +91,7 @@ class _Trials:
         self._what, self._best = what, temporary_beside(path)
 
     def write(self, tolerance: float | None, stop_above: float | None = None) -> int:
-        """Returns its size, which is an estimate if it was stopped."""
+        """Write a trial copy and return its size, which is an estimate if it was stopped early."""
         _remove(self.path)
         self.count += 1
         self.title = f"{self._what} {self.count}, " + (
@@ -186,7 +186,7 @@ def _by_size(trials: _Trials, max_size: int) -> Choice:
 
 
 def _estimate(found: dict[int, int], lossless: int, room: int, too_large: int, fits: int) -> int:
-    """The step that should just fit, from a line through two of the sizes that are known."""
+    """Estimate the step whose copy just fits, from a line through two of the known sizes."""
     known = {-1: lossless, **found}
     nearest = sorted(found, key=lambda step: abs(math.log(found[step] / room)))[:2]
     is_bounded = fits <= _COARSEST
@@ -206,7 +206,7 @@ def _estimate(found: dict[int, int], lossless: int, room: int, too_large: int, f
 
 
 def _has_short_floats(plan: CopyPlan) -> bool:
-    """By each group's last frame."""
+    """Return whether the last copied frame of any group has 16-bit floats."""
     last = (plan.source.of_group(group).frame(at[-1]) for group, at in plan.positions.items() if at)
     return any(spec.dtype in ("float16", "bfloat16") for frame in last for spec in frame.specs())
 
@@ -278,7 +278,7 @@ def _lossless(trials: _Trials, cause: str) -> Choice:
 
 
 def _first_step(trials: _Trials, scores: Scores) -> int:
-    """Where to start: at the answer for a few frames, whose trials cost little."""
+    """Return the step to start from: the answer for a few frames, whose trials cost little."""
     frames = scores.frames
     if len(frames) <= 2 * _SAMPLE_FRAMES:
         return _COARSEST
@@ -301,10 +301,13 @@ def _first_step(trials: _Trials, scores: Scores) -> int:
 
 
 def _coarsest(trials: _Trials, scores: Scores, step: int) -> tuple[int, Check]:
-    """A step that passes while the next fails, or -1; with its check, or that of the finest.
+    """Find a step that passes while the next coarser one fails, and return it with its check.
 
-    A failure costs few scores and a pass all of them. And a score can fail at one step but pass at
-    a coarser one. So it comes from the coarse side, in strides that are short at first.
+    If none passes, return -1 and the check of the finest step.
+
+    The search comes from the coarse side, in strides that are short at first. A failing trial
+    scores few frames and a passing one scores all, and a score can fail at one step but pass at a
+    coarser one.
     """
     passed, failed, checks = -1, _COARSEST + 1, {}
     for count in itertools.count():
@@ -328,7 +331,10 @@ def _coarsest(trials: _Trials, scores: Scores, step: int) -> tuple[int, Check]:
 
 
 def _steps_to_skip(change: float, within: float) -> int:
-    """Few scores fall faster than with the square of the tolerance, as a loss does."""
+    """Return how many finer steps can be expected to fail too.
+
+    Few scores fall faster than with the square of the tolerance, as a loss does.
+    """
     if not within or math.isinf(change):
         return len(_DIGITS) // 2
     return int(len(_DIGITS) * (math.log10(change) - math.log10(within)) / 2)

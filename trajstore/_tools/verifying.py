@@ -100,7 +100,7 @@ def verify(
 
 
 def _check_part(location: Location, report: VerifyReport, progress: bool) -> None:
-    """Only its bytes: its frames were decoded with the archive's."""
+    """Check the bytes of one rank's part. Its frames were decoded with the archive's."""
     own, inside = VerifyReport(), set[Damage]()
     try:
         source = MendingSource(files.open_source(location), warn=False)
@@ -138,7 +138,7 @@ def _check_state_file(
 def _verify_file(
     location: Location, progress: bool, belongs_to: Location | None = None
 ) -> tuple[VerifyReport, str]:
-    """With the archive's id; empty if that cannot be read."""
+    """Verify one file, and return the report with the archive's id, or "" if that is unreadable."""
     report, archive_id = VerifyReport(), ""
     inside: set[Damage] = set()
     with noting(report.damage), contextlib.ExitStack() as stack:
@@ -182,7 +182,10 @@ def reason(error: DamageError) -> str:
 
 
 def _check_bytes(source: MendingSource, report: VerifyReport, progress: bool) -> set[Damage]:
-    """Returns the damage that costs nothing if all that the archive holds can be read."""
+    """Check parity and checksums, and add what is found to the report.
+
+    Return the damage that loses nothing, provided that all the archive's contents can be read.
+    """
     inside = set()
     with progress_bar.of_bytes(source.size(), "parity", progress) as advance:
         source.mend_all(advance)
@@ -221,7 +224,7 @@ def _check_group(group: GroupReader, report: VerifyReport, progress: bool) -> No
 
 
 def unreadable(contents: FrameReader) -> dict[str, str]:
-    """Each tensor that cannot be decoded, and why."""
+    """Return the reason for each tensor that cannot be decoded, by name."""
     specs, hit = contents.schema.tensors, {}
     with contextlib.suppress(DamageError):
         contents.read(range(len(specs)))

@@ -1,4 +1,4 @@
-"""Numbers on their way to the page."""
+"""Encoding numbers for the page."""
 
 import base64
 import math
@@ -10,7 +10,7 @@ Answer = dict[str, Any]
 
 
 def marked(value: float) -> float | str:
-    """What is not finite goes as text, since null stands for no value."""
+    """Return a value for JSON: as text if it is not finite, since null means no value."""
     return value if math.isfinite(value) else str(value)
 
 
@@ -19,6 +19,6 @@ def packed(values: np.ndarray) -> str:
 
 
 def exact(value: Any) -> str:
-    """One element, with all the digits that tell it from its neighbours."""
+    """Format one element with all the digits that tell it from the neighbouring values."""
     is_short = value.dtype.itemsize <= 2 and value.dtype.kind not in "iub"
     return str(np.float32(value) if is_short else value)

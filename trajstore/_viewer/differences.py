@@ -17,7 +17,7 @@ _SPAN = 1 << 20
 
 
 def difference(a: ChosenFrame, b: ChosenFrame) -> Steps[Answer]:
-    """A row has the newer frame's name for a tensor, and then its figures or its fate."""
+    """Compare two frames. Each row has a tensor's name, and its figures or why it has none."""
     old, new = a.open(), b.open()
     pairs, rows, done = pairing.pair(old, new), list[Answer](), 0
     whole = sum(math.prod(spec.shape) for spec, _ in pairs)

@@ -36,7 +36,7 @@ class PictureLayout:
         return Window(0, 0, height, width)
 
     def bands(self, window: Window) -> Iterator[tuple[int, int, int]]:
-        """Those that it touches: the first row of each, and its run of the flattened tensor."""
+        """Yield each band that the window touches: its first row, and its range of elements."""
         size, (_, _, height, width) = math.prod(self.shape), self.whole
         step = height if self.noun == "filter" else max(1, BAND // (width or 1))
         for top in (
@@ -45,7 +45,7 @@ class PictureLayout:
             yield top, top * width, min(size, (top + step) * width)
 
     def arranged(self, flat: np.ndarray) -> np.ndarray:
-        """A band as rows. The last row of a wrapped vector is filled with zeros."""
+        """Arrange a band's elements as rows, filling a wrapped vector's last row with zeros."""
         width = self.whole.width
         if self.noun == "filter":
             sizes, strides = zip(*self.rows, *self.columns, strict=True)
@@ -75,7 +75,10 @@ def of(name: str, shape: tuple[int, ...]) -> PictureLayout:
 
 
 def _convolution(name: str, shape: tuple[int, ...]) -> tuple[int, int, list[int]] | None:
-    """Its axes of filters, of channels, and of space. A wrong guess only changes the picture."""
+    """Guess a convolution kernel's axes of filters, channels and space; None for another tensor.
+
+    A wrong guess only changes the picture.
+    """
     count, last = len(shape), re.split("[./]", name)[-1].lower()
     if not 3 <= count <= 5 or math.prod(shape) > _LARGEST_CONVOLUTION:
         return None
@@ -94,7 +97,7 @@ def _convolution(name: str, shape: tuple[int, ...]) -> tuple[int, int, list[int]
 def _by_filters(
     shape: tuple[int, ...], filters: int, channels: int, space: list[int]
 ) -> PictureLayout:
-    """A filter is a strip with a tile for each channel. Narrow ones stand side by side."""
+    """Lay out each filter as a strip with a tile per channel, and narrow ones side by side."""
     axes = [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
     down = [axes[space.pop(-2)]] if len(space) > 1 else []
     across = [axes[axis] for axis in (channels, *space)]

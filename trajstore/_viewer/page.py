@@ -16,7 +16,10 @@ def to_json(value: Any) -> str:
 
 
 def render(answers: dict[str, Any] | None = None) -> str:
-    """With `answers`, it needs no server. Only the script that carries its nonce can run in it."""
+    """Return the page's HTML. With `answers` built in, it needs no server.
+
+    Its content security policy lets only its own script run.
+    """
     nonce, stored = os.urandom(16).hex(), to_json(answers).replace("<", "\\u003c")
     files = (_static(f"{name}.js") for name in _SCRIPTS)
     code = "\n".join(['"use strict";', f"const STORED = {stored};", *files])

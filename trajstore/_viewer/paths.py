@@ -17,7 +17,10 @@ _LEAST_FRAMES = 8
 
 
 def paths(runs: Mapping[str, tuple[History, int]]) -> Steps[Answer]:
-    """Each run comes with its length. Those of another architecture than the first are left out."""
+    """Project runs, each given with its length, on one plane.
+
+    Runs of another architecture than the first are left out.
+    """
     most = max(_LEAST_FRAMES, pca.LANDMARKS // len(runs))
     picked, left_out = dict[str, tuple[History, list[int]]](), []
     for name, (history, count) in runs.items():
@@ -56,7 +59,7 @@ def _are_alike(*runs: tuple[History, list[int]]) -> Steps[bool]:
 
 
 def _since_last_change(history: History, picked: list[int]) -> int:
-    """Where the last architecture begins."""
+    """Return the index in `picked` at which the last architecture begins."""
     floats = (pca.floats(frame, None).values() for frame in history.frames(picked))
     shapes = [{(spec.name, spec.shape) for spec in own} for own in floats]
     return max((i + 1 for i, one in enumerate(shapes) if one != shapes[-1]), default=0)

@@ -1,4 +1,4 @@
-"""A tensor of two frames as pixels. Each keeps the value furthest from zero under it, or a NaN."""
+"""Drawing a tensor of two frames. A pixel shows its element furthest from zero, or a NaN."""
 
 import math
 from dataclasses import asdict
@@ -16,7 +16,7 @@ _TEXTS, _LISTED = 1024, 12
 
 
 def picture(pair: Pair, window: Window, pixels: tuple[int, int] = PIXELS) -> Steps[Answer]:
-    """Of the whole tensor, it also has the figures and the items that changed most."""
+    """Draw a window of a tensor. For the whole tensor, add its figures and largest changes."""
     layout, is_whole = pair.layout, window == pair.layout.whole
     factors = [-(-size // most) or 1 for size, most in zip(window[2:], pixels, strict=True)]
     sides = [side for side in ("a", "b", "delta") if side not in pair.notices]
@@ -51,7 +51,7 @@ def picture(pair: Pair, window: Window, pixels: tuple[int, int] = PIXELS) -> Ste
 
 
 def cell(pair: Pair, window: Window, side: str) -> Steps[Answer]:
-    """The element that a pixel of that side stands for, with its exact values."""
+    """Find the element that a pixel shows, and return its place and exact values."""
     found, best = {}, -1.0
     for band in pair.bands(window) if side not in pair.notices else ():
         top = max(window.top, band.top)
@@ -103,7 +103,7 @@ class _Image:
                 way(own, found, out=own)
 
     def answer(self) -> Answer:
-        """Its values are in `unit`s, since float32 cannot hold all that float64 can."""
+        """Return the pixels as float32 multiples of a `unit`, so that any float64 fits."""
         high, low = self._ends.values()
         values = np.where(high >= -low, high, low)
         top = np.abs(values[np.isfinite(values)]).max(initial=0)
@@ -117,7 +117,7 @@ class _Image:
 
 
 def _fold(values: np.ndarray, offset: int, factor: int, way: np.ufunc) -> np.ndarray:
-    """Each `factor` rows into one. The first of `values` is row `offset` of all."""
+    """Reduce every `factor` rows to one. `values` starts at row `offset` of the whole."""
     if factor == 1:
         return values
     head = min(-offset % factor, len(values))

@@ -21,7 +21,7 @@ _Frame = tuple[str, int]  # a run's name, and a position
 
 
 def write(session: ViewerSession, out: str, force: bool) -> int:
-    """Returns its size."""
+    """Write the report as one HTML file, and return its size in bytes."""
     location, sources = Location.of(out), list(map(Location.of, session.runs.files))
     for source in sources:
         outputs.refuse_same(source, location)
@@ -81,7 +81,7 @@ class _Report:
     def _pairs(
         self, runs: list[str], table: Answer, findings: dict[str, list[Answer]]
     ) -> dict[tuple[_Frame, _Frame], list[str | None]]:
-        """Each with the tensors to draw, where None stands for the usual ones."""
+        """Choose the pairs of frames to show, each with its tensors. None means the usual ones."""
         labels = {row["name"]: row["frame"] for row in table.get("rows", ())}
         pairs: dict[tuple[_Frame, _Frame], list[str | None]] = {}
         ends = []
@@ -111,7 +111,7 @@ class _Report:
         return {"a": a, "b": b, "difference": difference, "pictures": found}
 
     def _pictures(self, **query: Any) -> list[Answer]:
-        """The whole tensor and, if that has no single values, those around its largest change."""
+        """Draw the whole tensor, and a close-up of its largest change if it was scaled down."""
         found = [self._ask("picture", **query)]
         if (whole := found[0].get("whole")) and whole["items"] and found[0]["factors"] != [1, 1]:
             window = [*(at - _AROUND for at in whole["items"][0]["place"]), *[2 * _AROUND] * 2]
@@ -126,7 +126,7 @@ class _Report:
 
 
 def _some(tensors: list[Answer], most: int) -> list[str]:
-    """With the first matrix, which the page opens on."""
+    """Pick evenly spaced tensors, and the first matrix, which the page opens on."""
     first = [one["name"] for one in tensors if len(one["shape"]) > 1][:1]
     return [*first, *(tensors[i]["name"] for i in selection.evenly(len(tensors), most))]
 

@@ -29,7 +29,7 @@ class ShownRun:
         self._size: tuple[str, int | None] = "", None
 
     def follow(self, history: History) -> bool:
-        """False if frames that were shown are no longer the same."""
+        """Catch up with the archive. Return False if frames that were shown have changed."""
         group, archive = history.group, history.archive
         first = group.info(0) if len(group) else None
         if self._first and not (
@@ -54,7 +54,7 @@ class ShownRun:
 
     @property
     def parent(self) -> tuple[str | None, str, str] | None:
-        """The group, label and id of the frame that it branched from."""
+        """The group, label and id of the frame that this run branched from, or None."""
         found = self._first and self._first.fields.parent
         return (found.group, found.label, found.id) if found and found.is_branch else None
 
@@ -221,7 +221,7 @@ class Runs:
         }
 
     def _parent(self, name: str | None, label: str, frame_id: str) -> Answer:
-        """Its `run` is None if that frame is no longer there."""
+        """Describe a branch's parent frame. Its `run` is None if that frame is gone."""
         group = None if name is None else self.by_name[name].history.group
         at = None if group is None else group.labelled(label)
         is_there = group is not None and at is not None and group.info(at).id == frame_id

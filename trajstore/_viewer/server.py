@@ -83,7 +83,7 @@ def _json(value: Any, status: int = 200) -> Response:
 
 
 def serve(session: ViewerSession, ports: list[int], *, open_browser: bool) -> None:
-    """On the first of the ports that is free, until it is interrupted."""
+    """Serve the page on the first of the ports that is free, until interrupted."""
     token = secrets.token_hex(24)
     config = uvicorn.Config(application(session, token), log_config=None, lifespan="off", ws="none")
     with _listen(session.name, ports) as listener, contextlib.ExitStack() as stack:
@@ -95,7 +95,7 @@ def serve(session: ViewerSession, ports: list[int], *, open_browser: bool) -> No
 
 
 def _open_browser(address: str, private_folder: str) -> None:
-    """Go by way of a file, since every user of the machine can read a browser's command line."""
+    """Open the page through a private file, as any user can read a browser's command line."""
     file, link = Path(private_folder, "open.html"), html.escape(address)
     file.write_text(
         f'<meta http-equiv="refresh" content="0;url={link}"><a href="{link}">Open the viewer</a>'

@@ -1,4 +1,4 @@
-"""Answers the page's questions. For one thread only."""
+"""Answering the page's questions. A session is not thread-safe."""
 
 import json
 import math
@@ -24,7 +24,7 @@ _JOBS_OF_A_KIND = 3
 
 class ViewerSession:
     def __init__(self, typed: Sequence[str]) -> None:
-        """Each is ARCHIVE[::GROUP]."""
+        """Open the runs, each typed as `ARCHIVE[::GROUP]`."""
         self.runs = Runs(typed)
         self.name = self.runs.name
         self._readers = {side: BandReader() for side in "ab"}
@@ -42,7 +42,7 @@ class ViewerSession:
         }
 
     def answer(self, question: str, query: Query, seconds: float = math.inf) -> Answer:
-        """One that takes longer than `seconds` gives its `progress`, and is asked again."""
+        """Answer a question, or after `seconds` return its `progress` so the page asks again."""
         if question == "runs":
             self.runs.follow()
             found = self.runs.overview()
@@ -163,7 +163,7 @@ def _setting(values: Mapping[str, Any], name: str) -> str | None:
 
 
 def _inside(window: Window, layout: PictureLayout) -> Window:
-    """A link may be older than the tensor's shape."""
+    """Move a window inside the tensor, since a link may be older than the tensor's shape."""
     whole = layout.whole
     height, width = (
         min(max(1, own), most) for own, most in zip(window[2:], whole[2:], strict=True)

@@ -1,4 +1,4 @@
-"""The map of change and the doctor's findings. It takes up where it stopped, as a run grows."""
+"""The map of change and the doctor's findings, both extended as a run grows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -47,7 +47,7 @@ class RunSurvey:
         )
 
     def extreme_frames(self, name: str) -> set[int]:
-        """Where it has its least value, its largest, and the most that are not finite."""
+        """Return the frames with a tensor's minimum, maximum and most non-finite values."""
         own = [
             (w[:, n.index(name)], p[:, n.index(name)]) for n, w, p in self._extremes if name in n
         ]
@@ -67,7 +67,7 @@ class RunSurvey:
             yield self._map.count / count
 
     def answer(self, places: np.ndarray, low: float, high: float) -> Answer:
-        """The map covers the frames whose places are from `low` to `high`."""
+        """Return the findings, and the map for the frames placed from `low` to `high`."""
         first, last = np.searchsorted(places, [low, high]).tolist()
         some = range(max(0, first - 1), min(len(places), last + 1))
         layers, found = self._map.layers, self._examiner.diagnosis()

@@ -18,7 +18,7 @@ _KEPT_BYTES = 256 << 20
 
 
 class ChosenFrame(NamedTuple):
-    """Of a frame."""
+    """The place of a frame that the page has chosen: its run and its position."""
 
     history: History
     position: int
@@ -28,7 +28,10 @@ class ChosenFrame(NamedTuple):
 
 
 class BandReader:
-    """For one side of the page. A decoder remembers one band of a tensor, so each gets its own."""
+    """Reads bands of a tensor for one side of the page.
+
+    Each band gets a decoder of its own, since a decoder remembers only one.
+    """
 
     def __init__(self) -> None:
         self._of: tuple[History, str] | None = None
@@ -107,7 +110,7 @@ def _real(values: np.ndarray) -> np.ndarray:
 
 
 def _delta(a: np.ndarray, b: np.ndarray, real_a: np.ndarray, real_b: np.ndarray) -> np.ndarray:
-    """An infinity that stays, as in a mask, is no change. A NaN that stays is still to be seen."""
+    """Return b - a. An unchanged infinity, as in a mask, gives 0, but a NaN stays visible."""
     if a.dtype == b.dtype and a.dtype.kind in "iu":
         return integer_delta(a, b)
     is_complex = "c" in (a.dtype.kind, b.dtype.kind)

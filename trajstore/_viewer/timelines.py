@@ -34,7 +34,10 @@ def scalar(history: History, count: int, name: str) -> Steps[Answer]:
 
 
 def histogram(history: History, count: int, name: str, needed: set[int]) -> Steps[Answer]:
-    """Of a sample of the frames, and of a large tensor's values. `ranges` are of all values."""
+    """Return a tensor's histograms in a sample of the frames.
+
+    A large tensor's values are sampled too, but the `ranges` are of all its values.
+    """
     picked = sorted({*selection.spread(history, range(count), _FRAMES), *needed})
     specs = [_numeric(frame, name) for frame in history.frames(picked)]
     parts = [_some_spans(spec) if spec else [] for spec in specs]
@@ -92,7 +95,7 @@ def _some_spans(spec: TensorSpec) -> list[Span]:
 
 
 def _edges(each: list[np.ndarray], bins: int) -> np.ndarray:
-    """A frame that blew up must not squeeze all others into one bin."""
+    """Return bin edges that a frame which blew up cannot stretch far beyond the other frames."""
     ranges = np.array(each or [np.zeros(2)])
     low, high = ranges[:, 0].min(), ranges[:, 1].max()
     usual_low, usual_high = np.median(ranges, 0)
@@ -103,7 +106,7 @@ def _edges(each: list[np.ndarray], bins: int) -> np.ndarray:
 
 
 def _most_of(values: np.ndarray, whole: Any) -> np.ndarray:
-    """Its range, without outliers that lie far from the rest."""
+    """Return the range of the values, without outliers that lie far from the rest."""
     skipped = values.size // 1000
     low, high = np.partition(values, (skipped, -1 - skipped))[[skipped, -1 - skipped]]
     room = (high - low) / 2

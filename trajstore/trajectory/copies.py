@@ -1,4 +1,4 @@
-"""What a frame or a run hands out as a dict. Changing it stores nothing, and says so."""
+"""The dicts that frames and runs hand out, which warn that changing them stores nothing."""
 
 import sys
 import warnings

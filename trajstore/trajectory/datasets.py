@@ -32,7 +32,10 @@ def to_dataset(history: History, positions: Sequence[int], names: selection.Patt
 
 
 def indexed(tf: Any, count: int, read: Callable[[int], list[np.ndarray]], specs: list[Any]) -> Any:
-    """A dataset of tuples. Unlike a generator's, its iterator can be checkpointed."""
+    """Return a dataset whose element `i` is the tuple `read(i)`.
+
+    Its iterator can be checkpointed, which that of a dataset made from a generator cannot.
+    """
 
     def arrays(row: np.ndarray) -> list[np.ndarray]:
         # TensorFlow would pad fixed-width text.
@@ -53,7 +56,7 @@ def _slots(frame: StoredFrame) -> dict[str, int]:
 def _common_specs(
     tf: Any, history: History, positions: Sequence[int], patterns: selection.Patterns
 ) -> dict[str, Any]:
-    """An axis whose size changes is None."""
+    """Return a `tf.TensorSpec` for each chosen tensor, with None for an axis whose size varies."""
     schemas: list[tuple[StoredFrame, dict[str, TensorSpec]]] = []
     for frame in history.frames(positions):
         tensors = frame.schema.tensors

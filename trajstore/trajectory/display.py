@@ -12,7 +12,7 @@ _MOST_TENSORS = 60
 
 
 def frames_html(title: str, count: int, ends: Sequence[tuple[int, FrameInfo]]) -> str:
-    """`ends` are the first and the last few of `count` frames, with their positions."""
+    """Return a table of `count` frames that shows only `ends`, the first and last few."""
     metrics = list(dict.fromkeys(name for _, info in ends for name in info.metrics))
     rows = [
         [str(position), info.label]

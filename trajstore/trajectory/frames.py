@@ -1,4 +1,4 @@
-"""What can be asked of any sequence of frames: a whole history, a slice of it, one fit."""
+"""`Frames`: the methods that a whole history shares with a slice of it."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -141,7 +141,7 @@ class Frames:
 
     @property
     def fits(self) -> list["Frames"]:
-        """One view for each `fit` that logged any of these frames."""
+        """A list with a view for each call of `fit` that logged any of these frames."""
         found = defaultdict(list)
         for position, info in zip(self._positions, view_of(self).infos(), strict=False):
             if info.fields.fit is not None:

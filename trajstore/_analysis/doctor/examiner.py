@@ -1,4 +1,4 @@
-"""Shows each frame to every check. It can go on as a run grows."""
+"""Running every check on each frame, in a way that can continue as a run grows."""
 
 from array import array
 from collections.abc import Iterable

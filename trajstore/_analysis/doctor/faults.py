@@ -1,4 +1,4 @@
-"""Things that happen at one moment: a NaN, a blow-up, a jump."""
+"""Checks for faults that happen at one moment: a NaN, an explosion, a jump."""
 
 import math
 from collections import deque
@@ -55,7 +55,7 @@ class NonFinite:
 
 
 class Leaps:
-    """Updates that are far too large, and weights that are not the last frame's."""
+    """Finds updates that are far too large, and fits that start from unexpected weights."""
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
@@ -92,7 +92,10 @@ class Leaps:
             self._quiet_for = 0 if is_hit else self._quiet_for + 1
 
     def _times_the_recent(self, step: Step, pace: np.ndarray) -> np.ndarray:
-        """Each update over the largest of the last few; 0 if it is small, or too few are known."""
+        """Divide each update by the largest of the last few.
+
+        The result is 0 if the update is small, or too few earlier ones are known.
+        """
         paces = np.concatenate([self._recent, np.where(step.is_sound, pace, math.nan).T], 1)
         self._recent, times = paces[:, -_RECENT:], np.zeros(pace.shape)
         rows, columns = np.nonzero(step.size > _NOTICEABLE)

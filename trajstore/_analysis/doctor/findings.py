@@ -42,7 +42,7 @@ def finding(kind: str, frame: StoredFrame, tensor: str | None, message: str) -> 
 
 
 def and_others(count: int, noun: str = "tensor") -> str:
-    """The end of a message about the first of `count`."""
+    """Return the sentence that says how many more of `count` are like the one named."""
     return f" Likewise {text.plural(count - 1, f'other {noun}')}." if count > 1 else ""
 
 

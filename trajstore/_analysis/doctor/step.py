@@ -1,4 +1,4 @@
-"""The way through some frames, with what is known of how each tensor is trained."""
+"""What the doctor's checks are given: consecutive frames, and how each tensor is trained."""
 
 import math
 import re
@@ -17,7 +17,7 @@ from trajstore._history.stored import StoredFrame
 
 @dataclass(frozen=True)
 class Roles:
-    """Masks over the weights. Plain arrays are neither `trainable` nor `frozen`: nobody said."""
+    """Masks over the weights. A plain array is neither `trainable` nor `frozen`."""
 
     trainable: np.ndarray
     frozen: np.ndarray
@@ -49,7 +49,7 @@ def roles_of(weights: NumericWeights, frozen_by_model: list[tuple[str, Any]]) ->
 
 
 def _is_a_copy(weights: NumericWeights, frozen: np.ndarray, trainable: np.ndarray) -> bool:
-    """Whether what is frozen mirrors what is trained: a moving average, which is meant to move."""
+    """Return whether the frozen weights mirror the trained ones, as a moving average does."""
     ours, theirs = (
         [(re.split("[./]", one.name)[-2:], one.shape) for one in compress(weights.specs, mask)]
         for mask in (frozen, trainable)
@@ -58,7 +58,7 @@ def _is_a_copy(weights: NumericWeights, frozen: np.ndarray, trainable: np.ndarra
 
 
 class Move(NamedTuple):
-    """From one frame to the next."""
+    """What is known of the training between one frame and the next."""
 
     frame: StoredFrame
     previous: StoredFrame | None
@@ -85,12 +85,15 @@ def move_to(frame: StoredFrame, previous: StoredFrame | None, loss: float) -> Mo
 
 
 def is_swap(frame: StoredFrame) -> bool:
-    """Whether it is a Logger's frame for weights that were swapped in, before a fit or after it."""
+    """Return whether a Logger made this frame for weights swapped in before or after a fit."""
     return frame.info.kind is not FrameKind.TRAINED
 
 
 class Step:
-    """Arrays have a row for each of the `moves`. A swap, or a frame with new roles, is alone."""
+    """Consecutive moves that are checked together. Each array has a row for each of `moves`.
+
+    A swap, or a frame whose weights have new roles, gets a step of its own.
+    """
 
     def __init__(self, now: Reading, roles: Roles, before: Roles | None, moves: list[Move]) -> None:
         self.now, self.roles, self.moves = now, roles, moves
@@ -105,15 +108,18 @@ class Step:
         self.has_learned = (now.moved & roles.learned if roles.learned.any() else now.moved).any(1)
 
     def carry(self, values: np.ndarray, missing: float) -> np.ndarray:
-        """An array over the tensors of the frame before, as one over these frames'."""
+        """Reorder an array over the previous frame's tensors to match these frames' tensors."""
         return carried(values, self.now.places, missing)
 
     def total(self, norms: np.ndarray) -> np.ndarray:
-        """For each frame, the norm over its `usable` tensors."""
+        """Return, for each frame, the norm over its `usable` tensors."""
         return np.hypot.reduce(np.where(self.usable, norms, 0), 1, initial=0)
 
     def _sizes(self) -> np.ndarray:
-        """Each update over its tensor; or over a typical weight, since a bias starts from 0."""
+        """Return each update divided by its tensor's norm, or by a typical norm if larger.
+
+        A bias starts from 0, so its own norm would make any update look huge.
+        """
         now, count = self.now, self.now.weights.sizes
         typical = self.total(now.norm_before) / np.sqrt(np.maximum((self.usable * count).sum(1), 1))
         scale = np.maximum(now.norm_before, typical[:, None] * np.sqrt(count))

@@ -1,4 +1,4 @@
-"""Things that last: what should move and does not, and what should not and does."""
+"""Checks for faults that last: weights that should move and do not, or the reverse."""
 
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -18,7 +18,7 @@ _STREAK = 5
 
 
 class Repeats:
-    """Neighbouring frames with the very same weights."""
+    """Finds neighbouring frames that have identical weights."""
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
@@ -71,7 +71,7 @@ class FrozenMoves:
 
 @dataclass
 class _Stall:
-    """A layer's run of frames with next to no update."""
+    """Consecutive frames in which a layer hardly changes."""
 
     frame: str
     index: int
@@ -81,7 +81,11 @@ class _Stall:
 
 
 class Stalls:
-    """By layer, since some tensors rightly get no gradient: an attention key's bias, for one."""
+    """Finds layers that stop moving.
+
+    It looks at whole layers, since some tensors rightly get no gradient, such as an attention key's
+    bias.
+    """
 
     def __init__(self) -> None:
         self._current: dict[str, _Stall] = {}

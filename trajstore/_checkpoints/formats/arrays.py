@@ -68,9 +68,10 @@ def _member(archive: zipfile.ZipFile, name: str) -> Any:
 
 
 def read_safetensors(files: Sequence[Path], parts: Mapping[Path, Part] = {}) -> Checkpoint:
-    """Not through its library, which maps whole files, and gives NumPy no float8.
+    """Read .safetensors files as one checkpoint.
 
-    `parts` has those files that are of other models than the main one, such as further adapters.
+    `parts` has the files that belong to other models than the main one, such as further adapters.
+    The safetensors library is not used, as it maps whole files and gives NumPy no float8.
     """
     models: dict[str, dict[str, OnDisk]] = {"": {}}
     metadata: dict[str, str] = {}
@@ -125,7 +126,7 @@ def natural_order(name: str) -> list[Any]:
 
 
 def write_npz(arrays: Mapping[str, np.ndarray], path: str) -> None:
-    """Not through `savez`, whose own arguments clash with names such as "file"."""
+    """Write an .npz file without `np.savez`, whose arguments clash with names such as "file"."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             portable = array.dtype.type.__module__ == "numpy" and array.dtype != object

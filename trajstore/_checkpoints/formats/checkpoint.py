@@ -65,7 +65,7 @@ def contiguous(array: np.ndarray) -> np.ndarray:
 
 
 def old_training(stored: Mapping[str, Any] | None) -> Training | None:
-    """The `training_config` of an .h5 file or a SavedModel, as arguments of `compile`."""
+    """Convert the `training_config` of an .h5 file or a SavedModel to arguments of `compile`."""
     if not stored:
         return None
     config = {part: stored.get(part) for part in ("loss", "loss_weights")}
@@ -80,7 +80,7 @@ def old_training(stored: Mapping[str, Any] | None) -> Training | None:
 
 
 def _by_function_name(metric: Any) -> Any:
-    """Keras 2 wraps a metric that was given by name."""
+    """Undo the wrapper that Keras 2 puts around a metric that was given by name."""
     if isinstance(metric, list):
         return [_by_function_name(one) for one in metric]
     if isinstance(metric, dict) and metric.get("class_name") == "MeanMetricWrapper":

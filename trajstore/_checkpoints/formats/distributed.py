@@ -20,7 +20,7 @@ METADATA, SUFFIX = ".metadata", ".distcp"
 
 
 class _Record:
-    """Stands for any class of the index, so that none is imported and nothing runs."""
+    """Stands in for every class in the pickled index, so that none is imported and nothing runs."""
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
@@ -70,7 +70,7 @@ def _load(files: Sequence[Path]) -> dict[Any, Any]:
 
 
 def with_lists(node: Any) -> Any:
-    """Dicts whose keys are positions, as lists."""
+    """Turn each nested dict whose keys are 0, 1, 2 and so on into a list."""
     if type(node) is not dict or not node:
         return node
     found = {key: with_lists(one) for key, one in node.items()}

@@ -1,4 +1,4 @@
-"""The model's order, from a file of Keras 3's. HDF5 lists by name, and Keras notes no order."""
+"""Recovering the order of a model's weights from a Keras 3 file, which HDF5 lists by name."""
 
 import struct
 import sys
@@ -18,7 +18,7 @@ _PARTS = (
 
 
 def variable_groups(group: Any, raw: Any, path: str = "") -> Iterator[str]:
-    """`raw` is the file itself."""
+    """Yield the paths of the `vars` groups in the model's order. `raw` is the open file."""
     written = _names_as_written(group, raw)
 
     def rank(name: str) -> tuple[int, ...]:
@@ -33,12 +33,18 @@ def variable_groups(group: Any, raw: Any, path: str = "") -> Iterator[str]:
 
 
 def _address(item: Any) -> int:
-    """Mostly in the order of writing, but HDF5 fills the gaps that a growing group leaves."""
+    """Return an item's offset in the file, which mostly follows the order of writing.
+
+    It does not where HDF5 fills the gap that a growing group left.
+    """
     return int(sys.modules["h5py"].h5o.get_info(item.id).addr)
 
 
 def _names_as_written(group: Any, raw: Any) -> dict[str, int]:
-    """From the group's heap, which no library call shows. Empty for another layout than h5py's."""
+    """Return each name's offset in the group's heap, which gives the order of writing.
+
+    No library call shows the heap. The result is empty if the layout is not h5py's.
+    """
 
     def read(offset: int, size: int) -> bytes:
         raw.seek(offset)

@@ -59,7 +59,7 @@ def write(frame: StoredFrame, folder: str, part: str | None) -> None:
 
 
 def _kept_files(stored: Builder) -> list[str]:
-    """Those that are no training state."""
+    """List the files that a frame keeps, except those of the training state."""
     names = (nesting.file_of(one.key) for one in stored.specs if one.role != STATE)
     return [name for name in names if name and name != PROGRESS]
 
@@ -74,7 +74,7 @@ def _write_weights(model: torch_models.Model, folder: str) -> None:
 
 
 def _without_ties(weights: Mapping[str, Any], tied: Collection[str]) -> dict[str, Any]:
-    """Only those that loading ties again are left out."""
+    """Leave out the tied weights that loading will tie again."""
     held = {id(one) for name, one in weights.items() if name not in tied}
     return {name: one for name, one in weights.items() if name not in tied or id(one) not in held}
 
@@ -101,7 +101,7 @@ def _is_its_folder(stored: Builder) -> bool:
 
 
 def is_resumable(frame: StoredFrame) -> bool:
-    """Whether it was imported from a Trainer's checkpoint, and has all of that."""
+    """Return whether a frame was imported from a Trainer's checkpoint, and has all of it."""
     stored = Builder(frame)
     kinds = stored.file_kinds()
     is_whole = isinstance(frame.origin, History) or frame.info.has_state  # an average is not
@@ -110,7 +110,7 @@ def is_resumable(frame: StoredFrame) -> bool:
 
 
 def write_imported(frame: StoredFrame, folder: str) -> None:
-    """Its files as they were, one at a time."""
+    """Write the files of an imported checkpoint as they were, one at a time."""
     stored, resumes = Builder(frame), is_resumable(frame)
     # With this file and no optimizer, Trainer would go on as if nothing were missing.
     kinds = {name: one for name, one in stored.file_kinds().items() if resumes or name != PROGRESS}
@@ -130,7 +130,10 @@ def write_imported(frame: StoredFrame, folder: str) -> None:
 
 
 def _write_with_current_names(stored: Builder, folder: str) -> bool:
-    """Trainer saves some models under their first release's names, yet resumes from today's."""
+    """Write the weights under their current names if they have old ones; return whether so.
+
+    Trainer saves some models under their first release's names, but resumes from the current ones.
+    """
     frame = stored.frame
     model = pretrained.empty_model(stored.stored(nesting.file_key(_CONFIG, 0)).item())
     if model is None or not pretrained.has_old_names(model, frame, model.state_dict()):

@@ -10,7 +10,7 @@ from trajstore.errors import FormatError
 
 
 def inside(folder: str, name: str, title: str) -> str:
-    """The path for a file whose name comes from an archive."""
+    """Return the path in `folder` for a name from an archive, refusing one that leads outside."""
     if not stays_inside(name) or os.path.splitdrive(name)[0]:
         raise FormatError(f"{title} has a file {name!r}, which would lie outside the folder.")
     os.makedirs(os.path.dirname(path := os.path.join(folder, name)), exist_ok=True)

@@ -47,7 +47,7 @@ def _shard_names(index: Any) -> list[str]:
 
 
 def index_of(path: Path) -> Path | None:
-    """That of the sharded weights which this file is one of."""
+    """Return the index file of the sharded weights that this file is part of, or None."""
     found = _SHARD.fullmatch(path.name)
     return index if found and (index := path.with_name(found[1] + INDEX)).is_file() else None
 
@@ -79,7 +79,7 @@ def read_keras(files: Sequence[Path]) -> Checkpoint:
 
 
 def read_h5(files: Sequence[Path]) -> Checkpoint:
-    """Told by content: Keras 2 writes its own layout under either suffix."""
+    """Read HDF5 weights. The content tells the layout, as Keras 2 ignores the suffix."""
     h5py = optional.load("h5py", f"{files[0]}: reading it")
     # As file objects, which HDF5 does not lock against a trainer that writes there again.
     raw = [io.FileIO(path) for path in files if not path.name.endswith(INDEX)]
@@ -94,7 +94,7 @@ def read_h5(files: Sequence[Path]) -> Checkpoint:
 
 
 def _added(files: Sequence[Any], known: re.Pattern[str]) -> list[str]:
-    """The datasets and the files' attributes that are not Keras's."""
+    """List the datasets and file attributes that Keras did not write."""
     found: list[str] = []
     for file in files:
         paths: list[str] = []
@@ -182,7 +182,7 @@ def _rank(weight: str, layers: list[str]) -> int:
 
 
 def _names(group: Any, attribute: str) -> list[str]:
-    """A list that is too long for one attribute is spread over numbered ones."""
+    """Read a list of names, which Keras spreads over numbered attributes if it is long."""
     names = list(group.attrs.get(attribute, ()))
     for part in range(len(group.attrs)):
         names += list(group.attrs.get(f"{attribute}{part}", ()))

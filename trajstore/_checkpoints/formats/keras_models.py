@@ -18,7 +18,7 @@ SAVED_MODEL = "SavedModel"
 
 
 def add_imported_optimizer(frame: StoredFrame, model: Any) -> None:
-    """Its file had it, so it goes back there."""
+    """Restore the optimizer's state that an imported file had, so that it is exported too."""
     whole = torch_models.with_any_state(frame) if frame.info.fields.source else None
     keys = (one.key for one in whole.of_role(STATE).specs()) if whole is not None else ()
     if whole is not None and any(not key.startswith("metrics/") for key in keys):
@@ -31,7 +31,10 @@ def add_imported_optimizer(frame: StoredFrame, model: Any) -> None:
 def mend_sharing(
     frame: StoredFrame, model: Any, options: LoadOptions, kind: str, path: str
 ) -> None:
-    """Keras writes files of some shared layers that it cannot load, or loads as another model."""
+    """Write the file again with copies of shared layers, if Keras cannot load them as shared.
+
+    With some shared layers, Keras fails to load its own file, or loads it as another model.
+    """
     structure = Structure(model)
     if not structure.tied or shared_files.keep_sharing(model, path):
         return

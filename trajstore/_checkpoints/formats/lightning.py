@@ -17,7 +17,7 @@ _LAYOUT = "2.0.0"  # by this, Lightning knows that there is nothing to migrate
 
 
 def of_lightning(frame: StoredFrame) -> Mapping[str, Any] | None:
-    """The checkpoint that Lightning itself made of this frame, if it did."""
+    """Return the checkpoint that Lightning itself made of this frame, or None."""
     if (whole := pytorch.as_imported(frame)) is not None:
         return whole if pytorch.is_of_lightning(whole) else None
     if (found := loop_states.of_loop(frame, LOOP)) is None:

@@ -1,4 +1,4 @@
-"""Orbax's folders, through TensorStore alone: neither JAX nor the devices that wrote them."""
+"""Reading Orbax's folders with TensorStore, without JAX or the devices that wrote them."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _COUNTERS = ("step", "epoch", "key", "rng", "rngs", "rng_key", "dropout_rng", "d
 
 
 def trees_in(folder: Path) -> list[Path]:
-    """The index of each tree: the folder's own, or one for each of its items."""
+    """List the index file of each tree: the folder's own, or one for each of its items."""
     if (folder / TREE).is_file():
         return [folder / TREE]
     return sorted(folder.glob(f"*/{TREE}")) if (folder / STEP).is_file() else []
@@ -49,7 +49,7 @@ def read_folder(files: Sequence[Path]) -> Checkpoint:
 
 
 def _metrics(index: Path) -> dict[str, float]:
-    """Those that its `CheckpointManager` was given."""
+    """Return the metrics that the checkpoint's `CheckpointManager` was given."""
     found: Any = {}
     with contextlib.suppress(OSError, ValueError):
         found = json.loads((index.parent.parent / "metrics" / "metrics").read_bytes())

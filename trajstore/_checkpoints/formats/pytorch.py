@@ -77,7 +77,7 @@ def of_value(path: Path, stored: Any) -> Checkpoint:
 
 
 def _weights(value: Any, is_root: bool = False) -> Any:
-    """The value itself, if it is nothing but weights."""
+    """Return the part of a value that is weights: the value itself if it has nothing else."""
     if isinstance(value, list | tuple):
         if not sorting.has_tensors(value, least_rank=1):  # a list of losses is none
             return _NOTHING
@@ -102,13 +102,16 @@ def _weights(value: Any, is_root: bool = False) -> Any:
 
 
 class _Rest:
-    """The value with references in place of its weights and of its state, which it packs."""
+    """Packs a checkpoint's state, and replaces that and the weights with references."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
     def of(self, value: Any, weights: Any, key: str, path: str, root: Any = None) -> Any:
-        """`key` is that of `weights` in the frame; the entry `root` is the frame's root."""
+        """Return `value` with references in place of its weights and state.
+
+        `key` is the key of `weights` in the frame. The entry named `root` becomes the frame's root.
+        """
         if weights is value:
             return Reference(key)
         if not isinstance(value, dict) and (
@@ -189,7 +192,7 @@ def _of_lightning(path: Path, stored: Mapping[str, Any], found: Progress) -> Pro
 
 
 def everything(frame: StoredFrame, part: str | None) -> Any:
-    """As it was appended, or as its file had it."""
+    """Return the whole frame as it was appended or imported, or only its `part`."""
     if part is not None:
         return plain(frame, part)
     _tell_of_other_files(frame)
@@ -197,7 +200,7 @@ def everything(frame: StoredFrame, part: str | None) -> Any:
 
 
 def _files(frame: StoredFrame) -> tuple[Builder, list[str]]:
-    """Those of PyTorch's that were imported beside its main one."""
+    """Return the frame's builder, and the PyTorch files imported beside the main one."""
     stored = Builder(torch_models.with_any_state(frame), "torch")
     kinds = stored.file_kinds()
     main = stored.settings(CHECKPOINT).get("main") if kinds else None
@@ -214,7 +217,7 @@ def _tell_of_other_files(frame: StoredFrame) -> None:
 
 
 def plain(frame: StoredFrame, part: str | None) -> Any:
-    """An imported file as it was; of anything else, the model's state_dict."""
+    """Return an imported PyTorch file's value as it was, and otherwise the model's state_dict."""
     optional.load("torch", f"{frame.title}: exporting it for PyTorch")
     if part is not None:
         stored, others = _files(frame)

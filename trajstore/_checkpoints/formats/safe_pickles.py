@@ -9,7 +9,10 @@ import numpy as np
 
 
 def plain_classes() -> list[Any]:
-    """As `torch.serialization.safe_globals` takes them. None runs code, or holds objects."""
+    """List harmless classes for `torch.serialization.safe_globals`.
+
+    None of them runs code or holds arbitrary objects.
+    """
     makers: list[Any] = [np.empty(0).__reduce__()[0], np.float32(0).__reduce__()[0]]
     found = [np.ndarray, np.dtype, argparse.Namespace, types.SimpleNamespace]
     found += [

@@ -79,13 +79,13 @@ def is_of_optax(value: Any) -> bool:
 
 
 def flat_state(names: Collection[str]) -> list[str]:
-    """Among the names of a file without nesting. None if there would be no weights left."""
+    """Return the names in a flat file that are training state, unless all of them would be."""
     found = [name for name in names if _FLAT_STATE.search(name)]
     return found if len(found) < len(names) else []
 
 
 def plain(value: Any) -> Any:
-    """A number, also if it is in a tensor; otherwise the value itself."""
+    """Return a scalar tensor as a Python number, and any other value as it is."""
     if isinstance(value, OnDisk) and not value.ndim:
         return value.read().item()
     is_number = isinstance(value, np.number | np.bool_) or getattr(value, "ndim", None) == 0

@@ -78,7 +78,10 @@ def _read(reader: Any, name: str) -> np.ndarray:
 
 
 def _by_graph(nodes: Any) -> tuple[list[str], set[str]]:
-    """The variables that need no optimizer to be reached, in the model's order; and the others."""
+    """Split the variables into weights, in the model's order, and the optimizers' state.
+
+    A weight is a variable that the object graph reaches without passing through an optimizer.
+    """
     seen: set[int] = set()
     weights: list[str] = []
     optimizers, waiting = [], [0]
@@ -109,7 +112,7 @@ def _by_graph(nodes: Any) -> tuple[list[str], set[str]]:
 
 
 def _is_slot(name: str, shapes: Mapping[str, Any]) -> bool:
-    """TensorFlow 1 names a slot after its variable and its optimizer, as in "dense/kernel/Adam"."""
+    """Return whether a name is a TensorFlow 1 optimizer slot, such as "dense/kernel/Adam"."""
     owner, _, last = name.rpartition("/")
     if last == "ExponentialMovingAverage":
         return False
@@ -117,7 +120,7 @@ def _is_slot(name: str, shapes: Mapping[str, Any]) -> bool:
 
 
 def _keras_metadata(path: Path) -> dict[str, Any] | None:
-    """What Keras 2 noted of the root model: JSON inside a protocol buffer."""
+    """Return the JSON that Keras 2 wrote about the root model in a protocol buffer, or None."""
     if not path.exists():
         return None
     from google.protobuf.empty_pb2 import Empty

@@ -78,7 +78,7 @@ def _lies_plain(path: Path) -> bool:
 
 
 def _on_disk(value: Any, file: InputFile) -> Any:
-    """The value, with each tensor of the meta device as one that can be read."""
+    """Replace each meta tensor in a value with an object that reads it from the file."""
     if torch_values.is_tensor(value):
         if not (torch_values.is_plain(value) and tensors.is_ordinary(value)) or value.is_conj():
             raise TypeError

@@ -29,7 +29,7 @@ class Model:
     details: Mapping[str, Any]  # the fields of its node in the tree
 
     def state_dict(self, framework: str) -> Any:
-        """With the plain model's names, also if it was compiled or wrapped."""
+        """Return the state_dict, without the prefixes that compiling or wrapping adds."""
         stored, key = Builder(self.frame, framework), self.part.key
         specs = (one for one in stored.specs if one.role in (WEIGHT, ASSET))
         stored.read(stored.slots[one.key] for one in specs if self.part.key_in_target(one.key))
@@ -89,7 +89,7 @@ def _is_state_dict(node: Any) -> bool:
 
 
 def _has_rival(frame: StoredFrame, key: str) -> bool:
-    """Another state_dict, beside a module that is not named like the model."""
+    """Return whether another state_dict stands beside a module whose key is not a model's."""
     if not key or key in nesting.MODEL_KEYS:
         return False
     return any("." in one.key and below(one.key, key) is None for one in frame.specs())

@@ -9,7 +9,7 @@ _NOT_METRICS = ("step", "epoch")
 
 
 def metrics_at(history: Sequence[Mapping[str, Any]], step: int) -> dict[str, float]:
-    """What was logged at this step, which is the latest. The run's summary is not among it."""
+    """Return the metrics logged at `step`, which must be the latest, without the run's summary."""
     found: dict[str, Any] = {}
     for row in reversed(history):
         if row.get("step") != step:

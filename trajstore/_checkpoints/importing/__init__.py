@@ -1,1 +1,1 @@
-"""Other programs' checkpoints into a history."""
+"""Importing other programs' checkpoints into a history."""

@@ -1,4 +1,4 @@
-"""One checkpoint into the archive, with an account of what that then lacks of it."""
+"""Adding one checkpoint to the archive, and reporting what the archive does not hold of it."""
 
 import contextlib
 from collections.abc import Mapping
@@ -75,7 +75,10 @@ class Adder:
     def add(
         self, one: Labelled, metrics: Mapping[str, float], with_state: bool, beside: bool
     ) -> bool:
-        """Whether its frame is new. The state goes into the archive, or only `beside` it."""
+        """Add a checkpoint, and return whether its frame is new.
+
+        With `beside`, its state goes into a state file and not into the archive.
+        """
         found, stamps = one.found, one.found.stamps()
         source: dict[str, Any] = {"name": found.name, "bytes": sum(size for size, _ in stamps)}
         source["modified"] = max(time for _, time in stamps)
@@ -103,7 +106,7 @@ class Adder:
         return True
 
     def add_metrics(self, label: str, metrics: Mapping[str, float]) -> None:
-        """To a frame that lacks them."""
+        """Give a stored frame those of the metrics that it lacks."""
         known = unwrap(self.run.at(label)).info.metrics
         if not (new := {name: one for name, one in metrics.items() if name not in known}):
             return
@@ -165,7 +168,10 @@ class Adder:
         self.lacks[one.label] = lacks
 
     def _through_keras(self, found: FoundCheckpoint, raw: Snapshot, with_state: bool) -> Snapshot:
-        """Only a live model knows its weights' names and order, so go through one if we can."""
+        """Load the checkpoint into a Keras model, if there is one, and capture it from there.
+
+        Only a live model knows its weights' names and order.
+        """
         is_whole_model = self._player and raw.schema.tree == KERAS_STORE and raw.models
         if self._model is None and not is_whole_model:
             return raw
@@ -195,7 +201,11 @@ def _has_state(frame: StoredFrame) -> bool:
 
 
 def _with_the_rest(taken: Snapshot, raw: Snapshot, must: bool) -> Snapshot:
-    """The model's tensors, and the file's others. If that loses weights, the file's alone."""
+    """Join the model's tensors with those that only the file has.
+
+    If the model lacks some of the file's weights, return the file's snapshot instead, unless
+    `must`.
+    """
     held, specs = set(tensor_digests(taken)), raw.schema.tensors
     lost = [at for at, digest in enumerate(tensor_digests(raw)) if digest not in held]
     lost_state = [at for at in lost if specs[at].role == STATE and "metrics/" not in specs[at].key]

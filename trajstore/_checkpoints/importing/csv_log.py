@@ -21,7 +21,7 @@ class Row(NamedTuple):
 
 
 def by_epoch(path: Path, rows: list[Row]) -> dict[int, dict[str, float]]:
-    """Of two rows for one epoch the later counts, unless they are of different steps."""
+    """Return the metrics by epoch. A later row replaces an earlier one, but steps are merged."""
     found: dict[int, dict[str, float]] = {}
     for epoch, metrics in ((epoch, dict(own)) for epoch, own in rows if epoch is not None):
         if STEP in metrics:
@@ -102,7 +102,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def _decimal_mark(cells: list[str], delimiter: str) -> str:
-    """Told by any number that can be read only one way, as 0,25 can and 1,250 cannot."""
+    """Tell the decimal mark from a number that reads only one way, as 0,25 does and 1,250 not."""
     for cell in cells:
         marks = re.findall("[,.]", cell)
         if marks and re.fullmatch(r"[-+0-9,.eE% ]+", cell) and not _GROUPED.fullmatch(cell):

@@ -33,7 +33,7 @@ class Listing:
 
 
 def discover(sources: Sequence[str], ignore: str) -> Listing:
-    """`ignore` is the archive, which may lie among them."""
+    """Find the checkpoints in the sources. `ignore` is the archive, which may lie among them."""
     paths: list[Path] = []
     lone: list[FoundCheckpoint] = []
     for source in map(os.path.expanduser, sources):
@@ -65,7 +65,7 @@ def discover(sources: Sequence[str], ignore: str) -> Listing:
 
 
 def single(name: str) -> FoundCheckpoint | None:
-    """The one checkpoint that has this name, if it is one's."""
+    """Return the checkpoint at this path, or None if there is none."""
     path = Path(os.path.expanduser(name))
     if path.is_dir():
         return _folder(path, "")
@@ -107,12 +107,12 @@ def _search(paths: list[Path], ignore: str, depth: int) -> Listing:
 
 
 def _inside(folder: Path, one: FoundCheckpoint) -> FoundCheckpoint:
-    """Folders that count epochs or steps are of one run, and any others are of one each."""
+    """Note the folder as the checkpoint's run, unless its name counts epochs or steps."""
     return one if order.is_counted(folder.name) else replace(one, run=(folder.name, *one.run))
 
 
 def _files(paths: list[Path], by_content: bool = False) -> Listing:
-    """`by_content` also looks into files whose names say nothing."""
+    """Sort files into checkpoints and others. `by_content` opens those with unknown names."""
     listing, shards, indices = Listing(), defaultdict(list), dict[Path, None]()
     for path in paths:
         suffix = kinds.suffix_of(path)
@@ -177,7 +177,7 @@ def _add_sharded_weights(index: Path, listing: Listing) -> None:
 
 
 def _with_companions(found: list[FoundCheckpoint]) -> list[FoundCheckpoint]:
-    """A file such as optimizer_3.pt belongs to model_3.pt."""
+    """Join each file such as optimizer_3.pt to its checkpoint, such as model_3.pt."""
     models = defaultdict(list)
     for one in found:
         if not STATE_FILE.search(one.name) and (numbers := order.numbers_of(one.name)):
@@ -193,7 +193,7 @@ def _with_companions(found: list[FoundCheckpoint]) -> list[FoundCheckpoint]:
 
 
 def _lone_folder(folder: Path, ignore: str) -> FoundCheckpoint | None:
-    """The checkpoint that a given folder is, unless it is one that holds several."""
+    """Return the checkpoint that a source folder is, or None if it is none or holds several."""
     if one := _of_a_library(folder, ignore):
         return one
     if not any((folder / name).is_file() for name in _BESIDE_A_MODEL):
@@ -209,7 +209,7 @@ def _lone_folder(folder: Path, ignore: str) -> FoundCheckpoint | None:
 
 
 def _folder(folder: Path, ignore: str) -> FoundCheckpoint | None:
-    """A folder such as checkpoint-500, which holds the weights among other things."""
+    """Return the checkpoint in a folder such as checkpoint-500, with its other files, or None."""
     if folder.name.startswith(".") or orbax.UNFINISHED in folder.name:
         return None
     if one := _of_a_library(folder, ignore):
@@ -237,12 +237,15 @@ def _folder(folder: Path, ignore: str) -> FoundCheckpoint | None:
 
 
 def _is_checkpoints(folder: Path) -> bool:
-    """Whether the adapters in its folders are of one moment, and no series."""
+    """Return whether the adapters in the subfolders are of one moment, and not a series."""
     return not any(order.is_counted(one.name) for one in folder.iterdir() if one.is_dir())
 
 
 def _with_other_models(folder: Path, main: tuple[Path, ...], ignore: str) -> FoundCheckpoint | None:
-    """Such as a second adapter in a folder of its own, or Accelerate's model_1.safetensors."""
+    """Return a folder's checkpoint together with the further models in that folder.
+
+    Examples are a second adapter in a subfolder, and Accelerate's model_1.safetensors.
+    """
     parts: dict[Path, arrays.Part] = {}
     for path in sorted({*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors")} - {*main}):
         name = path.relative_to(folder).as_posix()

@@ -167,7 +167,7 @@ class FolderWatcher:
                 self._lost += order.numbers_of(path.name)
 
     def _note_gap(self, new: Labelled) -> None:
-        """Those that came and went unseen show only in the numbers of the others."""
+        """Report checkpoints that came and went unseen, as gaps in the numbering show."""
         numbers = [int(one) for one in self._run.frames if one.isascii() and one.isdigit()]
         if not numbers or str(numbers[-1]) != new.label:
             return
@@ -211,7 +211,7 @@ class FolderWatcher:
 
 
 def _was_whole(seen: _Seen, stamps: list[tuple[int, float]], now: float) -> bool:
-    """For one that has changed: whether that is the next checkpoint, and not more of this one."""
+    """Return whether a changed file is the next checkpoint, and not more of the last one."""
     if len(stamps) != len(seen.stamps) or stamps[0] == seen.stamps[0]:
         return False
     has_grown = stamps[0][0] > seen.stamps[0][0]
@@ -220,7 +220,7 @@ def _was_whole(seen: _Seen, stamps: list[tuple[int, float]], now: float) -> bool
 
 @contextlib.contextmanager
 def _stopped_by_signals() -> Iterator[list[int]]:
-    """The first signal ends the loop in good order. A second does what it would have done."""
+    """Yield a list that the first SIGINT or SIGTERM is added to. A second acts as usual."""
     stopped: list[int] = []
     numbers = signal.SIGINT, signal.SIGTERM
     is_main = threading.current_thread() is threading.main_thread()

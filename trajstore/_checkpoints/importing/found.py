@@ -71,7 +71,7 @@ class FoundCheckpoint:
         return {name: path for name, path in self.others.items() if _is_state(name)}
 
     def peek(self) -> Progress:
-        """Quickly. A file that cannot be read says nothing yet."""
+        """Read only the checkpoint's progress, which is empty if the file cannot be read yet."""
         with contextlib.suppress(Exception):
             if TRAINER_STATE in self.others:
                 return _of_trainer(self.others[TRAINER_STATE])
@@ -176,7 +176,7 @@ class _Missing(CheckpointError, MissingFileError):
 
 
 def _is_state(name: str) -> bool:
-    """A diffusion model's `scheduler_config.json` is none."""
+    """Return whether a file holds training state. A `scheduler_config.json` does not."""
     return bool(STATE_FILE.search(name)) and not name.endswith((".json", ".yaml", ".txt", ".py"))
 
 
@@ -185,7 +185,10 @@ def _is_only_weights(file: Mapping[str, Any]) -> bool:
 
 
 def _other_file(name: str, path: Path, secrets: set[str]) -> tuple[dict[str, Any], list[Binding]]:
-    """Its entry among the checkpoint's files, and its tensors. What is masked goes to `secrets`."""
+    """Return the entry and the tensors for a file that lies beside the weights.
+
+    The names of the values that get masked are added to `secrets`.
+    """
     role = STATE if _is_state(name) else ASSET
     if role == STATE and kinds.by_content(path) is pytorch.read_torch:
         with contextlib.suppress(ValueError, TypeError, MissingPackageError):  # then as bytes

@@ -1,4 +1,4 @@
-"""A folder of checkpoints into one history."""
+"""`import_checkpoints`, which makes one history of many checkpoints."""
 
 import contextlib
 import os

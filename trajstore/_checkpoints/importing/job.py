@@ -47,7 +47,7 @@ class ImportJob:
             return discovery.discover(self.sources, self.path)
 
     def listing(self) -> Listing:
-        """Checked before the archive is made, so that a mistake leaves no empty one behind."""
+        """Find and check the checkpoints first, so that a mistake leaves no empty archive."""
         listing = self.discover()
         for error in listing.broken:
             raise error
@@ -116,7 +116,7 @@ class ImportJob:
         self.sizes[one.label] = sum(size for size, _ in self._peeked[one.found.path][0])
 
     def keep_metrics_file(self, placed: Sequence[Labelled], adder: Adder) -> None:
-        """It has the rows of epochs without a checkpoint too."""
+        """Attach the metrics file, as it also has the epochs that have no checkpoint."""
         if (path := self.metrics_file(placed)) and path.is_file():
             name = path.name if adder.run.group is None else f"{adder.run.group}/{path.name}"
             if adder.run.attachments.get(name) != (data := path.read_bytes()):
@@ -148,7 +148,7 @@ def _is_same_file(a: Path, b: Path) -> bool:
 
 
 def _is_copy(one: Labelled, twin: Labelled) -> bool:
-    """As Lightning's last.ckpt mostly is of the newest checkpoint."""
+    """Return whether two checkpoints are identical, as last.ckpt and the newest often are."""
     a, b = one.found, twin.found
     if one.place != twin.place or len(a.files) != len(b.files) or a.others or b.others:
         return False

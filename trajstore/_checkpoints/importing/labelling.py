@@ -32,10 +32,10 @@ def label(
     earlier: Sequence[str],
     is_live: bool = False,
 ) -> tuple[list[Labelled], list[Labelled]]:
-    """The checkpoints in order, and those that have no place of their own among them.
+    """Return the labelled checkpoints in order, and those that have no place among them.
 
-    `earlier` are the names of those that the archive has. In a folder that `is_live`, one name
-    may stand for a checkpoint after another.
+    `earlier` has the names of the checkpoints that the archive holds. In a folder that `is_live`,
+    one name may stand for one checkpoint after another.
     """
     every = [Labelled(one, peek(one), one.name) for one in found]
     if order == "time":
@@ -68,7 +68,7 @@ def label(
 
 
 def _without_copies(every: list[Labelled]) -> list[Labelled]:
-    """The best or the last is often of the same moment as another."""
+    """Drop a "best" or "last" checkpoint that is of the same moment as another."""
     ranked = sorted(every, key=lambda o: ("best" in o.label.lower(), ordering.is_extra(o.label)))
     firsts = {one.place: one for one in reversed(ranked)}
     return [one for one in every if firsts[one.place] is one or not ordering.is_extra(one.label)]
@@ -111,7 +111,10 @@ def _by_name(series: list[Labelled], earlier: Sequence[str]) -> list[Labelled]:
 def _with_extras(
     placed: list[Labelled], extras: list[Labelled]
 ) -> tuple[list[Labelled], list[Labelled]]:
-    """One such as last.ckpt joins the series, if its own epoch or step gives it a new label."""
+    """Add each extra, such as last.ckpt, whose own epoch or step gives it a new label.
+
+    Return the series, and the extras that are left over.
+    """
     left = []
     for extra in extras:
         own = _label_like(placed, extra.progress)

@@ -16,7 +16,7 @@ _OF_KERAS = ".keras", ".h5", ".hdf5"
 
 
 def beside(checkpoints: Sequence[Labelled]) -> Path | None:
-    """The metrics.csv that Lightning's logger keeps beside its folder of checkpoints."""
+    """Return the metrics.csv that Lightning keeps beside its folder of checkpoints, or None."""
     folders = {one.found.path.absolute().parent for one in checkpoints}
     if len(folders) == 1 and all(one.progress.logged_step is not None for one in checkpoints):
         (folder,) = folders
@@ -28,7 +28,7 @@ def beside(checkpoints: Sequence[Labelled]) -> Path | None:
 def by_label(
     path: Path, checkpoints: Sequence[Labelled], earlier: Iterable[str], quiet: bool = False
 ) -> dict[str, Metrics]:
-    """`earlier` are the labels that the archive has."""
+    """Return each checkpoint's metrics by label. `earlier` has the archive's labels."""
     rows = csv_log.read(path)
     if all(one.progress.logged_step is not None for one in checkpoints):
         found = {one.label: _of_lightning(rows, one.progress) for one in checkpoints}
@@ -75,7 +75,7 @@ def _by_epoch(
     earlier: Iterable[str],
     quiet: bool,
 ) -> dict[str, Metrics]:
-    """A checkpoint's epoch is its row's, or one more: many count the epochs that are done."""
+    """Match rows to checkpoints by epoch, allowing for names that count from 1 and not from 0."""
     log, every = csv_log.by_epoch(path, rows), [one.label for one in checkpoints]
     knows = all(one.progress.epoch is not None for one in checkpoints)
     if knows:
@@ -101,7 +101,10 @@ def _by_epoch(
 def _shift_by_values(
     log: Mapping[int, Metrics], checkpoints: Sequence[Labelled], epochs: Mapping[str, int]
 ) -> int | None:
-    """From a metric that a checkpoint has too, in it or in its name."""
+    """Return 0 or 1, the offset from a row's epoch to its checkpoint's, or None if unclear.
+
+    It is told from the metrics that the checkpoints hold or have in their names.
+    """
 
     def agreeing(one: Labelled, shift: int) -> int:
         row = log.get(epochs.get(one.label, -1) - shift, {})

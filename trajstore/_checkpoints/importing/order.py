@@ -31,7 +31,7 @@ class Ambiguous(Exception):
 
 
 class SeveralRuns(Ambiguous):
-    """Then not even the files' own steps can order them."""
+    """The names are of several runs, so not even the files' own steps can order them."""
 
 
 class _Count(NamedTuple):
@@ -46,7 +46,10 @@ class _Name(NamedTuple):
 
 
 def _parse(name: str, *, as_version: bool = False, day_first: bool = True) -> _Name:
-    """`as_version` reads "vgg16.01" as a model's name and a count, not as a decimal number."""
+    """Split a name into its words and its counts.
+
+    `as_version` reads "vgg16.01" as a model's name and a count, not as a decimal number.
+    """
     pattern: list[str] = []
     counts = []
     for token in _TOKEN.finditer(name := name.lower()):
@@ -86,12 +89,12 @@ def is_numbered(name: str) -> bool:
 
 
 def is_extra(name: str) -> bool:
-    """Such as "resnet18_best" or "last-v1", which stand beside a series."""
+    """Return whether a name stands outside the series, as "resnet18_best" or "last-v1" does."""
     return bool(_EXTRA.intersection(_parse(name).pattern))
 
 
 def is_counted(name: str) -> bool:
-    """Whether a word says that one of its numbers is an epoch or a step."""
+    """Return whether a word in the name marks one of its numbers as an epoch or a step."""
     return any(one.word in _COARSE | _FINE for one in _parse(name).counts)
 
 
@@ -100,7 +103,7 @@ def numbers_of(name: str) -> tuple[int, ...]:
 
 
 def labels_in_order(names: Sequence[str]) -> list[tuple[int, str]]:
-    """For each name, first to last: its position in `names`, and its label."""
+    """Sort the names, and return each one's position in `names` with its label."""
     readings, reasons = [], []
     for day_first in (True, False):
         try:
@@ -166,7 +169,7 @@ def _in_order(names: Sequence[str], parsed: list[_Name]) -> list[tuple[int, str]
 
 
 def _counter(names: Sequence[str], rising: list[int], columns: list[tuple[int, ...]]) -> int:
-    """Of several numbers that all go up: an epoch, before a step, a time or a score."""
+    """Choose the label among several rising numbers: an epoch before a step, time or score."""
     first, smallest = rising[0], min(rising, key=lambda i: max(columns[i]))
 
     def growth(i: int) -> float:

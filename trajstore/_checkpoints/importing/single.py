@@ -14,7 +14,7 @@ from trajstore.errors import FormatError
 
 
 def read_checkpoint(name: str) -> StoredFrame | None:
-    """None if there is no checkpoint of that name."""
+    """Read a checkpoint as a frame in memory, or return None if the path is no checkpoint."""
     # An archive may have any name, such as run.ckpt.
     with contextlib.suppress(FormatError):
         if os.path.isfile((location := Location.of(name)).address) and opening.is_packed(location):
@@ -32,7 +32,10 @@ def _in_memory(snapshot: Snapshot) -> Snapshot:
 
 
 def named_like(frame: StoredFrame, other: StoredFrame) -> StoredFrame:
-    """Only a live model can tell what a TensorFlow checkpoint's keys mean: use the other's."""
+    """Rename a TensorFlow checkpoint's tensors by loading it into the other frame's model.
+
+    Only a live model can tell what the checkpoint's keys mean.
+    """
     if frame.schema.tree != TF_CHECKPOINT or other.schema.tree == TF_CHECKPOINT:
         return frame
     if not other.reader.models():

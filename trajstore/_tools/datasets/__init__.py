@@ -1,1 +1,1 @@
-"""All that knows tf.data: frames as a dataset, and any dataset as frames."""
+"""Saving a `tf.data.Dataset` as frames, and loading it again."""

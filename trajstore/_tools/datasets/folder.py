@@ -90,7 +90,7 @@ def _is_a_shard(location: Location) -> bool:
 
 
 def move_into_place(finished: str, folder: str) -> None:
-    """Can be done again after a kill: the manifest moves last."""
+    """Move a finished dataset into `folder`. The manifest goes last, so a kill can be retried."""
     manifest = read_manifest(finished)
     assert manifest
     for number in shard_numbers(finished):
@@ -103,7 +103,7 @@ def move_into_place(finished: str, folder: str) -> None:
 
 
 class Shards:
-    """The shards' archives, of which only so many are open at once."""
+    """The archives of a dataset's shards, of which only a limited number are open at once."""
 
     def __init__(self, location: Location, manifest: Manifest, *, write: bool) -> None:
         self._location, self.folder = location, location.address

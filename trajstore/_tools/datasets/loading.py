@@ -48,7 +48,7 @@ def load_dataset(
 
 
 def _places(name: str, manifest: Manifest, shards: Shards) -> np.ndarray:
-    """Each element's shard, and its position there."""
+    """Return an array with each element's shard and its position in that shard."""
     found = [np.empty((0, 3), np.int64)]
     for shard in manifest.shards:
         labels = enumerate(shards[shard].labels())

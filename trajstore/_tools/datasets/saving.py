@@ -1,4 +1,4 @@
-"""Any dataset as frames: one an element, labelled with its number."""
+"""Saving a dataset with a frame for each element, labelled with the element's number."""
 
 import contextlib
 import json
@@ -115,7 +115,7 @@ def _sharded(folder: str, dataset: Any, elements: Elements, shard_func: Any) -> 
 
 
 class _Progress(tf.train.experimental.PythonState):
-    """What the shards hold. It is saved in one checkpoint with the iterator."""
+    """How much has been written to the shards. It is checkpointed with the iterator."""
 
     def __init__(self, shards: Shards) -> None:
         self.shards, self.count = shards, 0
@@ -139,7 +139,7 @@ class _Progress(tf.train.experimental.PythonState):
         self.shards.manifest.id, self.count, self._sizes = json.loads(string_value)
 
     def roll_back(self) -> None:
-        """What came after the checkpoint may not come again: the dataset could be random."""
+        """Drop what was written after the checkpoint, as a random dataset may not repeat it."""
         sizes = {int(number): size for number, size in self._sizes.items()}
         for number in {*sizes, *shard_numbers(self.shards.folder)}:
             path = self.shards.path(number)
@@ -165,7 +165,7 @@ class _Saver:
             )
 
     def latest(self) -> str | None:
-        """The id of the dataset that the last checkpoint is of."""
+        """Return the id of the dataset that the last checkpoint belongs to, or None."""
         if not (path := self._manager.latest_checkpoint):
             return None
         with self._explaining(f"{path} is no checkpoint of `save_dataset`"):
@@ -194,7 +194,10 @@ class _Saver:
 def _refuse_unless_done(
     folder: str, found: Manifest | None, ours: Manifest, saver: _Saver | None, count: int
 ) -> None:
-    """A script that is run again may have been killed after this call."""
+    """Refuse to replace a dataset, unless an earlier call with these checkpoints wrote it.
+
+    A script that is run again may have been killed after it saved the dataset.
+    """
     alike = (
         found and found.element_spec == ours.element_spec and (count < 0 or count == found.count)
     )
@@ -208,7 +211,7 @@ def _refuse_unless_done(
 
 
 def _begin(folder: str, progress: _Progress, saver: _Saver | None, force: bool) -> bool:
-    """False if an earlier call has written it all."""
+    """Start or resume saving. Return False if an earlier call has written everything."""
     found, ours, resumed = read_manifest(folder), progress.shards.manifest, saver and saver.latest()
     if saver and found and (found.id, found.element_spec) == (resumed, ours.element_spec):
         if found.count is not None:

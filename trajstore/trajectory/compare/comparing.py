@@ -1,4 +1,4 @@
-"""A table with a row a run, and one plane for the paths of several."""
+"""Comparing several runs: a table of their results, and their paths on shared components."""
 
 import json
 import math

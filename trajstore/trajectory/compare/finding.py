@@ -1,4 +1,4 @@
-"""From what people give for several runs, to those runs with a name each."""
+"""Opening and naming the runs that a user gives as paths, patterns or open runs."""
 
 import contextlib
 import glob
@@ -49,7 +49,7 @@ def open_archive(name: str, options: Options = None) -> History:
 
 
 def archives(typed: Sequence[str], options: Options = None) -> list[tuple[str, str | None]]:
-    """The files that `ARCHIVE[::GROUP]` names, each with that group. Both may be patterns."""
+    """Expand each `ARCHIVE[::GROUP]` to `(file, group)` pairs. Both parts may be patterns."""
     return _without_side_files([found for one in typed for found in _expand(one, options)])
 
 
@@ -59,7 +59,7 @@ def _expand(typed: str, options: Options) -> list[tuple[str, str | None]]:
 
 
 def _without_side_files(found: list[tuple[str, str | None]]) -> list[tuple[str, str | None]]:
-    """A shell's `run*` also brings what lies beside an archive."""
+    """Drop the state files that a shell's `run*` matches along with their archive."""
     owners = {name: state_names.owner(name) for name, _ in found}
     beside = {name for name, owner in owners.items() if owner != name and owner in owners}
     return [(name, group) for name, group in found if name not in beside]
@@ -91,7 +91,7 @@ def _matches(path: str, options: Options) -> list[str]:
 
 
 def matching(history: History, pattern: str | None) -> list[str | None]:
-    """The groups that fit. An empty pattern is the unnamed group."""
+    """Return the groups that match a pattern. An empty pattern matches the unnamed group."""
     names = history.archive.group_names()
     if pattern is None:
         return names
@@ -106,7 +106,7 @@ def matching(history: History, pattern: str | None) -> list[str | None]:
 
 
 def names_for(runs: Sequence[tuple[str, str | None]]) -> list[str]:
-    """For archives with a group each: as much of both as tells them apart."""
+    """Name each `(archive, group)` by as much of both as tells it from the others."""
     paths = [path.replace(os.sep, "/").rstrip("/") for path, _ in runs]
     if len(set(paths)) == 1:
         if len(runs) > 1 or runs[0][1] is not None:
@@ -131,7 +131,10 @@ def distinct(names: list[str]) -> list[str]:
 
 @contextlib.contextmanager
 def opened(runs: Runs, options: Options = None) -> Iterator[list[Run]]:
-    """An archive stands for all its groups. What is opened here is closed again."""
+    """Open and name the runs, and close afterwards those that were opened here.
+
+    An archive stands for all its groups.
+    """
     with contextlib.ExitStack() as stack:
         if isinstance(runs, Mapping) and not isinstance(runs, Frame):
             every = [(str(key), _open([one], options, stack)) for key, one in runs.items()]

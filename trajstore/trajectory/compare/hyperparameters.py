@@ -1,4 +1,4 @@
-"""What runs were set up with, and where that differs."""
+"""The hyperparameters of several runs, and which of them differ."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from trajstore._history.history import History
 
 
 def of_runs(histories: Sequence[History]) -> list[dict[str, Any]]:
-    """Each group's own metadata over its archive's, with nested names joined by dots."""
+    """Return each run's metadata over its archive's, with nested names joined by dots."""
     found = []
     for history in histories:
         own = attachments.metadata_of_archive(history.archive) | attachments.metadata_of_group(
@@ -42,7 +42,10 @@ def differing(runs: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _alike(value: Any) -> Any:
-    """Equal for 1 and 1.0, and for two NaNs; but not for 1 and True."""
+    """Return a key for comparing values, under which 1 equals 1.0 and NaN equals NaN.
+
+    True does not equal 1.
+    """
     if isinstance(value, dict):
         return frozenset((name, _alike(one)) for name, one in value.items())
     if isinstance(value, list):

@@ -75,7 +75,7 @@ _last: dict[str, MapJob] = {}
 
 
 def run_pickled(job_id: str, pickled: bytes, task: Task) -> list[Any]:
-    """In another process, which keeps its latest job."""
+    """Run a task in a worker process, which keeps its latest job so as to unpickle it once."""
     if (job := _last.get(job_id)) is None:
         _last.clear()
         job = _last[job_id] = pickle.loads(pickled)

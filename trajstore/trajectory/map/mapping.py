@@ -18,7 +18,7 @@ def map_frames(
     ray_options: Mapping[str, Any] | None,
     progress: bool,
 ) -> list[Any]:
-    """A frame that is named twice is evaluated once."""
+    """Return the job's result for each position. A repeated position is evaluated once."""
     unique = sorted(set(positions))
     chains = _chains(job.history, unique)
     with pools.opened(executor, job, ray_options) as pool:
@@ -34,7 +34,7 @@ def map_frames(
 
 
 def _chains(history: History, positions: Sequence[int]) -> list[list[tuple[int, str]]]:
-    """The frames that stand on each keyframe."""
+    """Group the frames by the keyframe that they are decoded from, as `(position, id)` pairs."""
     chains = defaultdict(list)
     for frame in history.frames(positions):
         chains[frame.index - frame.reader.since_keyframe()].append((frame.index, frame.info.id))

@@ -1,4 +1,4 @@
-"""Where a job's tasks run."""
+"""The executors that a job's tasks can run on."""
 
 import contextlib
 import functools
