@@ -12,7 +12,7 @@ from trajstore._history.stored import StoredFrame
 Specs = list[TensorSpec]
 Pair = tuple[TensorSpec, TensorSpec]
 _KERAS_FILES = (types.KERAS_STORE, types.BY_LAYER_H5, types.BY_LAYER)
-# Those inside a subclassed model are in no config.
+# Common layer classes are listed, since no config names those inside a subclassed model.
 _COMMON_LAYERS = {
     *("dense", "einsumdense", "embedding", "prelu", "sequential", "functional", "model"),
     *("lstm", "gru", "simplernn", "rnn", "bidirectional", "timedistributed", "multiheadattention"),

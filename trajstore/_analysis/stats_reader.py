@@ -15,7 +15,7 @@ from trajstore._base.types import WEIGHT, Schema
 from trajstore._history.stored import StoredFrame
 
 _MEAN, _STD, _MIN, _MAX, _ZEROS, _NON_FINITE, _UPDATE = range(len(Moments._fields))
-# So many frames, with so many tensors in all, share each call of NumPy.
+# The most frames, and tensors in all, that are handled together in each call of NumPy.
 _FRAMES_AT_ONCE, _TENSORS_AT_ONCE = 128, 1 << 16
 
 

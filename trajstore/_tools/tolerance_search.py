@@ -33,7 +33,7 @@ _RISKY = 0.1
 # A trial goes on to this many times the limit, since a near miss tells best what to try next.
 _OVERSHOOT = 1.5
 _LONGEST_STRIDE = 15
-# After so many, the sizes follow no line, and it halves what is left.
+# After this many estimates the sizes evidently follow no line, so the search bisects.
 _MOST_ESTIMATES = 6
 _SAMPLE_FRAMES = 5
 _STEPS_TO_DOUBLE = 3
@@ -157,7 +157,7 @@ def _by_size(trials: _Trials, max_size: int) -> Choice:
     too_large, fits = -1, _COARSEST + 1
     step = _USUAL if max_size > state_bytes else _COARSEST
     while fits - too_large > 1:
-        # The coarsest goes to its end, to tell the least size.
+        # The coarsest trial is never stopped early, so that an error can give the least size.
         stop_above = None if step == _COARSEST else _OVERSHOOT * room
         found[step] = trials.write(TOLERANCES[step], stop_above)
         if found[step] <= room:
@@ -196,7 +196,8 @@ def _estimate(found: dict[int, int], lossless: int, room: int, too_large: int, f
     # such sizes leads much too far.
     farthest = fits if is_bounded else too_large + _LONGEST_STRIDE
     for a, b in lines if len(found) < _MOST_ESTIMATES else ():
-        # A root lies between two laws: a fine step saves a number of bytes, a coarse one a share.
+        # Size falls linearly at fine tolerances and geometrically at coarse ones, so interpolate
+        # its square root.
         at_a, at_b, wanted = math.sqrt(known[a]), math.sqrt(known[b]), math.sqrt(room)
         if (slope := (at_b - at_a) / (b - a)) < 0:
             step = math.ceil(a + (wanted - at_a) / slope)

@@ -73,7 +73,7 @@ def application(session: ViewerSession, token: str) -> Starlette:
             Route("/", with_token(index, PlainTextResponse(_NO_TOKEN, 403, _HEADERS))),
             Route("/api/{question}", with_token(answer, _json({"error": _NO_TOKEN}, 403))),
         ],
-        # Or any web site could point its own name at this machine, and read the answers.
+        # Without this check, a web site could point its name at this machine and read the answers.
         middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=["localhost", _HOST])],
     )
 

@@ -13,7 +13,7 @@ from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore._viewer import layouts
 
-# Of each side. A band that is kept costs nothing to read again, and one delta in the next frame.
+# The bands kept for each side. One costs nothing to read again, and one delta in the next frame.
 _KEPT_BYTES = 256 << 20
 
 

@@ -75,7 +75,8 @@ class Leaps:
         if not step.is_training:
             return
         steps = np.array([[move.steps or math.nan] for move in step.moves], np.float64)
-        # Between a random walk and a straight line: frames need not be evenly spaced.
+        # Frames need not be evenly spaced. Assume a growth with the steps that lies between a
+        # random walk's and a straight line's.
         times = self._times_the_recent(step, step.now.update / np.fmax(steps, 1) ** 0.75)
         limits = [[_SPIKE_AT_A_RESUME if move.is_resume else _SPIKE] for move in step.moves]
         # Healthy steps add up like a random walk, and none is half the size of the weights.
@@ -137,7 +138,7 @@ class LossSpikes:
         if not self._recent:
             self._first = loss
         low, high = min(self._recent, default=loss), max(self._recent, default=loss)
-        # Late batches are noisy around almost nothing: it must undo much of the training too.
+        # Late losses are tiny and noisy, so a spike must also undo much of the training.
         undoes = loss > self._first - abs(self._first) / 2
         leaps = len(self._recent) >= _ENOUGH and loss - high > max(abs(high), 2 * (high - low)) > 0
         # A loss that climbs steadily takes the recent ones along.

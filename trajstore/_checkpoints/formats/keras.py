@@ -81,7 +81,7 @@ def read_keras(files: Sequence[Path]) -> Checkpoint:
 def read_h5(files: Sequence[Path]) -> Checkpoint:
     """Read HDF5 weights. The content tells the layout, as Keras 2 ignores the suffix."""
     h5py = optional.load("h5py", f"{files[0]}: reading it")
-    # As file objects, which HDF5 does not lock against a trainer that writes there again.
+    # Pass file objects: given a name, HDF5 would lock out a trainer that writes there again.
     raw = [io.FileIO(path) for path in files if not path.name.endswith(INDEX)]
     opened = [h5py.File(one, "r") for one in raw]
     weights = opened[0].get("model_weights", opened[0])

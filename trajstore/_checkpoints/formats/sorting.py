@@ -17,7 +17,7 @@ _FLAT_STATE = re.compile(
     r"^(optimi[sz]er\w*|opt_state)[./]|[./](exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer)$"
 )
 _OF_A_LAYER = {"kernel", "embedding", "weight", "bias"}
-# Of an optimizer, a scheduler, a gradient scaler, NumPy's generator, and optax's Adam.
+# Keys that mark an optimizer, a scheduler, a gradient scaler, NumPy's generator or optax's Adam.
 _STATE_FIELDS = [
     {"param_groups"},
     {"last_epoch"},
@@ -26,7 +26,7 @@ _STATE_FIELDS = [
     {"exp_avg"},
     {"count", "mu"},
 ]
-# All that each of optax's other states has.
+# The complete set of keys of each of optax's other states.
 _OPTAX = [
     *({name} for name in ("trace", "nu", "sum_of_squares", "count", "inner_state", "inner_states")),
     *({"mu", "nu"}, {"e_g", "e_x"}, {"count", "v_row", "v_col", "v"}, {"count", "ema"}),
