@@ -78,7 +78,7 @@ install_arm() {
 }
 
 # For tests/test_windows.py.
-install_windows() {
+install_python_for_windows() {
   local windows=$PWD/.venv/windows
   if ! command -v micromamba >/dev/null; then
     echo "The full tier needs micromamba, to get Python for Windows. Put it on your PATH." >&2
@@ -101,15 +101,19 @@ install_seaweedfs() {
   rm -rf .venv/mamba
 }
 
+# Through pip, which can be told of a local CPU build.
+install_torch_itself() {
+  .venv/bin/pip install --quiet --no-compile --no-deps --constraint $locks/tests.txt torch
+}
+
 install_full() {
   local old judge gtar
   old=$(find_old_python)
-  install_windows
+  install_python_for_windows
   install_seaweedfs
   install_keras_gtar "$old" &
   judge=$!
-  # Through pip, which can be told of a local CPU build.
-  .venv/bin/pip install --quiet --no-compile --no-deps --constraint $locks/tests.txt torch
+  install_torch_itself
   install_project test-full
   .venv/bin/python -m trajstore install-gtar &
   gtar=$!

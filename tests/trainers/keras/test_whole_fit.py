@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 import trajstore
-from tests.support import arrays, faults, processes
+from tests.support import arrays, processes
 from tests.support.training import X, Y, fit, raising, small_model
 from trajstore.errors import TrajstoreWarning, UsageError
 
 SCRIPT = processes.ROOT / "tests" / "support" / "broken_fits.py"
 EVERYWHERE = "epochs batches averages dataset generator sequence unbuilt"
-MAIN = "epochs batches averages generator"
 
 
 def case(package, backend, cases, *marks):
@@ -32,9 +31,9 @@ def case(package, backend, cases, *marks):
     [
         case("keras", "tensorflow", "batches"),
         case("keras", "tensorflow", EVERYWHERE.replace("batches", ""), pytest.mark.full),
-        case("keras", "jax", EVERYWHERE if faults.THOROUGH else MAIN, pytest.mark.full),
+        case("keras", "jax", EVERYWHERE, pytest.mark.full),
         case("keras", "torch", f"{EVERYWHERE} loader", pytest.mark.full),
-        case("tf_keras", "tensorflow", EVERYWHERE if faults.THOROUGH else MAIN, pytest.mark.full),
+        case("tf_keras", "tensorflow", EVERYWHERE, pytest.mark.full),
     ],
 )
 def test_broken_fit_ends_like_an_unbroken_one(tmp_path, package, backend, cases):

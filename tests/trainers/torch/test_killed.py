@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.support import faults
 from tests.support.torch_runs import outcome, stored
 
 BY_STEP = {"when": "post_batch", "period": 2}
@@ -87,15 +86,8 @@ CASES = {
 }
 
 
-# Each takes several seconds, and differs little from another.
-ONLY_IF_THOROUGH = {"lightning, by max_steps", "lightning, random subsets"}
-ONLY_IF_THOROUGH |= {"lightning, two ranks, by step", "trainer, by max_steps", "trainer, workers"}
-ONLY_IF_THOROUGH |= {"lightning, workers", "trainer, by epoch"}
 # Their epochs end on odd steps, so both runs warn that the frames miss an evaluation.
 MISSING_EVALUATIONS = [CASES["lightning, unfreezing"], CASES["lightning, two ranks, by step"]]
-CASES = {
-    name: one for name, one in CASES.items() if faults.THOROUGH or name not in ONLY_IF_THOROUGH
-}
 
 
 @pytest.mark.parametrize(("script", "options", "kills"), CASES.values(), ids=CASES)
