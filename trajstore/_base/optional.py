@@ -18,7 +18,7 @@ class Later:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # a tool that looks through modules must not import it
             raise AttributeError(name)
-        return getattr(sys.modules.get(self._package) or load(self._package, "this"), name)
+        return getattr(sys.modules.get(self._package) or load(self._package, "this object"), name)
 
 
 def load(module: str, purpose: str, package: str | None = None) -> ModuleType:

@@ -35,7 +35,7 @@ def parse(title: str, name: str, value: Any) -> int:
     if may_group and _UNITS[unit] > 1 and re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", found[1]):
         raise UsageError(
             f"{title}: `{name}` {value!r} is ambiguous, as {found[1][-4]!r} may mark thousands or "
-            f"a fraction. Write {digits} or {_shortest(found[1])} before the unit."
+            f"a fraction. Write {digits} or {_unambiguous(found[1])} before the unit."
         )
     count = math.floor(Decimal(digits + (found[2] or "")) * _UNITS[unit])
     if count < 1:
@@ -54,7 +54,7 @@ def _plain_number(typed: str, may_group: bool) -> str | None:
     return typed.replace(",", ".") if re.fullmatch(r"[0-9]+[.,]?|[0-9]*[.,][0-9]+", typed) else None
 
 
-def _shortest(fraction: str) -> str:
+def _unambiguous(fraction: str) -> str:
     """Respell a number that has three decimals, so that they cannot be read as thousands."""
     plain = fraction.replace(",", ".")
     return plain.rstrip("0").rstrip(".") if plain.endswith("0") else f"{plain}0"

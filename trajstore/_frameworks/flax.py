@@ -37,7 +37,7 @@ def has_optimizer(value: Any) -> bool:
 
 
 def modules(value: Any) -> Iterator[tuple[str, Any]]:
-    """With their paths."""
+    """Yield each module in an object, with its path."""
     for path, one in nnx.iter_graph(value):
         if is_module(one):
             yield ".".join(map(str, path)), one

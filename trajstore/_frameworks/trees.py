@@ -308,7 +308,7 @@ def _is_empty(value: Any) -> bool:
 def _convert(array: np.ndarray, framework: str, traits: Mapping[str, Any]) -> Any:
     """Copy an array into a framework's tensor; it stays NumPy if the framework lacks its dtype."""
     if framework != "numpy" and dtypes.is_number(dtypes.name_of(array)):
-        package = optional.load(framework, "this")
+        package = optional.load(framework, "making its tensors")
         if framework == "torch" and hasattr(package, array.dtype.name):
             return torch_values.to_torch(array, traits)
         if framework == "jax" and "key" in traits:

@@ -156,7 +156,7 @@ class Writer:
         else:
             self.copy(twin, twin.snapshot().without_state())
 
-    def is_cut_otherwise(self, frame: StoredFrame, digest: int) -> bool:
+    def has_weights_in_other_pieces(self, frame: StoredFrame, digest: int) -> bool:
         """Return whether a sharded frame's weights have this digest once they are joined.
 
         Its index row cannot tell, since the digests there are of the pieces.
@@ -164,7 +164,7 @@ class Writer:
         digests = map(frame.reader.digest, range(len(specs := frame.schema.tensors)))
         return frame.reader.is_sharded and weights_digest(specs, digests) == digest
 
-    def _anew(self, position: int, snapshot: Snapshot) -> NewFrame:
+    def _superseding(self, position: int, snapshot: Snapshot) -> NewFrame:
         """Return a frame with these values, to supersede the one at `position`."""
         frame = self.history.frame(position)
         info = replace(frame.info, tolerance=None)
@@ -175,7 +175,7 @@ class Writer:
             snapshot.wait()
             stored = self.group.reader.open(self.group.reader.info(position))
             if stored.is_sharded:
-                self._write_frame(self._anew(position, snapshot))
+                self._write_frame(self._superseding(position, snapshot))
                 return
             self.group.write_values(position, naming.carry_names(snapshot, stored))
 

@@ -32,7 +32,9 @@ class Lease:
         self._busy, self._released = threading.Lock(), threading.Event()
         self.is_lost = False
         while not objects.create(_NAME, self._beat()):
-            if (seen := objects.get(_NAME)) is not None and self._has_stopped(seen, name):
+            if (seen := objects.get(_NAME)) is not None and self._wait_until_holder_dies(
+                seen, name
+            ):
                 objects.put(_NAME, self._beat())
                 break
         threads.start(self._go_on_beating, daemon=True)
@@ -42,7 +44,7 @@ class Lease:
         own = {"token": self._token, "beat": self._beats, "machine": _machine(), "pid": os.getpid()}
         return json.dumps(own).encode()
 
-    def _has_stopped(self, seen: bytes, name: str) -> bool:
+    def _wait_until_holder_dies(self, seen: bytes, name: str) -> bool:
         """Watch another writer's lease, and return True if that writer died, False if it closed.
 
         Raise LockedError if it is still alive.

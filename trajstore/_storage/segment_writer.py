@@ -144,7 +144,7 @@ class SegmentWriter(Appendable):
 
     def finished(self, offset: int) -> None:
         if offset - self._spools[-1].start >= PART_BYTES:
-            self._settle()
+            self._upload_pending()
             self._upload_parts(offset)
 
     def _upload_parts(self, stop: int) -> None:
@@ -164,7 +164,7 @@ class SegmentWriter(Appendable):
         return self._parts[-1].end if self._parts else self._start
 
     def publish(self) -> None:
-        self._settle()
+        self._upload_pending()
         if (end := self._size - ZEROS) <= self._start:
             return
         if end - self._uploaded() >= 2 * PART_BYTES:
@@ -178,9 +178,9 @@ class SegmentWriter(Appendable):
             replace(segment, size=len(header)),
             header + self.read(start, end - start),
         )
-        self._settle()
+        self._upload_pending()
 
-    def _settle(self) -> None:
+    def _upload_pending(self) -> None:
         """Upload the pending segment, if any, and raise if this writer has lost the archive.
 
         A segment whose upload failed may have arrived all the same, so the very same one is sent

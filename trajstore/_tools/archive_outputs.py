@@ -92,7 +92,9 @@ def _replacing_states(copy: Location, out: Location) -> contextlib.AbstractConte
 def _staged_for_a_bucket(out: Location, force: bool, on_disk: bool) -> Iterator[Location]:
     opening.require_packed(opening.features_by_name(out), out, "go to a URL")
     if not force and files.exists(out):
-        raise ExistingFileError(f"{out}: it exists. Choose another name, or pass --force.")
+        raise ExistingFileError(
+            f"{out}: it exists. Choose another name, or pass --force (in Python, force=True)."
+        )
     if objects.at(out).starting_with("/") and not files.exists(out):
         raise ExistingFileError(
             f"{out}: it is a folder. Name the archive, as in {out.name.rstrip('/')}/run.tar."

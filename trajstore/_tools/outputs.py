@@ -65,7 +65,9 @@ def local_path(out: Location, force: bool) -> str:
     path = out.address
     scratch.remove_abandoned(path)
     if os.path.lexists(path) and not force:
-        raise ExistingFileError(f"{out}: it exists. Choose another name, or pass --force.")
+        raise ExistingFileError(
+            f"{out}: it exists. Choose another name, or pass --force (in Python, force=True)."
+        )
     return path
 
 

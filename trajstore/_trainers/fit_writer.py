@@ -189,7 +189,7 @@ class FitWriter:
             digests.append(adaptations.digest_before_lora(with_lora, known) or digest)
         if frame.info.digests:
             is_same = any(one in frame.info.digests for one in digests)
-            return is_same or self._writer.is_cut_otherwise(frame, digest)
+            return is_same or self._writer.has_weights_in_other_pieces(frame, digest)
         specs = frame.schema.tensors  # keras_gtar stored none
         return weights_digest(specs, map(frame.reader.digest, range(len(specs)))) in digests
 

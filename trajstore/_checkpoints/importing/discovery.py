@@ -224,7 +224,7 @@ def _folder(folder: Path, ignore: str) -> FoundCheckpoint | None:
         inside = sorted(usual, key=lambda one: one.files[0].suffix != ".safetensors")[:1]
     if not inside and (sharded := sorted(folder.glob(f"*model*/{distributed.METADATA}"))):
         return _of_a_library(sharded[0].parent, ignore, folder)  # as Trainer saves under FSDP
-    if not inside and any(folder.glob("*/adapter_config.json")) and _is_checkpoints(folder):
+    if not inside and any(folder.glob("*/adapter_config.json")) and _is_one_checkpoint(folder):
         return _with_other_models(folder, (), ignore)
     if len(inside) != 1:
         return None
@@ -236,7 +236,7 @@ def _folder(folder: Path, ignore: str) -> FoundCheckpoint | None:
     return _whole(folder, inside[0].files, inside[0].reader, ignore)
 
 
-def _is_checkpoints(folder: Path) -> bool:
+def _is_one_checkpoint(folder: Path) -> bool:
     """Return whether the adapters in the subfolders are of one moment, and not a series."""
     return not any(order.is_counted(one.name) for one in folder.iterdir() if one.is_dir())
 

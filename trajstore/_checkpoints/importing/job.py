@@ -134,7 +134,7 @@ class ImportJob:
         ]
         if self.report.skipped:
             names = text.listing(self.report.skipped, most=40)
-            text.warn(f"skipped, as no numbered checkpoints: {names}.")
+            text.warn(f"skipped these, which are not numbered checkpoints: {names}.")
 
     def finished(self, adder: Adder) -> ImportReport:
         report = self.report

@@ -144,13 +144,13 @@ def _members(thing: Any) -> list[tuple[str, Any]]:
     members = [(name, thing.__globals__[name]) for name in names if name in thing.__globals__]
     for name, cell in zip(code.co_freevars, thing.__closure__ or (), strict=True):
         try:
-            members.append((name, _settled(cell.cell_contents)))
+            members.append((name, _as_stable_text(cell.cell_contents)))
         except ValueError:  # not assigned yet
             continue
-    return members + [("default", _settled(value)) for value in thing.__defaults__ or ()]
+    return members + [("default", _as_stable_text(value)) for value in thing.__defaults__ or ()]
 
 
-def _settled(value: Any) -> Any:
+def _as_stable_text(value: Any) -> Any:
     """Turn a function's captured array or container into text that can be digested.
 
     Any other value is returned as it is.

@@ -116,7 +116,7 @@ def loading_optimizer(frame: StoredFrame, model: Any) -> Iterator[None]:
 
 def write_store(frame: StoredFrame, path: Path | str, *, with_optimizer: bool = True) -> None:
     """Write a frame as the .weights.h5 file that it came from."""
-    h5py = optional.load("h5py", "this frame")
+    h5py = optional.load("h5py", "reading this frame")
     with h5py.File(path, "w") as file:
         file.require_group("vars")
         state = frame.of_role(STATE)  # Keras 2 stores its metrics' sums, and wants them back
@@ -148,7 +148,9 @@ def _load_store(frame: StoredFrame, model: Any, folder: Path) -> None:
 
 
 def object_graph(data: bytes) -> Any:
-    module = optional.load("tensorflow.core.protobuf.trackable_object_graph_pb2", "this")
+    module = optional.load(
+        "tensorflow.core.protobuf.trackable_object_graph_pb2", "reading this frame"
+    )
     return module.TrackableObjectGraph.FromString(data)
 
 
@@ -166,7 +168,7 @@ def _without_absent(data: bytes, values: Mapping[str, np.ndarray]) -> np.ndarray
 
 
 def _load_checkpoint(frame: StoredFrame, model: Structure, folder: Path, part: str | None) -> None:
-    tf = optional.load("tensorflow", "this frame")
+    tf = optional.load("tensorflow", "reading this frame")
     values: dict[str, np.ndarray] = {}
     for tensors in (frame, frame.of_role(STATE), frame.of_role(ASSET)):
         for spec, array in zip(tensors.specs(), tensors.read(), strict=True):

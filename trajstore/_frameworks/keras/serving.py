@@ -76,7 +76,7 @@ def _own_signature(model: Any, tf: Any) -> Any:
     return None
 
 
-def is_rebuilt(saved_model: str) -> bool:
+def loads_with_layers(saved_model: str) -> bool:
     """Return whether a SavedModel will be loaded with its layers, not just as a graph.
 
     Only Keras 2 writes, and reads, a SavedModel with its layers in it.

@@ -77,7 +77,7 @@ def empty_model(config: bytes) -> Any:
     """Build a config's model on the meta device; None unless Transformers itself has the class."""
     with contextlib.suppress(Exception):
         fields = json.loads(config)
-        library = optional.load("transformers", "this")
+        library = optional.load("transformers", "reading this frame")
         kind = getattr(library, fields["architectures"][0])
         if issubclass(kind, library.PreTrainedModel):
             with torch.device("meta"), torch.random.fork_rng([]):

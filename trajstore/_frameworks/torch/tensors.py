@@ -43,7 +43,7 @@ def _new(dtype: str, shape: tuple[int, ...]) -> np.ndarray:
 
 def to_array(tensor: Any, empty: Callable[..., np.ndarray] = _new) -> np.ndarray:
     if shards.is_distributed(tensor):
-        tensor = _whole(tensor)
+        tensor = _local_if_complete(tensor)
     if not is_ordinary(tensor) or not torch_values.is_plain(tensor):
         raise TypeError(f"expected a plain tensor, found a {type(tensor).__name__}")
     if tensor.device.type not in ("cpu", "cuda"):
@@ -64,7 +64,7 @@ def _is_a_block(tensor: Any) -> bool:
     )
 
 
-def _whole(tensor: Any) -> Any:
+def _local_if_complete(tensor: Any) -> Any:
     """Return a DTensor's local tensor if that is all of it, and else raise TypeError.
 
     Gathering it would hang unless every rank did the same.

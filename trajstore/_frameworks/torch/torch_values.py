@@ -33,7 +33,7 @@ def name_of(constant: Any) -> str:
 
 
 def _constant(name: str) -> Any:
-    found = vars(optional.load("torch", "this")).get(name)
+    found = vars(optional.load("torch", "reading this frame")).get(name)
     if not isinstance(found, torch.dtype | torch.layout | torch.qscheme):
         raise FormatError(f"this PyTorch has no {name!r:.60}. Upgrade it.")
     return found

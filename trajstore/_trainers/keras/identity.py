@@ -146,7 +146,7 @@ def compile_as_stored(
 
 
 def warn_of_changes(title: str, model: Any, old: FitSetup, new: FitSetup) -> None:
-    """Call once the stored fit is restored."""
+    """Warn of settings that differ from the stored fit's, once that has been restored."""
     undone = differences(new.compiled, _compiled(model))
     ignored, used = (
         [],

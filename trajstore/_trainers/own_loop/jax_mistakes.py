@@ -40,7 +40,7 @@ def _lacks_an_optimizer(walk: Walk) -> bool:
 
 
 def _jax_arrays(tree: Any) -> list[Any]:
-    """Its arrays, if it has nothing that could change in place."""
+    """Return a source's arrays, if it has nothing that could change in place."""
     if not hasattr(jax := sys.modules.get("jax"), "tree_util"):
         return []
     assert jax

@@ -47,7 +47,7 @@ def size_of(value: Any) -> float:
 
 
 def take(every: Mapping[str, Any], ranks: int) -> tuple[dict[str, Any], dict[str, int]]:
-    """Those that fit, the smallest first; and a digest of each of the others."""
+    """Return the values that fit, the smallest first, and a digest of each of the others."""
     room: float = min(_MOST, max(_LEAST, _MOST_OF_ALL // ranks))
     kept, digests = {}, {}
     for size, key in sorted((size_of(value), key) for key, value in every.items()):

@@ -71,7 +71,7 @@ def write_frame(frame: StoredFrame, folder: str) -> None:
 
 @contextlib.contextmanager
 def reported_frame(checkpoint: Any) -> Iterator[StoredFrame | None]:
-    """None unless the callback reported it."""
+    """Yield a checkpoint's frame, or None unless our logger reported that checkpoint."""
     if checkpoint is None or checkpoint.get_metadata().get(MODEL_KEY) != FRAME_FILE:
         yield None
         return
@@ -193,7 +193,7 @@ def get_model(
         path = _existing(os.path.normpath(os.path.join(folder, name)))
         if name != "." and os.path.isdir(path):
             raise FormatError(f"{path}: expected the model's file, found a folder.")
-        if name == "." and not serving.is_rebuilt(path):
+        if name == "." and not serving.loads_with_layers(path):
             return serving.for_inference(path)
         if (frame := single.read_checkpoint(path)) is not None:
             return player.show(frame)

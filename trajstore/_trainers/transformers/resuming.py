@@ -93,4 +93,6 @@ def _weights_in(folder: str) -> Any:
         return sys.modules["torch"].load(path, weights_only=True)
     paths = [os.path.join(folder, name) for name in (WEIGHTS, ADAPTER)]
     paths += sorted(glob.glob(os.path.join(glob.escape(folder), "*", ADAPTER)))
-    return optional.load("safetensors.torch", "this").load_file(next(filter(os.path.isfile, paths)))
+    return optional.load("safetensors.torch", "resuming").load_file(
+        next(filter(os.path.isfile, paths))
+    )

@@ -88,14 +88,14 @@ class Lists:
             # Carry, as in counting: the head then grows with the logarithm of the rows.
             while len(full := nodes[-_FAN_OUT:]) == _FAN_OUT and full[0].level == full[-1].level:
                 level, count = full[0].level + 1, sum(node.rows for node in full)
-                if count <= _LEAF_ROWS and self._are_sound(full, at_hand):
+                if count <= _LEAF_ROWS and self._read_if_sound(full, at_hand):
                     parent = leaf(level, [row for node in full for row in at_hand[node]])
                 else:
                     parent = Node(level, count, write(Kind.INDEX_NODE, {"nodes": full}))
                 nodes[-_FAN_OUT:] = [parent]
         return Head(nodes, [], head.paged + len(head.rows))
 
-    def _are_sound(self, nodes: list[Node], at_hand: dict[Node, list[Row]]) -> bool:
+    def _read_if_sound(self, nodes: list[Node], at_hand: dict[Node, list[Row]]) -> bool:
         """Read the nodes' rows into `at_hand`, and return False if a page is damaged.
 
         Nothing is raised, since damage in an old page must not stop new frames.

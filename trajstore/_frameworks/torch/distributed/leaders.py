@@ -66,7 +66,7 @@ class Leader(Writer):
         state = {stubs.STATE_LAYOUT: b""} if taken.layouts[True].specs else {}
         return replace(stubs.make(taken.tree, digest, state), wait=find_digest)
 
-    def is_cut_otherwise(self, frame: StoredFrame, digest: int) -> bool:
+    def has_weights_in_other_pieces(self, frame: StoredFrame, digest: int) -> bool:
         layout = self._share.taken.layouts[False]
         if isinstance(frame.reader, JoinedFrame) and frame.reader.layout.stored == layout.stored:
             return False
@@ -79,7 +79,7 @@ class Leader(Writer):
 
     def add_values(self, position: int, snapshot: Snapshot) -> None:
         self.check()
-        frame = self._anew(position, snapshot)
+        frame = self._superseding(position, snapshot)
         self._add(frame, frame, Storing(supersede=True), False)
 
     def _add(self, frame: NewFrame, whole: NewFrame, how: Storing, numbered: bool) -> None:

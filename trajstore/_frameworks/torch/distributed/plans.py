@@ -29,7 +29,7 @@ def choose(title: str, ranks: list[list[LocalPiece]]) -> dict[Key, Cut]:
 
     Weights and state are spread apart, so that weights stay where they are when state appears.
     """
-    _check_alike(title, ranks)
+    _check_and_sort_alike(title, ranks)
     loads = {is_state: [0] * len(ranks) for is_state in (False, True)}
     cuts, sound = {}, set()
     for same in zip(*ranks, strict=True):
@@ -52,7 +52,7 @@ def choose(title: str, ranks: list[list[LocalPiece]]) -> dict[Key, Cut]:
     return cuts
 
 
-def _check_alike(title: str, ranks: list[list[LocalPiece]]) -> None:
+def _check_and_sort_alike(title: str, ranks: list[list[LocalPiece]]) -> None:
     """Raise unless all ranks have the same tensors, and sort each rank's in rank 0's order."""
 
     def kinds(own: list[LocalPiece]) -> dict[Key, str]:

@@ -138,7 +138,7 @@ class RankGroup:
 
     @contextlib.contextmanager
     def together(self, call: str) -> Iterator[Callable[[], None]]:
-        """Each rank works by itself. What it yields, and its end, raise if any rank has failed."""
+        """Let each rank work alone. The yielded check, and the block's end, raise if any failed."""
         has_failed = False
 
         def agree(error: Exception | None = None) -> None:
