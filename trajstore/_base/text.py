@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from trajstore import _secrets
+from trajstore._base.containers import map_leaves
 from trajstore.errors import InexactResumeWarning, TrajstoreWarning
 
 
@@ -117,10 +118,10 @@ def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]
 
 def finite(value: Any) -> Any:
     """Replace each NaN and infinity in a nested value with None, since JSON has neither."""
-    if isinstance(value, dict):
-        return {name: finite(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [finite(item) for item in value]
+    return map_leaves(_finite_or_none, value)
+
+
+def _finite_or_none(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from trajstore._base.containers import SEQUENCES, leaves
 from trajstore._base.types import checksum
 
 # What differs between two builds of one architecture, or has a record of its own.
@@ -36,12 +37,8 @@ def arguments(node: dict[str, Any]) -> dict[str, Any]:
 
 
 def strings(config: Any) -> set[str]:
-    return {v for one in objects(config) for v in _flat(list(one.values())) if isinstance(v, str)}
-
-
-def _flat(values: Any) -> Iterator[Any]:
-    for value in values:
-        yield from _flat(value) if isinstance(value, list | tuple) else (value,)
+    values = [list(one.values()) for one in objects(config)]
+    return {one for one in leaves(values, SEQUENCES) if isinstance(one, str)}
 
 
 def detach(config: Any) -> None:

@@ -9,6 +9,7 @@ import numpy.ma  # now: NumPy would import it inside the first append, where a s
 
 from trajstore import _secrets
 from trajstore._base import limits, text
+from trajstore._base.containers import SEQUENCES, map_leaves
 from trajstore.errors import UsageError, UsageTypeError
 
 
@@ -31,8 +32,10 @@ def count(title: str, name: str, value: Any) -> int:
 
 def unmasked(value: Any) -> Any:
     """Replace each masked number with NaN. NumPy would give 0, or whatever lies under the mask."""
-    if isinstance(value, list | tuple):
-        return [unmasked(item) for item in value]
+    return map_leaves(_unmasked_array, value, SEQUENCES)
+
+
+def _unmasked_array(value: Any) -> Any:
     if not isinstance(value, np.ma.MaskedArray):
         return value
     if not np.ma.is_masked(value):

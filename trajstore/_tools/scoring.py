@@ -10,6 +10,7 @@ import numpy as np
 
 from trajstore._base import progress as progress_bar
 from trajstore._base import text
+from trajstore._base.containers import SEQUENCES, map_leaves
 from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
@@ -142,8 +143,10 @@ def _numbers(title: str, value: Any) -> np.ndarray:
 
 def _plain(value: Any) -> Any:
     """Convert tensors with `tolist`, which works on a GPU, with gradients and in bfloat16."""
-    if isinstance(value, list | tuple):
-        return [_plain(one) for one in value]
+    return map_leaves(_as_lists, value, SEQUENCES)
+
+
+def _as_lists(value: Any) -> Any:
     if not hasattr(value, "tolist") and hasattr(value, "numpy"):
         value = np.asarray(value.numpy())
     return value.tolist() if hasattr(value, "tolist") else value

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from trajstore._base.containers import leaves
 from trajstore._base.on_disk import OnDisk
 from trajstore._frameworks.torch import torch_values
 
@@ -39,10 +40,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def has_tensors(value: Any, least_rank: int = 0) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        items = value.values() if isinstance(value, Mapping) else value
-        return any(has_tensors(item, least_rank) for item in items)
-    return is_tensor(value) and value.ndim >= least_rank
+    return any(is_tensor(one) and one.ndim >= least_rank for one in leaves(value))
 
 
 def is_state_dict(value: Any) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trajstore._base import text
+from trajstore._base.containers import map_leaves
 from trajstore._base.types import Training
 from trajstore._formats import keras_configs
 from trajstore._frameworks.keras import customs, state, upgrade, which_keras
@@ -120,9 +121,9 @@ def set_learning_rate(model: Any, rate: float | None) -> None:
 
 
 def _named(value: Any, known: dict[str, Any]) -> Any:
-    if isinstance(value, list):
-        return [_named(item, known) for item in value]
-    return known.get(value, value) if isinstance(value, str) else value
+    return map_leaves(
+        lambda one: known.get(one, one) if isinstance(one, str) else one, value, (list,)
+    )
 
 
 def _rename_outputs(config: dict[str, Any], then: Any, model: Any) -> None:

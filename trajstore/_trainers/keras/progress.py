@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import text
+from trajstore._base.containers import map_leaves
 from trajstore._base.types import FIT, FrameInfo
 from trajstore._frameworks import packed_values, randomness
 from trajstore._frameworks.keras import state as keras_state
@@ -349,12 +350,10 @@ def _storable(logs: Mapping[str, Any]) -> dict[str, Any]:
     """Replace with None whatever in Keras's logs cannot be stored."""
 
     def item(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(item, value))
         try:
             packed_values.encode(value, None, to_array)
         except TypeError:
             return None
         return value
 
-    return {name: item(value) for name, value in logs.items()}
+    return {name: map_leaves(item, value, (list,)) for name, value in logs.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from trajstore._base.containers import map_leaves
 from trajstore._frameworks.logs import numbers
 
 
@@ -54,9 +55,9 @@ class Metrics:
         device = self._trainer.strategy.root_device
 
         def placed(value: Any) -> Any:
-            if isinstance(value, list):
-                return list(map(placed, value))
-            return value.to(device) if hasattr(value, "to") else value
+            return map_leaves(
+                lambda one: one.to(device) if hasattr(one, "to") else one, value, (list,)
+            )
 
         # A scheduler or a callback may look at them before the next evaluation.
         shown = {name: placed(value) for name, value in state["shown"].items()}

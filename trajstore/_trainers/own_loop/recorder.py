@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from trajstore._base import text
+from trajstore._base.containers import leaves
 from trajstore._base.types import STATE, FrameKind
 from trajstore._frameworks import loop_states, randomness
 from trajstore._frameworks.binding import Stateful
@@ -378,7 +379,4 @@ def _frame_to_resume(history: History) -> StoredFrame | None:
 
 
 def _identities(tree: Any) -> list[int]:
-    if not isinstance(tree, dict | list):
-        return [id(tree)]
-    children = tree.values() if isinstance(tree, dict) else tree
-    return [one for child in children for one in _identities(child)]
+    return list(map(id, leaves(tree, (dict, list))))
