@@ -67,9 +67,9 @@ class Location:
 
     def refuse_writing(self, *, is_archive: bool = False) -> None:
         """Raise unless this location is writable. Only an archive may go to an object store."""
-        url = self.address if self.is_url else _URL_IN_A_PATH.sub(r"\1://", self.name)
-        if not host_end(url) or os.path.exists(self.address):
+        if not (self.is_url or _URL_IN_A_PATH.match(self.name)) or os.path.exists(self.address):
             return
+        url = self.address if self.is_url else _URL_IN_A_PATH.sub(r"\1://", self.name)
         if not is_archive:
             raise UsageError(
                 f"{shown(url)}: for this output a URL is read-only. Write it to a local path, and "
