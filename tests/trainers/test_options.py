@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import importlib
 import inspect
+import typing
 
 import pytest
 
@@ -24,6 +25,7 @@ def test_help_shows_each_option_with_its_default(name):
     recorder = getattr(trajstore, name)
     assert inspect.signature(recorder).parameters["keep_states"].default == 1
     assert "\n    keep_states: How many" in recorder.__doc__
+    assert typing.get_type_hints(recorder.__init__)["keep_states"] is int
 
 
 def test_a_mistyped_option_is_named(path):

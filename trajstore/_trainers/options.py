@@ -2,9 +2,11 @@
 
 import inspect
 import os
+import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from inspect import Parameter
 from typing import Any, TypedDict, TypeVar
 
 from trajstore._base import text
@@ -149,11 +151,6 @@ _MEANINGS = {
     "step_offset": "The lowest count that labels start from.",
     "group": "A name for this run, so that one archive can hold several. Under KerasTuner, "
     "`trajstore.AUTO` gives each trial a group with its hyperparameters.",
-    "sharded": "True or a process group makes every rank write what it holds. A sharded model is "
-    "written that way without this option.",
-    "parity": "Whether to spend about 1% more room so that readers can mend small damage.",
-    "segmented": "Whether to write files that never change, for a mount that appends slowly.",
-    "storage_options": "Options for fsspec, such as credentials, if `filename` is a URL.",
     "tolerance": "Lets each weight be off by this much times the RMS of its tensor. The last frame "
     "of a fit stays exact. With None, every frame is exact.",
     "keyframe_interval": "Every frame with this spacing is stored without reference to earlier "
@@ -170,14 +167,17 @@ _MEANINGS = {
     "policy": "A function of the count and the metrics that returns whether it wants a frame.",
     "state": 'Which frames also keep the optimizer\'s state inside the archive: "last", "all", '
     "or a number n for every n-th frame.",
-    "resume": "Whether a script that is run again goes on where it stopped. Lightning and Hugging "
-    "Face resume when they are given `checkpoint(...)`; with this option, forgetting that is an "
-    "error.",
+    "resume": "Whether a script that is run again goes on where it stopped.",
     "keep_states": "How many of the newest training states are kept in files beside the archive. "
     "Keras's `Logger` writes them only with `resume`; the other recorders do unless this is 0.",
     "parent": "The `Frame` that a new `group` branches from.",
     "include": "Patterns for the names of the only weights to store.",
     "exclude": "Patterns for the names of weights to leave out.",
+    "sharded": "True or a process group makes every rank write what it holds. A sharded model is "
+    "written that way without this option.",
+    "parity": "Whether to spend about 1% more room so that readers can mend small damage.",
+    "segmented": "Whether to write files that never change, for a mount that appends slowly.",
+    "storage_options": "Options for fsspec, such as credentials, if `filename` is a URL.",
 }
 
 
@@ -189,25 +189,27 @@ def takes(keywords: Any) -> Callable[[Class], Class]:
     defaults = {one.name: one.default for one in fields(Options)}
 
     def show(recorder: Any) -> Any:
-        signature = inspect.signature(recorder.__init__)
-        *parameters, _ = signature.parameters.values()
-        parameters += [
-            inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name], annotation=kind
-            )
-            for name, kind in keywords.__annotations__.items()
+        init, kinds = recorder.__init__, keywords.__annotations__
+        *own, _ = (signature := inspect.signature(init)).parameters.values()
+        shared = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=defaults[name], annotation=kinds[name])
+            for name in _MEANINGS
+            if name in kinds
         ]
-        recorder.__init__.__signature__ = signature.replace(parameters=parameters)
-        start, heading, example = inspect.cleandoc(recorder.__doc__ or "").partition("\n\nExample:")
-        shared = (
-            textwrap.indent(
-                textwrap.fill(f"{one.name}: {_MEANINGS[one.name]}", 92, subsequent_indent="    "),
-                "    ",
-            )
-            for one in parameters
-            if one.name in _MEANINGS and f"\n    {one.name}: " not in start
-        )
-        recorder.__doc__ = "\n".join([start, *shared]) + heading + example
+        init.__signature__ = signature.replace(parameters=[*own, *shared])
+        init.__annotations__ = {one.name: one.annotation for one in [*own[1:], *shared]}
+        if recorder.__doc__:
+            recorder.__doc__ = _with_arguments(recorder.__doc__, init.__annotations__)
         return recorder
 
     return show
+
+
+def _with_arguments(docstring: str, names: Iterable[str]) -> str:
+    """Complete a docstring's "Args:" section, in the order of the `names`."""
+    start, own, example = re.split(r"\nArgs:\n|\n\nExample:", inspect.cleandoc(docstring))
+    entries = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", own, re.MULTILINE)
+    meanings = _MEANINGS | {name: " ".join(meaning.split()) for name, meaning in entries}
+    indents: dict[str, Any] = {"initial_indent": " " * 4, "subsequent_indent": " " * 8}
+    lines = (textwrap.fill(f"{name}: {meanings[name]}", 96, **indents) for name in names)
+    return "\n".join([start, "Args:", *lines, "", f"Example:{example}"])

@@ -57,9 +57,7 @@ def test_each_name_taken_away(path, script, either_keras, name):
     arrays.assert_same_list(script(group="stopped").get_weights(), unbroken)
 
 
-@pytest.mark.parametrize(
-    ("until", "said"), [(2, "epoch 2, step 8 was next"), (None, "no epoch was left")]
-)
+@pytest.mark.parametrize(("until", "said"), [(2, "epoch 2 was next"), (None, "no epoch was left")])
 def test_a_fit_that_ignores_where_it_is_sent_is_stopped(path, script, monkeypatch, until, said):
     script(until=until)
     frames = trajstore.Trajectory(path).frames
@@ -67,6 +65,43 @@ def test_a_fit_that_ignores_where_it_is_sent_is_stopped(path, script, monkeypatc
     with pytest.raises(UsageError, match=f"{said}, but the fit is at epoch 0"):
         script()
     assert trajstore.Trajectory(path).frames == frames
+
+
+def test_a_callback_may_change_the_step_and_two_loggers_may_differ(path, keras, new_process):
+    def run(name, until=None):
+        new_process()
+        keras.utils.set_random_seed(0)
+        model = small_model(keras, run_eagerly=True)
+        restart = keras.callbacks.LambdaCallback(lambda *_: model.optimizer.iterations.assign(0))
+        loggers = [trajstore.Logger(path, n, group=f"{name}{n}", resume=True) for n in (1, 2)]
+        callbacks = [restart, raising(keras, KeyboardInterrupt, until), *loggers]
+        with contextlib.suppress(KeyboardInterrupt):
+            model.fit(X, Y, 8, 5, verbose=0, shuffle=False, callbacks=callbacks)
+        for logger in loggers:
+            logger.close()
+        return model.get_weights()
+
+    run("stopped", until=3)
+    arrays.assert_same_list(run("stopped"), run("unbroken"))
+
+
+def test_a_users_own_fit_is_not_taken_for_keras(path, keras, new_process):
+    def fit(epochs):
+        new_process()
+        model, logger = small_model(keras), trajstore.Logger(path, resume=True)
+        listed = keras.callbacks.CallbackList([logger], model=model, epochs=4)
+        model.stop_training = False
+        with contextlib.closing(logger):
+            listed.on_train_begin()
+            for epoch in epochs:
+                listed.on_epoch_begin(epoch)
+                listed.on_epoch_end(epoch, {"loss": model.train_on_batch(X, Y)})
+
+    fit([0, 1])
+    with pytest.raises(UsageError, match=r"epoch 2 was next.*use trajstore\.Recorder"):
+        fit([0, 1])
+    fit([2])
+    assert trajstore.Trajectory(path).frames == [*"0123"]
 
 
 def test_loading_leaves_keras_as_it_was(path, keras):

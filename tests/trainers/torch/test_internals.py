@@ -69,6 +69,18 @@ def test_lightning_at_another_batch_than_planned_is_inexact(path):
         fit(Model(), *callbacks, resume=trajstore.lightning.checkpoint(path), max_epochs=2)
 
 
+def test_a_step_that_takes_the_iterator_is_at_its_planned_batch(path):
+    class TakesTheIterator(Model):
+        def training_step(self, dataloader_iter):
+            return self.net(next(dataloader_iter)[0][0]).square().mean()
+
+    for steps in (5, 6):
+        callback = trajstore.lightning.Callback(path, when="post_batch")
+        made = trajstore.lightning.checkpoint(path)
+        fit(TakesTheIterator(), callback, resume=made, max_steps=steps)
+    assert trajstore.Trajectory(path)[-1].step == 6
+
+
 def test_trainer_in_another_epoch_than_planned_is_inexact(path):
     trainer_of(trajstore.transformers.Callback(path, 3), max_steps=6).train()
     trainer = trainer_of(trajstore.transformers.Callback(path, 3))

@@ -168,7 +168,7 @@ def warn_of_changes(title: str, model: Any, old: FitSetup, new: FitSetup) -> Non
             "another `group`."
         )
     if used:
-        text.warn(
+        text.warn_inexact(
             f"{title}: the unfinished fit goes on, but not as it began: "
             f"{'; '.join(used[:5])}. To start afresh, choose another `group`."
         )

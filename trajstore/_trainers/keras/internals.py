@@ -57,9 +57,12 @@ def attributes_of(callback: Any) -> list[str]:
 
 def problem(model: Any, fit: RunningFit | None) -> str | None:
     """Say what this release lacks, once the fit's other callbacks have begun."""
-    if fit is None or fit.frame is None:  # the loop is the user's own
+    if fit is None or not fit.is_keras_own:
         return None
-    keras, code = which_keras.name_of(which_keras.package_of(model)), fit.frame.f_code
+    keras = which_keras.name_of(which_keras.package_of(model))
+    if fit.frame is None:
+        return internals.problem(keras, ["fit"])
+    code = fit.frame.f_code
     missing = [name for name in READ_BY_FIT[keras] if name not in code.co_names]
     missing += [name for name in VARIABLES_OF_FIT[keras] if name not in fit.frame.f_locals]
     missing += internals.lacking(model, OF_THE_MODEL[keras])

@@ -30,6 +30,7 @@ from trajstore._trainers.keras import internals as keras_internals
 from trajstore._trainers.keras.other_callbacks import OtherCallbacks
 from trajstore._trainers.keras.place import FitPosition
 from trajstore._trainers.keras.skipping import Skipper
+from trajstore.errors import UsageError
 
 # The optimizers of fits that were skipped with their weights alone.
 _without_state: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -45,7 +46,7 @@ class FitProgress:
         self._outcome: Mapping[str, Any] | None = None
         self._restores_random = True
         self._problem: str | None = None  # why this release of Keras cannot resume
-        self._planned: tuple[int | None, int | None] | None = None  # the next epoch, and the step
+        self._next_epoch: float | None = None  # until a resumed fit is there; inf if it is over
         self.has_begun = False
 
     def begin(self, steps: int | None) -> None:
@@ -88,18 +89,22 @@ class FitProgress:
     def _checkpointers(self) -> list[Any]:
         return self._others.of_kind("ModelCheckpoint") if self._others else []
 
-    def _check_place(self, epoch: int) -> None:
-        """Raise unless the first epoch after resuming is the planned one, with no step taken."""
-        planned, self._planned = self._planned, None
-        if planned and planned != (found := (epoch, fitting.optimizer_step(self._logger.model))):
-            place = "epoch {}, step {}".format
-            wanted = "no epoch was left" if planned[0] is None else f"{place(*planned)} was next"
-            raise internals.cannot_resume(
-                self._title, f"{wanted}, but the fit is at {place(*found)}"
+    def _check_epoch(self, epoch: int) -> None:
+        """Raise unless the first epoch after resuming is the planned one."""
+        planned, self._next_epoch = self._next_epoch, None
+        leads = self.fit is None or vars(self.fit.listed).get("_trajstore_leader") == id(self)
+        if leads and planned not in (None, epoch):
+            wanted = "no epoch was left" if planned == math.inf else f"epoch {planned} was next"
+            reason = f"{wanted}, but the fit is at epoch {epoch}"
+            if self.fit and self.fit.is_keras_own:
+                raise internals.cannot_resume(self._title, reason)
+            raise UsageError(
+                f"{self._title}: cannot resume: {reason}. For a loop of your own, use "
+                "trajstore.Recorder, whose `range` leaves out the epochs that are done."
             )
 
     def epoch_began(self, epoch: int) -> None:
-        self._check_place(epoch)
+        self._check_epoch(epoch)
         if pending := self._at_epoch_begin:
             self._at_epoch_begin = None
             pending()
@@ -196,11 +201,6 @@ class FitProgress:
             side_effects.set_settings(model, stored.get("settings", {}))
         if not is_over:
             random_states.warn_if_unstored(self._title, model, self.fit)
-        if not (is_over or self._can_skip):
-            text.warn_inexact(
-                f"{self._title}: cannot find Keras's `fit`, so its data may not come in the order "
-                "of an unbroken fit."
-            )
         if place.batch is not None and not is_over:
             self._at_epoch_begin = lambda: self._go_on_in_epoch(stored, restore_model)
         self._take_up(stored, place, is_over=is_over)
@@ -264,9 +264,14 @@ class FitProgress:
         before = randomness.current()
         self._load(stored)
         self.place = place
-        self._planned = None if is_over else place.epoch, fitting.optimizer_step(model)
+        self._next_epoch, step = math.inf if is_over else place.epoch, fitting.optimizer_step(model)
+        if fit:  # with two loggers, the later one says where the fit goes on
+            vars(fit.listed)["_trajstore_leader"] = id(self)
 
         def arrive() -> None:
+            if (found := fitting.optimizer_step(self._logger.model)) != step:
+                reason = f"the fit has trained from step {step} to {found} while it was to skip"
+                raise internals.cannot_resume(self._title, reason)
             if replays and fit and not (is_over or fit.has_arrays):
                 at_start = stored["random"] if place.batch is None else place.random["epoch"]
                 inputs.check_draws(self._title, before, at_start)

@@ -11,7 +11,8 @@ from trajstore._frameworks.keras import which_keras
 @dataclass(frozen=True)
 class RunningFit:
     listed: Any  # Keras's list of callbacks
-    frame: FrameType | None  # None where a loop of the user's calls that list
+    frame: FrameType | None  # None unless a function named `fit` calls that list
+    is_keras_own: bool  # whether Keras calls that list, and not a loop of the user's
 
     def argument(self, name: str) -> Any:
         """Return an argument or another variable of `fit`. `internals` checks that they exist."""
@@ -42,7 +43,9 @@ def find(callback: object) -> RunningFit | None:
         if which_keras.inherits(owner, "CallbackList") and _lists(owner, callback):
             listed = owner
         elif listed is not None:
-            return RunningFit(listed, frame if frame.f_code.co_name == "fit" else None)
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            is_own = package in (which_keras.KERAS_3, which_keras.KERAS_2)
+            return RunningFit(listed, frame if frame.f_code.co_name == "fit" else None, is_own)
     return None
 
 

@@ -39,6 +39,8 @@ class Callback(_Base):
 
     Args:
         when: "post_epoch" counts epochs, and "post_batch" counts optimizer steps.
+        resume: Makes it an error to start without `checkpoint(...)` when the archive has a
+            state. It is that checkpoint which makes the trainer resume.
 
     Example:
         trainer = lightning.Trainer(callbacks=[trajstore.lightning.Callback("run.tar")])
@@ -98,7 +100,7 @@ class Callback(_Base):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._fit:
-            self._fit.batch_begins(batch_idx)
+            self._fit.batch_begins()
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int

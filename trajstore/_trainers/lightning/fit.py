@@ -221,9 +221,10 @@ class LightningFit:
             # The first epoch's loader is started before any hook.
             self._random.restore(own["starts"]["setup"])
 
-    def batch_begins(self, batch: int) -> None:
+    def batch_begins(self) -> None:
         """Check that the first batch after resuming is the one that was next."""
         planned, self._planned, trainer = self._planned, None, self._trainer
+        batch = self._batches.batch_progress.current.ready - 1
         found = (trainer.current_epoch, batch, trainer.global_step)
         if planned and found != (*planned, self._step):
             place = "epoch {}, batch {}, step {}".format

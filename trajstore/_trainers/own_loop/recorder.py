@@ -51,7 +51,6 @@ class Recorder:
     every rank writes what it holds.
 
     Args:
-        filename: The archive's path or URL.
         source: What to store: anything that `Trajectory.append` takes, such as a dict of a model
             and its optimizer.
 

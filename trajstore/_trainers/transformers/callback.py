@@ -37,6 +37,8 @@ class Callback(_Base):
 
     Args:
         when: "post_batch" counts optimizer steps, and "post_epoch" counts epochs.
+        resume: Makes it an error to start without `checkpoint(...)` when the archive has a
+            state. It is that checkpoint which makes the trainer resume.
 
     Example:
         callback = trajstore.transformers.Callback("run.tar", 100)

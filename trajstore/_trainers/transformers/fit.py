@@ -242,7 +242,7 @@ class TrainerFit:
     def _check_first_step(self) -> None:
         """Check that the first step after resuming was the one that was next."""
         stored, self._resumed_at, state = self._resumed_at, None, self._trainer.state
-        if stored is None:
+        if stored is None or self.epoch_has_ended:  # a stream can end before any new step
             return
         planned = math.floor(round(stored[0], 9)), stored[1] + 1
         if (found := (math.ceil(round(state.epoch, 9)) - 1, state.global_step)) != planned:
