@@ -12,6 +12,7 @@ from tests.support import arrays
 from trajstore import errors
 from trajstore._base import windows
 from trajstore._formats.gtar import sqlite
+from trajstore._storage.location import Location
 from trajstore._tools import outputs
 
 FRAMES = arrays.drifting(2)
@@ -79,7 +80,7 @@ def test_spellings_of_a_name_are_one_file(path):
 
 
 def test_output_may_be_on_another_drive():
-    outputs.refuse_same(r"C:\runs\run.tar", r"D:\runs\run.tar")
+    outputs.refuse_same(Location.of(r"C:\runs\run.tar"), Location.of(r"D:\runs\run.tar"))
 
 
 def test_sqlite_on_a_share_has_no_host():
