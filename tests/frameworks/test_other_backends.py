@@ -25,7 +25,7 @@ def test_backend(backend, tmp_path):
         shared.test_training_goes_on_as_with_the_original(keras, new() / "run.tar")
         parts.test_part_that_holds_a_shared_layer(keras, new() / "run.tar", new())
         parts.test_parts_of_a_subclass_without_a_config(keras, new() / "run.tar", new())
-        h5 = importlib.import_module("tests.import.test_h5_order")
+        h5 = importlib.import_module("tests.checkpoints.test_h5_order")
         h5.test_weights_go_to_their_layers_whatever_is_frozen(keras, new(), "abc", "abc", False)
         for case in [("dense", "int4/4", True), ("embedding", "int8", True), ("conv", None, True)]:
             check = effective.test_difference_is_that_of_what_keras_computes_with
