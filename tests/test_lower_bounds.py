@@ -60,8 +60,15 @@ TRAINERS_USED_IN = {
     "flax": ["frameworks/test_flax.py"],
 }
 ENVIRONMENTS = {"lowest": USED_IN, "lowest_trainers": TRAINERS_USED_IN}
-# Keras 3.11 makes up a config for such a model, so the problem shows on loading and not on logging.
-LEFT_OUT = "test_model_without_a_config"
+LEFT_OUT = [
+    "test_model_without_a_config",  # Keras 3.11 makes one up, so only loading shows the problem
+    "test_a_sharded_checkpoint_of_two_ranks",  # PyTorch 2.6 cannot train with FSDP2 on a CPU
+    "test_an_averaged_models_frames",  # Lightning 2.5 has no WeightAveraging
+    "test_an_abstract_target_gets_arrays_with_its_sharding",  # JAX 0.6 has no set_mesh
+    # docs/trainers.md lists these two as limits of PyTorch 2.6.
+    "(test_a_checkpoint_larger_than_the_memory_allowed and 1.pt)",
+    "(test_training_goes_on_as_if_unbroken and Adagrad)",
+]
 
 
 def run(environment, *arguments):
@@ -101,6 +108,7 @@ def test_each_requirement_is_installed_at_its_bound(environment):
 def test_lowest_versions_pass(environment):
     used = ENVIRONMENTS[environment].values()
     tests = sorted({f"tests/{test}" for tests in used for test in tests})
-    options = ["-n0", "-q", "--tb=short", "--disable-warnings", "-k", f"not {LEFT_OUT}"]
+    chosen = " and ".join(f"not {name}" for name in LEFT_OUT)
+    options = ["-n0", "-q", "--tb=short", "--disable-warnings", "-k", chosen]
     options += ["--no-keras"] if environment == "lowest_trainers" else []
     run(environment, "-m", "pytest", *options, *tests)

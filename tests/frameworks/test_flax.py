@@ -9,10 +9,12 @@ import trajstore
 from tests.support import arrays, processes
 from trajstore.errors import TrajstoreWarning, UsageError
 
+IS_OLD = not hasattr(nnx, "List")  # Flax 0.10, the last release for Python 3.10
+
 
 class Net(nnx.Module):
     def __init__(self, rngs, kind=nnx.Variable):
-        sequence = getattr(nnx, "List", list)  # Flax 0.10 takes a plain list
+        sequence = list if IS_OLD else nnx.List
         self.layers = sequence([nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)])
         self.dropout, self.table = (
             nnx.Dropout(0.5, rngs=rngs),
@@ -31,7 +33,8 @@ def training(seed):
 @nnx.jit
 def step(model, optimizer):
     x = jnp.arange(12.0).reshape(3, 4)
-    optimizer.update(model, nnx.grad(lambda model: (model(x) ** 2).mean())(model))
+    gradients = nnx.grad(lambda model: (model(x) ** 2).mean())(model)
+    optimizer.update(*[model] * (not IS_OLD), gradients)
 
 
 def leaves(tree):
@@ -40,7 +43,9 @@ def leaves(tree):
         assert isinstance(leaf, jax.Array)
         return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
 
-    return [plain(one) for one in jax.tree.leaves(tree)]
+    found = jax.tree.leaves(tree)  # in Flax 0.10 a module is a leaf
+    found = [one if hasattr(one, "dtype") else nnx.state(one) for one in found]
+    return [plain(one) for one in jax.tree.leaves(found)]
 
 
 def test_a_recorder_resumes_modules_and_their_optimizer(tmp_path):
@@ -71,7 +76,9 @@ def test_modules_and_states_with_keys(path, abstract):
             graph, state = nnx.split(fresh())
             merged = nnx.merge(graph, run.restore(state, frame))
             arrays.assert_same_list(leaves(merged), leaves(source))
-            assert frame.tree("jax")["dropout"]["rngs"]["key"] == source.dropout.rngs.key[...]
+            stored, stream = frame.tree("jax")["dropout"]["rngs"], source.dropout.rngs
+            stored, stream = (stored["default"], stream.default) if IS_OLD else (stored, stream)
+            assert stored["key"] == stream.key[...]
 
 
 def test_a_recorder_takes_the_next_tree_and_leaves_the_first_alone(tmp_path):
@@ -99,7 +106,7 @@ def test_a_recorder_takes_the_next_tree_and_leaves_the_first_alone(tmp_path):
 SHARDING = """
 import sys, jax, jax.numpy as jnp, numpy as np, trajstore
 from jax.sharding import NamedSharding, PartitionSpec as P
-mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
 rows = NamedSharding(mesh, P("x"))
 tree = {"w": jnp.arange(4.0), "keys": jax.random.split(jax.random.key(3)), "weak": jnp.asarray(2.0)}
 with trajstore.Trajectory(sys.argv[1], "w") as run:

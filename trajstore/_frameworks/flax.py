@@ -24,10 +24,6 @@ def _raw_value(variable: Any) -> Any:
     return variable.get_raw_value() if has_method else variable.raw_value
 
 
-def _is_variable(value: Any) -> bool:
-    return isinstance(value, nnx.Variable | nnx.VariableState)
-
-
 def is_module(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("flax.nnx"), "Module", ()))
 
@@ -47,20 +43,23 @@ class _Flax(Adapter):
     def find(self, value: Any, place: Place) -> Recognized | None:
         # Flax 0.10, the last release for Python 3.10, calls this class Object.
         if isinstance(value, nnx.Pytree if hasattr(nnx, "Pytree") else nnx.Object):
-            through = nnx.state(value), partial(nnx.update, value)
+            through: tuple[Any, Any] = nnx.state(value), partial(nnx.update, value)
             return Recognized("module", through=through, is_state=isinstance(value, nnx.Optimizer))
+        if type(value).__name__ == "VariableState":  # which a state of Flax 0.10 is made of
+            through = value.to_variable(), lambda made: setattr(value, "value", made.raw_value)
+            return Recognized("module", through=through)
         return None
 
     def bind(self, value: Any, plain: Binding) -> Binding | None:
-        if not _is_variable(value) or not hasattr(_raw_value(value), "dtype"):
+        if not isinstance(value, nnx.Variable) or not hasattr(_raw_value(value), "dtype"):
             return None
         # A module's random stream is no weight, and as state it would make every frame exact.
-        is_random = issubclass(value.type, nnx.RngState)
+        is_random = isinstance(value, nnx.RngState)
         role = ASSET if plain.role == WEIGHT and is_random else plain.role
         return replace(registry.bind(_raw_value(value), plain.key, plain.name, role), write=None)
 
     def like(self, old: Any, array: np.ndarray) -> Any:
-        if not _is_variable(old):
+        if not isinstance(old, nnx.Variable):
             return None
         made = old.copy()
         new = registry.like(_raw_value(old), array)

@@ -292,7 +292,9 @@ def _with_children(old: Any, new: list[Any]) -> Any:
             made[key] = child
         return made
     if isinstance(old, Mapping):
-        return type(old)(dict(zip(old, new, strict=True)))  # type: ignore[call-arg]
+        # Flax's State hands out its inner dicts as States, but Flax 0.10 must get dicts back.
+        inner = (getattr(one, "raw_mapping", one) if type(one) is type(old) else one for one in new)
+        return type(old)(dict(zip(old, inner, strict=True)))  # type: ignore[call-arg]
     if isinstance(old, list | tuple):
         return type(old)(*new) if hasattr(old, "_fields") else type(old)(new)
     return registry.ask("node", old)[1](new)

@@ -185,7 +185,9 @@ def test_a_trainers_checkpoint_is_like_its_own(path):
     states = [json.loads((one / "trainer_state.json").read_text()) for one in (folder, own)]
     assert states[0]["log_history"] == states[1]["log_history"]
     (second := trainer_of()).train(str(folder))
-    assert_same(second.model.state_dict(), first.model.state_dict())
+    (third := trainer_of()).train(str(own))
+    assert_same(second.model.state_dict(), third.model.state_dict())
+    assert second.state.global_step == first.state.global_step
 
 
 def test_the_config_is_stored_once_and_a_peft_base_too(tmp_path):
