@@ -111,7 +111,7 @@ class FitWriter:
     def is_wanted(self) -> bool:
         # Every rule is asked, since each keeps track of something.
         wanted = [rule(self.count, self._loop.logs()) for rule in self._rules]
-        return any(wanted) or not wanted
+        return any(wanted)
 
     def log(self, *, last: bool = False) -> FrameInfo | None:
         """Store the model under its count, with the latest metrics."""

@@ -1,5 +1,6 @@
 """The options that the recorders share: their types, defaults, meanings and checks."""
 
+import functools
 import inspect
 import os
 import re
@@ -61,7 +62,7 @@ class Options(ArchiveOptions):
         """Return the archive's place. A relative path starts from today's working directory."""
         return Location.of(self.filename, self.storage_options)
 
-    @property
+    @functools.cached_property  # locating asks the file system, and Lightning asks at every frame
     def name(self) -> str:
         """The archive's name for messages, without any secret."""
         return self.locate().name

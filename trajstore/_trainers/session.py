@@ -31,8 +31,7 @@ class Session:
     ) -> None:
         self.options, self.loop, self.settings = options, loop, settings
         self.ranks, self.location = ranks or Ranks(), options.locate()
-        self.group = trials.group_name(options.group)
-        self.title = title_of(self.location.name, self.group)
+        self.title = title_of(self.location.name, trials.group_name(options.group))
         self.run: OpenRun | None = None  # on each rank that writes, unless opening has failed
         self.fit: FitWriter | None = None  # on rank 0
         self.progress = 0  # the count at which the period was last tested
