@@ -10,7 +10,7 @@ tests_of_torch() {
 install_torch() {
   install_torch_itself
   install_project test,lightning,peft,flax
-  add_packages optax
+  add_packages optax optuna torchdata trl sentence-transformers
   install_seaweedfs
 }
 
@@ -18,7 +18,7 @@ tests_of_keras() { echo tests/trainers/keras; }
 install_keras() {
   install_torch_itself # Keras is tested on all three backends
   install_project test,jax
-  add_packages keras-tuner tensorboard
+  add_packages keras-tuner optuna tensorboard
 }
 
 tests_of_ray() { echo tests/trainers/ray; }
