@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from trajstore._analysis.diff import Diff
 from trajstore._analysis.tensor_diff import TensorDiff
-from trajstore._frameworks.keras.trials import AUTO
+from trajstore._frameworks.trials import AUTO
 from trajstore.errors import TrajstoreError
 from trajstore.trajectory import Trajectory, all_layers
 from trajstore.trajectory.frame import Frame

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+# What the files beside an archive know a group by. Unlike its name, it stays with the frames.
+GroupKey = str | int | None
+
 
 class Counts(NamedTuple):
     """How far training has come in a group, over all its fits."""

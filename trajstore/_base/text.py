@@ -135,6 +135,11 @@ def warn_inexact(message: str) -> None:
     warnings.warn(_secrets.without_credentials(message), InexactResumeWarning, stacklevel=2)
 
 
+def tell(message: str) -> None:
+    """Say what became of a run, in a line that Python's logging shows unless told otherwise."""
+    logging.getLogger("trajstore").warning("%s", _secrets.without_credentials(message))
+
+
 def notice(message: str) -> None:
     """Log something that is good to know and needs no action."""
     logging.getLogger("trajstore").info("%s", _secrets.without_credentials(message))

@@ -9,7 +9,7 @@ import numpy as np
 
 from trajstore._base import dtypes
 from trajstore._base.boxes import Box
-from trajstore._base.fields import Counts
+from trajstore._base.fields import Counts, GroupKey
 from trajstore._base.moments import Measures
 from trajstore._base.types import (
     Description,
@@ -96,6 +96,10 @@ class GroupReader(Protocol):
 
     name: str | None
     left_out: Sequence[str] = ()  # the labels of frames that are there only in part
+
+    @property
+    def key(self) -> GroupKey:
+        return self.name
 
     def __len__(self) -> int: ...
 
@@ -197,6 +201,14 @@ class ArchiveWriter(Protocol):
     def group(self, name: str | None) -> GroupWriter: ...
 
     def restart_group(self, name: str | None) -> None: ...
+
+    def set_aside(
+        self, name: str | None, new_name: str, successor: str | None, records: Mapping[str, bytes]
+    ) -> None:
+        """Give a group a new name, and write the `records` with that.
+
+        Its old name then stands for the group that was called `successor`, or for a new one.
+        """
 
     def accept_record(self, path: str, *, copied: bool) -> None:
         """Raise if a record may not be stored at `path`.

@@ -70,6 +70,15 @@ def clear_group_metadata(writer: Writer) -> None:
         writer.write_record(path, b"", copied=True)
 
 
+def metadata_after_renaming(
+    archive: ArchiveReader, former: Mapping[str | None, str | None], emptied: str | None
+) -> dict[str, bytes]:
+    """Return the records that let groups keep their metadata. `former` has each one's old name."""
+    moved = {_path_for(new): record_to_copy(archive, _path_for(old)) for new, old in former.items()}
+    records = moved | {_path_for(emptied): b""}
+    return {path: data for path, data in records.items() if data or archive.read_record(path)}
+
+
 def attach(writer: Writer, name: str, data: bytes) -> None:
     if not isinstance(name, str) or not isinstance(data, bytes | bytearray | memoryview):
         raise UsageTypeError(

@@ -10,6 +10,7 @@ import numpy.ma  # now: NumPy would import it inside the first append, where a s
 from trajstore import _secrets
 from trajstore._base import limits, text
 from trajstore._base.containers import SEQUENCES, map_leaves
+from trajstore._history import earlier_runs
 from trajstore.errors import UsageError, UsageTypeError
 
 
@@ -114,7 +115,7 @@ def flag(title: str, name: str, value: Any) -> bool:
 def group_name(title: str, group: Any) -> None:
     if group is not None and not isinstance(group, str):
         raise UsageTypeError(f"{title}: a group's name is a str, found {group!r}.")
-    if group and len(group) > limits.GROUP_NAME:
+    if group and len(earlier_runs.former_name(group) or "") > limits.GROUP_NAME:
         raise UsageError(
             f"{title}: a group's name has at most {limits.GROUP_NAME} characters, "
             f"found {len(group):,}."

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trajstore._base import text
+from trajstore._base.fields import Parent
 from trajstore._formats.protocol import ArchiveReader
-from trajstore._history import attachments
+from trajstore._history import attachments, earlier_runs
 from trajstore.errors import NotFoundError
 
 
@@ -79,8 +80,22 @@ def _line(group: GroupInfo) -> str:
     return f"{name}: {text.plural(group.frames, 'frame')}{start}"
 
 
+def group_of(archive: ArchiveReader, parent: Parent) -> str | None:
+    """Return the name of the group with a branch's parent, whose run may have been set aside."""
+
+    def has_it(name: str | None) -> bool:
+        group = archive.group(name)
+        return (at := group.labelled(parent.label)) is not None and group.info(at).id == parent.id
+
+    if has_it(parent.group):
+        return parent.group
+    former = earlier_runs.former_name(parent.group)
+    related = [former, *earlier_runs.of_group(former, archive.group_names())]
+    return next(filter(has_it, related), parent.group)
+
+
 def _info(archive: ArchiveReader, name: str | None) -> GroupInfo:
     group = archive.group(name)
     parent = group.info(0).fields.parent if len(group) else None
-    start = (parent.group, parent.label) if parent and parent.is_branch else None
+    start = (group_of(archive, parent), parent.label) if parent and parent.is_branch else None
     return GroupInfo(name, len(group), start, attachments.metadata_of_group(archive, name))

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trajstore._base import system, text
+from trajstore._base.fields import GroupKey
 from trajstore._base.progress import Steps
 from trajstore._base.types import FrameInfo
 from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
 from trajstore._formats.sharded import places
-from trajstore._history import open_files
+from trajstore._history import earlier_runs, open_files
 from trajstore._history.stored import Origin, StoredFrame
 from trajstore._storage.location import Location
 from trajstore.errors import NotFoundError, PositionError, UsageError, UsageTypeError
@@ -63,7 +64,7 @@ class History(Origin):
             raise
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.location, self.group.name, self.archive.id)
+        return _reopen, (self.location, self.group.name, self.group.key, self.archive.id)
 
     @property
     def group(self) -> GroupReader:
@@ -72,7 +73,7 @@ class History(Origin):
         if self._pid != os.getpid():
             # A lock may have been held when the process forked, by a thread that is not here.
             archive = self._archive.reopen()
-            self._attach(archive, archive.group(self._group.name), None)
+            self._attach(archive, _with_key(archive, self._group.name, self._group.key), None)
         if self._drain:
             self._drain()
         return self._group
@@ -106,7 +107,7 @@ class History(Origin):
         group, archive = self.group, self.archive
         if len(archive.group_names()) == 1:
             return self.size()
-        total, folder = 0, places.of_group(archive.id, self.group_name)
+        total, folder = 0, places.of_group(archive.id, group.key)
         for frame in self.frames(range(count := len(self))):
             if (own := group.stored_bytes(frame.info)) is None:
                 return None
@@ -136,7 +137,9 @@ class History(Origin):
         """
         if self.closed:
             return self.reopened()
-        return History(self.location, self.archive, self.archive.group(self.group_name))
+        return History(
+            self.location, self.archive, _with_key(self.archive, self.group_name, self._group.key)
+        )
 
     def of_group(self, name: str | None) -> "History":
         """Return another group of the archive, as this reader sees it. Closing one closes both."""
@@ -146,7 +149,7 @@ class History(Origin):
     def reopened(self) -> "History":
         """Open the archive again, as a reader that stays open when this one is closed."""
         open_files.drain(self.location)
-        return _reopen(self.location, self.group_name, self._archive.id)
+        return _reopen(self.location, self.group_name, self._group.key, self._archive.id)
 
     def expected(self, position: int, frame_id: str) -> StoredFrame:
         """Return the frame at a position, and raise unless it is the one another reader saw."""
@@ -209,10 +212,13 @@ class History(Origin):
         open_files.drain(self.location)
         if not (self._archive.is_at(self.location.address) and self._archive.refresh()):
             archive = opening.open_for_reading(self.location)
-            names = archive.group_names()
-            if name is None and len(names) == 1:
+            if name is None and len(names := _current_names(archive)) == 1:
                 name = names[0]
             self._attach(archive, archive.group(name), None)
+
+    def turn_to(self, group: GroupReader) -> None:
+        """Read another group from now on, since the writer has given this one's name to it."""
+        self._attach(self._archive, group, self._drain)
 
     def close(self) -> None:
         self.closed = True
@@ -237,12 +243,29 @@ def overview(location: Location) -> tuple[list[str | None], int]:
         return archive.group_names(), archive.size() + places.size(location, archive.id)
 
 
+def _current_names(archive: ArchiveReader) -> list[str | None]:
+    """List the groups' names, without those of the runs that one of the others has set aside."""
+    names = dict.fromkeys(archive.group_names())
+    return [
+        name
+        for name in names
+        if not (earlier_runs.is_set_aside(name) and earlier_runs.former_name(name) in names)
+    ]
+
+
+def _with_key(archive: ArchiveReader, name: str | None, key: GroupKey) -> GroupReader:
+    """Return the group that had this name, even if its run has been set aside since."""
+    if (named := archive.group(name)).key == key:
+        return named
+    return next((one for one in map(archive.group, archive.group_names()) if one.key == key), named)
+
+
 def _choose_group(archive: ArchiveReader, group: str | None) -> str | None:
     if archive.has_group(group):
         return group
     names = archive.group_names()
-    if group is None and len(names) <= 1:
-        return next(iter(names), None)
+    if group is None and len(current := _current_names(archive)) <= 1:
+        return next(iter(current), None)
     found = text.listing(name for name in names if name is not None)
     if group is None:
         raise NotFoundError(f"{archive.name}: choose a group, one of {found}.")
@@ -250,9 +273,9 @@ def _choose_group(archive: ArchiveReader, group: str | None) -> str | None:
     raise NotFoundError(f"{archive.name}: there is no group {group!r}. Groups: {found}.{unnamed}")
 
 
-def _reopen(location: Location, group: str | None, archive_id: str) -> History:
+def _reopen(location: Location, group: str | None, key: GroupKey, archive_id: str) -> History:
     archive = opening.open_for_reading(location)
     if archive.id != archive_id:
         archive.close()
         raise UsageError(f"{location}: the file was replaced since this reader was opened.")
-    return History(location, archive, archive.group(group))
+    return History(location, archive, _with_key(archive, group, key))

@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,7 +27,14 @@ from trajstore._history.state_files.reading import StateFiles
 from trajstore._history.state_files.writing import StateWriter
 from trajstore._history.stored import StoredFrame
 from trajstore._storage.location import Location
-from trajstore.errors import DamageError, StorageError, TrajstoreError, UsageError, UsageTypeError
+from trajstore.errors import (
+    DamageError,
+    LockedError,
+    StorageError,
+    TrajstoreError,
+    UsageError,
+    UsageTypeError,
+)
 
 WRITE_STATE = "write the training state of frame {!r}"
 _LAZY_INTERVAL = 8
@@ -68,16 +75,37 @@ class Writer:
             if mode == "w" and group is not None:
                 self._submit("start the group anew", lambda: self._restart_group(location))
                 self.wait()
-            self.group = archive.group(group)
+            self._take_group(location)
             if tolerance:
                 opening.require_packed(archive.reader.features, name, "hold a tolerance")
         except BaseException:
             self._queue.submit(WriteJob(lambda: self._file.release(group)))
             self._queue.drain()
             raise
-        self._labels = Labels(self.group.reader, self._queue)
         self.history = History(location, archive.reader, self.group.reader, self.wait)
+
+    def _take_group(self, location: Location) -> None:
+        archive = self._file.archive
+        self.group = archive.group(self._group_name)
+        self._labels = Labels(self.group.reader, self._queue)
         self._states = StateWriter(location, archive.reader, self.group.reader)
+
+    def set_aside(self, new_name: str, successor: str | None, records: Mapping[str, bytes]) -> None:
+        """Give the group a new name, and write on in a new one or in `successor`, under the old."""
+        archive = self._file.archive
+
+        def rename() -> None:
+            if not self._file.holders.keys().isdisjoint({new_name, successor} - {None}):
+                raise LockedError("another writer in this process has an earlier run open.")
+            try:
+                archive.set_aside(self._group_name, new_name, successor, records)
+            finally:  # also if only the sync after it failed
+                self._take_group(self.history.location)
+                self.history.turn_to(self.group.reader)
+            archive.flush()  # before any state file has the new group's key
+
+        self.submit("set the earlier run aside", rename)
+        self.wait()
 
     def _restart_group(self, location: Location) -> None:
         archive, group = self._file.archive, self._group_name

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from trajstore._base import progress as progress_bar
 from trajstore._base.types import Description, ModelPart
-from trajstore._frameworks.keras import trials
+from trajstore._frameworks import trials
 from trajstore._history import attachments, checks
 from trajstore._history.history import History
 from trajstore._storage.location import Location

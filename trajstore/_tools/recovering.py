@@ -136,6 +136,7 @@ def _states_by_group(
         return found
     names = archive.group_names()
     homes = {info.id: name for name in names for _, info in _infos(archive.group(name))}
+    by_mark = {state_names.group_mark(archive.group(name).key): name for name in (None, *names)}
     ours = owners.Owners(location, archive.id, files).ours() if archive.id else files
     for file in files:
         if file.frame_id in homes:
@@ -143,8 +144,8 @@ def _states_by_group(
         elif file.archive != location and file not in ours:
             continue  # a copy of the archive has trained on
         # Without the archive's id, it may be left from one that this archive replaced.
-        elif archive.id and (named := [name for name in (*names, None) if file.is_of(name)]):
-            found.setdefault(named[0], {})[file.frame_id] = file
+        elif archive.id and file.group_mark in by_mark:
+            found.setdefault(by_mark[file.group_mark], {})[file.frame_id] = file
         else:
             why = "its frame and its group are lost. Keep that file: it opens as an archive"
             _lose_state(file, why, report)
@@ -240,9 +241,14 @@ def _copy_states(states: dict[str | None, _States], out: Location, report: Recov
                     whole = found[1]
                     if whole.info.time is None:  # its own row is lost
                         whole = replace(whole, info=replace(infos[file.frame_id], tolerance=None))
-                    mark = state_names.archive_mark(copy.id)
+                    new = replace(
+                        file,
+                        archive=out,
+                        archive_mark=state_names.archive_mark(copy.id),
+                        group_mark=state_names.group_mark(group),
+                    )
                     with local.os_errors(out.name, "write its training states"):
-                        writing.write_file(replace(file, archive=out, archive_mark=mark), whole)
+                        writing.write_file(new, whole)
 
 
 def _copy_group(

@@ -86,7 +86,8 @@ def _copy_states(runs: Runs, out: Location) -> StateCopies | None:
         if states.is_ahead():
             return None
         for file in usable:
-            copy = replace(file, archive=out)
+            # In the copy, a group's key is its name.
+            copy = replace(file, archive=out, group_mark=names.group_mark(history.group_name))
             try:
                 # Written afresh, so that no damage comes along.
                 _copy_file(states, file, copy, out)

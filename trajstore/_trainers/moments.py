@@ -12,9 +12,8 @@ from trajstore._base import nesting, secret_files, text
 from trajstore._base.fields import FrameFields
 from trajstore._base.types import ASSET, FrameKind, Snapshot, tensor_digests
 from trajstore._formats import opening
-from trajstore._frameworks import loop_states, registry
+from trajstore._frameworks import loop_states, registry, trials
 from trajstore._frameworks.binding import Binding
-from trajstore._frameworks.keras import trials
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.torch.distributed import ranks
 from trajstore._frameworks.tree import Walk

@@ -11,7 +11,7 @@ from inspect import Parameter
 from typing import Any, TypedDict, TypeVar
 
 from trajstore._base import text
-from trajstore._frameworks.keras import trials
+from trajstore._frameworks import trials
 from trajstore._history import checks
 from trajstore._storage.location import Location
 from trajstore._trainers.schedule import Rule, Schedule

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trajstore._base.types import FrameKind
-from trajstore._frameworks.keras import trials
+from trajstore._frameworks import trials
 from trajstore._history import checks
 from trajstore._history.history import History, overview
 from trajstore._history.state_files.reading import StateFiles

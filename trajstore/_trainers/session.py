@@ -7,7 +7,7 @@ from typing import Any
 
 from trajstore._base import text
 from trajstore._base.types import FrameInfo
-from trajstore._frameworks.keras import trials
+from trajstore._frameworks import trials
 from trajstore._frameworks.torch.distributed.ranks import Ranks
 from trajstore._history import attachments, checks
 from trajstore._history.history import title_of

@@ -11,6 +11,7 @@ from trajstore._analysis.losses import OwnLosses
 from trajstore._analysis.stats_reader import NumericWeights
 from trajstore._base.progress import Steps
 from trajstore._base.types import FrameInfo
+from trajstore._history import groups
 from trajstore._history.history import History
 from trajstore._viewer.answers import Answer, marked
 from trajstore._viewer.survey import RunSurvey
@@ -56,7 +57,9 @@ class ShownRun:
     def parent(self) -> tuple[str | None, str, str] | None:
         """The group, label and id of the frame that this run branched from, or None."""
         found = self._first and self._first.fields.parent
-        return (found.group, found.label, found.id) if found and found.is_branch else None
+        if not (found and found.is_branch):
+            return None
+        return groups.group_of(self.history.archive, found), found.label, found.id
 
     def infos(self) -> list[FrameInfo]:
         self._infos += self.history.group.infos(len(self._infos), self.count)

@@ -9,9 +9,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from trajstore._base import limits
-from trajstore._frameworks.keras import trials
+from trajstore._frameworks import trials
 from trajstore._frameworks.torch.distributed import rank_groups, restoring
-from trajstore._history import attachments, checks
+from trajstore._history import attachments, checks, earlier_runs
 from trajstore._history.history import History, title_of
 from trajstore._history.requests import About, Storing
 from trajstore._history.stored import StoredFrame
@@ -116,6 +116,22 @@ class OpenRun:
             return (walk := capturer.walk(source, state)), capturer.bindings(walk, extras, None)
 
         ranks.run("append", lambda: writer.append(ranks.take, about, how), bind)
+
+    def set_aside(self, successor: str | None = None) -> str:
+        """Move the group's run to a numbered name, and return that. Only rank 0 calls this.
+
+        The group's own name then stands for a new run, or for the one that was called `successor`.
+        """
+        archive, name = self.history.archive, self.history.group_name
+        new_name = earlier_runs.next_name(name, archive.group_names())
+        former: dict[str | None, str | None] = {new_name: name}
+        if successor is not None:
+            former[name] = successor
+        records = attachments.metadata_after_renaming(archive, former, successor or name)
+        self.writer.set_aside(new_name, successor, records)
+        if self.rank_writer:
+            self.rank_writer.open_parts()
+        return new_name
 
     def restore(self, choose: Callable[[], StoredFrame], restore: Callable[..., Any]) -> Any:
         """Restore the frame that `choose` gives: the same one on all ranks, if there are any."""

@@ -9,7 +9,8 @@ import numpy as np
 
 from trajstore._base import limits
 from trajstore._base.fields import FrameFields
-from trajstore._frameworks.keras import trials, which_keras
+from trajstore._frameworks import trials
+from trajstore._frameworks.keras import which_keras
 from trajstore._history import attachments, checks
 from trajstore._history.groups import Groups
 from trajstore._history.requests import About, Storing

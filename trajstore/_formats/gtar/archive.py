@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from trajstore._base.paths import bad_path, stays_inside
 from trajstore._formats.gtar import containers, gtar_package, paths, store
@@ -51,9 +51,19 @@ class ClassicArchive(ArchiveReader, ArchiveWriter):
 
     def restart_group(self, name: str | None) -> None:
         if name in self.group_names():
-            self._store.keep_only(
-                lambda member: not (found := paths.parse(member)) or found["group"] != name
-            )
+            self._store.rename(lambda member: None if _is_in(member, name) else member)
+
+    def set_aside(
+        self, name: str | None, new_name: str, successor: str | None, records: Mapping[str, bytes]
+    ) -> None:
+        assert successor is None  # only a fit that resumes asks for one, and this layout has none
+        start = 0 if name is None else len(name) + 1
+        own = (member for member in self._store.versions() if _is_in(member, name))
+        moved = {member: f"{new_name}/{member[start:]}" for member in own}
+        for path in moved.values():
+            self.accept_record(path, copied=True)
+        self._store.rename(lambda member: moved.get(member, member))
+        self._store.write(list(records.items()))
 
     def record_paths(self, *, own: bool) -> list[str]:
         names = (name for name in self._store.versions() if name != paths.MARKER)
@@ -93,6 +103,10 @@ class ClassicArchive(ArchiveReader, ArchiveWriter):
         self._store.forget()
 
 
+def _is_in(member: str, group: str | None) -> bool:
+    return (found := paths.parse(member)) is not None and found["group"] == group
+
+
 def open_locked(kind: str, path: str, lock: LockedFile, *, clear: bool) -> ClassicArchive:
     """Open a locked archive for appending.
 
@@ -107,7 +121,7 @@ def open_locked(kind: str, path: str, lock: LockedFile, *, clear: bool) -> Class
     if kind != containers.TAR:
         gtar_package.load(name)
     if clear:
-        archive._store.keep_only(lambda member: not paths.parse(member))
+        archive._store.rename(lambda member: None if paths.parse(member) else member)
     return archive
 
 

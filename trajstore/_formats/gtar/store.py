@@ -82,18 +82,25 @@ class Store:
                 self._members.close()
             self._members = None
 
-    def keep_only(self, wanted: Callable[[str], bool]) -> None:
-        """Drop the members whose names are not `wanted`.
+    def rename(self, new_name: Callable[[str], str | None]) -> None:
+        """Give each member the name that `new_name` returns for it, or drop it for None.
 
         Only a directory can drop one, so any other container is written anew and put in place.
         """
         with self._guard:
-            names = list(self.versions())
+            names = {name: new_name(name) for name in self.versions()}
             if self.kind == containers.DIRECTORY:
-                for name in (name for name in names if not wanted(name)):
+                changed = {name: new for name, new in names.items() if new != name}
+                # All copies come first, so that a kill loses nothing.
+                for name, new in changed.items():
+                    if new is not None:
+                        with open(os.path.join(self.path, name), "rb") as file:
+                            self.write([(new, file.read())])
+                self.flush()
+                for name in changed:
                     os.unlink(os.path.join(self.path, name))
             else:
-                kept = ((name, self.read(name) or b"") for name in names if wanted(name))
+                kept = ((new, self.read(name) or b"") for name, new in names.items() if new)
                 old, self.lock = self.lock, create(self.kind, self.path, self.name, True, kept)
                 assert old
                 old.close()

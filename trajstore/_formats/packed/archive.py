@@ -4,8 +4,9 @@ import threading
 from dataclasses import replace
 
 from trajstore._base import text
+from trajstore._formats.packed import group_list
 from trajstore._formats.packed.frames.tables import Tables
-from trajstore._formats.packed.group import PackedGroup, group_names
+from trajstore._formats.packed.group import PackedGroup
 from trajstore._formats.packed.log import commits
 from trajstore._formats.packed.log.index import GROUPS, Index
 from trajstore._formats.packed.user_files import UserFiles
@@ -57,10 +58,10 @@ class PackedArchive(ArchiveReader):
         return self.source.size()
 
     def group_names(self) -> list[str | None]:
-        return group_names(self.index, self.source)
+        return group_list.names(self.index)
 
     def has_group(self, name: str | None) -> bool:
-        return self.index.find(GROUPS, name) is not None
+        return group_list.find(self.index, name).number is not None
 
     def group(self, name: str | None) -> PackedGroup:
         return PackedGroup(name, self.index, self.tables, self._joiner)

@@ -7,10 +7,11 @@ from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trajstore._base.fields import Counts
+from trajstore._base.fields import Counts, GroupKey
 from trajstore._base.types import Description, FrameInfo
 from trajstore._formats import checked, frame_json
 from trajstore._formats.checked import Fault
+from trajstore._formats.packed import group_list
 from trajstore._formats.packed.frames import damage
 from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.models import ModelStore
@@ -18,18 +19,10 @@ from trajstore._formats.packed.frames.plans import lineage
 from trajstore._formats.packed.frames.reader import PackedFrame
 from trajstore._formats.packed.frames.tables import Tables
 from trajstore._formats.packed.log import pages
-from trajstore._formats.packed.log.index import GROUPS, TAGS, Index
+from trajstore._formats.packed.log.index import TAGS, Index
 from trajstore._formats.packed.log.pages import Ref
 from trajstore._formats.protocol import FrameReader, GroupReader, Joiner
-from trajstore._storage.protocol import Source
 from trajstore.errors import DamageError, StorageError
-
-
-def group_names(index: Index, source: Source) -> list[str | None]:
-    """List the groups' names, each once. A name is stored again when its group is started anew."""
-    with checked.parsing(source, "list of groups", None):
-        names = (checked.fields(row)["name"] for row in index.rows(GROUPS))
-        return list(dict.fromkeys(n if n is None else checked.expect(n, str) for n in names))
 
 
 @dataclass
@@ -82,7 +75,12 @@ class PackedGroup(GroupReader):
         self.decoder = Decoder(tables)
         self._opened_schema: Ref | None = None
         self._known = _Supplements()
-        self.bind(index.find(GROUPS, name))
+        _, number, self._key = group_list.find(index, name)
+        self.bind(number)
+
+    @property
+    def key(self) -> GroupKey:
+        return self._key
 
     def bind(self, number: int | None) -> None:
         self.number = number

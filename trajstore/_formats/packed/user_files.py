@@ -5,7 +5,7 @@ import re
 from trajstore._base.paths import bad_path, stays_inside
 from trajstore._formats import checked, tar
 from trajstore._formats.packed.log import pages
-from trajstore._formats.packed.log.appender import NOTE_MEMBER, Appender
+from trajstore._formats.packed.log.commit_writer import Commit
 from trajstore._formats.packed.log.commits import Log
 from trajstore._formats.packed.log.index import FILES, Index
 from trajstore.errors import UsageError
@@ -51,9 +51,9 @@ class UserFiles:
                 "'keras/' and 'trajstore/'."
             )
 
-    def write(self, appender: Appender, path: str, data: bytes) -> None:
-        with appender.commit(NOTE_MEMBER) as commit:
-            plain = path.isascii() and len(path) <= tar.MAX_NAME
-            plain = plain and stays_inside(path) and not _RESERVED.match(path)
-            member = path if plain else f"trajstore/records/{self._index.count(FILES)}"
-            commit.rows.append((FILES, {"path": path, "bytes": list(commit.member(member, data))}))
+    def write(self, commit: Commit, path: str, data: bytes) -> None:
+        plain = path.isascii() and len(path) <= tar.MAX_NAME
+        plain = plain and stays_inside(path) and not _RESERVED.match(path)
+        number = self._index.count(FILES) + len(commit.recent_rows(FILES, 0))
+        member = path if plain else f"trajstore/records/{number}"
+        commit.rows.append((FILES, {"path": path, "bytes": list(commit.member(member, data))}))

@@ -8,10 +8,12 @@ from trajstore._base import limits
 from trajstore._base.fields import Counts
 from trajstore._base.types import ModelPart, NewFrame, Snapshot
 from trajstore._formats import frame_json
+from trajstore._formats.packed import group_list
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.frames.encoder import FrameEncoder
 from trajstore._formats.packed.frames.outline import Outline
 from trajstore._formats.packed.group import PackedGroup
+from trajstore._formats.packed.group_list import Entry
 from trajstore._formats.packed.log.appender import NOTE_MEMBER, Appender
 from trajstore._formats.packed.log.commit_writer import Commit
 from trajstore._formats.packed.log.index import GROUPS, TAGS
@@ -41,12 +43,31 @@ class PackedWriter(ArchiveWriter):
         if (group := self.group(name)).reader.number is not None:
             group.start()
 
+    def set_aside(
+        self, name: str | None, new_name: str, successor: str | None, records: Mapping[str, bytes]
+    ) -> None:
+        index = self.reader.index
+        first = index.count(GROUPS)
+        entries = [group_list.find(index, name)._replace(name=new_name)]
+        # A row's position is a key that no group has had.
+        if successor is None:
+            entries.append(Entry(name, first + 1, first + 1))
+        else:
+            entries.append(group_list.find(index, successor)._replace(name=name))
+            entries.append(Entry(successor, None, first + 2))
+        with self._appender.commit(NOTE_MEMBER) as commit:
+            for path, data in records.items():
+                self.reader.files.write(commit, path, data)
+            for position, entry in enumerate(entries, first):
+                commit.rows.append((GROUPS, group_list.as_row(entry, position)))
+
     def accept_record(self, path: str, *, copied: bool) -> None:
         if not copied:
             self.reader.files.accept(path)
 
     def write_record(self, path: str, data: bytes) -> None:
-        self.reader.files.write(self._appender, path, data)
+        with self._appender.commit(NOTE_MEMBER) as commit:
+            self.reader.files.write(commit, path, data)
 
     def expose(self) -> None:
         if self.reader.features.segmented:
@@ -79,7 +100,8 @@ class PackedGroupWriter(GroupWriter):
         number = self._archive.index.count(GROUPS)
         try:
             with self._appender.commit(NOTE_MEMBER) as commit:
-                commit.rows.append((GROUPS, {"name": self.reader.name, "number": number}))
+                entry = Entry(self.reader.name, number, self.reader.key)
+                commit.rows.append((GROUPS, group_list.as_row(entry, number)))
         finally:
             if self._archive.index.count(GROUPS) > number:  # also if only the sync after it failed
                 self.reader.bind(number)
@@ -97,6 +119,8 @@ class PackedGroupWriter(GroupWriter):
         with self._commit("trajstore/g#/frames/{}/tensors.u8.uni") as commit:
             head: dict[str, Any] = {"id": info.id, "label": info.label, "group": group.number}
             head["group_name"] = group.name
+            if group.key != group.name:
+                head["group_key"] = group.key
             row = frame_json.info_row(info)
             if frame.metadata:
                 head["metadata"] = frame.metadata

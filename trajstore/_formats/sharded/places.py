@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 
+from trajstore._base.fields import GroupKey
 from trajstore._base.types import checksum
 from trajstore._storage import files, objects
 from trajstore._storage.location import Location
@@ -17,15 +18,15 @@ def of_archive(archive_id: str) -> str:
     return archive_id[:16]
 
 
-def of_group(archive_id: str, group: str | None) -> str:
+def of_group(archive_id: str, group: GroupKey) -> str:
     return f"{of_archive(archive_id)}/group-{_mark(group)}"
 
 
-def of_state(archive_id: str, group: str | None, frame_id: str) -> str:
+def of_state(archive_id: str, group: GroupKey, frame_id: str) -> str:
     return f"{of_archive(archive_id)}/state-{_mark(group)}-{frame_id}"
 
 
-def _mark(group: str | None) -> str:
+def _mark(group: GroupKey) -> str:
     return f"{checksum(ascii(group).encode()):016x}"
 
 

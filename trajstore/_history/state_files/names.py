@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from trajstore._base.fields import GroupKey
 from trajstore._base.types import checksum
 from trajstore._formats.sharded import places
 from trajstore._storage import files as storage
@@ -47,11 +48,11 @@ class StateFile:
         """The number of this state's run, among the runs of its group."""
         return self.number // NUMBERS_IN_A_RUN
 
-    def is_of(self, group: str | None) -> bool:
+    def is_of(self, group: GroupKey) -> bool:
         return self.group_mark == group_mark(group)
 
 
-def group_mark(group: str | None) -> str:
+def group_mark(group: GroupKey) -> str:
     return f"{checksum(ascii(group).encode()) >> 40:06x}"
 
 
@@ -80,7 +81,7 @@ def named_after(location: Location) -> list[StateFile]:
     return [file for file in files if file.archive == location]
 
 
-def with_id(location: Location, archive_id: str, group: str | None = None) -> list[StateFile]:
+def with_id(location: Location, archive_id: str, group: GroupKey = None) -> list[StateFile]:
     """List the state files with this id in the archive's folder, whatever their name.
 
     They are of all groups, and the oldest comes first. Listing a bucket's folder may take long, so

@@ -77,8 +77,9 @@ class Owners:
         """List the files that a copy would resume from: for each run, the newest that it can."""
         try:
             with contextlib.closing(opening.open_for_reading(copy, warn=False)) as archive:
-                groups = (g for g in archive.group_names() if names.group_mark(g) == group_mark)
-                frames = {info.id for group in groups for info in archive.group(group).infos()}
+                groups = map(archive.group, archive.group_names())
+                own = (group for group in groups if names.group_mark(group.key) == group_mark)
+                frames = {info.id for group in own for info in group.infos()}
         except TrajstoreError:  # `recover` may need any of them
             return files
         usable = [file for file in files if file.is_finished and file.frame_id in frames]

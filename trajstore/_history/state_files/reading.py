@@ -19,7 +19,7 @@ class StateFiles:
     """The state files that a group had when this object was created."""
 
     def __init__(self, history: History) -> None:
-        self._history, archive, group = history, history.archive, history.group_name
+        self._history, archive, group = history, history.archive, history.group.key
         listed = (
             names.with_id(history.location, archive.id, group) if archive.features.is_packed else []
         )
@@ -128,8 +128,7 @@ class StateFiles:
 
     def _with_frozen_weights(self, frame: StoredFrame) -> StoredFrame:
         # Opened anew, since a live run's state may be newer than the frames that we have seen.
-        location, group = self._history.location, self._history.group_name
-        with contextlib.closing(History.open(location, group)) as history:
+        with contextlib.closing(self._history.reopened()) as history:
             return frozen.put_back(frame, history.group, history.group.infos())
 
 

@@ -79,7 +79,7 @@ class StateWriter:
 
     def write(self, frame: NewFrame, parity: bool) -> None:
         number = self._take_stock() if self._next_number is None else self._next_number
-        marks = names.group_mark(self._group.name), names.archive_mark(self._archive.id)
+        marks = names.group_mark(self._group.key), names.archive_mark(self._archive.id)
         file, self._next_number = (
             StateFile(self._location, *marks, number, frame.info.id),
             number + 1,
@@ -115,18 +115,18 @@ class StateWriter:
 
     def _remove(self, file: StateFile) -> None:
         storage.remove(file.location)
-        parts = places.of_state(self._archive.id, self._group.name, file.frame_id)
+        parts = places.of_state(self._archive.id, self._group.key, file.frame_id)
         places.remove(self._location, parts)
 
     def _list(self) -> list[StateFile]:
         if len(self._group):
-            files = names.with_id(self._location, self._archive.id, self._group.name)
+            files = names.with_id(self._location, self._archive.id, self._group.key)
         else:  # a new group, which spares a bucket the listing of its whole folder
             mark = names.archive_mark(self._archive.id)
             files = [
                 file for file in names.named_after(self._location) if file.archive_mark == mark
             ]
-        return [file for file in files if file.is_of(self._group.name)]
+        return [file for file in files if file.is_of(self._group.key)]
 
     def _take_stock(self) -> int:
         """Find the run's earlier states, clean up after kills, and return the next number."""
@@ -160,7 +160,7 @@ class StateWriter:
         return renamed
 
     def _remove_leftovers(self, unfinished: list[StateFile]) -> None:
-        start = f"{names.START}{names.group_mark(self._group.name)}-"
+        start = f"{names.START}{names.group_mark(self._group.key)}-"
         for file in unfinished:
             storage.remove(file.location)
         if not self._location.is_url:

@@ -9,8 +9,8 @@ import numpy as np
 from trajstore import _secrets
 from trajstore._base import text
 from trajstore._base.types import WEIGHT, checksum
-from trajstore._frameworks import restore
-from trajstore._frameworks.keras import budget, state, training, trials, which_keras
+from trajstore._frameworks import restore, trials
+from trajstore._frameworks.keras import budget, state, training, which_keras
 from trajstore._frameworks.keras.resolve import Resolver
 from trajstore._frameworks.keras.structure import Structure, children, outline
 from trajstore._frameworks.registry import to_array

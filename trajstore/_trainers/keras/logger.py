@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from trajstore._base.types import snapshot_digest
-from trajstore._frameworks.keras import trials
+from trajstore._frameworks import trials
 from trajstore._history import checks
 from trajstore._trainers.fit_writer import Settings, next_fit
 from trajstore._trainers.keras import fitting, identity, loop

@@ -13,7 +13,7 @@ from trajstore._formats.packed.log.pages import NO_REF, Ref
 from trajstore._storage.protocol import Source
 from trajstore.errors import FormatError
 
-VERSION = 2
+VERSION = 3
 FIRST_MEMBER = "trajstore/format"
 MAGIC = b"\x89TRAJ\r\n\x1a"
 _HEADER = struct.Struct("<8sII16s")

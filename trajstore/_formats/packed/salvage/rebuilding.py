@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from trajstore._formats import checked
+from trajstore._formats.packed import group_list
 from trajstore._formats.packed.frames.tables import Table
+from trajstore._formats.packed.group_list import Entry
 from trajstore._formats.packed.log import commits, pages
 from trajstore._formats.packed.log.index import FILES, GROUPS, TAGS, Index, NewRow, note_rows
 from trajstore._formats.packed.log.lists import Row
@@ -91,32 +93,46 @@ class _Rebuilder:
         return [one._replace(certain=one.offset >= last_hole) for one in rows]
 
     def rows(self) -> Iterator[NewRow]:
-        names: dict[int, str | None] = {}
-        for one in self._list(GROUPS):
-            with self._skipping():
-                name = one.row["name"]
-                names[checked.natural(one.row["number"])] = name and checked.expect(name, str)
-        used = {name.partition("/")[2] for name in (*self._noted, *self._paged)}
-        used |= {str(table.head.get("group")) for table in self._traces.tables}
-        numbers = {int(one) for one in used if one.isdecimal() and len(one) < 19}
-        for number in numbers - names.keys():
-            names |= self._name_in_frames(number)
-        self._tell_of_restarts(names, max((*numbers, *names), default=0))
-        for number in sorted(numbers - names.keys()):
-            names[number] = f"recovered-{number}"
-            self.losses.append(Loss("its name is lost", names[number]))
-        latest = {name: number for number, name in sorted(names.items())}  # some were started anew
+        groups = self._groups()
+        latest = {entry.name: number for number, entry in groups.items()}  # some were started anew
         labels = set()
         for new, (name, old) in enumerate(latest.items()):
-            yield GROUPS, {"name": name}
+            yield GROUPS, group_list.as_row(groups[old]._replace(number=new), new)
             for row in self._group(name, old, new):
                 labels.add((old, row[1].get("label")))
                 yield row
         yield from self._records()
-        self._tell_the_rest(names, labels)
+        self._tell_the_rest({number: entry.name for number, entry in groups.items()}, labels)
 
-    def _name_in_frames(self, number: int) -> dict[int, str | None]:
-        """Return {number: name} for a group, as its frames' tables give it.
+    def _groups(self) -> dict[int, Entry]:
+        """Return every group by its number, in the order in which they got their last names."""
+        named: dict[int, Entry] = {}  # by the position of the row
+        for one in self._list(GROUPS):
+            with self._skipping():
+                position = checked.natural(one.row["number"])
+                named[position] = group_list.parse(one.row, position)
+        used = {name.partition("/")[2] for name in (*self._noted, *self._paged)}
+        used |= {str(table.head.get("group")) for table in self._traces.tables}
+        numbers = {int(one) for one in used if one.isdecimal() and len(one) < 19}
+        for number in numbers - {entry.number for entry in named.values()}:
+            named |= self._entry_in_frames(number)
+        self._tell_of_restarts(named, max((*numbers, *named), default=0))
+        groups: dict[int, Entry] = {}
+        for _, entry in sorted(named.items()):
+            if entry.number is not None:
+                groups.pop(entry.number, None)
+                groups[entry.number] = entry
+        keys = {entry.name: entry.key for entry in groups.values()}
+        # A group that is started anew keeps its key. So one with another key was set aside.
+        aside = {number for number, entry in groups.items() if entry.key != keys[entry.name]}
+        for number in sorted((numbers - groups.keys()) | aside):
+            name = f"recovered-{number}"
+            groups[number] = Entry(name, number, groups[number].key if number in aside else name)
+            self.losses.append(Loss("its name is lost", name))
+        return groups
+
+    def _entry_in_frames(self, number: int) -> dict[int, Entry]:
+        """Return {number: entry} for a group, as its frames' tables give it.
 
         The result is empty if none of those tables can be read, or they are of format 1.
         """
@@ -124,11 +140,12 @@ class _Rebuilder:
         found = [one.ref for one in self._traces.tables if one.head.get("group") == number]
         for where in (*found, *(one.row.get("table") for one in self._list(f"frames/{number}"))):
             with contextlib.suppress(DamageError, *_MALFORMED):
-                name = Table(source, pages.ref(list(where or ()), source.size())).head["group_name"]
-                return {number: name if name is None else checked.expect(name, str)}
+                head = Table(source, pages.ref(list(where or ()), source.size())).head
+                row = {"name": head["group_name"], "key": head.get("group_key", head["group_name"])}
+                return {number: group_list.parse(row, number)}
         return {}
 
-    def _tell_of_restarts(self, names: dict[int, str | None], newest: int) -> None:
+    def _tell_of_restarts(self, named: dict[int, Entry], newest: int) -> None:
         """Report each named group that may have been started anew in the bytes that are lost."""
         holes = [hole.end for hole in self._traces.holes if not hole.only_frames]
         if not holes:
@@ -139,15 +156,16 @@ class _Rebuilder:
                 group = str(one.row.get("number")) if kind == GROUPS else kind.partition("/")[2]
                 seen[group] = max(seen[group], one.offset)
         nameless = newest
-        while nameless in names:
+        while nameless in named:
             nameless -= 1
         # Up to here, no group was started but those that are counted.
         counted = max((one.offset for one in self._noted[GROUPS]), default=0)
         if None not in self._paged.get(GROUPS, []):
             counted = max(counted, self._root)
-        for name, number in {name: number for number, name in sorted(names.items())}.items():
-            safe_until = max(seen[str(number)], counted if number > nameless else 0)
-            if name is not None and max(holes) > safe_until:
+        for name, at in {entry.name: at for at, entry in sorted(named.items())}.items():
+            written = max(seen[str(at)], seen[str(named[at].number)])
+            safe_until = max(written, counted if at > nameless else 0)
+            if name is not None and named[at].number is not None and max(holes) > safe_until:
                 message = (
                     "it was possibly restarted with mode 'w' in bytes that are lost. If so, the "
                     "frames saved under this name are those that the restart discarded"

@@ -48,12 +48,12 @@ class Leader(Writer):
         """Delete the parts of this group's states whose state file a kill left unwritten."""
         location, own = self.history.location, self._archive_id
         kept = {
-            places.of_state(own, self._group_name, one.frame_id)
-            for one in names.with_id(location, own, self._group_name)
+            places.of_state(own, self.group.reader.key, one.frame_id)
+            for one in names.with_id(location, own, self.group.reader.key)
             if one.is_finished
         }
         for folder in set(places.folders(location, own)) - kept:
-            if folder.startswith(places.of_state(own, self._group_name, "")):
+            if folder.startswith(places.of_state(own, self.group.reader.key, "")):
                 places.remove(location, folder)
 
     def take(self, request: Any = None) -> Snapshot:
@@ -86,7 +86,9 @@ class Leader(Writer):
         taken, with_state = self._share.taken, frame.snapshot.schema.has_state
         is_apart = how.state_files and whole.snapshot.schema.has_state and not with_state
         apart = (
-            places.of_state(self._archive_id, self._group_name, frame.info.id) if is_apart else None
+            places.of_state(self._archive_id, self.group.reader.key, frame.info.id)
+            if is_apart
+            else None
         )
         order = Order(os.urandom(8).hex(), self._interval, frame.tolerance, with_state, apart)
 
@@ -115,7 +117,7 @@ class Leader(Writer):
         rows, digests = figures.merge(layout, reports)
         tolerance = order.tolerance if rows[:, -1].any() else None
         place: dict[str, Any] = {
-            "folder": places.of_group(self._archive_id, self._group_name),
+            "folder": places.of_group(self._archive_id, self.group.reader.key),
             "frame": order.label,
             "since": reports[0]["since"] if len({one["since"] for one in reports}) == 1 else None,
             "since_keyframe": max(one["depth"] for one in reports),

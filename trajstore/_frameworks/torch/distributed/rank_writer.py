@@ -56,8 +56,14 @@ class RankWriter:
         self._own = leader = cast(Leader, open_writer(functools.partial(Leader, self.share)))
         leader.flush()
         leader.remove_stray_states()
-        archive = leader.history.archive
-        self._ranks.ask("join", {"id": archive.id, "segmented": archive.features.segmented})
+        self.open_parts()
+
+    def open_parts(self) -> None:
+        """Have every rank open its part of the group that rank 0 writes now."""
+        archive, key = self.writer.history.archive, self.writer.history.group.key
+        self._ranks.ask(
+            "join", {"id": archive.id, "key": key, "segmented": archive.features.segmented}
+        )
 
     def _join(self, archive: dict[str, Any]) -> None:
         (location, group), ranks = self._place, self._ranks
@@ -65,7 +71,8 @@ class RankWriter:
             self.share.queue = WriteQueue()
             self._own = Follower(location, group, archive["id"], self.share.queue)
         how = {"parity": self._parity, "segmented": archive["segmented"]}
-        folder = places.of_group(archive["id"], group)
+        folder = places.of_group(archive["id"], archive["key"])
+        self.share.close()
         self.share.part = PartWriter(location, ranks.rank, folder, **how)
 
     def run(self, call: str, action: Callable[[], object], bind: Bind | None = None) -> None:
@@ -75,7 +82,7 @@ class RankWriter:
         """
         if self._is_closed:
             raise UsageError(f"{self._ranks.title}: the archive is closed. Open it again.")
-        handlers = {**self.share.handlers(bind), "close": self._close_own}
+        handlers = {**self.share.handlers(bind), "close": self._close_own, "join": self._join}
         try:
             self._ranks.run(call, lambda: bool(action()), handlers)
         finally:
