@@ -1,13 +1,24 @@
 """Copying a source's values out, with a description of each model in it."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from trajstore._base import dtypes, limits, text
 from trajstore._base.nesting import LOOP
-from trajstore._base.types import EXTRA, STATE, WEIGHT, ModelPart, Schema, Snapshot, TensorSpec
+from trajstore._base.types import (
+    ASSET,
+    EXTRA,
+    FIT,
+    STATE,
+    WEIGHT,
+    ModelPart,
+    Schema,
+    Snapshot,
+    TensorSpec,
+)
 from trajstore._frameworks import registry, stateful
 from trajstore._frameworks.binding import Binding, Stateful
 from trajstore._frameworks.keras.describe import Describer
@@ -15,6 +26,7 @@ from trajstore._frameworks.keras.structure import Structure
 from trajstore._frameworks.torch import gpu
 from trajstore._frameworks.tree import Walk, cannot_store
 from trajstore._history.naming import unique_names
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError, UsageError, UsageTypeError
 
 
@@ -76,6 +88,34 @@ class Capturer:
             self._flat = layout, snapshot.schema
         return snapshot
 
+    def copy_of_frame(
+        self, frame: StoredFrame, extras: Mapping[str, Any] | None, with_state: bool
+    ) -> Snapshot:
+        """Copy a frame's weights together with its models, so that `load` can rebuild them."""
+        roles = (WEIGHT, ASSET, STATE, FIT) if with_state else (WEIGHT, ASSET)
+        whole = frame.snapshot().with_roles(roles)
+        specs = whole.schema.tensors
+        chosen = self._chosen(
+            [Binding(one.key, one.name, lambda: None, None, one.role) for one in specs]
+        )
+        places = {(one.role, one.key) for one in chosen}
+        kept = whole.with_slots(
+            [at for at, one in enumerate(specs) if (one.role, one.key) in places]
+        )
+        more = self.read(self._of_extras(extras))
+        more.wait()
+        moved = (replace(one, alias_of=None) for one in more.schema.tensors)
+        schema = Schema((*kept.schema.tensors, *moved), kept.schema.tree)
+        return Snapshot(schema, (*map(dtypes.own_copy, kept.arrays), *more.arrays), kept.models)
+
+    def _of_extras(self, extras: Mapping[str, Any] | None) -> list[Binding]:
+        if extras is not None and not isinstance(extras, Mapping):
+            raise UsageTypeError(
+                f"{self._title}: expected a dict of arrays for `extras`, "
+                f"found {type(extras).__name__}."
+            )
+        return [] if extras is None else Walk(self._title, extras, EXTRA).bindings
+
     def read_and_drop(self, source: Any, with_state: bool) -> None:
         """Take part in a snapshot that another rank keeps, with one tensor in memory at a time."""
         seen = set()
@@ -115,13 +155,7 @@ class Capturer:
             bindings = [one for one in bindings if one.role != STATE]
         if loop is not None:
             bindings = bindings + self._of_loop(loop, bindings)
-        if extras is not None:
-            if not isinstance(extras, Mapping):
-                raise UsageTypeError(
-                    f"{self._title}: expected a dict of arrays for `extras`, "
-                    f"found {type(extras).__name__}."
-                )
-            bindings = bindings + Walk(self._title, extras, EXTRA).bindings
+        bindings = bindings + self._of_extras(extras)
         if len(bindings) > limits.TENSORS:
             raise UsageError(
                 f"{self._title}: a frame holds at most {limits.TENSORS:,} tensors, found "

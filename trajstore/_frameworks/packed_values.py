@@ -25,8 +25,10 @@ def pack(value: Any, to_array: ToArray = np.asarray) -> Arrays:
 
 
 def unpack(arrays: Mapping[str, np.ndarray], to_tensor: ToTensor = np.asarray) -> Any:
-    """Rebuild the value that `pack` stored, or return None if there are no arrays."""
-    return decode(json.loads(arrays[_TREE].tobytes()), arrays, to_tensor) if arrays else None
+    """Rebuild the value that `pack` stored, or return None if these arrays are not of one."""
+    return (
+        decode(json.loads(arrays[_TREE].tobytes()), arrays, to_tensor) if _TREE in arrays else None
+    )
 
 
 def encode(root: Any, arrays: Arrays | None = None, to_array: ToArray = np.asarray) -> Any:

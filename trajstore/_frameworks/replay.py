@@ -57,7 +57,12 @@ class Player:
             structure.freeze(self._walk.models[key], part.frozen)
             if self._options.compile and part.training:
                 training.compile_model(
-                    frame.title, self._model, part.training, self._resolver, self._budget
+                    frame.title,
+                    self._model,
+                    part.training,
+                    self._resolver,
+                    self._budget,
+                    for_state=self._options.state,
                 )
         if self._options.compile:
             training.set_learning_rate(self._model, frame.info.metrics.get("learning_rate"))

@@ -109,6 +109,8 @@ class OpenRun:
         writer, capturer, how = self.writer, self.capturer, Storing(exact or state)
         if not (ranks := self.rank_writer):
             capture = partial(capturer.snapshot, source, extras, state, waits=False)
+            if isinstance(source, Frame) and unwrap(source).reader.models():
+                capture = partial(capturer.copy_of_frame, unwrap(source), extras, state)
             writer.append(capture, about, how)
             return
 

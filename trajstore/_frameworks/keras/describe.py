@@ -11,7 +11,7 @@ from typing import Any
 from trajstore._base import text
 from trajstore._base.types import Description, ModelPart, Training
 from trajstore._formats import keras_configs
-from trajstore._frameworks.keras import customs, training, which_keras
+from trajstore._frameworks.keras import arguments, customs, training, which_keras
 from trajstore._frameworks.keras.structure import Structure, outline, repeated_calls
 
 _SETTING = frozenset((bool, int, float, str, types.FunctionType))
@@ -81,10 +81,11 @@ class Describer:
             details["parts"] = {path: json.dumps(one) for path, one in parts.items()}
         # What the config does not say. Without any, the fingerprint is what it has always been.
         scales = [(one["path"], one["lora"]) for one in layers if "lora" in one]
-        if parts or any(lora["alpha"] != lora["rank"] for _, lora in scales):
+        settings = [(one["path"], one["settings"]) for one in layers if "settings" in one]
+        if parts or settings or any(lora["alpha"] != lora["rank"] for _, lora in scales):
             details["config_fingerprint"] = fingerprint
             codes = sorted(customs.code_digest(thing) for _, thing in found)
-            fingerprint = keras_configs.fingerprint(parts, fingerprint, scales, codes)
+            fingerprint = keras_configs.fingerprint(parts, fingerprint, scales + settings, codes)
         records = tuple(customs.record(self._title, name, thing) for name, thing in found)
         return Description(fingerprint, config and json.dumps(config), details, records)
 
@@ -152,11 +153,11 @@ def _list_repeats(config: Any, name: str, called: list[str]) -> None:
 
     Keras lists each only once, which would rebuild another model.
     """
-    for arguments in map(keras_configs.arguments, keras_configs.nodes(config)):
-        if arguments.get("name") == name and "output_layers" not in arguments:
-            listed = {one["config"].get("name"): one for one in arguments.get("layers", ())}
+    for given in map(keras_configs.arguments, keras_configs.nodes(config)):
+        if given.get("name") == name and "output_layers" not in given:
+            listed = {one["config"].get("name"): one for one in given.get("layers", ())}
             if listed.keys() == set(called):
-                arguments["layers"] = [copy.deepcopy(listed[one]) for one in called]
+                given["layers"] = [copy.deepcopy(listed[one]) for one in called]
 
 
 def _serialize_uncompiled(model: Any, keras: Any) -> Any:
@@ -198,9 +199,9 @@ def _is_in(path: str, parts: dict[str, Any]) -> bool:
 def _layers(model: Structure, keras: Any) -> list[dict[str, Any]]:
     found, firsts = [], dict[int, str]()
     layers = dict(outline(model.root))
-    keys = _keys_by_path(model, layers)
+    keys, of_subclasses = _keys_by_path(model, layers), arguments.describe(model.root)
     for path, layer in layers.items():
-        found.append(described := _layer(path, layer, keras))
+        found.append(described := _layer(path, layer, keras) | of_subclasses.get(path, {}))
         if path in keys:
             described["key"] = keys[path]
         if (first := firsts.setdefault(id(layer), path)) != path:

@@ -11,7 +11,7 @@ from typing import Any
 from trajstore._base import text
 from trajstore._base.types import Description
 from trajstore._formats import keras_configs
-from trajstore._frameworks.keras import upgrade, which_keras
+from trajstore._frameworks.keras import arguments, upgrade, which_keras
 from trajstore._frameworks.keras.budget import Budget, OverBudget, enforced
 from trajstore._frameworks.keras.resolve import Resolver, UnresolvedError
 from trajstore._frameworks.keras.sharing import Sharing
@@ -46,7 +46,7 @@ def build(
                     raise
                 purpose += f", which Keras 3 cannot ({text.first_line(_root_cause(error))}),"
         keras = which_keras.load(framework, purpose)
-        return _build(config, description, resolver, keras, budget, share)
+        return _build_checked(config, description, resolver, keras, budget, share)
     except OverBudget as error:
         raise ModelError(
             f"{title}: cannot rebuild the model: {error}. The config does not belong to these "
@@ -73,6 +73,33 @@ def _root_cause(error: BaseException) -> BaseException:
     while (inner := error.__cause__ or error.__context__) is not None:
         error = inner
     return error
+
+
+def _build_checked(
+    config: Any,
+    description: Description,
+    resolver: Resolver,
+    keras: Any,
+    budget: Budget,
+    share: bool,
+) -> Any:
+    """Build a model, and make sure that a subclass has got the arguments that it had."""
+    layers = {layer["path"]: layer for layer in description.details.get("layers", ())}
+    spent, problem = budget.spent, None
+    if any(layer.get("arguments") for layer in layers.values()):
+        with contextlib.suppress(Exception, OverBudget):  # the defaults may yet be right
+            likely = arguments.with_likely_arguments(config, layers)
+            model = _build(likely, description, resolver, keras, budget, share)
+            if (problem := arguments.misfit(model, layers)) is None:
+                return model
+        budget.spent = spent
+    model = _build(config, description, resolver, keras, budget, share)
+    if (with_defaults := arguments.misfit(model, layers)) is None:
+        return model
+    raise ModelError(
+        f"its class has no `get_config`, and its arguments could not be worked out: "
+        f"{text.printable(problem or with_defaults)}. {_BUILD_IT} Or give the class a `get_config`."
+    )
 
 
 def _build(

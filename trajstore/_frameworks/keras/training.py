@@ -1,6 +1,7 @@
 """How a model was compiled: stored with it, and applied to the rebuilt one."""
 
 import copy
+import inspect
 import json
 import re
 import warnings
@@ -14,6 +15,7 @@ from trajstore._formats import keras_configs
 from trajstore._frameworks.keras import customs, state, upgrade, which_keras
 from trajstore._frameworks.keras.budget import Budget, OverBudget, enforced
 from trajstore._frameworks.keras.resolve import Resolver
+from trajstore.errors import ModelError
 
 _BY_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
@@ -21,6 +23,10 @@ _BY_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
 def describe(title: str, model: Any) -> Training:
     keras = which_keras.package_of(model)
     given = dict(model._compile_config.config)
+    own = _own_parameters(model)
+    given |= {
+        name: getattr(model, name) for name in own if name not in given and hasattr(model, name)
+    }
     config = {}
     for part, serialize in _parts(model, given, keras):
         try:
@@ -60,6 +66,22 @@ def describe(title: str, model: Any) -> Training:
     return Training(details, tuple(things))
 
 
+def _own_parameters(model: Any) -> list[str]:
+    """List the parameters of a subclass's own `compile`, such as a GAN's two optimizers."""
+    if which_keras.is_keras_own(type(model).compile):
+        return []
+    every = list(inspect.signature(type(model).compile).parameters.values())[1:]
+    return [one.name for one in every if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
+
+
+def _accepted(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the arguments that a subclass's own `compile` sets by itself."""
+    parameters = inspect.signature(type(model).compile).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    is_own = not which_keras.is_keras_own(type(model).compile)
+    return {k: v for k, v in given.items() if k in parameters or takes_any or not is_own}
+
+
 def _parts(model: Any, given: dict[str, Any], keras: Any) -> Iterator[tuple[str, Any]]:
     if not which_keras.is_keras_own(type(model).get_compile_config):
         yield (
@@ -72,9 +94,18 @@ def _parts(model: Any, given: dict[str, Any], keras: Any) -> Iterator[tuple[str,
 
 
 def compile_model(
-    title: str, model: Any, training: Training, resolver: Resolver, budget: Budget
+    title: str,
+    model: Any,
+    training: Training,
+    resolver: Resolver,
+    budget: Budget,
+    *,
+    for_state: bool = False,
 ) -> None:
-    """Compile a model as it was stored. On failure only warn, since it still predicts."""
+    """Compile a model as it was stored.
+
+    A model that cannot be compiled still predicts, so that is an error only `for_state`.
+    """
     keras = which_keras.package_of(model)
     try:
         config = copy.deepcopy(training.details["config"])
@@ -101,12 +132,17 @@ def compile_model(
                 config, custom_objects=known, safe_mode=resolver.safe_mode
             )
             # A loss or metric given by name is looked up only at the first batch.
-            model.compile(
-                **{k: _named(v, known) if k in _BY_OUTPUT else v for k, v in given.items()}
-            )
+            named = {k: _named(v, known) if k in _BY_OUTPUT else v for k, v in given.items()}
+            model.compile(**_accepted(model, named))
     except (Exception, OverBudget) as error:
         is_ours = which_keras.root_package(type(error)) == "trajstore"
         reason = f"{str(error).removesuffix('.')}." if is_ours else None
+        if for_state:
+            raise ModelError(
+                f"{title}: the model cannot be compiled as it was, so it has no place for the "
+                f"state: {reason or text.first_line(error)} Load it with compile=False, compile it "
+                "yourself, and call `restore(model, frame, state=True)`."
+            ) from error
         text.warn(
             f"{title}: the model is loaded but not compiled: {reason or text.first_line(error)} "
             "Pass compile=False if you need no `evaluate` or `fit`."

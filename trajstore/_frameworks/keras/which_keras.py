@@ -64,3 +64,12 @@ def load(name: str, purpose: str) -> ModuleType:
             return package
     needed = "tensorflow tf_keras" if name == KERAS_2 else "tensorflow keras"
     raise MissingPackageError(f"{purpose} needs {name} ({reason}). Run: pip install {needed}")
+
+
+def seed_of(model: Any) -> Any:
+    """Return the seed that `set_random_seed` was given, or None."""
+    if name_of(package_of(model)) == KERAS_2:
+        return sys.modules["tensorflow.python.eager.context"].global_seed()
+    from keras.src.backend.common import global_state
+
+    return global_state.get_global_attribute("global_random_seed")
