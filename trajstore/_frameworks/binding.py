@@ -60,6 +60,8 @@ class Stateful:
     # An optimizer's: given a parameter's position and a slot's shape, a tensor spread as that is.
     like: Callable[[int, tuple[int, ...]], Any] | None = None
     as_it_is: "Stateful | None" = None  # where it is translated, for a frame in which it was not
+    # Called before `put`. Calling its result moves the new values into the tensors that were there.
+    hold: Callable[[], Callable[[], None]] | None = None
 
 
 @dataclass

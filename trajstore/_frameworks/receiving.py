@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -30,6 +30,9 @@ class Load(Protocol):
     def run(self) -> None: ...
 
     def undo(self) -> None: ...
+
+    def settle(self) -> None:
+        """Finish, once no other load can fail. After this there is no undoing."""
 
 
 class Receiving:
@@ -165,6 +168,7 @@ class _ValueLoad:
         self.may_fail = isinstance(self._target, Stateful)
         self._new: list[Any] = []
         self._old: list[Any] = []
+        self._settle: Callable[[], None] | None = None
         if isinstance(self._target, Plain):
             self._target.value = self._target.old
 
@@ -184,9 +188,15 @@ class _ValueLoad:
                 with contextlib.suppress(Exception):
                     self._old = [copy.deepcopy(old)]
                 value = tensors.on_devices_of(old, value)
+            self._settle = self._target.hold and self._target.hold()
             self._target.put(value)
+
+    def settle(self) -> None:
+        if self._settle:
+            self._settle()
 
     def undo(self) -> None:
         for value in self._old:
             with contextlib.suppress(Exception):
                 self._target.put(value)
+                self.settle()

@@ -11,7 +11,7 @@ from trajstore._base.nesting import CHECKPOINT
 from trajstore._base.types import STATE, TF_CHECKPOINT, WEIGHT, ModelPart
 from trajstore._frameworks import flax, leftovers, parts
 from trajstore._frameworks.capture import Capturer
-from trajstore._frameworks.keras import imported, state, which_keras
+from trajstore._frameworks.keras import averages, imported, state, which_keras
 from trajstore._frameworks.keras.structure import Structure
 from trajstore._frameworks.leftovers import Leftovers, RestoreOptions
 from trajstore._frameworks.matching import Matching
@@ -69,7 +69,10 @@ class Restorer:
             self._walks[key] = Walk(
                 frame.title, target, key=key, with_state=options.state, is_target=True
             )
-        return assign(self._walks[key], frame, part, options)
+        found = assign(self._walks[key], frame, part, options)
+        if options.state and self._walks[key].models:
+            averages.put_trained_weights(self._walks[key].bindings, frame)
+        return found
 
     def _part(self, frame: StoredFrame) -> Part:
         target, name = self._target, self._options.part
@@ -143,6 +146,8 @@ def assign(
         bundle.write(dict(zip(slots, values, strict=True)))
     for load in (load for load in matching.loads if not load.may_fail):
         load.run()
+    for load in matching.loads:
+        load.settle()
     for model in walk.models.values():
         model.finalize()
     return replace(_all_left(matching), restored=walk.result())
@@ -187,7 +192,9 @@ def _run_those_that_may_fail(
 
 
 def _error(frame: StoredFrame, walk: Walk, details: str, options: RestoreOptions) -> ModelError:
-    if any(not layer.built for model in walk.models.values() for layer in model.layers):
+    if options.state and any(not state.optimizers(one.root) for one in walk.models.values()):
+        details += " The model has no optimizer: compile it first."
+    elif any(not layer.built for model in walk.models.values() for layer in model.layers):
         details += " The model is not fully built: call it on a batch first."
     roles = {one.role for one in walk.receivers} | {one.role for one in walk.bindings}
     if STATE in roles and not frame.info.has_state:

@@ -11,7 +11,7 @@ from trajstore._base.types import STATE
 from trajstore._frameworks import stateful
 from trajstore._frameworks.binding import Adapter, Binding, Place, Recognized, without_value
 from trajstore._frameworks.registry import to_array
-from trajstore._frameworks.torch import optimizers, tensors, torch_values
+from trajstore._frameworks.torch import loaders, optimizers, tensors, torch_values
 from trajstore._frameworks.torch.distributed import shards
 from trajstore._frameworks.torch.modules import TorchModule
 
@@ -33,6 +33,8 @@ class _Torch(Adapter):
         if isinstance(value, torch.Generator):
             own = stateful.of_class(value, value.get_state, lambda new: value.set_state(new.cpu()))
             return Recognized(PACKED, stateful=own)
+        if loader := loaders.as_stateful(value):
+            return Recognized(PACKED, stateful=loader)
         return None
 
     def to_array(self, value: Any) -> np.ndarray | None:

@@ -244,6 +244,7 @@ class ModuleLoad:
             strict = False
             for name in empty:
                 del state[name]
+        strict &= not _saves_only_a_part(self._target.module, self._own)
         options = {"assign": True} if self._options.assign else {}
         return self._target.load(state, **options, **{} if strict else {"strict": False})
 
@@ -268,11 +269,20 @@ class ModuleLoad:
             return torch.nn.Parameter(value, own.requires_grad)  # one object keeps a tie
         return value
 
+    def settle(self) -> None:
+        """Do nothing, since a module's tensors are written in place at once."""
+
     def undo(self) -> None:
         if self._backup is not None:
             with contextlib.suppress(Exception):
                 options = {"assign": True} if self._options.assign else {}
                 self._target.load(copy.copy(self._backup), strict=False, **options)
+
+
+def _saves_only_a_part(module: Any, state: Mapping[str, Any]) -> bool:
+    """Whether its own `state_dict` leaves out entries, which a strict load would then miss."""
+    base = torch.nn.Module.state_dict
+    return type(module).state_dict is not base and state.keys() < base(module).keys()
 
 
 def _is_extra(name: str) -> bool:

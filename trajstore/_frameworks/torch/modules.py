@@ -1,6 +1,7 @@
 """A module's `state_dict`, with what else is worth knowing of its entries."""
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -59,11 +60,12 @@ class TorchModule:
         return is_spread or "FSDPModule" in classes or flat.is_in(self.module)
 
     def state(self) -> Mapping[str, Any]:
-        found: Mapping[str, Any] = (
-            flat.state_dict(self.module)
-            if self._is_flat
-            else self.module.state_dict(keep_vars=True)
-        )
+        if self._is_flat:
+            return flat.state_dict(self.module)
+        # A class's own `state_dict(self)`, as one that leaves out a frozen part, takes no options.
+        options = inspect.signature(self.module.state_dict).parameters.values()
+        takes_it = any(one.name == "keep_vars" or one.kind is one.VAR_KEYWORD for one in options)
+        found: Mapping[str, Any] = self.module.state_dict(**{"keep_vars": True} if takes_it else {})
         return found
 
     def load(self, state: Any, **options: Any) -> Any:

@@ -3,15 +3,16 @@
 PyTorch itself would load it into any optimizer with as many parameters.
 """
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trajstore._base import optional
 from trajstore._frameworks.binding import Stateful
-from trajstore._frameworks.torch import torch_values
+from trajstore._frameworks.torch import tensors, torch_values
 from trajstore._frameworks.torch.distributed import flat
 
 if TYPE_CHECKING:
@@ -64,7 +65,8 @@ def _stateful(optimizer: Any, sizes: list[int], shapes: _Shapes, keeper: Any) ->
 
     parameters = [one for group in optimizer.param_groups for one in group["params"]]
     put, misfit = partial(_load, optimizer, keeper), partial(_misfit, optimizer, sizes, shapes)
-    return Stateful(keeper.state_dict, put, about, misfit, parameters, partial(_step, optimizer))
+    step, hold = partial(_step, optimizer), partial(_hold, optimizer)
+    return Stateful(keeper.state_dict, put, about, misfit, parameters, step, hold=hold)
 
 
 def _step(optimizer: Any) -> int | None:
@@ -125,4 +127,66 @@ def _load(optimizer: Any, keeper: Any, value: Any) -> None:
                 stored[name] = tuple(stored[name])
             elif torch_values.is_tensor(own[name]) and torch_values.is_tensor(stored[name]):
                 stored[name] = stored[name].to(own[name].device)
-    keeper.load_state_dict(value)
+    with keeping_dtypes(optimizer):
+        keeper.load_state_dict(value)
+
+
+@contextlib.contextmanager
+def keeping_dtypes(optimizer: Any) -> Iterator[None]:
+    """Keep `load_state_dict` from casting slots to their parameter's dtype, which rounds them."""
+    optimizer, given = _unwrapped(optimizer), list[Any]()
+    # PyTorch's own optimizers need their large slots cast, should the model's dtype have changed.
+    is_pytorchs = type(optimizer).__module__.startswith("torch.optim")
+
+    def note(_: Any, state: Any) -> None:
+        numbers = (at for group in state.get("param_groups", ()) for at in group["params"])
+        given[:] = [state["state"].get(number) for number in numbers]
+
+    def undo_casts(_: Any) -> None:
+        parameters = (one for group in optimizer.param_groups for one in group["params"])
+        for parameter, stored in zip(parameters, given, strict=False):
+            slots = optimizer.state[parameter] if isinstance(stored, dict) else {}
+            for name in slots.keys() & (stored or {}).keys():
+                old, new = stored[name], slots[name]
+                is_cast = torch_values.is_tensor(old) and old.dtype != new.dtype and name != "step"
+                if is_cast and not (is_pytorchs and old.ndim):
+                    slots[name] = old.to(new.device)
+        given.clear()
+
+    with contextlib.ExitStack() as hooks:
+        if hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks"):  # a wrapper may have none
+            hooks.callback(optimizer.register_load_state_dict_pre_hook(note).remove)
+            hooks.callback(optimizer.register_load_state_dict_post_hook(undo_casts).remove)
+        yield
+
+
+def _hold(optimizer: Any) -> Callable[[], None]:
+    """Note an optimizer's tensors, and return a function that moves loaded values into them.
+
+    Loading replaces them, but a CUDA graph that was captured goes on using their addresses.
+    """
+    slots = {key: dict(one) for key, one in optimizer.state.items() if isinstance(one, dict)}
+    groups = list(map(dict, optimizer.param_groups))
+
+    def settle() -> None:
+        pairs = [
+            (old, optimizer.state[key]) for key, old in slots.items() if key in optimizer.state
+        ]
+        written = set()
+        for old, new in (*pairs, *zip(groups, optimizer.param_groups, strict=False)):
+            for name in (name for name in old if name in new):
+                # A tensor that two groups share may have another value in each by now.
+                if _can_take(old[name], new[name]) and (
+                    id(old[name]) not in written or old[name].equal(new[name].to(old[name].device))
+                ):
+                    tensors.fill(old[name], new[name])
+                    new[name] = old[name]
+                    written.add(id(old[name]))
+
+    return settle
+
+
+def _can_take(old: Any, new: Any) -> bool:
+    if not all(torch_values.is_tensor(one) and torch_values.is_plain(one) for one in (old, new)):
+        return False
+    return type(old) is type(new) and (old.shape, old.dtype) == (new.shape, new.dtype)

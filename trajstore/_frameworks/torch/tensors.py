@@ -21,6 +21,10 @@ def is_ordinary(tensor: Any) -> bool:
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
+def has_values(tensor: Any) -> bool:
+    return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
+
+
 def identity(tensor: Any) -> Hashable:
     """Return a value that is equal only for tensors that are certain to be the same one.
 
