@@ -21,6 +21,7 @@ class Resumed:
     frame: str  # its id
     origin: int  # the count at which the loop began
     ranks: list[str | None]  # each one's own state, as `to_text` gives it
+    setup: str | None = None  # how the run was set up, as JSON; format 2 has none
 
     def of_rank(self, title: str, rank: int, size: int) -> dict[str, Any] | None:
         own = self.ranks[rank] if rank < len(self.ranks) else None
@@ -53,6 +54,11 @@ def loop_of(frame: StoredFrame) -> str | None:
     )
 
 
+def has_setup(frame: StoredFrame) -> bool:
+    """Whether a frame with a loop's state says how its run was set up."""
+    return bool(dict(Builder(frame).settings(LOOP)["value"]["dict"]).get("setup"))
+
+
 def of_loop(
     frame: StoredFrame, loop: str, prepare: Callable[[Builder], None] | None = None
 ) -> tuple[Any, Resumed] | None:
@@ -68,4 +74,6 @@ def of_loop(
     else:
         builder.read(builder.slots.values())
     state = builder.value(LOOP)
-    return state, Resumed(frame.info.id, state.pop("origin"), state.pop("ranks"))
+    return state, Resumed(
+        frame.info.id, state.pop("origin"), state.pop("ranks"), state.pop("setup", None)
+    )

@@ -18,6 +18,8 @@ _METADATA = "trajstore/metadata.json"
 # Where format 2's loggers kept the archive's own metadata, as they copied theirs into the above.
 _SHARED = "trajstore/metadata/shared.json"
 _FOLDER = "trajstore/attachments/_"  # the underscore keeps "" and ".." from being a path's step
+# In a frame's metadata: the settings that have changed at a resume, with their new values.
+CHANGED = "changed_on_resume"
 _WITH_HYPERPARAMETERS = ("trajstore/metadata", "trajstore/fits/setup-")
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
-from trajstore._base.types import EXTRA, STATE, Schema, Snapshot, TensorSpec, tensor_digests
+from trajstore._base.types import EXTRA, FIT, STATE, Schema, Snapshot, TensorSpec, tensor_digests
 from trajstore._formats.protocol import FrameReader
 from trajstore._history.keras_names import ADDED, own_name
 
@@ -58,7 +58,7 @@ def carry_names(snapshot: Snapshot, previous: FrameReader) -> Snapshot:
 def _layers(specs: Sequence[TensorSpec], prefixes: tuple[str, ...]) -> list[_Layer]:
     by_owner = defaultdict(list)
     for slot, spec in enumerate(specs):
-        if spec.role != EXTRA and spec.key.startswith(prefixes):
+        if spec.role not in (EXTRA, FIT) and spec.key.startswith(prefixes):
             by_owner[spec.role, spec.key.rpartition("/")[0]].append(slot)
     return [sorted(slots, key=lambda slot: specs[slot].key) for slots in by_owner.values()]
 

@@ -15,13 +15,16 @@ from typing import Any
 
 from trajstore._base.types import checksum
 from trajstore._frameworks import loop_states
-from trajstore._history.history import History
+from trajstore._frameworks.loop_states import Resumed
+from trajstore._history.history import History, title_of
 from trajstore._history.state_files.reading import StateFiles, with_state
 from trajstore._history.stored import StoredFrame
 from trajstore._storage import local
 from trajstore._storage.location import Location
 from trajstore._trainers import resume_points
 from trajstore._trainers.counts import is_after_training
+from trajstore._trainers.setups.resume_check import StoredRun, setup_without_a_record
+from trajstore._trainers.setups.run_setup import RunSetup
 from trajstore.errors import NotFoundError, StorageError, UsageError
 from trajstore.trajectory.frame import Frame, unwrap
 
@@ -30,12 +33,9 @@ _located: dict[str, Location] = {}  # with their credentials, which go into no f
 
 
 @contextlib.contextmanager
-def chosen(
-    archive: Any, frame: Any, group: Any, storage_options: Any
-) -> Iterator[StoredFrame | None]:
+def chosen(archive: Location, frame: Any, group: Any) -> Iterator[StoredFrame | None]:
     """Yield a frame with its state. Without a `frame`, the latest that has any, or None."""
-    archive = Location.of(archive, storage_options)
-    with resume_points.opened(archive, group) as history:
+    with resume_points.opened(archive, group, any_group=frame is not None) as history:
         if history is None and frame is not None:
             where = "" if group is None else f" with a group {group!r}"
             raise NotFoundError(f"{archive}: there is no such archive{where}.")
@@ -78,6 +78,9 @@ class CheckpointOrigin:
     group: str | None
     frame: str  # its id
     lacks_tensors: bool  # the checkpoint lacks the tensors, since it is of a sharded frame
+    label: str
+    is_chosen: bool  # the script has named the frame
+    setup: str | None  # as far as it can be told, if the frame's state has none
 
     @contextlib.contextmanager
     def opened(self, storage_options: Any) -> Iterator[StoredFrame]:
@@ -100,15 +103,49 @@ def _with_id(history: History, frame_id: str) -> StoredFrame | None:
 
 
 def note_origin(
-    folder: str, archive: Any, group: Any, storage_options: Any, frame: StoredFrame
+    folder: str,
+    archive: Location,
+    group: Any,
+    frame: StoredFrame,
+    *,
+    is_chosen: bool,
 ) -> None:
-    name = Location.of(archive, storage_options)
-    path = name.name if name.is_url else name.address
-    _located[path] = name
-    with resume_points.opened(name, group) as history:
+    path = archive.name if archive.is_url else archive.address
+    _located[path] = archive
+    with resume_points.opened(archive, group, any_group=True) as history:
         assert history is not None
-        origin = CheckpointOrigin(path, history.group_name, frame.info.id, frame.reader.is_sharded)
+        setup = (
+            None
+            if loop_states.has_setup(frame)
+            else setup_without_a_record(history, frame).to_text()
+        )
+        origin = CheckpointOrigin(
+            path,
+            history.group_name,
+            frame.info.id,
+            frame.reader.is_sharded,
+            frame.label,
+            is_chosen,
+            setup,
+        )
     Path(folder, _ORIGIN).write_text(json.dumps(vars(origin)), encoding="utf-8")
+
+
+def stored_run(
+    title: str, resumed: Resumed, origin: CheckpointOrigin | None, storage_options: Any
+) -> StoredRun | None:
+    """Describe the run that a checkpoint is of. One that was exported has no `origin`."""
+    if (setup := resumed.setup or (origin.setup if origin else None)) is None:
+        return None
+    if origin is None:
+        return StoredRun(f"{title}: the checkpoint", RunSetup.from_text(setup), None, True)
+    where = title_of(_located.get(origin.archive, Location.of(origin.archive)).name, origin.group)
+    return StoredRun(
+        f"{where}: frame {origin.label!r}",
+        RunSetup.from_text(setup),
+        lambda: origin.opened(storage_options),
+        origin.is_chosen,
+    )
 
 
 def origin_in(folder: Any) -> CheckpointOrigin | None:

@@ -2,19 +2,19 @@
 
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trajstore._base import nesting, text
 from trajstore._base.fields import Counts, Parent
-from trajstore._base.types import FrameInfo, FrameKind, Snapshot, snapshot_digest, weights_digest
-from trajstore._frameworks.keras import adaptations
+from trajstore._base.types import FrameInfo, FrameKind, Snapshot, snapshot_digest
+from trajstore._history import attachments
 from trajstore._history.requests import About, Storing
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
-from trajstore._trainers import resume_points, runs
-from trajstore._trainers.counts import counts_at, is_after_training, stored_counts
+from trajstore._trainers import resume_points, run_metadata, runs
+from trajstore._trainers.counts import counts_at, stored_counts
 from trajstore._trainers.keras import stored_fits
 from trajstore._trainers.loop import Loop
 from trajstore._trainers.schedule import Schedule
@@ -29,7 +29,6 @@ class Settings:
     schedule: Schedule = field(default_factory=Schedule)
     state: str | int | None = None
     keep_states: int = 0  # 0 unless the fit can be resumed
-    advice: str = " To keep runs apart, give each a `group`."  # for the warning of a jump
 
 
 @dataclass
@@ -42,7 +41,8 @@ class Position:
     resumable: int | None = None  # the fit's number among those that can be resumed
     config: str | None = None  # and the digest of its setup
     undone: set[str] = field(default_factory=set)  # labels whose training is to be done again
-    resumed: FrameInfo | None = None  # the frame whose state the loop was given
+    origin: FrameInfo | None = None  # the frame that the fit goes on from
+    changed: Mapping[str, Any] = field(default_factory=dict)  # by resumes, for its frames to record
 
 
 def next_fit(writer: Writer, unit: str, offset: int) -> Position:
@@ -57,14 +57,23 @@ def next_fit(writer: Writer, unit: str, offset: int) -> Position:
 
 
 class FitWriter:
-    def __init__(self, writer: Writer, loop: Loop, settings: Settings, at: Position) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        loop: Loop,
+        settings: Settings,
+        at: Position,
+        metadata: Mapping[str, Any],
+    ) -> None:
         self._writer, self._history = writer, writer.history
         self._loop, self._settings, self._at = loop, settings, at
         self._stored = self.count
         self._noted = (self.count, time.monotonic())
         self._rules = settings.schedule.rules(self.count, self._history.group.infos)
         self._probe: object = None
-        writer.go_on_from(at.resumed)
+        self._metadata = metadata
+        self._frames_metadata: dict[str, Any] | None = None  # until the first frame
+        writer.go_on_from(at.origin)
 
     @property
     def count(self) -> int:
@@ -78,34 +87,27 @@ class FitWriter:
         self, parent: Parent | None = None, metadata: Mapping[str, Any] | None = None
     ) -> None:
         """Store the starting weights, unless they are the last frame's."""
-        snapshot, title, branched = self._snapshot(), self._history.title, self._writer.parent
-        digest = snapshot_digest(snapshot)
-        # LoRA that has only been enabled leaves the model's outputs as they were.
-        plain = adaptations.digest_before_lora(snapshot)
+        start, title = runs.StartingWeights(self._writer, self._snapshot()), self._history.title
         if self._at.last is None:
-            self._append(snapshot, FrameKind.TRAINED, About(metadata=metadata))
-            if branched is not None and not {digest, plain} & {
-                *(branched.info.digests or [digest])
-            }:
+            self._append(start.snapshot, FrameKind.TRAINED, About(metadata=metadata))
+            branched = self._writer.parent
+            if branched is not None and branched.info.digests and not start.are_in(branched.info):
                 text.warn(
                     f"{title}: the model's weights are not those of its parent, frame "
                     f"{branched.label!r}. `load` or `restore` that frame before the fit."
                 )
-        elif self._is_last(digest, None if plain is None else snapshot):
-            last = self._last().info
-            is_new = is_after_training(last) and runs.is_untrained(
-                self._history.group.infos(), digest
-            )
-            self._writer.go_on_from(self._at.resumed or (None if is_new else last))
+        elif len(self._history) and start.are_those_of(last := self._last()):
+            self._writer.go_on_from(self._at.origin or last.info)
+            if not runs.has_training(self._history.group.infos()):
+                self._store_metadata()
         else:
-            parent = parent or self._frame_with(digest) or self._frame_with(plain or digest)
-            origin = self._at.resumed or runs.origin_of(self._history, snapshot, digest, parent)
-            self._writer.go_on_from(origin)
-            label = self._append(snapshot, FrameKind.START, About(metadata=metadata), parent).label
+            parent = parent or self._frame_with(start.are_in)
+            about = About(metadata=metadata)
+            label = self._append(start.snapshot, FrameKind.START, about, parent).label
             source = f"those of frame {parent.label!r}" if parent else "new to it"
             text.warn(
                 f"{title}: the history jumps. This fit starts from weights that are {source}, not "
-                f"from its last frame; they are stored as {label!r}.{self._settings.advice}"
+                f"from its last frame; they are stored as {label!r}."
             )
 
     def is_wanted(self) -> bool:
@@ -139,8 +141,10 @@ class FitWriter:
             resume_points.add_lost_frame(self._writer)
             self._writer.wait()
         snapshot, with_state = self._snapshot(last=True), self._stores_state(last=True)
-        if not self._is_last(digest := snapshot_digest(snapshot)):
-            self._append(snapshot, FrameKind.END, About(), self._frame_with(digest), last=True)
+        digest = snapshot_digest(snapshot)
+        if not (len(self._history) and runs.has_weights(self._writer, self._last(), [digest])):
+            parent = self._frame_with(lambda info: digest in info.digests)
+            self._append(snapshot, FrameKind.END, About(), parent, last=True)
         elif (final := self._last()).info.tolerance or (with_state and not final.info.has_state):
             kept = snapshot if with_state else snapshot.without_state()
             self._writer.add_values(final.index, kept)
@@ -179,23 +183,16 @@ class FitWriter:
         group, found = self._history.group, self._last_position()
         return self._history.frame(group.newest() if found is None else found)  # a write may fail
 
-    def _is_last(self, digest: int, with_lora: Snapshot | None = None) -> bool:
-        """Whether the last frame has these weights, LoRA's factors aside if they add nothing."""
-        if not len(self._history):
-            return False
-        frame, digests = self._last(), [digest]
-        if with_lora is not None:
-            known = set(map(frame.reader.given_digest, frame.slots.values()))
-            digests.append(adaptations.digest_before_lora(with_lora, known) or digest)
-        if frame.info.digests:
-            is_same = any(one in frame.info.digests for one in digests)
-            return is_same or self._writer.has_weights_in_other_pieces(frame, digest)
-        specs = frame.schema.tensors  # keras_gtar stored none
-        return weights_digest(specs, map(frame.reader.digest, range(len(specs)))) in digests
+    def _frame_with(self, has_weights: Callable[[FrameInfo], bool]) -> Parent | None:
+        infos = filter(has_weights, reversed(self._history.group.infos()))
+        return runs.as_parent(next((i for i in infos if i.label not in self._at.undone), None))
 
-    def _frame_with(self, digest: int) -> Parent | None:
-        infos = (one for one in self._history.group.infos()[::-1] if digest in one.digests)
-        return next((Parent(i.id, i.label) for i in infos if i.label not in self._at.undone), None)
+    def _store_metadata(self) -> dict[str, Any]:
+        """Store the run's metadata once there is a frame for it, and return the frames' own."""
+        if self._frames_metadata is None:
+            changed = {attachments.CHANGED: self._at.changed} if self._at.changed else {}
+            self._frames_metadata = run_metadata.store(self._writer, self._metadata) | changed
+        return self._frames_metadata
 
     def _append(
         self,
@@ -219,9 +216,10 @@ class FitWriter:
         if keep:
             files = keep + (kind is FrameKind.END)
             how = replace(how, state_files=files, fit_state=self._loop.fit_state())
+        metadata = self._store_metadata() | dict(about.metadata or {})
         info = self._writer.append(
             lambda: taken or self._snapshot(last=last),
-            replace(about, label=label, fields=fields),
+            replace(about, label=label, fields=fields, metadata=metadata),
             how,
         )
         at.undone.discard(label)

@@ -10,7 +10,7 @@ from typing import Any
 
 from trajstore._base import nesting, secret_files, text
 from trajstore._base.fields import FrameFields
-from trajstore._base.types import ASSET, FrameKind, Snapshot, tensor_digests
+from trajstore._base.types import ASSET, FrameInfo, FrameKind, Snapshot, tensor_digests
 from trajstore._formats import opening
 from trajstore._frameworks import loop_states, registry, trials
 from trajstore._frameworks.binding import Binding
@@ -24,6 +24,7 @@ from trajstore._trainers.fit_writer import Position, Settings, next_fit
 from trajstore._trainers.loop import Loop
 from trajstore._trainers.options import Options
 from trajstore._trainers.session import Session
+from trajstore._trainers.setups.run_setup import RunSetup
 from trajstore.errors import UsageError
 from trajstore.trajectory.open_run import OpenRun
 
@@ -65,6 +66,8 @@ class MomentLoop(Loop):
         self._metric_names: set[str] = set()
         self._state: dict[str, Any] | None = None
         self._probe: probes.Probe | None = None
+        self._changed: Mapping[str, Any] = {}
+        self._setup_text: str | None = None  # which goes with every state
 
     @property
     def ranks(self) -> ranks.Ranks:
@@ -110,8 +113,16 @@ class MomentLoop(Loop):
         if (run := self.session.run) is not None and run.rank_writer:
             run.rank_writer.share.shard_capturer.kept_apart = list(keys)
 
-    def begin(self, moment: Moment, resumed: Resumed | None, about: Mapping[str, Any]) -> None:
+    def begin(
+        self,
+        moment: Moment,
+        resumed: Resumed | None,
+        about: Mapping[str, Any],
+        setup: RunSetup | None = None,
+    ) -> None:
         """Start the fit. `about` is metadata that was found, such as the model's config."""
+        if setup is not None:
+            self._changed, self._setup_text = setup.changed, setup.to_text()
         self._moment = moment
         self.session.progress = self._stored = moment.progress
         if (first := self.ranks.share("start", moment.progress)) not in (None, moment.progress):
@@ -124,16 +135,29 @@ class MomentLoop(Loop):
             self.session.write(lambda: self._begin(resumed, about))
 
     def _begin(self, resumed: Resumed | None, about: Mapping[str, Any]) -> None:
-        self.session.describe(about)
-        at, goes_on = self._position(resumed)
+        at, goes_on = self._position(resumed, self._choose_run(resumed))
+        at.changed = self._changed
         self._files = {name: secret_files.masked(name, data) for name, data in self.files().items()}
-        fit = self.session.start_fit(at)
-        is_sharded = self.ranks.writing_together is not None
-        if not goes_on and (is_sharded or (self._is_built() and not self._is_imported())):
+        fit = self.session.start_fit(at, about)
+        if not goes_on and self._is_built() and not self._is_imported():
             fit.begin()
+
+    def _choose_run(self, resumed: Resumed | None) -> FrameInfo | None:
+        """Return the frame that the loop goes on from. If there is none, it is a new run."""
+        infos = self._run.history.group.infos() if resumed else []
+        if own := [info for info in infos if resumed and info.id == resumed.frame]:
+            return own[0]
+        if self._is_built() and self._is_imported():
+            return self._run.history.group.info(len(self._run.history) - 1)
+        return self.session.choose_run(
+            lambda: self.snapshot(False) if self._is_built() else None,
+            is_under_way=bool(self._moment.progress),
+        )
 
     def _is_built(self) -> bool:
         """Whether the model has weights. A lazy one gets them in its first step."""
+        if self.ranks.writing_together:
+            return True
         walk = self._run.capturer.walk(self._source())
         has_values = not any(one.problem for one in walk.bindings)
         return has_values and all(one.is_built for one in walk.models.values())
@@ -142,20 +166,22 @@ class MomentLoop(Loop):
         """Whether the last frame is the trainer's checkpoint, whose file has other names."""
         history, step = self._run.history, self._moment.step
         last = history.frame(len(history) - 1) if len(history) and step else None
-        if last is None or not last.info.fields.source or last.info.fields.step != step:
+        if last is None or self.ranks.writing_together:
+            return False
+        if not last.info.fields.source or last.info.fields.step != step:
             return False
         own = set(tensor_digests(self.snapshot(False)))
         return own.issuperset(map(last.reader.given_digest, last.slots.values()))
 
-    def _position(self, resumed: Resumed | None) -> tuple[Position, bool]:
+    def _position(self, resumed: Resumed | None, origin: FrameInfo | None) -> tuple[Position, bool]:
         """Return where the history goes on, and whether that is from the group's last step."""
         moment, unit, offset = self._moment, self.session.settings.unit, self._options.step_offset
         infos, at = self._run.history.group.infos(), next_fit(self._run.writer, unit, offset)
         last = next((one for one in reversed(infos) if one.kind is not FrameKind.END), None)
-        at.resumed = next((one for one in infos if resumed and one.id == resumed.frame), None)
+        at.origin = origin
         goes_on = resumed is not None and last is not None and last.id == resumed.frame
         count = getattr(at.counts, unit)
-        if resumed and at.resumed:
+        if resumed and origin and origin.id == resumed.frame:
             count = resumed.origin + moment.progress
         elif moment.progress and not (last and last.fields.step == moment.step):
             count = moment.progress + offset  # from a checkpoint of the trainer's own
@@ -203,6 +229,7 @@ class MomentLoop(Loop):
             shared, own = self._moment.state()
             of_ranks = self.ranks.gather(topic, loop_states.to_text(own))
             self._state = {"loop": self._kind, "ranks": of_ranks, **shared}
+            self._state["setup"] = self._setup_text
         try:
             yield
         finally:

@@ -150,8 +150,9 @@ _MEANINGS = {
     "period": "How many epochs or steps lie between two frames.",
     "append": "With False, the first fit replaces the archive, or only its `group` if it has one.",
     "step_offset": "The lowest count that labels start from.",
-    "group": "A name for this run, so that one archive can hold several. Under KerasTuner, "
-    "`trajstore.AUTO` gives each trial a group with its hyperparameters.",
+    "group": "A name for this run, so that one archive can hold several. A new run under a name "
+    "that is in use sets the earlier one aside. In a search, `trajstore.AUTO` gives each trial a "
+    "group with its hyperparameters.",
     "tolerance": "Lets each weight be off by this much times the RMS of its tensor. The last frame "
     "of a fit stays exact. With None, every frame is exact.",
     "keyframe_interval": "Every frame with this spacing is stored without reference to earlier "

@@ -41,15 +41,18 @@ def latest(history: History) -> StoredFrame | None:
 
 
 @contextlib.contextmanager
-def opened(location: Location, group: Any) -> Iterator[History | None]:
-    """Open a group for reading, or yield None if there is no such archive or group yet."""
+def opened(location: Location, group: Any, *, any_group: bool = False) -> Iterator[History | None]:
+    """Open a group for reading, or yield None if there is no such archive or group yet.
+
+    With `any_group`, no name stands for an archive's only group, as it does for a `Trajectory`.
+    """
     group = trials.group_name(group)
     checks.group_name(location.name, group)
     try:
         groups, _ = overview(location)
     except MissingFileError:
         groups = []
-    if not groups or (group is not None and group not in groups):
+    if group not in groups and not (any_group and groups and group is None):
         yield None
         return
     with contextlib.closing(History.open(location, group)) as history:

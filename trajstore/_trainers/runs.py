@@ -6,40 +6,99 @@ import math
 from collections.abc import Sequence
 
 from trajstore._base.fields import Parent
-from trajstore._base.types import FrameInfo, FrameKind, Snapshot, tensor_digests
+from trajstore._base.types import (
+    FrameInfo,
+    FrameKind,
+    Snapshot,
+    snapshot_digest,
+    tensor_digests,
+    weights_digest,
+)
+from trajstore._frameworks.keras import adaptations
+from trajstore._history import earlier_runs
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
+from trajstore._history.writer import Writer
+from trajstore._trainers import resemblance
 from trajstore._trainers.counts import is_after_training
 from trajstore.errors import DamageError
 
 
-def origin_of(
-    history: History, start: Snapshot, digest: int, parent: Parent | None
-) -> FrameInfo | None:
-    """Return a frame of the run that these starting weights go on from, or None for a new run.
+def is_start(info: FrameInfo, position: int) -> bool:
+    """Whether a recorder stored this frame before its fit's first step."""
+    # A branch begins with a count, and so does a run from a trainer's own checkpoint.
+    is_first = position == 0 and not info.metrics
+    return info.fields.fit is not None and (is_first or not is_after_training(info))
 
-    `digest` is of those weights, and `parent` the last frame that has exactly them, if one has.
+
+def has_training(infos: Sequence[FrameInfo]) -> bool:
+    return not all(is_start(info, position) for position, info in enumerate(infos))
+
+
+class StartingWeights:
+    """The weights that a fit begins with."""
+
+    def __init__(self, writer: Writer, snapshot: Snapshot) -> None:
+        self._writer, self.snapshot, self.digest = writer, snapshot, snapshot_digest(snapshot)
+        # LoRA that has only been enabled leaves the model's outputs as they were.
+        self._before_lora = adaptations.digest_before_lora(snapshot)
+
+    def are_in(self, info: FrameInfo) -> bool:
+        return self.digest in info.digests or self._before_lora in info.digests
+
+    def are_those_of(self, frame: StoredFrame) -> bool:
+        """Whether a frame has them. Unlike `are_in`, this reads the frame where that can help."""
+        digests = [self.digest]
+        if self._before_lora is not None:
+            known = set(map(frame.reader.given_digest, frame.slots.values()))
+            digests.append(adaptations.digest_before_lora(self.snapshot, known) or self.digest)
+        return has_weights(self._writer, frame, digests)
+
+
+def has_weights(writer: Writer, frame: StoredFrame, digests: Sequence[int]) -> bool:
+    """Whether a frame's weights have one of these digests."""
+    if frame.info.digests:
+        is_same = any(one in frame.info.digests for one in digests)
+        return is_same or writer.has_weights_in_other_pieces(frame, digests[0])
+    specs = frame.schema.tensors  # keras_gtar stored none
+    return weights_digest(specs, map(frame.reader.digest, range(len(specs)))) in digests
+
+
+def as_parent(info: FrameInfo | None) -> Parent | None:
+    return None if info is None else Parent(info.id, info.label)
+
+
+def origin_of(history: History, start: StartingWeights, *, is_under_way: bool) -> FrameInfo | None:
+    """Return a frame of the group's run that these weights go on from, or None for a new run.
+
+    A trainer that `is_under_way` has been given a checkpoint, which need not be of any frame.
     """
-    infos = history.group.infos()
-    untrained = [at for at, info in enumerate(infos) if not is_after_training(info)]
-    if len(infos) == len(untrained) == 1:  # there is no training to lose
-        return infos[0]
-    if is_untrained(infos, digest):
-        return None
-    if parent is not None:
-        return next((i for i in infos if i.id == parent.id and is_after_training(i)), None)
-    # After pruning or under a new head, some tensors are still as the run's training left them.
-    if untrained:
-        with contextlib.suppress(DamageError):
-            first, last = history.frame(untrained[-1]), history.frame(len(infos) - 1)
-            if (_digests(last) - _digests(first)).intersection(tensor_digests(start)):
-                return last.info
+    infos, newest = history.group.infos(), history.group.newest()
+    if not has_training(infos):
+        return infos[newest] if start.are_those_of(history.frame(newest)) else None
+    same = [at for at, info in enumerate(infos) if start.are_in(info)]
+    # In a warm-up, frames after the start still have its weights. So the earliest one decides.
+    if same and is_start(infos[same[0]], same[0]):
+        if not same[0]:
+            return None
+        newest = same[0] - 1  # a later fit is run again, and it goes on from the run if that did
+    elif same:
+        return infos[same[-1]]
+    with contextlib.suppress(DamageError):
+        first, last = history.frame(0), history.frame(newest)
+        if start.are_those_of(last) or _goes_on_from(first, last, start.snapshot, is_under_way):
+            return last.info
     return None
 
 
-def is_untrained(infos: Sequence[FrameInfo], digest: int) -> bool:
-    """Whether a run started from these weights. In a warm-up, later frames may still have them."""
-    return any(digest in info.digests and not is_after_training(info) for info in infos)
+def _goes_on_from(first: StoredFrame, last: StoredFrame, start: Snapshot, under_way: bool) -> bool:
+    if not resemblance.can_compare(start):  # it is sharded
+        return under_way
+    # After pruning or under a new head, some tensors are still as the run's training left them.
+    if not last.reader.is_sharded and (_digests(last) - _digests(first)) & {*tensor_digests(start)}:
+        return True
+    found = resemblance.measure(first, last, start)
+    return found.is_related and (under_way or found.is_nearer_the_last)
 
 
 def _digests(frame: StoredFrame) -> set[int]:
@@ -47,6 +106,23 @@ def _digests(frame: StoredFrame) -> set[int]:
     specs = frame.schema.tensors
     slots = (slot for slot in frame.slots.values() if math.prod(specs[slot].shape) > 1)
     return set(map(frame.reader.given_digest, slots))
+
+
+def earlier(history: History) -> list[History]:
+    """Return the runs that were set aside from this group, and can be brought back."""
+    if not history.archive.features.is_packed:
+        return []
+    names = earlier_runs.of_group(history.group_name, history.archive.group_names())
+    return list(map(history.of_group, names))
+
+
+def earlier_that_ends_with(history: History, start: StartingWeights) -> History | None:
+    """Find the run that a model left off, as when a script trains two models in turn."""
+    for run in filter(len, earlier(history)):
+        last = run.group.info(len(run) - 1)
+        if start.are_in(last) and not start.are_in(run.group.info(0)):
+            return None if any(map(start.are_in, history.group.infos())) else run
+    return None
 
 
 def start_of_last(infos: Sequence[FrameInfo]) -> int:

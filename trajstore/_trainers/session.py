@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from trajstore._base import text
-from trajstore._base.types import FrameInfo
+from trajstore._base.types import FrameInfo, Snapshot
 from trajstore._frameworks import trials
 from trajstore._frameworks.torch.distributed.ranks import Ranks
-from trajstore._history import attachments, checks
+from trajstore._history import checks
 from trajstore._history.history import title_of
 from trajstore._storage import files
+from trajstore._trainers import hyperparameters, runs
 from trajstore._trainers.fit_writer import FitWriter, Position, Settings
 from trajstore._trainers.loop import Loop
 from trajstore._trainers.options import Options
@@ -22,7 +23,7 @@ from trajstore.trajectory.open_run import OpenRun
 class Session:
     """One fit, on one rank. Every rank makes the same calls, whether it writes or not.
 
-    A recorder calls `open`, `describe` and `start_fit`; then `advance`, `store_if_due` and
+    A recorder calls `open`, `choose_run` and `start_fit`; then `advance`, `store_if_due` and
     `step_ended` as training goes; and at last `end_fit` and `close`.
     """
 
@@ -50,20 +51,53 @@ class Session:
         self.run = OpenRun(self.location, "a" if options.append else "w", options.group, options)
         return self.run
 
-    def describe(self, found: Mapping[str, Any]) -> None:
-        """Store the group's metadata: the user's, and what was `found`, such as a config."""
+    def choose_run(
+        self, weights: Callable[[], Snapshot | None], *, is_under_way: bool = False, why: str = ""
+    ) -> FrameInfo | None:
+        """Return the frame that a fit's starting weights go on from, or make room for a new run.
+
+        `weights` gives None for a model that has none yet. `why` may say what has changed.
+        """
+        assert self.run is not None
+        history = self.run.history
+        if not len(history):
+            return None
+        if (snapshot := weights()) is not None:
+            start = runs.StartingWeights(self.run.writer, snapshot)
+            if (earlier := runs.earlier_that_ends_with(history, start)) is not None:
+                self.bring_back(earlier.group_name)
+                return history.group.info(len(history) - 1)
+            if origin := runs.origin_of(history, start, is_under_way=is_under_way):
+                return origin
+        elif is_under_way:
+            return history.group.info(history.group.newest())
+        frames, name = text.plural(len(history), "frame"), self.run.set_aside()
+        text.tell(
+            f"{self.title}: this is a new run{why and f', since {why}'}. The earlier one, with "
+            f"{frames}, is kept as the group {name!r}."
+        )
+        return None
+
+    def bring_back(self, name: str | None) -> None:
+        """Let the group's name stand again for a run that was set aside."""
+        assert self.run is not None
+        text.tell(
+            f"{self.title}: this is the run that was kept as {name!r}, so it gets the name back. "
+            f"The later one is kept as the group {self.run.set_aside(name)!r}."
+        )
+
+    def start_fit(self, at: Position, found: Mapping[str, Any] | None = None) -> FitWriter:
+        """Start a fit, whose metadata is the user's and what was `found`, such as a config."""
+        assert self.run is not None
         given = dict(self.options.metadata or {})
+        trial = trials.current() if self.options.group is trials.AUTO else None
+        searched = hyperparameters.plain(trial.values) if trial else {}
         try:
-            metadata = checks.metadata(self.title, {**found, **given})
+            metadata = checks.metadata(self.title, {**(found or {}), **searched, **given})
         except UsageError as error:
             text.warn(f"not storing the model's config. {error}")
             metadata = given
-        if self.run is not None and metadata:
-            attachments.update_metadata(self.run.writer, metadata, group=True)
-
-    def start_fit(self, at: Position) -> FitWriter:
-        assert self.run is not None
-        self.fit = FitWriter(self.run.writer, self.loop, self.settings, at)
+        self.fit = FitWriter(self.run.writer, self.loop, self.settings, at, metadata)
         return self.fit
 
     def advance(self, *, epochs: int = 0, batches: int = 0) -> None:

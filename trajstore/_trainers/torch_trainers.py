@@ -1,7 +1,7 @@
 """What the callbacks for Lightning and Hugging Face share."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +10,13 @@ from trajstore._frameworks import loop_states, randomness
 from trajstore._frameworks.logs import numbers
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.registry import to_array
-from trajstore._frameworks.torch import torch_values
-from trajstore._trainers import resume_points
+from trajstore._frameworks.torch import loaders, torch_values
+from trajstore._frameworks.torch.modules import TorchModule
+from trajstore._trainers import resume_points, sharded_state
 from trajstore._trainers.moments import Moment, MomentLoop
 from trajstore._trainers.options import Options
+from trajstore._trainers.setups import settings, torch_setups
+from trajstore._trainers.setups.resume_check import SetupCheck
 from trajstore.errors import UsageError
 
 _UNITS = {"post_epoch": "epochs", "post_batch": "batches"}
@@ -30,41 +33,54 @@ class CallbackSetup:
             )
         self._unit, self.by_epoch = _UNITS[when], when == "post_epoch"
 
-    def begin(
-        self,
-        model: Callable[[], Any],
-        moment: Moment,
-        resumed: Resumed | None,
-        about: Mapping[str, Any],
-        files: Callable[[], Mapping[str, bytes]] = dict,
-    ) -> MomentLoop:
+    def check(self, model: Any, about: Mapping[str, Any], rank: int, ranks: int) -> SetupCheck:
+        """Describe a model and the hyperparameters that were found, before anything is restored."""
+        options, plain = self.options, TorchModule(model).plain
+        setup = settings.with_context(
+            settings.of_hyperparameters(about), options.metadata, options.group
+        )
+        setup = torch_setups.with_modules(replace(setup, ranks=ranks), {"": plain})
+        if not sharded_state.is_sharded(options.name, model):
+            setup = replace(setup, model={**setup.model, **torch_setups.size_of(plain)})
+        return SetupCheck(options.name, plain, setup, rank, "give the trainer no checkpoint")
+
+    def open(self, model: Callable[[], Any], resumed: Resumed | None, step: int) -> MomentLoop:
+        """Open the archive for a fit that starts at this step."""
         options, self.options = self.options, replace(self.options, append=True)
         if resumed and not options.append:
             text.notice(f"{options.name}: the run is resumed, so append=False is ignored.")
             options = self.options
         loop = MomentLoop(options, self._kind, self._unit, model)
-        loop.files = files
-        try:
+        with closing_on_error(loop):
             loop.open()
-            history = loop.history if options.resume and not (resumed or moment.step) else None
+            history = loop.history if options.resume and not (resumed or step) else None
             if history is not None and resume_points.latest(history) is not None:
                 raise UsageError(
                     f"{loop.title}: only the trainer itself can resume. Give it "
                     f"trajstore.{self._kind}.checkpoint({options.name!r}) as its checkpoint."
                 )
-            loop.begin(moment, resumed, about)
-        except BaseException as error:
-            loop.close(error)
-            raise
+        return loop
+
+    def begin_without_state(
+        self, model: Callable[[], Any], moment: Moment, about: Mapping[str, Any]
+    ) -> MomentLoop:
+        with closing_on_error(loop := self.open(model, None, moment.step or 0)):
+            loop.begin(moment, None, about)
         return loop
 
 
-def finish(loop: MomentLoop) -> None:
+@contextlib.contextmanager
+def closing_on_error(loop: MomentLoop) -> Iterator[None]:
     try:
-        loop.end(with_state=False)
+        yield
     except BaseException as error:
         loop.close(error)
         raise
+
+
+def finish(loop: MomentLoop) -> None:
+    with closing_on_error(loop):
+        loop.end(with_state=False)
     loop.close()
 
 
@@ -83,6 +99,10 @@ class Wrappers:
         setattr(owner, name, lambda *arguments, **named: around(method, *arguments, **named))
         self._undo.callback(*(setattr, owner, name, method) if was_own else (delattr, owner, name))
 
+    def enter(self, context: contextlib.AbstractContextManager[Any]) -> None:
+        """Stay in a context for as long as the wrappers are in place."""
+        self._undo.enter_context(context)
+
     def remove(self) -> None:
         self._undo.close()
 
@@ -95,19 +115,15 @@ def learning_rate(optimizers: Iterable[Any]) -> dict[str, float]:
 class Randomness:
     """The global random states, with the generators that data loaders were given."""
 
-    def __init__(self, loaders: Callable[[], Iterable[Any]]) -> None:
-        self._loaders = loaders
+    def __init__(self, find_loaders: Callable[[], Iterable[Any]]) -> None:
+        self._loaders = find_loaders
 
     def _generators(self) -> dict[str, Any]:
         found = {}
         for number, loader in enumerate(self._loaders()):
-            waiting = [(str(number), loader)]
-            for path, owner in waiting:
+            for path, owner in loaders.parts_of(loader):
                 if hasattr(generator := getattr(owner, "generator", None), "set_state"):
-                    found[path] = generator
-                for name in ("sampler", "batch_sampler") if path.count(".") < 3 else ():
-                    if (inner := getattr(owner, name, None)) is not None:
-                        waiting.append((f"{path}.{name}", inner))
+                    found[f"{number}{path}"] = generator
         return found
 
     def current(self) -> dict[str, Any]:
@@ -148,8 +164,8 @@ def warn_of_going_on(title: str, step: int) -> None:
     )
 
 
-def warn_of_persistent_workers(title: str, loaders: Iterable[Any]) -> None:
-    if any(getattr(one, "persistent_workers", False) for one in loaders):
+def warn_of_persistent_workers(title: str, in_use: Iterable[Any]) -> None:
+    if any(getattr(one, "persistent_workers", False) for one in in_use):
         text.warn_inexact(
             f"{title}: the random states of persistent workers cannot be stored. If the dataset "
             "draws random numbers, the run will not end bit for bit like an unbroken one."

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trajstore._base import text
@@ -12,6 +12,7 @@ from trajstore._frameworks.keras import rebuild, state, which_keras
 from trajstore._frameworks.keras.structure import outline
 from trajstore._frameworks.logs import numbers
 from trajstore._frameworks.registry import to_array
+from trajstore._trainers.keras import loose_variables
 
 
 def when_built(model: Any, then: Callable[[], None]) -> None:
@@ -95,16 +96,42 @@ def loss_samples(model: Any) -> float | None:
     return None if count is None else float(to_array(count)) or None
 
 
+def metric_variables(model: Any) -> list[Any]:
+    return [variable for metric in model.metrics for variable in metric.variables]
+
+
+@contextlib.contextmanager
+def undisturbed(model: Any) -> Iterator[None]:
+    """Undo what `evaluate` or `predict` does to a running fit's metrics, history and states."""
+    variables = [*metric_variables(model), *loose_variables.of_stateful_layers(model).values()]
+    values, history = list(map(to_array, variables)), vars(model).get("history")
+    try:
+        yield
+    finally:
+        model.reset_metrics()  # for those that were built meanwhile
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+        if history is not None:
+            model.history = history
+
+
 def probe(model: Any) -> int | None:
     """A cheap sign of whether the weights were swapped: the digest of the last trained one."""
     weights = model.trainable_weights
     return checksum(to_array(weights[-1]).tobytes()) if weights else None
 
 
+class _Zero(int):
+    """Epoch 0, in a form that Keras does not take for no epoch at all."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
 def start_at(model: Any, epoch: int | None) -> None:
     """Set the first epoch of the fit that is beginning, as Keras's own backup does; or unset it."""
     if which_keras.name_of(which_keras.package_of(model)) == which_keras.KERAS_3:
-        model._initial_epoch = epoch
+        model._initial_epoch = _Zero() if epoch == 0 else epoch
     elif epoch is None:
         vars(model).pop("_maybe_load_initial_counters_from_ckpt", None)
     else:

@@ -1,53 +1,101 @@
 """How a fit is set up, in values that are the same in every process."""
 
-import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from trajstore import _secrets
-from trajstore._base import text
 from trajstore._base.types import WEIGHT, checksum
-from trajstore._frameworks import restore, trials
-from trajstore._frameworks.keras import budget, state, training, which_keras
-from trajstore._frameworks.keras.resolve import Resolver
+from trajstore._frameworks import trials
+from trajstore._frameworks.keras import state, which_keras
 from trajstore._frameworks.keras.structure import Structure, children, outline
 from trajstore._frameworks.registry import to_array
-from trajstore._history.stored import StoredFrame
-from trajstore._trainers.keras import plain
+from trajstore._frameworks.tree import Walk
+from trajstore._trainers.keras import plain, tf_data
 from trajstore._trainers.keras.running import RunningFit
-from trajstore._trainers.keras.stored_fits import FitSetup, differences
+from trajstore._trainers.keras.stored_fits import FitSetup
+from trajstore._trainers.options import Options
+from trajstore._trainers.setups import settings, weights
+from trajstore._trainers.setups.data import Sketch, sketch
+from trajstore._trainers.setups.run_setup import TRAINING_DATA, RunSetup
 
 _OBJECTS = ("initializer", "regularizer", "constraint", "activation")
-_SAMPLED_ROWS = 64
+_SAMPLED_ROWS = _MOST_INPUTS = 64
+_FIRST_SEEN = "_trajstore_first_seen"
+DIGEST_OF_DATA = "the digest of the data"  # all that a fit of format 2 can be compared by
 
 
-def describe(model: Any, fit: RunningFit | None, steps: int | None) -> FitSetup:
-    trial = trials.current()
+def describe(model: Any, fit: RunningFit | None, steps: int | None, options: Options) -> FitSetup:
+    # A KerasTuner trial is a script of its own even in a shared group.
+    trial = trials.current() if options.group is trials.AUTO else trials.of_keras_tuner()
     own = {f"hyperparameter {k}": plain.value(v) for k, v in trial.values.items()} if trial else {}
-    data, seed_and_data = {"the number of steps": steps}, {"the random seed": _seed(model)}
+    data, seed_and_data = (
+        {"the number of steps": steps},
+        {settings.SEED: which_keras.seed_of(model)},
+    )
     if fit is not None and fit.frame is not None:
         size = fit.argument("batch_size") or (32 if fit.has_arrays else None)
         data["batch_size"] = plain.value(size)
         data["class_weight"] = plain.value(fit.argument("class_weight"))
-        seed_and_data["the digest of the data"] = _sample_digest(
-            [fit.argument("x"), fit.argument("y")]
-        )
+        seed_and_data[DIGEST_OF_DATA] = _sample_digest([fit.argument("x"), fit.argument("y")])
     name = trial.name if trial else None
-    return FitSetup(
-        _secrets.masked(own) | _layers(model), _compiled(model), data, seed_and_data, name
-    )
+    first = _as_first_seen(model, fit, options.name)
+    start = replace(_start(fit, options), weights=first.weights, random=first.random)
+    layers = _secrets.masked(own) | dict(first.model)
+    return FitSetup(layers, first.overridden, data, seed_and_data, name, start=start)
 
 
-def _seed(model: Any) -> Any:
-    """The one that `set_random_seed` passed on to the back end, if that keeps it."""
-    keras = which_keras.package_of(model)
-    if which_keras.name_of(keras) == which_keras.KERAS_2:
-        return sys.modules["tensorflow.python.eager.context"].global_seed()
-    from keras.src.backend.common import global_state
+def _as_first_seen(model: Any, fit: RunningFit | None, title: str) -> RunSetup:
+    """Describe a model as it was before any of the fit's loggers restored it."""
+    shared = vars(fit.listed) if fit and fit.frame else {}
+    known: RunSetup | None = shared.get(_FIRST_SEEN)
+    if known is None:
+        known = shared[_FIRST_SEEN] = RunSetup(
+            _layers(model),
+            _compiled(model),
+            weights=weights.sample(Walk(title, model, is_target=True)),
+            random=settings.python_random(which_keras.seed_of(model)),
+        )
+    return known
 
-    return global_state.get_global_attribute("global_random_seed")
+
+def forget(fit: RunningFit | None) -> None:
+    """Forget how the model was first seen, since a script may use one list of callbacks again."""
+    if fit is not None:
+        vars(fit.listed).pop(_FIRST_SEEN, None)
+
+
+def _start(fit: RunningFit | None, options: Options) -> RunSetup:
+    notes, sketches = settings.numbers_in(options.metadata, "metadata."), {}
+    if fit is not None and fit.frame is not None:
+        given = [fit.argument(name) for name in ("x", "y", "sample_weight")]
+        sketches[TRAINING_DATA] = _sketch(given)
+        sketches["the validation data"] = _sketch([fit.argument("validation_data")])
+        if tf_data.is_dataset(given[0]):
+            notes["the digest of the numbers in the pipeline"] = tf_data.digest_of_constants(
+                given[0]
+            )
+    return RunSetup(notes=notes, data=sketches, run="")
+
+
+def _sketch(given: list[Any]) -> Sketch:
+    return sketch(*_columns(given))
+
+
+def _columns(value: Any) -> list[Any]:
+    """Take a fit's inputs apart, down to arrays and datasets."""
+    if tf_data.is_dataset(value):
+        return tf_data.sources(value)
+    if isinstance(value, Mapping):
+        value = [value[name] for name in sorted(value, key=str)]
+    is_nested = isinstance(value, list | tuple) and 0 < len(value) <= _MOST_INPUTS
+    if is_nested and not any(
+        isinstance(item, plain.SCALARS) and item is not None for item in value
+    ):
+        return [column for item in value for column in _columns(item)]
+    return [value]
 
 
 def _sample_digest(data: Any) -> str:
@@ -106,7 +154,9 @@ def _compiled(model: Any) -> dict[str, Any]:
         if not hasattr(rate := getattr(optimizer, "_learning_rate", np.float32()), "dtype"):
             config["learning_rate"] = rate  # a schedule, which may have no config
         found |= {f"{path} {name}": plain.value(value) for name, value in config.items()}
-    given = getattr(getattr(model, "_compile_config", None), "config", {})
+    if not hasattr(model, "_compile_config"):  # which `internals` reports
+        return found
+    given = getattr(model._compile_config, "config", {})
     return found | {name: plain.value(given.get(name)) for name in ("loss", "loss_weights")}
 
 
@@ -124,51 +174,3 @@ def set_rates(model: Any, stored: Mapping[str, float]) -> None:
 def _rate_variables(model: Any) -> dict[str, Any]:
     found = {path: state.rate_variable(one) for path, one in state.optimizers(model).items()}
     return {path: rate for path, rate in found.items() if rate is not None}
-
-
-def compile_as_stored(
-    model: Any, fit: RunningFit | None, frame: StoredFrame, old: FitSetup
-) -> None:
-    """If the script has changed more than a plain learning rate, which the state brings back."""
-    changed = differences(old.compiled, _compiled(model))
-    plain = {f"{path} learning_rate" for path in _rate_variables(model)}
-    if all(name in plain and isinstance(old.compiled[name], float) for name in changed):
-        return
-    part = restore.find_part(frame, None)
-    if part is None or part.training is None or fit is None or fit.feed is None:
-        return
-    allowed = budget.of_frame(frame.schema.tensors, part)
-    training.compile_model(frame.title, model, part.training, Resolver(None, True), allowed)
-    if which_keras.package_of(model).backend.backend() != "tensorflow":
-        model._symbolic_build(iterator=fit.feed)  # as `fit` did for the optimizer that it had
-        fit.feed.reset()
-    model.make_train_function()
-
-
-def warn_of_changes(title: str, model: Any, old: FitSetup, new: FitSetup) -> None:
-    """Warn of settings that differ from the stored fit's, once that has been restored."""
-    undone = differences(new.compiled, _compiled(model))
-    ignored, used = (
-        [],
-        list(
-            differences(
-                {**old.data, **old.seed_and_data}, {**new.data, **new.seed_and_data}
-            ).values()
-        ),
-    )
-    for name, said in differences(old.compiled, new.compiled).items():
-        if name in undone:
-            ignored.append(said)
-        elif not name.endswith("learning_rate"):  # which is then the one that callbacks had set
-            used.append(said)
-    if ignored:
-        text.warn(
-            f"{title}: the unfinished fit goes on as it was stored, so these changes are ignored: "
-            f"{'; '.join(ignored[:5])}. To train with them, choose "
-            "another `group`."
-        )
-    if used:
-        text.warn_inexact(
-            f"{title}: the unfinished fit goes on, but not as it began: "
-            f"{'; '.join(used[:5])}. To start afresh, choose another `group`."
-        )

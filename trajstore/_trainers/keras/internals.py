@@ -34,6 +34,8 @@ OF_CALLBACKS = {
     "CSVLogger": ("keys",),
     "SaveBestEpoch": ("best_value",),
 }
+# Of TensorFlow. A dataset that lacks one of the first two is read again like any other input.
+OF_A_DATASET = ("_inputs", "_functions", "_tensors", "_filename", "_buffer_size")
 # Supported releases differ in these, and a resumed fit trains alike with and without each.
 OPTIONAL = (
     "_epoch",  # the order of shuffled arrays; without it, earlier epochs are read again
@@ -41,8 +43,10 @@ OPTIONAL = (
     "_learning_rate",  # tells a changed schedule; without it, the optimizer's config does
     "_loss_tracker",  # with the next, how many samples a batch's logged loss is the mean of
     "_total_loss_mean",
-    "_dataset",  # with the next, serves only to warn of TensorFlow's own random operations
-    "_distributed_dataset",
+    # Without these, a tf.data pipeline is read again or called inexact, like any other input.
+    *("_dataset", "_distributed_dataset", "_steps_seen", "_num_batches", "_current_iterator"),
+    *("_get_iterator", "_iterator_resource"),
+    *OF_A_DATASET,
     *OF_CALLBACKS["TensorBoard"],  # they only number its charts' points
 )
 KNOWN_PACKAGES = ("keras", "tf_keras", "keras_tuner", "trajstore")

@@ -1,22 +1,26 @@
 """The Keras callbacks. Importing this module imports Keras."""
 
+import functools
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from trajstore._base import text
 from trajstore._base.types import snapshot_digest
 from trajstore._frameworks import trials
 from trajstore._history import checks
-from trajstore._trainers.fit_writer import Settings, next_fit
+from trajstore._trainers.fit_writer import Position, Settings, next_fit
 from trajstore._trainers.keras import fitting, identity, loop
 from trajstore._trainers.keras import resume as resuming
 from trajstore._trainers.keras.callback import ArchiveCallback, Logs
+from trajstore._trainers.keras.candidates import BeginningFit
 from trajstore._trainers.keras.loop import KerasLoop
 from trajstore._trainers.keras.progress import FitProgress
-from trajstore._trainers.keras.stored_fits import FitSetup
 from trajstore._trainers.options import LoggerKeywords, Options, takes
 from trajstore._trainers.session import Session
+from trajstore._trainers.setups import resume_check
+from trajstore._trainers.setups.run_setup import Changes
 from trajstore.errors import UsageError
-from trajstore.trajectory.open_run import OpenRun
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -58,79 +62,111 @@ class Logger(ArchiveCallback):
         unit = "batches" if when.endswith("batch") else "epochs"
         self._settings = Settings(unit, own.schedule(), own.state, keep)
         self._appends = append  # only the first fit replaces anything
-        self._loop = KerasLoop(self, own.extras)
+        self._loop = KerasLoop(self, own.extras, resumes=bool(keep), keeps_state=bool(own.state))
+        self._follows = bool(keep or own.state or own.parent is not None)
         self._plan: resuming.ResumePlan | None = None
-        self._setup = FitSetup()
+        self._changed: dict[str, Any] = {}  # by resumes of this fit, for its frames to record
         self._epoch = self._batches = 0  # Keras's number, and how many of its batches are counted
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
-        if self._settings.keep_states:
+        if self._follows:
             self._loop.follow(self._options.name)
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        resumes = bool(self._settings.keep_states)
-        progress = self._loop.take_progress(self._options.name) if resumes else None
-        self._plan = None
+        progress = self._loop.take_progress(self._options.name) if self._follows else None
+        self._plan, self._changed = None, {}
         session = self._new_session(self._loop, self._settings, append=self._appends)
         with session.opening():
             run, self._appends = self._open(session), True
             self._loop.begin(run.capturer, progress)
-            trial = trials.current() if self.group is trials.AUTO else None
-            session.describe(trial.values if trial else {})
             if progress:
-                self._plan = self._resume(run, progress)
-            if not (self._plan and self._plan.complete):
-                self._start_fit(session, run)
-        if progress and self._plan is None:  # the archive cannot be written, and training goes on
-            progress.start_afresh()
+                progress.begin(self._param("steps"))
+            if progress and progress.resumes:
+                self._plan = self._resume(session, progress)
+            if self._plan is None or self._plan.frame is None:
+                if progress and run.writer.parent is not None:
+                    progress.branch_from(run.writer.parent)
+                fitting.when_built(self.model, lambda: session.write(lambda: self._begin(session)))
+            elif not self._plan.complete:
+                self._go_on(session, self._plan)
+        if progress and progress.resumes and self._plan is None:
+            progress.start_afresh()  # the archive cannot be written, and training goes on
 
-    def _start_fit(self, session: Session, run: OpenRun) -> None:
-        at, plan = next_fit(run.writer, self._settings.unit, self.step_offset), self._plan
-        if plan:
-            at.resumable, at.config = plan.number, plan.config
-        if plan and plan.frame is not None:
-            at.counts, at.fit = plan.counts, plan.counts.fits - 1
-            at.resumed, at.undone = plan.frame.info, set(plan.undone)
-            at.last = plan.frame.label if plan.undone else at.last
-            self._loop.epoch = plan.frame.info.fields.epoch
-        fit = session.start_fit(at)
+    def _position(self, session: Session) -> Position:
+        assert session.run is not None
+        at = next_fit(session.run.writer, self._settings.unit, self.step_offset)
+        if self._plan:
+            at.resumable, at.config, at.changed = (
+                self._plan.number,
+                self._plan.config,
+                self._changed,
+            )
+        return at
+
+    def _begin(self, session: Session) -> None:
+        """Begin a fit that resumes nothing, as a new run or as one more fit of the group's."""
+        why = self._plan.why_new if self._plan else ""
+        origin = session.choose_run(lambda: self._loop.snapshot(False), why=why)
+        if origin and why:
+            text.warn(
+                f"{session.title}: this is not the fit that is stored in its place: {why}. It is "
+                "trained from its own weights, as a new fit."
+            )
+        fit = session.start_fit(replace(self._position(session), origin=origin))
         session.progress = fit.count
-        if plan is None or plan.frame is None:
-            fitting.when_built(self.model, lambda: session.write(fit.begin))
+        fit.begin()
 
-    def _resume(self, run: OpenRun, progress: FitProgress) -> resuming.ResumePlan:
+    def _go_on(self, session: Session, plan: resuming.ResumePlan) -> None:
+        assert plan.frame is not None
+        at = self._position(session)
+        at.counts, at.fit = plan.counts, plan.counts.fits - 1
+        at.origin, at.undone = plan.frame.info, set(plan.undone)
+        at.last = plan.frame.label if plan.undone else at.last
+        self._loop.epoch = plan.frame.info.fields.epoch
+        session.progress = session.start_fit(at).count
+
+    def _resume(self, session: Session, progress: FitProgress) -> resuming.ResumePlan:
         model, epochs = self.model, self._param("epochs") or 0
-        progress.begin(self._param("steps"))
-        self._setup = identity.describe(model, progress.fit, self._param("steps"))
+        setup = identity.describe(model, progress.fit, self._param("steps"), session.options)
 
+        @functools.cache
         def digest() -> int | None:
             return snapshot_digest(self._loop.snapshot(False)) if model.built else None
 
-        plan = resuming.plan(run.writer, resuming.BeginningFit(model, self._setup, epochs, digest))
+        plan = resuming.plan(session, BeginningFit(model, setup, epochs, digest))
         if (frame := plan.frame) is None:
             progress.start_afresh()
             return plan
         progress.check_resumable()
         loop.build(model, frame, progress.fit)
+        loop.restore(model, frame)
         if plan.complete:
-            loop.restore(model, frame)
             progress.skip(frame, plan.done, plan.outcome)
-        else:
-            identity.compile_as_stored(model, progress.fit, frame, plan.setup)
-            loop.restore(model, frame)
-            identity.warn_of_changes(run.history.title, model, plan.setup, self._setup)
-            progress.go_on(
-                frame, plan.done, lambda: loop.restore(self.model, frame), stopped=plan.stopped
-            )
+            return plan
+        identity.set_rates(
+            model, rates := resuming.rates_set_by_hand(plan, setup, identity.rates(model))
+        )
+        new = {f"{path} learning_rate": rate for path, rate in rates.items()}
+        self._changed = {**(plan.setup.start.changed if plan.setup.start else {}), **new}
+        said = [f"{name} has been set to {rate:.6g}" for name, rate in new.items()]
+        resume_check.warn_of_changes(session.title, Changes(effective=said))
+
+        def restore_again() -> None:
+            loop.restore(self.model, frame)
+            identity.set_rates(self.model, rates)
+
+        progress.go_on(frame, plan.done, restore_again, stopped=plan.stopped)
         return plan
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._epoch, self._batches = epoch, 0
-        if self._plan and (progress := self._loop.progress):
+        if (progress := self._loop.progress) and progress.has_begun:
             fitting.start_at(self.model, None)
             progress.epoch_began(epoch)
             self._batches = progress.place.batches
+        if self._plan:
+            self._plan.script.rates = identity.rates(self.model)
         self._log_if("pre_epoch")
 
     def _batch_begin(self, batch: int) -> None:
@@ -168,16 +204,19 @@ class Logger(ArchiveCallback):
             session.step_ended()
 
     def on_train_end(self, logs: Logs = None) -> None:
+        self._loop.scores_averages = False  # Keras has put them in place by now
         try:
+            if self._loop.progress:
+                fitting.start_at(self.model, None)
             if (session := self._session) and session.fit:
                 session.end_fit()
             if (plan := self._plan) and session and session.run is not None:
-                fitting.start_at(self.model, None)
                 if plan.complete and plan.frame is not None:
-                    loop.restore(self.model, plan.frame)  # Keras has put averages in place since
+                    # Keras has put averages in place since it was restored.
+                    loop.restore_as_it_ended(self.model, plan.frame)
                     if progress := self._loop.progress:
                         progress.end_skipped()
-                resuming.fit_ended(session.run.history, self._setup, plan)
+                resuming.fit_ended(session.run.history, plan)
         finally:
             self.close()
 

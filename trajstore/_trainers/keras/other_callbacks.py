@@ -20,14 +20,19 @@ def _has_own_state(callback: Any) -> bool:
     return all(callable(getattr(callback, one, None)) for one in ("state_dict", "load_state_dict"))
 
 
-class OtherCallbacks:
-    """A fit's other callbacks. The logger is moved behind them, to see all that they do."""
+def _is_ours(callback: Any) -> bool:
+    return any(which_keras.root_package(base) == "trajstore" for base in type(callback).__mro__)
 
-    def __init__(self, title: str, logger: Any, fit: RunningFit) -> None:
+
+class OtherCallbacks:
+    """A fit's other callbacks. A logger that resumes is moved behind them, to see all they do."""
+
+    def __init__(self, title: str, logger: Any, fit: RunningFit, *, resumes: bool) -> None:
         self._title, self._logger, self._listed = title, logger, fit.listed
-        self._given = list(fit.listed.callbacks)
+        self._given, self._resumes = list(fit.listed.callbacks), resumes
         others, counts = [one for one in self._given if one is not logger], Counter[str]()
-        fit.listed.callbacks = [*others, logger]
+        if resumes:
+            fit.listed.callbacks = [*others, logger]
         self._named: dict[str, Any] = {}
         for one in others:
             counts[name := type(one).__name__] += 1
@@ -35,13 +40,18 @@ class OtherCallbacks:
         self._logs = {
             name: CsvLog(one)
             for name, one in self._named.items()
-            if which_keras.inherits(one, "CSVLogger")
+            if resumes and which_keras.inherits(one, "CSVLogger")
         }
         self._numbers: dict[str, dict[str, Any]] = {}
         self._unsaved: dict[str, list[str]] = {}
 
     def of_kind(self, *classes: str) -> list[Any]:
         return [one for one in self._named.values() if which_keras.inherits(one, *classes)]
+
+    def without_own_state(self) -> dict[str, Any]:
+        """Return by name the callbacks that may hold variables which nothing else stores."""
+        others = self._named.items()
+        return {k: one for k, one in others if not (_has_own_state(one) or _is_ours(one))}
 
     def stateful(self) -> list[str]:
         return [k for k, one in self._named.items() if attributes_of(one) or _has_own_state(one)]
@@ -59,6 +69,8 @@ class OtherCallbacks:
 
     def before_the_end(self) -> None:
         """Move callbacks back behind the logger, where they may want the closed archive."""
+        if not self._resumes:
+            return
         at = next(i for i, one in enumerate(self._given) if one is self._logger)
         stateful = [self._named[name] for name in self.stateful()]
         behind = [one for one in self._given[at + 1 :] if all(one is not s for s in stateful)]
@@ -86,7 +98,7 @@ class OtherCallbacks:
         try:
             size = sum(array.nbytes for array in packed_values.pack(own, to_array).values())
         except (TypeError, RecursionError) as error:
-            if name not in self._unsaved:
+            if name not in self._unsaved and self._resumes:
                 self._unsaved[name] = ["its state_dict"]
                 text.warn(
                     f"{self._title}: cannot store the state_dict of {name}: "
@@ -111,9 +123,10 @@ class OtherCallbacks:
             ]
         return {name: keys for name, keys in found.items() if keys}
 
-    def load(self, stored: Mapping[str, Any]) -> None:
+    def load(self, stored: Mapping[str, Any], *, but: tuple[str, ...] = ()) -> None:
+        """Load the callbacks' states, `but` for those of these classes."""
         for name, state in stored["states"].items():
-            if (one := self._named.get(name)) is None:
+            if (one := self._named.get(name)) is None or which_keras.inherits(one, *but):
                 continue
             for key in attributes_of(one):
                 if key in state["attributes"]:

@@ -17,7 +17,13 @@ class FitPosition:
     order: int | None = None  # what Keras shuffles this epoch's batches by
     logs: Mapping[str, Any] = field(default_factory=dict)  # the latest
     random: dict[str, Any] = field(default_factory=dict)  # at the start of "fit" and "epoch"
+    input: Mapping[str, Any] | None = None  # where a tf.data pipeline stood as this epoch began
+    inherited: int = 0  # in a branch: the epochs that its parent's input had been read for
+
+    @property
+    def epochs_read(self) -> int:
+        return self.inherited + self.epoch - self.first
 
     @classmethod
     def read(cls, stored: Mapping[str, Any]) -> "FitPosition":
-        return cls(**{one.name: stored[one.name] for one in fields(cls)})
+        return cls(**{one.name: stored[one.name] for one in fields(cls) if one.name in stored})

@@ -1,9 +1,11 @@
 """All of a fit that is not its model: its place, its `History`, its callbacks and its data."""
 
+import json
 import math
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from trajstore._frameworks.keras import which_keras
 from trajstore._frameworks.keras.structure import Structure
 from trajstore._frameworks.registry import to_array
 from trajstore._history.stored import StoredFrame
-from trajstore._trainers import internals
+from trajstore._trainers import branches, internals
 from trajstore._trainers.keras import (
     fitting,
     identity,
@@ -27,19 +29,28 @@ from trajstore._trainers.keras import (
     side_effects,
 )
 from trajstore._trainers.keras import internals as keras_internals
+from trajstore._trainers.keras.loose_variables import LooseVariables
 from trajstore._trainers.keras.other_callbacks import OtherCallbacks
+from trajstore._trainers.keras.pipelines import Pipeline
 from trajstore._trainers.keras.place import FitPosition
 from trajstore._trainers.keras.skipping import Skipper
 from trajstore.errors import UsageError
 
+_FOR_BRANCHES = "branch"
 # The optimizers of fits that were skipped with their weights alone.
 _without_state: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class FitProgress:
-    def __init__(self, title: str, logger: Any, fit: running.RunningFit | None) -> None:
-        self._title, self._logger, self.fit = title, logger, fit
-        self._others = OtherCallbacks(title, logger, fit) if fit else None
+    def __init__(
+        self, title: str, logger: Any, fit: running.RunningFit | None, *, resumes: bool = True
+    ) -> None:
+        """Follow a fit. Unless it `resumes`, that serves only a branch, of it or from another."""
+        self._title, self._logger, self.fit, self.resumes = title, logger, fit, resumes
+        identity.forget(fit)
+        self._others = OtherCallbacks(title, logger, fit, resumes=resumes) if fit else None
+        self._pipeline: Pipeline | None = None
+        self._random_on_arrival: Mapping[str, Any] | None = None  # while batches are read again
         self.place = FitPosition()
         self._skipper: Skipper | None = None
         self._at_epoch_begin: Callable[[], None] | None = None
@@ -47,6 +58,7 @@ class FitProgress:
         self._restores_random = True
         self._problem: str | None = None  # why this release of Keras cannot resume
         self._next_epoch: float | None = None  # until a resumed fit is there; inf if it is over
+        self._input_is_of: int | None = None  # the epoch for which the input was put in place
         self.has_begun = False
 
     def begin(self, steps: int | None) -> None:
@@ -57,9 +69,12 @@ class FitProgress:
         self._first_settings = side_effects.settings(self._logger.model)
         self._note_order()
         self._problem = keras_internals.problem(self._logger.model, self.fit)
+        self._pipeline = Pipeline.of(self._logger.model, self.fit)
+        holders = self._others.without_own_state() if self._others else {}
+        self._variables = LooseVariables(holders, self._logger.model)
         if self._others:
             self._others.begin()
-        else:
+        elif self.resumes:
             text.warn(
                 f"{self._title}: cannot find the fit's other callbacks, so a resumed fit will "
                 "start them afresh. Pass the logger to `fit`, or call it through a CallbackList."
@@ -71,7 +86,7 @@ class FitProgress:
             raise internals.cannot_resume(self._title, self._problem)
 
     def start_afresh(self) -> None:
-        if self._problem:
+        if self._problem and self.resumes:
             internals.warn_of_no_resuming(self._title, self._problem)
         if self._others:
             self._others.start_afresh()
@@ -115,37 +130,63 @@ class FitProgress:
     def epoch_ended(self, epoch: int, logs: Mapping[str, Any], is_last: bool) -> None:
         self.place.epoch, self.place.batch, self.place.logs = epoch + 1, None, logs
         self._note_order()
+        if self._logger.when == "post_batch":  # its frames come when the input has moved on
+            self._note_input(with_iterator=self.resumes)
         if is_last and self._others:
             self._others.before_the_end()
 
     def _note_order(self) -> None:
         self.place.order = inputs.order(self.fit)
 
+    def _note_input(self, *, with_iterator: bool) -> None:
+        if self._pipeline and self._random_on_arrival is None and self.place.epochs_read:
+            self.place.input = self._pipeline.position(with_iterator=with_iterator)
+
     def release(self) -> None:
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline:
+            pipeline.release()
         if self._skipper:
             self._skipper.stop()
         if self._others:
             self._others.release()
 
     def state(self) -> dict[str, np.ndarray]:
+        model, in_epoch = self._logger.model, self.place.batch not in (None, -1)
+        state = self._common_state(lasting=False) | {
+            "history": self._history(),
+            "settings": side_effects.changed_settings(self._first_settings, model),
+            "metrics": list(map(to_array, fitting.metric_variables(model))) if in_epoch else [],
+        }
+        return packed_values.pack(state, to_array)
+
+    def state_for_branches(self) -> dict[str, np.ndarray]:
+        """Return what a branch needs of `state`, which is small enough for the archive."""
+        state = packed_values.encode(self._common_state(lasting=True), None, to_array)
+        return {_FOR_BRANCHES: np.array(json.dumps(state), object)}
+
+    def _common_state(self, *, lasting: bool) -> dict[str, Any]:
         model, now = self._logger.model, time.monotonic()
         self.place.seconds, self._clock = self.place.seconds + now - self._clock, now
         self.place.stopped = bool(getattr(model, "stop_training", False))
-        in_epoch = self.place.batch not in (None, -1)
-        state = {
-            "place": vars(self.place) | {"logs": _storable(self.place.logs)},
-            "history": self._history(),
-            "callbacks": self._others and self._others.state(),
-            "random": randomness.current(),
-            "settings": side_effects.changed_settings(self._first_settings, model),
-            "metrics": [to_array(one) for one in _metric_variables(model)] if in_epoch else [],
+        if self.place.batch in (None, -1) and self.place.epoch != self._input_is_of:
+            self._note_input(with_iterator=not lasting)
+        place = vars(self.place) | {"logs": _storable(self.place.logs)}
+        if lasting and place["input"] and place["input"]["iterator"]:
+            place["input"] = None
+        return {
+            "place": place,
+            "callbacks": self._others and self._others.state(lasting=lasting),
+            "random": self._random_on_arrival or randomness.current(),
+            "variables": self._variables.state(model, lasting=lasting),
+            "seed": which_keras.seed_of(model),
         }
-        return packed_values.pack(state, to_array)
 
     def outcome(self) -> dict[str, Any]:
         model = self._logger.model
         drawn = random_states.changed(self._first_random, randomness.current())
         self.place.seconds += time.monotonic() - self._clock
+        self._note_input(with_iterator=False)
         place = {"logs": _storable(self.place.logs), "random": {}, "batch": None}
         state = {
             "place": vars(self.place) | place,
@@ -155,6 +196,7 @@ class FitProgress:
             "settings": side_effects.changed_settings(self._first_settings, model),
             "checkpoints": side_effects.checkpoints(self._checkpointers()),
             "rates": identity.rates(model),
+            "variables": self._variables.state(model, lasting=True),
         }
         stopped = getattr(model, "stop_training", False) or self.place.stopped
         return {"stopped": bool(stopped), "state": packed_values.encode(state, None, to_array)}
@@ -206,6 +248,56 @@ class FitProgress:
         self._take_up(stored, place, is_over=is_over)
         return not is_over
 
+    def branch_from(self, parent: StoredFrame) -> None:
+        """Go on as the parent's own fit did, if the model has its state and the script its seed."""
+        model, fields, first = self._logger.model, parent.info.fields, self.place.first
+        has_its_state = bool(fields.step) and fitting.optimizer_step(model) == fields.step
+        is_idle = first >= (self._logger.params.get("epochs") or 0)
+        if not has_its_state or is_idle or (seed := which_keras.seed_of(model)) is None:
+            return
+        stored = self._state_for_a_branch(branches.with_any_state(parent))
+        if stored is not None and stored.get("seed", seed) != seed:
+            return
+        then = None if stored is None else FitPosition.read(stored["place"])
+        if stored is None or then is None or then.batch not in (None, -1) or self._problem:
+            text.warn_inexact(
+                f"{self._title}: frame {parent.label!r} is within an epoch, or lacks the place of "
+                "its data, so this branch may get other batches than its run did."
+            )
+            return
+        place = replace(
+            then,
+            first=first,
+            epoch=first,
+            inherited=then.epochs_read,
+            batch=None,
+            batches=0,
+            stopped=False,
+        )
+        if then.steps != self.place.steps:  # its data or its batch size is another
+            return
+        if self.fit and inputs.has_only_its_own_epochs(model, self.fit):
+            place.inherited = 0
+            text.warn_inexact(
+                f"{self._title}: tf_keras draws the order of arrays anew for each fit, so this "
+                "branch gets other batches than its run did. Pass a tf.data.Dataset."
+            )
+        if first == then.epoch and self._others and stored["callbacks"]:
+            self._others.load(
+                stored["callbacks"], but=("ModelCheckpoint", "CSVLogger", "TensorBoard")
+            )
+        own: dict[str, Any] = {"history": {"epochs": [], "columns": {}}, "callbacks": None}
+        self._take_up(stored | own, place, is_over=False)
+
+    def _state_for_a_branch(self, frame: StoredFrame | None) -> dict[str, Any] | None:
+        arrays = {} if frame is None else frame.of_role(FIT)
+        found: dict[str, Any] | None = packed_values.unpack(arrays, self._to_tensor)
+        if found is None and _FOR_BRANCHES in arrays:
+            found = packed_values.decode(
+                json.loads(arrays[_FOR_BRANCHES].item()), {}, self._to_tensor
+            )
+        return found
+
     def skip(
         self,
         frame: StoredFrame | None,
@@ -253,16 +345,24 @@ class FitProgress:
     def _take_up(self, stored: Mapping[str, Any], place: FitPosition, *, is_over: bool) -> None:
         model, epochs = self._logger.model, self._logger.params.get("epochs") or 0
         fit, is_alike = self.fit, (place.first, place.steps) == (self.place.first, self.place.steps)
+        # What is stored of the input is rank 0's.
+        pipeline = self._pipeline if self._restores_random else None
         replays = bool(
             fit
             and self._can_skip
             and is_alike
-            and inputs.needs_replay(self._title, fit, place, is_over)
+            and inputs.needs_replay(self._title, fit, pipeline, place, is_over)
         )
+        self._input_is_of = place.epoch
         if replays:
+            self._random_on_arrival = stored["random"]
             self._restore_random(place.random.get("fit", {}))
         before = randomness.current()
-        self._load(stored)
+        if (lacking := self._load(stored)) and not is_over:
+            text.warn_inexact(
+                f"{self._title}: the fit had changed the variables {text.listing(lacking)}, which "
+                "are not there now. Make them when their callback is made."
+            )
         self.place = place
         self._next_epoch, step = math.inf if is_over else place.epoch, fitting.optimizer_step(model)
         if fit:  # with two loggers, the later one says where the fit goes on
@@ -276,6 +376,7 @@ class FitProgress:
                 at_start = stored["random"] if place.batch is None else place.random["epoch"]
                 inputs.check_draws(self._title, before, at_start)
             inputs.set_order(fit, place.order)
+            self._random_on_arrival = None
             self._restore_random(stored["random"])
             self._clock = time.monotonic()
             if is_over:
@@ -284,7 +385,7 @@ class FitProgress:
                     self._others.before_the_end()
 
         if replays and fit:
-            fitting.start_at(model, place.first)
+            fitting.start_at(model, place.first - place.inherited)
             self._skipper = Skipper(model, fit, place.logs)
             self._skipper.skip_epochs(min(place.epoch, epochs) - 1, arrive)
         else:
@@ -295,12 +396,14 @@ class FitProgress:
         if self._restores_random:
             randomness.restore(states)
 
-    def _load(self, stored: Mapping[str, Any]) -> None:
+    def _load(self, stored: Mapping[str, Any]) -> list[str]:
+        """Load the history, callbacks and variables, and return the variables that are missing."""
         if (history := getattr(self._logger.model, "history", None)) is not None:
             history.epoch = list(stored["history"]["epochs"])
             history.history = {k: list(v) for k, v in stored["history"]["columns"].items()}
         if self._others and stored["callbacks"]:
             self._others.load(stored["callbacks"])
+        return self._variables.load(self._logger.model, stored.get("variables", {}))
 
     def _go_on_in_epoch(self, stored: Mapping[str, Any], restore_model: Callable[[], None]) -> None:
         """Skip this epoch's finished batches, and undo what callbacks did as it began again."""
@@ -309,7 +412,7 @@ class FitProgress:
         def arrive() -> None:
             restore_model()
             if place.batch != -1:
-                variables = _metric_variables(self._logger.model)
+                variables = fitting.metric_variables(self._logger.model)
                 for variable, value in zip(variables, stored["metrics"], strict=False):
                     variable.assign(value)
             self._load(stored)
@@ -345,10 +448,6 @@ class FitProgress:
         }
         history = {"epochs": epochs, "columns": columns}
         return {"place": place, "history": history, "callbacks": None, "random": {}, "metrics": []}
-
-
-def _metric_variables(model: Any) -> list[Any]:
-    return [variable for metric in model.metrics for variable in metric.variables]
 
 
 def _storable(logs: Mapping[str, Any]) -> dict[str, Any]:

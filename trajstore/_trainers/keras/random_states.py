@@ -8,9 +8,8 @@ from trajstore._base import text
 from trajstore._frameworks import packed_values
 from trajstore._frameworks.keras import which_keras
 from trajstore._frameworks.keras.structure import outline
+from trajstore._trainers.keras import tf_data
 from trajstore._trainers.keras.running import RunningFit
-
-_STATEFUL = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
 
 
 def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,4 +52,4 @@ def _stateful_operations(model: Any, fit: RunningFit | None) -> list[str]:
     except Exception:  # a step that only runs eagerly
         return []
     nodes = [*graph.node, *(node for one in graph.library.function for node in one.node_def)]
-    return sorted({node.name for node in nodes if node.op.startswith(_STATEFUL)})
+    return sorted({node.name for node in nodes if node.op.startswith(tf_data.RANDOM_OPERATIONS)})

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from trajstore import _secrets
 from trajstore._base.types import WEIGHT, checksum
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
+from trajstore._trainers.setups.run_setup import RunSetup
 
 _SETUP, _OUTCOME = "trajstore/fits/setup-{}.json", "trajstore/fits/outcome-{}.json"
 _STORED_AS = {"seed_and_data": "chance"}
@@ -23,28 +23,10 @@ class FitSetup:
     model: Mapping[str, Any] = field(default_factory=dict)  # with a trial's hyperparameters
     compiled: Mapping[str, Any] = field(default_factory=dict)  # optimizers and losses
     data: Mapping[str, Any] = field(default_factory=dict)
-    # The seed and the data. A script may draw them anew each time, so they only cause a warning.
-    seed_and_data: Mapping[str, Any] = field(default_factory=dict)
+    seed_and_data: Mapping[str, Any] = field(default_factory=dict)  # the seed, and a digest
     trial: str | None = None
     after: int | None = None  # the number of the fit that its script ran before it
-
-
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
-    """A name that only one side has does not count: upgrading Keras adds settings."""
-    return {
-        name: f"{name} was {old[name]!r:.60} and is {new[name]!r:.60}"
-        for name in old
-        if name in new and _differs(old[name], new[name])
-    }
-
-
-def _differs(old: Any, new: Any) -> bool:
-    if _secrets.MASK in (old, new):  # an earlier release stored a secret as it was
-        return False
-    configs: list[Any] = [one.get("config") for one in (old, new) if isinstance(one, dict)]
-    if len(configs) == 2 and all(isinstance(one, dict) for one in configs):
-        return old.get("class_name") != new.get("class_name") or bool(differences(*configs))
-    return json.dumps(old) != json.dumps(new)  # so that NaN equals itself
+    start: RunSetup | None = None  # its data and starting weights; format 2 has none
 
 
 @dataclass(frozen=True)
@@ -73,6 +55,8 @@ def stored_fits(history: History) -> list[StoredFit]:
         if stored:
             keys = {name: _STORED_AS.get(name, name) for name in asdict(FitSetup())}
             setup = FitSetup(**{name: stored[key] for name, key in keys.items() if key in stored})
+            start = stored.get("start")
+            setup = replace(setup, start=start and RunSetup.from_text(json.dumps(start)))
         else:
             setup = _setup_from_frame(frames[0], found[-1].number if found else None)
         found.append(StoredFit(number, frames, setup, bool(digest)))

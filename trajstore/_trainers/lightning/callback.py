@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +11,14 @@ from trajstore._checkpoints.formats import lightning, safe_pickles, torch_files
 from trajstore._frameworks import loop_states
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._storage import local
+from trajstore._storage.location import Location
 from trajstore._trainers import checkpoints, internals, torch_trainers
 from trajstore._trainers.lightning import fit as lightning_fit
 from trajstore._trainers.lightning import internals as lightning_internals
 from trajstore._trainers.lightning import sharded
 from trajstore._trainers.lightning.frames_only import FramesOnly
+from trajstore._trainers.lightning.internals import BEFORE_RESTORING
+from trajstore._trainers.lightning.start import FitStart
 from trajstore._trainers.options import CallbackKeywords, Options, takes
 from trajstore.trajectory.frames import FrameKey
 
@@ -59,6 +62,7 @@ class Callback(_Base):
         self._resumed: Resumed | None = None
         self._step, self._loading = 0, torch_trainers.Wrappers()
         self._fit: lightning_fit.LightningFit | None = None
+        self._start: FitStart | None = None
         self._problem: str | None = None  # why this Lightning's state cannot be stored
         self._frames_only: FramesOnly | None = None
 
@@ -68,10 +72,24 @@ class Callback(_Base):
         return f"trajstore.lightning.Callback({options.name!r}, group={options.group!r})"
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._resumed = None
+        self._resumed = self._start = None
         self._loading.remove()
-        load = partial(sharded.load_checkpoint, trainer, self._setup.options)
-        self._loading.add(trainer.strategy, "load_checkpoint", load)
+        self._loading.add(trainer.strategy, "load_checkpoint", partial(self._load, trainer))
+        connector = getattr(trainer, "_checkpoint_connector", None)
+        if stage == "fit" and hasattr(connector, BEFORE_RESTORING):
+            self._loading.add(connector, BEFORE_RESTORING, partial(self._before_restoring, trainer))
+
+    def _before_restoring(self, trainer: Any, restore: Callable[..., Any], *arguments: Any) -> None:
+        self._start = self._start or FitStart(self._setup, trainer)
+        restore(*arguments)
+
+    def _load(
+        self, trainer: Any, load: Callable[..., Any], path: Any, *rest: Any, **named: Any
+    ) -> Any:
+        start = None if self._resumed else self._start  # a later load is of the same checkpoint
+        was_read = start.checkpoint_was_read if start else None
+        read = partial(load, path, *rest, **named)
+        return sharded.load_checkpoint(trainer, self._setup.options, path, read, was_read)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if _KEY in checkpoint:
@@ -84,9 +102,12 @@ class Callback(_Base):
             return
         self._problem = lightning_internals.problem(trainer)
         if self._problem is None:
-            self._fit = lightning_fit.LightningFit(
-                self._setup, trainer, self, self._resumed, self._step
-            )
+            # A strategy that shards restores only after this hook.
+            self._start = self._start or FitStart(self._setup, trainer)
+            self._start.optimizers_were_made()
+            self._fit = lightning_fit.LightningFit(self._setup, trainer, self, self._start)
+            if self._resumed:
+                self._fit.resumes(self._resumed, self._step)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._problem is None:
@@ -129,6 +150,7 @@ class Callback(_Base):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         fit, self._fit, self._resumed, self._problem = self._fit, None, None, None
+        self._start = None
         self._loading.remove()
         if fit:
             fit.release()
@@ -159,7 +181,8 @@ def checkpoint(
     Example:
         trainer.fit(model, loader, ckpt_path=trajstore.lightning.checkpoint("run.tar"))
     """
-    with checkpoints.chosen(archive, frame, group, storage_options) as stored:
+    location = Location.of(archive, storage_options)
+    with checkpoints.chosen(location, frame, group) as stored:
         if stored is None:
             return None
         is_logged = loop_states.loop_of(stored) == _LOOP
@@ -168,7 +191,7 @@ def checkpoint(
             raise checkpoints.cannot_resume(stored, _LOOP)
         folder = checkpoints.temporary_folder()
         if is_logged:
-            checkpoints.note_origin(folder, archive, group, storage_options, stored)
+            checkpoints.note_origin(folder, location, group, stored, is_chosen=frame is not None)
     torch, path = sys.modules["torch"], os.path.join(folder, "trajstore.ckpt")
     with local.os_errors(path, "write a checkpoint"):
         torch_files.write(content, path)

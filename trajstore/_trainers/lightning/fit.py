@@ -10,13 +10,17 @@ from trajstore import _secrets
 from trajstore._base import text
 from trajstore._frameworks import values
 from trajstore._frameworks.loop_states import Resumed
+from trajstore._frameworks.torch import optimizers
 from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.training_flags import TrainingFlags
-from trajstore._trainers import hyperparameters, torch_trainers
+from trajstore._trainers import torch_trainers
 from trajstore._trainers.lightning import metrics as lightning_metrics
 from trajstore._trainers.lightning import other_callbacks, sharded
+from trajstore._trainers.lightning.epoch_hooks import EpochHooks
 from trajstore._trainers.lightning.reloads import Reloads
+from trajstore._trainers.lightning.start import FitStart, about
 from trajstore._trainers.moments import Moment
+from trajstore._trainers.setups.resume_check import Ending
 from trajstore._trainers.torch_trainers import CallbackSetup, Randomness, Wrappers
 from trajstore.errors import UsageError
 
@@ -25,12 +29,11 @@ Method = Callable[..., Any]
 
 
 class LightningFit:
-    def __init__(
-        self, setup: CallbackSetup, trainer: Any, callback: Any, resumed: Resumed | None, step: int
-    ) -> None:
-        """Wrap the trainer's loops. `step` is that of the checkpoint, if the fit is `resumed`."""
-        self._setup, self._trainer, self._resumed = setup, trainer, resumed
-        self._callback, self._step, self._reloads = callback, step, Reloads(trainer)
+    def __init__(self, setup: CallbackSetup, trainer: Any, callback: Any, start: FitStart) -> None:
+        """Wrap the trainer's loops."""
+        self._setup, self._trainer, self._callback, self._start = setup, trainer, callback, start
+        self._resumed: Resumed | None = None
+        self._step, self._reloads, self._hooks = 0, Reloads(trainer), EpochHooks(trainer)
         self._epochs, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._random = Randomness(
             lambda: [*self._loaders(), *self._loaders(self._batches.val_loop)]
@@ -43,13 +46,16 @@ class LightningFit:
         self._starts: dict[str, Any] = {}  # the random states that this epoch's batches follow from
         self._planned: Sequence[int] | None = None  # the epoch and batch that a resume goes on at
         self._is_cut = self._has_warned = self._has_ended = False
+        self._has_begun = False
         self._wrappers = Wrappers()
+        for optimizer in trainer.optimizers:
+            self._wrappers.enter(optimizers.keeping_dtypes(optimizer))
         self._wrap(self._epochs, "run", self._run)
         for name, loop in self._reloads.loops.items():  # now, as the sanity check makes one
             self._wrap(loop, "setup_data", partial(self._reloads.set_up, name))
 
     def resumes(self, resumed: Resumed, step: int) -> None:
-        """Take note of a checkpoint, which a sharding strategy loads after the fit has started."""
+        """Take note of a checkpoint, and its step."""
         self._resumed, self._step = resumed, step
 
     def _wrap(self, loop: Any, name: str, around: Method) -> None:
@@ -78,18 +84,13 @@ class LightningFit:
                 "LearningRateFinder or BatchSizeFinder causes that: leave it out when there is a "
                 "checkpoint."
             )
-        about, self._flags = hyperparameters.of_model(model), TrainingFlags({"": model})
-        if data := getattr(trainer.datamodule, "hparams", None):
-            about["datamodule_hyper_parameters"] = hyperparameters.plain(data)
-        epochs = self._epochs.epoch_progress.current.processed
-        start = self._moment(epochs, epochs - 1 if epochs else None)
-        self._loop = self._setup.begin(
-            self._model, replace(start, state=None), self._resumed, about
-        )
+        self._flags = TrainingFlags({"": model})
+        self._loop = self._setup.open(self._model, self._resumed, trainer.global_step)
         try:
             if self._resumed:
                 self._go_on(self._resumed)
             self._starts["setup"] = self._random.current()
+            self._wrap(self._epochs, "setup_data", self._loaders_are_made)
             self._wrap(self._epochs, "on_advance_start", self._epoch_begins)
             self._wrap(self._batches, "reset", self._reset)
             self._wrap(self._batches, "on_run_start", self._data_begins)
@@ -106,6 +107,18 @@ class LightningFit:
         finally:
             self.release()
         torch_trainers.finish(self._loop)
+        self._start.check.end(Ending.LEFT, model)
+
+    def _loaders_are_made(self, make: Method) -> None:
+        """Begin the fit once its data is known, so that a refusal comes before any frame."""
+        is_first, self._has_begun = not self._has_begun, True  # making them may call this again
+        make()
+        if is_first:
+            start = self._start
+            start.loaders_were_made(self._loaders(), lambda: self._epochs.skip)
+            epochs = self._epochs.epoch_progress.current.processed
+            moment = replace(self._moment(epochs, epochs - 1 if epochs else None), state=None)
+            self._loop.begin(moment, self._resumed, about(self._trainer), start.check.setup)
 
     # Storing
 
@@ -174,6 +187,7 @@ class LightningFit:
             "reloaded": self._epochs._last_train_dl_reload_epoch,
             "reloads": self._reloads.latest,
             "switches": self._flags.changed(),
+            "set_by_hooks": self._hooks.state(),
             "accumulated": trainer.accumulate_grad_batches,
             "loaders": self._epochs._combined_loader._state_dicts(),
             "metrics": self._metrics.state(within),
@@ -210,6 +224,7 @@ class LightningFit:
             if alike["asked_to_stop"] and not (alike["stopped"] or self._epochs.done):
                 torch_trainers.warn_of_going_on(self._loop.title, self._step)
             self._flags.restore(alike["switches"])
+            self._hooks.restore(alike.get("set_by_hooks", []))
         if own is None:
             return
         self._planned = own.get("next")  # which an earlier release did not store
@@ -248,7 +263,19 @@ class LightningFit:
                 # A DataLoader starts anew in each epoch, but another kind of loader may go on.
                 self._restore_loaders(own, lambda one: not hasattr(one, "batch_sampler"))
                 self._own = None
-        begin()
+        self._starts["hooks"] = self._random.current()
+        with self._hooks.watching():
+            begin()
+        if own := self._own:
+            self._begin_epoch_again(own)
+
+    def _begin_epoch_again(self, own: dict[str, Any]) -> None:
+        """Have the script's hooks prepare an epoch that is half done, as they did when it began."""
+        self._random.restore(own["starts"].get("hooks", own["starts"]["epoch"]))
+        if self._hooks.call_again(self._loop.title):
+            self._hooks.restore(own.get("set_by_hooks", []))
+            self._flags.restore(own["switches"])
+            self._metrics.restore(own["metrics"])
 
     def _restore_loaders(self, own: dict[str, Any], wanted: Callable[[Any], bool]) -> None:
         stateful = [one for one in self._loaders() if hasattr(one, "load_state_dict")]

@@ -12,7 +12,9 @@ class FramesOnly:
     def __init__(self, setup: torch_trainers.CallbackSetup, trainer: Any) -> None:
         self._trainer, self._by_epoch, self._epochs = trainer, setup.by_epoch, trainer.current_epoch
         about = hyperparameters.of_model(trainer.lightning_module)
-        self.loop = setup.begin(lambda: sharded.model_of(trainer), self._moment(), None, about)
+        self.loop = setup.begin_without_state(
+            lambda: sharded.model_of(trainer), self._moment(), about
+        )
 
     def batch_ended(self) -> None:
         self._epochs = self._trainer.current_epoch + 1

@@ -9,6 +9,7 @@ from trajstore._trainers.lightning import other_callbacks
 OF_THE_FIT_LOOP = (
     "run",
     "done",
+    "skip",
     "setup_data",
     "on_advance_start",
     "on_advance_end",
@@ -30,7 +31,16 @@ OF_THE_FIT_LOOP = (
     "epoch_loop.val_loop._combined_loader",
     "epoch_loop.val_loop._results",
 )
-OF_THE_TRAINER = ("_checkpoint_connector.dump_checkpoint",)
+BEFORE_RESTORING = "_restore_modules_and_callbacks"  # it is called with or without a checkpoint
+OF_THE_TRAINER = (
+    f"_checkpoint_connector.{BEFORE_RESTORING}",
+    "_checkpoint_connector.dump_checkpoint",
+    "_checkpoint_connector.resume_start",
+    "_checkpoint_connector.resume_end",
+    "_checkpoint_connector.restore_model",
+    "_checkpoint_connector.restore_optimizers_and_schedulers",
+    "lightning_module._current_fx_name",
+)
 _RESULTS = "trainer.connectors.logger_connector.result"
 # These are of objects that are made only during the fit.
 OF_THE_PACKAGE = (

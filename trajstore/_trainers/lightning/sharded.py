@@ -33,9 +33,16 @@ def dump_checkpoint(trainer: Any) -> dict[str, Any]:
 
 
 def load_checkpoint(
-    trainer: Any, options: Options, load: Callable[..., Any], path: Any, *rest: Any, **named: Any
+    trainer: Any,
+    options: Options,
+    path: Any,
+    read: Callable[[], Any],
+    was_read: Callable[[Any, Any], None] | None,
 ) -> Any:
-    """Load a checkpoint in the strategy's place. A sharded model reads from the archive."""
+    """Load a checkpoint in the strategy's place. A sharded model reads from the archive.
+
+    `was_read` gets the path and the checkpoint before any of that goes into the model.
+    """
     origin = checkpoints.origin_in(os.path.dirname(path))
     # Those that shard load the model and the optimizers here, and not afterwards.
     loads_all = not trainer.strategy.lightning_restore_optimizer
@@ -43,12 +50,17 @@ def load_checkpoint(
         # Lightning would convert the model only after loading, which can round the weights.
         trainer.precision_plugin.convert_module(trainer.lightning_module)
     if origin is None or not (origin.lacks_tensors or loads_all):
-        return load(path, *rest, **named)
+        own = read()
+        if was_read:
+            was_read(path, own)
+        return own
     trained = sharded_state.Trained(model_of(trainer), trainer.strategy.optimizers)
     with origin.opened(options.storage_options) as frame:
         found = loop_states.of_loop(frame, LOOP, trained.choose_pieces)
     assert found
     checkpoint: dict[str, Any] = dict(found[0]["checkpoint"]) | {OUR_KEY: asdict(found[1])}
+    if was_read:
+        was_read(path, checkpoint)
     if loads_all:
         trained.load(frame.title, checkpoint["state_dict"], checkpoint["optimizer_states"])
     return checkpoint

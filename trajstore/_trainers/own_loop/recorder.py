@@ -11,32 +11,32 @@ from typing import TYPE_CHECKING, Any
 
 from trajstore._base import text
 from trajstore._base.containers import leaves
-from trajstore._base.types import STATE, FrameKind
+from trajstore._base.types import STATE
 from trajstore._frameworks import loop_states, randomness
 from trajstore._frameworks.binding import Stateful
 from trajstore._frameworks.loop_states import Resumed
-from trajstore._frameworks.restore import Restorer
 from trajstore._frameworks.torch import torch_values
-from trajstore._frameworks.torch.distributed import own_pieces
-from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.training_flags import TrainingFlags
 from trajstore._frameworks.tree import Plain, Walk
-from trajstore._frameworks.trees import Builder
 from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
-from trajstore._trainers import hyperparameters, resume_points
+from trajstore._trainers import branches, resume_points, runs
 from trajstore._trainers.counts import counts_at
 from trajstore._trainers.moments import Moment, MomentLoop
 from trajstore._trainers.options import Options, RecorderKeywords, takes
-from trajstore._trainers.own_loop import jax_mistakes, rank_values, sources
+from trajstore._trainers.own_loop import jax_mistakes, rank_values, resuming, source_setup, sources
+from trajstore._trainers.own_loop.data_loaders import DataLoaders
 from trajstore._trainers.own_loop.optimizer_watch import OptimizerWatch
-from trajstore.errors import ModelError, UsageError, UsageTypeError
+from trajstore._trainers.setups import settings
+from trajstore._trainers.setups.resume_check import Ending, SetupCheck
+from trajstore._trainers.setups.run_setup import SIMILAR_LENGTH, RunSetup
+from trajstore.errors import UsageError, UsageTypeError
+from trajstore.trajectory.frame import unwrap
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_LOOP = "Recorder"
 _SMALL = 1 << 18  # bytes of a part that is checked for changes after `log`
 
 
@@ -102,7 +102,7 @@ class Recorder:
         if self._loop:
             raise UsageError(f"{self._name}: this Recorder is in use already.")
         walk = self._walk()
-        loop = self._loop = MomentLoop(self._options, _LOOP, "epochs", lambda: self._source)
+        loop = self._loop = MomentLoop(self._options, resuming.LOOP, "epochs", lambda: self._source)
         self._state = functools.partial(self._state_in, loop)
         self._moment = Moment(0, state=self._state)
         self._stop: int | None = None
@@ -114,16 +114,25 @@ class Recorder:
         self._watch: OptimizerWatch | None = None
         self._logged: str | None = None  # this rank's own state at the last frame
         self._marked = walk.marked
+        self._ending = Ending.LEFT
+        # A resumed loop may turn out to have nothing left to train, and then be refused.
+        self._has_announced, self._may_be_over = False, False
+        self._undo: Callable[[], None] | None = None
         try:
-            modules = {one.key: one.of for one in walk.receivers if isinstance(one.of, TorchModule)}
-            self._flags = TrainingFlags({k: v.plain for k, v in modules.items()}, walk.nnx_objects)
+            modules = source_setup.modules_of(walk)
+            self._flags = TrainingFlags(modules, walk.nnx_objects)
+            self._loaders, self._stored_loaders = DataLoaders(loop.title, self._source), None
+            self._check = self._describe(loop, walk)
             loop.open()
             if (run := loop.session.run) is not None:
                 run.capturer.marked = walk.marked
             resumed = self._resume(loop) if self._options.resume else None
-            about = [hyperparameters.of_model(one.plain) for one in modules.values()]
+            self._check.begin()
+            if resumed is None:
+                self._announce(is_over=False)
+                self._go_on_from_parent(loop)
             self._moment = replace(self._moment, step=self._step(walk, self._moment.step))
-            loop.begin(self._moment, resumed, next(filter(None, about), {}))
+            loop.begin(self._moment, resumed, source_setup.about(walk), self._check.setup)
             self._first = jax_mistakes.FirstPass(loop.title, self._walk(), self._options.resume)
             has_tensors = any(torch_values.is_tensor(one.value) for one in walk.bindings)
             if self._options.resume and (modules or has_tensors):
@@ -145,7 +154,10 @@ class Recorder:
                 self._watch.release()
             if error is None:
                 self._adopt_handed()
+                self._refuse_if_over()
+                self._announce(is_over=True)
                 loop.end(with_state=True)
+            self._note_ending(error)
             if error is None and self._left_after_log and self._options.resume:
                 text.warn(
                     f"{loop.title}: the loop was left after `log`, so it will train on if the "
@@ -157,9 +169,31 @@ class Recorder:
             raise
         loop.close(error)
 
+    def _describe(self, loop: MomentLoop, walk: Walk) -> SetupCheck:
+        options = self._options
+        setup = settings.with_context(source_setup.describe(walk), options.metadata, options.group)
+        setup = replace(setup, data=self._loaders.sketches(), ranks=loop.ranks.size)
+        return SetupCheck(loop.title, self._source, setup, loop.ranks.rank, "leave out `resume`")
+
+    def _note_ending(self, error: BaseException | None) -> None:
+        ending = Ending.STOPPED_EARLY if self._left_after_log else self._ending
+        # After an error the device may be unusable, and that error is the one to report.
+        with contextlib.suppress(Exception) if error else contextlib.nullcontext():
+            overridden = source_setup.overridden(self._walk())
+            self._check.end(Ending.ERROR if error else ending, self._source, overridden)
+
     def _resume(self, loop: MomentLoop) -> Resumed | None:
-        frame = None if loop.history is None else _frame_to_resume(loop.history)
-        if (wanted := loop.ranks.share("resume", None if frame is None else frame.info.id)) is None:
+        frame, refusal = None, None
+        if loop.history is not None:
+            try:
+                frame = self._checked(loop.history, resuming.frame_to_resume(loop.history))
+            except UsageError as error:
+                refusal = str(error)
+        own = [None if frame is None else frame.info.id, refusal]
+        wanted, refusal = loop.ranks.share("resume", own) or (None, None)
+        if refusal is not None:
+            raise UsageError(refusal)
+        if wanted is None:
             return None
         with contextlib.ExitStack() as stack:
             group = loop.ranks.writing_together
@@ -168,7 +202,7 @@ class Recorder:
                 history = stack.enter_context(
                     resume_points.opened(loop.session.location, self._options.group)
                 )
-                frame = None if history is None else _frame_to_resume(history)
+                frame = None if history is None else resuming.frame_to_resume(history)
             if frame is None or frame.info.id != wanted:
                 raise UsageError(
                     f"{loop.title}: rank {loop.ranks.rank} does not see the frame that rank "
@@ -176,18 +210,43 @@ class Recorder:
                 )
             return self._restore(loop, frame, agree or (lambda: None))
 
-    def _restore(self, loop: MomentLoop, frame: StoredFrame, agree: Callable[[], None]) -> Resumed:
-        info, found = frame.info, loop_states.of_loop(frame, _LOOP, lambda stored: None)
-        before, stored = rank_values.marked_data(self._source, self._marked), Builder(frame)
-        own_pieces.place_what_is_new(stored, self._walk())
-        target = sources.as_it_grew(self._source, stored)
-        restorer = Restorer(target, state=info.has_state, resumes=True, before_changing=agree)
-        try:
-            restored = restorer.restore(frame).restored
-        except ModelError as error:
-            if info.has_state:
+    def _checked(self, history: History, frame: StoredFrame | None) -> StoredFrame | None:
+        """Return the frame if it is of this script's run, and else raise."""
+        if frame is None:
+            return None
+        self._check.stored = resuming.stored_run(history, frame, self._walk())
+        changes = self._check.changes()
+        if runs.is_start(frame.info, -1) and (changes.certain or changes.uncertain):
+            self._check.stored = None  # nothing was trained, so there is nothing to refuse
+            return None
+        self._check.refuse_other_run()
+        may_refuse = changes.uncertain or self._check.is_second_model()
+        if may_refuse and self._entered().ranks.size == 1:
+            self._undo = resuming.backup(self._name, self._source)
+        return frame
+
+    def _refuse_if_over(self, *, nearly: bool = False) -> None:
+        """Raise if a loop that trains (nearly) nothing would be left with another one's result."""
+        if self._may_be_over:
+            try:
+                self._check.refuse_other_run(is_over=not nearly, is_nearly_over=nearly)
+            except UsageError:
+                if self._undo:
+                    self._undo()
                 raise
-            raise ModelError(f"{error} {resume_points.WITHOUT_STATE}") from None
+
+    def _announce(self, *, is_over: bool) -> None:
+        if self._has_announced:
+            return
+        self._has_announced = True
+        self._check.announce(is_over=is_over)
+        if self._stored_loaders and not is_over:
+            self._loaders.warn_of_inexact(self._stored_loaders)
+
+    def _restore(self, loop: MomentLoop, frame: StoredFrame, agree: Callable[[], None]) -> Resumed:
+        info, found = frame.info, loop_states.of_loop(frame, resuming.LOOP, lambda stored: None)
+        before = rank_values.marked_data(self._source, self._marked)
+        restored = resuming.restore(self._name, self._source, frame, agree)
         if found is None:
             text.warn_inexact(
                 f"{frame.title} has no random state, so the run goes on from it, but will not end "
@@ -198,7 +257,7 @@ class Recorder:
         # A source that the loop replaces stays as it was in an unbroken run: others may use it.
         self._is_replaced = state.get("is_replaced", False)
         self._source = restored if self._is_replaced else sources.put_back(self._source, restored)
-        self._is_unread = self._is_replaced
+        self._is_unread, self._may_be_over = self._is_replaced, True
         self._logs_within = state.get("logs_within", False)
         self._flags.restore(state.get("switches", {}))
         self._moment = Moment(
@@ -208,9 +267,34 @@ class Recorder:
         if resumed.ranks and (own := resumed.of_rank(loop.title, ranks.rank, ranks.size)):
             if ranks.rank:
                 self._restore_own(loop.title, own, resumed.of_any_rank() or {}, before)
-            randomness.restore(own["random"])
-            self._random = own["random"] if state["count"] else None
+            self._restore_draws(own, state["count"])
         return resumed
+
+    def _restore_draws(self, own: Mapping[str, Any], count: int) -> None:
+        """Restore what decides the next batches and random numbers."""
+        if stored := own.get("loaders"):
+            self._loaders.restore(stored)
+            self._stored_loaders = stored
+        randomness.restore(own["random"])
+        self._random = own["random"] if count else None
+
+    def _go_on_from_parent(self, loop: MomentLoop) -> None:
+        """Let a branch draw what its parent's run drew next, unless it has another seed."""
+        seed, parent = self._check.setup.settings.get(settings.SEED), self._options.parent
+        if parent is None or seed is None:
+            return
+        frame, ranks = branches.with_any_state(unwrap(parent)), loop.ranks
+        found = None if frame is None else loop_states.of_loop(frame, resuming.LOOP, lambda _: None)
+        if frame is None or found is None or found[1].setup is None:
+            return
+        is_alike = RunSetup.from_text(found[1].setup).settings.get(settings.SEED) == seed
+        is_restored = self._step(None, None) in (None, frame.info.fields.step)
+        if (
+            is_alike
+            and is_restored
+            and (own := found[1].of_rank(loop.title, ranks.rank, ranks.size))
+        ):
+            self._restore_draws(own, 1)
 
     def _restore_own(self, title: str, own: Any, first: Any, before: Mapping[str, Any]) -> None:
         """Put this rank's own parts in the place of rank 0's, which it has been given so far."""
@@ -228,6 +312,7 @@ class Recorder:
 
     def _state_in(self, loop: MomentLoop) -> tuple[Mapping[str, Any], Any]:
         own: dict[str, Any] = {"random": randomness.current(), "parts": {}}
+        own["loaders"] = self._loaders.state()
         if loop.ranks.size > 1:
             every = {key: one.get() for key, one in rank_values.objects(self._walk()).items()}
             every |= rank_values.marked_data(self._source, self._marked)
@@ -262,6 +347,8 @@ class Recorder:
         """
         loop = self._entered()
         checked = checks.metrics(loop.title, metrics)
+        self._may_be_over, self._undo = False, None
+        self._announce(is_over=False)
         if self._is_unread:
             raise UsageError(
                 f"{loop.title}: the run was resumed, but the loop has trained its own, "
@@ -310,6 +397,9 @@ class Recorder:
         if self._logs_within and self._first:
             raise UsageError(self._out_of_step("cannot tell which passes are done"))
         start = self._passed if self._logs_within else max(self._moment.progress, self._passed)
+        # With a lower `stop`, another range may follow this one.
+        if 0 <= stop - start < SIMILAR_LENGTH * start:
+            self._refuse_if_over(nearly=stop > start)
         return _Remaining(builtins.range(start, stop), self._iterate)
 
     def _iterate(self, counts: builtins.range) -> Iterator[int]:
@@ -319,7 +409,8 @@ class Recorder:
         self._stop, self._checks_order = counts.stop, self._options.resume
         try:
             for count in counts:
-                self._pass = count
+                self._pass, self._ending = count, Ending.LEFT
+                self._announce(is_over=False)
                 yield count
                 if self._logged and self._logged != self._fingerprint():
                     self._checks_order = False
@@ -328,6 +419,7 @@ class Recorder:
                         "after `log`. A resumed run would miss that, so end the loop with `log`."
                     )
                 self._logged, self._pass, self._passed = None, None, count + 1
+            self._ending = Ending.FINISHED
         finally:
             left = self._pass
             self._left_after_log = left is not None and left < self._moment.progress < counts.stop
@@ -367,14 +459,6 @@ class _Remaining(Sequence[int]):
 
     def __repr__(self) -> str:
         return repr(self._counts)
-
-
-def _frame_to_resume(history: History) -> StoredFrame | None:
-    if (found := resume_points.latest(history)) is not None:
-        return found
-    infos = history.group.infos()
-    trained = [at for at, info in enumerate(infos) if info.kind is not FrameKind.END]
-    return history.frame(trained[-1]) if trained else None
 
 
 def _identities(tree: Any) -> list[int]:

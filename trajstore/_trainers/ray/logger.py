@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trajstore._base import text
-from trajstore._base.fields import FrameFields, Parent
+from trajstore._base.fields import FrameFields
 from trajstore._base.types import FrameKind, Schema, Snapshot
 from trajstore._formats import opening
 from trajstore._frameworks.capture import Capturer
@@ -22,7 +22,8 @@ from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
 from trajstore._storage import files
 from trajstore._storage.location import file_name
-from trajstore._trainers.fit_writer import Settings
+from trajstore._trainers import runs
+from trajstore._trainers.fit_writer import Settings, next_fit
 from trajstore._trainers.keras import fitting, loop, stored_fits
 from trajstore._trainers.keras.callback import ArchiveCallback, Logs
 from trajstore._trainers.keras.progress import FitProgress
@@ -103,7 +104,7 @@ class Logger(ArchiveCallback):
         progress.begin(self._param("steps"))
         location = worker.locate(self._typed)
         self.filename = location if location.is_url else location.address
-        session = self._new_session(self._loop, Settings(advice=""))
+        session = self._new_session(self._loop, Settings())
         self._location, self._config = (
             session.location,
             worker.config | {**(self._options.metadata or {})},
@@ -124,9 +125,8 @@ class Logger(ArchiveCallback):
 
         def begin() -> None:
             self._loop.take(self._about)
-            if fit := session.fit:
-                parent = None if resumed is None else Parent(resumed.info.id, resumed.label)
-                fit.begin(parent, self._config)
+            if session.run is not None:
+                self._begin_fit(session, worker, resumed)
             del self._loop.taken
 
         fitting.when_built(self.model, begin)
@@ -135,8 +135,12 @@ class Logger(ArchiveCallback):
         if not files.exists(self._location):
             return []
         history, ours = History.open(self._location, None), (self._fit, self._about.run)
-        frames = history.frames(range(len(history)))
-        return [one for one in frames if (one.info.fields.fit, one.info.fields.run) == ours]
+        every = (run.frames(range(len(run))) for run in (history, *runs.earlier(history)[::-1]))
+        own = (
+            [f for f in frames if (f.info.fields.fit, f.info.fields.run) == ours]
+            for frames in every
+        )
+        return next(filter(None, own), [])
 
     def _resume(self, frame: StoredFrame, progress: FitProgress, rank: int) -> bool:
         """Resume from a frame of this fit or a later one, and return whether this fit is over."""
@@ -172,11 +176,28 @@ class Logger(ArchiveCallback):
                     raise
                 time.sleep(0.5)
         attachments.update_metadata(run.writer, self._config)
+        # The next fit may have set the run aside before it had a checkpoint of its own.
+        for earlier in runs.earlier(run.history) if resumed is not None else ():
+            if any(
+                resumed is not None and info.id == resumed.info.id for info in earlier.group.infos()
+            ):
+                session.bring_back(earlier.group_name)
+                break
+
+    def _begin_fit(
+        self, session: Session, worker: _worker.Worker, resumed: StoredFrame | None
+    ) -> None:
+        assert session.run is not None
+        history, info = session.run.history, None if resumed is None else resumed.info
         if (at := worker.positions.get(self._name)) is None:
-            info = None if resumed is None else resumed.info
-            at = restarts.wind_back(run.history, str(self._about.run), self._fit, info)
+            at = restarts.wind_back(history, str(self._about.run), self._fit, info)
+        if resumed is None and not at.undone and len(history):
+            key = history.group.key
+            session.choose_run(lambda: self._loop.taken)
+            if history.group.key != key:
+                at = next_fit(session.run.writer, "epochs", 0)
         worker.positions[self._name], at.fit = at, self._fit
-        session.start_fit(at)
+        session.start_fit(at, self._config).begin(runs.as_parent(info), self._config)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         fitting.start_at(self.model, None)
@@ -212,6 +233,7 @@ class Logger(ArchiveCallback):
             raise
 
     def on_train_end(self, logs: Logs = None) -> None:
+        self._loop.scores_averages = False  # Keras has put them in place by now
         try:
             _worker.current(self._name).wait_for_upload()
             fitting.start_at(self.model, None)

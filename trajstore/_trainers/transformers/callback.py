@@ -1,21 +1,25 @@
 """The callback for Hugging Face's `Trainer`, and the checkpoint that it resumes from."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from trajstore._base import optional, stack
 from trajstore._checkpoints.formats import hugging_face, torch_files
 from trajstore._frameworks import loop_states
+from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._storage import local
+from trajstore._storage.location import Location
 from trajstore._trainers import checkpoints, internals, torch_trainers
 from trajstore._trainers.moments import MomentLoop
 from trajstore._trainers.options import CallbackKeywords, Options, takes
+from trajstore._trainers.setups.resume_check import Ending, SetupCheck
 from trajstore._trainers.transformers import fit as transformers_fit
 from trajstore._trainers.transformers import internals as trainer_internals
-from trajstore._trainers.transformers import resuming
-from trajstore._trainers.transformers.internals import CHECKPOINT_VARIABLE
+from trajstore._trainers.transformers import resuming, start
+from trajstore._trainers.transformers.internals import CHECKPOINT_VARIABLE, LOADERS
 from trajstore.trajectory.frames import FrameKey
 
 if TYPE_CHECKING:
@@ -58,29 +62,53 @@ class Callback(_Base):
         self._fit: transformers_fit.TrainerFit | None = None
         self._loop: MomentLoop | None = None
         self._call: FrameType | None = None  # of `train`
+        self._check: SetupCheck | None = None  # from the loading of a checkpoint until training
+        self._checked: Any = None  # that checkpoint's folder
 
     def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if call := trainer_internals.find_call(state, "callbacks"):
-            resuming.keep_from_loading(call.f_locals["self"])
+            # Trainer loads a checkpoint before it tells any callback that training begins.
+            trainer = call.f_locals["self"]
+            for name in LOADERS:
+                if hasattr(trainer, name):  # or the check at the start of training reports it
+                    earlier = vars(trainer).get(name) or partial(resuming.load, trainer, name)
+                    setattr(trainer, name, partial(self._load, trainer, earlier))
+
+    def _load(
+        self, trainer: Any, load: Callable[..., None], folder: Any, *rest: Any, **named: Any
+    ) -> None:
+        """Refuse a checkpoint of another run before it changes anything, or else load it."""
+        if folder is not None:
+            check, self._check = self._check, None
+            if check is None or self._checked != folder:
+                check = start.describe(self._setup, trainer, folder)
+            else:
+                start.add_optimizer(check, trainer)
+                check.refuse_other_run()
+            self._check, self._checked = check, folder
+        load(folder, *rest, **named)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._close(InterruptedError())
+        check, self._check = self._check, None
         name, model = self._setup.options.name, given["model"]
         call = self._call = trainer_internals.find_call(state, CHECKPOINT_VARIABLE)
         if problem := trainer_internals.problem(call):
             if state.global_step and (call is None or checkpoints.origin_in(_folder_of(call))):
                 raise internals.cannot_resume(name, problem)
             internals.warn_of_no_resuming(name, problem)
-            start = transformers_fit.start_of(self._setup, state)
-            about = transformers_fit.about(model, args)
-            self._loop = self._setup.begin(lambda: model, start, None, about)
+            moment, about = transformers_fit.start_of(self._setup, state), start.about(model, args)
+            self._loop = self._setup.begin_without_state(lambda: model, moment, about)
         else:
             assert call is not None
             trainer, folder = call.f_locals["self"], _folder_of(call)
+            if check is None or self._checked != folder:
+                check = start.describe(self._setup, trainer, folder)
             options = self._setup.options.storage_options
             resumed = resuming.load_from_archive(trainer, folder, options)
-            resumed = resumed or resuming.resumed_from(folder, trainer.model, name)
-            self._fit = transformers_fit.TrainerFit(self._setup, trainer, resumed)
+            if resumed is None and (resumed := resuming.notes_in(folder)):
+                resuming.load_what_was_passed_over(folder, trainer.model, name)
+            self._fit = transformers_fit.TrainerFit(self._setup, trainer, resumed, check)
             self._loop = self._fit.loop
         if (run := self._loop.session.run) is not None and not run.rank_writer:
             run.writer.owner = self._close_if_idle
@@ -99,8 +127,11 @@ class Callback(_Base):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._offer_without_state(state, is_last=True)
+        fit = self._fit
         if loop := self._release():
             torch_trainers.finish(loop)
+        if fit:
+            fit.check.end(Ending.LEFT, TorchModule(given["model"]).plain)
 
     def _offer_without_state(self, state: Any, is_last: bool = False) -> None:
         if self._loop and not self._fit:
@@ -153,7 +184,8 @@ def checkpoint(
     Example:
         trainer.train(trajstore.transformers.checkpoint("run.tar"))
     """
-    with checkpoints.chosen(archive, frame, group, storage_options) as stored:
+    location = Location.of(archive, storage_options)
+    with checkpoints.chosen(location, frame, group) as stored:
         if stored is None:
             return None
         optional.load("torch", "trajstore.transformers")
@@ -168,7 +200,7 @@ def checkpoint(
             if found is None:
                 hugging_face.write_imported(stored, folder)
                 return folder
-            checkpoints.note_origin(folder, archive, group, storage_options, stored)
+            checkpoints.note_origin(folder, location, group, stored, is_chosen=frame is not None)
             if lacks_tensors:
                 found[0]["optimizer"] = None
             else:

@@ -12,11 +12,14 @@ from trajstore._base import text
 from trajstore._checkpoints.formats import trainer_logs
 from trajstore._frameworks.logs import numbers
 from trajstore._frameworks.loop_states import Resumed
+from trajstore._frameworks.torch import tensors
 from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.training_flags import TrainingFlags
-from trajstore._trainers import hyperparameters, sharded_state, torch_trainers
+from trajstore._trainers import sharded_state, torch_trainers
 from trajstore._trainers.moments import Moment
+from trajstore._trainers.setups.resume_check import SetupCheck
 from trajstore._trainers.torch_trainers import CallbackSetup, Randomness, Wrappers
+from trajstore._trainers.transformers import start
 
 Method = Callable[..., Any]
 
@@ -38,18 +41,16 @@ def start_of(setup: CallbackSetup, state: Any) -> Moment:
     return dataclasses.replace(moment, progress=done) if setup.by_epoch else moment
 
 
-def about(model: Any, arguments: Any) -> dict[str, Any]:
-    own = {"training_arguments": hyperparameters.plain(arguments.to_dict())}
-    return hyperparameters.of_model(TorchModule(model).plain) | own
-
-
 class TrainerFit:
-    def __init__(self, setup: CallbackSetup, trainer: Any, resumed: Resumed | None) -> None:
+    def __init__(
+        self, setup: CallbackSetup, trainer: Any, resumed: Resumed | None, check: SetupCheck
+    ) -> None:
         self._setup, self._trainer, handler = setup, trainer, trainer.callback_handler
         if trainer.args.world_size > 1:
             TorchModule(trainer.model_wrapped).refuse_deepspeed(setup.options.name)
-        start, config = start_of(setup, trainer.state), about(trainer.model, trainer.args)
-        self.loop = setup.begin(lambda: trainer.model, start, resumed, config, self._tokenizer)
+        self.check = check
+        self._is_sharded = sharded_state.is_sharded(setup.options.name, trainer.model)
+        self._begin(resumed)
         self._flags = TrainingFlags({"": TorchModule(trainer.model).plain})
         self._random = Randomness(lambda: [handler.train_dataloader])
         ranks, title = self.loop.ranks, self.loop.title
@@ -72,6 +73,21 @@ class TrainerFit:
         self._wrappers.add(trainer, "_maybe_log_save_evaluate", self._step_ends)
         if self._own:
             self._wrappers.add(trainer, "_load_rng_state", lambda *_: None)
+
+    def _begin(self, resumed: Resumed | None) -> None:
+        trainer, state, check = self._trainer, self._trainer.state, self.check
+        stored = (resumed and resumed.of_any_rank()) or {}
+        self._restore_callbacks(stored.get("callbacks", {}))
+        self._load_parameters_outside(stored.get("outside", []))
+        is_stopped = any(map(_has_stopped, trainer.callback_handler.callbacks))
+        is_over = bool(resumed) and (state.global_step >= state.max_steps or is_stopped)
+        check.refuse_other_run(is_over=is_over)
+        check.begin()
+        self.loop = self._setup.open(lambda: trainer.model, resumed, state.global_step)
+        with torch_trainers.closing_on_error(self.loop):
+            check.announce(is_over=is_over)
+            self.loop.files, about = self._tokenizer, start.about(trainer.model, trainer.args)
+            self.loop.begin(start_of(self._setup, state), resumed, about, check.setup)
 
     def release(self) -> None:
         self._wrappers.remove()
@@ -162,6 +178,9 @@ class TrainerFit:
             "asked_to_stop": trainer.control.should_training_stop
             and trainer.state.global_step < trainer.state.max_steps
             and not any(map(_has_stopped, trainer.callback_handler.callbacks)),
+            "outside": [
+                one.detach() for one in self._parameters_outside() if not self.loop.ranks.rank
+            ],
             "switches": self._flags.changed(),
             "at": [trainer.state.epoch, trainer.state.global_step],
             "loss": (self._loss, trainer._globalstep_last_logged),
@@ -199,12 +218,29 @@ class TrainerFit:
                 self._own = None
         return begin(*arguments, **named)
 
+    def _restore_callbacks(self, stored: Mapping[str, Any]) -> None:
+        for name, same in _exportable(self._trainer.callback_handler.callbacks).items():
+            for callback, state in zip(same, stored.get(name, ()), strict=False):
+                vars(callback).update(state.get("attributes", {}))
+
+    def _parameters_outside(self) -> list[Any]:
+        """List what the optimizer trains beside the model, such as a loss's own classifier."""
+        trainer = self._trainer
+        if self._is_sharded:
+            return []
+        inside = set(map(id, trainer.model.parameters()))
+        every = (one for group in trainer.optimizer.param_groups for one in group["params"])
+        return [one for one in every if id(one) not in inside]
+
+    def _load_parameters_outside(self, stored: Sequence[Any]) -> None:
+        for parameter, values in zip(self._parameters_outside(), stored, strict=False):
+            if parameter.shape == values.shape:
+                tensors.fill(parameter, values)
+
     def _go_on_alike(self, stored: Mapping[str, Any]) -> None:
         """Restore what is alike on all ranks, which works with any number of them."""
         trainer, callbacks = self._trainer, self._trainer.callback_handler.callbacks
-        for name, same in _exportable(callbacks).items():
-            for callback, state in zip(same, stored["callbacks"].get(name, ()), strict=False):
-                vars(callback).update(state.get("attributes", {}))
+        self._restore_callbacks(stored["callbacks"])
         self._flags.restore(stored["switches"])
         # Trainer would take one more step before it looked.
         if trainer.state.global_step >= trainer.state.max_steps or any(

@@ -7,7 +7,8 @@ from trajstore._base import stack
 from trajstore._trainers import internals
 
 CHECKPOINT_VARIABLE = "resume_from_checkpoint"  # of the method that calls `on_train_begin`
-LOADERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler")
+LOAD_MODEL = "_load_from_checkpoint"
+LOADERS = (LOAD_MODEL, "_load_optimizer_and_scheduler")
 OF_THE_TRAINER = (
     *LOADERS,
     "get_batch_samples",

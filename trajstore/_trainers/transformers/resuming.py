@@ -1,10 +1,10 @@
 """Loading into a Trainer what it cannot load from our checkpoint's folder by itself."""
 
+import contextlib
 import glob
 import json
 import os
 import sys
-from functools import partial
 from typing import Any
 
 from trajstore._base import nesting, optional
@@ -21,27 +21,36 @@ from trajstore._frameworks import loop_states
 from trajstore._frameworks.capture import Capturer
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.restore import Restorer
+from trajstore._frameworks.torch import optimizers
 from trajstore._frameworks.trees import Builder
 from trajstore._history import memory
 from trajstore._trainers import checkpoints, sharded_state
 from trajstore._trainers.checkpoints import CheckpointOrigin
-from trajstore._trainers.transformers.internals import LOADERS
+from trajstore._trainers.transformers.internals import LOAD_MODEL
 
 
-def resumed_from(folder: Any, model: Any, title: str) -> Resumed | None:
-    """Read which frame a folder was made of, or return None if Trainer wrote it itself."""
+def _read_notes(folder: Any) -> Any:
     if not isinstance(folder, str | os.PathLike) or not os.path.isfile(
         os.path.join(folder, OUR_NOTES)
     ):
         return None
     with open(os.path.join(folder, OUR_NOTES), encoding="utf-8") as file:
-        ours = json.load(file)
-    # Trainer passes over weights whose names differ, as a compiled model's do.
+        return json.load(file)
+
+
+def notes_in(folder: Any) -> Resumed | None:
+    """Read which frame a folder was made of, or return None if Trainer wrote it itself."""
+    if (ours := _read_notes(folder)) is None:
+        return None
+    return Resumed(ours["frame"], ours["origin"], ours["ranks"], ours.get("setup"))
+
+
+def load_what_was_passed_over(folder: Any, model: Any, title: str) -> None:
+    """Load the weights if their names differ, as a compiled model's do. Trainer skips those."""
     is_compiled = any(WRAPPER_STEPS[0] in name for name in model.state_dict())
-    if ours["weights"] != shapes_of(model.state_dict()) or is_compiled:
+    if _read_notes(folder)["weights"] != shapes_of(model.state_dict()) or is_compiled:
         snapshot = Capturer(title).snapshot(_weights_in(os.fspath(folder)))
         Restorer(model).restore(memory.frame_of(title, "to resume from", snapshot))
-    return Resumed(ours["frame"], ours["origin"], ours["ranks"])
 
 
 def without_tensors(stored: Builder) -> None:
@@ -60,18 +69,18 @@ def _origin_for(trainer: Any, folder: Any) -> CheckpointOrigin | None:
     return origin if is_sharded else None
 
 
-def keep_from_loading(trainer: Any) -> None:
-    """Keep Trainer from loading a sharded checkpoint of ours.
-
-    It loads before it tells any callback that training begins, so this is done when it is made.
-    """
-    for name in LOADERS:
-        if hasattr(trainer, name):  # or the check at the start of training reports it
-            setattr(trainer, name, partial(_unless_ours, trainer, name))
-
-
-def _unless_ours(trainer: Any, name: str, folder: Any, *rest: Any, **named: Any) -> None:
-    if _origin_for(trainer, folder) is None:
+def load(trainer: Any, name: str, folder: Any, *rest: Any, **named: Any) -> None:
+    """Do what the Trainer's method of this name does, in the way that our checkpoints need."""
+    if _origin_for(trainer, folder) is not None:
+        return  # each rank reads its own pieces when training begins
+    if name == LOAD_MODEL and checkpoints.origin_in(folder) is not None:
+        # A subclass would look for files that only its own way of saving writes.
+        weights = _weights_in(os.fspath(folder))
+        if shapes_of(weights) == shapes_of(trainer.model.state_dict()):
+            trainer.model.load_state_dict(weights, strict=False)
+        return
+    is_ours = name != LOAD_MODEL and _read_notes(folder) is not None
+    with optimizers.keeping_dtypes(trainer.optimizer) if is_ours else contextlib.nullcontext():
         getattr(type(trainer), name)(trainer, folder, *rest, **named)
 
 

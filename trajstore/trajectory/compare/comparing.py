@@ -18,6 +18,7 @@ from trajstore._history.history import History
 from trajstore.errors import NotFoundError
 from trajstore.trajectory.compare import finding, hyperparameters
 from trajstore.trajectory.compare.finding import Options, Run, Runs
+from trajstore.trajectory.frame import unwrap
 from trajstore.trajectory.frames import view_of
 
 if TYPE_CHECKING:
@@ -186,14 +187,17 @@ def summarize(
         )
     metric = metrics.usual(columns) if metric is None else metric
     way = None if metric is None else metrics.better(title, metric, mode)
-    rows, settings = [], hyperparameters.of_runs(histories)
+    rows = []
     for i, (run, history, own) in enumerate(zip(runs, histories, columns, strict=True)):
         best = label = None
+        judged = run.frames[-1] if len(run.frames) else None
         if metric is not None and (order := metrics.best_first(own.get(metric, _NONE), way)):
-            best, label = float(own[metric][order[0]]), run.frames[order[0]].label
+            judged = run.frames[order[0]]
+            best, label = float(own[metric][order[0]]), judged.label
         size = yield from progress_bar.part(size_of(history), i, len(runs))
         where = run.name, history.name, history.group_name
-        rows.append(RunSummary(*where, settings[i], best, label, len(run.frames), size))
+        settings = hyperparameters.of_run(history, None if judged is None else unwrap(judged))
+        rows.append(RunSummary(*where, settings, best, label, len(run.frames), size))
     return Comparison(rows, metric, way)
 
 

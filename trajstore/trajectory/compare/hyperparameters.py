@@ -1,27 +1,40 @@
 """The hyperparameters of several runs, and which of them differ."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trajstore._history import attachments
 from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
+from trajstore.errors import DamageError
 
 
-def of_runs(histories: Sequence[History]) -> list[dict[str, Any]]:
-    """Return each run's metadata over its archive's, with nested names joined by dots."""
-    found = []
-    for history in histories:
-        own = attachments.metadata_of_archive(history.archive) | attachments.metadata_of_group(
-            history.archive, history.group_name
-        )
-        flat: dict[str, Any] = {}
-        for name, value in _flattened(own):
-            while name in flat:  # as for {"a.b": 1, "a": {"b": 2}}
-                name += "'"
-            flat[name] = value
-        found.append(flat)
-    return found
+def of_run(history: History, frame: StoredFrame | None) -> dict[str, Any]:
+    """Return a run's metadata over its archive's, with nested names joined by dots.
+
+    Where a value has changed during the run, it is the one that `frame` was trained with.
+    """
+    own = attachments.metadata_of_archive(history.archive) | attachments.metadata_of_group(
+        history.archive, history.group_name
+    )
+    if frame is not None and frame.info.fields.fit is not None:
+        with contextlib.suppress(DamageError):
+            known = {*own, attachments.CHANGED}
+            own = _updated(own, {k: v for k, v in frame.metadata.items() if k in known})
+    flat: dict[str, Any] = {}
+    for name, value in _flattened(own):
+        while name in flat:  # as for {"a.b": 1, "a": {"b": 2}}
+            name += "'"
+        flat[name] = value
+    return flat
+
+
+def _updated(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {name: _updated(old.get(name), value) for name, value in new.items()}
 
 
 def _flattened(values: Mapping[str, Any], start: str = "") -> Iterator[tuple[str, Any]]:

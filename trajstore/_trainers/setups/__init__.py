@@ -1,0 +1,1 @@
+"""How a run is set up, and whether a script that resumes it still trains the same thing."""
