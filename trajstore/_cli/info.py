@@ -7,7 +7,7 @@ from typing import Any
 
 from trajstore._base import text
 from trajstore._cli import addresses, output
-from trajstore._history import attachments
+from trajstore._history import attachments, earlier_runs
 from trajstore._history.history import overview
 from trajstore._storage.location import Location, shown
 from trajstore.trajectory import Trajectory
@@ -24,11 +24,12 @@ def run(arguments: argparse.Namespace) -> None:
     address = addresses.parse(arguments.archive, with_frame=False)
     names, size = overview(Location.of(address.path))
     names = names if address.group is None else [address.group]
+    current = [name for name in names if not earlier_runs.is_set_aside(name)] or names
     report: dict[str, Any] = {"file": shown(address.path), "bytes": size}
-    with Trajectory(address.path, group=next(iter(names), None)) as run:
+    with Trajectory(address.path, group=next(iter(current), None)) as run:
         tree = run.groups
         shared = attachments.metadata_of_archive(view_of(run).history.archive)
-        metadata = run.metadata if len(names) == 1 else shared
+        metadata = run.metadata if len(current) == 1 else shared
         report |= {"metadata": metadata, "attachments": list(run.attachments)}
     report["groups"] = [
         _group(address.path, name) | {"parent": tree[name].parent} for name in names
@@ -45,23 +46,26 @@ def run(arguments: argparse.Namespace) -> None:
     if any(group["parent"] for group in report["groups"]):
         print(f"\n{tree}")
     for group in report["groups"]:
-        _print_group(group, with_tensors=len(names) == 1)
-    if len(names) > 1:
+        _print_group(group, with_tensors=current == [group["name"]])
+    if len(current) > 1:
         print(f"\nFor a group's tensors: trajstore info {output.name(address.path)}::GROUP")
 
 
 def _group(path: str, name: str | None) -> dict[str, Any]:
     with Trajectory(path, group=name) as run:
         report: dict[str, Any] = {"name": name, "frames": len(run)}
-        last = unwrap(run[-1]) if len(run) else None
+        last, history = unwrap(run[-1]) if len(run) else None, view_of(run).history
         specs = [] if last is None else last.specs()
         own = [spec for spec in specs if spec.alias_of is None]
         models = () if last is None else last.reader.models()
         return report | {
             "first": None if last is None else run[0].label,
             "last": None if last is None else last.label,
+            "set_aside": earlier_runs.is_set_aside(name),
+            "earlier_runs": earlier_runs.of_group(name, history.archive.group_names()),
+            "fits": output.starts_of_fits(history.group.infos()),
             "metrics": list(run[-1000:].metrics),
-            "tags": {tag: run[at].label for tag, at in view_of(run).history.group.tags().items()},
+            "tags": {tag: run[at].label for tag, at in history.group.tags().items()},
             "models": [
                 {"part": model.key or None}
                 | {k: model.description.details.get(k) for k in ("class", "framework", "version")}
@@ -77,7 +81,9 @@ def _group(path: str, name: str | None) -> dict[str, Any]:
 def _print_group(group: dict[str, Any], with_tensors: bool) -> None:
     lines = {}
     if group["name"] is not None:
-        lines["group"] = group["name"]
+        lines["group"] = group["name"] + (
+            " (an earlier run, set aside)" if group["set_aside"] else ""
+        )
     lines["frames"] = f"{group['frames']:,}"
     if group["frames"]:
         lines["frames"] += f", from {group['first']!r} to {group['last']!r}"
@@ -86,6 +92,12 @@ def _print_group(group: dict[str, Any], with_tensors: bool) -> None:
             f"{text.plural(len(group['tensors']), 'tensor')}, "
             f"{text.size(group['frame_bytes'])} a frame before compression"
         )
+    if len(group["fits"]) > 1:
+        lines["fits"] = (
+            f"{len(group['fits']):,}, whose first frames are {text.listing(group['fits'])}"
+        )
+    if group["earlier_runs"]:
+        lines["earlier"] = f"runs set aside as {text.listing(group['earlier_runs'])}"
     lines["model"] = "; ".join(
         f"{model['part'] + ': ' if model['part'] else ''}{model['class']} "
         f"({model['framework']} {model['version']})"

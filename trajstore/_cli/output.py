@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import itertools
 import json
 import re
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trajstore._base import text
+from trajstore._base.types import FrameInfo
 from trajstore._storage.location import shown
 
 
@@ -91,3 +93,9 @@ def damage_lines(damage: Iterable[Any]) -> Iterator[str]:
         where += [f"frames {text.listing(labels)}"] if labels else []
         where += [f"tensors {text.listing(tensors)}"] if tensors else []
         yield text.printable(f"{'; '.join(where)}: {message}" if where else message)
+
+
+def starts_of_fits(infos: Iterable[FrameInfo]) -> list[str]:
+    """List the labels of the frames with which the fits of a group begin."""
+    fits = itertools.groupby(infos, key=lambda info: info.fields.fit)
+    return [next(frames).label for fit, frames in fits if fit is not None]
