@@ -143,8 +143,14 @@ def decoded(monkeypatch):
 
 @pytest.fixture
 def new_process(monkeypatch):
-    """Call it to have resumable fits forget those that came before them."""
-    return lambda: monkeypatch.setattr("trajstore._trainers.keras.resume._scripts", {})
+    """Call it to have resumable runs forget those that came before them."""
+
+    def forget():
+        monkeypatch.setattr("trajstore._trainers.setups.resume_check._trained", {})
+        if "keras" in sys.modules or "tf_keras" in sys.modules:
+            monkeypatch.setattr("trajstore._trainers.keras.resume._scripts", {})
+
+    return forget
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import trajstore
-from tests.support import arrays, golden, processes, spec_reader, training
+from tests.support import arrays, golden, plain_runs, processes, spec_reader, training
 from trajstore._formats.codec import native
 from trajstore._formats.packed.frames.reader import PackedFrame
 
@@ -123,6 +123,22 @@ def test_format_2_with_its_parity_and_trees(path):
     path.write_bytes(bytes(4096) + (folder / "history.tar").read_bytes()[4096:])
     with pytest.warns(match="mended"):
         assert golden.contents(path) == KNOWN["history.tar"]
+
+
+def test_format_3_with_runs_that_were_set_aside(tmp_path):
+    folder = shutil.copytree(GOLDEN.with_name("format-3"), tmp_path / "copy")
+    path = folder / "runs.tar"
+    assert golden.contents(path) == json.loads((folder / "truth.json").read_text())
+    groups = trajstore.groups(path)
+    assert {name: len(frames) for name, frames in spec_reader.read(path).items()} == {
+        name: group.frames for name, group in groups.items()
+    }
+    assert len(groups) == 3 and groups[None].metadata == {"seed": 0}
+    for name in groups.keys() - {None}:
+        seed = groups[name].metadata["seed"]
+        weights, trained = plain_runs.train(path, 3, plain_runs.parts(seed, 20), group=name)
+        assert trained == [2]
+        np.testing.assert_array_equal(weights, plain_runs.unbroken(3, plain_runs.parts(seed, 20)))
 
 
 LOOPS = GOLDEN.with_name("loops-2")

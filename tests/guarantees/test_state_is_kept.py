@@ -32,23 +32,18 @@ def labels_with_state(path, group=None):
     return found
 
 
-@jumps
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_run_that_starts_afresh_leaves_the_stopped_runs_state(path, seed):
     train(path, 5)
     with pytest.raises(KeyboardInterrupt), trajstore.Recorder(path, parts(seed)):
         raise KeyboardInterrupt
-    assert labels_with_state(path) == ["5", "5.start"]
+    assert labels_with_state(path) == ["0"]
     train(path, 3, parts(seed))
     train(path, 4, parts(seed))
-    assert labels_with_state(path) == ["5", "9"]
-    with trajstore.Trajectory(path) as run:
-        run.restore(own := parts(), "5", state=True)
-    plain_runs.step(own, 5)
-    np.testing.assert_array_equal(own["w"], plain_runs.unbroken(6))
+    assert (labels_with_state(path), labels_with_state(path, "earlier-1")) == (["4"], ["5"])
+    assert_resumes(path, 5, 6, group="earlier-1")
 
 
-@jumps
 @pytest.mark.parametrize("epochs", [1, 4])
 def test_a_warm_up_does_not_make_a_fresh_start_look_like_the_run(path, epochs):
     with trajstore.Recorder(path, own := parts(), resume=True) as recorder:
@@ -56,7 +51,7 @@ def test_a_warm_up_does_not_make_a_fresh_start_look_like_the_run(path, epochs):
             own["w"] += epoch  # so the first step changes nothing
             recorder.log()
     train(path, 1, resume=False)
-    assert labels_with_state(path) == [str(epochs), str(epochs + 1)]
+    assert (labels_with_state(path), labels_with_state(path, "earlier-1")) == (["1"], [str(epochs)])
 
 
 @pytest.mark.parametrize("with_its_state", [False, True])
@@ -88,7 +83,6 @@ def test_a_later_fit_of_the_same_weights_replaces_the_state(path, change):
     assert labels_with_state(path) == ["5"]
 
 
-@jumps
 def test_a_run_without_its_state_is_not_resumed_from_another_runs(path):
     train(path, 3)
     (first,) = state_files(path)

@@ -32,12 +32,12 @@ def test_what_is_no_archive_of_ours_is_refused_untouched(path, monkeypatch, mode
             np.savez(file, a=[1])
     elif kind == "newer":
         with monkeypatch.context() as patch:
-            patch.setattr(commits, "VERSION", 3)
+            patch.setattr(commits, "VERSION", 4)
             arrays.write(path, faults.FRAMES)
     else:
         path.write_text("my only copy")
     before = path.read_bytes()
-    with pytest.raises(FormatError, match="format 3" if kind == "newer" else "untouched"):
+    with pytest.raises(FormatError, match="format 4" if kind == "newer" else "untouched"):
         trajstore.Trajectory(path, mode)
     assert path.read_bytes() == before
 

@@ -9,11 +9,12 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import trajstore
-from trajstore._trainers.keras import resume
+from trajstore._trainers.keras import inputs, resume
 from trajstore.errors import TrajstoreWarning
 
 keras = importlib.import_module(sys.argv[1])
@@ -155,6 +156,54 @@ def data_loader(logger, kill):
     return fit(model(), [kill, logger(when="post_batch", period=4)], x=loader)
 
 
+def long_pipeline(logger, kill, repeats, **options):
+    import tensorflow as tf
+
+    flip, images = keras.layers.RandomFlip(seed=1), X.reshape(-1, 2, 2, 1)
+    data = tf.data.Dataset.from_tensor_slices((images, Y)).shuffle(36, seed=2)
+    data = (data.repeat() if repeats else data).batch(8)
+    data = data.map(lambda x, y: (tf.reshape(flip(x, training=True), (-1, 4)), y))
+    if keras.backend.backend() == "tensorflow":
+        data = data.prefetch(2)
+    else:  # Keras peeks at a batch first, and a thread would race with that in an unbroken fit too
+        no_threads = tf.data.Options()
+        no_threads.autotune.enabled = False
+        data = data.with_options(no_threads)
+    steps = {"steps_per_epoch": 3} if repeats else {}
+    with mock.patch.object(inputs, "LONGEST_REPLAY", -1):
+        return fit(model(), [kill, logger(**options)], x=data, **steps)
+
+
+def recurrent(logger, kill):
+    layers = [keras.layers.Reshape((4, 1)), keras.layers.GRU(1, stateful=True)]
+    net = keras.Sequential([keras.Input((4,), batch_size=6), *layers])
+    net.compile("adam", "mse")
+    callbacks = [kill, logger(when="post_batch", period=4)]
+    return fit(net, callbacks, 2, x=X, y=Y, batch_size=6, shuffle=False)
+
+
+def branch_repeats_its_run():
+    """Arrays, and then a pipeline."""
+    import tensorflow as tf
+
+    def pipeline():
+        return {"x": tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(36, seed=1).batch(8)}
+
+    arrays = ARRAYS | {"shuffle": not IS_OLD}  # tf_keras cannot go on with another fit's shuffling
+    for name, data in {"arrays": lambda: arrays, "pipeline": pipeline}.items():
+        keras.utils.set_random_seed(0)
+        slower = C.ReduceLROnPlateau("loss", patience=3, min_delta=9)
+        logger = trajstore.Logger(f"{name}.tar", state="all")
+        expected = fit(model(), [slower, logger], 5, **data())[0]
+        keras.utils.set_random_seed(0)
+        with trajstore.Trajectory(f"{name}.tar") as run:
+            net, parent = run.load("2", state=True), run["2"]
+        slower = C.ReduceLROnPlateau("loss", patience=3, min_delta=9)
+        logger = trajstore.Logger(f"{name}.tar", group="control", parent=parent)
+        if fit(net, [slower, logger], 5, initial_epoch=2, **data())[0] != expected:
+            print("a branch differs on", name)
+
+
 # With how many batches each run gets to train.
 CASES = {
     "epochs": (usual_callbacks, [17, 9]),
@@ -165,6 +214,9 @@ CASES = {
     "sequence": (sequence, [12]),
     "unbuilt": (unbuilt_with_several_steps_at_once, [0, 4]),
     "loader": (data_loader, [9]),
+    "augmented": (lambda *a: long_pipeline(*a, False, when="post_batch", period=4), [13]),
+    "stream": (lambda *a: long_pipeline(*a, True), [4, 4]),
+    "recurrent": (recurrent, [9]),
 }
 
 
@@ -187,6 +239,9 @@ def run(script, batches=10**6):
 
 
 def check(name, folder):
+    if name == "branch":
+        os.chdir(folder.parent)
+        return branch_repeats_its_run()
     script, kills = CASES[name]
     for side in ("straight", "broken"):
         (folder / side).mkdir(parents=True)

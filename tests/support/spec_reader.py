@@ -29,11 +29,14 @@ def read(path, met=None):
     """
     archive = Archive(Path(path).read_bytes(), set() if met is None else met)
     lists = archive.index(archive.last_trailer())
-    numbers = {row["name"]: number for number, row in enumerate(lists["groups"])}
+    latest = {row["name"]: (row.get("!group", at), row) for at, row in enumerate(lists["groups"])}
+    numbers = {name: number for name, (number, _) in latest.items() if number is not None}
     for name, number in numbers.items():
+        key = latest[name][1].get("key", name)
         for row in lists[f"frames/{number}"]:
             head, _ = archive.table(row["table"])
-            check(head.get("group_name", name) == name, "a frame names another group")
+            own = head.get("group_key", head.get("group_name", key))
+            check(own == key, "a frame names another group")
     return {
         name: archive.frames(lists[f"frames/{number}"], lists[f"supplements/{number}"])
         for name, number in numbers.items()
@@ -46,7 +49,7 @@ def check(condition, problem):
 
 
 def is_known(name):
-    return not name.startswith("!") or name == "!trees" or name.startswith("!tags/")
+    return not name.startswith("!") or name in ("!trees", "!group") or name.startswith("!tags/")
 
 
 def parse(text):
@@ -71,7 +74,9 @@ class Archive:
     def header(self):
         magic, version, features, identity, total = struct.unpack_from("<8sII16sQ", self.data, 512)
         check(total == digest(self.data[512:544]), "wrong checksum of the header")
-        check((magic, features) == (b"\x89TRAJ\r\n\x1a", 0) and version in (1, 2), "unknown format")
+        check(
+            (magic, features) == (b"\x89TRAJ\r\n\x1a", 0) and version in (1, 2, 3), "unknown format"
+        )
         return identity
 
     def trailer(self, offset):

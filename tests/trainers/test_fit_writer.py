@@ -29,7 +29,7 @@ class Number(Loop):
 
 
 def train(loop, at, values, period=1):
-    recorder = FitWriter(loop.run._run.writer, loop, Settings(), at)
+    recorder = FitWriter(loop.run._run.writer, loop, Settings(), at, {})
     recorder.begin()
     for loop.value in values:
         recorder.advance(epochs=1)

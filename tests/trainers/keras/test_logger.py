@@ -105,11 +105,12 @@ def test_jump_is_stored_with_its_parent_and_warned_of(path, keras):
     model = small_model(keras)
     seen = fit(model, trajstore.Logger(path))
     model.set_weights(seen[0])
-    with pytest.warns(TrajstoreWarning, match=r"jumps.*frame '1'.*group"):
+    with pytest.warns(TrajstoreWarning, match=r"jumps.*frame '1'"):
         fit(model, trajstore.Logger(path), epochs=1)
     for _ in range(2):
+        model.set_weights([weights * 1.001 for weights in model.get_weights()])
         with pytest.warns(TrajstoreWarning, match="new to it"):
-            fit(small_model(keras), trajstore.Logger(path), epochs=0)
+            fit(model, trajstore.Logger(path), epochs=0)
     with trajstore.Trajectory(path) as run:
         assert run.frames == ["0", "1", "2", "3", "3.start", "4", "4.start", "4.start.2"]
         assert (run["3.start"].parent, run["4.start"].parent) == ("1", None)

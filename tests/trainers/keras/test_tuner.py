@@ -1,4 +1,5 @@
 import keras_tuner
+import optuna
 import pytest
 
 import trajstore
@@ -52,3 +53,19 @@ def test_outside_a_trial_auto_is_the_unnamed_group_and_replaces_nothing(path):
         assert run.group is None
     with pytest.raises(UsageError, match="would replace all trials"):
         trajstore.Trajectory(path, "w", trajstore.AUTO)
+
+
+def test_each_optuna_trial_gets_a_group(path, keras):
+    logger = trajstore.Logger(path, group=trajstore.AUTO, resume=True)
+
+    def objective(trial):
+        optimizer = keras.optimizers.SGD(trial.suggest_float("rate", 0.001, 0.1))
+        model = small_model(keras, optimizer, run_eagerly=True)
+        return model.fit(X, Y, epochs=2, verbose=0, callbacks=[logger]).history["loss"][-1]
+
+    study = optuna.create_study()
+    study.optimize(objective, n_trials=2)
+    for trial in study.trials:
+        with trajstore.Trajectory(path, group=f"trial_{trial.number}") as run:
+            assert (run.frames, run.group_metadata) == ([*"012"], trial.params)
+            assert run[-1].metrics["loss"] == trial.value

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import trajstore
-from tests.support import arrays, processes
+from tests.support import processes
 from tests.support.training import X, Y, fit, raising, small_model
-from trajstore.errors import TrajstoreWarning, UsageError
+from trajstore.errors import InexactResumeWarning, TrajstoreWarning, UsageError
 
 SCRIPT = processes.ROOT / "tests" / "support" / "broken_fits.py"
-EVERYWHERE = "epochs batches averages dataset generator sequence unbuilt"
+EVERYWHERE = "epochs batches averages dataset generator sequence unbuilt augmented stream"
 
 
 def case(package, backend, cases, *marks):
@@ -31,9 +31,9 @@ def case(package, backend, cases, *marks):
     [
         case("keras", "tensorflow", "batches"),
         case("keras", "tensorflow", EVERYWHERE.replace("batches", ""), pytest.mark.full),
-        case("keras", "jax", EVERYWHERE, pytest.mark.full),
-        case("keras", "torch", f"{EVERYWHERE} loader", pytest.mark.full),
-        case("tf_keras", "tensorflow", EVERYWHERE, pytest.mark.full),
+        case("keras", "jax", f"{EVERYWHERE} branch", pytest.mark.full),
+        case("keras", "torch", f"{EVERYWHERE} loader recurrent branch", pytest.mark.full),
+        case("tf_keras", "tensorflow", f"{EVERYWHERE} recurrent branch", pytest.mark.full),
     ],
 )
 def test_broken_fit_ends_like_an_unbroken_one(tmp_path, package, backend, cases):
@@ -139,17 +139,14 @@ def test_hooks_called_by_hand_warn(path, keras):
     logger.close()
 
 
-def test_long_fit_is_not_read_again_and_says_so(script, path, monkeypatch):
-    import tensorflow as tf
-
+def test_long_fit_on_a_generator_is_not_read_again_and_says_so(script, monkeypatch):
     def data():
-        return {"x": tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(32).batch(16)}
+        return {"x": ((X, Y) for _ in range(99)), "steps_per_epoch": 2}
 
-    expected = script(data=data, group="straight").get_weights()
     script(data=data, until=2)
     monkeypatch.setattr("trajstore._trainers.keras.inputs.LONGEST_REPLAY", 0)
-    with pytest.warns(TrajstoreWarning, match="2 epochs before are too many to read again"):
-        arrays.assert_same_list(script(data=data).get_weights(), expected)
+    with pytest.warns(InexactResumeWarning, match="2 epochs before are too many to read again"):
+        assert script(data=data).history.epoch == [0, 1, 2, 3]
 
 
 def test_pipeline_that_shares_the_global_random_state_warns(script, keras):

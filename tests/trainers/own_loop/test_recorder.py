@@ -57,20 +57,20 @@ def test_frames_have_metrics_and_steps_and_the_last_is_exact(path):
         assert_same(found, parts["optimizer"].state_dict())
 
 
-def test_range_is_of_this_run_and_labels_go_on(path):
-    train(path, make(), 2)
-    with pytest.warns(TrajstoreWarning, match="jumps"):
-        train(path, make(1), 2)
+def test_range_is_of_this_fit_and_labels_go_on(path):
+    train(path, parts := make(), 2)
+    train(path, parts, 2)
     with trajstore.Recorder(path, make(2), resume=True) as recorder:
         assert recorder.range(4) == range(2, 4) and list(recorder.range(1)) == []
         recorder.log(step=70)
     run = trajstore.Trajectory(path)
-    assert run.frames == ["0", "1", "2", "2.start", "3", "4", "5"]
+    assert run.frames == ["0", "1", "2", "3", "4", "5"]
     assert (run[-1].step, len(run.fits)) == (70, 2)
 
 
-def test_weights_that_are_swapped_in_at_the_end_are_not_resumed_from(tmp_path):
+def test_weights_that_are_swapped_in_at_the_end_are_not_resumed_from(tmp_path, new_process):
     def script(name, epochs):
+        new_process()
         with trajstore.Recorder(tmp_path / name, parts := make(), resume=True) as recorder:
             for _ in recorder.range(epochs):
                 recorder.log(step(parts))
@@ -200,8 +200,9 @@ def test_a_metric_that_never_came_gets_a_warning(path):
     assert trajstore.Trajectory(path).frames == ["0", "3"]
 
 
-def test_state_that_grows_and_shrinks_is_resumed_in_place(tmp_path):
+def test_state_that_grows_and_shrinks_is_resumed_in_place(tmp_path, new_process):
     def script(name, epochs):
+        new_process()
         seen, last = set(), collections.deque(maxlen=2)
         settings, pair = argparse.Namespace(done=0), ([], {"left": 0})
         kept = {"best": None, "lowest": math.inf, "todo": dict.fromkeys("abcd", 1), "outputs": []}

@@ -59,6 +59,24 @@ def test_a_skipped_fit_gets_its_weights_and_its_losses_back(attempt, keras, tmp_
     assert trajstore.Trajectory(tmp_path / "history.tar").frames == list("0123")
 
 
+@pytest.mark.parametrize("dies_at", [2, 3, 4])
+def test_a_second_model_is_a_run_of_its_own(attempt, keras, tmp_path, dies_at):
+    def two_models():
+        models = small_model(keras), small_model(keras)
+        for model, epochs in zip(models, (2, 3), strict=True):
+            fit(model, trajstore.ray.Logger(), epochs=epochs)
+        return models
+
+    attempt(two_models, dies_at=dies_at)
+    models = attempt(two_models)
+    # An attempt at the second model that Ray never heard of is kept too.
+    assert len(trajstore.groups(tmp_path / "history.tar")) == 2 + (dies_at == 3)
+    for model, group, frames in zip(models, ("earlier-1", None), ("012", "0123"), strict=True):
+        run = trajstore.Trajectory(tmp_path / "history.tar", group=group)
+        assert run.frames == list(frames)
+        arrays.assert_same_list(model.get_weights(), run.get_weights(frames[-1]))
+
+
 def test_best_weights_outlive_a_kill_between_fits(attempt, keras, tmp_path):
     def twice():
         model = small_model(keras, "sgd")

@@ -85,5 +85,10 @@ def test_trainer_in_another_epoch_than_planned_is_inexact(path):
     trainer_of(trajstore.transformers.Callback(path, 3), max_steps=6).train()
     trainer = trainer_of(trajstore.transformers.Callback(path, 3))
     trainer.train_dataset = trainer.train_dataset * 3
-    with pytest.warns(InexactResumeWarning, match="at epoch 2, step 7, but .* epoch 0, step 7"):
-        trainer.train(trajstore.transformers.checkpoint(path))
+    with pytest.warns(InexactResumeWarning) as warned:
+        trainer.train(
+            trajstore.transformers.checkpoint(path, "6")
+        )  # named, so other data may follow
+    of_data, of_place = (str(one.message) for one in warned if one.category is InexactResumeWarning)
+    assert "the length of the training data was 24 and is 72" in of_data
+    assert "at epoch 2, step 7, but" in of_place and "epoch 0, step 7" in of_place

@@ -143,13 +143,14 @@ def test_a_stop_that_waits_for_min_epochs_outlasts_resuming(path):
     assert resumed_fit(path, Stopping(), min_epochs=3).global_step == 9
 
 
-def test_a_timer_stops_a_fit_until_it_gets_more_time(path):
+def test_a_timer_stops_a_fit_until_it_gets_more_time(path, new_process):
     class Slow(Model):
         def on_train_epoch_start(self):
             if not self.current_epoch:
                 timer.load_state_dict({"time_elapsed": {"train": 2 * 3600}})
 
     for hours, steps in [(1, 3), (1, 3), (3, 12)]:
+        new_process()
         timer = lightning.pytorch.callbacks.Timer({"hours": hours}, "epoch")
         assert resumed_fit(path, Slow(), timer).global_step == steps
 
