@@ -1,11 +1,9 @@
 """All of a fit that is not its model: its place, its `History`, its callbacks and its data."""
 
-import json
 import math
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,8 +17,9 @@ from trajstore._frameworks.keras import which_keras
 from trajstore._frameworks.keras.structure import Structure
 from trajstore._frameworks.registry import to_array
 from trajstore._history.stored import StoredFrame
-from trajstore._trainers import branches, internals
+from trajstore._trainers import internals
 from trajstore._trainers.keras import (
+    branching,
     fitting,
     identity,
     inputs,
@@ -36,7 +35,6 @@ from trajstore._trainers.keras.place import FitPosition
 from trajstore._trainers.keras.skipping import Skipper
 from trajstore.errors import UsageError
 
-_FOR_BRANCHES = "branch"
 # The optimizers of fits that were skipped with their weights alone.
 _without_state: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -162,8 +160,7 @@ class FitProgress:
 
     def state_for_branches(self) -> dict[str, np.ndarray]:
         """Return what a branch needs of `state`, which is small enough for the archive."""
-        state = packed_values.encode(self._common_state(lasting=True), None, to_array)
-        return {_FOR_BRANCHES: np.array(json.dumps(state), object)}
+        return branching.pack(self._common_state(lasting=True))
 
     def _common_state(self, *, lasting: bool) -> dict[str, Any]:
         model, now = self._logger.model, time.monotonic()
@@ -250,53 +247,23 @@ class FitProgress:
 
     def branch_from(self, parent: StoredFrame) -> None:
         """Go on as the parent's own fit did, if the model has its state and the script its seed."""
-        model, fields, first = self._logger.model, parent.info.fields, self.place.first
-        has_its_state = bool(fields.step) and fitting.optimizer_step(model) == fields.step
-        is_idle = first >= (self._logger.params.get("epochs") or 0)
-        if not has_its_state or is_idle or (seed := which_keras.seed_of(model)) is None:
+        model, first = self._logger.model, self.place.first
+        if first >= (self._logger.params.get("epochs") or 0):
             return
-        stored = self._state_for_a_branch(branches.with_any_state(parent))
-        if stored is not None and stored.get("seed", seed) != seed:
+        stored = branching.state_to_go_on_with(self._title, model, parent, self._to_tensor)
+        if stored is None:
             return
-        then = None if stored is None else FitPosition.read(stored["place"])
-        if stored is None or then is None or then.batch not in (None, -1) or self._problem:
-            text.warn_inexact(
-                f"{self._title}: frame {parent.label!r} is within an epoch, or lacks the place of "
-                "its data, so this branch may get other batches than its run did."
-            )
+        if self._problem:
+            branching.warn_of_other_batches(self._title, parent)
             return
-        place = replace(
-            then,
-            first=first,
-            epoch=first,
-            inherited=then.epochs_read,
-            batch=None,
-            batches=0,
-            stopped=False,
-        )
+        then = FitPosition.read(stored["place"])
         if then.steps != self.place.steps:  # its data or its batch size is another
             return
-        if self.fit and inputs.has_only_its_own_epochs(model, self.fit):
-            place.inherited = 0
-            text.warn_inexact(
-                f"{self._title}: tf_keras draws the order of arrays anew for each fit, so this "
-                "branch gets other batches than its run did. Pass a tf.data.Dataset."
-            )
         if first == then.epoch and self._others and stored["callbacks"]:
-            self._others.load(
-                stored["callbacks"], but=("ModelCheckpoint", "CSVLogger", "TensorBoard")
-            )
+            self._others.load(stored["callbacks"], but=branching.NOT_INHERITED)
         own: dict[str, Any] = {"history": {"epochs": [], "columns": {}}, "callbacks": None}
+        place = branching.place_after(self._title, model, self.fit, then, first)
         self._take_up(stored | own, place, is_over=False)
-
-    def _state_for_a_branch(self, frame: StoredFrame | None) -> dict[str, Any] | None:
-        arrays = {} if frame is None else frame.of_role(FIT)
-        found: dict[str, Any] | None = packed_values.unpack(arrays, self._to_tensor)
-        if found is None and _FOR_BRANCHES in arrays:
-            found = packed_values.decode(
-                json.loads(arrays[_FOR_BRANCHES].item()), {}, self._to_tensor
-            )
-        return found
 
     def skip(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trajstore._base import text
 from trajstore._base.keys import escape, join
 from trajstore._base.types import checksum
 from trajstore._frameworks import values
@@ -104,3 +105,22 @@ def _written_into(old: Any, new: Any) -> Any:
     else:
         return new
     return old
+
+
+def put(source: Any, walk: Walk, marked: Any, before: Mapping[str, Any], own: Any) -> Any:
+    """Put a rank's own parts in the place of rank 0's, which it has been given so far."""
+    for key, part in objects(walk).items():
+        if key in own["parts"]:
+            part.put(own["parts"][key])
+    return put_data(source, marked, before, own["parts"])
+
+
+def warn_of_shared(title: str, own: Mapping[str, Any], first: Mapping[str, Any]) -> None:
+    """Warn of parts that a rank had its own values for, but that were stored only for rank 0."""
+    ours, theirs = own.get("digests", {}), first.get("digests", {})
+    if odd := [key for key in ours if ours[key] != theirs.get(key)]:
+        text.warn_inexact(
+            f"{title}: {text.listing(odd)} differed between the ranks, but were too large to keep "
+            "for each, so this rank goes on with rank 0's. Keep a seed and a position in their "
+            "place."
+        )

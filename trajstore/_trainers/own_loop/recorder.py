@@ -21,16 +21,17 @@ from trajstore._frameworks.tree import Plain, Walk
 from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
-from trajstore._trainers import branches, resume_points, runs
+from trajstore._trainers import resume_points, runs
 from trajstore._trainers.counts import counts_at
 from trajstore._trainers.moments import Moment, MomentLoop
 from trajstore._trainers.options import Options, RecorderKeywords, takes
 from trajstore._trainers.own_loop import jax_mistakes, rank_values, resuming, source_setup, sources
 from trajstore._trainers.own_loop.data_loaders import DataLoaders
 from trajstore._trainers.own_loop.optimizer_watch import OptimizerWatch
+from trajstore._trainers.own_loop.remaining import Remaining
 from trajstore._trainers.setups import settings
 from trajstore._trainers.setups.resume_check import Ending, SetupCheck
-from trajstore._trainers.setups.run_setup import SIMILAR_LENGTH, RunSetup
+from trajstore._trainers.setups.run_setup import SIMILAR_LENGTH
 from trajstore.errors import UsageError, UsageTypeError
 from trajstore.trajectory.frame import unwrap
 
@@ -266,7 +267,10 @@ class Recorder:
         ranks = loop.ranks
         if resumed.ranks and (own := resumed.of_rank(loop.title, ranks.rank, ranks.size)):
             if ranks.rank:
-                self._restore_own(loop.title, own, resumed.of_any_rank() or {}, before)
+                self._source = rank_values.put(
+                    self._source, self._walk(), self._marked, before, own
+                )
+                rank_values.warn_of_shared(loop.title, own, resumed.of_any_rank() or {})
             self._restore_draws(own, state["count"])
         return resumed
 
@@ -280,35 +284,11 @@ class Recorder:
 
     def _go_on_from_parent(self, loop: MomentLoop) -> None:
         """Let a branch draw what its parent's run drew next, unless it has another seed."""
-        seed, parent = self._check.setup.settings.get(settings.SEED), self._options.parent
-        if parent is None or seed is None:
-            return
-        frame, ranks = branches.with_any_state(unwrap(parent)), loop.ranks
-        found = None if frame is None else loop_states.of_loop(frame, resuming.LOOP, lambda _: None)
-        if frame is None or found is None or found[1].setup is None:
-            return
-        is_alike = RunSetup.from_text(found[1].setup).settings.get(settings.SEED) == seed
-        is_restored = self._step(None, None) in (None, frame.info.fields.step)
-        if (
-            is_alike
-            and is_restored
-            and (own := found[1].of_rank(loop.title, ranks.rank, ranks.size))
-        ):
-            self._restore_draws(own, 1)
-
-    def _restore_own(self, title: str, own: Any, first: Any, before: Mapping[str, Any]) -> None:
-        """Put this rank's own parts in the place of rank 0's, which it has been given so far."""
-        for key, part in rank_values.objects(self._walk()).items():
-            if key in own["parts"]:
-                part.put(own["parts"][key])
-        self._source = rank_values.put_data(self._source, self._marked, before, own["parts"])
-        ours, theirs = own.get("digests", {}), first.get("digests", {})
-        if odd := [key for key in ours if ours[key] != theirs.get(key)]:
-            text.warn_inexact(
-                f"{title}: {text.listing(odd)} differed between the ranks, but were too large to "
-                "keep for each, so this rank goes on with rank 0's. Keep a seed and a position in "
-                "their place."
-            )
+        if (parent := self._options.parent) is not None:
+            setup, step = self._check.setup, self._step(None, None)
+            resumed = resuming.of_parent(unwrap(parent), setup, step)
+            if own := resumed and resumed.of_rank(loop.title, loop.ranks.rank, loop.ranks.size):
+                self._restore_draws(own, 1)
 
     def _state_in(self, loop: MomentLoop) -> tuple[Mapping[str, Any], Any]:
         own: dict[str, Any] = {"random": randomness.current(), "parts": {}}
@@ -400,7 +380,7 @@ class Recorder:
         # With a lower `stop`, another range may follow this one.
         if 0 <= stop - start < SIMILAR_LENGTH * start:
             self._refuse_if_over(nearly=stop > start)
-        return _Remaining(builtins.range(start, stop), self._iterate)
+        return Remaining(builtins.range(start, stop), self._iterate)
 
     def _iterate(self, counts: builtins.range) -> Iterator[int]:
         if self._random and counts.stop >= counts.start:  # setting up may have drawn from them
@@ -437,28 +417,6 @@ class Recorder:
         if self._loop is None:
             raise UsageTypeError(f"{self._name}: use the Recorder in a `with` block.")
         return self._loop
-
-
-class _Remaining(Sequence[int]):
-    """A range that tells its recorder how the loop goes."""
-
-    def __init__(self, counts: range, iterate: Callable[[range], Iterator[int]]) -> None:
-        self._counts, self._iterate = counts, iterate
-
-    def __iter__(self) -> Iterator[int]:
-        return self._iterate(self._counts)
-
-    def __len__(self) -> int:
-        return len(self._counts)
-
-    def __getitem__(self, at: Any) -> Any:
-        return self._counts[at]
-
-    def __eq__(self, other: object) -> bool:
-        return self._counts == getattr(other, "_counts", other)
-
-    def __repr__(self) -> str:
-        return repr(self._counts)
 
 
 def _identities(tree: Any) -> list[int]:

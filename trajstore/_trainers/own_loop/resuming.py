@@ -9,6 +9,7 @@ from trajstore._base import text
 from trajstore._base.types import FrameKind
 from trajstore._frameworks import loop_states
 from trajstore._frameworks.capture import Capturer
+from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.restore import Restorer
 from trajstore._frameworks.torch.distributed import own_pieces
 from trajstore._frameworks.tree import Walk
@@ -16,9 +17,9 @@ from trajstore._frameworks.trees import Builder
 from trajstore._history import memory
 from trajstore._history.history import History, title_of
 from trajstore._history.stored import StoredFrame
-from trajstore._trainers import resume_points
+from trajstore._trainers import branches, resume_points
 from trajstore._trainers.own_loop import source_setup, sources
-from trajstore._trainers.setups import resume_check, run_setup
+from trajstore._trainers.setups import resume_check, run_setup, settings
 from trajstore._trainers.setups.resume_check import StoredRun
 from trajstore._trainers.setups.run_setup import RunSetup
 from trajstore.errors import ModelError
@@ -54,6 +55,17 @@ def stored_run(history: History, frame: StoredFrame, walk: Walk) -> StoredRun:
                 "the stored value. If you have changed it, choose another `group` for a new run."
             )
     return StoredRun(title, setup, lambda: contextlib.nullcontext(frame), overridden=overridden)
+
+
+def of_parent(parent: StoredFrame, setup: RunSetup, step: int | None) -> Resumed | None:
+    """Return the state of a branch's parent, if the script has its seed and its `step`."""
+    seed = setup.settings.get(settings.SEED)
+    frame = None if seed is None else branches.with_any_state(parent)
+    found = None if frame is None else loop_states.of_loop(frame, LOOP, lambda stored: None)
+    if found is None or found[1].setup is None or step not in (None, parent.info.fields.step):
+        return None
+    is_alike = RunSetup.from_text(found[1].setup).settings.get(settings.SEED) == seed
+    return found[1] if is_alike else None
 
 
 def restore(title: str, source: Any, frame: StoredFrame, agree: Callable[[], None]) -> Any:
