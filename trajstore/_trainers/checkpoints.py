@@ -21,7 +21,7 @@ from trajstore._history.state_files.reading import StateFiles, with_state
 from trajstore._history.stored import StoredFrame
 from trajstore._storage import local
 from trajstore._storage.location import Location
-from trajstore._trainers import resume_points
+from trajstore._trainers import resume_points, runs
 from trajstore._trainers.counts import is_after_training
 from trajstore._trainers.setups.resume_check import StoredRun, setup_without_a_record
 from trajstore._trainers.setups.run_setup import RunSetup
@@ -94,6 +94,11 @@ class CheckpointOrigin:
                 )
             yield found
 
+    def is_followed(self, storage_options: Any) -> bool:
+        name = _located.get(self.archive) or Location.of(self.archive, storage_options)
+        with resume_points.opened(name, self.group) as history:
+            return history is not None and bool(runs.begun_after(history))
+
 
 def _with_id(history: History, frame_id: str) -> StoredFrame | None:
     for position, info in enumerate(history.group.infos()):
@@ -145,6 +150,7 @@ def stored_run(
         RunSetup.from_text(setup),
         lambda: origin.opened(storage_options),
         origin.is_chosen,
+        is_followed=lambda: origin.is_followed(storage_options),
     )
 
 

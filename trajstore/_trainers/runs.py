@@ -144,3 +144,11 @@ def _counts_anew(before: FrameInfo, first: FrameInfo) -> bool:
         return not is_after_training(first)
     was, now = ((info.fields.step or 0, info.fields.epoch or 0) for info in (before, first))
     return is_after_training(before) and now <= was
+
+
+def begun_after(history: History) -> list[History]:
+    """Return the other groups that began after this one's last frame, as a next stage does."""
+    end = history.group.info(len(history) - 1).time if len(history) else None
+    names = (name for name in history.archive.group_names() if name != history.group_name)
+    others = (history.of_group(name) for name in names if not earlier_runs.is_set_aside(name))
+    return [one for one in others if end and len(one) and (one.group.info(0).time or 0) >= end]

@@ -320,3 +320,66 @@ def test_subclass_without_a_config_resumes_and_tf_random_is_told(script, keras):
     script(Noisy(object()), until=1)
     with pytest.warns(TrajstoreWarning, match="RandomStandardNormal' cannot be stored"):
         assert script(Noisy(object())) == [1]
+
+
+def scheduled(keras, rate):
+    return {"callbacks": [keras.callbacks.LearningRateScheduler(lambda epoch: rate * 0.9**epoch)]}
+
+
+def patient(keras, patience):
+    return {"callbacks": [keras.callbacks.EarlyStopping("loss", patience=patience)]}
+
+
+def decayed(keras, steps):
+    return {"optimizer": keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, steps))}
+
+
+def one_shard(keras, fold):
+    import tensorflow as tf
+
+    return {"x": tf.data.Dataset.from_tensor_slices((X, Y)).shard(4, fold).batch(8), "y": None}
+
+
+def loaded(keras, number):
+    return {"value": number / 10}
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        (scheduled, "the schedule rate was 1 and is 2"),
+        (patient, "EarlyStopping patience was 1 and is 2"),
+        (decayed, "decay_steps was 1 and is 2"),
+        (one_shard, "was ['shard(4, 1)'] and is ['shard(4, 2)']"),
+        (loaded, "starts from other weights"),
+    ],
+)
+def test_what_an_unseeded_script_has_changed(path, keras, new_process, caplog, options, said):
+    for number in (1, 1, 2):
+        new_process()
+        given = {"x": X, "y": Y, "callbacks": []} | options(keras, number)
+        model = small_model(keras, given.pop("optimizer", "sgd"), run_eagerly=True)
+        if value := given.pop("value", None):
+            model.set_weights([np.full_like(one, value) for one in model.get_weights()])
+        given["callbacks"].append(trajstore.Logger(path, resume=True))
+        model.fit(**given, verbose=0, shuffle=False)
+    skipped, new = caplog.messages
+    assert "nothing is left to train" in skipped and "this is a new run" in new and said in new
+
+
+def test_unseeded_folds_get_to_the_one_that_was_stopped(path, keras, new_process):
+    def script(seed, until):
+        new_process()
+        rows, trained = np.random.default_rng(seed).permutation(len(X)), []
+        count = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: trained.append(epoch))
+        for fold in (0, 1):
+            stop = raising(keras, KeyboardInterrupt, until if fold else None)
+            logger = trajstore.Logger(path, group=f"fold{fold}", resume=True)
+            with contextlib.suppress(KeyboardInterrupt), contextlib.closing(logger):
+                own, model = rows[fold::2], small_model(keras, run_eagerly=True)
+                model.fit(X[own], Y[own], epochs=2, verbose=0, callbacks=[stop, count, logger])
+        return trained
+
+    assert script(0, until=1) == [0, 1, 0]
+    with pytest.warns(TrajstoreWarning, match="the training data has other values"):
+        assert script(1, until=None) == [1]

@@ -5,17 +5,20 @@ import copy
 import os
 
 import lightning
+import numpy as np
 import optuna
 import pytest
 import torch
 import transformers
 from torch import nn
 from torch.utils import data
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trajstore
 from tests.support import plain_runs
 from tests.support.same import assert_same
-from trajstore.errors import InexactResumeWarning, UsageError
+from trajstore._trainers.setups import settings
+from trajstore.errors import InexactResumeWarning, TrajstoreWarning, UsageError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
 LOOPS = ["own", "lightning", "transformers"]
@@ -69,8 +72,6 @@ class Script:
         return package.checkpoint(self.path, group=ours.get("group")) if resumes else None
 
     def own(self, epochs, rate, examples, size, resumes, ours):
-        from torchdata.stateful_dataloader import StatefulDataLoader
-
         loader, optimizer = StatefulDataLoader(examples, size), self.model.configure_optimizers()
         parts = {"model": self.model, "optimizer": optimizer, "loader": loader}
         with trajstore.Recorder(self.path, parts, resume=resumes, **ours) as recorder:
@@ -162,6 +163,78 @@ def test_an_unseeded_script_resumes_even_with_another_split(script, new_process)
     with pytest.warns(InexactResumeWarning, match="the training data has other values"):
         script(3, seed=None, rows=ROWS.flip(0))
     assert trajstore.Trajectory(script.path).frames == [*"0123"]
+
+
+def test_a_seeded_script_resumes_with_a_split_that_is_not_seeded(script, new_process):
+    splits = (ROWS[np.random.default_rng(seed).permutation(16)[:12]] for seed in (0, 1))
+    script(1, rows=next(splits))
+    new_process()
+    with pytest.warns(InexactResumeWarning, match="the training data has other values"):
+        script(2, rows=next(splits))
+
+
+def test_an_unseeded_script_gets_past_a_finished_stage(script, new_process):
+    script(1, seed=None, group="first"), script(1, seed=None, group="second")
+    new_process()
+    with pytest.warns(TrajstoreWarning, match="skipped, since the script went on to a later"):
+        script(1, seed=None, group="first", rows=ROWS.flip(0))
+    with pytest.raises(UsageError, match=r"is finished, but .* without a seed"):
+        script(1, seed=None, group="second", rows=ROWS.flip(0))
+
+
+@pytest.mark.parametrize("start", ["loaded", "frozen", "xavier", "with a frozen copy"])
+def test_an_unseeded_script_is_refused_only_for_weights_that_it_loads(path, new_process, start):
+    def script():
+        new_process()
+        torch.seed()
+        model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8))
+        parts = {"model": model}
+        if start == "loaded":
+            model.load_state_dict({k: torch.randn_like(v) for k, v in model.state_dict().items()})
+        elif start == "frozen":
+            model[0].requires_grad_(False)
+        elif start == "xavier":
+            nn.init.xavier_normal_(model[0].weight)
+        else:
+            parts["average"] = copy.deepcopy(model).requires_grad_(False)
+        with trajstore.Recorder(path, parts, resume=True) as recorder:
+            return [recorder.log() for _ in recorder.range(1)]
+
+    assert len(script()) == 1
+    if start == "loaded":
+        with pytest.raises(UsageError, match="starts from other weights"):
+            script()
+    else:
+        assert script() == []
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"size": 2}, "batch_size was 4 and is 2"),
+        ({"warmup": 2}, "num_warmup_steps was 1 and is 2"),
+        ({"shuffle": False}, "samplers was .*RandomSampler.* and is .*SequentialSampler"),
+    ],
+)
+def test_a_loops_loader_and_schedule_are_compared(path, new_process, change, said):
+    def script(size=4, warmup=1, shuffle=True):
+        new_process()
+        optimizer = torch.optim.SGD((model := nn.Linear(4, 1)).parameters())
+        parts = {"model": model, "optimizer": optimizer}
+        parts["schedule"] = transformers.get_linear_schedule_with_warmup(optimizer, warmup, 3)
+        parts["loader"] = StatefulDataLoader(ROWS, size, shuffle)
+        with trajstore.Recorder(path, parts, resume=True) as recorder:
+            for _ in recorder.range(1):
+                recorder.log()
+
+    script(), script()
+    with pytest.raises(UsageError, match=said):
+        script(**change)
+
+
+def test_a_rate_matters_whatever_else_its_name_says():
+    names = ["drop_path_rate", "token_dropout", "log_lr", "log_every", "data_path", "max_epochs"]
+    assert list(filter(settings.matters, names)) == names[:3]
 
 
 def test_a_run_without_a_group_leaves_a_named_one_alone(script):

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trajstore._base.cached import cached
+from trajstore._history import earlier_runs
 from trajstore._history.history import History
+from trajstore._trainers import runs
 from trajstore._trainers.counts import counts_at, is_after_training, stored_counts
 from trajstore._trainers.keras import stored_fits
 from trajstore._trainers.keras.identity import DIGEST_OF_DATA
@@ -99,8 +101,9 @@ class Candidate:
         if self.is_complete:
             found += self.changes.effective
             # An unseeded script that was stopped in a later fit must still get there.
-            if not self._leads_to_an_unfinished_fit(others):
-                found += [*self.changes.possible, *self.changes.noted]
+            uncertain = [*self.changes.possible, *self.changes.noted]
+            if uncertain and not self._leads_to_an_unfinished_fit(others):
+                found += uncertain
         cannot_go_on = not (self._is_newest or self.stopped) and self.fit.keeps_outcome
         if epochs < done or (epochs > done > 0 and cannot_go_on):
             found.append(f"epochs was {done} and is {epochs}")
@@ -113,7 +116,13 @@ class Candidate:
                 if other.is_unfinished:
                     return True
                 numbers.add(other.fit.number)
-        return False
+        if earlier_runs.is_set_aside(self.history.group_name) or self.changes.noted:
+            return False
+        return any(
+            Candidate(later, fit, True, self._request).is_unfinished
+            for later in runs.begun_after(self.history)
+            for fit in stored_fits.stored_fits(later)[-1:]
+        )
 
     def setup_from_now_on(self) -> FitSetup:
         """Return the stored setup with the changes that the resumed fit goes on with."""

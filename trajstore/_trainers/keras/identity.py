@@ -1,6 +1,6 @@
 """How a fit is set up, in values that are the same in every process."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,10 @@ from trajstore._trainers.setups.run_setup import TRAINING_DATA, RunSetup
 
 _OBJECTS = ("initializer", "regularizer", "constraint", "activation")
 _SAMPLED_ROWS = _MOST_INPUTS = 64
+_OF_CALLBACKS = {
+    "EarlyStopping": ("monitor", "patience", "restore_best_weights"),
+    "ReduceLROnPlateau": ("monitor", "patience", "factor", "cooldown", "min_lr"),
+}
 _FIRST_SEEN = "_trajstore_first_seen"
 DIGEST_OF_DATA = "the digest of the data"  # all that a fit of format 2 can be compared by
 
@@ -69,6 +73,7 @@ def forget(fit: RunningFit | None) -> None:
 
 def _start(fit: RunningFit | None, options: Options) -> RunSetup:
     notes, sketches = settings.numbers_in(options.metadata, "metadata."), {}
+    effective = _of_callbacks(getattr(fit and fit.listed, "callbacks", ()))
     if fit is not None and fit.frame is not None:
         given = [fit.argument(name) for name in ("x", "y", "sample_weight")]
         sketches[TRAINING_DATA] = _sketch(given)
@@ -77,7 +82,25 @@ def _start(fit: RunningFit | None, options: Options) -> RunSetup:
             notes["the digest of the numbers in the pipeline"] = tf_data.digest_of_constants(
                 given[0]
             )
-    return RunSetup(notes=notes, data=sketches, run="")
+        for name, value in zip(sketches, (given[0], fit.argument("validation_data")), strict=True):
+            if tf_data.is_dataset(value):
+                effective[f"what the pipeline takes of {name}"] = tf_data.selections(value)
+    numpy_random = settings.numpy_random()
+    return RunSetup(
+        settings=effective, notes=notes, data=sketches, numpy_random=numpy_random, run=""
+    )
+
+
+def _of_callbacks(callbacks: Iterable[Any]) -> dict[str, Any]:
+    """Collect the settings of Keras's own callbacks that steer training."""
+    found: dict[str, Any] = {}
+    for one in callbacks:
+        if which_keras.inherits(one, "LearningRateScheduler"):
+            found |= settings.of_function("the schedule", getattr(one, "schedule", None))
+        for kind, names in _OF_CALLBACKS.items():
+            if which_keras.inherits(one, kind):
+                found |= {f"{kind} {k}": plain.value(getattr(one, k, None)) for k in names}
+    return found
 
 
 def _sketch(given: list[Any]) -> Sketch:

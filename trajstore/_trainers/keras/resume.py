@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trajstore._base import text
 from trajstore._base.fields import Counts
 from trajstore._base.types import FrameInfo, FrameKind
 from trajstore._formats import opening
@@ -124,11 +123,8 @@ def _taking_up(writer: Writer, chosen: Candidate, script: _Script) -> ResumePlan
         )
     setup, config = fit.setup, last.info.fields.config
     resume_check.say_resumed(last.title, is_over=complete)
-    if complete and (other := chosen.changes.uncertain):
-        text.warn(
-            f"{last.title} ends a fit that is skipped, since the script was stopped in a later "
-            f"one. But {run_setup.listed(other)}. If this is another run, give it its own `group`."
-        )
+    if complete:
+        resume_check.warn_of_skipping(last.title, chosen.changes)
     elif chosen.changes.uncertain:
         resume_check.warn_of_changes(last.title, chosen.changes)
         setup = chosen.setup_from_now_on()

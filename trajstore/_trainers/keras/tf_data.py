@@ -11,6 +11,7 @@ RANDOM_OPERATIONS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal"
 _SHUFFLING = ("ShuffleDataset", "RandomDataset", "ShuffleAndRepeatDataset")
 # These start their inputs only as they are read, and perhaps several times in one pass.
 _RESTARTING = ("RepeatDataset", "ConcatenateDataset", "DirectedInterleaveDataset")
+_SELECTING = {"Take": ["_count"], "Skip": ["_count"], "Shard": ["_num_shards", "_index"]}
 _UNKNOWN_SIZE, _TEXT_BYTES = 256, 1024  # guesses, for an axis and for a string
 
 
@@ -59,6 +60,17 @@ def digest_of_constants(dataset: Any) -> str:
         if node.op == "Const" and tf.as_dtype(node.attr["dtype"].type).is_floating:
             found.append(tf.make_ndarray(node.attr["value"].tensor).astype("f4").reshape(-1)[:64])
     return f"{checksum(b''.join(sorted(one.tobytes() for one in found))):016x}"
+
+
+def selections(dataset: Any) -> list[str]:
+    """Describe the steps that pick a part of the data, as for one fold."""
+    found = []
+    for step in steps(dataset):
+        for kind, names in _SELECTING.items():
+            if _is_a(step, f"{kind}Dataset"):
+                numbers = (str(int(getattr(step, name, 0))) for name in names)
+                found.append(f"{kind.lower()}({', '.join(numbers)})")
+    return found
 
 
 def variables(dataset: Any) -> list[Any]:

@@ -40,7 +40,7 @@ class LightningFit:
         )
         self._metrics = lightning_metrics.Metrics(trainer)
         self._evaluations = torch_trainers.Evaluations(
-            setup.options.name, 'Choose `period`, or when="post_batch", so that they meet.'
+            setup.options.name, "Choose `period` and `when` so that they meet."
         )
         self._own: dict[str, Any] | None = None  # this rank's stored state, until it is in place
         self._starts: dict[str, Any] = {}  # the random states that this epoch's batches follow from

@@ -60,7 +60,9 @@ class FitStart:
             self._copies = [(one, one.detach().to("cpu", copy=True)) for one in plain]
 
     def optimizers_were_made(self) -> None:
-        schedulers = (one.scheduler for one in self._trainer.lr_scheduler_configs)
+        schedulers = [one.scheduler for one in self._trainer.lr_scheduler_configs]
+        for number, scheduler in enumerate(schedulers):
+            self.check.add(settings=torch_setups.of_schedules(f"schedule {number}", scheduler))
         self.check.add(overridden=torch_setups.of_optimizers(self._trainer.optimizers, schedulers))
 
     def loaders_were_made(self, loaders: Iterable[Any], is_over: Callable[[], bool]) -> None:

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from trajstore._base import stack, text
@@ -10,7 +11,7 @@ from trajstore._base.containers import leaves
 from trajstore._frameworks.marks import State
 from trajstore._frameworks.torch import loaders
 from trajstore._trainers.setups import data
-from trajstore._trainers.setups.run_setup import TRAINING_DATA
+from trajstore._trainers.setups.run_setup import TRAINING_DATA, RunSetup
 
 
 class DataLoaders:
@@ -22,11 +23,21 @@ class DataLoaders:
             [one for one in found.values() if all(one is not g for g in self._given)]
         )
 
-    def sketches(self) -> dict[str, data.Sketch]:
-        """Sketch the data of the longest loader, which is taken for the one that is trained on."""
-        found = map(data.sketch, [*self._given, *self._others.values()])
-        longest = max(found, key=lambda one: one["length"] or 0, default=None)
-        return {TRAINING_DATA: longest} if longest and longest["examples"] else {}
+    def added_to(self, setup: RunSetup) -> RunSetup:
+        """Describe the longest loader, which is taken for the one that is trained on."""
+        every = [*self._given, *self._others.values()]
+        longest = max(every, key=lambda one: data.length_of(one.dataset) or 0, default=None)
+        if longest is None:
+            return setup
+        sketch, parts = data.sketch(longest), dict(loaders.parts_of(longest)).values()
+        size = next(filter(None, (getattr(one, "batch_size", None) for one in parts)), None)
+        samplers = sorted({type(one).__name__ for one in parts if one is not longest})
+        return replace(
+            setup,
+            data={TRAINING_DATA: sketch} if sketch["examples"] else {},
+            settings={**setup.settings, "batch_size": size},
+            overridden={**setup.overridden, "the loader's samplers": samplers},
+        )
 
     def state(self) -> dict[str, Any]:
         """Return the state of the loaders outside the source, and what spoils resuming any."""

@@ -172,8 +172,10 @@ class Recorder:
 
     def _describe(self, loop: MomentLoop, walk: Walk) -> SetupCheck:
         options = self._options
-        setup = settings.with_context(source_setup.describe(walk), options.metadata, options.group)
-        setup = replace(setup, data=self._loaders.sketches(), ranks=loop.ranks.size)
+        setup = settings.with_context(
+            source_setup.describe(walk, self._source), options.metadata, options.group
+        )
+        setup = replace(self._loaders.added_to(setup), ranks=loop.ranks.size)
         return SetupCheck(loop.title, self._source, setup, loop.ranks.rank, "leave out `resume`")
 
     def _note_ending(self, error: BaseException | None) -> None:

@@ -17,7 +17,7 @@ from trajstore._frameworks.trees import Builder
 from trajstore._history import memory
 from trajstore._history.history import History, title_of
 from trajstore._history.stored import StoredFrame
-from trajstore._trainers import branches, resume_points
+from trajstore._trainers import branches, resume_points, runs
 from trajstore._trainers.own_loop import source_setup, sources
 from trajstore._trainers.setups import resume_check, run_setup, settings
 from trajstore._trainers.setups.resume_check import StoredRun
@@ -54,7 +54,13 @@ def stored_run(history: History, frame: StoredFrame, walk: Walk) -> StoredRun:
                 f"{title}: {run_setup.listed(list(changed.values()))}, and the run goes on with "
                 "the stored value. If you have changed it, choose another `group` for a new run."
             )
-    return StoredRun(title, setup, lambda: contextlib.nullcontext(frame), overridden=overridden)
+    return StoredRun(
+        title,
+        setup,
+        lambda: contextlib.nullcontext(frame),
+        overridden=overridden,
+        is_followed=lambda: bool(runs.begun_after(history)),
+    )
 
 
 def of_parent(parent: StoredFrame, setup: RunSetup, step: int | None) -> Resumed | None:

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from trajstore._base.containers import leaves
 from trajstore._base.types import STATE
 from trajstore._frameworks.binding import Stateful
 from trajstore._frameworks.keras import state as keras_state
@@ -32,7 +33,7 @@ def about(walk: Walk) -> dict[str, Any]:
     return next(filter(None, map(hyperparameters.of_model, modules_of(walk).values())), {})
 
 
-def describe(walk: Walk) -> RunSetup:
+def describe(walk: Walk, source: Any) -> RunSetup:
     modules, setup = modules_of(walk), settings.of_hyperparameters(about(walk))
     if modules:
         seed, random = settings.torch_seed(), settings.torch_random()
@@ -44,7 +45,11 @@ def describe(walk: Walk) -> RunSetup:
         )
     else:
         seed, random = {}, None
-    setup = replace(setup, settings={**setup.settings, **seed}, overridden=overridden(walk))
+    effective = {**setup.settings, **seed}
+    schedulers = (one for one in leaves(source) if _SCHEDULER.search(type(one).__name__))
+    for number, scheduler in enumerate(schedulers):
+        effective |= torch_setups.of_schedules(f"schedule {number}", scheduler)
+    setup = replace(setup, settings=effective, overridden=overridden(walk))
     return replace(torch_setups.with_modules(setup, modules), random=random)
 
 

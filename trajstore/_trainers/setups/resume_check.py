@@ -57,6 +57,7 @@ class StoredRun:
     opened: Callable[[], contextlib.AbstractContextManager[StoredFrame]] | None
     is_chosen: bool = False  # whether the script names that very frame
     overridden: Callable[[], Mapping[str, Any]] = dict  # gives their values at that frame
+    is_followed: Callable[[], bool] = bool  # whether another group was begun after it had ended
 
 
 def setup_without_a_record(history: History, frame: StoredFrame) -> RunSetup:
@@ -78,7 +79,9 @@ class SetupCheck:
         """`way_out` says how to train without resuming, as a clause for a message."""
         self._title, self._rank, self._way_out = title, rank, way_out
         walk = Walk(title, source, is_target=True)
-        self.setup = replace(setup, weights=weights.sample(walk))
+        self.setup = replace(
+            setup, weights=weights.sample(walk), numpy_random=settings.numpy_random()
+        )
         self._models = _models_in(walk)
         self._trained = _Trained(list(map(weakref.ref, self._models)), self.setup.weights)
         self.stored: StoredRun | None = None
@@ -173,10 +176,13 @@ class SetupCheck:
         changes, earlier = self.changes(), self._earlier
         if changes.certain:
             raise self._refusal(f"is of another run: {run_setup.listed(changes.certain)}")
-        if is_over and changes.uncertain and not stored.is_chosen:
+        if is_over and changes.uncertain and not self._may_skip(stored, changes):
+            unseeded = (
+                " (as in a script that draws them without a seed)" if changes.possible else ""
+            )
             raise self._refusal(
-                f"ends a run that is finished, but {run_setup.listed(changes.uncertain)}. This "
-                "script would get that run's result without training"
+                f"ends a run that is finished, but {run_setup.listed(changes.uncertain)}"
+                f"{unseeded}. This script would get that run's result without training"
             )
         if earlier is None or not self.is_second_model():
             return
@@ -192,12 +198,19 @@ class SetupCheck:
                 "go on with the model that was trained, or in a new process",
             )
 
+    @staticmethod
+    def _may_skip(stored: StoredRun, changes: Changes) -> bool:
+        """Whether a finished run may be taken up in spite of these changes."""
+        # An unseeded script that was stopped in a later stage must still get there.
+        may_be_chance = changes.uncertain == changes.possible
+        return stored.is_chosen or (may_be_chance and stored.is_followed())
+
     def _refusal(self, reason: str, to_resume: str = "change the script back") -> UsageError:
         assert self.stored
         return UsageError(
             f"{self.stored.title} {reason}. Nothing stored has changed. For a new run, give it a "
             f"`group` of its own, or {self._way_out}, which sets the stored run aside. To resume, "
-            f"{to_resume}."
+            f"{to_resume}. `Trajectory.restore` gives the stored weights, to use or to train on."
         )
 
     def begin(self) -> None:
@@ -213,6 +226,8 @@ class SetupCheck:
             say_resumed(stored.title, is_over=is_over)
             if not is_over:
                 warn_of_changes(stored.title, self.changes())
+            elif not stored.is_chosen:
+                warn_of_skipping(stored.title, self.changes())
             if self._ignored:
                 text.warn_inexact(
                     f"{stored.title}: the number of processes has changed, and with it settings "
@@ -244,6 +259,14 @@ def say_resumed(title: str, *, is_over: bool) -> None:
         )
     else:
         text.tell(f"{title} is restored, and training resumes from it.")
+
+
+def warn_of_skipping(title: str, changes: Changes) -> None:
+    if other := changes.uncertain:
+        text.warn(
+            f"{title} ends a fit that is skipped, since the script went on to a later one. But "
+            f"{run_setup.listed(other)}. If this is another run, give it its own `group`."
+        )
 
 
 def warn_of_changes(title: str, changes: Changes) -> None:

@@ -1,5 +1,6 @@
 """What tells one run from another, and what has changed between two of them."""
 
+import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -28,6 +29,7 @@ class RunSetup:
     weights: Samples = field(default_factory=dict)
     # A digest of the random state that the model was drawn from. It recurs if the script is seeded.
     random: str | None = None
+    numpy_random: str | None = None  # likewise NumPy's, which splits data, if it has been used
     ranks: int = 1
     changed: Mapping[str, Any] = field(default_factory=dict)  # by resumes so far: the new values
     run: str = field(default_factory=lambda: os.urandom(8).hex())
@@ -73,19 +75,31 @@ class Changes:
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     """Describe each value that differs. A name that one side lacks is one that an upgrade added."""
     return {
-        name: f"{name} was {old[name]!r:.60} and is {new[name]!r:.60}"
+        name: _sentence(name, old[name], new[name])
         for name in old
         if name in new and _differs(old[name], new[name])
     }
 
 
+def _configs(old: Any, new: Any) -> list[Any]:
+    """Return the configs of two Keras objects of one class; for any other values, nothing."""
+    found = [one.get("config") for one in (old, new) if isinstance(one, dict)]
+    are_configs = len(found) == 2 and all(isinstance(one, dict) for one in found)
+    return found if are_configs and old.get("class_name") == new.get("class_name") else []
+
+
 def _differs(old: Any, new: Any) -> bool:
     if _secrets.MASK in (old, new):
         return False
-    configs: list[Any] = [one.get("config") for one in (old, new) if isinstance(one, dict)]
-    if len(configs) == 2 and all(isinstance(one, dict) for one in configs):
-        return old.get("class_name") != new.get("class_name") or bool(differences(*configs))
+    if configs := _configs(old, new):
+        return bool(differences(*configs))
     return old != new and json.dumps(old) != json.dumps(new)  # so that NaN equals itself
+
+
+def _sentence(name: str, old: Any, new: Any) -> str:
+    if configs := _configs(old, new):
+        return f"{name} {next(iter(differences(*configs).values()))}"
+    return f"{name} was {old!r:.60} and is {new!r:.60}"
 
 
 def listed(sentences: list[str]) -> str:
@@ -104,6 +118,8 @@ def compare(old: RunSetup, new: RunSetup, *, trusts_data: bool = False) -> Chang
     )
     is_seeded = _is_seeded(old, new)
     _compare_weights(old.weights, new.weights, is_seeded, changes)
+    if is_seeded and old.numpy_random != new.numpy_random:
+        is_seeded = None
     for name in (name for name in old.data if name in new.data):
         if old.data[name] != new.data[name]:
             sentence, is_certain = _compare_data(name, old.data[name], new.data[name], is_seeded)
@@ -147,5 +163,17 @@ def _compare_data(name: str, old: Sketch, new: Sketch, is_seeded: bool | None) -
     # Two shuffles or splits of this many examples are sure to share some of those sampled.
     can_overlap = was is not None and (len(pairs) == was or 8 * was <= len(pairs) ** 2)
     is_unrelated = can_overlap and set(old["examples"]).isdisjoint(new["examples"])
-    is_certain = is_unrelated if is_seeded is None else is_seeded and not is_rounding
+    is_explained = is_rounding or _is_shuffled(old["examples"], new["examples"])
+    is_certain = is_unrelated if is_seeded is None else is_seeded and not is_explained
     return f"{name} has other values", is_certain
+
+
+def _is_shuffled(old: list[int], new: list[int]) -> bool:
+    """Whether the shared examples are in a random order, as no other fold's would be.
+
+    A generator that was never seeded does that, even in a script that seeds all others.
+    """
+    places = {example: at for at, example in enumerate(old)}
+    shared = [places[example] for example in dict.fromkeys(new) if example in places]
+    steps_back = sum(second < first for first, second in itertools.pairwise(shared))
+    return len(shared) > 3 and 4 * steps_back > len(shared)

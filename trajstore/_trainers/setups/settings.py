@@ -1,12 +1,18 @@
 """Sorting a script's hyperparameters by what a change of each would mean to a resumed run."""
 
+import contextlib
+import functools
+import inspect
 import os
 import random
 import re
 import sys
+import types
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from trajstore._base.types import checksum
 from trajstore._frameworks import trials
@@ -23,12 +29,14 @@ _INCIDENTAL = re.compile(
     r"|patience|ddp|fsdp|compile|checkpointing|dataloader|do|token)\b"
     r"|^((max|min|num|n|total|train|training) )*(epochs?|steps|iters|iterations)$|^rank$"
 )
+_REGULARIZING = re.compile(r"\b(drop|dropout|mask|masking|lr|decay)\b")  # as in drop_path_rate
 _SOURCE = re.compile(r"(model|base|backbone|pretrained|data|dataset) (name|path)$|name or path$")
 # Weights of the same shapes compute something else with other values of these.
 _OF_THE_MODEL = {"model_type", "hidden_act", "activation_function", "num_attention_heads", "n_head"}
 _OF_THE_MODEL |= {"num_key_value_heads", "peft_type", "r", "lora_alpha", "use_rslora"}
 _OF_THE_OPTIMIZER = {"learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"}
 _EFFECTIVE = {"per_device_train_batch_size", "lr_scheduler_type", "optim"}
+_FRESH = 623  # the least position of a Mersenne Twister that has just been seeded
 _TYPED_SEEDS = 2**32  # PyTorch's own choice of a seed is all but certain to be larger
 
 
@@ -48,13 +56,31 @@ def _words(path: str) -> str:
 
 
 def matters(path: str) -> bool:
-    return not _INCIDENTAL.search(_words(path))
+    words = _words(path)
+    return bool(_REGULARIZING.search(words) or not _INCIDENTAL.search(words))
 
 
 def numbers_in(values: Mapping[str, Any] | None, start: str) -> dict[str, Any]:
     """Pick the numbers that may affect training, such as that of a fold."""
     found = flattened(hyperparameters.plain(values or {}), start)
     return {path: one for path, one in found if isinstance(one, int | float) and matters(path)}
+
+
+def of_function(title: str, function: Any) -> dict[str, Any]:
+    """Collect the numbers that a function such as a schedule is made of, without calling it."""
+    given: dict[str, Any] = {}
+    while isinstance(function, functools.partial):
+        given, function = {**function.keywords, **given}, function.func
+    if not isinstance(function, types.FunctionType):
+        return {}
+    with contextlib.suppress(ValueError):  # a variable of its closure is not assigned yet
+        around = inspect.getclosurevars(function)
+        parameters = inspect.signature(function).parameters.items()
+        defaults = {name: one.default for name, one in parameters}
+        given = {**around.globals, **around.nonlocals, **defaults, **given}
+    numbers = {name: one for name, one in given.items() if isinstance(one, int | float)}
+    written = [one for one in function.__code__.co_consts if isinstance(one, int | float)]
+    return numbers_in(numbers, f"{title} ") | {f"the numbers in {title}": written}
 
 
 def of_hyperparameters(about: Mapping[str, Any]) -> RunSetup:
@@ -99,6 +125,13 @@ def torch_random() -> str | None:
     torch = sys.modules["torch"]
     state, unused = torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed())
     return None if state.equal(unused.get_state()) else f"{checksum(state.numpy()):016x}"
+
+
+def numpy_random() -> str | None:
+    """Digest NumPy's global random state, unless nothing has been drawn from it."""
+    state = np.random.get_state(legacy=False)["state"]
+    is_unused = not isinstance(state, dict) or state.get("pos", _FRESH) >= _FRESH
+    return None if is_unused else f"{checksum(state['key']):016x}"
 
 
 def python_random(seed: int | None) -> str | None:

@@ -61,6 +61,15 @@ def of_scheduler(title: str, state: Any) -> dict[str, Any]:
     return {k: v for k, v in found if k.replace(" ", ".").rpartition(".")[2] not in _SCHEDULERS_OWN}
 
 
+def of_schedules(title: str, scheduler: Any) -> dict[str, Any]:
+    """Collect the numbers in a `LambdaLR`'s functions, which no state holds."""
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # which Accelerate has wrapped
+    found: dict[str, Any] = {}
+    for number, function in enumerate(getattr(scheduler, "lr_lambdas", ())):
+        found |= settings.of_function(f"{title} group {number}" if number else title, function)
+    return found
+
+
 def _numbers(title: str, values: Mapping[str, Any]) -> dict[str, Any]:
     def is_numeric(value: Any) -> bool:
         return all(isinstance(one, int | float) for one in value) if type(value) is list else False

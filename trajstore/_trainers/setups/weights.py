@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypedDict, TypeVar
 
 import numpy as np
@@ -12,16 +12,17 @@ from trajstore._base import dtypes
 from trajstore._base.keys import escape, join
 from trajstore._base.types import WEIGHT
 from trajstore._frameworks.binding import Binding
+from trajstore._frameworks.keras.structure import Structure
 from trajstore._frameworks.registry import to_array
 from trajstore._frameworks.torch import tensors, torch_values
 from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.tree import Walk
 from trajstore._history.stored import StoredFrame
+from trajstore._trainers.setups import loaded
 from trajstore.errors import DamageError
 
 T = TypeVar("T")
 _MATRICES, _OFFSETS, _VALUES = 32, 8, 4
-_KERAS_OFFSET = re.compile(r"/beta(#\d+)?$")
 
 
 class Sample(TypedDict):
@@ -31,7 +32,7 @@ class Sample(TypedDict):
     dtype: str
     error: float  # the most by which they may be off
     is_loaded: bool  # known to come from a file, and not from a random draw
-    is_frozen: bool
+    is_frozen: bool  # and neither as it was drawn nor the copy of a weight that is trained
 
 
 Samples = dict[str, Sample]  # by the tensor's key
@@ -56,14 +57,12 @@ def sample(walk: Walk) -> Samples:
         readers[key] = read
         (offsets if is_offset else matrices if dimensions > 1 else vectors).append(key)
     keys = spread(matrices or vectors, _MATRICES) + spread(offsets, _OFFSETS)
-    found = {key: readers[key]() for key in keys}
-    for key in set(offsets) & found.keys():  # a normalization's offset is 0 until it is trained
-        found[key]["is_loaded"] = any(found[key]["values"])
-    return found
+    return {key: readers[key]() for key in keys}
 
 
 def _candidates(walk: Walk) -> Iterator[tuple[str, int, bool, Callable[[], Sample]]]:
     """Yield each weight's key, its number of axes, whether it is an offset, and how to read it."""
+    offsets = _keys_of_keras_offsets(walk)
     for binding in walk.bindings:
         is_float = dtypes.is_float(binding.dtype or "") and not binding.problem
         is_whole = not torch_values.is_tensor(binding.value) or _is_whole(binding.value)
@@ -74,16 +73,27 @@ def _candidates(walk: Walk) -> Iterator[tuple[str, int, bool, Callable[[], Sampl
             and binding.shape
             and all(binding.shape)
         ):
-            is_offset = bool(_KERAS_OFFSET.search(binding.name))
-            yield binding.key, len(binding.shape), is_offset, _reader_of(binding)
+            is_offset = binding.key in offsets
+            yield binding.key, len(binding.shape), is_offset, _reader_of(binding, is_offset)
+    trained: list[Any] = []  # complete by the time that any is read
     for receiver in walk.receivers:
         if isinstance(module := receiver.of, TorchModule) and receiver.role == WEIGHT:
             for name, value in module.module.named_parameters():
-                is_norm = "Norm" in type(module.owners(name)[-1]).__name__
-                is_offset = is_norm and name.endswith("bias")
+                layer = module.owners(name)[-1]
+                is_offset = "Norm" in type(layer).__name__ and name.endswith("bias")
                 if _is_whole(value) and (value.ndim > 1 or is_offset):
+                    trained += [value] if value.requires_grad else []
                     key = join(receiver.key, escape(module.unwrapped(name)))
-                    yield key, value.ndim, is_offset, _reader_of_parameter(value)
+                    yield key, value.ndim, is_offset, partial(_of_parameter, value, layer, trained)
+
+
+def _keys_of_keras_offsets(walk: Walk) -> set[str]:
+    found = set()
+    for start, model in walk.models.items():
+        offsets = set(map(id, loaded.keras_offsets(model.root)))
+        own = (key for key, one in Structure(model.root).variables.items() if id(one) in offsets)
+        found |= {join(start, key) for key in own}
+    return found
 
 
 def _is_whole(tensor: Any) -> bool:
@@ -94,23 +104,26 @@ def _is_whole(tensor: Any) -> bool:
     return bool(is_plain and tensor.is_floating_point() and tensor.numel())
 
 
-def _reader_of(binding: Binding) -> Callable[[], Sample]:
+def _reader_of(binding: Binding, is_offset: bool) -> Callable[[], Sample]:
     def read() -> Sample:
         value: Any = binding.read() if binding.value is None else binding.value
-        return _sample_of(to_array(value.reshape(-1)[_middle(math.prod(value.shape))]))
-
-    return read
-
-
-def _reader_of_parameter(parameter: Any) -> Callable[[], Sample]:
-    def read() -> Sample:
-        found = _sample_of(to_array(parameter.detach().reshape(-1)[_middle(parameter.numel())]))
-        # `from_pretrained` marks the weights that it has read, but not a new head.
-        found["is_loaded"] = bool(getattr(parameter, "_is_hf_initialized", False))
-        found["is_frozen"] = not parameter.requires_grad
+        found = _sample_of(to_array(value.reshape(-1)[_middle(math.prod(value.shape))]))
+        found["is_loaded"] = is_offset and any(found["values"])
         return found
 
     return read
+
+
+def _of_parameter(parameter: Any, layer: Any, trained: list[Any]) -> Sample:
+    def values(tensor: Any) -> np.ndarray:
+        return to_array(tensor.detach().reshape(-1)[_middle(tensor.numel())])
+
+    found = _sample_of(own := values(parameter))
+    found["is_loaded"] = loaded.is_loaded(parameter, layer)
+    if not (parameter.requires_grad or found["is_loaded"] or loaded.is_as_drawn(parameter)):
+        twins = (values(one) for one in trained if one.shape == parameter.shape)
+        found["is_frozen"] = not any(np.array_equal(own, one) for one in twins)
+    return found
 
 
 def _sample_of(values: np.ndarray, error: float = 0.0) -> Sample:

@@ -44,7 +44,8 @@ def add_optimizer(check: SetupCheck, trainer: Any) -> None:
         own = {
             name: one for name, one in rates.items() if name.endswith(("initial_lr", "optimizer"))
         }
-        check.add(overridden=own)
+        sizes = [len(group["params"]) for group in trainer.optimizer.param_groups]
+        check.add(overridden=own | {"the numbers of trained tensors": sizes})
 
 
 def _is_over(trainer: Any, folder: Any) -> bool:
