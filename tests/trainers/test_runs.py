@@ -244,3 +244,8 @@ def test_info_and_log_show_earlier_runs_and_fits(path, capsys):
         (False, ["0", "3"]),
         (True, ["0"]),
     ]
+
+
+def test_a_source_that_starts_with_a_number(path):
+    train(path, 1, {"a": np.float32(1)} | parts())
+    assert train(path, 2, {"a": np.float32(1)} | parts())[1] == [1]

@@ -129,7 +129,7 @@ def test_going_back_to_a_frame_that_has_state(tmp_path, script, frame):
     first = outcome(tmp_path, script, ours={"state": "all"})
     before = stored(tmp_path)
     again = outcome(tmp_path, script, ours={"state": "all"}, frame=frame, seed=1)
-    assert again.ends == first.ends and f"those of frame '{frame}'" in again.warned[-1]
+    assert again.ends == first.ends and f"those of frame '{frame}'" in again.warned[0]
     after = stored(tmp_path)
     assert after[: len(before)] == before and after[-1][0][0] == f"{before[-1][0][0]}.2"
 

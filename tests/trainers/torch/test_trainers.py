@@ -121,8 +121,9 @@ def resumed_fit(path, model, *callbacks, **options):
     return fit(model, ours, *callbacks, resume=made, **options)
 
 
-def test_lightning_resumes_in_double_precision(path):
+def test_lightning_resumes_in_double_precision(path, new_process):
     resumed_fit(path, first := Model(), max_epochs=1, precision="64-true")
+    new_process()
     resumed_fit(path, again := Model(), max_epochs=1, precision="64-true")
     assert_same(again.state_dict(), first.state_dict())
 

@@ -122,7 +122,7 @@ def _taking_up(writer: Writer, chosen: Candidate, script: _Script) -> ResumePlan
             f"found. {resume_points.WITHOUT_STATE}"
         )
     setup, config = fit.setup, last.info.fields.config
-    resume_check.say_resumed(last.title, is_over=complete)
+    resume_check.say_resumed(last.title, chosen.changes, is_over=complete)
     if complete:
         resume_check.warn_of_skipping(last.title, chosen.changes)
     elif chosen.changes.uncertain:

@@ -41,7 +41,7 @@ class FitStart:
         self.check = setup.check(trainer.lightning_module, about(trainer), *ranks)
         self.check.setup = replace(self.check.setup, random=settings.torch_random())
         own = {name: hyperparameters.plain(getattr(trainer, name)) for name in _OF_THE_TRAINER}
-        self.check.add(settings=own | settings.torch_seed())
+        self.check.add(settings=own, notes=settings.torch_seed())
         self._copies: list[tuple[Any, Any]] = []
 
     def checkpoint_was_read(self, path: Any, checkpoint: Mapping[str, Any]) -> None:

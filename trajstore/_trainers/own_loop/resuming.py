@@ -65,12 +65,12 @@ def stored_run(history: History, frame: StoredFrame, walk: Walk) -> StoredRun:
 
 def of_parent(parent: StoredFrame, setup: RunSetup, step: int | None) -> Resumed | None:
     """Return the state of a branch's parent, if the script has its seed and its `step`."""
-    seed = setup.settings.get(settings.SEED)
+    seed = setup.notes.get(settings.SEED)
     frame = None if seed is None else branches.with_any_state(parent)
     found = None if frame is None else loop_states.of_loop(frame, LOOP, lambda stored: None)
     if found is None or found[1].setup is None or step not in (None, parent.info.fields.step):
         return None
-    is_alike = RunSetup.from_text(found[1].setup).settings.get(settings.SEED) == seed
+    is_alike = RunSetup.from_text(found[1].setup).notes.get(settings.SEED) == seed
     return found[1] if is_alike else None
 
 

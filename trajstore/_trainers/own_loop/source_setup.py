@@ -45,11 +45,11 @@ def describe(walk: Walk, source: Any) -> RunSetup:
         )
     else:
         seed, random = {}, None
-    effective = {**setup.settings, **seed}
+    effective, notes = dict(setup.settings), {**setup.notes, **seed}
     schedulers = (one for one in leaves(source) if _SCHEDULER.search(type(one).__name__))
     for number, scheduler in enumerate(schedulers):
         effective |= torch_setups.of_schedules(f"schedule {number}", scheduler)
-    setup = replace(setup, settings=effective, overridden=overridden(walk))
+    setup = replace(setup, settings=effective, notes=notes, overridden=overridden(walk))
     return replace(torch_setups.with_modules(setup, modules), random=random)
 
 

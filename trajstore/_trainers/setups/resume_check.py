@@ -83,7 +83,7 @@ class SetupCheck:
             setup, weights=weights.sample(walk), numpy_random=settings.numpy_random()
         )
         self._models = _models_in(walk)
-        self._trained = _Trained(list(map(weakref.ref, self._models)), self.setup.weights)
+        self._trained = _Trained(_weak_references(self._models), self.setup.weights)
         self.stored: StoredRun | None = None
         self._is_restored: bool | None = None
         self._changes: Changes | None = None  # once the run has been taken up
@@ -223,7 +223,7 @@ class SetupCheck:
     def announce(self, *, is_over: bool) -> None:
         """Say in one line where the run goes on, and warn of what makes it differ from there."""
         if (stored := self.stored) is not None and not self._rank:
-            say_resumed(stored.title, is_over=is_over)
+            say_resumed(stored.title, self.changes(), is_over=is_over)
             if not is_over:
                 warn_of_changes(stored.title, self.changes())
             elif not stored.is_chosen:
@@ -241,6 +241,10 @@ class SetupCheck:
             self._trained.end = weights.sample(Walk(self._title, source, is_target=True))
 
 
+def _weak_references(values: list[Any]) -> list["weakref.ref[Any]"]:
+    return [weakref.ref(one) for one in values if type(one).__weakrefoffset__]
+
+
 def _models_in(walk: Walk) -> list[Any]:
     modules = [one.of.plain for one in walk.receivers if isinstance(one.of, TorchModule)]
     arrays = [one.value for one in walk.bindings[:1] if one.value is not None]
@@ -252,13 +256,14 @@ def _models_in(walk: Walk) -> list[Any]:
     ]
 
 
-def say_resumed(title: str, *, is_over: bool) -> None:
+def say_resumed(title: str, changes: Changes, *, is_over: bool) -> None:
     if is_over:
         text.tell(
             f"{title} is restored. It is the end of its training, so nothing is left to train."
         )
     else:
-        text.tell(f"{title} is restored, and training resumes from it.")
+        noted = f", although {run_setup.listed(changes.noted)}" if changes.noted else ""
+        text.tell(f"{title} is restored, and training resumes from it{noted}.")
 
 
 def warn_of_skipping(title: str, changes: Changes) -> None:

@@ -115,7 +115,7 @@ def with_context(setup: RunSetup, metadata: Mapping[str, Any] | None, group: Any
 
 
 def torch_seed() -> dict[str, int]:
-    """Return the seed that the script has given PyTorch, as a setting."""
+    """Return the seed that the script has given PyTorch. A restored state takes its place."""
     seed = sys.modules["torch"].initial_seed() if "torch" in sys.modules else _TYPED_SEEDS
     return {SEED: seed} if seed < _TYPED_SEEDS else {}
 
