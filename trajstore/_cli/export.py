@@ -13,11 +13,16 @@ import trajstore
 from trajstore._base import optional, text
 from trajstore._cli import addresses
 from trajstore.errors import UsageError
+from trajstore.trajectory.frame import Frame
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("archive", metavar="ARCHIVE[::GROUP]")
     parser.add_argument("frame", metavar="FRAME", nargs="?", help="default: the last")
+    configure_output(parser)
+
+
+def configure_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT")
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
     parser.add_argument(
@@ -42,15 +47,19 @@ def run(arguments: argparse.Namespace) -> None:
     typed = address.frame if arguments.frame is None else arguments.frame
     with address.open() as archive:
         frame = archive[-1] if typed is None else addresses.frame_of(archive, typed)
-        trajstore.export(
-            frame,
-            arguments.out,
-            force=arguments.force,
-            input_signature=arguments.input and [_spec(one) for one in arguments.input],
-            safe_mode=not arguments.unsafe,
-            part=arguments.part,
-            format=arguments.format,
-        )
+        write(frame, arguments)
+
+
+def write(frame: Frame, arguments: argparse.Namespace) -> None:
+    trajstore.export(
+        frame,
+        arguments.out,
+        force=arguments.force,
+        input_signature=arguments.input and [_spec(one) for one in arguments.input],
+        safe_mode=not arguments.unsafe,
+        part=arguments.part,
+        format=arguments.format,
+    )
     print(f"{text.printable(arguments.out)}: frame {frame.label!r}")
 
 
