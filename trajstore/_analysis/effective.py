@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from trajstore._analysis import peft_layers
 from trajstore._analysis.dequantizing import dequantize
 from trajstore._base import text
 from trajstore._base.cached import cached
@@ -47,10 +48,11 @@ def effective_weights(frame: StoredFrame) -> StoredFrame:
                 f"{first.name.rpartition('/')[0] or first.name!r}: {error}. Leave out `effective` "
                 "to compare what is stored."
             ) from None
-    _warn_of_unknown(frame, [spec for spec, _ in found])
     order = {spec.name: i for i, spec in enumerate(specs)}
     found.sort(key=lambda one: order[one[0].name])
     found = _kernels_first(found, {spec.name: spec.key for spec in specs})
+    found = peft_layers.merged(frame, found)
+    _warn_of_unknown(frame, [spec for spec, _ in found])
     schema = Schema(tuple(replace(spec, alias_of=None) for spec, _ in found), frame.schema.tree)
     snapshot = Snapshot(schema, tuple(array for _, array in found), models)
     held = memory.frame_of(frame.origin.title, frame.info, snapshot)

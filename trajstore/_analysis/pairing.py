@@ -12,6 +12,9 @@ from trajstore._history.stored import StoredFrame
 Specs = list[TensorSpec]
 Pair = tuple[TensorSpec, TensorSpec]
 _KERAS_FILES = (types.KERAS_STORE, types.BY_LAYER_H5, types.BY_LAYER)
+_DEFAULT_ADAPTER = re.compile(
+    r"(?<=\.lora_magnitude_vector)\.default\.weight$|(\.modules_to_save)?\.default\b"
+)
 # Common layer classes are listed, since no config names those inside a subclassed model.
 _COMMON_LAYERS = {
     *("dense", "einsumdense", "embedding", "prelu", "sequential", "functional", "model"),
@@ -44,6 +47,7 @@ def pair(a: StoredFrame, b: StoredFrame) -> list[Pair]:
         trees = [side.schema.tree for side in (a, b)]
         if trees[0] != trees[1]:
             found += _across_formats(*_left(old, new, found), trees, automatic)
+        found += _with_adapter_file(*_left(old, new, found))
         partners = {ours.name: by_name.pop(theirs.name) for ours, theirs in found}
     for spec in old:
         if spec.name not in partners and spec.name in by_name:
@@ -79,6 +83,18 @@ def _by_key(old: Specs, new: Specs, automatic: set[str], same_structure: bool) -
         if same_structure
         or (spec.name in automatic and _unnumbered(spec.name) == _unnumbered(other.name))
     ]
+
+
+def _with_adapter_file(old: Specs, new: Specs) -> list[Pair]:
+    """Match a PEFT model's tensors with those of an adapter's file, which omits its own name."""
+    found: list[Pair] = []
+    for side, (model, file) in enumerate(((old, new), (new, old))):
+        by_name = {spec.name: spec for spec in file}
+        for spec in model:
+            own = _DEFAULT_ADAPTER.sub("", spec.name)
+            if own != spec.name and (other := by_name.pop(own, None)):
+                found.append((other, spec) if side else (spec, other))
+    return found
 
 
 def _across_formats(old: Specs, new: Specs, trees: list[Any], automatic: set[str]) -> list[Pair]:

@@ -251,7 +251,7 @@ class Frames:
         Example:
             model = run.load(run.average(run[-3:]))
         """
-        from trajstore._analysis import average
+        from trajstore._analysis import average, factor_means
 
         chosen, title = self._select(frames), self._history.title
         if not len(chosen):
@@ -261,6 +261,8 @@ class Frames:
         notes = {"averaged": len(chosen), "first": first, "last": last, "decay": decay}
         notes |= {} if weights is None else {"weights": shares.tolist()}
         model = unwrap(chosen[int(np.flatnonzero(shares)[-1])])
+        if not isinstance(chosen, Frames):  # a list, which may have frames of several runs
+            factor_means.check(title, list(map(unwrap, chosen)), shares, model)
         parts = progress_bar.if_slow(map(unwrap, chosen), len(chosen), "average", progress)
         label = f"average of {first} to {last}"
         return Frame(average.average(title, parts, shares, model, label, notes))
