@@ -36,6 +36,7 @@ OF_CALLBACKS = {
 }
 # Of TensorFlow. A dataset that lacks one of the first two is read again like any other input.
 OF_A_DATASET = ("_inputs", "_functions", "_tensors", "_filename", "_buffer_size")
+OF_A_SELECTION = ("_count", "_num_shards", "_index")  # they tell one fold from another
 # Supported releases differ in these, and a resumed fit trains alike with and without each.
 OPTIONAL = (
     "_epoch",  # the order of shuffled arrays; without it, earlier epochs are read again
@@ -47,6 +48,7 @@ OPTIONAL = (
     *("_dataset", "_distributed_dataset", "_steps_seen", "_num_batches", "_current_iterator"),
     *("_get_iterator", "_iterator_resource"),
     *OF_A_DATASET,
+    *OF_A_SELECTION,
     *OF_CALLBACKS["TensorBoard"],  # they only number its charts' points
 )
 KNOWN_PACKAGES = ("keras", "tf_keras", "keras_tuner", "trajstore")
