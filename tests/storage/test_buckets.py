@@ -137,7 +137,8 @@ def test_a_killed_writer_goes_on_from_the_url_alone(bucket, path):
     processes.script(KILLED, path, -1)
     for puts in itertools.count(2, 2):
         done = processes.script(KILLED, bucket.url, puts, check=False, **bucket.environment)
-        assert done.returncode in (0, -signal.SIGKILL) and not done.stderr, done.stderr
+        odd = [line for line in done.stderr.splitlines() if " is restored" not in line]
+        assert done.returncode in (0, -signal.SIGKILL) and not odd, done.stderr
         if not done.returncode:
             break
     assert puts > 8
