@@ -168,9 +168,10 @@ def test_tf_keras_branch_on_shuffled_arrays_warns_and_trains_all_its_batches(pat
     import tf_keras
 
     tf_keras.utils.set_random_seed(0)
-    fit(small_model(tf_keras), trajstore.Logger(path, state="all"), epochs=2, shuffle=True)
+    logger, options = trajstore.Logger(path, state="all"), {"batch_size": 8, "verbose": 0}
+    small_model(tf_keras).fit(X, Y, epochs=2, callbacks=[logger], **options)
     with trajstore.Trajectory(path) as run:
         model, logger = run.load(state=True), trajstore.Logger(path, group="b", parent=run["2"])
     with pytest.warns(InexactResumeWarning, match="draws the order of arrays anew"):
-        fit(model, logger, epochs=3, initial_epoch=2, shuffle=True)
+        model.fit(X, Y, epochs=3, initial_epoch=2, callbacks=[logger], **options)
     assert trajstore.Trajectory(path, group="b")[-1].step == 12
