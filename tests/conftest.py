@@ -142,6 +142,13 @@ def decoded(monkeypatch):
 
 
 @pytest.fixture
+def in_pieces(monkeypatch):
+    """Makes every frame a large one, and a tensor of over 512 KiB too."""
+    monkeypatch.setattr("trajstore._base.memory_use.LARGE_FRAME", 0)
+    monkeypatch.setattr("trajstore._base.memory_use.BATCH_BYTES", 512 << 10)
+
+
+@pytest.fixture
 def new_process(monkeypatch):
     """Call it to have resumable runs forget those that came before them."""
 

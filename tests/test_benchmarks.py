@@ -14,4 +14,6 @@ def test_quick_mode_runs_every_peer(tmp_path):
     assert [row["finetune"] for row in findings.values()] == [0, 0, 0]
     chosen = json.loads((tmp_path / "tolerance.json").read_text())
     assert chosen["largest move in accuracy, on the data that chose (points)"]["finetune"] <= 0.2
+    added = json.loads((tmp_path / "memory_of_writing.json").read_text())["added memory, MB"]
+    assert 0 < added["max_memory=300MB"] <= 300
     assert (tmp_path / "size.png").stat().st_size > 5000

@@ -59,6 +59,10 @@ class ModelError(TrajstoreError, ValueError):
     """A model cannot be stored or rebuilt, or does not fit a frame."""
 
 
+class BaseModelError(TrajstoreError, ValueError):
+    """The base that tensors stand on is not on this machine, or has other values than it had."""
+
+
 class MissingPackageError(TrajstoreError, ImportError):
     """An optional package is needed."""
 

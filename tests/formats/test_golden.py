@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import trajstore
 from tests.support import arrays, golden, plain_runs, processes, spec_reader, training
@@ -164,3 +165,13 @@ def test_an_imported_folder_comes_back(tmp_path):
     frame = trajstore.Trajectory(LOOPS / "imported.tar")[-1]
     trajstore.export(frame, tmp_path / "out", format="transformers")
     assert sorted(one.name for one in (tmp_path / "out").iterdir()) == OF_LOOPS["files"]
+
+
+def test_archive_that_stands_on_a_base(tmp_path):
+    folder = shutil.copytree(GOLDEN.with_name("base-3"), tmp_path / "copy")
+    path, base = folder / "run.tar", safetensors.numpy.load_file(folder / "base.safetensors")
+    assert golden.contents(path, "a") == json.loads((folder / "truth.json").read_text())
+    for group, frames in spec_reader.read(path, base=base).items():
+        with trajstore.Trajectory(path, group=group) as run:
+            specified = [golden.bits(arrays.values()) for _, _, arrays in frames]
+            assert specified == [golden.bits(frame.values()) for frame in run]

@@ -104,7 +104,7 @@ def test_supplement_adds_and_replaces_but_is_no_base(path):
     with trajstore.Trajectory(path, "w") as run:
         run.append(frames[0])
         len(run)
-        run._run.writer.group.write_values(0, Snapshot(Schema(specs), (kernel, slots)))
+        run._run.writer.group.write_values(0, Snapshot(Schema(specs), (kernel, slots)), None)
         run.append(frames[1])
     arrays.assert_holds(path, [{**frames[0], "kernel": kernel}, frames[1]])
     arrays.assert_same_frame(trajstore.Trajectory(path)[0].state, {"m": slots})

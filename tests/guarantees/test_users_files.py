@@ -75,18 +75,19 @@ def test_a_saved_model_replaces_only_a_saved_model(path, keras):
     )
 
 
-@pytest.mark.parametrize("command", ["convert", "recover"])
-def test_a_group_in_the_name_of_an_output_is_refused(path, command, capsys):
+def test_a_group_in_the_name_of_a_recovered_copy_is_refused(path, capsys):
     train(path, 1)
     before = contents(path.parent)
     for group in ("a", "a/b", ""):
-        assert main([command, str(path), f"{path.parent}/all.tar::{group}"]) == 2
+        assert main(["recover", str(path), f"{path.parent}/all.tar::{group}"]) == 2
         assert "names a group" in capsys.readouterr().err
     with pytest.raises(UsageError, match="names a group"):
-        trajstore.convert(path, "memory://bucket/all.tar::a")
+        trajstore.recover(path, "memory://bucket/all.tar::a")
     assert contents(path.parent) == before
     (odd := path.with_name("a::b")).mkdir()
-    assert main([command, str(path), str(odd / "all.tar")]) == 0
+    for command in ("recover", "convert"):
+        assert main([command, str(path), str(odd / f"{command}.tar")]) == 0
+        assert trajstore.Trajectory(odd / f"{command}.tar").group is None
 
 
 def modes(folder):

@@ -22,12 +22,14 @@ Trailer = namedtuple("Trailer", "offset start previous synced note index body")
 Record = namedtuple("Record", "codec bases chunk_size chunks size digest")
 
 
-def read(path, met=None):
+def read(path, met=None, base=None):
     """Return {group: [(label, metrics, {(role, name): array}), ...]}.
 
     The set `met` gains each feature of the format that was decoded, such as ("stream", 3).
+    `base` has the arrays of a base model, by name.
     """
     archive = Archive(Path(path).read_bytes(), set() if met is None else met)
+    archive.base = base
     lists = archive.index(archive.last_trailer())
     latest = {row["name"]: (row.get("!group", at), row) for at, row in enumerate(lists["groups"])}
     numbers = {name: number for name, (number, _) in latest.items() if number is not None}
@@ -224,7 +226,11 @@ class Archive:
         for fields in RECORD.iter_unpack(payload[at:end]):
             codec, used, _, *places, chunk_size, first, size, total = fields[:11]
             bases = [(head["bases"][places[2 * i]], places[2 * i + 1]) for i in range(used)]
-            own = chunks[first : first + math.ceil(size / chunk_size)] if codec > 1 and size else []
+            own = (
+                chunks[first : first + math.ceil(size / chunk_size)]
+                if 1 < codec < 6 and size
+                else []
+            )
             records.append(Record(codec, bases, chunk_size, own, size, total))
         return head, records
 
@@ -233,9 +239,13 @@ class Archive:
         word = word_size(dtype)
         if (ref[0], slot) not in self.decoded:
             record = self.table(ref)[1][slot]
-            check(record.codec == 1 or record.codec in CODECS, "unknown codec")
+            check(record.codec in (1, 6) or record.codec in CODECS, "unknown codec")
             bases = [self.content(*base, dtype) for base in record.bases]
             content = bases[0] if record.codec == 1 else b""
+            if record.codec == 6:
+                key = self.page(self.table(ref)[0]["schema"], SCHEMA)["tensors"][slot]["key"]
+                name = key.split("/")[0].replace("%2F", "/").replace("%25", "%")
+                content = self.base[name].astype(element_type(dtype)).tobytes()
             for number, chunk in enumerate(record.chunks):
                 self.met.add(("chunk", number))
                 start = number * record.chunk_size

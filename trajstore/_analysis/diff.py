@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
-from trajstore._analysis import pairing
+from trajstore._analysis import pairing, peft_layers, tensor_diff
+from trajstore._analysis.effective import effective_weights
 from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._base import optional, text
+from trajstore._base.moments import UNKNOWN, Measures, Moments
+from trajstore._base.on_disk import OnDisk
+from trajstore._base.types import WEIGHT
+from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import NotFoundError
 
@@ -87,8 +94,9 @@ class Diff(Mapping[str, TensorDiff]):
 
     def to_pandas(self) -> Any:
         """Return a pandas DataFrame with a row for each tensor that was compared."""
-        rows = [[name, *(getattr(one, f) for f in FIGURES)] for name, one in self.items()]
-        return optional.load("pandas", "to_pandas").DataFrame(rows, columns=["tensor", *FIGURES])
+        figures = self._figure_names()
+        rows = [[name, *(getattr(one, f) for f in figures)] for name, one in self.items()]
+        return optional.load("pandas", "to_pandas").DataFrame(rows, columns=["tensor", *figures])
 
     def _rows(self) -> list[list[str]]:
         shown = {old: f"{old} -> {new}" for new, old in self._other_names.items() if new != old}
@@ -101,14 +109,24 @@ class Diff(Mapping[str, TensorDiff]):
             rows.append([name, f"{text.shape(before)} -> {text.shape(after)}", "reshaped", *blank])
         rows += [[name, "", "removed", *blank] for name in self.removed]
         rows += [[name, "", "added", *blank] for name in self.added]
-        return [*rows, ["(all)", "", *_figures(self)]] if len(self) > 1 else rows
+        rows += [["(all)", "", *_figures(self)]] if len(self) > 1 else []
+        if "rank" not in self._figure_names():
+            return rows
+        ranks = ["" if one.rank is None else str(one.rank) for one in self._tensors.values()]
+        return [[*row, rank] for row, rank in zip_longest(rows, ranks, fillvalue="")]
+
+    def _figure_names(self) -> tuple[str, ...]:
+        has_ranks = any(one.rank is not None for one in self._tensors.values())
+        return (*FIGURES, "rank") if has_ranks else FIGURES
 
     def __repr__(self) -> str:
-        table = text.table(("tensor", "shape", *FIGURES), self._rows(), left=2)
+        table = text.table(("tensor", "shape", *self._figure_names()), self._rows(), left=2)
         return f"{text.printable(self._title)}\n{table}"
 
     def _repr_html_(self) -> str:
-        return text.html_table(self._title, ("tensor", "shape", *FIGURES), self._rows())
+        return text.html_table(
+            self._title, ("tensor", "shape", *self._figure_names()), self._rows()
+        )
 
 
 def _figures(one: TensorDiff | Diff) -> list[str]:
@@ -125,13 +143,58 @@ def compare(a: StoredFrame, b: StoredFrame, only: Sequence[str] | None = None) -
     added = [name for name in b if name not in paired_b and (only is None or name in only)]
     pairs = [(old, new) for old, new in pairs if only is None or {old.name, new.name} & {*only}]
     alike = [(old.name, new.name) for old, new in pairs if old.shape == new.shape]
-    before, after = a.read([old for old, _ in alike]), b.read([new for _, new in alike])
     target = f"frame {b.label!r}" if b.origin.title == a.origin.title else b.title
     return Diff(
         f"{a.title} -> {target}",
-        {name: TensorDiff(x, y) for (name, _), x, y in zip(alike, before, after, strict=True)},
+        dict(zip((old for old, _ in alike), _differences(a, b, alike), strict=True)),
         added,
         removed,
         {old.name: (old.shape, new.shape) for old, new in pairs if old.shape != new.shape},
         {new: old for old, new in alike},
     )
+
+
+def compare_effective(a: StoredFrame, b: StoredFrame, only: Sequence[str] | None = None) -> Diff:
+    found = compare(effective_weights(a), effective_weights(b), only)
+    ranks = peft_layers.update_ranks(a, b)
+    for name, one in found.items():
+        layer, _, own = name.rpartition(".")
+        one.rank = ranks.get(layer) if own in ("weight", "update") else None
+    return found
+
+
+def _differences(a: StoredFrame, b: StoredFrame, names: list[tuple[str, str]]) -> list[TensorDiff]:
+    if not (a.is_large or b.is_large or (isinstance(a.origin, History) and a.reader.base_models())):
+        before, after = a.read([old for old, _ in names]), b.read([new for _, new in names])
+        return list(map(TensorDiff, before, after))
+    measures = a.reader.measures()
+    return [
+        tensor_diff.of_unread(
+            a.unread(old), b.unread(new), partial(_again, a, old, b, new), _norm(measures, a, old)
+        )
+        for old, new in names
+    ]
+
+
+def _norm(measures: Measures | None, frame: StoredFrame, name: str) -> float | None:
+    """Return a tensor's norm if its writer has noted that, and all of it is finite."""
+    if measures is None or frame.role != WEIGHT:
+        return None
+    slot = frame.slot(name)
+    row = measures.rows[slot]
+    if Moments(*row).zeros == UNKNOWN and (row := measures.inherited(slot)) is None:
+        return None
+    spec, figures = frame.schema.tensors[slot], Moments(*row)
+    if figures.zeros == UNKNOWN or figures.non_finite or "complex" in spec.dtype or not spec.nbytes:
+        return None
+    return math.sqrt(math.prod(spec.shape)) * math.hypot(figures.mean, figures.std)
+
+
+def _again(a: StoredFrame, old: str, b: StoredFrame, new: str) -> tuple[OnDisk, OnDisk]:
+    return _open_again(a).unread(old), _open_again(b).unread(new)
+
+
+def _open_again(frame: StoredFrame) -> StoredFrame:
+    if not (frame.origin.closed and isinstance(frame.origin, History)):
+        return frame
+    return frame.origin.reopened().expected(frame.index, frame.info.id).of_role(frame.role)

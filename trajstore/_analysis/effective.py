@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,11 @@ import numpy as np
 
 from trajstore._analysis import peft_layers
 from trajstore._analysis.dequantizing import dequantize
-from trajstore._base import text
+from trajstore._base import on_disk, text
 from trajstore._base.cached import cached
-from trajstore._base.types import KERAS_STORE, Description, Schema, Snapshot, TensorSpec
+from trajstore._base.keys import join
+from trajstore._base.on_disk import Values
+from trajstore._base.types import KERAS_STORE, Description, ModelPart, Schema, Snapshot, TensorSpec
 from trajstore._formats import keras_configs
 from trajstore._frameworks.keras import adaptations
 from trajstore._history import keras_names, memory
@@ -21,7 +23,7 @@ from trajstore._history.keras_names import FACTORS, KERNELS
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError
 
-_Tensor = tuple[TensorSpec, np.ndarray]
+_Tensor = tuple[TensorSpec, Values]
 _QUANTIZED = re.compile(r"([a-z]+\d*)(/[^_]*)?_from_.*")  # a policy, as "int4/128_from_float32"
 _LOOKS_ADAPTED = re.compile(r"(?<![a-z])lora(?![a-z])|quantized_|qweight", re.IGNORECASE)
 
@@ -29,7 +31,7 @@ _LOOKS_ADAPTED = re.compile(r"(?<![a-z])lora(?![a-z])|quantized_|qweight", re.IG
 def effective_weights(frame: StoredFrame) -> StoredFrame:
     """Return the frame that a model without LoRA or quantization needs for the same outputs."""
     specs, models = frame.specs(), frame.reader.models()
-    arrays, found = frame.read(), list[_Tensor]()
+    arrays, found = _weights(frame), list[_Tensor]()
     records = {part.key: _Records(part.description) for part in models if part.description}
     for slots in adaptations.layers(specs):
         layer = {name: (specs[slot], arrays[slot]) for name, slot in slots.items()}
@@ -51,12 +53,29 @@ def effective_weights(frame: StoredFrame) -> StoredFrame:
     order = {spec.name: i for i, spec in enumerate(specs)}
     found.sort(key=lambda one: order[one[0].name])
     found = _kernels_first(found, {spec.name: spec.key for spec in specs})
-    found = peft_layers.merged(frame, found)
+    found, tree = peft_layers.merged(frame, found)
     _warn_of_unknown(frame, [spec for spec, _ in found])
-    schema = Schema(tuple(replace(spec, alias_of=None) for spec, _ in found), frame.schema.tree)
-    snapshot = Snapshot(schema, tuple(array for _, array in found), models)
+    schema = Schema(tuple(replace(spec, alias_of=None) for spec, _ in found), tree)
+    stored = set(map(id, arrays))
+    computed = {spec.key for spec, values in found if id(values) not in stored}
+    models = tuple(_unfrozen(part, computed) for part in models)
+    snapshot = Snapshot(schema, (), models).with_values(values for _, values in found)
     held = memory.frame_of(frame.origin.title, frame.info, snapshot)
     return replace(held, archive_id=frame.archive_id, index=frame.index)
+
+
+def _weights(frame: StoredFrame) -> list[Values]:
+    return list(map(frame.unread, frame) if frame.is_large else frame.read())
+
+
+def _unfrozen(part: ModelPart, keys: Collection[str]) -> ModelPart:
+    """Take the kernels that LoRA moves off a Keras model's list of frozen variables."""
+    own = [one for one in part.frozen.get("variables", ()) if join(part.key, one) not in keys]
+    return (
+        replace(part, frozen={**part.frozen, "variables": own})
+        if "variables" in part.frozen
+        else part
+    )
 
 
 def _warn_of_unknown(frame: StoredFrame, specs: list[TensorSpec]) -> None:
@@ -94,7 +113,13 @@ def _kernels_first(found: list[_Tensor], stored_keys: Mapping[str, str]) -> list
 
 
 def _plain(layer: dict[str, _Tensor], facts: Mapping[str, Any]) -> list[_Tensor]:
-    tensors = {name: array for name, (_, array) in layer.items()}
+    if not (
+        facts.get("mode")
+        or facts.get("of")
+        or layer.keys() & {*keras_names.ADDED, "kernel_amax_history"}
+    ):
+        return list(layer.values())
+    tensors = {name: on_disk.whole(array) for name, (_, array) in layer.items()}
     mode, plain, used = facts.get("mode"), dict[str, np.ndarray](), set[str]()
     if mode and not tensors.keys() & set(KERNELS):
         if tensors.keys() & {"quantized_kernel", *keras_names.SCALES}:
@@ -124,7 +149,7 @@ def _plain(layer: dict[str, _Tensor], facts: Mapping[str, Any]) -> list[_Tensor]
         used.update(factors)
     if not plain:
         return list(layer.values())
-    result, count = [], 0
+    result, count = list[_Tensor](), 0
     for name in sorted(
         layer.keys() - used, key=lambda name: (name not in plain, layer[name][0].key)
     ):

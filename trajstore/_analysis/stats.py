@@ -1,26 +1,40 @@
 """Summary figures of each tensor in each frame."""
 
+import itertools
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from trajstore._analysis import selection
+from trajstore._analysis.effective import effective_weights
 from trajstore._analysis.stats_reader import Reading, StatsReader
-from trajstore._base import moments, optional, text
+from trajstore._base import moments, on_disk, optional, text
 from trajstore._base import progress as progress_bar
+from trajstore._base.on_disk import Values
 from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
 from trajstore.errors import NotFoundError
 
 STORED = ("norm", "mean", "std", "min", "max", "zeros", "non_finite", "update", "update_ratio")
 FIGURES = (*STORED, "distance")
 
 
+def frames_of(history: History, positions: Sequence[int], effective: bool) -> Iterator[StoredFrame]:
+    frames = history.frames(positions)
+    return map(effective_weights, frames) if effective else frames
+
+
 def readings(
-    history: History, positions: Sequence[int], names: Collection[str] | None, progress: bool
+    history: History,
+    positions: Sequence[int],
+    names: Collection[str] | None,
+    progress: bool,
+    effective: bool = False,
 ) -> Iterator[Reading]:
-    frames = progress_bar.if_slow(history.frames(positions), len(positions), "stats", progress)
-    return StatsReader(names).read(frames)
+    frames = frames_of(history, positions, effective)
+    return StatsReader(names).read(progress_bar.if_slow(frames, len(positions), "stats", progress))
 
 
 def check_figures(title: str, figures: Iterable[str]) -> list[str]:
@@ -38,7 +52,7 @@ class Distances:
     """Tracks each tensor's distance from its first values in its present shape."""
 
     def __init__(self) -> None:
-        self._starts: dict[str, np.ndarray] = {}
+        self._starts: dict[str, Values] = {}
         self._last = np.empty(0)
 
     def read(self, reading: Reading) -> np.ndarray:
@@ -49,11 +63,14 @@ class Distances:
         still, frame = reading.update[row] == 0, reading.frames[row]
         distances[still] = self._last[reading.places[still]]
         others = np.flatnonzero(~still)
-        for i, values in zip(others, frame.read([names[i] for i in others]), strict=True):
+        wanted = [names[i] for i in others]
+        read: Iterable[Values] = map(frame.unread, wanted) if frame.is_large else frame.read(wanted)
+        for i, values in zip(others, read, strict=True):
             if reading.places[i] < 0:
                 self._starts[names[i]] = values
             else:
-                distances[i] = moments.distance(self._starts[names[i]], values)
+                pairs = on_disk.in_step(self._starts[names[i]], values)
+                distances[i] = math.hypot(*itertools.starmap(moments.distance, pairs))
         self._last = distances
         return distances
 
@@ -78,15 +95,21 @@ class Stats(Mapping[str, np.ndarray]):
     """
 
     def __init__(
-        self, history: History, positions: Sequence[int], names: selection.Patterns, progress: bool
+        self,
+        history: History,
+        positions: Sequence[int],
+        names: selection.Patterns,
+        progress: bool,
+        effective: bool = False,
     ) -> None:
+        self._effective = effective
         self._history, self._positions, self._progress = history, positions, progress
         self.frames: list[str] = []
         self._columns: dict[str, int] = {}
         self._figures = {figure: np.empty((len(positions), 0)) for figure in STORED}
         weights = None
-        chosen = selection.chosen(history.title, names, history.frames(positions))
-        for reading in readings(history, positions, chosen, progress):
+        chosen = selection.chosen(history.title, names, frames_of(history, positions, effective))
+        for reading in readings(history, positions, chosen, progress, effective):
             if reading.weights is not weights:
                 weights = reading.weights
                 columns = self._columns_of(weights.names)
@@ -117,7 +140,9 @@ class Stats(Mapping[str, np.ndarray]):
     def _distances(self) -> np.ndarray:
         table, distances = np.full_like(self["norm"], np.nan), Distances()
         history, row = self._history.independent_reader(), 0
-        for reading in readings(history, self._positions, self._columns, self._progress):
+        for reading in readings(
+            history, self._positions, self._columns, self._progress, self._effective
+        ):
             found = distances.read(reading)
             table[row : row + len(found), self._columns_of(reading.weights.names)] = found
             row += len(found)

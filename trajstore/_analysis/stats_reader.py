@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from trajstore._analysis.tensor_diff import widen
-from trajstore._base import dtypes, moments
+from trajstore._base import dtypes, moments, on_disk
 from trajstore._base.moments import UNKNOWN, Measures, Moments
+from trajstore._base.on_disk import OnDisk
 from trajstore._base.types import WEIGHT, Schema
 from trajstore._history.stored import StoredFrame
 
@@ -155,6 +156,15 @@ def _norms(weights: NumericWeights, rows: np.ndarray) -> np.ndarray:
     return np.where(weights.sizes == 0, 0.0, norm)
 
 
+def _measure_in_pieces(values: OnDisk, before: OnDisk | None) -> Moments:
+    if not values.size:
+        return moments.measure(values.read(), before.read() if before else None)
+    pairs = on_disk.in_step(before or values, values)
+    return moments.merge(
+        piece for old, new in pairs for piece in moments.pieces(new, old if before else None)
+    )
+
+
 class StatsReader:
     def __init__(self, names: Collection[str] | None = None) -> None:
         self._names = names
@@ -255,6 +265,13 @@ class StatsReader:
                 rows[i, :_UPDATE] = row[:_UPDATE]
         lacking = np.flatnonzero((rows[:, _ZEROS] == UNKNOWN) | (rows[:, _UPDATE] == UNKNOWN))
         if not lacking.size:
+            return
+        if frame.is_large:
+            for i in lacking:
+                known, name = rows[i, _UPDATE], weights.names[i]
+                past = self._last.frame.unread(name) if self._last and known == UNKNOWN else None
+                measured = _measure_in_pieces(frame.unread(name), past)
+                rows[i] = measured if known == UNKNOWN else measured._replace(update=known)
             return
         # The older first: those are the values that the decoder still has.
         changed = [weights.names[i] for i in lacking if rows[i, _UPDATE] == UNKNOWN]

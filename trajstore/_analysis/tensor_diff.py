@@ -1,11 +1,14 @@
 """How one tensor differs between two frames."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from trajstore._base import dtypes
+from trajstore._base import dtypes, on_disk
+from trajstore._base.on_disk import OnDisk, Values
 from trajstore.errors import UsageError
 
 _BLOCK = 1 << 16
@@ -28,6 +31,8 @@ class TensorDiff:
         max_abs: The largest change of any one element.
         cosine: The cosine of the angle between `a` and `b`.
         changed: The fraction of elements that differ.
+        rank: In an `effective` diff of a layer that PEFT's LoRA has adapted, how many directions
+            carry 99% of the squared change of its update; otherwise None.
 
     Example:
         kernel = run.diff(0, -1)["dense/kernel"]
@@ -35,16 +40,25 @@ class TensorDiff:
     """
 
     def __init__(self, a: np.ndarray, b: np.ndarray) -> None:
-        self._a, self._b = a, b
+        self._describe(a, b)
+        self._compare()
+
+    def _describe(self, a: Values, b: Values) -> None:
+        self._sides: Callable[[], tuple[Values, Values]] = partial(_both, a, b)
+        self._types = a.dtype, b.dtype
         self.shape: tuple[int, ...] = a.shape
+        self.rank: int | None = None
         self.l2 = self.relative = self.max_abs = self.cosine = self._norm = math.nan
-        self._numeric = all(dtypes.is_number(dtypes.name_of(side)) for side in (a, b))
+        self._numeric = all(one.kind not in "OSUT" for one in self._types)
+        self.changed: float = 0.0
+
+    def _compare(self) -> None:
         if self._numeric:
             with np.errstate(all="ignore"):
                 differing = self._measure()
         else:
-            differing = int(np.count_nonzero(a.astype(object) != b.astype(object)))
-        self.changed: float = differing / a.size if a.size else 0.0
+            differing = int(np.count_nonzero(self.delta))
+        self.changed = differing / (math.prod(self.shape) or 1)
 
     def _measure(self) -> int:
         scales = self._scales()
@@ -67,7 +81,7 @@ class TensorDiff:
     def _scales(self) -> np.ndarray:
         """Return a scale for each of b - a, a and b, so that their squares fit in float64."""
         tops = np.zeros(3)
-        if any(side.dtype.name in ("float64", "complex128") for side in (self._a, self._b)):
+        if any(one.name in ("float64", "complex128") for one in self._types):
             for three in self._wide_blocks():
                 tops = np.maximum(tops, [np.abs(x[np.isfinite(x)]).max(initial=0) for x in three])
         ordinary = (tops == 0) | ((tops > 1e-100) & (tops < 1e100))
@@ -75,13 +89,13 @@ class TensorDiff:
 
     def _wide_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Yield b - a, a and b a block at a time, as float64 or complex128."""
-        for raw_a, raw_b in zip(_blocks(self._a), _blocks(self._b), strict=True):
+        for raw_a, raw_b in _blocks(*self._sides()):
             a, b = widen(raw_a), widen(raw_b)
             yield integer_delta(raw_a, raw_b) if self._integers else _float_delta(a, b), a, b
 
     @property
     def _integers(self) -> bool:
-        return self._a.dtype == self._b.dtype and self._a.dtype.kind in "iub"
+        return self._types[0] == self._types[1] and self._types[0].kind in "iub"
 
     @property
     def delta(self) -> np.ndarray:
@@ -90,7 +104,7 @@ class TensorDiff:
         Floats shorter than 32 bits give float32. Integers give int64, or float64 if that would
         overflow.
         """
-        a, b = self._a.reshape(-1), self._b.reshape(-1)
+        a, b = (on_disk.whole(side).reshape(-1) for side in self._sides())
         with np.errstate(all="ignore"):
             if not self._numeric:
                 delta = a.astype(object) != b.astype(object)
@@ -103,9 +117,34 @@ class TensorDiff:
                 delta = _float_delta(a.astype(common, copy=False), b.astype(common, copy=False))
         return delta.reshape(self.shape)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sides": partial(_both, *map(on_disk.whole, self._sides()))}
+
     def __repr__(self) -> str:
         names = ("l2", "relative", "max_abs", "cosine", "changed")
         return f"TensorDiff({', '.join(f'{name}={getattr(self, name):.4g}' for name in names)})"
+
+
+def _both(a: Values, b: Values) -> tuple[Values, Values]:
+    return a, b
+
+
+def of_unread(
+    a: OnDisk, b: OnDisk, again: Callable[[], tuple[Values, Values]], norm: float | None
+) -> TensorDiff:
+    """Compare two tensors a piece at a time, and keep neither. `again` gives them for `delta`.
+
+    Equal tensors whose `norm` is known are not even read.
+    """
+    found = TensorDiff.__new__(TensorDiff)
+    found._describe(a, b)
+    if norm is not None and a.digest is not None and (a.digest, a.dtype) == (b.digest, b.dtype):
+        found.l2 = found.relative = found.max_abs = 0.0
+        found.cosine, found._norm = 1.0, norm
+    else:
+        found._compare()
+    found._sides = again
+    return found
 
 
 def widen(values: np.ndarray) -> np.ndarray:
@@ -121,9 +160,10 @@ def real_values(title: str, name: str, values: np.ndarray) -> np.ndarray:
     return np.abs(wide) if wide.dtype.kind == "c" else wide
 
 
-def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
-    flat = array.reshape(-1)
-    return (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))
+def _blocks(a: Values, b: Values) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for old, new in on_disk.in_step(a, b):
+        for at in range(0, old.size, _BLOCK):
+            yield old[at : at + _BLOCK], new[at : at + _BLOCK]
 
 
 def _float_delta(a: np.ndarray, b: np.ndarray) -> np.ndarray:

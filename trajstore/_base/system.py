@@ -92,6 +92,10 @@ else:
         """Delete a file, and free its name at once even if the file is open."""
         os.unlink(path)
 
+    def free_memory() -> int:
+        """Estimate the free memory where /proc does not tell, as half of all that there is."""
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
     def output_encoding() -> str | None:
         """Return the encoding for the command's output, or None to keep Python's choice."""
         return None

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from trajstore._base import dtypes
+from trajstore._base import dtypes, on_disk
+from trajstore._base.base_models import BaseChoice, BaseName
 from trajstore._base.cached import cached
 from trajstore._base.fields import FrameFields
-from trajstore._base.on_disk import LazyArrays
+from trajstore._base.on_disk import LazyArrays, OnDisk, Values
 
 WEIGHT, STATE, ASSET, EXTRA, FIT = ROLES = ("weight", "state", "asset", "extra", "fit")
 # In place of a schema's tree: the keys are another program's, and mean what it means by them.
@@ -99,6 +100,8 @@ class Snapshot:
     arrays: Sequence[np.ndarray]
     models: tuple[ModelPart, ...] = ()
     wait: Callable[[], None] = _at_once  # until a device has filled the arrays
+    release: Callable[[], None] = _at_once  # says that training may change its live tensors now
+    own_base: BaseName | None = None  # that a PEFT model was loaded from
 
     @property
     def nbytes(self) -> int:
@@ -108,6 +111,23 @@ class Snapshot:
     def is_lazy(self) -> bool:
         return isinstance(self.arrays, LazyArrays)
 
+    @property
+    def values(self) -> Sequence[Values]:
+        """Its tensors as it has them: as arrays, or not yet read."""
+        return self.arrays.values if isinstance(self.arrays, LazyArrays) else self.arrays
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(one.nbytes for one in self.values if not isinstance(one, OnDisk))
+
+    def live(self) -> dict[int, OnDisk]:
+        """Return, by slot, the tensors that were left in the model and not copied."""
+        every = enumerate(self.values if self.is_lazy else ())
+        return {slot: one for slot, one in every if isinstance(one, OnDisk) and one.is_live}
+
+    def with_values(self, values: Iterable[Values]) -> "Snapshot":
+        return replace(self, arrays=on_disk.as_arrays(values))
+
     def with_roles(self, roles: Collection[str]) -> "Snapshot":
         specs = self.schema.tensors
         return self.with_slots([slot for slot, spec in enumerate(specs) if spec.role in roles])
@@ -116,11 +136,7 @@ class Snapshot:
         specs = self.schema.tensors
         moved: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
         tensors = tuple(replace(specs[i], alias_of=moved.get(specs[i].alias_of)) for i in kept)
-        arrays: Sequence[np.ndarray]
-        if isinstance(self.arrays, LazyArrays):
-            arrays = LazyArrays(tuple(self.arrays.reads[slot] for slot in kept))
-        else:
-            arrays = tuple(self.arrays[slot] for slot in kept)
+        arrays = on_disk.as_arrays(map(self.values.__getitem__, kept))
         return replace(self, schema=Schema(tensors, self.schema.tree), arrays=arrays)
 
     def without_state(self) -> "Snapshot":
@@ -133,12 +149,13 @@ class Snapshot:
             return self
         specs = (TensorSpec(k, k, dtypes.name_of(a), a.shape, FIT) for k, a in arrays.items())
         schema = Schema((*self.schema.tensors, *specs), self.schema.tree)
-        return replace(self, schema=schema, arrays=(*self.arrays, *arrays.values()))
+        return replace(self, schema=schema).with_values((*self.values, *arrays.values()))
 
     def read_only(self) -> "Snapshot":
         """Mark the arrays read-only, so that storing them with a tolerance cannot change them."""
-        for array in () if self.is_lazy else self.arrays:
-            array.flags.writeable = False
+        for array in self.values:
+            if not isinstance(array, OnDisk):
+                array.flags.writeable = False
         return self
 
 
@@ -188,6 +205,11 @@ class NewFrame:
     scales: tuple[float, ...] = field(default=(), kw_only=True)
     # So many bytes of tensors stand on one earlier frame only, and the writer keeps no other.
     spared_bytes: int = field(default=0, kw_only=True)
+    max_memory: int | None = field(default=None, kw_only=True)
+    other_bytes: int = field(default=0, kw_only=True)  # of that, in use besides the snapshot
+    is_the_last: bool = field(default=False, kw_only=True)  # so nothing is held for the next
+    base_model: BaseChoice | None = field(default=None, kw_only=True)
+    is_self_contained: bool = field(default=False, kw_only=True)  # it may need no base model
     compress: bool = True
     base: FrameInfo | None = None  # another group's frame, for a branch's first to stand on
 
@@ -212,8 +234,8 @@ def checksum(data: Any) -> int:
 
 def tensor_digests(snapshot: Snapshot) -> list[int]:
     snapshot.wait()
-    pairs = zip(snapshot.schema.tensors, snapshot.arrays, strict=True)
-    return [checksum(dtypes.to_bytes(array, spec.dtype)) for spec, array in pairs]
+    pairs = zip(snapshot.schema.tensors, snapshot.values, strict=True)
+    return [on_disk.digest_of(values, spec.dtype) for spec, values in pairs]
 
 
 def weights_digest(specs: Iterable[TensorSpec], digests: Iterable[int]) -> int:

@@ -245,6 +245,12 @@ def remove(path: str) -> None:
         pass
 
 
+def free_memory() -> int:
+    status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which starts with its own size
+    _check(ctypes.WinDLL("kernel32", use_last_error=True).GlobalMemoryStatusEx(status))
+    return int(status[2])
+
+
 def output_encoding() -> str | None:
     # A console takes any text, but a pipe or a file would get a code page that lacks most of it.
     return None if os.environ.get("PYTHONIOENCODING") else "utf-8"

@@ -5,11 +5,10 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from trajstore._base import text
+from trajstore._base.on_disk import Values
 from trajstore._base.types import KERAS_STORE
-from trajstore._checkpoints import earlier_exports
+from trajstore._checkpoints import earlier_exports, merging
 from trajstore._checkpoints.formats import (
     arrays,
     hugging_face,
@@ -52,6 +51,7 @@ def export(
     safe_mode: bool = True,
     part: str | None = None,
     format: str | None = None,
+    merge: bool = False,
 ) -> None:
     """Write one frame as a file or folder that can be loaded without trajstore.
 
@@ -71,6 +71,8 @@ def export(
         format: Write the model as a library would. "transformers" gives a folder for
             `from_pretrained`, "lightning" a checkpoint, and "torch" a `state_dict` or the file that
             was imported. The first two include the trainer's state if the frame has it.
+        merge: Whether to write a PEFT model whole, with its LoRA adapter merged into its weights.
+            A name that has no suffix then gives a folder for `from_pretrained`.
 
     Example:
         trajstore.export(run.best("val_loss"), "best.keras")
@@ -79,7 +81,12 @@ def export(
         raise UsageTypeError(f"expected a Frame, such as run.at('17'), found {frame!r:.80}.")
     location, stored = Location.of(out), unwrap(frame)
     kind = _kind(location.name, format)
+    if merge and kind == _SAVED_MODEL:
+        kind = _TRANSFORMERS
+    for base in stored.reader.base_models():
+        outputs.refuse_replacing_base(base, location)
     with _staged(stored, kind, location, force) as staged:
+        stored = merging.merged(stored) if merge else stored
         if kind == _TRANSFORMERS:
             os.mkdir(staged)
             hugging_face.write(stored, staged, part)
@@ -133,8 +140,11 @@ def _kind(out: str, format: str | None) -> str:
     return format
 
 
-def _arrays(frame: StoredFrame, part: str | None) -> dict[str, np.ndarray]:
+def _arrays(frame: StoredFrame, part: str | None) -> dict[str, Values]:
     names = {name: name for name in frame} if part is None else parts.weight_names(frame, part)
     if part is not None and not names:
         raise UsageError(f"{frame.title} has no part {part!r}. It has: {text.listing(frame)}.")
-    return dict(zip(names, frame.read(list(names.values())), strict=True))
+    own = list(names.values())
+    return dict(
+        zip(names, map(frame.unread, own) if frame.is_large else frame.read(own), strict=True)
+    )

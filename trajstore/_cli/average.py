@@ -8,6 +8,7 @@ import argparse
 from trajstore._analysis import metrics
 from trajstore._cli import addresses, export
 from trajstore.errors import UsageError
+from trajstore.trajectory import averaging
 from trajstore.trajectory.frames import Frames, view_of
 
 
@@ -33,8 +34,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("--metric goes with --best N.")
     weights = None if arguments.weights is None else _numbers(arguments.weights)
     with addresses.parse(arguments.archive, with_frame=False).open() as archive:
-        chosen = _chosen(archive, arguments)
-        export.write(archive.average(chosen, decay=arguments.decay, weights=weights), arguments)
+        title, chosen = view_of(archive).history.title, archive[_chosen(archive, arguments)]
+        mean = averaging.mean_of(title, chosen, arguments.decay, weights, True, on_demand=True)
+        export.write(mean, arguments)
 
 
 def _numbers(typed: str) -> list[float]:

@@ -1,12 +1,14 @@
 """Rewrite an archive in another container, or make it smaller.
 
-OUT's name picks the container: .tar, .zip, .sqlite or a directory/.
+OUT's name picks the container: .tar, .zip, .sqlite or a directory/. With OUT::GROUP, the run is
+added to that archive.
 A frame is kept if any option chooses it; with none, all are kept. The final frame, tagged
 frames, parents and what a fit resumes from are always kept.
 
 --max-size chooses the finest tolerance under which OUT and its state files fit, and none if they
-fit as they are. GB and G count in thousands, GiB in 1024s. --exact takes a label or a tag, '#-1'
-for a position, or best:val_loss, in each group that has it; GROUP@FRAME is for one group.
+fit as they are. GB and G count in thousands, GiB in 1024s. --frames and --exact take a label or a
+tag, '#-1' for a position, or best:val_loss, in each group that has it; GROUP@FRAME is for one
+group. With --frames alone, the copy has no others.
 """
 
 import argparse
@@ -17,7 +19,7 @@ import trajstore
 from trajstore._base import text
 from trajstore._cli import addresses, output
 from trajstore._storage.location import Location
-from trajstore._tools import copying, exact_frames
+from trajstore._tools import copying, named_frames
 from trajstore.errors import NotFoundError, UsageError
 from trajstore.trajectory.frame import Frame
 from trajstore.trajectory.trajectory import KEYFRAME_INTERVAL
@@ -25,8 +27,11 @@ from trajstore.trajectory.trajectory import KEYFRAME_INTERVAL
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="IN[::GROUP]")
-    parser.add_argument("out", metavar="OUT")
+    parser.add_argument("out", metavar="OUT[::GROUP]")
     parser.add_argument("--group", action="append", help="keep this group; repeatable")
+    parser.add_argument(
+        "--frames", action="append", metavar="FRAME", help="copy these frames; repeatable"
+    )
     parser.add_argument("--every", type=int, metavar="N", help="every N-th frame, from the first")
     parser.add_argument("--last", type=int, metavar="N", help="the last N frames")
     parser.add_argument("--best", type=int, metavar="N", help="the best N frames by --metric")
@@ -42,6 +47,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exact", action="append", metavar="FRAME", help="keep this frame, exactly; repeatable"
     )
+    output.add_base(parser)
+    parser.add_argument("--max-memory", metavar="SIZE", help="with five frames' worth it is faster")
     output.add_json(parser)
 
 
@@ -58,7 +65,10 @@ def run(arguments: argparse.Namespace) -> None:
         metric=arguments.metric or "val_loss",
         tolerance=arguments.tolerance,
         max_size=arguments.max_size,
-        exact=_exact(address.path, groups, arguments.exact) if arguments.exact else (),
+        exact=_labels(address.path, groups, "--exact", arguments.exact) or (),
+        frames=_labels(address.path, groups, "--frames", arguments.frames),
+        base=arguments.base,
+        max_memory=arguments.max_memory,
         progress=True,
         **{name: getattr(arguments, name) for name in same},
     )
@@ -76,20 +86,25 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"Left out{where}: {text.listing(report.left_out[group])}.")
     if report.choice:
         print(text.printable(report.choice))
-    print(output.saving(report.source_bytes, report.archive_bytes))
+    if addresses.parse_output(arguments.out)[1] is None:
+        print(output.saving(report.source_bytes, report.archive_bytes))
     if report.state_bytes:
         print(f"The state files beside it take {text.size(report.state_bytes)}.")
 
 
-def _exact(path: str, groups: list[str], typed: list[str]) -> dict[str | None, list[str]]:
-    """Return the labels of the frames that `--exact` names, by group."""
+def _labels(
+    path: str, groups: list[str], option: str, typed: list[str] | None
+) -> dict[str | None, list[str]] | None:
+    """Return the labels of the frames that an option names, by group."""
+    if typed is None:
+        return None
     with copying.open_groups(Location.of(path), groups or None) as (_, runs):
         labels: dict[str | None, list[str]] = {group: [] for group in runs}
         try:
             found = [one for name in typed for one in _frames_named(path, runs, name)]
         except NotFoundError as error:
             raise NotFoundError(
-                f"{error} --exact takes labels or tags with commas between them, '#-1' for the "
+                f"{error} {option} takes labels or tags with commas between them, '#-1' for the "
                 "last frame, or best:val_loss."
             ) from None
         for group, frame in found:
@@ -97,23 +112,23 @@ def _exact(path: str, groups: list[str], typed: list[str]) -> dict[str | None, l
     return labels
 
 
-def _frames_named(path: str, runs: exact_frames.Runs, typed: str) -> list[tuple[str | None, Frame]]:
-    """Return the frames that one `--exact` argument names, each with its group.
+def _frames_named(path: str, runs: named_frames.Runs, typed: str) -> list[tuple[str | None, Frame]]:
+    """Return the frames that one argument names, each with its group.
 
     Commas separate frames. A group applies to the frames after it, up to the next group.
     """
     among, rest = _within_group(path, runs, typed)
     if any(rest in run for run in among.values()):  # a label may hold a comma
-        return exact_frames.in_each_group(path, among, rest, addresses.frame_of)
+        return named_frames.in_each_group(path, among, rest, addresses.frame_of)
     found, among = [], runs
     for one in [one for one in typed.split(",") if one.strip()] or [typed]:
         named, name = _within_group(path, runs, one)
         among = among if named is runs else named
-        found += exact_frames.in_each_group(path, among, name, addresses.frame_of)
+        found += named_frames.in_each_group(path, among, name, addresses.frame_of)
     return found
 
 
-def _within_group(path: str, runs: exact_frames.Runs, typed: str) -> tuple[exact_frames.Runs, str]:
+def _within_group(path: str, runs: named_frames.Runs, typed: str) -> tuple[named_frames.Runs, str]:
     """Split an address into the runs that it applies to and the frame's name.
 
     A label wins over the other spellings.

@@ -10,7 +10,7 @@ import argparse
 import contextlib
 from typing import Any
 
-from trajstore._analysis.diff import FIGURES, Diff, compare
+from trajstore._analysis.diff import FIGURES, Diff, compare, compare_effective
 from trajstore._analysis.effective import effective_weights
 from trajstore._analysis.selection import matching
 from trajstore._cli import addresses, output
@@ -27,9 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sort", choices=(*FIGURES, "name"), help="by a figure, the largest change first"
     )
-    parser.add_argument(
-        "--effective", action="store_true", help="merge LoRA, and multiply integers by their scales"
-    )
+    output.add_effective(parser)
     parser.add_argument("--exit-code", action="store_true", help="exit with 1 if they differ")
     output.add_json(parser)
 
@@ -37,10 +35,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         a, b = _two_frames(arguments.frames, stack)
-        if arguments.effective:
-            a, b = effective_weights(a), effective_weights(b)
-        names = list(dict.fromkeys([*a, *b]))
-        result = compare(a, b, arguments.tensor and matching(a.title, arguments.tensor, names))
+        only = None
+        if arguments.tensor:
+            sides = map(effective_weights, (a, b)) if arguments.effective else (a, b)
+            names = list(dict.fromkeys(name for side in sides for name in side))
+            only = matching(a.title, arguments.tensor, names)
+        result = (compare_effective if arguments.effective else compare)(a, b, only)
     if arguments.sort:
         result._sort(arguments.sort)
     if arguments.json:
@@ -83,7 +83,8 @@ def _report(result: Diff) -> dict[str, Any]:
     return {
         "total": {name: getattr(result, name) for name in FIGURES if name != "cosine"},
         "tensors": {
-            name: {"shape": one.shape} | {figure: getattr(one, figure) for figure in FIGURES}
+            name: {"shape": one.shape}
+            | {figure: getattr(one, figure) for figure in result._figure_names()}
             for name, one in result.items()
         },
         "added": result.added,

@@ -30,6 +30,9 @@ def configure_output(parser: argparse.ArgumentParser) -> None:
         choices=("transformers", "lightning", "torch"),
         help="a folder for from_pretrained, a Lightning checkpoint, or a state_dict",
     )
+    parser.add_argument(
+        "--merge", action="store_true", help="a PEFT model whole, with its adapter merged"
+    )
     parser.add_argument("--part", help="one model of a frame that has several")
     parser.add_argument(
         "--input",
@@ -59,6 +62,7 @@ def write(frame: Frame, arguments: argparse.Namespace) -> None:
         safe_mode=not arguments.unsafe,
         part=arguments.part,
         format=arguments.format,
+        merge=arguments.merge,
     )
     print(f"{text.printable(arguments.out)}: frame {frame.label!r}")
 

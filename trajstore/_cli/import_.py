@@ -32,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--follow", action="store_true", help="go on taking in new checkpoints, until Ctrl-C"
     )
     output.add_tolerance(parser)
+    output.add_base(parser)
     output.add_json(parser)
 
 
@@ -47,6 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
         progress=True,
         state=arguments.state,
         follow=arguments.follow,
+        base=arguments.base,
     )
     if arguments.json:
         output.print_json(asdict(report))
@@ -59,4 +61,5 @@ def run(arguments: argparse.Namespace) -> None:
     if report.left_out:
         print("Not in the archive:", *map(text.printable, report.left_out), sep="\n  ")
     elif report.source_bytes:
-        print("Everything is in the archive, and was read back.")
+        where = "the archive or its base" if arguments.base else "the archive"
+        print(f"Everything is in {where}, and was read back.")

@@ -5,14 +5,17 @@ import json
 import math
 from typing import Any
 
+from trajstore._analysis import selection
 from trajstore._base import text
 from trajstore._cli import addresses, output
 from trajstore._history import attachments, earlier_runs
-from trajstore._history.history import overview
+from trajstore._history.history import History, overview
 from trajstore._storage.location import Location, shown
 from trajstore.trajectory import Trajectory
 from trajstore.trajectory.frame import unwrap
 from trajstore.trajectory.frames import view_of
+
+_FRAMES_FOR_BASES = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -72,10 +75,18 @@ def _group(path: str, name: str | None) -> dict[str, Any]:
                 for model in models
                 if model.description
             ],
+            "bases": _bases(history),
             "parameters": sum(math.prod(spec.shape) for spec in own),
             "frame_bytes": sum(spec.nbytes for spec in own),
             "tensors": [{"name": s.name, "dtype": s.dtype, "shape": s.shape} for s in specs],
         }
+
+
+def _bases(history: History) -> list[str]:
+    """List the bases that a group stands on. A frame inherits them until its next keyframe."""
+    positions = selection.evenly(len(history), _FRAMES_FOR_BASES)
+    names = (name for frame in history.frames(positions) for name in frame.reader.base_models())
+    return list(dict.fromkeys(map(str, names)))
 
 
 def _print_group(group: dict[str, Any], with_tensors: bool) -> None:
@@ -98,6 +109,7 @@ def _print_group(group: dict[str, Any], with_tensors: bool) -> None:
         )
     if group["earlier_runs"]:
         lines["earlier"] = f"runs set aside as {text.listing(group['earlier_runs'])}"
+    lines["base"] = "; ".join(f"{base}, which is kept elsewhere" for base in group["bases"])
     lines["model"] = "; ".join(
         f"{model['part'] + ': ' if model['part'] else ''}{model['class']} "
         f"({model['framework']} {model['version']})"

@@ -75,6 +75,26 @@ def saving(before: int, after: int) -> str:
     return f"{sizes}: {text.size(before - after)} saved ({before / after:.1f} times smaller)."
 
 
+def add_effective(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--effective",
+        action="store_true",
+        help="take the weights that the model computes with: LoRA merged, and not quantized",
+    )
+
+
+def add_base(parser: argparse.ArgumentParser) -> None:
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument(
+        "--base",
+        help="store only differences from this: a Hub model, a folder, a .safetensors file, or "
+        "ARCHIVE[::GROUP]@FRAME",
+    )
+    choice.add_argument(
+        "--no-base", dest="base", action="store_const", const=False, help="store everything"
+    )
+
+
 def add_tolerance(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tolerance",

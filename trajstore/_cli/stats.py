@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--distance", action="store_true", help="add the distance from the start, which is slower"
     )
+    output.add_effective(parser)
     output.add_json_and_csv(parser)
 
 
@@ -36,8 +37,12 @@ def run(arguments: argparse.Namespace) -> None:
             # The others are read only to measure this one from.
             positions = sorted({0 if arguments.distance else at, max(0, at - 1), at})
             skipped = len(positions) - 1
-        names = selection.chosen(history.title, arguments.tensor, history.frames(positions))
-        rows = _rows(history, positions, names, arguments.distance, skipped)
+        names = selection.chosen(
+            history.title,
+            arguments.tensor,
+            stats.frames_of(history, positions, arguments.effective),
+        )
+        rows = _rows(history, positions, names, arguments, skipped)
         if arguments.csv:
             output.print_csv(header, rows)
         elif arguments.json:
@@ -48,12 +53,16 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _rows(
-    history: History, positions: list[int], names: list[str] | None, distance: bool, skipped: int
+    history: History,
+    positions: list[int],
+    names: list[str] | None,
+    arguments: argparse.Namespace,
+    skipped: int,
 ) -> Iterator[list[Any]]:
     distances = stats.Distances()
-    for reading in stats.readings(history, positions, names, True):
+    for reading in stats.readings(history, positions, names, True, arguments.effective):
         tables = [reading.figure(figure) for figure in stats.STORED]
-        tables += [distances.read(reading)] if distance else []
+        tables += [distances.read(reading)] if arguments.distance else []
         for frame, *columns in zip(reading.frames, *(t.tolist() for t in tables), strict=True):
             if frame.index >= positions[skipped]:
                 for name, *row in zip(reading.weights.names, *columns, strict=True):

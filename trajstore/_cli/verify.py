@@ -1,4 +1,4 @@
-"""Check every byte of an archive. Exits with 1 if any is damaged."""
+"""Check every byte of an archive. Exits with 1 if any is damaged, or its base is missing."""
 
 import argparse
 from dataclasses import asdict
@@ -10,11 +10,12 @@ from trajstore._cli import output
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("archive", metavar="ARCHIVE")
+    parser.add_argument("--base", help="where its base is now, if it has been moved")
     output.add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = trajstore.verify(arguments.archive, progress=True)
+    report = trajstore.verify(arguments.archive, progress=True, base=arguments.base)
     name = output.name(arguments.archive)
     if arguments.json:
         output.print_json({"ok": report.ok, **asdict(report)})
@@ -25,6 +26,13 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"mendable: {line}")
     for line in output.damage_lines(one for one in report.damage if not one.mendable):
         print(f"damaged: {line}")
+    for base in report.bases:
+        print(f"base: {text.printable(base)}")
+    for problem in report.unusable_bases:
+        print(f"unusable: {text.printable(problem)}")
+    if report.unusable_bases and not report.damage:
+        print(f"{name}: no damage was found, but not all can be read without the base.")
+        return 1
     if report.ok:
         print(f"{name}: {text.plural(report.frames, 'frame')}, no damage.")
         return 0

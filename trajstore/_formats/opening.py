@@ -7,10 +7,12 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from trajstore._formats import tar
+from trajstore._formats.base_models.finding import BaseFinder
 from trajstore._formats.gtar import containers
 from trajstore._formats.gtar import paths as gtar_paths
 from trajstore._formats.gtar import refusals as gtar_refusals
-from trajstore._formats.packed.archive import PackedArchive
+from trajstore._formats.packed.archive import PackedArchive, Shared
+from trajstore._formats.packed.frames.recent import Budget
 from trajstore._formats.packed.log import commits
 from trajstore._formats.packed.log.appender import empty_archive
 from trajstore._formats.packed.log.mending import MendingSource
@@ -78,6 +80,7 @@ def open_for_reading(
             return _gtar().ClassicArchive(kind, path, name, warn=warn)
         archive = PackedArchive(
             MendingSource(source, warn=warn),
+            shared_by(location),
             warn=warn,
             joiner=parts_of(belongs_to or location, warn),
         )
@@ -85,12 +88,19 @@ def open_for_reading(
     return archive
 
 
+def shared_by(location: Location, *, with_parts: bool = False) -> Shared:
+    budget = Budget(location.max_memory, is_shared=with_parts)
+    return Shared(BaseFinder(location, open_for_reading), budget)
+
+
 def parts_of(location: Location, warn: bool = True) -> Parts:
+    shared = shared_by(location, with_parts=True)
+
     def open_part(part: Location) -> ArchiveReader:
         """Open a rank's part without warning of a torn end; a frame that needs it reports it."""
         with contextlib.ExitStack() as undo:
             undo.callback((source := files.open_source(part)).close)
-            archive = PackedArchive(MendingSource(source, warn=warn), warn=False)
+            archive = PackedArchive(MendingSource(source, warn=warn), shared, warn=False)
             undo.pop_all()
         return archive
 
@@ -184,7 +194,7 @@ def _open_file(location: Location, mode: str, model: Location | None) -> Archive
         if kind:
             archive = _gtar().open_locked(kind, path, lock, clear=is_folder and mode == "w")
         else:
-            archive = PackedWriter(OwnedFile(path, lock), parts_of(location))
+            archive = PackedWriter(OwnedFile(path, lock), shared_by(location), parts_of(location))
         undo.pop_all()
     return archive
 
@@ -215,7 +225,7 @@ def _open_in_segments(location: Location, mode: str, belongs_to: Location | None
             files.begin_segments(location, empty_archive(), replace=is_there, like=belongs_to)
         stored = Segments(files.open_first(location), location)
         sink = SegmentWriter(stored, lease, (held := contextlib.ExitStack()).close)
-        archive = PackedWriter(sink, parts_of(location))
+        archive = PackedWriter(sink, shared_by(location), parts_of(location))
         held.push(guards.pop_all())
     return archive
 

@@ -7,10 +7,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trajstore._base import dtypes
+from trajstore._base import dtypes, memory_use, on_disk
+from trajstore._base.base_models import BaseChoice, BaseName
 from trajstore._base.boxes import Box
 from trajstore._base.fields import Counts, GroupKey
 from trajstore._base.moments import Measures
+from trajstore._base.on_disk import OnDisk
 from trajstore._base.types import (
     Description,
     FrameInfo,
@@ -18,8 +20,8 @@ from trajstore._base.types import (
     NewFrame,
     Schema,
     Snapshot,
-    checksum,
 )
+from trajstore.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class FrameReader(Protocol):
     schema: Schema
     metadata: Mapping[str, Any]
     is_sharded: bool = False  # then it may be larger than memory, and a digest takes reading
+    has_pieces: bool = False  # whether `read_elements` costs less than reading the whole tensor
 
     def read(self, slots: Sequence[int]) -> list[np.ndarray]: ...
 
@@ -55,7 +58,36 @@ class FrameReader(Protocol):
 
     def digest(self, slot: int) -> int:
         """Return a digest of a tensor's bytes, as they are read."""
-        return checksum(dtypes.to_bytes(self.read([slot])[0], self.schema.tensors[slot].dtype))
+        return on_disk.digest_of(FrameReader.unread(self, slot), self.schema.tensors[slot].dtype)
+
+    def unread(self, slot: int) -> OnDisk:
+        """Return a tensor that is read when it is needed, and of which little stays in memory."""
+        spec = self.schema.tensors[slot]
+
+        def read() -> np.ndarray:
+            with memory_use.sparing():
+                return self.read([slot])[0]
+
+        def elements(start: int, stop: int) -> np.ndarray:
+            with memory_use.sparing():
+                return self.read_elements(slot, start, stop)
+
+        in_pieces = self.has_pieces and spec.dtype not in dtypes.VARIABLE
+        return OnDisk(
+            dtypes.resolve(spec.dtype), spec.shape, read, elements=elements if in_pieces else None
+        )
+
+    def base_models(self) -> list[BaseName]:
+        """List the bases outside the archive that some of the frame's tensors stand on."""
+        return []
+
+    def open_base_model(self) -> BaseChoice | None:
+        """Open the latest of those, for a copy of the frame to stand on."""
+        return None
+
+    def is_in_base(self, slot: int) -> bool:
+        """Return whether a tensor is a base's, so that the archive has none of its bytes."""
+        return False
 
     def bound(self, slot: int) -> float:
         """Return the most by which any element of a tensor differs from what was appended."""
@@ -177,9 +209,13 @@ class GroupWriter(Protocol):
         """Raise if this format cannot hold a frame or a model. Call it before queuing one."""
         return
 
+    def held_bytes(self) -> int:
+        """Return the size of the earlier values that it holds in memory for the next frame."""
+        return 0
+
     def write_frame(self, frame: NewFrame, superseding: int | None) -> None: ...
 
-    def write_values(self, position: int, snapshot: Snapshot) -> None:
+    def write_values(self, position: int, snapshot: Snapshot, max_memory: int | None) -> None:
         """Add tensors to a committed frame; they replace those of the same role and key."""
 
     def write_results(
@@ -209,6 +245,10 @@ class ArchiveWriter(Protocol):
 
         Its old name then stands for the group that was called `successor`, or for a new one.
         """
+
+    def rename_groups(self, names: Sequence[tuple[str, str | None]]) -> None:
+        """Give groups new names, in order and all at once. A new name of None drops the group."""
+        raise UsageError(f"{self.reader.name}: this format cannot rename groups.")
 
     def accept_record(self, path: str, *, copied: bool) -> None:
         """Raise if a record may not be stored at `path`.

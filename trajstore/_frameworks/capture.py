@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._base import dtypes, limits, text
+from trajstore._base import dtypes, limits, memory_use, on_disk, text
 from trajstore._base.nesting import LOOP
+from trajstore._base.on_disk import OnDisk, Values
 from trajstore._base.types import (
     ASSET,
     EXTRA,
@@ -19,8 +20,9 @@ from trajstore._base.types import (
     Snapshot,
     TensorSpec,
 )
-from trajstore._frameworks import registry, stateful
+from trajstore._frameworks import in_place, registry, stateful
 from trajstore._frameworks.binding import Binding, Stateful
+from trajstore._frameworks.in_place import InPlace
 from trajstore._frameworks.keras.describe import Describer
 from trajstore._frameworks.keras.structure import Structure
 from trajstore._frameworks.torch import gpu
@@ -28,6 +30,8 @@ from trajstore._frameworks.tree import Walk, cannot_store
 from trajstore._history.naming import unique_names
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError, UsageError, UsageTypeError
+
+_SMALL = memory_use.LEAST // 4
 
 
 def _flat_layout(source: Any) -> list[Any] | None:
@@ -45,6 +49,10 @@ def _flat_layout(source: Any) -> list[Any] | None:
     return layout if len(layout) == len(source) else None
 
 
+def _nothing() -> None:
+    pass
+
+
 class Capturer:
     """Takes one writer's snapshots, and caches models' descriptions, which are slow to make."""
 
@@ -56,6 +64,7 @@ class Capturer:
         self._title = title
         self.unwraps = self.in_shards = False
         self.marked: Collection[str] = ()  # the keys of parts that count as state without a mark
+        self.in_place: InPlace | None = None  # only for a writer that waits while it reads
         self._models: dict[str, Structure] = {}
         self._describers: dict[str, Describer] = {}
         self._flat: tuple[list[Any], Schema] = [], Schema(())
@@ -78,7 +87,8 @@ class Capturer:
             _flat_layout(source) if extras is None and loop is None and not self.marked else None
         )
         known, schema = self._flat
-        if layout and layout == known:  # walking costs more than a small array's bytes do
+        # Walking costs more than a small array's bytes do.
+        if layout and layout == known and sum(one.nbytes for one in source.values()) < _SMALL:
             return Snapshot(schema, tuple(map(dtypes.own_copy, source.values())))
         walk = self.walk(source, with_state)
         snapshot = self.copy(walk, extras, loop)
@@ -134,9 +144,11 @@ class Capturer:
     def copy(
         self, walk: Walk, extras: Mapping[str, Any] | None, loop: Any, keeps_state: bool = True
     ) -> Snapshot:
-        found = self.read(self.bindings(walk, extras, loop, keeps_state))
+        bindings = self.bindings(walk, extras, loop, keeps_state)
+        left, release = self.in_place.choose(bindings, walk) if self.in_place else ({}, _nothing)
+        found = self.read(bindings, left)
         schema = Schema(found.schema.tensors, walk.shape)
-        return Snapshot(schema, found.arrays, self._parts(walk), found.wait)
+        return Snapshot(schema, found.arrays, self._parts(walk), found.wait, release, walk.own_base)
 
     def bindings(
         self, walk: Walk, extras: Mapping[str, Any] | None, loop: Any, keeps_state: bool = True
@@ -148,13 +160,15 @@ class Capturer:
                     f"{self._title}: the model {key or model.root.name!r} has no weights yet. "
                     "Build it first: give it a keras.Input, or call it on a batch."
                 )
-        bindings = self._chosen(
-            walk.bindings + [one for many in walk.bundles for one in many.bindings()]
-        )
+        every = walk.bindings + [one for many in walk.bundles for one in many.bindings()]
+        bindings = self._chosen(every)
         if not keeps_state:
             bindings = [one for one in bindings if one.role != STATE]
         if loop is not None:
-            bindings = bindings + self._of_loop(loop, bindings)
+            frozen = in_place.frozen_keys(walk) if len(bindings) < len(every) else set()
+            frozen -= {one.key for one in bindings}
+            excluded = [one for one in every if one.key in frozen and in_place.size_of(one)]
+            bindings = bindings + self._of_loop(loop, bindings, excluded)
         bindings = bindings + self._of_extras(extras)
         if len(bindings) > limits.TENSORS:
             raise UsageError(
@@ -163,18 +177,27 @@ class Capturer:
             )
         return bindings
 
-    def read(self, bindings: list[Binding]) -> Snapshot:
-        specs, arrays, wait = self._read(bindings)
+    def read(self, bindings: list[Binding], left: Mapping[Hashable, OnDisk] = {}) -> Snapshot:
+        """Copy the tensors, except those that are `left` in place, by their role and identity."""
+        specs, arrays, wait = self._read(bindings, left)
         known, named = self._specs
         if specs != known:
             named = tuple(unique_names([TensorSpec(*fields) for fields in specs]))
             self._specs = specs, named
-        return Snapshot(Schema(named), tuple(arrays), (), wait)
+        return Snapshot(Schema(named), on_disk.as_arrays(arrays), (), wait)
 
-    def _of_loop(self, state: Any, bindings: list[Binding]) -> list[Binding]:
-        """Bind a training loop's state. Where it has the weights again, it only refers to them."""
-        weights = {
-            one.identity: one.key
+    def _of_loop(
+        self, state: Any, bindings: list[Binding], excluded: list[Binding]
+    ) -> list[Binding]:
+        """Bind a training loop's state. Where it has the weights again, it only refers to them.
+
+        Of the frozen weights that are `excluded`, it keeps only digests.
+        """
+        weights: dict[Hashable, Any] = {one.identity: {"excluded": one.key} for one in excluded}
+        if excluded:
+            state = {**state, "omitted": {one.key: in_place.digest(one) for one in excluded}}
+        weights |= {
+            one.identity: {"weight": one.key}
             for one in reversed(bindings)
             if one.role == WEIGHT and one.identity is not None
         }
@@ -184,22 +207,24 @@ class Capturer:
             raise cannot_store(self._title, "the training state", error) from None
 
     def _read(
-        self, bindings: list[Binding]
-    ) -> tuple[list[tuple[Any, ...]], list[np.ndarray], Callable[[], None]]:
+        self, bindings: list[Binding], left: Mapping[Hashable, OnDisk]
+    ) -> tuple[list[tuple[Any, ...]], list[Values], Callable[[], None]]:
         on_gpu = {
-            (one.role, one.identity): one.on_gpu for one in bindings if one.on_gpu is not None
+            (one.role, one.identity): one.on_gpu
+            for one in bindings
+            if one.on_gpu is not None and (one.role, one.identity) not in left
         }
         begun, wait = gpu.start_copies(list(on_gpu.values()))
-        filling = dict(zip(on_gpu, begun, strict=True))
+        filling: dict[Hashable, Any] = {**dict(zip(on_gpu, begun, strict=True)), **left}
         specs: list[tuple[Any, ...]] = []
-        arrays: list[np.ndarray] = []
+        arrays: list[Values] = []
         slots: dict[Hashable, int] = {}
         for one in bindings:
             tied = None if one.identity is None else slots.get((one.role, one.identity))
             try:
                 if one.problem:
                     raise ValueError(one.problem)
-                array = filling.get((one.role, one.identity)) if tied is None else arrays[tied]
+                array: Any = filling.get((one.role, one.identity)) if tied is None else arrays[tied]
                 if array is None and (array := one.read()) is None:
                     continue
                 dtype = dtypes.name_of(array)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trajstore._base import text
@@ -22,6 +22,8 @@ class Resumed:
     origin: int  # the count at which the loop began
     ranks: list[str | None]  # each one's own state, as `to_text` gives it
     setup: str | None = None  # how the run was set up, as JSON; format 2 has none
+    # By key, the digests of the frozen weights that the state or its checkpoint does not hold.
+    omitted: dict[str, int] = field(default_factory=dict)
 
     def of_rank(self, title: str, rank: int, size: int) -> dict[str, Any] | None:
         own = self.ranks[rank] if rank < len(self.ranks) else None
@@ -75,5 +77,9 @@ def of_loop(
         builder.read(builder.slots.values())
     state = builder.value(LOOP)
     return state, Resumed(
-        frame.info.id, state.pop("origin"), state.pop("ranks"), state.pop("setup", None)
+        frame.info.id,
+        state.pop("origin"),
+        state.pop("ranks"),
+        state.pop("setup", None),
+        state.pop("omitted", {}),
     )

@@ -41,7 +41,9 @@ class Matching:
             self._match_bundle(bundle)
         receiving = Receiving(self.values, places, options, part.submodule)
         self.loads = list(map(receiving.load_for, walk.receivers))
-        self.received = receiving.used
+        self.received = {
+            at for at in receiving.used if self.values.owner(at) not in receiving.unneeded
+        }
         self._used |= receiving.used
         # State is restored only where the target asks for it.
         roles = {WEIGHT, ASSET if walk.models else WEIGHT}

@@ -44,6 +44,7 @@ class Receiving:
         self._stored, self._places, self._options = stored, places, options
         self._submodule = submodule
         self.used: set[int] = set()
+        self.unneeded: set[int] = set()  # the target has their values; tied ones count once
 
     def load_for(self, receiver: Receiver) -> Load:
         key, origin = receiver.key, self._places.origin(receiver.key)
@@ -100,7 +101,10 @@ class Receiving:
     def _module(self, receiver: Receiver, origin: str | None) -> Load:
         title, versions = self._stored.frame.title, self._versions(origin)
         entries = self._entries(receiver.key)
-        return ModuleLoad(title, receiver.of, receiver.name, entries, versions, self._options)
+        load = ModuleLoad(title, receiver.of, receiver.name, entries, versions, self._options)
+        unchanged = (one.spec for one in load.unchanged.values() if one.spec)
+        self.unneeded.update(self._stored.owner(self._stored.slots[one.key]) for one in unchanged)
+        return load
 
     def _entries(self, above: str) -> dict[str, Entry]:
         stored, places, entries = self._stored, self._places, {}
@@ -114,13 +118,19 @@ class Receiving:
                 is_numpy = stored.nodes.get(old) == "tensor"
                 value = partial(stored.array, old, "numpy" if is_numpy else "torch")
                 rest = partial(self._digest, slot), partial(own_pieces.take, stored, slot)
-                entries[unescape(step)] = Entry(names, value, stored.specs[slot], array, *rest)
+                digest = partial(self._stored_digest, slot)
+                entries[unescape(step)] = Entry(
+                    names, value, stored.specs[slot], array, *rest, digest
+                )
             else:
                 model = (
                     self._entries(key) if "safetensors" in stored.file_kinds().values() else None
                 )
                 entries[unescape(step)] = Entry(names, partial(stored.value, old), model=model)
         return entries
+
+    def _stored_digest(self, slot: int) -> int | None:
+        return self._stored.frame.reader.unread(slot).digest
 
     def _digest(self, slot: int) -> int:
         """Return a number that is equal for tensors with equal values.

@@ -50,11 +50,11 @@ def pack(
     key: str,
     name: str,
     role: str,
-    weights: Mapping[Hashable, str] | None = None,
+    weights: Mapping[Hashable, Any] | None = None,
 ) -> list[Binding]:
     """Bind an object's state as one JSON tensor and the arrays that it names.
 
-    `weights` has the keys of tensors that the frame holds already, by their identity.
+    `weights` has what stands for each tensor that is not to be stored here, by its identity.
     """
     found: dict[str, Binding] = {}
 
@@ -64,7 +64,7 @@ def pack(
             step += "_" if step else "value"
         binding = registry.bind(value, join(key, step), join(name, step), role)
         if weights and binding.identity in weights:
-            return {"weight": weights[binding.identity]}
+            return weights[binding.identity]
         found[step] = binding
         return step
 

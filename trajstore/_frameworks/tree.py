@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajstore._base import limits, text
+from trajstore._base.base_models import BaseName
 from trajstore._base.keys import escape, join
 from trajstore._base.nesting import PACKED
 from trajstore._base.types import EXTRA, STATE, WEIGHT
 from trajstore._frameworks import number_lists, registry, stateful, values
 from trajstore._frameworks.binding import Binding, Bundle, Place, Recognized, Stateful
 from trajstore._frameworks.marks import State
-from trajstore._frameworks.torch import torch_values
+from trajstore._frameworks.torch import pretrained, torch_values
 from trajstore.errors import TrajstoreError, UsageError, UsageTypeError
 
 _Make = Callable[[], Any]
@@ -77,6 +78,7 @@ class Walk:
         self.receivers: list[Receiver] = []
         self.models: dict[str, Any] = {}
         self.nnx_objects: dict[str, Any] = {}
+        self.own_base: BaseName | None = None  # of the first PEFT model
         self.shape, self.result = self._visit(root, key, None, tracked=False)
         if len(set(self._plain_names)) < len(self._plain_names):
             twice = [name for name, count in Counter(self._plain_names).items() if count > 1]
@@ -155,6 +157,8 @@ class Walk:
             self.receivers.append(Receiver(key, name or "", module, self._role))
             return None
         entries, details = module.describe(self._unwraps)
+        if "frozen" in details and not self.own_base:
+            self.own_base = pretrained.base_of(module.module)
         special = []
         for step, value in entries.items():
             where = join(key, escape(step)), _below(name, step)

@@ -20,6 +20,7 @@ from trajstore.errors import DamageError, TrajstoreError, UsageError
 
 FRAMEWORKS = ("numpy", "torch", "jax")
 AS_APPENDED = "as appended"  # in place of a framework
+UNREAD = "unread"  # likewise: like "numpy", but a model's tensors are read only as they are needed
 CONTAINERS = ("dict", "list", "tuple")
 ARRAYS = ("tensor", "torch", "jax", "key")
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, StopIteration)
@@ -67,6 +68,10 @@ class Builder:
         ]
         firsts = dict(reversed(by_role))
         return dict(sorted(firsts.items(), key=lambda pair: pair[1]))
+
+    @cached
+    def _is_large(self) -> bool:
+        return self.frame.is_large
 
     @cached
     def nodes(self) -> dict[str, Any]:
@@ -119,10 +124,13 @@ class Builder:
 
     def read(self, slots: Iterable[int]) -> None:
         """Read these slots ahead in one call, which lets threads share the work."""
-        skipped = set(map(self._owner, self.stand_ins))
-        self._read([slot for slot in slots if self._owner(slot) not in skipped])
+        if self._framework == UNREAD:
+            return
+        skipped = set(map(self.owner, self.stand_ins))
+        self._read([slot for slot in slots if self.owner(slot) not in skipped])
 
-    def _owner(self, slot: int) -> int:
+    def owner(self, slot: int) -> int:
+        """Return the slot that holds a tied tensor's values, or else the slot itself."""
         return slot if (tied := self.specs[slot].alias_of) is None else tied
 
     def _read(self, slots: list[int]) -> None:
@@ -149,11 +157,16 @@ class Builder:
         shards = traits.get("shards") if traits and key in self.slots else None
         if shards and (piece := self.sharder(self.slots[key], shards)) is not None:
             return piece
+        if self._framework == UNREAD and of != "numpy" and key in self.slots:
+            owner = self.owner(self.slots[key])
+            return self._made.setdefault((owner, UNREAD), self.frame.reader.unread(owner))
         array, slot = self.stored(key), self.slots[key]
         into = (of or "numpy") if self._framework == AS_APPENDED else self._framework
         into = "numpy" if of == "numpy" else into
-        if (known := (self._owner(slot), f"{into} {traits}")) not in self._made:
+        if (known := (self.owner(slot), f"{into} {traits}")) not in self._made:
             self._made[known] = _convert(array, into, traits or {})
+        if self._is_large:  # or it would be in memory twice
+            del self._arrays[slot]
         return self._made[known]
 
     def value(self, key: str) -> Any:
@@ -288,6 +301,8 @@ class _TreeDecoder(values.ValueDecoder):
         if isinstance(stored, list):
             into = traits.get("of", "numpy") if self._framework == AS_APPENDED else self._framework
             return _convert(self.array(stored), into, own)
+        if isinstance(stored, dict) and "excluded" in stored:
+            return values.ABSENT
         return self._builder.array(self._key_of(stored), traits.get("of"), own or None)
 
     def part(self, key: str) -> Any:
@@ -307,7 +322,7 @@ def _is_empty(value: Any) -> bool:
 
 def _convert(array: np.ndarray, framework: str, traits: Mapping[str, Any]) -> Any:
     """Copy an array into a framework's tensor; it stays NumPy if the framework lacks its dtype."""
-    if framework != "numpy" and dtypes.is_number(dtypes.name_of(array)):
+    if framework not in ("numpy", UNREAD) and dtypes.is_number(dtypes.name_of(array)):
         package = optional.load(framework, "making its tensors")
         if framework == "torch" and hasattr(package, array.dtype.name):
             return torch_values.to_torch(array, traits)

@@ -67,6 +67,21 @@ def update_metadata(writer: Writer, changes: Mapping[str, Any], group: bool = Fa
         writer.write_record(path, json.dumps(after).encode(), copied=True)
 
 
+def write_group_metadata(writer: Writer, group: str, metadata: Mapping[str, Any]) -> None:
+    writer.write_record(_path_for(group), json.dumps(metadata).encode(), copied=True)
+
+
+def is_metadata(path: str) -> bool:
+    return path.startswith(_WITH_HYPERPARAMETERS[0])
+
+
+def path_within(group: str, path: str) -> str:
+    """Return the path of a record, or of an attachment, with a group's name before its own."""
+    if path.startswith(_FOLDER):
+        return _path(f"{group}/") + path.removeprefix(_FOLDER)
+    return f"{quote(group, safe='', errors='surrogatepass')}/{path}"
+
+
 def clear_group_metadata(writer: Writer) -> None:
     if writer.history.archive.read_record(path := _path_for(writer.history.group_name)):
         writer.write_record(path, b"", copied=True)

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.ma  # now: NumPy would import it inside the first append, where a signal may come
 
 from trajstore import _secrets
-from trajstore._base import limits, text
+from trajstore._base import limits, memory_use, sizes, text
 from trajstore._base.containers import SEQUENCES, map_leaves
 from trajstore._history import earlier_runs
 from trajstore.errors import UsageError, UsageTypeError
@@ -21,6 +21,15 @@ def whole_number(title: str, name: str, value: Any, least: int, most: int = 2**6
         span = f"at least {least}" if value < least else f"at most {most}"
         raise UsageError(f"{title}: `{name}` must be {span}, found {value}.")
     return int(value)
+
+
+def max_memory(title: str, value: Any) -> int:
+    if (size := sizes.parse(title, "max_memory", value)) < memory_use.LEAST:
+        raise UsageError(
+            f"{title}: `max_memory` must be at least {text.size(memory_use.LEAST)}, "
+            f"found {value!r}."
+        )
+    return size
 
 
 def count(title: str, name: str, value: Any) -> int:

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from trajstore import _secrets
-from trajstore._base import text
+from trajstore._base import memory_use, text
 from trajstore._base.cached import cached
+from trajstore._base.on_disk import LazyArrays, OnDisk
 from trajstore._base.types import ASSET, EXTRA, WEIGHT, FrameInfo, Schema, Snapshot, TensorSpec
 from trajstore._formats.protocol import FrameReader
 from trajstore._storage.location import Location
@@ -92,6 +93,26 @@ class StoredFrame(Mapping[str, np.ndarray]):
         """Read the frame's tensors of every role, and its models, into a snapshot."""
         arrays = self.reader.read(range(len(self.schema.tensors)))
         return Snapshot(self.schema, tuple(arrays), self.reader.models())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(one.nbytes for one in self.schema.tensors if one.alias_of is None)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the tools go through it in batches, and do not read it whole."""
+        return self.nbytes > memory_use.LARGE_FRAME
+
+    def unread(self, name: str) -> OnDisk:
+        return self.reader.unread(self.slot(name))
+
+    def unread_snapshot(self) -> Snapshot:
+        """Return a snapshot whose tensors are read only when they are needed."""
+        values = tuple(map(self.reader.unread, range(len(self.schema.tensors))))
+        return Snapshot(self.schema, LazyArrays(values), self.reader.models())
+
+    def snapshot_to_copy(self) -> Snapshot:
+        return self.unread_snapshot() if self.is_large else self.snapshot()
 
     def of_role(self, role: str) -> "StoredFrame":
         others = replace(self, role=role)

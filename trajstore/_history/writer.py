@@ -6,18 +6,29 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from trajstore._base import text
+from trajstore._base import memory_use, text
+from trajstore._base.base_models import BaseChoice
 from trajstore._base.fields import Counts, Parent
-from trajstore._base.types import FrameInfo, ModelPart, NewFrame, Snapshot, new_info, weights_digest
+from trajstore._base.memory_use import Allowance
+from trajstore._base.types import (
+    WEIGHT,
+    FrameInfo,
+    ModelPart,
+    NewFrame,
+    Snapshot,
+    new_info,
+    weights_digest,
+)
 from trajstore._formats import opening
 from trajstore._formats.codec import native
 from trajstore._formats.sharded.joined import JoinedFrame
 from trajstore._history import checks, frozen, naming, open_files
+from trajstore._history.base_choices import WritersBase
 from trajstore._history.failures import Failures
 from trajstore._history.history import History
 from trajstore._history.labels import Labels, taken
@@ -56,6 +67,9 @@ class Writer:
         self._group_name = group
         self._interval, self._tolerance, self._parity = interval, tolerance, parity
         self.parent: StoredFrame | None = None  # what a new group branches from
+        self.base = WritersBase(location)
+        self._max_memory = location.max_memory
+        self._frozen: set[tuple[str, int | None, float | None]] = set()  # in the last frame
         self._pid = os.getpid()
         self._calls = threading.RLock()
         self._failures = Failures(name)
@@ -101,10 +115,17 @@ class Writer:
                 archive.set_aside(self._group_name, new_name, successor, records)
             finally:  # also if only the sync after it failed
                 self._take_group(self.history.location)
+                self._frozen = set()
                 self.history.turn_to(self.group.reader)
             archive.flush()  # before any state file has the new group's key
 
         self.submit("set the earlier run aside", rename)
+        self.wait()
+
+    def rename_groups(self, names: Sequence[tuple[str, str | None]]) -> None:
+        """Give groups new names, or with None drop them. After that, only close this writer."""
+        self._queue.drain()
+        self._submit("rename the group", lambda: self._file.archive.rename_groups(names))
         self.wait()
 
     def _restart_group(self, location: Location) -> None:
@@ -147,26 +168,74 @@ class Writer:
             moment = round(about.time or time.time(), 6)
             info = new_info(label, time=moment, metrics=metrics, fields=fields)
             whole = NewFrame(info, capture(), metadata, self._interval, how.models, base=base)
-            if whole.snapshot.is_lazy:  # no frame stays in memory, so each decodes its whole chain
+            whole = self._with_settings(whole, self.base.for_model(whole.snapshot.own_base))
+            if self._reads_bases_back(whole):  # so each frame decodes its whole chain
                 whole = replace(whole, keyframe_interval=min(self._interval, _LAZY_INTERVAL))
             kept = whole.snapshot if how.state else whole.snapshot.without_state()
             tolerance = None if how.exact else self._tolerance_for(kept)
             frame = replace(whole, snapshot=kept, tolerance=tolerance, compress=how.compress)
+            if kept is not whole.snapshot:
+                frame = replace(frame, other_bytes=whole.snapshot.held_bytes - kept.held_bytes)
             self._add(frame, whole, how, about.label is None)
+            self._wait_while_it_is_read(whole.snapshot, tolerance)
             return info
 
+    def _with_settings(self, frame: NewFrame, base: BaseChoice | None) -> NewFrame:
+        most, alone = self._max_memory, self.base.is_refused
+        if most is None and frame.snapshot.is_lazy and not frame.snapshot.live():
+            most = memory_use.FOR_TOOLS
+        if base is None and most is None and not alone:
+            return frame
+        return replace(frame, max_memory=most, base_model=base, is_self_contained=alone)
+
+    def room_for_a_copy(self) -> int:
+        """Return how many bytes a snapshot may take."""
+        held = self.group.held_bytes()
+        return Allowance.of(self._max_memory, held).for_values - held
+
+    def _reads_bases_back(self, frame: NewFrame) -> bool:
+        if not (snapshot := frame.snapshot).is_lazy and frame.max_memory is None:
+            return False
+        pairs = zip(snapshot.schema.tensors, snapshot.values, strict=True)
+        moving = (one for one, values in pairs if getattr(values, "digest", None) is None)
+        sizes = [one.nbytes for one in moving if one.role == WEIGHT and one.alias_of is None]
+        allowance = Allowance.of(frame.max_memory, self.group.held_bytes() + snapshot.held_bytes)
+        is_streamed = snapshot.held_bytes < sum(sizes) and max(sizes) > allowance.batch_bytes
+        return is_streamed or sum(sizes) > allowance.for_values - snapshot.held_bytes
+
+    def _wait_while_it_is_read(self, snapshot: Snapshot, tolerance: float | None) -> None:
+        """Keep training from changing the tensors that were left in the model, if any is needed."""
+        if not all(
+            {(key, digest, tolerance), (key, digest, None)} & self._frozen
+            for key, digest, _ in _live(snapshot, None)
+        ):
+            try:
+                self._queue.drain()
+            finally:
+                snapshot.release()
+
     def _add(self, frame: NewFrame, whole: NewFrame, how: Storing, numbered: bool) -> None:
-        size = whole.snapshot.nbytes + sum(one.nbytes for one in how.fit_state.values())
+        taken = whole.snapshot
+        size = taken.held_bytes if taken.live() else taken.nbytes
+        size += sum(one.nbytes for one in how.fit_state.values())
         self._enqueue(frame, size, lambda: self._write(frame, whole, how, numbered))
 
     def _tolerance_for(self, snapshot: Snapshot) -> float | None:
         """Return the tolerance to store with: None if the snapshot has training state."""
         return None if snapshot.schema.has_state else self._tolerance
 
-    def copy(self, frame: StoredFrame, snapshot: Snapshot, *, exact: bool = False) -> None:
+    def copy(
+        self,
+        frame: StoredFrame,
+        snapshot: Snapshot,
+        *,
+        exact: bool = False,
+        exact_keys: Collection[str] = (),
+        base: BaseChoice | None = None,
+    ) -> None:
         """Append another archive's frame, keeping its id, time, names and error bounds.
 
-        With `exact`, this writer's tolerance adds no further error.
+        With `exact`, this writer's tolerance adds no further error; nor does it to `exact_keys`.
         """
         self.check()
         self._queue.wait_for_room()
@@ -174,7 +243,13 @@ class Writer:
         tolerance = None if exact else self._tolerance_for(snapshot)
         metadata = frame.metadata
         new = NewFrame(frame.info, snapshot, metadata, self._interval, True, tolerance, bounds)
+        new = self._with_settings(new, base or self.base.for_model(None))
+        if tolerance and exact_keys:
+            scales = (float(one.key not in exact_keys) for one in snapshot.schema.tensors)
+            new = replace(new, scales=tuple(scales))
         self._enqueue(new, snapshot.nbytes, lambda: self._write_frame(new))
+        if snapshot.is_lazy:  # its source may be closed next
+            self.wait()
 
     def add_lost(self, twin: StoredFrame) -> None:
         """Append the frame that a kill lost, rebuilt from its state file."""
@@ -182,7 +257,7 @@ class Writer:
             stub = twin.reader.for_the_history(self._interval)
             self._enqueue(stub, 0, lambda: self._write_frame(stub))
         else:
-            self.copy(twin, twin.snapshot().without_state())
+            self.copy(twin, twin.snapshot_to_copy().without_state())
 
     def has_weights_in_other_pieces(self, frame: StoredFrame, digest: int) -> bool:
         """Return whether a sharded frame's weights have this digest once they are joined.
@@ -196,7 +271,8 @@ class Writer:
         """Return a frame with these values, to supersede the one at `position`."""
         frame = self.history.frame(position)
         info = replace(frame.info, tolerance=None)
-        return NewFrame(info, snapshot, frame.reader.metadata, self._interval)
+        new = NewFrame(info, snapshot, frame.reader.metadata, self._interval)
+        return self._with_settings(new, None)
 
     def add_values(self, position: int, snapshot: Snapshot) -> None:
         def write() -> None:
@@ -205,9 +281,13 @@ class Writer:
             if stored.is_sharded:
                 self._write_frame(self._superseding(position, snapshot))
                 return
-            self.group.write_values(position, naming.carry_names(snapshot, stored))
+            self.group.write_values(
+                position, naming.carry_names(snapshot, stored), self._max_memory
+            )
 
         self.submit("add to a frame", write, snapshot.nbytes)
+        self._frozen = set()  # so that all of them are waited for
+        self._wait_while_it_is_read(snapshot, None)
 
     def _enqueue(self, frame: NewFrame, size: int, write: Callable[[], None]) -> None:
         self.group.accept(frame)
@@ -241,10 +321,14 @@ class Writer:
             )
             frame = replace(frame, info=replace(frame.info, label=str(number)))
         frame, has_file = self._renamed(frame), False
-        if how.state_files and (whole.snapshot.schema.has_state or how.fit_state):
-            # The state file goes first, since the frame can be made again from it. If it cannot be
-            # written, the frame still may be.
-            write = partial(self._write_state_file, replace(whole, info=frame.info), how)
+        needs_file = how.state_files and (whole.snapshot.schema.has_state or how.fit_state)
+        write = partial(self._write_state_file, replace(whole, info=frame.info), how)
+        # The state file goes first, since the frame can be made again from it. If it cannot be
+        # written, the frame still may be. But it leaves out frozen weights, once a frame has them.
+        is_after = (
+            needs_file and not frame.tolerance and frozen.are_new(whole.snapshot, self.group.reader)
+        )
+        if needs_file and not is_after:
             has_file = self._failures.run(WRITE_STATE.format(frame.info.label), write)
         try:
             self._write_frame(frame)
@@ -254,6 +338,8 @@ class Writer:
             if not (has_file and self._prune(frame, how) and is_full):
                 raise
             self._write_frame(self._as_it_was_given(frame))
+        if is_after:
+            has_file = self._failures.run(WRITE_STATE.format(frame.info.label), write)
         # Frames that come faster than the store takes them share a segment.
         archive = self._file.archive
         if archive.reader.features.segmented and (has_file or self._queue.is_at_its_last()):
@@ -280,10 +366,15 @@ class Writer:
         history = History(self.history.location, self._file.archive.reader, self.group.reader)
         twin = StateFiles(history).read(frame.info.id)
         assert twin is not None
-        return replace(frame, snapshot=twin.snapshot().without_state())
+        return replace(frame, snapshot=twin.snapshot_to_copy().without_state())
 
     def _write_frame(self, frame: NewFrame) -> None:
-        self.group.write_frame(frame, self.group.reader.labelled(frame.info.label))
+        try:
+            self.group.write_frame(frame, self.group.reader.labelled(frame.info.label))
+        except BaseException:
+            self._frozen = set()
+            raise
+        self._frozen = {one for one in _live(frame.snapshot, frame.tolerance) if one[1] is not None}
         self._failures.writing_works()
 
     def _renamed(self, frame: NewFrame) -> NewFrame:
@@ -419,3 +510,11 @@ class Writer:
         if exiting:
             self.abandon()
             self._queue.drain()
+
+
+def _live(
+    snapshot: Snapshot, tolerance: float | None
+) -> list[tuple[str, int | None, float | None]]:
+    """List the key, digest and tolerance of each tensor that was left in the model."""
+    specs = snapshot.schema.tensors
+    return [(specs[slot].key, one.digest, tolerance) for slot, one in snapshot.live().items()]

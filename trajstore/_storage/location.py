@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from trajstore import _secrets
+from trajstore._base.base_models import BaseName
 from trajstore.errors import UsageError, UsageTypeError
 
 # With fsspec's chains, such as simplecache::s3://, and up to the end of the host.
@@ -24,6 +25,9 @@ class Location:
     address: str = field(repr=False)
     name: str = field(compare=False)
     options: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # fsspec's
+    # What its reader was told. They go wherever the archive, or a file of it, is opened again.
+    base: BaseName | None = field(default=None, compare=False, repr=False)
+    max_memory: int | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, given: Any, storage_options: Mapping[str, Any] | None = None) -> "Location":

@@ -15,16 +15,22 @@ from trajstore._tools import outputs
 from trajstore.errors import ExistingFileError, StorageError, UsageError
 
 
-def refuse_group_in_name(out: Location) -> None:
-    """Refuse `all.tar::a`. A folder that exists may have "::" in its name."""
+def split_group(out: Location) -> tuple[Location, str | None]:
+    """Split `all.tar::a` into archive and group. A folder that exists may be named with "::"."""
     folder = os.path.dirname(out.name.rstrip("/"))
     start = len(folder) if os.path.isdir(os.path.expanduser(folder)) else host_end(out.name)
-    _, separator, group = out.name[start:].partition("::")
-    if separator:
+    path, separator, group = out.name[start:].partition("::")
+    if not separator:
+        return out, None
+    address = out.address.removesuffix(separator + group) if out.is_url else out.name[:start] + path
+    return Location.of(address, out.options), group
+
+
+def refuse_group_in_name(out: Location) -> None:
+    if (group := split_group(out)[1]) is not None:
         raise UsageError(
-            f"{out}: expected the name of a new archive, but {separator + group!r} names a group, "
-            "and a copy cannot be added to an archive as one. Leave that out. To copy only one "
-            "group, name it with the source."
+            f"{out}: expected the name of a new archive, but {'::' + group!r} names a group. Leave "
+            "that out. `convert` adds a sound archive to another as a group."
         )
 
 

@@ -1,26 +1,34 @@
 """Rewriting an archive: into another container, with fewer frames or groups, or less exactly."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trajstore._base import limits
-from trajstore._history import checks
-from trajstore._history.history import overview
+from trajstore._base import limits, text
+from trajstore._base.base_models import BaseChoice
+from trajstore._formats import opening
+from trajstore._history import base_choices, checks
+from trajstore._history.history import History, overview
 from trajstore._storage.location import Location
 from trajstore._tools import (
+    adding_groups,
     archive_outputs,
     copying,
-    exact_frames,
+    named_frames,
     outputs,
     state_copies,
     thinning,
     tolerance_search,
 )
-from trajstore.trajectory.frame import Frame
+from trajstore.errors import UsageError
+from trajstore.trajectory.frame import Frame, unwrap
 from trajstore.trajectory.frames import FrameKey, Selection, view_of
+from trajstore.trajectory.open_run import Base, with_settings
 from trajstore.trajectory.trajectory import KEYFRAME_INTERVAL
+
+NamedFrames = FrameKey | Selection | Mapping[str | None, FrameKey | Selection]
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,7 @@ def convert(
     out: str | os.PathLike[str],
     *,
     groups: Iterable[str | None] | None = None,
+    frames: NamedFrames = None,
     every: int | None = None,
     last: int | None = None,
     best: int | None = None,
@@ -73,7 +82,9 @@ def convert(
     max_size: int | float | str | None = None,
     score: Callable[[Frame], Any] | None = None,
     within: float | None = None,
-    exact: FrameKey | Selection | Mapping[str | None, FrameKey | Selection] = (),
+    exact: NamedFrames = (),
+    base: Base = None,
+    max_memory: int | float | str | None = None,
     keyframe_interval: int = KEYFRAME_INTERVAL,
     force: bool = False,
     progress: bool = False,
@@ -87,8 +98,11 @@ def convert(
 
     Args:
         source: The path or URL of the archive, which is not changed.
-        out: The path or URL of the copy. Its suffix picks the container.
+        out: The path or URL of the copy. Its suffix picks the container. With "all.tar::name", the
+            run is added to that archive as a group.
         groups: The names of the groups to copy, with None for the unnamed one. By default, all.
+        frames: The frames to copy: a position, label or `Frame`, several of those, or a dict of
+            them by group. Without one of the rules below, the copy has no others.
         every: Keep every n-th frame, starting with the first.
         last: Keep the last n frames.
         best: Keep the n frames with the best `metric`.
@@ -104,8 +118,11 @@ def convert(
             tolerance that keeps each kept frame's score is chosen. With `max_size` too, the finest
             tolerance that fits must keep the score.
         within: How far `score` may move, up or down.
-        exact: Frames to keep, and to copy without error: a position, label or `Frame`, several of
-            those, or a dict of them by group.
+        exact: Frames to keep, and to copy without error, named as for `frames`.
+        base: The base for the copy to stand on, as for `Trajectory`. By default it is the source's,
+            and False makes a copy that needs none.
+        max_memory: Frames of over 100 MB are copied in pieces, in about 400 MB. If this allows five
+            times a frame, they are copied whole, which is faster with a `tolerance` or a rule.
         keyframe_interval: Store every n-th frame of the copy whole, as for `Trajectory`.
         force: Whether to replace an existing `out`.
         progress: Whether to show a progress bar.
@@ -126,37 +143,62 @@ def convert(
     )
     goal = tolerance_search.goal(target, tolerance, max_size, score, within)
     tolerance = checks.tolerance(out, tolerance)
-    archive_outputs.refuse_group_in_name(target)
+    target, new_group = archive_outputs.split_group(target)
+    origin = with_settings(origin, base)
+    given: BaseChoice | bool | None = False if base is False else None
+    if base is not None and base is not False:
+        opening.require_packed(opening.features_by_name(target), out, "stand on a base")
+        given = base_choices.open_chosen(target, unwrap(base) if isinstance(base, Frame) else base)
+        outputs.refuse_replacing_base(given.name, target)
+    most = None if max_memory is None else checks.max_memory(out, max_memory)
     names, source_bytes = overview(origin)
     outputs.refuse_same(origin, target)
     chosen = [groups] if isinstance(groups, str) else groups
+    staging: contextlib.AbstractContextManager[Location] = contextlib.nullcontext(target)
+    if new_group is None:
+        staging = archive_outputs.staged(origin, target, force, on_disk=bool(goal))
+    else:
+        adding_groups.check_name(target, new_group)
+        chosen = [_only_group(origin, chosen, out, has_goal=bool(goal))]
     with (
-        archive_outputs.staged(origin, target, force, on_disk=bool(goal)) as staged,
+        staging as staged,
         state_copies.open_with_states(origin, chosen, staged) as (first, runs, states),
     ):
-        exact_at = exact_frames.find(source, runs, exact)
+        exact_at = named_frames.find_exact(source, runs, exact)
+        named = None if frames is None else named_frames.find(source, runs, frames)
+        if named is not None and not any(named.values()):
+            raise UsageError(f"{source}: `frames` names no frame, found {frames!r:.80}.")
         branched_from = thinning.branch_parents(first, names) if rules else set()
         positions, left_out, also_kept = {}, {}, {}
         for group, run in runs.items():
-            selected, labels = thinning.select(run, rules, metric, mode), run.frames
+            selected, labels = [] if named is None else sorted(named[group]), run.frames
+            if rules or named is None:
+                selected = [*selected, *thinning.select(run, rules, metric, mode)]
             added = dict.fromkeys(sorted(exact_at[group].difference(selected)), "exact")
             if rules:
                 kept = [*selected, *added]
                 added |= thinning.needed(
                     view_of(run).history, kept, branched_from, states.frame_ids()
                 )
-            positions[group] = sorted({*selected, *added})
+            if selected or added or named is None:
+                positions[group] = sorted({*selected, *added})
             if added:
                 also_kept[group or ""] = {labels[at]: added[at] for at in sorted(added)}
-            if dropped := sorted(set(range(len(run))).difference(positions[group])):
+            if dropped := sorted(set(range(len(run))).difference(positions.get(group, ()))):
                 left_out[group or ""] = [labels[at] for at in dropped]
-        plan = copying.CopyPlan(first, positions, interval, exact_at, states.size())
-        if goal:
+        if named is not None and not rules:
+            kept_frames = (runs[group][at] for group in positions for at in positions[group])
+            states = states.of_frames({unwrap(frame).info.id for frame in kept_frames})
+        rest = states.size(), copying.KeptBases(target, given), states.frozen, most
+        plan = copying.CopyPlan(first, positions, interval, exact_at, *rest)
+        choice, key = tolerance_search.Choice(tolerance), None
+        if new_group is not None:
+            key = adding_groups.add(plan, target, new_group, tolerance, force, progress)
+        elif goal:
             choice = tolerance_search.write(plan, goal, staged, progress)
         else:
-            choice = tolerance_search.Choice(tolerance)
             copying.write(plan, staged, tolerance, "convert", progress)
-        states.move_beside(staged)
+        states.move_beside(staged, key)
         is_empty = os.path.isdir(staged.address) and not os.listdir(staged.address)
         size = 0 if is_empty else overview(staged)[1]
         total = sum(map(len, runs.values()))
@@ -173,3 +215,20 @@ def convert(
         choice.score_change,
         choice.why,
     )
+
+
+def _only_group(
+    source: Location, groups: Iterable[str | None] | None, out: str, *, has_goal: bool
+) -> str | None:
+    """Return the run that is to be added to another archive."""
+    if has_goal:
+        raise UsageError(
+            f"{out}: a run that is added to an archive takes a `tolerance`, and no `max_size` or "
+            "`score`. Convert it by itself first."
+        )
+    if groups is None:
+        with contextlib.closing(History.open(source, None)) as history:
+            return history.group_name
+    if len(named := list(groups)) != 1:
+        raise UsageError(f"{out}: one group is added at a time, found {text.listing(named)}.")
+    return named[0]

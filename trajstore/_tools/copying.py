@@ -2,17 +2,43 @@
 
 import contextlib
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trajstore._base import progress as progress_bar
+from trajstore._base.base_models import BaseChoice, BaseName
 from trajstore._base.types import Description, ModelPart
+from trajstore._formats import opening
 from trajstore._frameworks import trials
-from trajstore._history import attachments, checks
+from trajstore._history import attachments, base_choices, checks
 from trajstore._history.history import History
+from trajstore._history.stored import StoredFrame
 from trajstore._storage.location import Location
+from trajstore._tools import outputs
 from trajstore.trajectory.frames import Frames
 from trajstore.trajectory.open_run import ArchiveOptions, OpenRun
+
+_COPIES_IN_MEMORY = 5  # of a frame that is copied whole
+
+
+class KeptBases:
+    """The bases that a copy stands on: the one that was given, or those of its source."""
+
+    def __init__(self, out: Location, given: BaseChoice | bool | None = None) -> None:
+        self._out, self._given = out, base_choices.WritersBase(out, given)
+        self._opened: dict[tuple[BaseName, ...], BaseChoice | None] = {}
+        self.is_refused = given is False or not opening.features_by_name(out).is_packed
+
+    def of(self, frame: StoredFrame) -> BaseChoice | None:
+        if self.is_refused:
+            return None
+        if given := self._given.for_model(None):
+            return given
+        if (names := tuple(frame.reader.base_models())) not in self._opened:
+            if found := frame.reader.open_base_model():
+                outputs.refuse_replacing_base(found.name, self._out)
+            self._opened[names] = found and base_choices.seen_from(self._out, found)
+        return self._opened[names]
 
 
 @dataclass(frozen=True)
@@ -24,6 +50,16 @@ class CopyPlan:
     keyframe_interval: int
     exact: Mapping[str | None, set[int]] = field(default_factory=dict)
     state_bytes: int = 0  # of the state files that go with the copy
+    bases: KeptBases | None = None
+    frozen: Collection[str] = ()  # the keys of the weights that those leave to the archive
+    max_memory: int | None = None
+
+    def options(self, tolerance: float | None) -> ArchiveOptions:
+        return ArchiveOptions(
+            tolerance=tolerance,
+            keyframe_interval=self.keyframe_interval,
+            base=False if self.bases and self.bases.is_refused else None,
+        )
 
     @property
     def frames(self) -> int:
@@ -78,17 +114,28 @@ def write(
 def _write_frames(
     plan: CopyPlan, out: Location, tolerance: float | None
 ) -> Generator[None, None, None]:
-    options = ArchiveOptions(tolerance=tolerance, keyframe_interval=plan.keyframe_interval)
-    for group, positions in plan.positions.items():
-        history = plan.source.of_group(group)
-        with OpenRun(out, "a", group, options) as copy:
-            for at in positions:
-                frame = history.frame(at)
-                copy.writer.copy(frame, frame.snapshot(), exact=plan.is_exact(group, at))
-                yield
-            copy_notes(history, copy)
-            models = history.group.descriptions()
-            copy_models(models[-1:] if len(history) else models, copy)
+    for group in plan.positions:
+        with OpenRun(out, "a", group, plan.options(tolerance)) as copy:
+            yield from write_group(plan, group, copy)
+
+
+def write_group(plan: CopyPlan, group: str | None, copy: OpenRun) -> Iterator[None]:
+    """Copy one group, and yield after each frame."""
+    history = plan.source.of_group(group)
+    for at in plan.positions[group]:
+        frame = history.frame(at)
+        fits = _COPIES_IN_MEMORY * frame.nbytes <= (plan.max_memory or 0)
+        copy.writer.copy(
+            frame,
+            frame.snapshot() if fits else frame.snapshot_to_copy(),
+            exact=plan.is_exact(group, at),
+            exact_keys=plan.frozen,
+            base=plan.bases.of(frame) if plan.bases else None,
+        )
+        yield
+    copy_notes(history, copy)
+    models = history.group.descriptions()
+    copy_models(models[-1:] if len(history) else models, copy)
 
 
 def copy_notes(history: History, copy: OpenRun) -> list[str]:

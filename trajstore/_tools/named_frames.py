@@ -1,4 +1,4 @@
-"""Finding the frames that a copy must keep exact."""
+"""Finding the frames that a user has named for a copy."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,17 +11,23 @@ from trajstore.trajectory.frames import Frames, view_of
 Runs = Mapping[str | None, Frames]  # the groups that are copied
 
 
-def find(source: str, runs: Runs, exact: Any) -> dict[str | None, set[int]]:
-    """Return the positions of the `exact` frames by group. Warn of any that is already lossy."""
+def find(source: str, runs: Runs, named: Any) -> dict[str | None, set[int]]:
+    """Return the positions of the named frames, by group."""
     positions: dict[str | None, set[int]] = {group: set() for group in runs}
-    if isinstance(exact, Mapping) and not isinstance(exact, Frame):
-        wanted = [(_one_group(source, runs, group), names) for group, names in exact.items()]
+    if isinstance(named, Mapping) and not isinstance(named, Frame):
+        wanted = [(_one_group(source, runs, group), names) for group, names in named.items()]
     else:
-        wanted = [(runs, exact)]
+        wanted = [(runs, named)]
     for among, names in wanted:
         for name in _each(names):
             for group, frames in in_each_group(source, among, name, _look_up):
                 positions[group].update(frame.index for frame in frames)
+    return positions
+
+
+def find_exact(source: str, runs: Runs, exact: Any) -> dict[str | None, set[int]]:
+    """Return the positions of the `exact` frames by group. Warn of any that is already lossy."""
+    positions = find(source, runs, exact)
     for group, run in runs.items():
         if lossy := [frame for frame in run[sorted(positions[group])] if not frame.exact]:
             text.warn(
@@ -46,18 +52,18 @@ def in_each_group(
     if found:
         return found
     if not errors:
-        raise NotFoundError(f"{source}: there are no frames, so {name!r} cannot be kept exact.")
+        raise NotFoundError(f"{source}: there are no frames, so {name!r} cannot be kept.")
     others = " No other group that is copied has it either." if len(errors) > 1 else ""
     if isinstance(name, int) and any(str(name) in run for run in runs.values()):
         others += f" A number is a position; for the label, write {str(name)!r}."
-    raise type(errors[0])(f"{errors[0]}{others} Name another frame to keep exact.")
+    raise type(errors[0])(f"{errors[0]}{others} Name another frame to keep.")
 
 
 def _one_group(source: str, runs: Runs, group: Any) -> Runs:
     name = None if group == "" and "" not in runs else group  # as the report spells it
     if name not in runs:
         raise NotFoundError(
-            f"{source}: `exact` names the group {group!r}, but those copied are "
+            f"{source}: frames are named in the group {group!r}, but those copied are "
             f"{text.listing(runs)}."
         )
     return {name: runs[name]}

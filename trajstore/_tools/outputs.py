@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from trajstore._base import system
+from trajstore._base.base_models import HUB, BaseName
 from trajstore._storage import local, permissions, scratch
 from trajstore._storage.location import Location
 from trajstore.errors import ExistingFileError, TrajstoreError, UsageError
@@ -25,6 +26,16 @@ def refuse_same(source: Location, out: Location) -> None:
     same = os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
     if same or Path(a).is_relative_to(b) or Path(b).is_relative_to(a):
         raise UsageError(f"{out}: the output may not be, hold or lie in the input. Choose another.")
+
+
+def refuse_replacing_base(base: BaseName, out: Location) -> None:
+    if base.kind == HUB or out.is_url or not os.path.lexists(out.address):
+        return
+    path, target = Path(base.name), Path(out.address)
+    if path.is_relative_to(target) or (target.parent == path and target.suffix == ".safetensors"):
+        raise UsageError(
+            f"{out}: it holds the base that the archive stands on, {base}. Choose another name."
+        )
 
 
 def of_other_things(out: Location) -> ExistingFileError:

@@ -7,15 +7,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from trajstore._base import on_disk
 from trajstore._base import progress as progress_bar
 from trajstore._base.types import Custom, FrameInfo, ModelPart, NewFrame, Snapshot
 from trajstore._formats import opening
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
-from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
+from trajstore._formats.protocol import ArchiveReader, GroupReader
 from trajstore._formats.sharded.parts import Parts
-from trajstore._history import attachments, frozen, open_files
+from trajstore._history import attachments, decodable, frozen, open_files
 from trajstore._history.history import History
 from trajstore._history.state_files import names as state_names
 from trajstore._history.state_files import owners, writing
@@ -24,8 +25,8 @@ from trajstore._history.stored import StoredFrame
 from trajstore._storage import files, local
 from trajstore._storage.location import Location
 from trajstore._tools import archive_outputs, copying, outputs
-from trajstore._tools.verifying import Damage, noting, reason, unreadable
-from trajstore.errors import DamageError, FormatError, TrajstoreError
+from trajstore._tools.verifying import Damage, damaged_tensors, noting, reason
+from trajstore.errors import BaseModelError, DamageError, FormatError, TrajstoreError
 from trajstore.trajectory.open_run import OpenRun
 
 _States = dict[str, StateFile]  # of one group, oldest first, by their frames' ids
@@ -80,11 +81,12 @@ def recover(
     open_files.drain(location)
     with contextlib.closing(_open(location, report, progress)) as archive:
         states = _states_by_group(location, archive, report)
+        bases = copying.KeptBases(target)
         with archive_outputs.staged(location, target, force, on_disk=False) as staged:
             for group in dict.fromkeys((*archive.group_names(), *states)):
                 with OpenRun(staged, "a", group) as copy:
                     history = History(location, archive, archive.group(group))
-                    _copy_group(history, states.get(group, {}), copy, report, progress)
+                    _copy_group(history, states.get(group, {}), copy, bases, report, progress)
             with OpenRun(staged, "a") as copy:
                 _copy_records(archive, copy, report)
             _copy_states(states, staged, report)
@@ -109,7 +111,7 @@ def _open(location: Location, report: RecoverReport, progress: bool) -> ArchiveR
         index, losses = rebuild_index(source, advance)
     # What a part has lost shows in the frames that need it.
     parts = Parts(location, lambda part: _open(part, RecoverReport(), progress))
-    archive = PackedArchive(source, index, joiner=parts)
+    archive = PackedArchive(source, opening.shared_by(location), index, joiner=parts)
     if unknown and not archive.group_names():
         archive.close()
         raise unknown
@@ -156,7 +158,10 @@ def _states_by_group(
 def _opened_state(
     file: StateFile, home: GroupReader, report: RecoverReport
 ) -> Iterator[tuple[StoredFrame, NewFrame] | None]:
-    """Yield a state file's frame and its contents. If it is damaged, report that and yield None."""
+    """Yield a state file's frame with its frozen weights, and what the file itself holds.
+
+    If it is damaged, report that and yield None.
+    """
     with contextlib.ExitStack() as stack:
         found = None
         try:
@@ -167,9 +172,11 @@ def _opened_state(
                 raise DamageError("its frame is not in it")
             frame = History(file.location, archive, group).frame(0)
             frame.reader = group.open(frame.info, explain=False)
+            if (contents := writing.as_new(frame)).snapshot.is_lazy:
+                decodable.require(frame.reader)
             if frozen.is_left_out(frame):
                 frame = frozen.put_back(frame, home, (info for _, info in _infos(home)))
-            found = frame, writing.as_new(frame)
+            found = frame, contents
         except TrajstoreError as error:
             why = reason(error) if isinstance(error, DamageError) else str(error)
             _lose_state(file, why.removeprefix(f"{file.name}: "), report)
@@ -190,11 +197,11 @@ def _copy_from_state(
     with _opened_state(file, home, report) as found:
         if not found:
             return False
-        frame, whole = found
+        frame, whole = found[0], found[0].snapshot_to_copy()
         if info and info.time is not None:
             frame.info = replace(info, tolerance=None)
         with_state = info and info.has_state
-        copy.writer.copy(frame, whole.snapshot if with_state else whole.snapshot.without_state())
+        copy.writer.copy(frame, whole if with_state else whole.without_state())
         copy.writer.wait()  # before the file is closed
         report.frames += 1
         return True
@@ -252,11 +259,18 @@ def _copy_states(states: dict[str | None, _States], out: Location, report: Recov
 
 
 def _copy_group(
-    history: History, states: _States, copy: OpenRun, report: RecoverReport, progress: bool
+    history: History,
+    states: _States,
+    copy: OpenRun,
+    bases: copying.KeptBases,
+    report: RecoverReport,
+    progress: bool,
 ) -> None:
     group = history.group
     missing = _places_of_missing(group, states, report)
+    decoded = decodable.of_group(group)
     for position in progress_bar.track(range(len(group)), "frames", progress):
+        failures = next(decoded)
         for file in missing.pop(position, ()):
             _copy_from_state(file, group, None, copy, report)
         info = None
@@ -264,7 +278,7 @@ def _copy_group(
             frame = history.frame(position)
             info = frame.info
             frame.reader = group.open(info, explain=False)
-            lost = _copy_frame(frame, frame.reader, copy, report)
+            lost = _copy_frame(frame, failures, copy, bases, report)
         except DamageError as error:
             lost = Damage(reason(error), group.name, info.label if info else None)
         twin = states.get(info.id) if info else None
@@ -281,7 +295,11 @@ def _copy_group(
 
 
 def _copy_frame(
-    frame: StoredFrame, contents: FrameReader, copy: OpenRun, report: RecoverReport
+    frame: StoredFrame,
+    failures: decodable.Failures,
+    copy: OpenRun,
+    bases: copying.KeptBases,
+    report: RecoverReport,
 ) -> Damage | None:
     """Copy a frame and return None, or return the damage that prevents it."""
 
@@ -297,7 +315,10 @@ def _copy_frame(
             return replace(custom, pickle=lambda: None)
         return custom
 
-    if hit := unreadable(contents):
+    for error in (one for one in failures.values() if isinstance(one, BaseModelError)):
+        raise error  # nothing is lost, so the copy must not be made without it
+    contents = frame.reader
+    if hit := damaged_tensors(failures):
         return Damage(next(iter(hit.values())), copy.history.group_name, frame.label, tuple(hit))
     models: list[ModelPart] = []
     try:
@@ -309,8 +330,10 @@ def _copy_frame(
             models.append(replace(part, description=description, training=training))  # type: ignore[arg-type]
     except DamageError as error:
         lose("a model", error)
-    arrays = tuple(contents.read(range(len(contents.schema.tensors))))
-    copy.writer.copy(frame, Snapshot(contents.schema, arrays, tuple(models)))
+    slots = range(len(contents.schema.tensors))
+    values = map(contents.unread, slots) if frame.is_large else contents.read(slots)
+    snapshot = Snapshot(contents.schema, on_disk.as_arrays(values), tuple(models))
+    copy.writer.copy(frame, snapshot, base=bases.of(frame))
     report.frames += 1
     return None
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from trajstore._base import text
+from trajstore._base import memory_use, text
 from trajstore._formats import opening
+from trajstore._history import frozen
 from trajstore._history.history import History
 from trajstore._history.state_files import names, writing
 from trajstore._history.state_files.names import StateFile
@@ -26,6 +27,10 @@ class StateCopies:
     """Copies of state files, kept in a temporary folder until their archive is finished."""
 
     states: list[StateFile] = field(default_factory=list)
+    frozen: set[str] = field(default_factory=set)  # the keys of weights that they leave out
+
+    def of_frames(self, ids: Collection[str]) -> "StateCopies":
+        return replace(self, states=[state for state in self.states if state.frame_id in ids])
 
     def frame_ids(self) -> set[str]:
         return {state.frame_id for state in self.states}
@@ -33,11 +38,12 @@ class StateCopies:
     def size(self) -> int:
         return sum(files.size(state.location) for state in self.states)
 
-    def move_beside(self, location: Location) -> None:
-        """Move the copies beside a finished archive, as its state files."""
+    def move_beside(self, location: Location, group_key: str | None = None) -> None:
+        """Move the copies beside a finished archive, as the state files of any group, or of one."""
         mark = names.archive_mark(opening.id_at(location) or "")
         for state in self.states:
-            moved = replace(state, archive=location, archive_mark=mark).location
+            group = state.group_mark if group_key is None else names.group_mark(group_key)
+            moved = replace(state, archive=location, archive_mark=mark, group_mark=group).location
             if location.is_url:
                 files.upload(state.location, moved)
             else:
@@ -90,7 +96,7 @@ def _copy_states(runs: Runs, out: Location) -> StateCopies | None:
             copy = replace(file, archive=out, group_mark=names.group_mark(history.group_name))
             try:
                 # Written afresh, so that no damage comes along.
-                _copy_file(states, file, copy, out)
+                copies.frozen.update(_copy_file(states, file, copy, out))
             except MissingFileError:
                 if files.exists(file.location):
                     raise
@@ -102,11 +108,15 @@ def _copy_states(runs: Runs, out: Location) -> StateCopies | None:
     return copies
 
 
-def _copy_file(states: StateFiles, file: StateFile, copy: StateFile, out: Location) -> None:
-    with states.noticing_removal(file):
-        frame = writing.as_new(states.open(file))
-    with local.os_errors(out.name, "copy its training states"):
-        writing.write_file(copy, frame)
+def _copy_file(states: StateFiles, file: StateFile, copy: StateFile, out: Location) -> set[str]:
+    """Copy a state file, and return the keys of the weights that it leaves to its archive."""
+    with states.noticing_removal(file), contextlib.closing(states.as_it_is(file)) as stored:
+        if left_out := frozen.keys_left_out(frame := stored.frame(0)):
+            states.open(file)  # which raises unless the archive has them
+        contents = replace(writing.as_new(frame), max_memory=memory_use.FOR_TOOLS)
+        with local.os_errors(out.name, "copy its training states"):
+            writing.write_file(copy, contents)
+    return left_out
 
 
 def _last_time(history: History) -> float:

@@ -7,19 +7,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trajstore._base import progress as progress_bar
+from trajstore._base.base_models import BaseName
 from trajstore._formats import opening
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.log import audit, commits
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
-from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
+from trajstore._formats.protocol import ArchiveReader, GroupReader
 from trajstore._formats.sharded import places
-from trajstore._history import open_files
+from trajstore._history import decodable, open_files
 from trajstore._history.state_files.names import StateFile
 from trajstore._history.state_files.owners import of_archive
 from trajstore._storage import files
 from trajstore._storage.location import Location
-from trajstore.errors import DamageError, MissingFileError, TrajstoreError
+from trajstore.errors import BaseModelError, DamageError, MissingFileError, TrajstoreError
+from trajstore.trajectory.open_run import Base, with_settings
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,9 @@ class VerifyReport:
         frames: The number of frames that were checked.
         damage: A `Damage` for each fault.
         notes: Remarks on what is unusual, but is not damage.
+        bases: The bases outside the archive that its frames stand on.
+        unusable_bases: For each of those that is missing or has changed, what is wrong and the way
+            out. The archive itself may be sound.
 
     Example:
         report = trajstore.verify("run.tar")
@@ -61,17 +66,20 @@ class VerifyReport:
     frames: int = 0
     damage: list[Damage] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    bases: list[str] = field(default_factory=list)
+    unusable_bases: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        """Whether no damage was found."""
-        return not self.damage
+        """Whether no damage was found, and every base is as it was."""
+        return not (self.damage or self.unusable_bases)
 
 
 def verify(
     archive: str | os.PathLike[str],
     *,
     progress: bool = False,
+    base: Base = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> VerifyReport:
     """Check every checksum of an archive, and decode every frame of its groups and state files.
@@ -79,6 +87,7 @@ def verify(
     Args:
         archive: The archive's path or URL. Nothing is written to it.
         progress: Whether to show a progress bar.
+        base: Where the archive's base is now, if it has been moved.
         storage_options: Options for fsspec, such as credentials, if a path is a URL.
 
     Returns:
@@ -88,7 +97,7 @@ def verify(
         if not trajstore.verify("run.tar").ok:
             trajstore.recover("run.tar", "saved.tar")
     """
-    location = Location.of(archive, storage_options)
+    location = with_settings(Location.of(archive, storage_options), base)
     open_files.drain(location)
     report, archive_id = _verify_file(location, progress)
     for file in of_archive(location, archive_id):
@@ -148,7 +157,10 @@ def _verify_file(
             stack.callback(source.close)
             inside = _check_bytes(source, report, progress)
             opened = PackedArchive(
-                source, warn=False, joiner=opening.parts_of(belongs_to or location, False)
+                source,
+                opening.shared_by(location),
+                warn=False,
+                joiner=opening.parts_of(belongs_to or location, False),
             )
             stack.callback(opened.close)
         else:
@@ -202,13 +214,20 @@ def _check_bytes(source: MendingSource, report: VerifyReport, progress: bool) ->
 
 
 def _check_group(group: GroupReader, report: VerifyReport, progress: bool) -> None:
+    unusable: dict[tuple[BaseName, ...], str] = {}
+    decoded = decodable.of_group(group)
     for position in progress_bar.track(range(len(group)), "frames", progress):
         report.frames += 1
+        failures = next(decoded)
         with noting(report.damage, group.name):
             info = group.info(position)
             with noting(report.damage, group.name, info.label):
                 contents = group.open(info, explain=False)
-                if hit := unreadable(contents):
+                bases = tuple(contents.base_models())
+                report.bases = list(dict.fromkeys((*report.bases, *map(str, bases))))
+                for error in (one for one in failures.values() if isinstance(one, BaseModelError)):
+                    unusable.setdefault(bases, str(error))
+                if hit := damaged_tensors(failures):
                     why = next(iter(hit.values()))
                     report.damage.append(Damage(why, group.name, info.label, tuple(hit)))
                 _ = contents.metadata
@@ -216,6 +235,7 @@ def _check_group(group: GroupReader, report: VerifyReport, progress: bool) -> No
                     described = part.description.customs if part.description else ()
                     for custom in described + (part.training.customs if part.training else ()):
                         custom.pickle()
+    report.unusable_bases = list(dict.fromkeys((*report.unusable_bases, *unusable.values())))
     for description in group.descriptions():
         for custom in description.customs:
             custom.pickle()
@@ -223,18 +243,9 @@ def _check_group(group: GroupReader, report: VerifyReport, progress: bool) -> No
     group.progress()
 
 
-def unreadable(contents: FrameReader) -> dict[str, str]:
-    """Return the reason for each tensor that cannot be decoded, by name."""
-    specs, hit = contents.schema.tensors, {}
-    with contextlib.suppress(DamageError):
-        contents.read(range(len(specs)))
-        return {}
-    for slot, spec in enumerate(specs):
-        try:
-            contents.read([slot])
-        except DamageError as error:
-            hit[spec.name] = reason(error)
-    return hit
+def damaged_tensors(failures: decodable.Failures) -> dict[str, str]:
+    """Return the reason for each tensor whose own bytes cannot be decoded, by name."""
+    return {name: reason(one) for name, one in failures.items() if isinstance(one, DamageError)}
 
 
 def _check_records(archive: ArchiveReader, report: VerifyReport) -> None:

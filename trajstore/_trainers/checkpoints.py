@@ -1,19 +1,13 @@
-"""A trainer's own checkpoint, made from an archive for as long as this process lives."""
+"""For a trainer's own checkpoint: the frame that it is made of, and its note of that frame."""
 
 import contextlib
-import glob
 import json
-import multiprocessing.util
 import os
-import shutil
-import socket
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trajstore._base.types import checksum
 from trajstore._frameworks import loop_states
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._history.history import History, title_of
@@ -25,10 +19,10 @@ from trajstore._trainers import resume_points, runs
 from trajstore._trainers.counts import is_after_training
 from trajstore._trainers.setups.resume_check import StoredRun, setup_without_a_record
 from trajstore._trainers.setups.run_setup import RunSetup
-from trajstore.errors import NotFoundError, StorageError, UsageError
+from trajstore.errors import NotFoundError, UsageError
 from trajstore.trajectory.frame import Frame, unwrap
 
-_ORIGIN = "trajstore-origin.json"
+ORIGIN = "trajstore-origin.json"
 _located: dict[str, Location] = {}  # with their credentials, which go into no file
 
 
@@ -133,7 +127,8 @@ def note_origin(
             is_chosen,
             setup,
         )
-    Path(folder, _ORIGIN).write_text(json.dumps(vars(origin)), encoding="utf-8")
+    with local.os_errors(folder, "write a checkpoint"):
+        Path(folder, ORIGIN).write_text(json.dumps(vars(origin)), encoding="utf-8")
 
 
 def stored_run(
@@ -155,26 +150,6 @@ def stored_run(
 
 
 def origin_in(folder: Any) -> CheckpointOrigin | None:
-    if not isinstance(folder, str | os.PathLike) or not Path(folder, _ORIGIN).is_file():
+    if not isinstance(folder, str | os.PathLike) or not Path(folder, ORIGIN).is_file():
         return None
-    return CheckpointOrigin(**json.loads(Path(folder, _ORIGIN).read_text(encoding="utf-8")))
-
-
-def temporary_folder() -> str:
-    """Make a folder that goes when this process ends, and remove those of killed processes."""
-    prefix = f"trajstore-checkpoint-{checksum(socket.gethostname().encode()) >> 32:08x}-"
-    for old in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), f"{prefix}*", "*", "")):
-        folder = os.path.dirname(os.path.dirname(old))
-        with contextlib.suppress(StorageError):  # its owner lives, or is another user
-            _remove(folder, local.lock_directory(folder, folder))
-    folder = tempfile.mkdtemp(prefix=prefix)
-    # Unlike `atexit`, this runs in a child of `multiprocessing` too, and only in its own process.
-    lock = local.lock_directory(folder, folder)
-    multiprocessing.util.Finalize(None, _remove, (folder, lock), exitpriority=0)
-    os.mkdir(inner := os.path.join(folder, "checkpoint"))  # only now may others look at the lock
-    return inner
-
-
-def _remove(folder: str, lock: local.LockedFile) -> None:
-    lock.close()
-    shutil.rmtree(folder, ignore_errors=True)
+    return CheckpointOrigin(**json.loads(Path(folder, ORIGIN).read_text(encoding="utf-8")))

@@ -17,7 +17,7 @@ from trajstore._storage.location import Location
 from trajstore._trainers.schedule import Rule, Schedule
 from trajstore.errors import UsageError, UsageTypeError
 from trajstore.trajectory.frame import Frame
-from trajstore.trajectory.open_run import ArchiveOptions
+from trajstore.trajectory.open_run import ArchiveOptions, Base, with_settings
 
 Extras = Callable[[Any], Mapping[str, Any]]
 Class = TypeVar("Class", bound=type)
@@ -60,7 +60,8 @@ class Options(ArchiveOptions):
 
     def locate(self) -> Location:
         """Return the archive's place. A relative path starts from today's working directory."""
-        return Location.of(self.filename, self.storage_options)
+        location = Location.of(self.filename, self.storage_options)
+        return with_settings(location, self.base, self.max_memory)
 
     @functools.cached_property  # locating asks the file system, and Lightning asks at every frame
     def name(self) -> str:
@@ -115,6 +116,8 @@ class FileKeywords(TypedDict, total=False):
 class StorageKeywords(FileKeywords, total=False):
     tolerance: float | None
     keyframe_interval: int
+    base: Base
+    max_memory: int | float | str | None
     metadata: Mapping[str, Any] | None
 
 
@@ -157,6 +160,11 @@ _MEANINGS = {
     "of a fit stays exact. With None, every frame is exact.",
     "keyframe_interval": "Every frame with this spacing is stored without reference to earlier "
     "ones, which bounds the cost of reading a frame.",
+    "base": "Weights that are kept elsewhere, so that only differences from them are stored: a Hub "
+    "model's name, a folder, a .safetensors file or a `Frame` of another archive. By default a "
+    "PEFT model's frozen weights are left in its own base; False stores everything.",
+    "max_memory": 'The most memory that writing may add, in bytes or as text such as "2GB". By '
+    "default, half of what is free. A model that does not fit is not copied, and waits longer.",
     "metadata": "JSON values that describe the run. Readers find them in `run.metadata`.",
     "extras": "A function of the model that returns a dict of arrays to store with each frame.",
     "on_error": 'With "warn" in place of "raise", training goes on when a frame cannot be written.',

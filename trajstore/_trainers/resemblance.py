@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trajstore._base import dtypes
+from trajstore._base import dtypes, on_disk
 from trajstore._base.types import UNTRAINED, WEIGHT, Snapshot, TensorSpec
 from trajstore._formats.sharded import stubs
 from trajstore._history.stored import StoredFrame
@@ -34,7 +34,7 @@ def measure(first: StoredFrame, last: StoredFrame, start: Snapshot) -> Resemblan
     """Compare starting weights with a run's last frame, where training has changed that."""
     products = freedom = nearer = moved = 0.0
     for at_first, at_last, at_start in spread(_trained_slots(first, last, start), _TENSORS):
-        ours = start.arrays[at_start].reshape(-1)[:_VALUES].astype(np.float64)
+        ours = on_disk.elements_of(start.values[at_start])(0, _VALUES).astype(np.float64)
         theirs = _values(last, at_last)
         before = theirs if at_first is None else _values(first, at_first)
         kept = (ours != 0) & np.isfinite(ours + theirs + before)  # pruning leaves zeros

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from trajstore._analysis import pairing, selection
+from trajstore._analysis.diff import compare_effective
 from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._base import dtypes, text
 from trajstore._base.progress import Steps
@@ -16,9 +17,11 @@ from trajstore._viewer.tensors import ChosenFrame
 _SPAN = 1 << 20
 
 
-def difference(a: ChosenFrame, b: ChosenFrame) -> Steps[Answer]:
+def difference(a: ChosenFrame, b: ChosenFrame, *, effective: bool = False) -> Steps[Answer]:
     """Compare two frames. Each row has a tensor's name, and its figures or why it has none."""
     old, new = a.open(), b.open()
+    if effective:
+        return (yield from _of_effective_weights(old, new))
     pairs, rows, done = pairing.pair(old, new), list[Answer](), 0
     whole = sum(math.prod(spec.shape) for spec, _ in pairs)
     for ours, theirs in pairs:
@@ -44,10 +47,27 @@ def difference(a: ChosenFrame, b: ChosenFrame) -> Steps[Answer]:
             figures |= {"changed": count / (size or 1), "count": count}
             rows.append(row | {name: marked(value) for name, value in figures.items()})
         done += size
+    return {"rows": rows + _unpaired(old, new, pairs)}
+
+
+def _of_effective_weights(a: StoredFrame, b: StoredFrame) -> Steps[Answer]:
+    yield 0.0
+    found, rows = compare_effective(a, b), list[Answer]()
+    for name, one in found.items():
+        figures = {"l2": one.l2, "relative": one.relative, "largest": one.max_abs}
+        figures |= {"changed": one.changed, "count": round(one.changed * math.prod(one.shape))}
+        rows.append({"name": name, "rank": one.rank} | {k: marked(v) for k, v in figures.items()})
+    fates = dict.fromkeys(found.removed, "only in A") | dict.fromkeys(found.added, "only in B")
+    fates |= {name: " → ".join(map(text.shape, both)) for name, both in found.reshaped.items()}
+    return {"rows": rows + [{"name": name, "fate": fate} for name, fate in fates.items()]}
+
+
+def _unpaired(old: StoredFrame, new: StoredFrame, pairs: list[pairing.Pair]) -> list[Answer]:
+    rows: list[Answer] = []
     paired = [{spec.name for spec in side} for side in zip(*pairs, strict=True)] or [set(), set()]
     for frame, names, fate in zip((old, new), paired, ("only in A", "only in B"), strict=True):
         rows += [{"name": name, "fate": fate} for name in frame if name not in names]
-    return {"rows": rows}
+    return rows
 
 
 def _is_same(old: StoredFrame, ours: TensorSpec, new: StoredFrame, theirs: TensorSpec) -> bool:

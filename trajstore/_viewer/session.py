@@ -35,7 +35,9 @@ class ViewerSession:
             "paths": self._paths,
             "histogram": self._histogram,
             "scalar": lambda query: timelines.scalar(*self._timeline(query)),
-            "difference": lambda query: differences.difference(*self._places(query)),
+            "difference": lambda query: differences.difference(
+                *self._places(query), effective=bool(query.get("effective"))
+            ),
             "picture": self._picture,
             "close-up": self._picture,
             "cell": self._cell,

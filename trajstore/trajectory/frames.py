@@ -216,7 +216,9 @@ class Frames:
         old, new = Frame(self._stored(a)), Frame(self._stored(b))
         return diff(old, new, state=state, effective=effective)
 
-    def stats(self, names: Patterns = None, *, progress: bool = True) -> "Stats":
+    def stats(
+        self, names: Patterns = None, *, progress: bool = True, effective: bool = False
+    ) -> "Stats":
         """Return `Stats`, with figures such as the norm of each tensor in each frame.
 
         Updates are measured from the previous frame of this view, and distances from its first.
@@ -224,10 +226,12 @@ class Frames:
         Args:
             names: Patterns such as `"*/kernel"` that choose the weights. By default, all.
             progress: Whether to show a progress bar if the work takes over two seconds.
+            effective: Whether to take the weights that the model computes with, as `diff` can. That
+                reads every frame.
         """
         from trajstore._analysis.stats import Stats
 
-        return Stats(self._history, self._positions, names, progress)
+        return Stats(self._history, self._positions, names, progress, effective)
 
     def average(
         self,
@@ -251,21 +255,11 @@ class Frames:
         Example:
             model = run.load(run.average(run[-3:]))
         """
-        from trajstore._analysis import average, factor_means
+        from trajstore.trajectory import averaging
 
-        chosen, title = self._select(frames), self._history.title
-        if not len(chosen):
-            raise UsageError(f"{title}: there are no frames to average.")
-        shares = average.shares_of(title, len(chosen), decay, weights)
-        first, last = chosen[0].label, chosen[-1].label
-        notes = {"averaged": len(chosen), "first": first, "last": last, "decay": decay}
-        notes |= {} if weights is None else {"weights": shares.tolist()}
-        model = unwrap(chosen[int(np.flatnonzero(shares)[-1])])
-        if not isinstance(chosen, Frames):  # a list, which may have frames of several runs
-            factor_means.check(title, list(map(unwrap, chosen)), shares, model)
-        parts = progress_bar.if_slow(map(unwrap, chosen), len(chosen), "average", progress)
-        label = f"average of {first} to {last}"
-        return Frame(average.average(title, parts, shares, model, label, notes))
+        return averaging.mean_of(
+            self._history.title, self._select(frames), decay, weights, progress
+        )
 
     def pca(
         self, components: int = 2, names: Patterns = None, *, progress: bool = True
@@ -303,17 +297,19 @@ class Frames:
         at = bisect_left(positions, True, key=lambda one: bool(predicate(Frame(frame(one)))))
         return Frame(frame(positions[at])) if at < len(positions) else None
 
-    def doctor(self, *, progress: bool = True) -> "Diagnosis":
+    def doctor(self, *, progress: bool = True, effective: bool = False) -> "Diagnosis":
         """Look for signs that training went wrong, and return them as a `Diagnosis`.
 
         Args:
             progress: Whether to show a progress bar if the work takes over two seconds.
+            effective: Whether to take the weights that the model computes with, as `diff` can. That
+                reads every frame.
         """
         from trajstore._analysis.doctor.examiner import examine
         from trajstore._analysis.stats import readings
 
         history = self._history
-        return examine(history.title, readings(history, self._positions, None, progress))
+        return examine(history.title, readings(history, self._positions, None, progress, effective))
 
     def load(
         self,

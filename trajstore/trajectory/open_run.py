@@ -1,17 +1,20 @@
 """One group of one archive while it is open. `Trajectory` wraps this, and inner code uses it."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from trajstore._base import limits
+from trajstore._base.base_models import BaseChoice
+from trajstore._formats import opening
 from trajstore._frameworks import trials
 from trajstore._frameworks.torch.distributed import rank_groups, restoring
-from trajstore._history import attachments, checks, earlier_runs
+from trajstore._history import attachments, base_choices, checks, earlier_runs
 from trajstore._history.history import History, title_of
 from trajstore._history.requests import About, Storing
 from trajstore._history.stored import StoredFrame
@@ -22,6 +25,9 @@ from trajstore.trajectory.frame import Frame, unwrap
 
 if TYPE_CHECKING:
     from trajstore._frameworks.torch.distributed.rank_writer import RankWriter
+
+
+Base = str | os.PathLike[str] | Frame | Literal[False] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +42,8 @@ class ArchiveOptions:
     parity: bool = True
     segmented: bool = False
     sharded: Any = False
+    base: Base = None
+    max_memory: int | float | str | None = None
 
 
 class OpenRun:
@@ -70,14 +78,25 @@ class OpenRun:
         self._writer: Writer | None = None
         self.rank_writer: RankWriter | None = None  # if several ranks write together
         self._sharded = options.sharded if rank_groups.is_wanted(name, options.sharded) else False
+        location = with_settings(location, options.base, options.max_memory)
         if mode == "r":
             self.history = History.open(location, group)
             return
         from trajstore._frameworks.capture import Capturer  # readers need none of it
+        from trajstore._frameworks.in_place import InPlace
+
+        base: BaseChoice | bool | None = False if options.base is False else None
+        if options.base is not None and options.base is not False:
+            if self._sharded is not False:
+                raise UsageError(f"{name}: a sharded run cannot use a `base`. Leave that out.")
+            opening.require_packed(opening.features_by_name(location), name, "stand on a base")
+            base = base_choices.open_chosen(location, _unwrapped(options.base))
 
         def open_writer(make: Callable[..., Writer]) -> Writer:
             writer = make(location, mode, group, interval, tolerance, parity, segmented)
             weakref.finalize(self, writer.abandon).atexit = False
+            is_packed = writer.history.archive.features.is_packed
+            writer.base = base_choices.WritersBase(location, base if is_packed else False)
             if mode == "w" and group is not None:
                 attachments.clear_group_metadata(writer)
             _branch(writer, None if parent is None else unwrap(parent))
@@ -86,6 +105,8 @@ class OpenRun:
         self.capturer = Capturer(title_of(name, group), included, excluded)
         if self._sharded is False:
             self._writer = open_writer(Writer)
+            if self._writer.history.archive.features.is_packed:
+                self.capturer.in_place = InPlace(self._writer.room_for_a_copy)
         else:
             from trajstore._frameworks.torch.distributed import rank_writer
 
@@ -182,6 +203,19 @@ class OpenRun:
                 f"{self.history.name}: a writer cannot be pickled. Open a reader and pass that."
             )
         return vars(self) | {"_sharded": False}
+
+
+def with_settings(location: Location, base: Base, max_memory: Any = None) -> Location:
+    """Note in a location where to look for the base, and how much memory may be added."""
+    if base is not None and base is not False:
+        location = replace(location, base=base_choices.name_of(location, _unwrapped(base)))
+    if max_memory is not None:
+        location = replace(location, max_memory=checks.max_memory(location.name, max_memory))
+    return location
+
+
+def _unwrapped(base: Any) -> Any:
+    return unwrap(base) if isinstance(base, Frame) else base
 
 
 def _branch(writer: Writer, parent: StoredFrame | None) -> None:

@@ -21,7 +21,7 @@ from trajstore.trajectory import copies
 from trajstore.trajectory.frame import Frame
 from trajstore.trajectory.frames import FrameKey, Frames
 from trajstore.trajectory.handle import Handle
-from trajstore.trajectory.open_run import ArchiveOptions, OpenRun
+from trajstore.trajectory.open_run import ArchiveOptions, Base, OpenRun
 
 KEYFRAME_INTERVAL = limits.USUAL_KEYFRAME_INTERVAL
 
@@ -66,6 +66,12 @@ class Trajectory(Frames):
         sharded: True or a PyTorch process group, to have every rank write the shards that it holds.
             All ranks must then open, `append`, `flush`, `restore` and close together. A single
             process needs no option to read such an archive.
+        base: Weights that are kept elsewhere, so that only differences from them are stored: a Hub
+            model's name, a folder, a .safetensors file or a `Frame` of another archive. By default
+            a PEFT model's frozen weights are left in its own base; False stores everything. For a
+            reader, it says where the base is now.
+        max_memory: The most memory that writing or reading may add, in bytes or as text such as
+            "2GB", besides the arrays that you ask for. By default, half of what is free.
 
     Attributes:
         filename: The `filename` that was given.
@@ -93,6 +99,8 @@ class Trajectory(Frames):
         parity: bool = True,
         segmented: bool = False,
         sharded: Any = False,
+        base: Base = None,
+        max_memory: int | float | str | None = None,
     ) -> None:
         options = ArchiveOptions(
             tolerance=tolerance,
@@ -103,6 +111,8 @@ class Trajectory(Frames):
             parity=parity,
             segmented=segmented,
             sharded=sharded,
+            base=base,
+            max_memory=max_memory,
         )
         self.filename, self.mode = filename, mode
         self._run = OpenRun(Location.of(filename, storage_options), mode, group, options)

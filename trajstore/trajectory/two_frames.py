@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from trajstore._analysis.average import average, is_real
-from trajstore._analysis.diff import Diff, compare
-from trajstore._analysis.effective import effective_weights
+from trajstore._analysis.diff import Diff, compare, compare_effective
 from trajstore._base.types import STATE
 from trajstore._history.state_files.reading import with_state
 from trajstore.errors import UsageError, UsageTypeError
@@ -38,7 +37,7 @@ def diff(a: Frame, b: Frame, *, state: bool = False, effective: bool = False) ->
             "Pass one of the two."
         )
     if effective:
-        return compare(effective_weights(unwrap(a)), effective_weights(unwrap(b)))
+        return compare_effective(unwrap(a), unwrap(b))
     old, new = (with_state(one).of_role(STATE) if state else one for one in map(unwrap, (a, b)))
     return compare(old, new)
 

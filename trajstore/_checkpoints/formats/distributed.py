@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import dtypes
+from trajstore._base.input_file import InputFile
 from trajstore._base.on_disk import OnDisk
 from trajstore._checkpoints.formats import pytorch, torch_files
 from trajstore._checkpoints.formats.checkpoint import Checkpoint, Progress
-from trajstore._checkpoints.formats.open_files import InputFile
 from trajstore._frameworks.registry import to_array
 
 METADATA, SUFFIX = ".metadata", ".distcp"

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import nesting, secret_files, text
+from trajstore._base.on_disk import OnDisk
 from trajstore._base.types import STATE
 from trajstore._checkpoints.formats import arrays, kept_files, torch_files, torch_models
 from trajstore._frameworks import loop_states
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.registry import to_array
 from trajstore._frameworks.torch import pretrained, tensors, torch_values
-from trajstore._frameworks.trees import Builder
+from trajstore._frameworks.trees import UNREAD, Builder
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import UsageError
@@ -35,7 +36,10 @@ def write(frame: StoredFrame, folder: str, part: str | None) -> None:
     if part is None and _is_its_folder(Builder(whole)):
         write_imported(whole, folder)
         return
-    stored, loop = Builder(whole), None if part is not None else loop_states.of_loop(whole, LOOP)
+    stored, loop = (
+        Builder(whole),
+        None if part is not None else loop_states.of_loop(whole, LOOP, _without_reading_weights),
+    )
     model = torch_models.find(whole, part)
     kept = [one for one in _kept_files(stored) if not _OF_WEIGHTS.fullmatch(one)]
     configs = model.details.get("files", {})
@@ -58,6 +62,11 @@ def write(frame: StoredFrame, folder: str, part: str | None) -> None:
         text.warn(f"{frame.title} has no {_CONFIG}, so `from_pretrained` cannot load the folder.")
 
 
+def _without_reading_weights(stored: Builder) -> None:
+    for slot in stored.frame.slots.values():
+        stored.stand_ins[slot] = stored.frame.reader.unread(slot)
+
+
 def _kept_files(stored: Builder) -> list[str]:
     """List the files that a frame keeps, except those of the training state."""
     names = (nesting.file_of(one.key) for one in stored.specs if one.role != STATE)
@@ -65,8 +74,10 @@ def _kept_files(stored: Builder) -> list[str]:
 
 
 def _write_weights(model: torch_models.Model, folder: str) -> None:
-    weights = model.state_dict("numpy")
-    if all(isinstance(one, np.ndarray) and one.dtype != object for one in weights.values()):
+    weights = model.state_dict(UNREAD)
+    if all(
+        isinstance(one, np.ndarray | OnDisk) and one.dtype != object for one in weights.values()
+    ):
         own = _without_ties(weights, model.details.get("tied", ()))
         arrays.write_safetensors(own, f"{folder}/{WEIGHTS}", _FOR_PYTORCH)
     else:  # extra state, or quantized tensors
@@ -80,7 +91,7 @@ def _without_ties(weights: Mapping[str, Any], tied: Collection[str]) -> dict[str
 
 
 def _write_adapters(model: torch_models.Model, folder: str) -> None:
-    weights, title = model.state_dict("numpy"), model.frame.title
+    weights, title = model.state_dict(UNREAD), model.frame.title
     for adapter, names in model.details["adapters"].items():
         if lacking := [key for key, name in names.items() if name not in weights]:
             raise UsageError(
@@ -120,7 +131,7 @@ def write_imported(frame: StoredFrame, folder: str) -> None:
         if kinds[name] == "bytes":
             kept_files.write_kept(stored, name, folder)
         elif kinds[name] == "safetensors":
-            file = Builder(frame, "numpy").file(name)
+            file = Builder(frame, UNREAD).file(name)
             path = kept_files.inside(folder, name, frame.title)
             arrays.write_safetensors(file["value"], path, file["metadata"])
         else:

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import dtypes, optional, text
+from trajstore._base.input_file import InputFile
 from trajstore._base.on_disk import OnDisk
 from trajstore._checkpoints.formats import checkpoint, safe_pickles
-from trajstore._checkpoints.formats.open_files import InputFile
 from trajstore._frameworks.torch import tensors, torch_values
 
 # Lightning's hyperparameters, which are a dict under several names.

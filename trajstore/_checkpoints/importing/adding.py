@@ -1,11 +1,14 @@
 """Adding one checkpoint to the archive, and reporting what the archive does not hold of it."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from trajstore._base import nesting, text
+from trajstore._base.base_models import HUB
 from trajstore._base.fields import FrameFields
 from trajstore._base.types import (
     BY_LAYER_H5,
@@ -165,6 +168,9 @@ class Adder:
             lacks.append(f"{found.path}: the value of {secrets}, which is masked as a secret")
         if tolerance := frame.info.tolerance:
             lacks.append(f"{found.path}: its exact weights, which are stored within {tolerance:g}")
+        for base in frame.reader.base_models():
+            if base.kind != HUB and Path(base.name).is_relative_to(os.path.realpath(found.path)):
+                lacks.append(f"{found.path}: its weights, which are the base of the archive")
         self.lacks[one.label] = lacks
 
     def _through_keras(self, found: FoundCheckpoint, raw: Snapshot, with_state: bool) -> Snapshot:

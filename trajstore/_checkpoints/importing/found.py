@@ -4,8 +4,8 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import dtypes, limits, secret_files, text
+from trajstore._base.input_file import InputFile
 from trajstore._base.nesting import CHECKPOINT, Reference, file_key
-from trajstore._base.on_disk import LazyArrays, OnDisk, Read
+from trajstore._base.on_disk import LazyArrays, OnDisk, Values
 from trajstore._base.types import ASSET, STATE, WEIGHT, Schema, Snapshot, TensorSpec
 from trajstore._checkpoints.formats import (
     checkpoint,
@@ -25,7 +26,6 @@ from trajstore._checkpoints.formats import (
     trainer_logs,
 )
 from trajstore._checkpoints.formats.checkpoint import Checkpoint, Progress
-from trajstore._checkpoints.formats.open_files import InputFile
 from trajstore._checkpoints.importing import kinds
 from trajstore._frameworks import stateful
 from trajstore._frameworks.binding import Binding, Stateful
@@ -131,32 +131,33 @@ class FoundCheckpoint:
                 f"it has {len(bindings):,} tensors, and a frame holds {limits.TENSORS:,}"
             )
         specs: list[TensorSpec] = []
-        reads: list[Read] = []
+        values: list[Values] = []
         slots: dict[Hashable, int] = {}
         size = 0
         for one in bindings:
             tied = None if one.identity is None else slots.get((one.role, one.identity))
-            like: Any = one.on_disk or (one.read() if tied is None else reads[tied]())
+            like: Any = one.on_disk or (one.read() if tied is None else values[tied])
             slots.setdefault((one.role, one.identity), len(specs))
             dtype = "bytes" if one.on_disk and like.dtype == object else dtypes.name_of(like)
             specs.append(TensorSpec(one.key, one.name, dtype, tuple(like.shape), one.role, tied))
-            reads.append(
-                partial(self._guarded, like.read) if one.on_disk else partial(np.asarray, like)
-            )
+            if one.on_disk:
+                elements = like.elements and partial(self._guarded, like.elements)
+                like = replace(like, read=partial(self._guarded, like.read), elements=elements)
+            values.append(like)
             size += (
                 _PIECE_BYTES if one.on_disk and dtype == "bytes" else like.nbytes * (tied is None)
             )
-        schema, arrays = Schema(tuple(unique_names(specs)), found.tree), LazyArrays(tuple(reads))
+        schema, arrays = Schema(tuple(unique_names(specs)), found.tree), LazyArrays(tuple(values))
         if size > checkpoint.IN_MEMORY_BYTES:
             return Snapshot(schema, arrays, found.models)
         loaded: list[np.ndarray] = []
-        for spec, read in zip(specs, reads, strict=True):
-            loaded.append(read() if spec.alias_of is None else loaded[spec.alias_of])
+        for slot, spec in enumerate(specs):
+            loaded.append(arrays[slot] if spec.alias_of is None else loaded[spec.alias_of])
         return Snapshot(schema, tuple(loaded), found.models)
 
-    def _guarded(self, read: Read) -> np.ndarray:
+    def _guarded(self, read: Callable[..., np.ndarray], *span: int) -> np.ndarray:
         with self.reading():
-            return read()
+            return read(*span)
 
 
 class CheckpointError(TrajstoreError):

@@ -13,6 +13,7 @@ from trajstore._storage.location import Location, file_name
 from trajstore.errors import UsageError
 from trajstore.trajectory import Trajectory
 from trajstore.trajectory.frames import view_of
+from trajstore.trajectory.open_run import Base
 
 PathName = str | os.PathLike[str]
 
@@ -30,6 +31,7 @@ def import_checkpoints(
     progress: bool = False,
     state: str | None = None,
     follow: bool | Callable[[], bool] = False,
+    base: Base = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> ImportReport:
     """Append checkpoints to an archive, skipping those that it already has.
@@ -51,6 +53,7 @@ def import_checkpoints(
             "all" for TensorFlow's checkpoints, and "last" for others.
         follow: True to go on importing what a trainer writes until Ctrl-C, or a function that
             returns false when it is time to stop.
+        base: Weights that are kept elsewhere, as for `Trajectory`. Only differences are stored.
         storage_options: Options for fsspec, such as credentials, if `out` is a URL.
 
     Returns:
@@ -68,8 +71,9 @@ def import_checkpoints(
     several = [sources] if isinstance(sources, str | os.PathLike) else sources
     job = ImportJob(list(map(file_name, several)), location, metrics, order, state, progress)
     listing = None if follow else job.listing()
+    options: dict[str, Any] = {"tolerance": tolerance, "base": base}
     with (
-        Trajectory(out, "a", group, tolerance=tolerance, storage_options=storage_options) as run,
+        Trajectory(out, "a", group, storage_options=storage_options, **options) as run,
         contextlib.closing(Adder(run, model, extra_classes)) as adder,
     ):
         if listing is None:

@@ -1,9 +1,12 @@
 """Reading a frame back from the file as soon as it is written, to compare it with its source."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._base import dtypes, on_disk
+from trajstore._base.on_disk import Values
 from trajstore._base.types import Snapshot
 from trajstore._history.history import History
 from trajstore.errors import DamageError
@@ -25,11 +28,14 @@ class ReadBack:
         frame, specs = reader.frame(reader.position_of(label)), source.schema.tensors
         stored = {(spec.role, spec.key): slot for slot, spec in enumerate(frame.schema.tensors)}
         for batch in on_disk.batches([one.nbytes for one in specs]):
-            if source.is_lazy:  # a reader keeps what it has decoded
-                frame = reader.independent_reader().frame(frame.index)
             slots = [stored.get((specs[at].role, specs[at].key), at) for at in batch]
-            for at, slot, back in zip(batch, slots, frame.reader.read(slots), strict=True):
-                if not _within(back, source.arrays[at], specs[at].dtype, frame.reader.bound(slot)):
+            read_back: Iterable[Values] = (
+                map(frame.reader.unread, slots) if source.is_lazy else frame.reader.read(slots)
+            )
+            for at, slot, back in zip(batch, slots, read_back, strict=True):
+                pairs = zip(on_disk.pieces(back), on_disk.pieces(source.values[at]), strict=True)
+                bound = frame.reader.bound(slot)
+                if not all(_within(*pair, specs[at].dtype, bound) for pair in pairs):
                     raise DamageError(
                         f"{frame.title}, {specs[at].name!r}: what was written differs from the "
                         "source. Keep the checkpoints, and check the disk."

@@ -42,6 +42,7 @@ class Tensor(NamedTuple):
     allowed: float = 0.0  # the error
     measure: bool = False
     before: np.ndarray | None = None  # what the update is measured from
+    offset: int = 0  # of these bytes in the tensor, if they are a piece of it
 
 
 Batch = tuple[bytes | memoryview, np.ndarray]  # chunks, end to end, and a CODED for each
@@ -90,12 +91,12 @@ def _encode_wave(parts: list[_Part], thread_count: int) -> Batch:
 
 
 def _for_kernel(one: Tensor, start: int, stop: int) -> tuple[Any, ...]:
-    codec, dtype, shape, data, bases, allowed, measure, past = one
+    codec, dtype, shape, data, bases, allowed, measure, past, offset = one
     kind, row_length, floats = _describe(dtype, shape)
     arrays = [data, bases[0] if bases else None, bases[1] if len(bases) > 1 else None, past]
     if stop - start < data.size:
         arrays = [None if array is None else array[start:stop] for array in arrays]
-    first = start // ITEM_SIZES[kind]
+    first = (offset + start) // ITEM_SIZES[kind]
     return kind, *arrays, allowed, row_length, first, codec == RAW, measure, floats
 
 

@@ -1,12 +1,15 @@
 """What must be known of whole tensors before their chunks can be coded."""
 
+import collections
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
-from trajstore._base import dtypes, threads
+from trajstore._base import dtypes, moments, threads
 from trajstore._base.types import checksum
 from trajstore._formats.codec import native
 from trajstore._formats.codec.kinds import BOUNDED, E4, LOSSLESS, MODELLED, kind_of
@@ -53,13 +56,42 @@ def survey(names: Sequence[str], data: Sequence[np.ndarray], tolerances: np.ndar
     return Survey(rows["digest"], np.where(suits | (allowed > 0), MODELLED, LOSSLESS), allowed)
 
 
+def survey_in_pieces(dtype: str, pieces: Iterator[np.ndarray], tolerance: float) -> Survey:
+    """Survey one tensor that comes as flat arrays. Its first piece decides the codec."""
+    first, digest = next(pieces), xxhash.xxh3_64()
+    codec, allowed = survey([dtype], [first.view(np.uint8)], np.zeros(1)).codecs[0], 0.0
+
+    def digested() -> Iterator[np.ndarray]:
+        for piece in itertools.chain([first], pieces):
+            digest.update(piece.view(np.uint8).data)
+            yield piece
+
+    if tolerance and bounded.is_eligible(dtype, first.view(np.uint8)):
+        allowed = bounded.allowed_error(digested(), tolerance)
+    else:
+        collections.deque(digested(), 0)
+    if allowed:
+        codec = MODELLED if native.kernel else BOUNDED
+    return Survey(np.array([digest.intdigest()], "u8"), np.array([codec]), np.array([allowed]))
+
+
+def measure(dtype: str, values: np.ndarray) -> moments.Piece:
+    """Return the statistics of a flat array of numbers."""
+    if native.kernel and (kind := kind_of(dtype)) is not None and values.size:
+        count, *figures = _in_kernel([(kind, values.view(np.uint8), True)])["moments"][0].tolist()
+        if count:
+            return int(count), moments.Moments(*figures)._replace(update=moments.UNKNOWN)
+    pieces = moments.pieces(values, None)
+    return sum(count for count, _ in pieces), moments.merge(pieces)
+
+
 def _in_kernel(asked: list[tuple[int, np.ndarray, bool]]) -> np.ndarray:
     assert native.kernel
     return np.frombuffer(native.kernel.survey(asked, threads.thread_count()), _SURVEY)
 
 
 def _by_numpy(dtype: str, data: np.ndarray, tolerance: float) -> float:
-    return bounded.allowed_error(data.view(dtypes.resolve(dtype)), float(tolerance))
+    return bounded.allowed_error([data.view(dtypes.resolve(dtype))], float(tolerance))
 
 
 def digests(arrays: Sequence[np.ndarray]) -> list[int]:

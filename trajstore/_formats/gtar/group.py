@@ -149,7 +149,7 @@ class ClassicGroup(GroupReader, GroupWriter):
             self._write(list(models.description_members(new)))
             self._description = new
 
-    def write_values(self, position: int, snapshot: Snapshot) -> None:
+    def write_values(self, position: int, snapshot: Snapshot, max_memory: int | None) -> None:
         raise limits.refusal(self._store.name, "anything added to a frame afterwards")
 
     def write_tag(self, name: str, position: int) -> None:

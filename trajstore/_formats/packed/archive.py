@@ -2,9 +2,12 @@
 
 import threading
 from dataclasses import replace
+from typing import NamedTuple
 
 from trajstore._base import text
+from trajstore._formats.base_models.finding import BaseFinder
 from trajstore._formats.packed import group_list
+from trajstore._formats.packed.frames.recent import Budget
 from trajstore._formats.packed.frames.tables import Tables
 from trajstore._formats.packed.group import PackedGroup
 from trajstore._formats.packed.log import commits
@@ -14,10 +17,18 @@ from trajstore._formats.protocol import PACKED, ArchiveReader, Joiner
 from trajstore._storage.protocol import Source
 
 
+class Shared(NamedTuple):
+    """What the readers of all groups of an archive use together."""
+
+    base_finder: BaseFinder
+    budget: Budget
+
+
 class PackedArchive(ArchiveReader):
     def __init__(
         self,
         source: Source,
+        shared: Shared,
         salvaged: Index | None = None,
         *,
         warn: bool = True,
@@ -30,7 +41,8 @@ class PackedArchive(ArchiveReader):
         self.index = salvaged or Index(self.log)
         if not salvaged:
             self._load(warn)
-        self.tables = Tables(source)
+        self._shared = shared
+        self.tables = Tables(source, *shared)
         self.files = UserFiles(self.log, self.index)
         self._lock = threading.Lock()
 
@@ -87,7 +99,9 @@ class PackedArchive(ArchiveReader):
         return self.source.is_at(path)
 
     def reopen(self) -> "PackedArchive":
-        return PackedArchive(self.source, warn=False, joiner=self._joiner and self._joiner.reopen())
+        joiner = self._joiner and self._joiner.reopen()
+        shared = self._shared._replace(base_finder=self._shared.base_finder.reopen())
+        return PackedArchive(self.source, shared, warn=False, joiner=joiner)
 
     def refresh(self) -> bool:
         with self._lock:
@@ -104,5 +118,6 @@ class PackedArchive(ArchiveReader):
 
     def close(self) -> None:
         self.source.close()
+        self.tables.base_finder.close()
         if self._joiner:
             self._joiner.close()

@@ -159,7 +159,7 @@ class PackedGroup(GroupReader):
             contents.metadata = {**contents.metadata, **notes}
         if own[0].schema_ref != self._opened_schema:
             self._opened_schema = own[0].schema_ref
-            self.decoder.keep_only({lineage(spec) for spec in contents.schema.tensors})
+            self.decoder.recent.keep_only({lineage(spec) for spec in contents.schema.tensors})
         return self._joiner.join(contents, info) if self._joiner else contents
 
     def _explain(self, info: FrameInfo, fault: Fault) -> DamageError:

@@ -52,3 +52,11 @@ def names(index: Index) -> list[str | None]:
         entries = [parse(row, at) for at, row in enumerate(index.rows(GROUPS))]
     latest = {entry.name: entry for entry in entries}
     return [name for name, entry in latest.items() if entry.number is not None]
+
+
+def latest_names(index: Index, most: int) -> list[str | None]:
+    """List the names in the last so many rows, some of which may stand for no group."""
+    with checked.parsing(index.log.source, "list of groups", None):
+        first = max(index.count(GROUPS) - most, 0)
+        rows = enumerate(index.rows(GROUPS, first), first)
+        return list(dict.fromkeys(parse(row, at).name for at, row in rows))

@@ -49,7 +49,7 @@ class _Need(NamedTuple):
 
 
 class JoinedFrame(FrameReader):
-    is_sharded = True
+    is_sharded = has_pieces = True
 
     def __init__(self, stub: FrameReader, info: FrameInfo, parts: PartSource) -> None:
         self._stub, self._info, self._parts, self.metadata = stub, info, parts, stub.metadata

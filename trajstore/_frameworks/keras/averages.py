@@ -5,9 +5,9 @@ its training state.
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
+from trajstore._base import on_disk
 from trajstore._base.types import FIT, WEIGHT, Snapshot
 from trajstore._frameworks.binding import Binding
 from trajstore._frameworks.keras import state
@@ -30,14 +30,14 @@ def in_place_of_weights(snapshot: Snapshot, model: Any) -> Snapshot:
         if id(variable) in keys and average is not None
     }
     snapshot.wait()
-    arrays, trained = list(snapshot.arrays), {}
+    arrays, trained = list(snapshot.values), {}
     for slot, spec in enumerate(snapshot.schema.tensors):
         if spec.alias_of is not None:
             arrays[slot] = arrays[spec.alias_of]
         elif spec.role == WEIGHT and spec.key in averages:
-            trained[_TRAINED + spec.key] = arrays[slot]
+            trained[_TRAINED + spec.key] = on_disk.whole(arrays[slot])
             arrays[slot] = to_array(averages[spec.key]).astype(arrays[slot].dtype, copy=False)
-    scored = replace(snapshot, arrays=tuple(arrays))
+    scored = snapshot.with_values(arrays)
     return scored.with_fit_state(trained) if snapshot.schema.has_state else scored
 
 

@@ -4,15 +4,15 @@ import collections
 import contextlib
 import copy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trajstore._base import optional, text
+from trajstore._base import dtypes, optional, text
 from trajstore._base.keys import join, without_wrappers
-from trajstore._base.types import TensorSpec
+from trajstore._base.types import TensorSpec, checksum
 from trajstore._frameworks import leftovers
 from trajstore._frameworks.leftovers import Leftovers, RestoreOptions
 from trajstore._frameworks.torch import pretrained, tensors, torch_values
@@ -38,6 +38,7 @@ class Entry:
     array: Callable[[], np.ndarray] | None = None
     digest: Callable[[], object] = lambda: None
     share: Callable[[Any], Any] | None = None  # this rank's piece, spread like the given tensor
+    stored_digest: Callable[[], int | None] = lambda: None  # if that takes no reading
     model: "Mapping[str, Entry] | None" = None  # where it is another file of an imported folder
 
 
@@ -82,6 +83,11 @@ class ModuleLoad:
             name: entry.share(self._own[name])
             for name, entry in self._entries.items()
             if entry.share and shards.is_distributed(self._own[name])
+        }
+        self.unchanged = {
+            name: entry
+            for name, entry in self._entries.items()
+            if not options.assign and _has_already(self._own[name], entry)
         }
         self.may_fail = bool(self._hooked or self._overrides) or any(map(_is_extra, self._own))
         self._backup: Any = None
@@ -189,7 +195,9 @@ class ModuleLoad:
 
     def run(self) -> None:
         if self.may_fail:
-            self._backup = self._own if self._options.assign else _copy_of(self._own)
+            self._backup = (
+                self._own if self._options.assign else _copy_of(self._own, self.unchanged)
+            )
         if self.uncertain and self._options.strict:
             self._load(self._entries | self._doubtful)
         elif not (self.uncertain and self._try_uncertain()):
@@ -249,6 +257,8 @@ class ModuleLoad:
         return self._target.load(state, **options, **{} if strict else {"strict": False})
 
     def _value(self, name: str, entry: Entry, own: Any) -> Any:
+        if name in self.unchanged:
+            return own
         is_tensor, assigns = isinstance(own, torch.Tensor), self._options.assign
         if not entry.array or not (is_tensor or own is None):
             return tensors.on_devices_of(own, entry.value())
@@ -279,6 +289,19 @@ class ModuleLoad:
                 self._target.load(copy.copy(self._backup), strict=False, **options)
 
 
+def _has_already(own: Any, entry: Entry) -> bool:
+    """Whether a frozen parameter has the stored values, which then need not be read."""
+    if type(own) is not torch.nn.Parameter or own.requires_grad or own.is_meta or not entry.spec:
+        return False
+    is_alike = (entry.spec.dtype, entry.spec.shape) == (torch_values.name_of(own.dtype), own.shape)
+    if not is_alike or not entry.spec.nbytes or (digest := entry.stored_digest()) is None:
+        return False
+    data = tensors.bytes_of(own)
+    return digest == checksum(
+        dtypes.to_bytes(tensors.to_array(own), entry.spec.dtype) if data is None else data
+    )
+
+
 def _saves_only_a_part(module: Any, state: Mapping[str, Any]) -> bool:
     """Whether its own `state_dict` leaves out entries, which a strict load would then miss."""
     base = torch.nn.Module.state_dict
@@ -297,10 +320,10 @@ def _has_no_value(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (torch.nn.parameter.is_lazy(value) or value.is_meta)
 
 
-def _copy_of(state: Mapping[str, Any]) -> Any:
+def _copy_of(state: Mapping[str, Any], skipped: Collection[str]) -> Any:
     made: Any = copy.copy(state)
     for name, value in state.items():
-        if _has_no_value(value):
+        if _has_no_value(value) or name in skipped:
             del made[name]
         elif isinstance(value, torch.Tensor):
             made[name] = value.detach().to("cpu" if value.is_cuda else value.device, copy=True)

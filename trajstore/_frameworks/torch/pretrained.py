@@ -2,14 +2,16 @@
 
 import contextlib
 import json
+import os
 import sys
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from trajstore import _secrets
 from trajstore._base import optional
+from trajstore._base.base_models import HUB, PATH, BaseName
 from trajstore._frameworks.torch import tensors
 
 if TYPE_CHECKING:
@@ -30,13 +32,33 @@ def _is_a(model: Any, name: str) -> bool:
 
 def details(model: Any) -> dict[str, Any]:
     """Return a model's fields for the tree: its config files' text, and its adapters' names."""
-    if adapters := _adapters(model):
-        files = {
+    if _adapters(model):
+        found = {"files": _adapter_configs(model), "adapters": adapter_names(model)}
+        inner = model.get_base_model() if _is_a(model, "PeftModel") else model
+        return found | ({"when_merged": own} if (own := _of_transformers(inner)) else {})
+    nested = {path: _adapter_configs(one) for path, one in _peft_models(model)}
+    return _of_transformers(model) | ({"inner_files": nested} if nested else {})
+
+
+def _adapter_configs(model: Any) -> dict[str, str]:
+    return _as_text(
+        {
             f"{folder_of(name)}adapter_config.json": model.peft_config[own].to_dict()
             | {"inference_mode": True}
-            for name, own in adapters.items()
+            for name, own in _adapters(model).items()
         }
-        return {"files": _as_text(files), "adapters": adapter_names(model)}
+    )
+
+
+def _peft_models(module: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the models with adapters that a module is or holds, each with its path."""
+    if (peft_model := getattr(sys.modules.get("peft"), "PeftModel", None)) is not None:
+        for path, one in module.named_modules():
+            if isinstance(one, peft_model) or vars(one).get("_hf_peft_config_loaded"):
+                yield path, one
+
+
+def _of_transformers(model: Any) -> dict[str, Any]:
     if not _is_a(model, "PreTrainedModel"):
         return {}
     own = next(one for one in type(model).__mro__ if not one.__name__.startswith("FSDP"))
@@ -57,6 +79,16 @@ def _adapters(model: Any) -> dict[str, str]:
     if not (_is_a(model, "PreTrainedModel") and getattr(model, "_hf_peft_config_loaded", False)):
         return {}
     return {"default" if len(model.peft_config) == 1 else one: one for one in model.peft_config}
+
+
+def base_of(module: Any) -> BaseName | None:
+    """Return where a PEFT model, or the first one within a module, has loaded its base from."""
+    config = next((getattr(one, "config", None) for _, one in _peft_models(module)), None)
+    if not (name := str(getattr(config, "_name_or_path", ""))):
+        return None
+    if os.path.isdir(name):
+        return BaseName(PATH, name)
+    return BaseName(HUB, name, getattr(config, "_commit_hash", None))
 
 
 def active_adapter(model: Any) -> str:

@@ -1,6 +1,7 @@
 """Copying a PyTorch tensor's values out and in, and telling whether two tensors are one."""
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -60,6 +61,39 @@ def to_array(tensor: Any, empty: Callable[..., np.ndarray] = _new) -> np.ndarray
     else:
         torch_values.view(array).copy_(tensor.detach())
     return array
+
+
+def bytes_of(tensor: Any) -> np.ndarray | None:
+    """Return a tensor's own memory as flat bytes, or None unless it is one block on the CPU."""
+    if not (is_ordinary(tensor) and torch_values.is_plain(tensor) and _is_a_block(tensor)):
+        return None
+    data: np.ndarray = tensor.detach().view(-1).view(torch.uint8).numpy()
+    return data
+
+
+def fingerprint(tensor: Any) -> Hashable:
+    """Hash a tensor on its own device. Two that differ get the same hash once in 2**32 times."""
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    words = data.view(torch.int32) if (data.numel() | data.storage_offset()) % 4 == 0 else data
+    factors = _random_factors(tensor.device)
+    sums = [(one.long() * factors[: len(one)]).sum() for one in words.split(len(factors))]
+    return tensor.dtype, tuple(tensor.shape), *torch.stack(sums).tolist()
+
+
+@functools.cache
+def _random_factors(device: Any) -> Any:
+    generator = torch.Generator().manual_seed(0)  # the global one belongs to training
+    return (
+        torch.empty(1 << 20, dtype=torch.int64, device="cpu")
+        .random_(generator=generator)
+        .to(device)
+    )
+
+
+def finish_pending(on_gpu: Iterable[Any]) -> None:
+    """Wait for the work on these tensors' GPUs, since another thread is going to read them."""
+    for device in {one.device for one in on_gpu if one is not None}:
+        torch.cuda.synchronize(device)
 
 
 def _is_a_block(tensor: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from trajstore._base import text
 from trajstore._formats import opening
-from trajstore._history import frozen
+from trajstore._history import decodable, frozen
 from trajstore._history.history import History
 from trajstore._history.state_files import names
 from trajstore._history.state_files.names import StateFile
@@ -97,10 +97,7 @@ class StateFiles:
     def open(self, file: StateFile) -> StoredFrame:
         """Open and check one file. Raises `MissingFileError` if a live writer has removed it."""
         with self.noticing_removal(file):
-            try:
-                return self._open(file)
-            except opening.NoArchiveError:
-                raise DamageError(f"{file.name}: it is cut short or overwritten.") from None
+            return self._open(file)
 
     @contextlib.contextmanager
     def noticing_removal(self, file: StateFile) -> Iterator[None]:
@@ -113,23 +110,31 @@ class StateFiles:
             raise
 
     def _open(self, file: StateFile) -> StoredFrame:
-        archive = opening.open_for_reading(file.location, belongs_to=self._history.location)
         with contextlib.ExitStack() as undo:
-            undo.callback(archive.close)
-            if not len(group := archive.group(None)):
-                raise DamageError(f"{file.name}: it is cut short, and holds no frame.")
-            frame = History(file.location, archive, group).frame(0)
-            if frozen.is_left_out(frame):
-                return self._with_frozen_weights(frame)
-            if not frame.reader.is_sharded:  # of which each rank reads only its share
-                frame.snapshot()
+            undo.callback((stored := self.as_it_is(file)).close)
+            frame = stored.frame(0)
+            if not frozen.is_left_out(frame):
+                if frame.is_large and not frame.reader.is_sharded:
+                    decodable.require(frame.reader)
+                elif not frame.reader.is_sharded:  # of which each rank reads only its share
+                    frame.snapshot()
+            else:
+                # Opened anew, since a live run's state may be newer than the frames we have seen.
+                undo.callback((history := self._history.reopened()).close)
+                frame = frozen.put_back(frame, history.group, history.group.infos())
             undo.pop_all()
         return frame
 
-    def _with_frozen_weights(self, frame: StoredFrame) -> StoredFrame:
-        # Opened anew, since a live run's state may be newer than the frames that we have seen.
-        with contextlib.closing(self._history.reopened()) as history:
-            return frozen.put_back(frame, history.group, history.group.infos())
+    def as_it_is(self, file: StateFile) -> History:
+        """Open a file without checking its values, and without the frozen weights that it lacks."""
+        try:
+            archive = opening.open_for_reading(file.location, belongs_to=self._history.location)
+        except opening.NoArchiveError:
+            raise DamageError(f"{file.name}: it is cut short or overwritten.") from None
+        if not len(group := archive.group(None)):
+            archive.close()
+            raise DamageError(f"{file.name}: it is cut short, and holds no frame.")
+        return History(file.location, archive, group)
 
 
 def with_state(frame: StoredFrame) -> StoredFrame:

@@ -20,7 +20,7 @@ from trajstore.errors import DamageError, StorageError
 
 def as_new(frame: StoredFrame) -> NewFrame:
     """Return all that a frame holds, of every role, to be written afresh."""
-    snapshot = frame.snapshot()
+    snapshot = frame.snapshot_to_copy()
     for part in snapshot.models:
         for one in (part.description, part.training):
             for custom in one.customs if one else ():
@@ -48,7 +48,8 @@ def write_file(
                 archive.use_parity()
             if follows:
                 archive.write_record(names.FOLLOWS, follows.encode())
-            archive.group(None).write_frame(replace(frame, tolerance=None, base=None), None)
+            alone = replace(frame, tolerance=None, base=None, base_model=None, is_the_last=True)
+            archive.group(None).write_frame(alone, None)
             archive.flush(final=True)
         finally:
             archive.unlock()

@@ -10,9 +10,15 @@ from trajstore._base import optional
 from trajstore._checkpoints.formats import lightning, safe_pickles, torch_files
 from trajstore._frameworks import loop_states
 from trajstore._frameworks.loop_states import Resumed
-from trajstore._storage import local
+from trajstore._history.stored import StoredFrame
 from trajstore._storage.location import Location
-from trajstore._trainers import checkpoints, internals, torch_trainers
+from trajstore._trainers import (
+    checkpoints,
+    internals,
+    omitted_weights,
+    temporary_checkpoints,
+    torch_trainers,
+)
 from trajstore._trainers.lightning import fit as lightning_fit
 from trajstore._trainers.lightning import internals as lightning_internals
 from trajstore._trainers.lightning import sharded
@@ -32,6 +38,7 @@ else:  # either package's trainer takes the other's callbacks
 
 
 _LOOP, _KEY = lightning.LOOP, lightning.OUR_KEY
+_FILE = "trajstore.ckpt"
 
 
 @takes(CallbackKeywords)
@@ -65,6 +72,7 @@ class Callback(_Base):
         self._start: FitStart | None = None
         self._problem: str | None = None  # why this Lightning's state cannot be stored
         self._frames_only: FramesOnly | None = None
+        self._folder: str | None = None  # of the checkpoint that was loaded
 
     @property
     def state_key(self) -> str:
@@ -86,10 +94,19 @@ class Callback(_Base):
     def _load(
         self, trainer: Any, load: Callable[..., Any], path: Any, *rest: Any, **named: Any
     ) -> Any:
+        title, folder = self._setup.options.name, os.path.dirname(path)
+        temporary_checkpoints.refuse_if_used(title, folder)
+        self._folder = folder
         start = None if self._resumed else self._start  # a later load is of the same checkpoint
         was_read = start.checkpoint_was_read if start else None
         read = partial(load, path, *rest, **named)
-        return sharded.load_checkpoint(trainer, self._setup.options, path, read, was_read)
+        found = sharded.load_checkpoint(trainer, self._setup.options, path, read, was_read)
+        if omitted := found.get(_KEY, {}).get("omitted"):
+            omitted_weights.put_right(title, trainer.lightning_module, omitted, None, None)
+            found["state_dict"].update(
+                omitted_weights.entries_of(trainer.lightning_module, omitted)
+            )
+        return found
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if _KEY in checkpoint:
@@ -110,6 +127,7 @@ class Callback(_Base):
                 self._fit.resumes(self._resumed, self._step)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        temporary_checkpoints.remove(self._folder)  # the ranks have met since all of them read it
         if self._problem is None:
             return
         if self._resumed:
@@ -138,6 +156,9 @@ class Callback(_Base):
         if frames_only:
             frames_only.end()
 
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        temporary_checkpoints.remove(self._folder)  # if nothing was left to train
+
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit and not trainer.sanity_checking:
             self._fit.evaluated()
@@ -150,7 +171,7 @@ class Callback(_Base):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         fit, self._fit, self._resumed, self._problem = self._fit, None, None, None
-        self._start = None
+        self._start = self._folder = None
         self._loading.remove()
         if fit:
             fit.release()
@@ -163,7 +184,7 @@ def checkpoint(
     group: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> str | None:
-    """Make a .ckpt file for Lightning's `ckpt_path`, which is removed when this process ends.
+    """Make a .ckpt file for Lightning's `ckpt_path`, which is removed once a fit has read it.
 
     Of a sharded frame the file is empty: the trainer's `Callback` reads from the archive instead.
 
@@ -186,16 +207,18 @@ def checkpoint(
         if stored is None:
             return None
         is_logged = loop_states.loop_of(stored) == _LOOP
-        lacks_tensors = is_logged and stored.reader.is_sharded
-        if (content := {} if lacks_tensors else lightning.of_lightning(stored)) is None:
-            raise checkpoints.cannot_resume(stored, _LOOP)
-        folder = checkpoints.temporary_folder()
+        folder = temporary_checkpoints.made_once(_LOOP, stored, partial(_write, stored, is_logged))
         if is_logged:
             checkpoints.note_origin(folder, location, group, stored, is_chosen=frame is not None)
-    torch, path = sys.modules["torch"], os.path.join(folder, "trajstore.ckpt")
-    with local.os_errors(path, "write a checkpoint"):
-        torch_files.write(content, path)
+    torch, path = optional.load("torch", "trajstore.lightning"), os.path.join(folder, _FILE)
     # Lightning loads with weights_only=True. An archive gives only plain data, so these are safe.
     unknown = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
     torch.serialization.add_safe_globals(safe_pickles.plain_classes() if unknown else [])
     return path
+
+
+def _write(frame: StoredFrame, is_logged: bool, folder: str) -> None:
+    lacks_tensors = is_logged and frame.reader.is_sharded
+    if (content := {} if lacks_tensors else lightning.of_lightning(frame)) is None:
+        raise checkpoints.cannot_resume(frame, _LOOP)
+    torch_files.write(content, os.path.join(folder, _FILE))

@@ -29,6 +29,15 @@ def about(trainer: Any) -> dict[str, Any]:
     return found
 
 
+def _stays(own: Any, stored: Any) -> bool:
+    """Whether loading leaves a frozen tensor as it is."""
+    is_alike = torch_values.is_tensor(stored) and (own.dtype, own.shape) == (
+        stored.dtype,
+        stored.shape,
+    )
+    return own is stored or bool(is_alike and own.equal(stored.to(own.device)))
+
+
 class FitStart:
     """Lightning restores the model first, and makes optimizers and loaders only after that.
 
@@ -55,9 +64,13 @@ class FitStart:
         self.check.refuse_other_run()
         module = self._trainer.lightning_module
         if not sharded_state.is_sharded(options.name, module):
-            every = (*module.parameters(), *module.buffers())
-            plain = (one for one in every if tensors.has_values(one) and torch_values.is_plain(one))
-            self._copies = [(one, one.detach().to("cpu", copy=True)) for one in plain]
+            stored = checkpoint.get("state_dict", {})
+            self._copies = [
+                (one, one.detach().to("cpu", copy=True))
+                for name, one in (*module.named_parameters(), *module.named_buffers())
+                if tensors.has_values(one) and torch_values.is_plain(one)
+                if one.requires_grad or not _stays(one, stored.get(name, one))
+            ]
 
     def optimizers_were_made(self) -> None:
         schedulers = [one.scheduler for one in self._trainer.lr_scheduler_configs]

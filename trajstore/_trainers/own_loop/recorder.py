@@ -225,7 +225,7 @@ class Recorder:
         self._check.refuse_other_run()
         may_refuse = changes.uncertain or self._check.is_second_model()
         if may_refuse and self._entered().ranks.size == 1:
-            self._undo = resuming.backup(self._name, self._source)
+            self._undo = resuming.backup(self._name, self._source, frame)
         return frame
 
     def _refuse_if_over(self, *, nearly: bool = False) -> None:

@@ -1,6 +1,7 @@
 """Finding the frame that a `Recorder` goes on from, and putting it into the source."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from trajstore._base import text
 from trajstore._base.types import FrameKind
 from trajstore._frameworks import loop_states
 from trajstore._frameworks.capture import Capturer
+from trajstore._frameworks.in_place import InPlace
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.restore import Restorer
 from trajstore._frameworks.torch.distributed import own_pieces
@@ -88,9 +90,14 @@ def restore(title: str, source: Any, frame: StoredFrame, agree: Callable[[], Non
         raise ModelError(f"{error} {resume_points.WITHOUT_STATE}") from None
 
 
-def backup(title: str, source: Any) -> Callable[[], None] | None:
-    """Copy a source, and return a function that puts it back; None if it has no values yet."""
-    capturer = Capturer(title)
+def backup(title: str, source: Any, stored: StoredFrame) -> Callable[[], None] | None:
+    """Copy a source, and return a function that puts it back; None if it has no values yet.
+
+    Frozen weights that equal the `stored` frame's are not copied, as restoring leaves them alone.
+    """
+    capturer, specs = Capturer(title), stored.schema.tensors
+    digests = {specs[slot].key: stored.reader.unread(slot).digest for slot in stored.slots.values()}
+    capturer.in_place = InPlace(lambda: sys.maxsize, digests)
     walk = capturer.walk(source, True)
     if any(one.problem for one in walk.bindings) or not all(
         m.is_built for m in walk.models.values()

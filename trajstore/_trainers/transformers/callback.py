@@ -1,18 +1,28 @@
 """The callback for Hugging Face's `Trainer`, and the checkpoint that it resumes from."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from trajstore._base import optional, stack
+from trajstore._base.on_disk import OnDisk
 from trajstore._checkpoints.formats import hugging_face, torch_files
 from trajstore._frameworks import loop_states
 from trajstore._frameworks.torch.modules import TorchModule
-from trajstore._storage import local
+from trajstore._frameworks.trees import Builder
+from trajstore._history.stored import StoredFrame
 from trajstore._storage.location import Location
-from trajstore._trainers import checkpoints, internals, torch_trainers
+from trajstore._trainers import (
+    checkpoints,
+    internals,
+    omitted_weights,
+    temporary_checkpoints,
+    torch_trainers,
+)
 from trajstore._trainers.moments import MomentLoop
 from trajstore._trainers.options import CallbackKeywords, Options, takes
 from trajstore._trainers.setups.resume_check import Ending, SetupCheck
@@ -64,6 +74,7 @@ class Callback(_Base):
         self._call: FrameType | None = None  # of `train`
         self._check: SetupCheck | None = None  # from the loading of a checkpoint until training
         self._checked: Any = None  # that checkpoint's folder
+        self._steps_begun = 0
 
     def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if call := trainer_internals.find_call(state, "callbacks"):
@@ -79,6 +90,7 @@ class Callback(_Base):
     ) -> None:
         """Refuse a checkpoint of another run before it changes anything, or else load it."""
         if folder is not None:
+            temporary_checkpoints.refuse_if_used(self._setup.options.name, folder)
             check, self._check = self._check, None
             if check is None or self._checked != folder:
                 check = start.describe(self._setup, trainer, folder)
@@ -90,7 +102,7 @@ class Callback(_Base):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._close(InterruptedError())
-        check, self._check = self._check, None
+        check, self._check, self._steps_begun = self._check, None, 0
         name, model = self._setup.options.name, given["model"]
         call = self._call = trainer_internals.find_call(state, CHECKPOINT_VARIABLE)
         if problem := trainer_internals.problem(call):
@@ -107,6 +119,8 @@ class Callback(_Base):
             options = self._setup.options.storage_options
             resumed = resuming.load_from_archive(trainer, folder, options)
             if resumed is None and (resumed := resuming.notes_in(folder)):
+                origin = checkpoints.origin_in(folder)
+                omitted_weights.put_right(name, trainer.model, resumed.omitted, origin, options)
                 resuming.load_what_was_passed_over(folder, trainer.model, name)
             self._fit = transformers_fit.TrainerFit(self._setup, trainer, resumed, check)
             self._loop = self._fit.loop
@@ -114,6 +128,10 @@ class Callback(_Base):
             run.writer.owner = self._close_if_idle
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        # Trainer has read the last of it, the random states, just before its first step.
+        if self._steps_begun == 1:  # and by now so has every other rank
+            temporary_checkpoints.remove(self._checked)
+        self._steps_begun += 1
         if not self._setup.by_epoch:
             self._offer_without_state(state)
 
@@ -126,6 +144,7 @@ class Callback(_Base):
             self._fit.epoch_has_ended = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        temporary_checkpoints.remove(self._checked)
         self._offer_without_state(state, is_last=True)
         fit = self._fit
         if loop := self._release():
@@ -166,7 +185,7 @@ def checkpoint(
     group: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> str | None:
-    """Make a folder for `resume_from_checkpoint`, which is removed when this process ends.
+    """Make a folder for `resume_from_checkpoint`, which is removed once the trainer has read it.
 
     Of a sharded frame it lacks the tensors, which the trainer's `Callback` reads from the archive.
 
@@ -189,22 +208,33 @@ def checkpoint(
         if stored is None:
             return None
         optional.load("torch", "trajstore.transformers")
-        lacks_tensors = stored.reader.is_sharded
-        found = loop_states.of_loop(
-            stored, _LOOP, resuming.without_tensors if lacks_tensors else None
-        )
-        if found is None and not hugging_face.is_resumable(stored):
+        is_logged = loop_states.loop_of(stored) == _LOOP
+        if not is_logged and not hugging_face.is_resumable(stored):
             raise checkpoints.cannot_resume(stored, _LOOP)
-        folder = checkpoints.temporary_folder()
-        with local.os_errors(folder, "write a checkpoint"):
-            if found is None:
-                hugging_face.write_imported(stored, folder)
-                return folder
+        write = _write_logged if is_logged else hugging_face.write_imported
+        folder = temporary_checkpoints.made_once(_LOOP, stored, partial(write, stored))
+        if is_logged:
             checkpoints.note_origin(folder, location, group, stored, is_chosen=frame is not None)
-            if lacks_tensors:
-                found[0]["optimizer"] = None
-            else:
-                # Not safetensors, which holds neither ties nor extra state.
-                torch_files.write(found[0]["model"], f"{folder}/{hugging_face.PICKLED}")
-            hugging_face.write_state(folder, *found)
     return folder
+
+
+def _write_logged(frame: StoredFrame, folder: str) -> None:
+    frozen: dict[str, int] = {}
+
+    def prepare(stored: Builder) -> None:
+        if frame.reader.is_sharded:
+            resuming.without_tensors(stored)
+        frozen.update(omitted_weights.of_peft_model(stored))
+
+    found = loop_states.of_loop(frame, _LOOP, prepare)
+    assert found is not None
+    state, resumed = found
+    if frame.reader.is_sharded:
+        state["optimizer"] = None
+    else:
+        weights = copy.copy(state["model"])
+        for name in [name for name, one in weights.items() if isinstance(one, OnDisk)]:
+            del weights[name]
+        # Not safetensors, which holds neither ties nor extra state.
+        torch_files.write(weights, f"{folder}/{hugging_face.PICKLED}")
+    hugging_face.write_state(folder, state, replace(resumed, omitted=resumed.omitted | frozen))

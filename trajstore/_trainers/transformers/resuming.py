@@ -22,9 +22,10 @@ from trajstore._frameworks.capture import Capturer
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.restore import Restorer
 from trajstore._frameworks.torch import optimizers
+from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.trees import Builder
 from trajstore._history import memory
-from trajstore._trainers import checkpoints, sharded_state
+from trajstore._trainers import checkpoints, omitted_weights, sharded_state
 from trajstore._trainers.checkpoints import CheckpointOrigin
 from trajstore._trainers.transformers.internals import LOAD_MODEL
 
@@ -42,13 +43,28 @@ def notes_in(folder: Any) -> Resumed | None:
     """Read which frame a folder was made of, or return None if Trainer wrote it itself."""
     if (ours := _read_notes(folder)) is None:
         return None
-    return Resumed(ours["frame"], ours["origin"], ours["ranks"], ours.get("setup"))
+    return Resumed(
+        ours["frame"], ours["origin"], ours["ranks"], ours.get("setup"), ours.get("omitted", {})
+    )
 
 
 def load_what_was_passed_over(folder: Any, model: Any, title: str) -> None:
     """Load the weights if their names differ, as a compiled model's do. Trainer skips those."""
     is_compiled = any(WRAPPER_STEPS[0] in name for name in model.state_dict())
-    if _read_notes(folder)["weights"] != shapes_of(model.state_dict()) or is_compiled:
+    notes = _read_notes(folder)
+    omitted = omitted_weights.entries_of(model, notes.get("omitted", ()))
+    if omitted and checkpoints.origin_in(folder) is not None:
+        weights = _weights_in(os.fspath(folder))
+        unwrapped = TorchModule(model).unwrapped
+        own = {unwrapped(name): name for name in model.state_dict() if name not in omitted}
+        if weights.keys() == own.keys():
+            model.load_state_dict({own[name]: one for name, one in weights.items()}, strict=False)
+            return
+    stored, own_shapes = (
+        {name: shape for name, shape in shapes.items() if name not in omitted}
+        for shapes in (notes["weights"], shapes_of(model.state_dict()))
+    )
+    if stored != own_shapes or is_compiled:
         snapshot = Capturer(title).snapshot(_weights_in(os.fspath(folder)))
         Restorer(model).restore(memory.frame_of(title, "to resume from", snapshot))
 
@@ -74,6 +90,8 @@ def load(trainer: Any, name: str, folder: Any, *rest: Any, **named: Any) -> None
     if _origin_for(trainer, folder) is not None:
         return  # each rank reads its own pieces when training begins
     if name == LOAD_MODEL and checkpoints.origin_in(folder) is not None:
+        if _read_notes(folder).get("omitted"):
+            return  # they are loaded when training begins, by the names that the model has then
         # A subclass would look for files that only its own way of saving writes.
         weights = _weights_in(os.fspath(folder))
         if shapes_of(weights) == shapes_of(trainer.model.state_dict()):

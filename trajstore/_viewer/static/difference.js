@@ -10,7 +10,11 @@ const DIFF_COLUMNS = [
 ].map((column) => ({ ...column, value: (row) => row[column.key] }));
 
 function updateDifference(now) {
-  const asked = need("difference", { a: now.a, b: now.b }, { version: now.amendments, delay: 300 });
+  const isEffective = Boolean(view.effective) && !STORED; // a report has only what is stored
+  const query = { a: now.a, b: now.b, ...(isEffective && { effective: true }) };
+  $("#effective").checked = isEffective;
+  $("#effective").disabled = Boolean(STORED);
+  const asked = need("difference", query, { version: now.amendments, delay: 300 });
   fill($("#diff-search"), view.diff ?? "");
   $("#only-changed").checked = Boolean(view.changed);
   if (!isReady("difference", asked)) return;
@@ -40,9 +44,10 @@ function updateDifference(now) {
             cell(row.changed, percent(row.changed), plural(row.count, "value")),
           ];
       const name = element("td", { className: "name", title: row.name }, element("button", {}, row.name));
+      if (row.rank != null) name.append(element("span", { className: "note" }, ` rank ${row.rank}`));
       return element(
         "tr",
-        { onclick: () => showTensor(row.name), className: row.name === now.tensor?.name ? "chosen" : "" },
+        { onclick: () => isEffective || showTensor(row.name), className: row.name === now.tensor?.name ? "chosen" : "" },
         name,
         ...figures,
       );
@@ -55,4 +60,5 @@ function updateDifference(now) {
 }
 
 $("#diff-search").oninput = ({ target }) => go({ diff: target.value || null }, { gesture: true });
+$("#effective").onchange = ({ target }) => go({ effective: target.checked ? "1" : null });
 $("#only-changed").onchange = ({ target }) => go({ changed: target.checked ? "1" : null });

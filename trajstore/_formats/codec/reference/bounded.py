@@ -6,7 +6,7 @@ decodes what it wrote, and stores exactly each element that would miss the bound
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -29,16 +29,18 @@ def is_eligible(dtype: str, data: np.ndarray) -> bool:
     return dtype in _WORK and data.size >= SMALL * dtypes.resolve(dtype).itemsize
 
 
-def allowed_error(array: np.ndarray, tolerance: float) -> float:
-    """Return how far each element may move, or 0 if the tensor must stay exact."""
-    flat, squares, low, high = array.reshape(-1), 0.0, 0.0, 0.0
+def allowed_error(pieces: Iterable[np.ndarray], tolerance: float) -> float:
+    """Return how far each element of a tensor may move, or 0 if it must stay exact."""
+    count, squares, low, high = 0, 0.0, 0.0, 0.0
     with np.errstate(all="ignore"):
-        for start in range(0, flat.size, _BLOCK):
-            block = flat[start : start + _BLOCK].astype(np.float64)
-            squares += float(np.einsum("i,i", block, block))
-            if not low < 0 < high:
-                low, high = min(low, block.min()), max(high, block.max())
-    return bound_for(tolerance * math.sqrt(squares / flat.size), low, high)
+        for flat in pieces:
+            count += flat.size
+            for start in range(0, flat.size, _BLOCK):
+                block = flat[start : start + _BLOCK].astype(np.float64)
+                squares += float(np.einsum("i,i", block, block))
+                if not low < 0 < high:
+                    low, high = min(low, block.min()), max(high, block.max())
+    return bound_for(tolerance * math.sqrt(squares / count), low, high)
 
 
 def bound_for(error: float, low: float, high: float) -> float:

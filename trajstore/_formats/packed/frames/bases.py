@@ -9,7 +9,14 @@ import numpy as np
 from trajstore._base.types import TensorSpec
 from trajstore._formats.codec.kinds import CHUNK_BYTES, RAW
 from trajstore._formats.packed.frames.plans import lineage
-from trajstore._formats.packed.frames.tables import RECORD, SAME, Table, Tables, given_digests
+from trajstore._formats.packed.frames.tables import (
+    IN_BASE,
+    RECORD,
+    SAME,
+    Table,
+    Tables,
+    given_digests,
+)
 from trajstore._formats.packed.log.pages import Ref
 from trajstore.errors import DamageError
 
@@ -59,8 +66,18 @@ def _take(past: Past, table: Table, which: np.ndarray) -> None:
     past.tables.extend(table.bases)
 
 
+def stand_on(past: Past, at: int, table: Table, slot: int) -> None:
+    """Let a record of any table take the place of one tensor's past."""
+    record = table.place(slot).record
+    past.places[at], past.records[at] = (len(past.tables), slot), table.records[slot]
+    past.tables.append(table.ref)
+    if record.bases:
+        past.records["bases"][at, 0, 0] = len(past.tables)
+        past.tables.append(record.bases[0][0])
+
+
 def choose_bases(
-    new: np.ndarray, allowed: np.ndarray, old: np.ndarray, most_depth: int
+    new: np.ndarray, allowed: np.ndarray, old: np.ndarray, most_depth: int, on_base_model: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return three masks: the records that have a past, are unchanged, and can be deltas.
 
@@ -71,6 +88,8 @@ def choose_bases(
     is_as_near = (old["bound"] <= allowed) | ((old["bound"] == new["bound"]) & (allowed > 0))
     same = found & (given_digests(old) == new["digest"]) & (is_as_given | is_as_near)
     can_lean = (old["depth"] < most_depth - 1) & (old["chunk_bytes"] == CHUNK_BYTES)
+    if not on_base_model:
+        can_lean &= old["codec"] != IN_BASE
     return found, same, found & ~same & can_lean & (new["codec"] != RAW)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trajstore._base import limits
 from trajstore._base.types import Schema
 from trajstore._formats.checked import Fault
 from trajstore._formats.codec import native, survey
@@ -14,6 +15,7 @@ from trajstore._formats.codec.decoding import Chain, ChainLink, MalformedChunk, 
 from trajstore._formats.codec.kinds import RAW
 from trajstore._formats.packed.frames import in_kernel
 from trajstore._formats.packed.frames.plans import DecodePlan, Request, fault_at, make_plan
+from trajstore._formats.packed.frames.recent import RecentValues
 from trajstore._formats.packed.frames.tables import Key, RecordPlace, Table, Tables
 from trajstore._formats.packed.log import pages
 from trajstore._storage.protocol import Readable
@@ -32,9 +34,7 @@ class Decoder:
         self._source = all_tables.source
         self._is_slow = self._source.features.slow_requests
         self._fault = functools.partial(fault_at, all_tables)
-        # By lineage: which chunks, then table, slot and bytes of a record and of its newest base.
-        # Entries are replaced whole, never changed, so threads need no lock.
-        self._recent: dict[Hashable, tuple[Any, ...]] = {}
+        self.recent = RecentValues(all_tables.budget)
         self._layout: in_kernel.KernelSchema | None = None
 
     def read_in_kernel(
@@ -45,7 +45,9 @@ class Decoder:
             return [None] * len(slots)
         if not (layout := self._layout) or layout.schema is not schema:
             layout = self._layout = in_kernel.KernelSchema(schema)
-        return in_kernel.read(self._tables, table.ref, layout, slots, self._recent)
+        if layout.nbytes > limits.EXPANSION * table.ref.offset:  # a base must vouch for its size
+            return [None] * len(slots)
+        return in_kernel.read(self._tables, table.ref, layout, slots, self.recent)
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         found: dict[Key, np.ndarray] = {}
@@ -63,12 +65,20 @@ class Decoder:
             else:
                 wanted[key] = request
         if wanted:
+            unnoted, size = list[Hashable](), 0
             for plan in self._run(wanted.values()):
+                kept = (field for key in plan.kept for field in (*key, plan.arrays[key]))
+                self.recent.entries[plan.request.lineage] = (plan.request.chunks, *kept)
                 found[plan.kept[0]] = plan.arrays[plan.kept[0]]
+                unnoted.append(plan.request.lineage)
+                if (size := size + plan.request.place.record.size) > _WAVE_BYTES:
+                    self.recent.were_read(unnoted)
+                    unnoted, size = [], 0
+            self.recent.were_read(unnoted)
         return [found[request.place.key] for request in requests]
 
     def _read_raw(self, place: RecordPlace) -> np.ndarray:
-        data, record = self._chunk(self._source, place, 0), place.record
+        data, record = self.chunk(self._source, place, 0), place.record
         if len(data) != record.size or place.chunk(0).checksum != record.digest:
             raise self._fault(place, "the values do not match their digest")
         return np.frombuffer(data, np.uint8)
@@ -76,26 +86,26 @@ class Decoder:
     def remember(self, lineage: Hashable, kept: tuple[Any, ...]) -> None:
         """Cache values that were just written, so the next frame need not decode its bases."""
         kept[2].setflags(write=False)
-        self._recent[lineage] = (None, *kept)
+        self.recent.were_written(lineage, (None, *kept))
 
     def at_hand(self, lineage: Hashable, table: int, slot: int) -> Sequence[np.ndarray]:
         """Return a record's cached values and its newest base's, without decoding anything.
 
         The result is empty unless this record is the tensor's most recently used.
         """
-        entry = self._recent.get(lineage, ())
+        entry = self.recent.entries.get(lineage, ())
         if entry[:3] != (None, table, slot):
             return ()
         return [np.frombuffer(one, np.uint8) if type(one) is bytes else one for one in entry[3::3]]
 
-    def keep_only(self, lineages: set[Hashable]) -> None:
-        self._recent = {key: kept for key, kept in self._recent.copy().items() if key in lineages}
-
     def value_and_base(self, request: Request) -> list[np.ndarray]:
-        """Return a record's decoded bytes, then those of its newest base if it has one."""
+        """Return a record's decoded bytes, then those of its newest base if it has one.
+
+        They are not kept, since a writer is about to replace them.
+        """
         if not request.place.record.size:
             return self.read([request])
-        known = self._known(request.lineage, None)
+        known = self._known(request.lineage, request.chunks)
         keys = request.place.key, *request.place.base_keys[:1]
         if keys[0] not in known or keys[-1] not in known:
             (plan,) = self._run([request])
@@ -103,7 +113,7 @@ class Decoder:
         return [known[key] for key in keys]
 
     def _known(self, lineage: Hashable, chunks: range | None) -> dict[Key, np.ndarray]:
-        entry = self._recent.get(lineage)
+        entry = self.recent.entries.get(lineage)
         if not entry or entry[0] != chunks:
             return {}
         return {
@@ -117,10 +127,7 @@ class Decoder:
             self._decode(self._source.fetch(ranges), wave)
             done = [plan for plan, number in wave if number == plan.chunks[-1]]
             self._check(done)
-            for plan in done:
-                kept = (field for key in plan.kept for field in (*key, plan.arrays[key]))
-                self._recent[plan.request.lineage] = (plan.request.chunks, *kept)
-                yield plan
+            yield from done
 
     def _waves(self, requests: Iterable[Request]) -> Iterator[list[tuple[DecodePlan, int]]]:
         wave, size = [], 0
@@ -145,7 +152,7 @@ class Decoder:
         for plan, number in batch:
             values: Any
             size, values = plan.part(range(number, number + 1))
-            chunks = map(self._chunk, repeat(source), plan.places, repeat(number))
+            chunks = map(self.chunk, repeat(source), plan.places, repeat(number))
             chains.append(Chain(plan.request.dtype, size, _steps(plan), chunks, values))
         try:
             decode_frame(chains)
@@ -155,7 +162,7 @@ class Decoder:
             where = f"at byte {plan.places[step].chunk(number).offset}"
             raise self._fault(plan.places[step], f"malformed values {where} ({reason})") from None
 
-    def _chunk(self, source: Readable, place: RecordPlace, number: int) -> bytes:
+    def chunk(self, source: Readable, place: RecordPlace, number: int) -> bytes:
         try:
             where = place.chunk(number)
             if where.matches(data := source.read(where.offset, where.length)):

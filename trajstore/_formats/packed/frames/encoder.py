@@ -3,23 +3,25 @@
 The records are worked out as arrays, since a frame can have 100,000 of them.
 """
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from trajstore._base import dtypes, moments, on_disk
+from trajstore._base.on_disk import OnDisk, Values
 from trajstore._base.types import NewFrame, weights_digest
 from trajstore._formats import frame_json
 from trajstore._formats.codec import survey
 from trajstore._formats.codec.encoding import CODED, Tensor, encode_frame
 from trajstore._formats.codec.kinds import CHUNK_BYTES, RAW
-from trajstore._formats.packed.frames import bases, tables
+from trajstore._formats.packed.frames import bases, memory_plans, tables
+from trajstore._formats.packed.frames.choices import Chooser, Coding, Earlier
 from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.outline import Outline
-from trajstore._formats.packed.frames.plans import Request
-from trajstore._formats.packed.frames.tables import ALIAS, CHUNK, RECORD, SAME, Table, Tables
+from trajstore._formats.packed.frames.reader import StoredDelta
+from trajstore._formats.packed.frames.tables import ALIAS, BASE_MODELS, CHUNK, RECORD, SAME, Tables
 from trajstore._formats.packed.log.commit_writer import Commit
 from trajstore._formats.packed.log.pages import Kind, Ref
 from trajstore.errors import DamageError
@@ -29,34 +31,25 @@ _RAW_BYTES = 128
 
 
 class FrameEncoder:
-    """Writes one frame, as a delta of the frame whose table is at `base`."""
+    """Writes one frame, as a delta of what is `earlier`."""
 
     def __init__(
-        self, known: Tables, decoder: Decoder, base: Ref | None, frame: NewFrame, outline: Outline
+        self, known: Tables, decoder: Decoder, earlier: Earlier, frame: NewFrame, outline: Outline
     ) -> None:
-        self._tables, self._decoder, self._outline = known, decoder, outline
-        self._previous: Table | None = None
-        self._schema_page: Ref | None = None
-        old_slots = np.array(outline.slots, int)
-        with contextlib.suppress(DamageError):  # then the history goes on with a keyframe
-            if base:
-                table = known.table(base)
-                is_known = (table.schema_ref, table.record_count) == outline.page
-                if is_known or (old := known.schema(table)) == outline.schema:
-                    self._schema_page = table.schema_ref
-                else:
-                    old_slots = bases.matching_slots(old.tensors, outline.specs)
-                self._previous = table
-        self._is_new_schema = not self._schema_page
-        self._since_keyframe = bases.next_distance(self._previous, frame.keyframe_interval)
-        self._past = bases.find_past(known, self._previous, old_slots)
+        self._tables, self._decoder, self._outline, self._frame = known, decoder, outline, frame
+        self._chooser = Chooser(known, decoder, earlier, frame, outline)
+        self._past, self._schema_page = self._chooser.past, self._chooser.schema_page
+        self._is_own = earlier.is_own
+        self._may_copy = earlier.is_own and bool(self._chooser.since_keyframe)
+        self._values = list(map(frame.snapshot.values.__getitem__, outline.slots))
         self._records = np.zeros(len(outline.slots), RECORD)
         self._measured = np.empty((len(outline.slots), len(moments.Moments._fields)), "<f8")
         self._measured[:] = moments.Moments()
-        self._frame, self._chunks = frame, list[np.ndarray]()
-        self._may_have_two = outline.starts >= frame.spared_bytes
-        self._tensors: list[Tensor] = []  # those of the last batch that got chunks
-        self._coded: list[int] = []  # and their positions
+        self._chunks, self._chunk_count = [np.zeros(0, CHUNK)], 0
+        self._tolerances = outline.is_trained * (frame.tolerance or 0.0)
+        if frame.scales:
+            self._tolerances = self._tolerances * np.array(frame.scales)[outline.slots]
+        self._to_hold: list[tuple[int, np.ndarray, np.ndarray | None]] = []  # with its base
 
     @property
     def has_error(self) -> bool:
@@ -69,98 +62,217 @@ class FrameEncoder:
         first = weights_digest(specs, decoded.tolist())
         return first, weights_digest(specs, given.tolist()) if (decoded != given).any() else first
 
-    def _survey(self, some: slice) -> tuple[list[np.ndarray], np.ndarray]:
-        """Fill in records as if no frame came before. Return their bytes and allowed errors."""
-        frame, outline, records = self._frame, self._outline, self._records[some]
-        arrays = map(frame.snapshot.arrays.__getitem__, outline.slots[some])
-        data = list(map(dtypes.to_bytes, arrays, outline.dtypes[some]))
-        tolerances = outline.is_trained[some] * (frame.tolerance or 0.0)
-        if frame.scales:
-            tolerances = tolerances * np.array(frame.scales)[outline.slots[some]]
-        records["digest"], codecs, allowed = survey.survey(outline.dtypes[some], data, tolerances)
-        records["size"], records["chunk_bytes"] = [one.size for one in data], CHUNK_BYTES
-        is_plain = (records["size"] <= _RAW_BYTES) | (not frame.compress)
-        records["codec"], records["bound"] = (
-            np.where(is_plain & (allowed == 0), RAW, codecs),
-            allowed,
-        )
-        if frame.inherited_bounds:
-            records["bound"] += np.array(frame.inherited_bounds)[outline.slots[some]]
-        return data, allowed
-
-    def _prepare(self, some: slice, data: list[np.ndarray], allowed: np.ndarray) -> None:
-        outline, records, old = self._outline, self._records[some], self._past.records[some]
-        most_depth = self._frame.keyframe_interval if self._since_keyframe else 0
-        found, same, delta = bases.choose_bases(records, allowed, old, most_depth)
-        wanted = (found & (same | np.array(outline.is_measured[some], bool))) | delta
-        counts = wanted.astype(int) + (delta & (old["base_count"] > 0) & self._may_have_two[some])
-        columns = self._past.places[some], counts, same, delta, records["codec"], allowed
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for at, ((table, slot), count, is_same, is_delta, codec, error) in enumerate(
-            rows, some.start
-        ):
-            # An unchanged one is read too, to know that it is still sound.
-            past = self._read_past(at, table, slot, count) if count else ()
-            if is_same and past:
-                continue
-            spec, own = outline.specs[at], data[at - some.start]
-            # The decoded values take the given ones' place, to be the next frame's base.
-            own = own.copy() if error and not own.flags.writeable else own
-            rest = (
-                past if is_delta else (),
-                error,
-                outline.is_measured[at],
-                past[0] if past else None,
-            )
-            self._tensors.append(Tensor(codec, spec.dtype, spec.shape, own, *rest))
-            self._coded.append(at)
-        same[np.array(self._coded, int) - some.start] = False
-        # The error that the old values were given takes the place of the allowed one.
-        added = np.where(old["digest"] == records["digest"], 0, np.minimum(old["bound"], allowed))
-        np.copyto(
-            records["bound"], records["bound"] - allowed + added, where=same & (added != allowed)
-        )
-        for field in ("digest", "source_digest"):
-            records[field][same] = old[field][same]
-        for field, value in (("codec", SAME), ("base_count", 1), ("chunk_bytes", 0)):
-            records[field][same] = value
-
-    def _read_past(self, at: int, table: int, slot: int, count: int) -> Sequence[np.ndarray]:
-        """Return a record's values and, if `count` is 2, its newest base's; none if damaged."""
-        name, where = self._outline.lineages[at], self._past.tables[table]
-        if len(values := self._decoder.at_hand(name, where.offset, slot)) >= count:
-            return values[:count]
-        try:
-            request = Request(name, self._tables.table(where).place(slot), self._outline.dtypes[at])
-            if count > 1:
-                return self._decoder.value_and_base(request)
-            return self._decoder.read([request])
-        except DamageError:
-            return ()
-
     def write_values(self, commit: Commit) -> None:
-        """Encode the tensors and write their chunks; a few at a time if the snapshot is on disk."""
-        specs, is_lazy = self._outline.specs, self._frame.snapshot.is_lazy
-        sizes = [one.nbytes for one in specs] if is_lazy else []
-        for batch in on_disk.batches(sizes) if is_lazy else [range(len(specs))]:
-            some = slice(batch.start, batch.stop)
-            self._prepare(some, *self._survey(some))
-            coded, chunks = self._write_chunks(commit)
-            self._finish_records(coded, sum(map(len, self._chunks)))
-            self._chunks.append(chunks)
-            if is_lazy:
-                self._tensors, self._coded = [], []
-                self._decoder.keep_only(set())
+        """Encode the tensors and write their chunks; a few at a time if the frame is large."""
+        sizes, left = self._outline.sizes.copy(), np.ones(len(self._values), bool)
+        is_unread = ~left
+        for at, values in enumerate(self._values if self._frame.snapshot.is_lazy else ()):
+            if isinstance(values, OnDisk):
+                is_unread[at], is_frozen = True, values.is_live and values.digest is not None
+                left[at] = not self._write_without_reading(commit, at, values)
+                sizes[at] *= left[at] and not is_frozen
+        held_now = self._decoder.recent.size
+        self._plan = plan = memory_plans.plan(self._frame, sizes, is_unread, held_now)
+        todo = np.flatnonzero(left)
+        if plan.batch_bytes is None:
+            self._write_batch(commit, todo)
+            return
+        self._forget(np.flatnonzero(~plan.last).tolist())
+        for batch in on_disk.batches(self._outline.sizes[todo].tolist(), plan.batch_bytes):
+            some = todo[batch.start : batch.stop]
+            is_large = len(some) == 1 and self._outline.sizes[some[0]] > plan.batch_bytes
+            if is_large and self._outline.dtypes[some[0]] not in dtypes.VARIABLE:
+                self._write_in_pieces(commit, int(some[0]), plan.batch_bytes)
+            else:
+                self._write_batch(commit, some)
 
-    def write_table(self, commit: Commit, head: dict[str, Any]) -> Ref:
-        outline, measured = self._outline, self._measured
-        chunks = self._chunks[0] if len(self._chunks) == 1 else np.concatenate(self._chunks)
+    def _forget(self, some: Iterable[int]) -> None:
+        self._decoder.recent.forget(map(self._outline.lineages.__getitem__, some))
+
+    def _write_without_reading(self, commit: Commit, at: int, values: OnDisk) -> bool:
+        """Store a tensor by its digest, or by another archive's chunks. Return whether it could."""
+        if values.digest is None or self._outline.dtypes[at] in dtypes.VARIABLE:
+            return False
+        some, found = np.array([at]), (np.array([values.digest], "u8"), np.zeros(1, int))
+        new = self._new_records(some, survey.Survey(*found, np.zeros(1)), [values.nbytes])
+        if self._chooser.is_unchanged(at, values.digest):
+            self._note(some, new, np.ones(1, bool), np.zeros(1))
+            if self._past.records["digest"][at] != values.digest:
+                self._records["bound"][at] = self._past.records["bound"][at]
+            return True
+        if not (values.stored and self._may_copy) or self._tolerances[at]:
+            return False
+        reader, slot = values.stored
+        if (delta := reader.as_delta(slot)) is None or not self._has_bases_of(at, delta):
+            return False
+        new["codec"], new["base_count"] = delta.record.codec, len(delta.bases)
+        new["depth"], new["first_chunk"] = self._past.records["depth"][at] + 1, self._chunk_count
+        self._records[some], self._measured[at] = new, delta.moments
+        self._list_chunks(np.array([tuple(commit.add(one)) for one in delta.chunks], CHUNK))
+        self._forget([at])
+        return True
+
+    def _has_bases_of(self, at: int, delta: StoredDelta) -> bool:
+        old = self._past.records[at]
+        if old["codec"] <= SAME or old["depth"] >= self._chooser.most_depth - 1:
+            return False
+        where, slot = self._chooser.record_of(at)
+        place = self._tables.table(where).place(slot)
+        ours = [one.record for one in (place, *self._tables.bases(place)[:1])]
+        sizes = {one.chunk_bytes for one in (*ours, delta.record)}
+        digests = [[one.digest for one in side] for side in (ours, delta.bases)]
+        return sizes == {CHUNK_BYTES} and digests[0][: len(delta.bases)] == digests[1]
+
+    def _new_records(self, some: np.ndarray, found: survey.Survey, sizes: list[int]) -> np.ndarray:
+        """Make the records of surveyed tensors, as if no frame came before."""
+        frame, records = self._frame, np.zeros(len(some), RECORD)
+        records["digest"], records["size"] = found.digests, sizes
+        records["chunk_bytes"], records["bound"] = CHUNK_BYTES, found.allowed
+        is_plain = (records["size"] <= _RAW_BYTES) | (not frame.compress)
+        records["codec"] = np.where(is_plain & (found.allowed == 0), RAW, found.codecs)
+        if frame.inherited_bounds:
+            records["bound"] += [frame.inherited_bounds[self._outline.slots[at]] for at in some]
+        return records
+
+    def _choose(self, some: np.ndarray, found: survey.Survey, sizes: list[int]) -> list[Coding]:
+        new, two = self._new_records(some, found, sizes), self._plan.may_have_two[some]
+        same, codings = self._chooser.choose(some, new, found.allowed, two)
+        self._note(some, new, same, found.allowed)
+        return codings
+
+    def _note(
+        self, some: np.ndarray, new: np.ndarray, same: np.ndarray, allowed: np.ndarray
+    ) -> None:
+        """Take these records, and make references of those that are the `same` as their past."""
+        if same.any():
+            old = self._past.records[some]
+            # The error that the old values were given takes the place of the allowed one.
+            added = np.where(old["digest"] == new["digest"], 0, np.minimum(old["bound"], allowed))
+            np.copyto(new["bound"], new["bound"] - allowed + added, where=same & (added != allowed))
+            for field in ("digest", "source_digest"):
+                new[field][same] = old[field][same]
+            for field, value in (("codec", SAME), ("base_count", 1), ("chunk_bytes", 0)):
+                new[field][same] = value
+        self._records[some] = new
+
+    def _tensor(self, coding: Coding, data: np.ndarray, span: range | None = None) -> Tensor:
+        at, codec, allowed, before, base, count = coding
+        past = self._chooser.read(at, base, count, span) if base else ()
+        measured = past if before == base or not before else self._chooser.read(at, before, 1, span)
+        # The decoded values take the given ones' place, to be the next frame's base.
+        data = data.copy() if allowed and not data.flags.writeable else data
+        spec, is_measured = self._outline.specs[at], self._outline.is_measured[at]
+        rest = is_measured, measured[0] if before and measured else None, span.start if span else 0
+        return Tensor(codec, spec.dtype, spec.shape, data, past, allowed, *rest)
+
+    def _write_batch(self, commit: Commit, some: np.ndarray) -> None:
+        positions = some.tolist()
+        names = [self._outline.dtypes[at] for at in positions]
+        arrays = (on_disk.whole(self._values[at]) for at in positions)
+        data = dict(zip(positions, map(dtypes.to_bytes, arrays, names), strict=True))
+        found = survey.survey(names, list(data.values()), self._tolerances[some])
+        if self._frame.snapshot.is_lazy:
+            for at, digest in zip(positions, found.digests.tolist(), strict=True):
+                self._check_digest(at, digest)
+        codings = self._choose(some, found, [one.size for one in data.values()])
+        tensors = [self._tensor(one, data[one.at]) for one in codings]
+        coded = np.array([one.at for one in codings], int)
+        self._finish_records(coded, *self._write_chunks(commit, tensors))
+        if lossy := [i for i, one in enumerate(tensors) if one.allowed]:
+            self._note_decoded(coded[lossy], survey.digests([tensors[i].data for i in lossy]))
+        self._hold(coded.tolist(), tensors)
+
+    def _write_in_pieces(self, commit: Commit, at: int, piece_bytes: int) -> None:
+        spec, values, some = self._outline.specs[at], self._values[at], np.array([at])
+        if isinstance(values, OnDisk) and not values.elements:
+            values = values.read()
+        elif not isinstance(values, OnDisk):
+            values = dtypes.to_bytes(values, spec.dtype).view(values.dtype)
+        found = survey.survey_in_pieces(
+            spec.dtype, on_disk.pieces(values, piece_bytes), float(self._tolerances[at])
+        )
+        self._check_digest(at, int(found.digests[0]))
+        for coding in self._choose(some, found, [spec.nbytes]):
+            self._code_pieces(commit, self._with_sound_base(coding), values, piece_bytes)
+
+    def _with_sound_base(self, coding: Coding) -> Coding:
+        """Check all of a base first, since a tensor's pieces must all stand on it, or none."""
+        if (
+            coding.base
+            and not self._is_own
+            and not self._chooser.can_be_read(coding.at, coding.base)
+        ):
+            return coding._replace(base=None, base_count=0)
+        return coding
+
+    def _code_pieces(self, commit: Commit, coding: Coding, values: Values, size: int) -> None:
+        at, read, item = coding.at, on_disk.elements_of(values), values.dtype.itemsize
+        given, decoded, written = xxhash.xxh3_64(), xxhash.xxh3_64(), []
+        is_held = self._plan.last[at] and coding.codec != RAW and not isinstance(values, OnDisk)
+        held = (
+            np.empty(0, np.uint8)
+            if isinstance(values, OnDisk)
+            else values.reshape(-1).view(np.uint8)
+        )
+        if is_held and coding.allowed and not held.flags.writeable:
+            held = held.copy()
+        for start, stop in on_disk.spans(values.nbytes, 1, size):
+            if held.size:
+                data = held[start:stop]
+            else:  # an element of text may straddle two pieces
+                data = read(start // item, -(-stop // item)).view(np.uint8)[start % item :][
+                    : stop - start
+                ]
+            given.update(data.data)
+            tensor = self._tensor(coding, data, range(start, stop))
+            if coding.base and not tensor.bases:
+                name = self._outline.specs[at].name
+                raise DamageError(f"the earlier values of {name!r} changed while they were read")
+            written.append(self._write_chunks(commit, [tensor]))
+            if coding.allowed:
+                decoded.update(tensor.data.data)
+        some = np.array([at])
+        self._check_digest(at, given.intdigest())
+        self._records["digest"][at] = given.intdigest()  # of what was coded, whatever was surveyed
+        self._finish_records(some, *map(np.concatenate, zip(*written, strict=True)))
+        if coding.allowed:
+            self._note_decoded(some, [decoded.intdigest()])
+        base = self._chooser.at_hand(at, coding.base)[:1] if coding.base else ()
+        self._forget([at])
+        if is_held:
+            self._to_hold.append((at, held, base[0] if base and self._plan.before[at] else None))
+
+    def _check_digest(self, at: int, digest: int) -> None:
+        values = self._values[at]
+        if isinstance(values, OnDisk) and values.digest not in (None, digest):
+            raise DamageError(f"{self._outline.specs[at].name!r} changed while it was being read")
+
+    def _note_decoded(self, some: np.ndarray, digests: list[int]) -> None:
+        self._records["source_digest"][some] = self._records["digest"][some]
+        self._records["digest"][some] = digests
+
+    def _hold(self, positions: list[int], tensors: list[Tensor]) -> None:
+        """Set values aside for the next frame, and free those that they replace."""
+        if self._plan.batch_bytes is not None:
+            self._forget(positions)
+        is_held, has_two = self._plan.last.tolist(), self._plan.before.tolist()
+        self._to_hold += [
+            (at, one.data, one.bases[0] if one.bases and has_two[at] else None)
+            for at, one in zip(positions, tensors, strict=True)
+            if is_held[at] and (one.codec != RAW or one.data.size <= _RAW_BYTES)
+        ]
+
+    def write_table(self, commit: Commit, head: dict[str, Any], has_base_models: bool) -> Ref:
+        outline, previous = self._outline, self._chooser.previous
         if not self._schema_page:
             stored = frame_json.schema_json(outline.schema)
             self._schema_page = commit.shared_page(Kind.SCHEMA, stored)
-        head = {**head, "schema": self._schema_page, "since_keyframe": self._since_keyframe}
-        head["measured"] = self._previous.ref.offset if self._previous else 0
+        head = {**head, "schema": self._schema_page, "since_keyframe": self._chooser.since_keyframe}
+        head["measured"] = previous.ref.offset if previous else 0
         head["bases"] = bases.name_bases(self._records, self._past)
+        under = map(self._tables.table, head["bases"] if has_base_models else ())
+        if base_models := sorted({one for table in under for one in table.base_models}):
+            head[BASE_MODELS] = base_models
         records = self._records[outline.positions]
         if outline.tied.size:
             tied = np.zeros(outline.tied.size, RECORD)
@@ -168,12 +280,18 @@ class FrameEncoder:
                 tied[field] = records[field][outline.tied]
             tied["codec"] = ALIAS
             records[outline.tied] = tied
-        return commit.add(tables.pack_table(head, records, chunks, measured[outline.positions]))
+        chunks = self._chunks[1] if len(self._chunks) == 2 else np.concatenate(self._chunks)
+        measured = self._measured[outline.positions]
+        return commit.add(tables.pack_table(head, records, chunks, measured))
 
-    def _write_chunks(self, commit: Commit) -> tuple[np.ndarray, np.ndarray]:
+    def _list_chunks(self, chunks: np.ndarray) -> None:
+        self._chunks.append(chunks)
+        self._chunk_count += len(chunks)
+
+    def _write_chunks(self, commit: Commit, tensors: list[Tensor]) -> tuple[np.ndarray, np.ndarray]:
         """Write the chunks. Return the codec's report on each, and the table's list of them."""
         batches, offsets = [np.zeros(0, CODED)], [np.zeros(0, "u8")]
-        for data, coded in encode_frame(self._tensors):
+        for data, coded in encode_frame(tensors):
             batches.append(coded)
             offsets.append(coded["length"].cumsum() - coded["length"] + commit.place(data))
         coded = np.frombuffer(b"".join([one.tobytes() for one in batches]), CODED)
@@ -182,24 +300,18 @@ class FrameEncoder:
         chunks["length"], chunks["checksum"] = coded["length"], coded["checksum"]
         return coded, chunks
 
-    def _finish_records(self, coded: np.ndarray, earlier_chunks: int) -> None:
-        records, positions = self._records, np.array(self._coded, int)
+    def _finish_records(self, positions: np.ndarray, coded: np.ndarray, chunks: np.ndarray) -> None:
+        records, measured = self._records, self._measured
         starts = np.ones(len(coded) + 1, bool)
         starts[1:-1] = coded["tensor"][1:] != coded["tensor"][:-1]
         edges = starts.nonzero()[0]
         firsts, counts = edges[:-1], edges[1:] - edges[:-1]
         owners = positions[coded["tensor"][firsts]]
-        records["first_chunk"][owners] = firsts + earlier_chunks
+        records["first_chunk"][owners] = firsts + self._chunk_count
+        self._list_chunks(chunks)
         records["base_count"][owners] = np.maximum.reduceat(coded["bases_used"], firsts)
         deltas = positions[records["base_count"][positions] > 0]
         records["depth"][deltas] = self._past.records["depth"][deltas] + 1
-        if lossy := [i for i, one in enumerate(self._tensors) if one.allowed]:
-            records["source_digest"][positions[lossy]] = records["digest"][positions[lossy]]
-            records["digest"][positions[lossy]] = survey.digests(
-                [self._tensors[i].data for i in lossy]
-            )
-
-        measured = self._measured
         measured[owners] = coded["moments"][firsts]
         for i in np.flatnonzero(counts > 1).tolist():
             if self._outline.is_measured[owners[i]]:
@@ -211,12 +323,11 @@ class FrameEncoder:
         outline, counts = self._outline, self._records["base_count"].tolist()
         places = self._past.places.tolist()
         outline.page = self._schema_page, len(outline.positions)
-        for at, tensor in zip(self._coded, self._tensors, strict=True):
-            if tensor.codec != RAW or tensor.data.size <= _RAW_BYTES:
-                kept: tuple[Any, ...] = where.offset, outline.slots[at], tensor.data
-                if counts[at] and self._may_have_two[at]:
-                    table, slot = places[at]
-                    kept += self._past.tables[table].offset, slot, tensor.bases[0]
-                self._decoder.remember(outline.lineages[at], kept)
-        if self._is_new_schema:
-            self._decoder.keep_only(set(outline.lineages))
+        for at, data, base in self._to_hold:
+            kept: tuple[Any, ...] = where.offset, outline.slots[at], data
+            if counts[at] and base is not None:
+                table, slot = places[at]
+                kept += self._past.tables[table].offset, slot, base
+            self._decoder.remember(outline.lineages[at], kept)
+        if not self._chooser.schema_page:
+            self._decoder.recent.keep_only(set(outline.lineages))

@@ -10,10 +10,12 @@ from trajstore._base.types import Schema
 from trajstore._formats.codec import native
 from trajstore._formats.codec.kinds import NO_FLOAT, kind_of
 from trajstore._formats.packed.frames.plans import lineage
+from trajstore._formats.packed.frames.recent import RecentValues
 from trajstore._formats.packed.frames.tables import Tables
 from trajstore._formats.packed.log.pages import Ref
 
 _Wanted = tuple[int, Hashable, int, int]  # a slot, its lineage, its kind and its size
+_MOST_BYTES = 64 << 20
 
 
 class KernelSchema:
@@ -28,6 +30,7 @@ class KernelSchema:
             (slot, lineage(one), kinds[slot], 0 if one.dtype in dtypes.VARIABLE else one.nbytes)
             for slot, one in enumerate(specs)
         ]
+        self.nbytes = sum(one.nbytes for one in specs if one.alias_of is None)
 
 
 class _Parts(dict[Ref, Any]):
@@ -42,7 +45,7 @@ class _Parts(dict[Ref, Any]):
 
 
 def read(
-    tables: Tables, where: Ref, layout: KernelSchema, slots: Sequence[int], recent: dict[Any, Any]
+    tables: Tables, where: Ref, layout: KernelSchema, slots: Sequence[int], recent: RecentValues
 ) -> list[np.ndarray | None]:
     """Decode the tensors at these slots with the kernel, giving None for each that it cannot.
 
@@ -54,9 +57,11 @@ def read(
     found: dict[int, Any] = {}
     for batch in _batches([layout.wanted[slot] for slot in dict.fromkeys(owners)]):
         values = native.kernel.read(
-            batch, where, parts, recent, descriptor, limits.CHAIN, threads.thread_count()
+            batch, where, parts, recent.entries, descriptor, limits.CHAIN, threads.thread_count()
         )
         found.update(zip([one[0] for one in batch], values, strict=True))
+        if 2 * layout.nbytes > recent.budget.on_trial_bytes or recent.budget.is_shared:
+            recent.were_read([one[1] for one in batch])
     return [
         None if (data := found[owner]) is None else np.ndarray(*layout.types[slot], data)
         for slot, owner in zip(slots, owners, strict=True)
@@ -66,7 +71,7 @@ def read(
 def _batches(wanted: list[_Wanted]) -> Iterator[list[_Wanted]]:
     """Split a large frame's tensors into batches, so that old bases are freed along the way."""
     sizes = [one[3] for one in wanted]
-    start, filled, most = 0, 0, max(sum(sizes) // 2, threads.wave_bytes())
+    start, filled, most = 0, 0, max(min(sum(sizes) // 2, _MOST_BYTES), threads.wave_bytes())
     for stop, size in enumerate(sizes, 1):
         if (filled := filled + size) > most:
             yield wanted[start:stop]

@@ -17,7 +17,7 @@ class Outline:
         self.slots = [slot for slot, spec in enumerate(every) if spec.alias_of is None]
         self.specs = specs = [every[slot] for slot in self.slots]
         self.dtypes = [spec.dtype for spec in specs]
-        self.starts = np.cumsum([0, *(spec.nbytes for spec in specs)])[:-1]
+        self.sizes = np.array([spec.nbytes for spec in specs], np.int64)
         self.lineages = list(map(lineage, specs))
         self.is_measured = [one.role == WEIGHT and dtypes.is_number(one.dtype) for one in specs]
         # The elements of a statistic or a table can differ by orders of magnitude.

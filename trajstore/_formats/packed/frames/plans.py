@@ -8,7 +8,7 @@ import numpy as np
 from trajstore._base import limits
 from trajstore._base.types import TensorSpec
 from trajstore._formats.checked import Fault
-from trajstore._formats.packed.frames.tables import SAME, Key, RecordPlace, Tables
+from trajstore._formats.packed.frames.tables import IN_BASE, SAME, Key, RecordPlace, Tables
 
 
 def lineage(spec: TensorSpec) -> tuple[str, str]:
@@ -62,6 +62,9 @@ def make_plan(tables: Tables, request: Request, known: Mapping[Key, np.ndarray])
     size, arrays = _size(request.place, chunks), dict(known)
     if any(array.size != size for array in known.values()):  # its name once had another shape
         return make_plan(tables, request, {})
+    start = chunks.start * target.chunk_bytes
+    for key in [key for key, place in found.items() if place.record.codec == IN_BASE]:
+        arrays[key] = tables.read_in_base(found.pop(key), range(start, start + size))
     for key in kept:
         if key in found:
             arrays[key] = np.empty(size, np.uint8)

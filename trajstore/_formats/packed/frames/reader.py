@@ -1,13 +1,15 @@
 """One opened frame: its table, with whatever supplements add to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trajstore._base import dtypes, limits
+from trajstore._base.base_models import HUB, BaseChoice, BaseName
 from trajstore._base.moments import Measures
+from trajstore._base.on_disk import OnDisk
 from trajstore._base.types import WEIGHT, ModelPart, Schema
 from trajstore._formats import checked
 from trajstore._formats.checked import Fault
@@ -16,7 +18,14 @@ from trajstore._formats.codec.kinds import MODELLED, RAW
 from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.models import ModelStore
 from trajstore._formats.packed.frames.plans import Request, lineage
-from trajstore._formats.packed.frames.tables import SAME, RecordPlace, Table, Tables, TensorRecord
+from trajstore._formats.packed.frames.tables import (
+    IN_BASE,
+    SAME,
+    RecordPlace,
+    Table,
+    Tables,
+    TensorRecord,
+)
 from trajstore._formats.protocol import FrameReader
 from trajstore.errors import DamageError
 
@@ -26,11 +35,20 @@ def _slow_bytes(record: TensorRecord) -> int:
 
     It is so slow at codec 5 that a long chain of small frames counts too.
     """
-    steps = record.depth + 1 if record.codec == MODELLED else record.codec != RAW
+    steps = record.depth + 1 if record.codec == MODELLED else record.codec not in (RAW, IN_BASE)
     return record.size * steps
 
 
+class StoredDelta(NamedTuple):
+    record: TensorRecord
+    bases: list[TensorRecord]
+    moments: np.ndarray
+    chunks: Iterator[bytes]
+
+
 class PackedFrame(FrameReader):
+    has_pieces = True
+
     def __init__(
         self,
         all_tables: Tables,
@@ -43,7 +61,7 @@ class PackedFrame(FrameReader):
         self._decoder = decoder
         self._models = models
         self._explain = explain
-        self.table, *supplements = own
+        self.table, *supplements = self._own = own
         self.metadata: Mapping[str, Any] = self.table.metadata
         self.schema = all_tables.schema(self.table)
         self._moved: dict[int, RecordPlace] = {}
@@ -94,10 +112,7 @@ class PackedFrame(FrameReader):
         try:
             requests = [self.request(slot) for slot in slots]
             sizes = {request.place.key: request.place.record.size for request in requests}
-            if sum(sizes.values()) > limits.EXPANSION * self._tables.source.size():
-                raise Fault(
-                    self._tables.source.name, "it claims more values than the file can hold"
-                )
+            self._check_size(sum(sizes.values()))
             if not native.kernel:
                 work = sum(_slow_bytes(request.place.record) for request in requests)
                 native.warn_if_slow(self._tables.source.name, work)
@@ -106,6 +121,62 @@ class PackedFrame(FrameReader):
                 specs = map(self.schema.tensors.__getitem__, slots)
                 pairs = zip(data, specs, strict=True)
                 return [dtypes.from_bytes(one, spec.dtype, spec.shape) for one, spec in pairs]
+        except Fault as fault:
+            raise self._explain(fault) from None
+
+    def _check_size(self, size: int) -> None:
+        if (excess := size - limits.EXPANSION * self._tables.source.size()) > 0:
+            bases = (self._tables.base_finder.open(name)[1] for name in self.base_models())
+            # A byte of a base becomes at most eight, once it is cast.
+            if excess > 8 * sum(one.nbytes for base in bases for one in base.values()):
+                raise Fault(
+                    self._tables.source.name, "it claims more values than the file can hold"
+                )
+
+    def unread(self, slot: int) -> OnDisk:
+        return replace(super().unread(slot), digest=self.digest(slot), stored=(self, slot))
+
+    def _base_tables(self) -> list[Table]:
+        refs = dict.fromkeys(one for table in self._own for one in table.base_models)
+        try:
+            return list(map(self._tables.table, refs))
+        except Fault as fault:
+            raise self._explain(fault) from None
+
+    def base_models(self) -> list[BaseName]:
+        return list(dict.fromkeys(one.base_name for one in self._base_tables() if one.base_name))
+
+    def open_base_model(self) -> BaseChoice | None:
+        for table in (one for one in reversed(self._base_tables()) if one.base_name):
+            assert table.base_name
+            place, tensors = self._tables.base_finder.open(table.base_name)
+            # A Hub model's name holds on any machine, even if this one has it in a folder.
+            name = table.base_name if table.base_name.kind == HUB else place
+            return BaseChoice(name, tensors, bool(table.head.get("only_frozen")))
+        return None
+
+    def is_in_base(self, slot: int) -> bool:
+        try:
+            return self._tables.origin(self.place(slot)).record.codec == IN_BASE
+        except Fault as fault:
+            raise self._explain(fault) from None
+
+    def as_delta(self, slot: int) -> StoredDelta | None:
+        """Return a tensor's coded chunks, if it is a difference from earlier frames."""
+        place = self.place(slot)
+        try:
+            bases = [one.record for one in self._tables.bases(place)]
+            rows = self._tables.table(place.table).moments()
+        except Fault as fault:
+            raise self._explain(fault) from None
+        if place.record.codec <= SAME or not bases or bases[0].codec == IN_BASE or rows is None:
+            return None
+        return StoredDelta(place.record, bases, rows[place.slot], self._chunks(place))
+
+    def _chunks(self, place: RecordPlace) -> Iterator[bytes]:
+        try:
+            for number in range(place.record.chunk_count):
+                yield self._decoder.chunk(self._tables.source, place, number)
         except Fault as fault:
             raise self._explain(fault) from None
 

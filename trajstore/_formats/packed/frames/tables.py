@@ -3,23 +3,31 @@
 import functools
 import json
 import struct
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trajstore._base import limits
+from trajstore._base.base_models import KINDS, BaseName
+from trajstore._base.keys import unescape
 from trajstore._base.moments import Moments
 from trajstore._base.too_new import TooNewError
 from trajstore._base.types import Schema
 from trajstore._formats import checked, frame_json
+from trajstore._formats.base_models.finding import BaseFinder
 from trajstore._formats.checked import Fault
-from trajstore._formats.codec.kinds import BOUNDED, LOSSLESS, MODELLED, RAW
+from trajstore._formats.codec.kinds import BOUNDED, CHUNK_BYTES, LOSSLESS, MODELLED, RAW
+from trajstore._formats.packed.frames.recent import Budget
 from trajstore._formats.packed.log import pages
 from trajstore._formats.packed.log.pages import Kind, Ref
 from trajstore._storage.protocol import Source
 
 ALIAS, SAME = 0, 1  # in place of a codec: a record without chunks
-CODECS = (ALIAS, SAME, RAW, LOSSLESS, BOUNDED, MODELLED)
+IN_BASE = 6  # likewise: its values are those of a base model
+CODECS = (ALIAS, SAME, RAW, LOSSLESS, BOUNDED, MODELLED, IN_BASE)
+# In a head: the base model that the table lists; the tables of those that a frame stands on.
+BASE_MODEL, BASE_MODELS = "base_model", "base_models"
 Key = tuple[int, int]  # a record: its table's offset, and its slot
 _COUNTS = struct.Struct("<III")
 _RECORD = struct.Struct("<BBHIIIIIIQQQd")
@@ -91,6 +99,12 @@ class Table:
             self.since_keyframe = checked.natural(self.head["since_keyframe"])
             self.metadata = checked.json_value(checked.expect(self.head.get("metadata", {}), dict))
             self.bases = [pages.ref(base, where.offset) for base in self.head["bases"]]
+            self.base_models = [
+                pages.ref(one, where.offset) for one in self.head.get(BASE_MODELS, ())
+            ]
+            self.base_name = None
+            if BASE_MODEL in self.head:
+                self.base_name, self.base_models = _parse_name(self.head[BASE_MODEL]), [where]
         listed = data[chunks_at : chunks_at + self._chunk_count * _CHUNK.size]
         self.chunks = Chunks(source.name, listed, where.offset)
         self._records = data[records_at:chunks_at]
@@ -135,15 +149,27 @@ class Table:
             bases, keys = (*bases, (before, slot_2)), (*keys, (before.offset, slot_2))
         if count > 2 or (codec == SAME and count != 1):
             raise ValueError(f"a record of codec {codec} with {count} bases")
-        if codec > SAME and (
+        if codec == IN_BASE:
+            if count or not self.base_name or chunk_bytes != CHUNK_BYTES:
+                raise ValueError("a tensor of a base model that is not named")
+        elif codec > SAME and (
             not 0 < chunk_bytes <= limits.CHUNK_BYTES
             or chunk_bytes % 16
             or size > (self._chunk_count - first) * chunk_bytes
-            or size > limits.EXPANSION * self.ref.offset
+            or (size > limits.EXPANSION * self.ref.offset and not (count and self.base_models))
         ):
             raise ValueError(f"{size} bytes in chunks of {chunk_bytes}")
         record = TensorRecord(codec, bases, depth, *values[7:])
         return RecordPlace(self.ref, slot, (self.ref.offset, slot), keys, record, self.chunks)
+
+
+def _parse_name(stored: Any) -> BaseName:
+    fields = checked.fields(stored)
+    if fields["kind"] not in KINDS:
+        raise TooNewError("its kind of base needs a newer trajstore. Upgrade it.")
+    rest = (fields.get(name) for name in ("revision", "label", "relative"))
+    texts = (one if one is None else checked.expect(one, str) for one in rest)
+    return BaseName(fields["kind"], checked.expect(fields["name"], str), *texts)
 
 
 class Chunks:
@@ -185,8 +211,8 @@ def _read_schema(source: Source, where: Ref) -> tuple[Schema, int]:
 class Tables:
     """The tables and schemas of one archive; the recently used stay parsed."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, source: Source, base_finder: BaseFinder, budget: Budget) -> None:
+        self.source, self.base_finder, self.budget = source, base_finder, budget
         self._table = functools.lru_cache(maxsize=256)(functools.partial(Table, source))
         self._schema = functools.lru_cache(maxsize=16)(functools.partial(_read_schema, source))
 
@@ -199,11 +225,23 @@ class Tables:
 
     def schema(self, table: Table) -> Schema:
         schema, total = self._schema(table.schema_ref)
-        if len(schema.tensors) != table.record_count or total > limits.EXPANSION * table.ref.offset:
+        is_too_large = total > limits.EXPANSION * table.ref.offset and not table.base_models
+        if len(schema.tensors) != table.record_count or is_too_large:
             raise Fault(
                 self.source.name, f"the table at byte {table.ref.offset} cannot hold its schema"
             )
         return schema
+
+    def read_in_base(self, place: RecordPlace, span: range) -> np.ndarray:
+        """Read a range of the bytes that a record of codec IN_BASE stands for."""
+        table = self.table(place.table)
+        spec = self.schema(table).tensors[place.slot]
+        if spec.nbytes != place.record.size or not table.base_name:
+            raise Fault(self.source.name, f"the base's {spec.name!r} has the wrong size")
+        spec = replace(spec, name=unescape(spec.key.rpartition("/")[0]))
+        data = self.base_finder.read(table.base_name, spec, place.record.digest, span)
+        data.flags.writeable = False
+        return data
 
     def bases(self, place: RecordPlace) -> list[RecordPlace]:
         return [self.table(where).place(slot) for where, slot in place.record.bases]

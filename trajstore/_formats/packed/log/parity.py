@@ -18,7 +18,7 @@ from trajstore._storage.protocol import Source
 
 RUN = 4096  # the least that every stripe can mend
 _SHARE = 128  # the parity is this many times smaller than what it protects
-_MOST_BLOCKS, _LARGEST_BLOCK, _WIDEST = 1024, 64 << 10, 256 << 20
+_MOST_BLOCKS, _LARGEST_BLOCK, _WIDEST = 1024, 64 << 10, 16 << 20
 _SHAPE = struct.Struct("<QII")
 _FOOT = struct.Struct("<16sQ")  # the shape, and a checksum of the blocks' checksums and the shape
 _WINDOW = 4 << 20

@@ -1,0 +1,1 @@
+"""Finding and opening the weights that an archive leaves outside itself."""
