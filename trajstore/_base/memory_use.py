@@ -10,12 +10,13 @@ from trajstore._base import system
 
 # A frame up to this size is handled whole, which is fastest. A larger one goes in batches.
 LARGE_FRAME = 100 << 20
-BATCH_BYTES = 24 << 20
+BATCH_BYTES = 16 << 20
 LEAST = 32_000_000  # that `max_memory` may be
 FOR_TOOLS = 280_000_000  # the `max_memory` of a writer that copies large frames
 _BATCH_STEP = 512 << 10  # a chunk
-# A batch is in memory this many times: its values, two earlier frames', and the codec's buffers.
-_BATCHES_IN_USE = 6
+# A batch is in memory this many times: its values, two earlier frames', the codec's buffers,
+# and what the allocator has not given back yet.
+_BATCHES_IN_USE = 9
 # The names of a cgroup's limit, its usage, and the part of that which is only cached files.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),

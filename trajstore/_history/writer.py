@@ -16,7 +16,6 @@ from trajstore._base.base_models import BaseChoice
 from trajstore._base.fields import Counts, Parent
 from trajstore._base.memory_use import Allowance
 from trajstore._base.types import (
-    WEIGHT,
     FrameInfo,
     ModelPart,
     NewFrame,
@@ -27,7 +26,7 @@ from trajstore._base.types import (
 from trajstore._formats import opening
 from trajstore._formats.codec import native
 from trajstore._formats.sharded.joined import JoinedFrame
-from trajstore._history import checks, frozen, naming, open_files
+from trajstore._history import checks, frozen, naming, open_files, pauses
 from trajstore._history.base_choices import WritersBase
 from trajstore._history.failures import Failures
 from trajstore._history.history import History
@@ -69,7 +68,7 @@ class Writer:
         self.parent: StoredFrame | None = None  # what a new group branches from
         self.base = WritersBase(location)
         self._max_memory = location.max_memory
-        self._frozen: set[tuple[str, int | None, float | None]] = set()  # in the last frame
+        self._in_place = pauses.StoredInPlace()
         self._pid = os.getpid()
         self._calls = threading.RLock()
         self._failures = Failures(name)
@@ -115,7 +114,7 @@ class Writer:
                 archive.set_aside(self._group_name, new_name, successor, records)
             finally:  # also if only the sync after it failed
                 self._take_group(self.history.location)
-                self._frozen = set()
+                self._in_place.forget()
                 self.history.turn_to(self.group.reader)
             archive.flush()  # before any state file has the new group's key
 
@@ -169,7 +168,9 @@ class Writer:
             info = new_info(label, time=moment, metrics=metrics, fields=fields)
             whole = NewFrame(info, capture(), metadata, self._interval, how.models, base=base)
             whole = self._with_settings(whole, self.base.for_model(whole.snapshot.own_base))
-            if self._reads_bases_back(whole):  # so each frame decodes its whole chain
+            is_bounded = whole.snapshot.is_lazy or whole.max_memory is not None
+            if is_bounded and pauses.reads_bases_back(whole, self.group.held_bytes()):
+                # Each frame then decodes its whole chain.
                 whole = replace(whole, keyframe_interval=min(self._interval, _LAZY_INTERVAL))
             kept = whole.snapshot if how.state else whole.snapshot.without_state()
             tolerance = None if how.exact else self._tolerance_for(kept)
@@ -193,22 +194,9 @@ class Writer:
         held = self.group.held_bytes()
         return Allowance.of(self._max_memory, held).for_values - held
 
-    def _reads_bases_back(self, frame: NewFrame) -> bool:
-        if not (snapshot := frame.snapshot).is_lazy and frame.max_memory is None:
-            return False
-        pairs = zip(snapshot.schema.tensors, snapshot.values, strict=True)
-        moving = (one for one, values in pairs if getattr(values, "digest", None) is None)
-        sizes = [one.nbytes for one in moving if one.role == WEIGHT and one.alias_of is None]
-        allowance = Allowance.of(frame.max_memory, self.group.held_bytes() + snapshot.held_bytes)
-        is_streamed = snapshot.held_bytes < sum(sizes) and max(sizes) > allowance.batch_bytes
-        return is_streamed or sum(sizes) > allowance.for_values - snapshot.held_bytes
-
     def _wait_while_it_is_read(self, snapshot: Snapshot, tolerance: float | None) -> None:
         """Keep training from changing the tensors that were left in the model, if any is needed."""
-        if not all(
-            {(key, digest, tolerance), (key, digest, None)} & self._frozen
-            for key, digest, _ in _live(snapshot, None)
-        ):
+        if self._in_place.must_read(snapshot, tolerance):
             try:
                 self._queue.drain()
             finally:
@@ -286,7 +274,7 @@ class Writer:
             )
 
         self.submit("add to a frame", write, snapshot.nbytes)
-        self._frozen = set()  # so that all of them are waited for
+        self._in_place.forget()  # so that all of them are waited for
         self._wait_while_it_is_read(snapshot, None)
 
     def _enqueue(self, frame: NewFrame, size: int, write: Callable[[], None]) -> None:
@@ -372,9 +360,9 @@ class Writer:
         try:
             self.group.write_frame(frame, self.group.reader.labelled(frame.info.label))
         except BaseException:
-            self._frozen = set()
+            self._in_place.forget()
             raise
-        self._frozen = {one for one in _live(frame.snapshot, frame.tolerance) if one[1] is not None}
+        self._in_place.note(frame)
         self._failures.writing_works()
 
     def _renamed(self, frame: NewFrame) -> NewFrame:
@@ -510,11 +498,3 @@ class Writer:
         if exiting:
             self.abandon()
             self._queue.drain()
-
-
-def _live(
-    snapshot: Snapshot, tolerance: float | None
-) -> list[tuple[str, int | None, float | None]]:
-    """List the key, digest and tolerance of each tensor that was left in the model."""
-    specs = snapshot.schema.tensors
-    return [(specs[slot].key, one.digest, tolerance) for slot, one in snapshot.live().items()]

@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-from dataclasses import replace
 
-from trajstore._base.types import TF_CHECKPOINT, Snapshot
+from trajstore._base.types import TF_CHECKPOINT
 from trajstore._checkpoints.importing import discovery
 from trajstore._formats import opening
 from trajstore._history import memory
@@ -20,15 +19,7 @@ def read_checkpoint(name: str) -> StoredFrame | None:
         if os.path.isfile((location := Location.of(name)).address) and opening.is_packed(location):
             return None
     found = discovery.single(name)
-    return (
-        memory.frame_of(name, found.name, _in_memory(found.read(with_state=True)[0]))
-        if found
-        else None
-    )
-
-
-def _in_memory(snapshot: Snapshot) -> Snapshot:
-    return replace(snapshot, arrays=tuple(snapshot.arrays))
+    return memory.frame_of(name, found.name, found.read(with_state=True)[0]) if found else None
 
 
 def named_like(frame: StoredFrame, other: StoredFrame) -> StoredFrame:

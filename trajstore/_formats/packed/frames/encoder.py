@@ -231,6 +231,7 @@ class FrameEncoder:
             written.append(self._write_chunks(commit, [tensor]))
             if coding.allowed:
                 decoded.update(tensor.data.data)
+            del data, tensor  # before the next are read
         some = np.array([at])
         self._check_digest(at, given.intdigest())
         self._records["digest"][at] = given.intdigest()  # of what was coded, whatever was surveyed

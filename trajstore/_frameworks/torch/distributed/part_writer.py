@@ -76,6 +76,8 @@ class PartWriter:
         reader, info = self._group.reader, FrameInfo(order.label, order.label)
         since = reader.info(len(reader) - 1).label if len(reader) else None
         frame = NewFrame(info, kept, {}, order.interval, True, order.tolerance, scales=factors)
+        others = snapshot.nbytes - kept.nbytes
+        frame = replace(frame, max_memory=self._location.max_memory, other_bytes=others)
         if kept.nbytes > _WORKING_BYTES:
             frame = replace(frame, spared_bytes=min(_WORKING_BYTES, kept.nbytes // 3))
         self._group.write_frame(frame, None)
@@ -90,7 +92,11 @@ class PartWriter:
         A failure is not raised, since it must not cost the frame.
         """
         frame = NewFrame(
-            FrameInfo(order.label, order.label), snapshot, {}, limits.KEYFRAME_INTERVAL
+            FrameInfo(order.label, order.label),
+            snapshot,
+            {},
+            limits.KEYFRAME_INTERVAL,
+            is_the_last=True,
         )
         try:
             with _closing(self._open(folder, "w")) as archive:
