@@ -18,6 +18,8 @@ SECTIONS = (
     "sharded",
     "quality",
     "tolerance",
+    "fine_tuning",
+    "memory",
     "scale",
     "growth",
     "analysis",
@@ -50,4 +52,5 @@ def main() -> None:
     print(f"\nPlots and figures are in {arguments.out}/")
 
 
-main()
+if __name__ == "__main__":
+    main()
