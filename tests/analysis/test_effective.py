@@ -170,3 +170,21 @@ def test_names_stay_when_lora_comes_with_a_new_head(keras, path):
         run.append(first)
         run.append(keras.Sequential([keras.Input((4,)), trunk, keras.layers.Dense(2)]))
         assert {*run[0], "dense/lora_kernel_a"} < set(run[1])
+
+
+def test_stats_and_doctor_see_through_lora(keras, path):
+    model = small_model(keras)
+    (layer := model.layers[0]).enable_lora(2, b_initializer="ones")
+    kernels = []
+    with trajstore.Trajectory(path, "w") as run:
+        for step in range(6):
+            layer.lora_kernel_b.assign(layer.lora_kernel_b * (np.nan if step == 5 else 1.01))
+            kernels.append(keras.ops.convert_to_numpy(layer.kernel))
+            run.append(model)
+        name = f"{layer.name}/kernel"
+        distances = run[:5].stats(name, effective=True)["distance"][:, 0]
+        findings = run.doctor(effective=True)
+    expected = [np.linalg.norm(kernel - kernels[0]) for kernel in kernels[:5]]
+    np.testing.assert_allclose(distances, expected, rtol=1e-3)
+    assert name in str(findings)
+    assert "lora" not in str(findings)

@@ -18,6 +18,7 @@ from werkzeug.utils import send_file
 
 import trajstore
 from tests.support import arrays, browser
+from tests.support.training import small_model
 from trajstore._cli import main
 
 pytestmark = pytest.mark.xdist_group("browsers")
@@ -426,3 +427,20 @@ def test_server_is_local_and_read_only(address, archive, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["view", str(archive), "--port", str(taken.getsockname()[1])]) == 2
     assert "Choose another with --port" in capsys.readouterr().err
+
+
+def test_diff_can_show_the_effective_weights(chromium, keras, tmp_path):
+    model = small_model(keras)
+    (layer := model.layers[0]).enable_lora(2)
+    with trajstore.Trajectory(path := tmp_path / "lora.tar", "w") as run:
+        run.append(model)
+        layer.lora_kernel_b.assign(layer.lora_kernel_b + 1)
+        run.append(model)
+    with browser.viewer(path) as address, opened(chromium, address) as page:
+        has(page, difference="lora_kernel_b")
+        page.check("#effective")
+        expect(page.locator("#difference")).not_to_contain_text("lora_kernel_b")
+        row = page.locator("#difference tbody tr", has_text=f"{layer.name}/kernel")
+        shown = float(row.locator("td").nth(1).inner_text())
+    update = keras.ops.matmul(layer.lora_kernel_a, layer.lora_kernel_b)
+    assert shown == pytest.approx(np.linalg.norm(keras.ops.convert_to_numpy(update)), rel=0.01)
