@@ -8,7 +8,8 @@ from trajstore._storage import local, objects, scratch, segments
 from trajstore._storage.leases import Lease
 from trajstore._storage.local import LocalFile
 from trajstore._storage.location import Location
-from trajstore._storage.protocol import Source
+from trajstore._storage.owned import OwnedFile
+from trajstore._storage.protocol import Appendable, Source
 from trajstore._storage.remote import HEAD_BYTES, RemoteFile
 from trajstore._storage.segment_writer import PART_BYTES, SegmentWriter
 from trajstore._storage.segments import MARK, ZEROS, Segments
@@ -155,3 +156,17 @@ def upload(file: Location, location: Location) -> None:
             sink.write(offset, source.read(offset, PART_BYTES))
         sink.publish()
         sink.close()
+
+
+def open_to_append(
+    location: Location, head: bytes | None, like: Location, segmented: bool
+) -> Appendable:
+    """Open a file that the writer of the archive `like` alone writes. Given a `head`, create it."""
+    if segmented:
+        if head:
+            begin_segments(location, head, replace=False, like=like)
+        return SegmentWriter(Segments(open_first(location), location), None, lambda: None)
+    path, name = location.address, location.name
+    if head:
+        return OwnedFile(path, local.create(path, name, [head], replace=False, like=like.address))
+    return OwnedFile(path, local.LockedFile(path, name))

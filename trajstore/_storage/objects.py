@@ -43,7 +43,11 @@ class Objects(Protocol):
     def neighbours(self) -> list[str]:
         """List the names of all objects in the folder that the path itself is in."""
 
-    def size_of_folder(self, suffix: str) -> int: ...
+    def sizes(self, suffix: str) -> dict[str, int]:
+        """Return the size of an object, or of each at any depth of a folder, by its suffix."""
+
+    def size_of_folder(self, suffix: str) -> int:
+        return sum(self.sizes(suffix).values())
 
     def remove(self, suffix: str) -> None: ...
 
@@ -103,9 +107,13 @@ class _InFolder(Objects):
             raise
         return [entry.name for entry in entries if entry.is_file()]
 
-    def size_of_folder(self, suffix: str) -> int:
-        found = os.walk(self._path + suffix)
-        return sum(os.path.getsize(f"{at}/{one}") for at, _, files in found for one in files)
+    def sizes(self, suffix: str) -> dict[str, int]:
+        top, found = self._path + suffix, {}
+        paths = [os.path.join(at, one) for at, _, names in os.walk(top) for one in names]
+        for path in [top] if os.path.isfile(top) else paths:
+            with contextlib.suppress(FileNotFoundError):  # a live writer has just deleted it
+                found[path[len(self._path) :].replace(os.sep, "/")] = os.path.getsize(path)
+        return found
 
     def remove(self, suffix: str) -> None:
         local.discard(self._path + suffix)
@@ -188,12 +196,12 @@ class _InBucket(Connection, Objects):
         steps = (one[len(whole) :].partition("/") for one in names if one.startswith(whole))
         return sorted({start + step for step, slash, _ in steps if bool(slash) == folders})
 
-    def size_of_folder(self, suffix: str) -> int:
+    def sizes(self, suffix: str) -> dict[str, int]:
         self._system.invalidate_cache()
         found = self._patiently(
             "list it", lambda: self._system.find(self._key + suffix, detail=True)
         )
-        return sum(one["size"] for one in found.values())
+        return {key[len(self._key) :]: one["size"] for key, one in found.items()}
 
     def remove(self, suffix: str) -> None:
         with contextlib.suppress(MissingFileError):
