@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from trajstore._formats import tar
@@ -20,11 +20,13 @@ from trajstore._formats.packed.writer import PackedWriter
 from trajstore._formats.protocol import GTAR, PACKED, ArchiveReader, ArchiveWriter, Features
 from trajstore._formats.sharded import places
 from trajstore._formats.sharded.parts import Parts
+from trajstore._formats.stretches import places as stretch_places
+from trajstore._formats.stretches.reading import StretchedArchive, has_stretches
 from trajstore._storage import files, local, objects
 from trajstore._storage.local import LockedFile
 from trajstore._storage.location import Location
 from trajstore._storage.owned import OwnedFile
-from trajstore._storage.protocol import Source
+from trajstore._storage.protocol import Appendable, Source
 from trajstore._storage.segment_writer import SegmentWriter
 from trajstore._storage.segments import UNFINISHED, Segments
 from trajstore.errors import (
@@ -34,6 +36,8 @@ from trajstore.errors import (
     MissingFileError,
     StorageError,
 )
+
+MakeWriter = Callable[[Appendable, Location], ArchiveWriter]
 
 
 class NoArchiveError(FormatError):
@@ -82,10 +86,20 @@ def open_for_reading(
             MendingSource(source, warn=warn),
             shared_by(location),
             warn=warn,
-            joiner=parts_of(belongs_to or location, warn),
+            joiner=(parts := parts_of(belongs_to or location, warn)),
         )
+        whole = with_stretches(archive, location, parts, warn)
         undo.pop_all()
-    return archive
+    return whole
+
+
+def with_stretches(
+    main: PackedArchive, location: Location, parts: Parts, warn: bool
+) -> ArchiveReader:
+    """Return the archive that a packed file is, or that it only begins."""
+    if not has_stretches(main):
+        return main
+    return StretchedArchive.open(main, location, main.shared, parts, warn)
 
 
 def shared_by(location: Location, *, with_parts: bool = False) -> Shared:
@@ -109,11 +123,13 @@ def parts_of(location: Location, warn: bool = True) -> Parts:
 
 @contextlib.contextmanager
 def replacing(location: Location) -> Iterator[None]:
-    """Surround the replacing of an archive, and then remove the old one's ranks' parts."""
-    old = id_at(location) if places.may_have_parts(location) else None
+    """Surround the replacing of an archive, and then remove the old one's parts and stretches."""
+    has_folders = places.may_have_parts(location) or stretch_places.may_have_any(location)
+    old = id_at(location) if has_folders else None
     yield
     if old and id_at(location) != old:
         places.remove(location, places.of_archive(old))
+        stretch_places.Folder(location, old).remove_all()
 
 
 def id_at(location: Location) -> str | None:
@@ -140,23 +156,34 @@ def id_in_header(location: Location) -> str | None:
     return commits.id_in(head)
 
 
+def packed_writer(file: Appendable, location: Location) -> PackedWriter:
+    return PackedWriter(file, shared_by(location), parts_of(location))
+
+
 def open_for_writing(
-    location: Location, mode: str, *, segmented: bool = False, belongs_to: Location | None = None
+    location: Location,
+    mode: str,
+    *,
+    segmented: bool = False,
+    belongs_to: Location | None = None,
+    make: MakeWriter = packed_writer,
 ) -> ArchiveWriter:
     """Lock and open an archive in mode "a", "w" or "x". Nothing changes before the lock is held.
 
     A state file or a rank's part `belongs_to` another archive. It gets that one's permissions, and
-    that one's writer keeps others out.
+    that one's writer keeps others out. `make` is given the file if the archive is packed.
     """
     location.refuse_writing(is_archive=True)
     files.remove_abandoned(location)
     with replacing(location) if mode == "w" and not belongs_to else contextlib.nullcontext():
         if segmented or files.is_segmented(location):
-            return _open_in_segments(location, mode, belongs_to)
-        return _open_file(location, mode, belongs_to)
+            return _open_in_segments(location, mode, belongs_to, make)
+        return _open_file(location, mode, belongs_to, make)
 
 
-def _open_file(location: Location, mode: str, model: Location | None) -> ArchiveWriter:
+def _open_file(
+    location: Location, mode: str, model: Location | None, make: MakeWriter
+) -> ArchiveWriter:
     path, name, like = location.address, location.name, model.address if model else None
     if mode == "x" and os.path.lexists(path):
         raise _exists(name)
@@ -186,7 +213,8 @@ def _open_file(location: Location, mode: str, model: Location | None) -> Archive
             except ExistingFileError:
                 if mode == "x" or not os.path.exists(path):
                     raise
-                return open_for_writing(location, mode)  # another writer was a moment faster
+                # Another writer was a moment faster.
+                return open_for_writing(location, mode, make=make)
             undo.close()
             undo.callback(lock.close)
         assert lock
@@ -194,7 +222,7 @@ def _open_file(location: Location, mode: str, model: Location | None) -> Archive
         if kind:
             archive = _gtar().open_locked(kind, path, lock, clear=is_folder and mode == "w")
         else:
-            archive = PackedWriter(OwnedFile(path, lock), shared_by(location), parts_of(location))
+            archive = make(OwnedFile(path, lock), location)
         undo.pop_all()
     return archive
 
@@ -203,7 +231,9 @@ def _exists(name: str) -> ExistingFileError:
     return ExistingFileError(f"{name}: the file exists. Use mode 'a' to append, 'w' to replace.")
 
 
-def _open_in_segments(location: Location, mode: str, belongs_to: Location | None) -> ArchiveWriter:
+def _open_in_segments(
+    location: Location, mode: str, belongs_to: Location | None, make: MakeWriter
+) -> ArchiveWriter:
     path, name = location.address, location.name
     only_ours = gtar_refusals.cannot(name, "be kept in segments")
     if containers.by_name(name) or os.path.isdir(path):
@@ -225,7 +255,7 @@ def _open_in_segments(location: Location, mode: str, belongs_to: Location | None
             files.begin_segments(location, empty_archive(), replace=is_there, like=belongs_to)
         stored = Segments(files.open_first(location), location)
         sink = SegmentWriter(stored, lease, (held := contextlib.ExitStack()).close)
-        archive = PackedWriter(sink, shared_by(location), parts_of(location))
+        archive = make(sink, location)
         held.push(guards.pop_all())
     return archive
 

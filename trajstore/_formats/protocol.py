@@ -21,7 +21,7 @@ from trajstore._base.types import (
     Schema,
     Snapshot,
 )
-from trajstore.errors import UsageError
+from trajstore.errors import StorageError, UsageError
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class Features:
 PACKED, GTAR = Features(is_packed=True), Features(is_packed=False)
 
 
+class MovedError(StorageError):
+    """A writer has stored a frame anew or dropped it, while it was being read."""
+
+
 class FrameReader(Protocol):
     """One stored frame, opened. Arrays come back read-only."""
 
@@ -42,6 +46,7 @@ class FrameReader(Protocol):
     metadata: Mapping[str, Any]
     is_sharded: bool = False  # then it may be larger than memory, and a digest takes reading
     has_pieces: bool = False  # whether `read_elements` costs less than reading the whole tensor
+    newer_info: FrameInfo | None = None  # if it was stored anew after the index had been read
 
     def read(self, slots: Sequence[int]) -> list[np.ndarray]: ...
 
@@ -144,6 +149,26 @@ class GroupReader(Protocol):
         """Return the position of the frame that was appended last."""
         return len(self) - 1
 
+    def dropped_count(self) -> int:
+        """Return how many frames were dropped. Those have no position, but keep their serials."""
+        return 0
+
+    def total(self) -> int:
+        """Return how many frames were ever appended."""
+        return len(self)
+
+    def serials(self) -> Sequence[int]:
+        """Return, for each position, the number of frames that were appended before that one."""
+        return range(len(self))
+
+    def with_dropped(self) -> list[FrameInfo]:
+        """Return all frames that were ever appended, by their serials."""
+        return self.infos()
+
+    def serial_of(self, label: str) -> int | None:
+        """Return the serial of the frame with this label, even if it was dropped."""
+        return self.labelled(label)
+
     def descriptions(self) -> list[Description]: ...
 
     def open(self, info: FrameInfo, *, explain: bool = True) -> FrameReader:
@@ -174,6 +199,10 @@ class ArchiveReader(Protocol):
     features: Features
 
     def size(self) -> int: ...
+
+    def max_size(self) -> int | None:
+        """Return the quota that the archive was last written under, or None."""
+        return None
 
     def group_names(self) -> list[str | None]: ...
 
@@ -222,6 +251,10 @@ class GroupWriter(Protocol):
         self, position: int, metrics: Mapping[str, float], metadata: Mapping[str, Any]
     ) -> None:
         """Add metrics and metadata to a committed frame. Only the packed format stores them."""
+        return
+
+    def write_dropped(self, infos: Sequence[FrameInfo]) -> None:
+        """Append frames without their values. Only the packed format stores them."""
         return
 
     def write_model(self, part: ModelPart) -> None: ...

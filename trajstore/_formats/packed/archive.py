@@ -9,9 +9,9 @@ from trajstore._formats.base_models.finding import BaseFinder
 from trajstore._formats.packed import group_list
 from trajstore._formats.packed.frames.recent import Budget
 from trajstore._formats.packed.frames.tables import Tables
-from trajstore._formats.packed.group import PackedGroup
+from trajstore._formats.packed.group import OtherFiles, PackedGroup
 from trajstore._formats.packed.log import commits
-from trajstore._formats.packed.log.index import GROUPS, Index
+from trajstore._formats.packed.log.index import GROUPS, STRETCHES, Index
 from trajstore._formats.packed.user_files import UserFiles
 from trajstore._formats.protocol import PACKED, ArchiveReader, Joiner
 from trajstore._storage.protocol import Source
@@ -33,15 +33,16 @@ class PackedArchive(ArchiveReader):
         *,
         warn: bool = True,
         joiner: Joiner | None = None,
+        others: OtherFiles | None = None,
     ) -> None:
-        self.name, self._joiner = source.name, joiner
+        self.name, self._joiner, self._others = source.name, joiner, others
         self.source, self.features = source, replace(PACKED, segmented=source.features.segmented)
         self.log = salvaged.log if salvaged else commits.Log(source, commits.read_header(source))
         self.id = self.log.archive_id.hex()
         self.index = salvaged or Index(self.log)
         if not salvaged:
             self._load(warn)
-        self._shared = shared
+        self.shared = shared
         self.tables = Tables(source, *shared)
         self.files = UserFiles(self.log, self.index)
         self._lock = threading.Lock()
@@ -76,7 +77,7 @@ class PackedArchive(ArchiveReader):
         return group_list.find(self.index, name).number is not None
 
     def group(self, name: str | None) -> PackedGroup:
-        return PackedGroup(name, self.index, self.tables, self._joiner)
+        return PackedGroup(name, self.index, self.tables, self._joiner, self._others)
 
     def _model_paths(self) -> dict[str, str | None]:
         """Return each group's model JSON, by the path at which keras_gtar's users look for it."""
@@ -100,7 +101,7 @@ class PackedArchive(ArchiveReader):
 
     def reopen(self) -> "PackedArchive":
         joiner = self._joiner and self._joiner.reopen()
-        shared = self._shared._replace(base_finder=self._shared.base_finder.reopen())
+        shared = self.shared._replace(base_finder=self.shared.base_finder.reopen())
         return PackedArchive(self.source, shared, warn=False, joiner=joiner)
 
     def refresh(self) -> bool:
@@ -114,7 +115,7 @@ class PackedArchive(ArchiveReader):
             if not self.index.load(last, known):
                 return False
             self.log.last = last
-            return groups == self.index.count(GROUPS)
+            return groups == self.index.count(GROUPS) and not self.index.count(STRETCHES)
 
     def close(self) -> None:
         self.source.close()

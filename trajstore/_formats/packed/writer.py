@@ -1,15 +1,14 @@
 """Appending to a packed archive: each call is one commit."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from trajstore._base import limits
 from trajstore._base.fields import Counts
-from trajstore._base.types import ModelPart, NewFrame, Snapshot
-from trajstore._formats import frame_json
-from trajstore._formats.packed import group_list
+from trajstore._base.types import FrameInfo, ModelPart, NewFrame, Snapshot
+from trajstore._formats.packed import frame_rows, group_list, supplements
 from trajstore._formats.packed.archive import PackedArchive, Shared
 from trajstore._formats.packed.frames import base_tables
 from trajstore._formats.packed.frames.base_tables import BaseTable
@@ -18,11 +17,11 @@ from trajstore._formats.packed.frames.encoder import FrameEncoder
 from trajstore._formats.packed.frames.equal_tensors import EqualTensors
 from trajstore._formats.packed.frames.outline import Outline
 from trajstore._formats.packed.frames.tables import BASE_MODELS, Table
-from trajstore._formats.packed.group import PackedGroup
+from trajstore._formats.packed.group import OtherFiles, PackedGroup
 from trajstore._formats.packed.group_list import Entry
 from trajstore._formats.packed.log.appender import NOTE_MEMBER, Appender
 from trajstore._formats.packed.log.commit_writer import Commit
-from trajstore._formats.packed.log.index import GROUPS, TAGS
+from trajstore._formats.packed.log.index import GROUPS, TAGS, NewRow
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.log.pages import Ref
 from trajstore._formats.protocol import ArchiveWriter, GroupWriter, Joiner
@@ -31,14 +30,30 @@ from trajstore.errors import DamageError
 
 # Of the latest groups, so many are searched for equal tensors. Each costs a few reads, once a run.
 _MOST_GROUPS = 32
+FRAME_MEMBER = "trajstore/g#/frames/{}/tensors.u8.uni"
 
 
 class PackedWriter(ArchiveWriter):
     reader: PackedArchive
 
-    def __init__(self, file: Appendable, shared: Shared, joiner: Joiner | None = None) -> None:
-        self.reader, self._file = PackedArchive(MendingSource(file), shared, joiner=joiner), file
-        self._appender = Appender(file, self.reader.log, self.reader.index)
+    def __init__(
+        self,
+        file: Appendable,
+        shared: Shared,
+        joiner: Joiner | None = None,
+        others: OtherFiles | None = None,
+    ) -> None:
+        self.reader = PackedArchive(MendingSource(file), shared, joiner=joiner, others=others)
+        self._file, self._appender = file, Appender(file, self.reader.log, self.reader.index)
+
+    def write_rows(self, rows: Iterable[NewRow], *, paged: bool = False) -> None:
+        """Add rows in one commit. With `paged`, they go into pages, and out of memory, at once."""
+        with self._appender.commit(NOTE_MEMBER, root=paged) as commit:
+            commit.rows.extend(rows)
+
+    def close(self) -> None:
+        """Close the file, and nothing that its reader shares with others."""
+        self._file.close()
 
     def use_parity(self) -> None:
         self._appender.with_parity = True
@@ -47,7 +62,10 @@ class PackedWriter(ArchiveWriter):
         return self._file.notice
 
     def group(self, name: str | None) -> "PackedGroupWriter":
-        return PackedGroupWriter(self.reader, name, self._appender)
+        return self.writer_of(self.reader.group(name))
+
+    def writer_of(self, group: PackedGroup) -> "PackedGroupWriter":
+        return PackedGroupWriter(self.reader, group, self._appender)
 
     def restart_group(self, name: str | None) -> None:
         if (group := self.group(name)).reader.number is not None:
@@ -104,15 +122,15 @@ class PackedWriter(ArchiveWriter):
 class PackedGroupWriter(GroupWriter):
     reader: PackedGroup
 
-    def __init__(self, archive: PackedArchive, name: str | None, appender: Appender) -> None:
-        self._archive, self._appender, self.reader = archive, appender, archive.group(name)
+    def __init__(self, archive: PackedArchive, group: PackedGroup, appender: Appender) -> None:
+        self._archive, self._appender, self.reader = archive, appender, group
         self._outline: Outline | None = None  # of the last frame
         self._written: tuple[Ref | None, object] = None, None  # its table, and its tolerances
-        self._base: BaseTable | None = None
+        self.base: BaseTable | None = None  # the last that a frame stood on
         self._alike: set[str | None] = set()  # the groups that had tensors of the last frame
 
     @contextlib.contextmanager
-    def _commit(self, member: str) -> Iterator[Commit]:
+    def commit(self, member: str) -> Iterator[Commit]:
         if self.reader.number is None:
             self.start()
         with self._appender.commit(member.replace("#", str(self.reader.number))) as commit:
@@ -135,14 +153,16 @@ class PackedGroupWriter(GroupWriter):
         tables, decoder = self._archive.tables, self.reader.decoder
         return FrameEncoder(tables, decoder, earlier, frame, self._outline)
 
-    def _earlier(self, previous: Ref | None, frame: NewFrame) -> Earlier:
+    def prepare_base(self, frame: NewFrame) -> None:
         archive, choice, schema = self._archive, frame.base_model, frame.snapshot.schema
-        if choice and not (
-            self._base and (self._base.choice, self._base.schema) == (choice, schema)
-        ):
-            self._base = base_tables.prepare(
+        if choice and not (self.base and (self.base.choice, self.base.schema) == (choice, schema)):
+            self.base = base_tables.prepare(
                 choice, schema, archive.tables, archive.index, self._appender
             )
+
+    def _earlier(self, previous: Ref | None, frame: NewFrame, is_checked: bool) -> Earlier:
+        archive, choice, schema = self._archive, frame.base_model, frame.snapshot.schema
+        self.prepare_base(frame)
         is_own = previous is not None and previous == self._written[0]
         is_as_before = is_own and self._written[1] == (frame.tolerance, frame.scales)
         is_new = not (is_own and self._outline and self._outline.schema.tensors == schema.tensors)
@@ -151,7 +171,8 @@ class PackedGroupWriter(GroupWriter):
             self.reader.number is not None
         ):
             equal = EqualTensors(archive.tables, self._frames_of_others(frame, is_new))
-        return Earlier(previous, is_own, is_as_before, self._base if choice else None, equal)
+        base = self.base if choice else None
+        return Earlier(previous, is_own or is_checked, is_as_before, base, equal)
 
     def _frames_of_others(
         self, frame: NewFrame, is_new: bool
@@ -178,16 +199,28 @@ class PackedGroupWriter(GroupWriter):
         return self.reader.decoder.recent.size()
 
     def write_frame(self, frame: NewFrame, superseding: int | None) -> None:
-        info, snapshot, group = frame.info, frame.snapshot, self.reader
+        group = self.reader
         before = group.info(len(group) - 1) if len(group) else frame.base
-        earlier = self._earlier(before.location if before else None, frame)
+        serial = None if superseding is None else group.serial_at(superseding)
+        if serial is None and group.dropped_count():
+            serial = group.serial_of(frame.info.label)
+        self.write_after(before.location if before else None, frame, serial)
+
+    def write_after(
+        self, previous: Ref | None, frame: NewFrame, serial: int | None, is_checked: bool = False
+    ) -> FrameInfo:
+        """Write a frame as a difference from any other, perhaps in the place of an earlier one.
+
+        If `previous` `is_checked`, its tensors are not decoded just to see that they can be.
+        """
+        info, snapshot, group = frame.info, frame.snapshot, self.reader
+        earlier = self._earlier(previous, frame, is_checked)
         encoder, self._written = self._encoder(earlier, frame), (None, None)
-        with self._commit("trajstore/g#/frames/{}/tensors.u8.uni") as commit:
+        with self.commit(FRAME_MEMBER) as commit:
             head: dict[str, Any] = {"id": info.id, "label": info.label, "group": group.number}
             head["group_name"] = group.name
             if group.key != group.name:
                 head["group_key"] = group.key
-            row = frame_json.info_row(info)
             if frame.metadata:
                 head["metadata"] = frame.metadata
             if snapshot.models:
@@ -196,25 +229,45 @@ class PackedGroupWriter(GroupWriter):
             if encoder.has_error:
                 # Each error is relative to the values that it was made on.
                 first, second = info.tolerance or 0, frame.tolerance or 0
-                row["tolerance"] = head["tolerance"] = first + second + first * second
-            row["table"] = list(table := self._write_table(encoder, commit, head))
-            row["digests"] = list(dict.fromkeys(encoder.digests()))
-            if snapshot.schema.has_state:
-                row["state"] = True
-            if superseding is None:
-                commit.rows.append((f"frames/{group.number}", row))
-            else:
-                self._supplement(commit, "supersede", superseding, frame=row)
+                head["tolerance"] = first + second + first * second
+            table = self._write_table(encoder, commit, head)
+            info = replace(
+                info,
+                digests=tuple(dict.fromkeys(encoder.digests())),
+                tolerance=head.get("tolerance"),
+                has_state=snapshot.schema.has_state,
+                location=table,
+            )
+            commit.rows.append(self.row_of(info, serial))
         encoder.committed(table)
         self._written = table, (frame.tolerance, frame.scales)
         self._alike = set(sorted(earlier.equal.groups, key=str)[:4]) if earlier.equal else set()
+        return info
+
+    def row_of(self, info: FrameInfo, serial: int | None) -> NewRow:
+        """Return the row that adds a frame, or that puts it in the place of the one at `serial`."""
+        row, number = frame_rows.as_row(info), self.reader.number
+        if serial is None:
+            return f"frames/{number}", row
+        return f"supplements/{number}", {"kind": "supersede", "position": serial, "frame": row}
+
+    def rows_to_drop(self, serials: Sequence[int]) -> list[NewRow]:
+        return [
+            (f"supplements/{self.reader.number}", one) for one in supplements.drop_rows(serials)
+        ]
+
+    def write_dropped(self, infos: Sequence[FrameInfo]) -> None:
+        first = self.reader.total()
+        with self.commit(NOTE_MEMBER) as commit:
+            commit.rows += [self.row_of(replace(one, is_dropped=True), None) for one in infos]
+            commit.rows += self.rows_to_drop(range(first, first + len(infos)))
 
     def write_values(self, position: int, snapshot: Snapshot, max_memory: int | None) -> None:
         info = self.reader.info(position)
         frame = NewFrame(info, snapshot, {}, limits.KEYFRAME_INTERVAL)
         frame = replace(frame, max_memory=max_memory, is_the_last=True)
         encoder = self._encoder(Earlier(info.location), frame)
-        with self._commit("trajstore/g#/frames/{}/supplement.u8.uni") as commit:
+        with self.commit("trajstore/g#/frames/{}/supplement.u8.uni") as commit:
             encoder.write_values(commit)
             table = list(self._write_table(encoder, commit, {"id": info.id}))
             digest, _ = encoder.digests()
@@ -225,22 +278,23 @@ class PackedGroupWriter(GroupWriter):
         self, position: int, metrics: Mapping[str, float], metadata: Mapping[str, Any]
     ) -> None:
         own = {"id": self.reader.info(position).id, "metrics": metrics, "metadata": metadata}
-        with self._commit(NOTE_MEMBER) as commit:
+        with self.commit(NOTE_MEMBER) as commit:
             self._supplement(commit, "results", position, **own)
 
     def write_tag(self, name: str, position: int) -> None:
-        with self._commit(NOTE_MEMBER) as commit:
-            row = {"name": name, "position": position, "id": self.reader.info(position).id}
+        with self.commit(NOTE_MEMBER) as commit:
+            row = {"name": name, "position": self.reader.serial_at(position)}
+            row["id"] = self.reader.info(position).id
             commit.rows.append((f"{TAGS}/{self.reader.number}", row))
 
     def _supplement(self, commit: Commit, kind: str, position: int, **rest: Any) -> None:
-        row = {"kind": kind, "position": position, **rest}
+        row = {"kind": kind, "position": self.reader.serial_at(position), **rest}
         commit.rows.append((f"supplements/{self.reader.number}", row))
 
     def write_model(self, part: ModelPart) -> None:
-        with self._commit(NOTE_MEMBER) as commit:
+        with self.commit(NOTE_MEMBER) as commit:
             self.reader.models.write(commit, (part,), True)
 
     def write_progress(self, counts: Counts) -> None:
-        with self._commit(NOTE_MEMBER) as commit:
+        with self.commit(NOTE_MEMBER) as commit:
             commit.rows.append((f"progress/{self.reader.number}", {"counts": counts._asdict()}))

@@ -11,6 +11,7 @@ from trajstore._storage.location import Location
 
 SUFFIX = ".ranks"
 FOLDER = re.compile(r"[0-9a-f]+/(group|state)-[0-9a-f-]+")
+_OF_A_STRETCH = re.compile(r"/group-[0-9a-f]{16}-([0-9a-f]{16})(/|$)")
 _OF_A_STATE_FILE = re.compile(r"\.state-[0-9a-f]{6}-[0-9a-f]{8}-[0-9]+-[0-9a-f]+$")
 
 
@@ -18,8 +19,22 @@ def of_archive(archive_id: str) -> str:
     return archive_id[:16]
 
 
-def of_group(archive_id: str, group: GroupKey) -> str:
-    return f"{of_archive(archive_id)}/group-{_mark(group)}"
+def of_group(archive_id: str, group: GroupKey, stretch: str | None = None) -> str:
+    return f"{of_archive(archive_id)}/group-{_mark(group)}" + (f"-{stretch}" if stretch else "")
+
+
+def stretch_of(path: str) -> str | None:
+    """Return the stretch that a folder of parts, or a file in it, goes with; else None."""
+    return match[1] if (match := _OF_A_STRETCH.search(path)) else None
+
+
+def sizes_by_stretch(archive: Location, archive_id: str) -> dict[str, int]:
+    found: dict[str, int] = {}
+    if may_have_parts(archive):
+        for path, size in objects.at(home(archive)).sizes(f"/{of_archive(archive_id)}/").items():
+            if name := stretch_of(path):
+                found[name] = found.get(name, 0) + size
+    return found
 
 
 def of_state(archive_id: str, group: GroupKey, frame_id: str) -> str:

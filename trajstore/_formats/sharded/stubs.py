@@ -1,5 +1,6 @@
 """The frame that stands in the archive for a sharded one. docs/format.md lists its tensors."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -44,3 +45,9 @@ def in_place_of(frame: NewFrame, stub: Snapshot, tolerance: float | None) -> New
     bounds = (1.0, *[0.0] * (len(stub.arrays) - 1)) if tolerance else ()
     changes: dict[str, Any] = {"tolerance": None, "inherited_bounds": bounds, "compress": False}
     return replace(frame, info=replace(frame.info, tolerance=tolerance), snapshot=stub, **changes)
+
+
+def folder_of(stub: Snapshot) -> str:
+    """Return the folder of the parts that a stub stands for."""
+    slot = [one.key for one in stub.schema.tensors].index(START + PLACE)
+    return str(json.loads(stub.arrays[slot].tobytes())["folder"])

@@ -1,5 +1,6 @@
 """A group's architectures, pickled classes and training configs, each stored once."""
 
+import copy
 import functools
 import re
 from typing import Any
@@ -18,7 +19,7 @@ _ALL = 2**62
 
 class ModelStore:
     def __init__(self, source: Source, index: Index, group: int, named: bool) -> None:
-        self._source = source
+        self._source = self._pages = source
         self._index = index
         self._descriptions = f"descriptions/{group}"
         self._pickles = f"pickles/{group}"
@@ -27,6 +28,13 @@ class ModelStore:
             functools.partial(_read_description, source)
         )
         self._frozen = functools.lru_cache(maxsize=8)(functools.partial(_read_frozen, source))
+
+    def with_pages_in(self, source: Source) -> "ModelStore":
+        """Return a reader for frames in another file, whose descriptions are still in this one."""
+        other = copy.copy(self)
+        other._pages = source
+        other._frozen = functools.lru_cache(maxsize=8)(functools.partial(_read_frozen, source))
+        return other
 
     def write(self, commit: Commit, parts: tuple[ModelPart, ...], describe: bool) -> list[Any]:
         """Write what is new about the models, and return their entries for the frame's table."""
@@ -108,8 +116,8 @@ class ModelStore:
         frozen, training = self._frozen_in(part, before), None
         if part["training"]:
             where = pages.ref(part["training"], before)
-            with pages.json_page(self._source, where, Kind.TRAINING) as page:
-                customs = _read_customs(self._source, page, where)
+            with pages.json_page(self._pages, where, Kind.TRAINING) as page:
+                customs = _read_customs(self._pages, page, where)
                 training = Training(frame_json.details(page["details"]), customs)
         return ModelPart(checked.expect(part["key"], str), self._find(part), frozen, training)
 

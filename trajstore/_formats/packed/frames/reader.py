@@ -217,8 +217,8 @@ class PackedFrame(FrameReader):
             return None
         if any(spec.role == WEIGHT for spec in self.schema.tensors[table.record_count :]):
             return None
-        since = table.head["measured"]
-        return Measures(rows, digests, given, table.ref.offset, since, self._inherited)
+        own, since = map(self._tables.identity, (table.ref.offset, table.head["measured"]))
+        return Measures(rows, digests, given, own, since, self._inherited)
 
     def _inherited(self, slot: int) -> np.ndarray | None:
         try:

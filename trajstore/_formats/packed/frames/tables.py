@@ -3,6 +3,7 @@
 import functools
 import json
 import struct
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -89,10 +90,10 @@ class Table:
         self._source = source
         data = pages.read(source, where, Kind.TABLE)
         with checked.parsing(source, "table", where.offset):
-            length, self.record_count, self._chunk_count = _COUNTS.unpack_from(data)
+            length, self.record_count, self.chunk_count = _COUNTS.unpack_from(data)
             records_at = _COUNTS.size + length
             chunks_at = records_at + self.record_count * _RECORD.size
-            if len(data) < chunks_at + self._chunk_count * _CHUNK.size:
+            if len(data) < chunks_at + self.chunk_count * _CHUNK.size:
                 raise ValueError("it is shorter than its counts say")
             self.head = checked.fields(json.loads(data[_COUNTS.size : records_at]))
             self.schema_ref = pages.ref(self.head["schema"], where.offset)
@@ -105,7 +106,7 @@ class Table:
             self.base_name = None
             if BASE_MODEL in self.head:
                 self.base_name, self.base_models = _parse_name(self.head[BASE_MODEL]), [where]
-        listed = data[chunks_at : chunks_at + self._chunk_count * _CHUNK.size]
+        listed = data[chunks_at : chunks_at + self.chunk_count * _CHUNK.size]
         self.chunks = Chunks(source.name, listed, where.offset)
         self._records = data[records_at:chunks_at]
         self.records = np.frombuffer(self._records, RECORD)
@@ -155,7 +156,7 @@ class Table:
         elif codec > SAME and (
             not 0 < chunk_bytes <= limits.CHUNK_BYTES
             or chunk_bytes % 16
-            or size > (self._chunk_count - first) * chunk_bytes
+            or size > (self.chunk_count - first) * chunk_bytes
             or (size > limits.EXPANSION * self.ref.offset and not (count and self.base_models))
         ):
             raise ValueError(f"{size} bytes in chunks of {chunk_bytes}")
@@ -213,8 +214,13 @@ class Tables:
 
     def __init__(self, source: Source, base_finder: BaseFinder, budget: Budget) -> None:
         self.source, self.base_finder, self.budget = source, base_finder, budget
+        self.stretch: tuple[str, int] | None = None  # its name and start, if these are a stretch's
         self._table = functools.lru_cache(maxsize=256)(functools.partial(Table, source))
         self._schema = functools.lru_cache(maxsize=16)(functools.partial(_read_schema, source))
+
+    def identity(self, offset: int) -> Hashable:
+        """Return what tells the table at an offset from those in the archive's other files."""
+        return (self.stretch, offset) if self.stretch and offset >= self.stretch[1] else offset
 
     def table(self, where: Ref) -> Table:
         try:

@@ -71,7 +71,7 @@ class Appender:
         return before if all(map(plain.is_whole, covered)) else last
 
     @contextlib.contextmanager
-    def commit(self, name: str) -> Iterator[Commit]:
+    def commit(self, name: str, *, root: bool = False) -> Iterator[Commit]:
         """Yield a commit to fill, and finish it after the block.
 
         `name` is that of its last member, with {} for the commit's number.
@@ -79,7 +79,7 @@ class Appender:
         while self._foreign:
             self._adopt_foreign()
         self._file.finished(self._end)
-        with self._commit(name) as commit:
+        with self._commit(name, root=root) as commit:
             yield commit
         sequence, moment = self._synced_at
         if (
@@ -227,3 +227,4 @@ class Appender:
         if self._synced < self._end:
             self._sync()
         self._file.publish()
+        self._wrote = not final  # or each further one would add a root, and parity for that

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from trajstore._formats import tar
@@ -18,19 +19,26 @@ class AuditResult(NamedTuple):
     inside: bool = False  # it hides no later commit, so reading everything shows what it costs
 
 
-def mended_blocks(source: MendingSource) -> Iterator[AuditResult]:
+def mended_blocks(source: MendingSource, last: Trailer) -> Iterator[AuditResult]:
+    blocks = source.mended
+    # A tar header is written last. If a kill came before that of the parity, the parity gives it.
+    if last.parity and not any(source.read_unmended(last.start, tar.BLOCK)):
+        blocks = [(at, one) for at, one in blocks if not at <= last.start < at + len(one)]
     runs: list[tuple[int, int]] = []
-    for start, block in source.mended:
+    for start, block in blocks:
         runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, start + len(block)))
     return (AuditResult(f"bytes {a} to {b}: the parity mends them", True, True) for a, b in runs)
 
 
-def audit(log: Log, advance: Callable[[int], None]) -> Iterator[AuditResult]:
-    """Check every commit, and yield the findings. `advance` gets each count of bytes done."""
-    end, last, closed = 0, log.search_back(log.source.size()), False
+def audit(log: Log, advance: Callable[[int], None], start: int = 0) -> Iterator[AuditResult]:
+    """Check every commit from `start` on, and yield the findings.
+
+    `advance` gets each count of bytes done.
+    """
+    end, last, closed = start, log.search_back(log.source.size()), False
     with contextlib.suppress(DamageError):
         last = log.last = log.last_commit()
-    for trailer in reversed(list(log.back_from(last))):
+    for trailer in reversed(list(takewhile(lambda one: one.end > start, log.back_from(last)))):
         if trailer.start > end:
             yield from _between(log, end, trailer)
         if not log.is_whole(trailer):

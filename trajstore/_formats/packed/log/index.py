@@ -24,6 +24,7 @@ from trajstore._storage.protocol import Source
 NewRow = tuple[str, Row]
 
 GROUPS, FILES, TAGS = "groups", "files", "!tags"
+STRETCHES = "!stretches"  # a row in it says that the index goes on in a catalogue
 # The field by which `find` knows a row, in each kind of list that has one.
 _KEYS = {GROUPS: "name", FILES: "path", TAGS: "name", "frames": "label"}
 _LISTS_IN_ROOT, _KEYS_IN_ROOT, _GROUPS_IN_ROOT = 32, 32, 16
@@ -212,7 +213,8 @@ def _keys_of(name: str, rows: list[Row], first: int) -> dict[str, int]:
 
 
 def _known(by_list: Any) -> dict[str, Any]:
-    checked.fields({name: 0 for name in checked.expect(by_list, dict) if name[:6] != f"{TAGS}/"})
+    others = (one for one in checked.expect(by_list, dict) if one != STRETCHES)
+    checked.fields({name: 0 for name in others if name[:6] != f"{TAGS}/"})
     return dict(by_list)
 
 

@@ -43,6 +43,9 @@ class MendingSource(Source):
     def close(self) -> None:
         self._source.close()
 
+    def read_unmended(self, offset: int, length: int) -> bytes:
+        return self._source.read(offset, length)
+
     def read(self, offset: int, length: int) -> bytes:
         data = self._source.read(offset, length)
         if not self.mended or not (blocks := self._mended_in(offset, offset + len(data))):
@@ -71,12 +74,12 @@ class MendingSource(Source):
             )
         return True
 
-    def mend_all(self, advance: Callable[[int], None]) -> None:
-        """Check and mend every stripe. `advance` is called with each count of bytes checked."""
+    def mend_all(self, advance: Callable[[int], None], start: int = 0) -> None:
+        """Check and mend the stripes from `start` on. `advance` gets the bytes checked."""
         done: set[int] = set()
         while True:
             known = len(self.mended)
-            for trailer in self._trailers(0):
+            for trailer in self._trailers(start):
                 is_new = trailer.parity and trailer.offset not in done
                 if is_new and (found := parity.read_stripe(self, trailer)):
                     done.add(trailer.offset)

@@ -11,12 +11,22 @@ from typing import Any, NamedTuple
 
 from trajstore._formats import checked
 from trajstore._formats.packed import group_list
+from trajstore._formats.packed.frame_rows import STRETCH
 from trajstore._formats.packed.frames.tables import Table
 from trajstore._formats.packed.group_list import Entry
 from trajstore._formats.packed.log import commits, pages
-from trajstore._formats.packed.log.index import FILES, GROUPS, TAGS, Index, NewRow, note_rows
+from trajstore._formats.packed.log.index import (
+    FILES,
+    GROUPS,
+    STRETCHES,
+    TAGS,
+    Index,
+    NewRow,
+    note_rows,
+)
 from trajstore._formats.packed.log.lists import Row
 from trajstore._formats.packed.salvage.search import Hole, Traces, search
+from trajstore._formats.packed.supplements import drop_rows
 from trajstore._storage.protocol import Source
 from trajstore.errors import DamageError
 
@@ -102,6 +112,7 @@ class _Rebuilder:
                 labels.add((old, row[1].get("label")))
                 yield row
         yield from self._records()
+        yield from ((STRETCHES, one.row) for one in self._list(STRETCHES))
         self._tell_the_rest({number: entry.name for number, entry in groups.items()}, labels)
 
     def _groups(self) -> dict[int, Entry]:
@@ -177,6 +188,8 @@ class _Rebuilder:
         in_order = self._frames(name, old, supplements)
         frames = {row["label"]: row for row in in_order}
         yield from ((f"frames/{new}", row) for row in frames.values())
+        dropped = [at for at, row in enumerate(frames.values()) if "table" not in row]
+        yield from ((f"supplements/{new}", row) for row in drop_rows(dropped))
         by_label = {label: position for position, label in enumerate(frames)}
         by_id: dict[Any, int] = {row["id"]: by_label[row["label"]] for row in in_order}
         tags = {}
@@ -200,12 +213,18 @@ class _Rebuilder:
     def _frames(self, name: str | None, number: int, supplements: list[_Placed]) -> list[Row]:
         """Return the row of every frame that was ever written to a group, oldest first."""
         found: dict[str, Row] = {}
-        later = [one.row.get("frame") for one in supplements if one.row.get("kind") == "supersede"]
-        for row in (*(one.row for one in self._list(f"frames/{number}")), *later):
+        listed = [one.row for one in self._list(f"frames/{number}")]
+        changes = [one.row for one in supplements if one.row.get("kind") in ("supersede", "drop")]
+        for change in (*({"frame": row} for row in listed), *changes):
             with self._skipping():
-                checked.natural(row["table"][0])  # type: ignore[index]
-                checked.expect(row["label"], str)  # type: ignore[index]
-                found[checked.expect(row["id"], str)] = row  # type: ignore[index, assignment]
+                # Rows that drop name their frames, since lost rows would put the serials off.
+                for frame_id in change.get("ids", ()):
+                    found.get(frame_id, {}).pop("table", None)
+                if "frame" in change:
+                    row = dict(change["frame"])
+                    checked.natural(row.get("table", [0])[0])
+                    checked.expect(row["label"], str)
+                    found[checked.expect(row["id"], str)] = row
         for table in (one for one in self._traces.tables if one.head.get("group") == number):
             with self._skipping():
                 own = {key: checked.expect(table.head[key], str) for key in ("id", "label")}
@@ -216,7 +235,13 @@ class _Rebuilder:
                     }
                     what = f"the metrics, time and step of frame {own['label']!r}"
                     self.losses.append(Loss(f"{what}, but not its weights", name))
-        return sorted(found.values(), key=lambda row: row["table"][0])
+        if any(STRETCH in row for row in found.values()):  # their offsets are in other files
+            return list(found.values())
+        # A dropped frame stays behind the frame that it was listed after.
+        placed, offset = [], 0
+        for row in found.values():
+            placed.append(_Placed(offset := row["table"][0] if "table" in row else offset, row))
+        return [one.row for one in sorted(placed, key=_first)]
 
     def _records(self) -> Iterator[NewRow]:
         for path, one in {str(one.row.get("path")): one for one in self._list(FILES)}.items():
