@@ -180,6 +180,8 @@ class FrameInfo:
     tolerance: float | None = None  # None if every value is exact
     has_state: bool = False
     location: Any = None  # the format's own business
+    is_dropped: bool = False  # its values were deleted to make room
+    may_move: bool = False  # a writer may yet store it anew, less exactly, or drop it
 
     @property
     def kind(self) -> FrameKind:

@@ -131,14 +131,14 @@ def group_name(title: str, group: Any) -> None:
         )
 
 
-def tolerance(title: str, value: Any) -> float | None:
+def tolerance(title: str, value: Any, name: str = "tolerance") -> float | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, int | float | np.floating):
-        raise UsageTypeError(f"{title}: expected a number for `tolerance`, found {value!r}.")
+        raise UsageTypeError(f"{title}: expected a number for `{name}`, found {value!r}.")
     if not 0 <= value < 1:
         raise UsageError(
-            f"{title}: `tolerance` is a fraction of each tensor's RMS, such as 1e-3; found {value}."
+            f"{title}: `{name}` is a fraction of each tensor's RMS, such as 1e-3; found {value}."
         )
     return float(value) or None
 

@@ -8,7 +8,8 @@ import xxhash
 
 from trajstore._base import dtypes, memory_use, on_disk
 from trajstore._formats.checked import Fault
-from trajstore._formats.protocol import FrameReader, GroupReader
+from trajstore._formats.protocol import FrameReader, GroupReader, MovedError
+from trajstore._formats.stretches.reading import DroppedError
 from trajstore.errors import BaseModelError, DamageError
 
 Failure = DamageError | BaseModelError
@@ -39,13 +40,16 @@ def of_group(group: GroupReader) -> Iterator[Failures]:
             size = max(size, sum(one.nbytes for one in frame.schema.tensors) if frame else 0)
             if len(opened) == _FRAMES_AT_ONCE:
                 break
-        found = iter(failures([one for one in opened if one is not None]))
+        try:
+            found = iter(failures([one for one in opened if one is not None]))
+        except MovedError:  # by a live writer, so they are opened again where they are now
+            continue
         yield from ({} if one is None else next(found) for one in opened)
         start += len(opened)
 
 
 def _opened(group: GroupReader, position: int) -> FrameReader | None:
-    with contextlib.suppress(DamageError):
+    with contextlib.suppress(DamageError, DroppedError):
         return group.open(group.info(position), explain=False)
     return None
 

@@ -14,6 +14,7 @@ from trajstore._base.types import FrameInfo
 from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveReader, FrameReader, GroupReader
 from trajstore._formats.sharded import places
+from trajstore._formats.stretches.reading import dropped_error
 from trajstore._history import earlier_runs, open_files
 from trajstore._history.stored import Origin, StoredFrame
 from trajstore._storage.location import Location
@@ -46,7 +47,7 @@ class History(Origin):
     ) -> None:
         self._archive, self._group, self._drain = archive, group, drain
         self._pid = os.getpid()
-        self._labels: list[str] = []
+        self._labels: tuple[int, list[str]] = 0, []  # after so many were dropped
 
     @classmethod
     def open(cls, location: Location, group: str | None, *, first: bool = False) -> "History":
@@ -97,6 +98,10 @@ class History(Origin):
 
     def __len__(self) -> int:
         return len(self.group)
+
+    def total(self) -> int:
+        """Return the number of frames, with those that were dropped."""
+        return self.group.total()
 
     def size(self) -> int:
         """Return the archive's size in bytes, including the parts that its ranks wrote."""
@@ -153,9 +158,12 @@ class History(Origin):
 
     def expected(self, position: int, frame_id: str) -> StoredFrame:
         """Return the frame at a position, and raise unless it is the one another reader saw."""
-        if position >= len(self) or (frame := self.frame(position)).info.id != frame_id:
-            raise UsageError(f"{self.title}: the frame at position {position} is not what it was.")
-        return frame
+        if position < len(self) and (frame := self.frame(position)).info.id == frame_id:
+            return frame
+        if self.group.dropped_count():  # so it may have moved up
+            for info in (one for one in self.group.with_dropped() if one.id == frame_id):
+                return self.frame(self.position_of(info.label))
+        raise UsageError(f"{self.title}: the frame at position {position} is not what it was.")
 
     def open_frame(self, frame: StoredFrame) -> FrameReader:
         group = self.group
@@ -164,10 +172,11 @@ class History(Origin):
         return group.open(frame.info)
 
     def labels(self) -> list[str]:
-        group, known = self.group, self._labels
-        if len(known) < len(group):
-            known = known if self._archive.features.is_packed else []
-            self._labels = known = known + [info.label for info in group.infos(len(known))]
+        group, (dropped, known) = self.group, self._labels
+        if (now := group.dropped_count()) != dropped or len(known) < len(group):
+            known = known if self._archive.features.is_packed and now == dropped else []
+            known = known + [info.label for info in group.infos(len(known))]
+            self._labels = now, known
         return list(known)
 
     def committed_position(self, label: str) -> int | None:
@@ -182,6 +191,8 @@ class History(Origin):
     def position_of(self, label: str) -> int:
         if (position := self.find(label)) is None:
             group = self.group
+            if group.serial_of(label) is not None:
+                raise dropped_error(self.title, group, label)
             tags = f" Tags: {text.listing(group.tags())}." if group.tags() else ""
             raise NotFoundError(
                 f"{self.title}: no frame is labelled {label!r}. "

@@ -22,14 +22,14 @@ class Labels:
         return label in self._queue.labels(self._group.name) or self.is_stored(label)
 
     def is_stored(self, label: str) -> bool:
-        return self._group.labelled(label) is not None or self._group.tagged(label) is not None
+        return self._group.serial_of(label) is not None or self._group.tagged(label) is not None
 
     def next_number(self) -> str:
         queued = self._queue.labels(self._group.name)
         while True:
-            count = len(self._group)
-            number = count + sum(self._group.labelled(label) is None for label in queued)
-            if count == len(self._group):  # or one landed while we counted
+            count = self._group.total()
+            number = count + sum(self._group.serial_of(label) is None for label in queued)
+            if count == self._group.total():  # or one landed while we counted
                 break
         while str(number) in queued or self.is_stored(str(number)):
             number += 1

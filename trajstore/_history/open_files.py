@@ -58,7 +58,12 @@ def drain(location: Location) -> None:
 
 
 def claim(
-    location: Location, mode: str, group: str | None, holder: Holder, segmented: bool = False
+    location: Location,
+    mode: str,
+    group: str | None,
+    holder: Holder,
+    segmented: bool,
+    make: opening.MakeWriter,
 ) -> OpenFile:
     if mode == "w" and group is not None:
         mode = "a"
@@ -77,7 +82,8 @@ def claim(
             if file in _open:
                 return file
         with replacing(location) if mode == "w" else contextlib.nullcontext():
-            file = OpenFile(opening.open_for_writing(location, mode, segmented=segmented), location)
+            archive = opening.open_for_writing(location, mode, segmented=segmented, make=make)
+            file = OpenFile(archive, location)
         file.holders[group] = holder
         _open.append(file)
         return file

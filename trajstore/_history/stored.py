@@ -11,7 +11,7 @@ from trajstore._base import memory_use, text
 from trajstore._base.cached import cached
 from trajstore._base.on_disk import LazyArrays, OnDisk
 from trajstore._base.types import ASSET, EXTRA, WEIGHT, FrameInfo, Schema, Snapshot, TensorSpec
-from trajstore._formats.protocol import FrameReader
+from trajstore._formats.protocol import FrameReader, MovedError
 from trajstore._storage.location import Location
 from trajstore.errors import NotFoundError
 
@@ -42,6 +42,7 @@ class StoredFrame(Mapping[str, np.ndarray]):
     index: int
     info: FrameInfo
     role: str = WEIGHT
+    is_fixed: bool = False  # it has told how exact it is, so it may not turn to a newer form
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("reader", "slots")}
@@ -53,6 +54,14 @@ class StoredFrame(Mapping[str, np.ndarray]):
     @cached
     def slots(self) -> dict[str, int]:
         return {one.name: i for i, one in enumerate(self.schema.tensors) if one.role == self.role}
+
+    @property
+    def current_info(self) -> FrameInfo:
+        """Its row in the index, for the very values that it gives, which then stay the same."""
+        if not self.info.may_move or (self.origin.closed and "reader" not in vars(self)):
+            return self.info
+        self.is_fixed = True
+        return self.reader.newer_info or self.info
 
     @property
     def schema(self) -> Schema:
@@ -85,9 +94,14 @@ class StoredFrame(Mapping[str, np.ndarray]):
 
     def read(self, names: Sequence[str] | None = None) -> list[np.ndarray]:
         """Read the named tensors, or all, in one call, which lets threads share the work."""
-        return self.reader.read(
-            [*(self.slots.values() if names is None else map(self.slot, names))]
-        )
+        slots = [*(self.slots.values() if names is None else map(self.slot, names))]
+        try:
+            return self.reader.read(slots)
+        except MovedError:  # in a bucket, an open file does not outlive its name
+            if self.is_fixed:
+                raise
+            self.reader = self.origin.open_frame(self)
+            return self.reader.read(slots)
 
     def snapshot(self) -> Snapshot:
         """Read the frame's tensors of every role, and its models, into a snapshot."""

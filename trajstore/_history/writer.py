@@ -26,12 +26,17 @@ from trajstore._base.types import (
 from trajstore._formats import opening
 from trajstore._formats.codec import native
 from trajstore._formats.sharded.joined import JoinedFrame
+from trajstore._formats.sharded.stubs import is_stub
+from trajstore._formats.stretches.reading import dropped_error
 from trajstore._history import checks, frozen, naming, open_files, pauses
 from trajstore._history.base_choices import WritersBase
 from trajstore._history.failures import Failures
 from trajstore._history.history import History
 from trajstore._history.labels import Labels, taken
 from trajstore._history.queue import WriteJob
+from trajstore._history.quota import writers
+from trajstore._history.quota.kept_group import KeptGroup
+from trajstore._history.quota.rules import NO_QUOTA, Quota
 from trajstore._history.requests import PLAINLY, About, Storing
 from trajstore._history.state_files.reading import StateFiles
 from trajstore._history.state_files.writing import StateWriter
@@ -48,6 +53,7 @@ from trajstore.errors import (
 
 WRITE_STATE = "write the training state of frame {!r}"
 _LAZY_INTERVAL = 8
+_KEEP_A_QUOTA = "take `max_size` or `keep`"
 _CLOSED = "{}: the archive is closed. Open it again with mode 'a'."
 
 
@@ -61,9 +67,10 @@ class Writer:
         tolerance: float | None = None,
         parity: bool = True,
         segmented: bool = False,
+        quota: Quota = NO_QUOTA,
     ) -> None:
         self._name = name = location.name
-        self._group_name = group
+        self._group_name, self._quota = group, quota
         self._interval, self._tolerance, self._parity = interval, tolerance, parity
         self.parent: StoredFrame | None = None  # what a new group branches from
         self.base = WritersBase(location)
@@ -80,9 +87,15 @@ class Writer:
         is_new = mode != "a" or not os.path.exists(location.address)
         if tolerance and is_new:
             opening.require_packed(opening.features_by_name(location), name, "hold a tolerance")
-        self._file = open_files.claim(location, mode, group, self._close_if_idle, segmented)
+        if quota.is_set and is_new:
+            opening.require_packed(opening.features_by_name(location), name, _KEEP_A_QUOTA)
+        make = partial(writers.writer_of, quota)
+        self._file = open_files.claim(location, mode, group, self._close_if_idle, segmented, make)
         self._queue, archive = self._file.queue, self._file.archive
         try:
+            if quota.is_set:
+                opening.require_packed(archive.reader.features, name, _KEEP_A_QUOTA)
+                self._queue.submit(WriteJob(partial(writers.shared_with(archive).join, quota)))
             if parity:
                 self._queue.submit(WriteJob(archive.use_parity))
             if mode == "w" and group is not None:
@@ -100,6 +113,9 @@ class Writer:
     def _take_group(self, location: Location) -> None:
         archive = self._file.archive
         self.group = archive.group(self._group_name)
+        self._kept = self.group if isinstance(self.group, KeptGroup) else None
+        if self._kept:
+            self._kept.quota = self._quota
         self._labels = Labels(self.group.reader, self._queue)
         self._states = StateWriter(location, archive.reader, self.group.reader)
 
@@ -206,7 +222,20 @@ class Writer:
         taken = whole.snapshot
         size = taken.held_bytes if taken.live() else taken.nbytes
         size += sum(one.nbytes for one in how.fit_state.values())
-        self._enqueue(frame, size, lambda: self._write(frame, whole, how, numbered))
+
+        def write() -> None:
+            self._expect(frame, whole, how)
+            self._write(frame, whole, how, numbered)
+
+        self._enqueue(frame, size, write)
+
+    def _expect(self, frame: NewFrame, whole: NewFrame, how: Storing) -> None:
+        if self._kept:
+            self._states.clear_leftovers()
+            state = (
+                whole.snapshot.with_fit_state(how.fit_state) if _needs_file(whole, how) else None
+            )
+            self._kept.expect_snapshots(frame.snapshot, state, how.state_files)
 
     def _tolerance_for(self, snapshot: Snapshot) -> float | None:
         """Return the tolerance to store with: None if the snapshot has training state."""
@@ -230,12 +259,18 @@ class Writer:
         bounds = tuple(map(frame.reader.bound, range(len(snapshot.arrays))))
         tolerance = None if exact else self._tolerance_for(snapshot)
         metadata = frame.metadata
-        new = NewFrame(frame.info, snapshot, metadata, self._interval, True, tolerance, bounds)
+        info = replace(frame.current_info, may_move=False)
+        new = NewFrame(info, snapshot, metadata, self._interval, True, tolerance, bounds)
         new = self._with_settings(new, base or self.base.for_model(None))
         if tolerance and exact_keys:
             scales = (float(one.key not in exact_keys) for one in snapshot.schema.tensors)
             new = replace(new, scales=tuple(scales))
-        self._enqueue(new, snapshot.nbytes, lambda: self._write_frame(new))
+
+        def write() -> None:
+            self._expect(new, new, PLAINLY)
+            self._write_frame(new)
+
+        self._enqueue(new, snapshot.nbytes, write)
         if snapshot.is_lazy:  # its source may be closed next
             self.wait()
 
@@ -263,8 +298,11 @@ class Writer:
         return self._with_settings(new, None)
 
     def add_values(self, position: int, snapshot: Snapshot) -> None:
+        label = self.group.reader.info(position).label
+
         def write() -> None:
             snapshot.wait()
+            position = self._position_now(label)
             stored = self.group.reader.open(self.group.reader.info(position))
             if stored.is_sharded:
                 self._write_frame(self._superseding(position, snapshot))
@@ -277,11 +315,29 @@ class Writer:
         self._in_place.forget()  # so that all of them are waited for
         self._wait_while_it_is_read(snapshot, None)
 
+    def _position_now(self, label: str) -> int:
+        """Find a frame again in the queue's thread, since making room may have dropped others."""
+        if (position := self.group.reader.labelled(label)) is None:
+            raise dropped_error(self._name, self.group.reader, label)
+        return position
+
     def _enqueue(self, frame: NewFrame, size: int, write: Callable[[], None]) -> None:
         self.group.accept(frame)
         self._submit(f"write frame {frame.info.label!r}", write, size, frame.info.label)
+        if self._kept and self._quota.is_set:
+            # A job of its own, which holds no frame, so that `append` need not wait for it.
+            self._submit("make room", self._make_room)
         if frame.compress and self._file.archive.reader.features.is_packed:
             native.warn_if_slow(self._name, size)
+
+    def _make_room(self) -> None:
+        assert self._kept
+        self._kept.drop_unchosen()
+        if not self._closing:
+            self._kept.prepare_for_the_next()
+
+    def write_dropped(self, infos: Sequence[FrameInfo]) -> None:
+        self.submit("note the dropped frames", lambda: self.group.write_dropped(infos))
 
     def write_model(self, part: ModelPart) -> None:
         self.group.accept(part)
@@ -290,7 +346,10 @@ class Writer:
     def write_record(self, path: str, data: bytes, *, copied: bool = False) -> None:
         archive = self._file.archive
         archive.accept_record(path, copied=copied)
-        self.submit(f"write {path!r}", lambda: archive.write_record(path, data), len(data))
+        write = partial(archive.write_record, path, data)
+        if self._kept:
+            write = partial(self._kept.write_record, write, len(data))
+        self.submit(f"write {path!r}", write, len(data))
 
     def write_progress(self, counts: Counts) -> None:
         self.submit("note the progress", lambda: self.group.write_progress(counts))
@@ -305,11 +364,11 @@ class Writer:
             if not numbered:
                 raise taken(self._name, frame.info.label)
             number = next(
-                n for n in itertools.count(len(self.group.reader)) if not self.is_used(str(n))
+                n for n in itertools.count(self.group.reader.total()) if not self.is_used(str(n))
             )
             frame = replace(frame, info=replace(frame.info, label=str(number)))
         frame, has_file = self._renamed(frame), False
-        needs_file = how.state_files and (whole.snapshot.schema.has_state or how.fit_state)
+        needs_file = _needs_file(whole, how)
         write = partial(self._write_state_file, replace(whole, info=frame.info), how)
         # The state file goes first, since the frame can be made again from it. If it cannot be
         # written, the frame still may be. But it leaves out frozen weights, once a frame has them.
@@ -318,6 +377,13 @@ class Writer:
         )
         if needs_file and not is_after:
             has_file = self._failures.run(WRITE_STATE.format(frame.info.label), write)
+        if (
+            has_file
+            and self._kept
+            and self._kept.archive.max_size
+            and not is_stub(frame.snapshot.schema)
+        ):
+            self._prune(frame, how)  # so that the frame and two states never need room at once
         try:
             self._write_frame(frame)
         except OSError as error:
@@ -334,12 +400,15 @@ class Writer:
             archive.flush()
         if has_file:
             self._states.prune(how.state_files)
+            if self._kept and not how.exact:
+                self._kept.require_room_for_the_next_state()
 
     def _write_state_file(self, whole: NewFrame, how: Storing) -> None:
         self._file.archive.flush()  # the frames before it cannot be made again from it
         snapshot = self._renamed(whole).snapshot.with_fit_state(how.fit_state)
         snapshot = frozen.leave_out(snapshot, self.group.reader)
-        self._states.write(replace(whole, snapshot=snapshot), self._parity)
+        write = partial(self._states.write, replace(whole, snapshot=snapshot), self._parity)
+        self._kept.write_beside(write) if self._kept else write()
 
     def _prune(self, frame: NewFrame, how: Storing) -> bool:
         """Delete older states although this frame is not stored. Return whether any went."""
@@ -379,7 +448,7 @@ class Writer:
         if not isinstance(name, str):
             raise UsageTypeError(f"{title}: a tag is a str, found {name!r}.")
         checks.fits_in_row(title, "a tag", name)
-        if self.history.group.labelled(name) is not None:
+        if self.history.group.serial_of(name) is not None:
             raise UsageError(f"{title}: {name!r} is a frame's label. Choose another tag.")
         self.write_tag(name, position)
 
@@ -396,13 +465,13 @@ class Writer:
         checks.metadata(frame.title, {**frame.reader.metadata, **notes})
         checks.fits_in_row(frame.title, "what is added at once", (numbers, notes))
         if numbers or notes:
-            self.submit(
-                "add to a frame", lambda: self.group.write_results(position, numbers, notes)
-            )
+            now = partial(self._position_now, frame.label)
+            self.submit("add to a frame", lambda: self.group.write_results(now(), numbers, notes))
             self.wait()
 
     def write_tag(self, name: str, position: int) -> None:
-        self.submit(f"write the tag {name!r}", lambda: self.group.write_tag(name, position))
+        now = partial(self._position_now, self.history.group.info(position).label)
+        self.submit(f"write the tag {name!r}", lambda: self.group.write_tag(name, now()))
         self.wait()
 
     def submit(self, action: str, job: Callable[[], object], size: int = 0) -> None:
@@ -498,3 +567,7 @@ class Writer:
         if exiting:
             self.abandon()
             self._queue.drain()
+
+
+def _needs_file(whole: NewFrame, how: Storing) -> bool:
+    return bool(how.state_files and (whole.snapshot.schema.has_state or how.fit_state))

@@ -96,9 +96,11 @@ class FitWriter:
                     f"{title}: the model's weights are not those of its parent, frame "
                     f"{branched.label!r}. `load` or `restore` that frame before the fit."
                 )
+        elif (dropped := self._last_if_dropped()) and start.are_in(dropped):
+            self._writer.go_on_from(self._at.origin or dropped)  # a checkpoint has outlived it
         elif len(self._history) and start.are_those_of(last := self._last()):
             self._writer.go_on_from(self._at.origin or last.info)
-            if not runs.has_training(self._history.group.infos()):
+            if not runs.has_training(self._history):
                 self._store_metadata()
         else:
             parent = parent or self._frame_with(start.are_in)
@@ -178,6 +180,11 @@ class FitWriter:
 
     def _last_position(self) -> int | None:
         return self._history.committed_position(self._at.last or "")
+
+    def _last_if_dropped(self) -> FrameInfo | None:
+        group = self._history.group
+        serial = group.serial_of(self._at.last or "") if self._last_position() is None else None
+        return None if serial is None else group.with_dropped()[serial]
 
     def _last(self) -> StoredFrame:
         group, found = self._history.group, self._last_position()

@@ -144,7 +144,7 @@ class MomentLoop(Loop):
 
     def _choose_run(self, resumed: Resumed | None) -> FrameInfo | None:
         """Return the frame that the loop goes on from. If there is none, it is a new run."""
-        infos = self._run.history.group.infos() if resumed else []
+        infos = self._run.history.group.with_dropped() if resumed else []
         if own := [info for info in infos if resumed and info.id == resumed.frame]:
             return own[0]
         if self._is_built() and self._is_imported():
@@ -176,7 +176,7 @@ class MomentLoop(Loop):
     def _position(self, resumed: Resumed | None, origin: FrameInfo | None) -> tuple[Position, bool]:
         """Return where the history goes on, and whether that is from the group's last step."""
         moment, unit, offset = self._moment, self.session.settings.unit, self._options.step_offset
-        infos, at = self._run.history.group.infos(), next_fit(self._run.writer, unit, offset)
+        infos, at = self._run.history.group.with_dropped(), next_fit(self._run.writer, unit, offset)
         last = next((one for one in reversed(infos) if one.kind is not FrameKind.END), None)
         at.origin = origin
         goes_on = resumed is not None and last is not None and last.id == resumed.frame

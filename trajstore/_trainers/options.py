@@ -13,6 +13,7 @@ from typing import Any, TypedDict, TypeVar
 from trajstore._base import text
 from trajstore._frameworks import trials
 from trajstore._history import checks
+from trajstore._history.quota.rules import Keep
 from trajstore._storage.location import Location
 from trajstore._trainers.schedule import Rule, Schedule
 from trajstore.errors import UsageError, UsageTypeError
@@ -36,8 +37,6 @@ class Options(ArchiveOptions):
     on_error: str = "raise"
     seconds: float | None = None
     log_spaced: int | None = None
-    monitor: str | None = None
-    mode: str = "auto"
     policy: Rule | None = None
     state: str | int | None = None
     resume: bool = False
@@ -91,6 +90,7 @@ class Options(ArchiveOptions):
                 )
             state = checks.whole_number(name, "state", state, 1)
         self.schedule().check(name)
+        self.quota(name)
         return replace(
             self,
             period=checks.whole_number(name, "period", self.period, 1),
@@ -118,6 +118,9 @@ class StorageKeywords(FileKeywords, total=False):
     keyframe_interval: int
     base: Base
     max_memory: int | float | str | None
+    max_size: int | float | str | None
+    max_tolerance: float
+    keep: Keep | None
     metadata: Mapping[str, Any] | None
 
 
@@ -165,6 +168,12 @@ _MEANINGS = {
     "PEFT model's frozen weights are left in its own base; False stores everything.",
     "max_memory": 'The most memory that writing may add, in bytes or as text such as "2GB". By '
     "default, half of what is free. A model that does not fit is not copied, and waits longer.",
+    "max_size": "The most room that all of the archive's files may take at any moment, in bytes or "
+    'as text such as "20GB". Older frames become less exact as far as needed, and after that some '
+    "are dropped. The latest, the best and what resuming needs stay exact.",
+    "max_tolerance": "The coarsest that `max_size` may make a frame. With 0, frames are only "
+    "dropped.",
+    "keep": "A `Keep` that says which frames stay. The others are dropped as the run goes on.",
     "metadata": "JSON values that describe the run. Readers find them in `run.metadata`.",
     "extras": "A function of the model that returns a dict of arrays to store with each frame.",
     "on_error": 'With "warn" in place of "raise", training goes on when a frame cannot be written.',

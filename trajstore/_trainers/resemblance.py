@@ -24,6 +24,9 @@ class Resemblance:
     is_related: bool  # they correlate with the last frame's, which a new random draw does not
     # Unlike the run's own starting point, such as a pretrained model, which correlates too.
     is_nearer_the_last: bool
+    # They lie about as near to the last frame as the first does. If the run's start was dropped,
+    # only this tells them from that, which is then far from both.
+    is_within_reach: bool
 
 
 def can_compare(start: Snapshot) -> bool:
@@ -32,7 +35,7 @@ def can_compare(start: Snapshot) -> bool:
 
 def measure(first: StoredFrame, last: StoredFrame, start: Snapshot) -> Resemblance:
     """Compare starting weights with a run's last frame, where training has changed that."""
-    products = freedom = nearer = moved = 0.0
+    products = freedom = nearer = moved = near = 0.0
     for at_first, at_last, at_start in spread(_trained_slots(first, last, start), _TENSORS):
         ours = on_disk.elements_of(start.values[at_start])(0, _VALUES).astype(np.float64)
         theirs = _values(last, at_last)
@@ -44,9 +47,10 @@ def measure(first: StoredFrame, last: StoredFrame, start: Snapshot) -> Resemblan
             freedom += len(ours) - 1
         moved += np.count_nonzero(theirs != before)
         nearer += np.count_nonzero(np.abs(ours - theirs) < np.abs(ours - before))
+        near += np.count_nonzero(np.abs(ours - theirs) < 2 * np.abs(theirs - before))
     correlation = min(products / freedom, 1 - 1e-12) if freedom > 2 else 0.0
     is_related = correlation > 0.5 and math.atanh(correlation) * (freedom - 2) ** 0.5 > _SIGNIFICANT
-    return Resemblance(bool(is_related), not moved or nearer > 0.55 * moved)
+    return Resemblance(bool(is_related), not moved or nearer > 0.55 * moved, near > 0.5 * moved)
 
 
 def _values(frame: StoredFrame, slot: int) -> np.ndarray:

@@ -30,7 +30,7 @@ def latest(history: History) -> StoredFrame | None:
     files, infos = StateFiles(history), history.group.infos()
     if (lost := files.read_lost()) is not None and lost.info.kind is not FrameKind.END:
         return lost
-    for position in reversed(range(runs.start_of_last(infos), len(infos))):
+    for position in reversed(range(runs.start_of_last(history), len(infos))):
         info = infos[position]
         if info.kind is not FrameKind.END:
             if info.has_state:

@@ -15,7 +15,7 @@ def store(writer: Writer, metadata: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     history = writer.history
     known = attachments.metadata_of_group(history.archive, history.group_name)
-    if not (known and runs.has_training(history.group.infos())):
+    if not (known and runs.has_training(history)):
         known = {}
     if new := {name: value for name, value in metadata.items() if name not in known}:
         attachments.update_metadata(writer, new, group=True)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from trajstore._base.fields import Parent
@@ -31,7 +32,8 @@ def is_start(info: FrameInfo, position: int) -> bool:
     return info.fields.fit is not None and (is_first or not is_after_training(info))
 
 
-def has_training(infos: Sequence[FrameInfo]) -> bool:
+def has_training(history: History) -> bool:
+    infos = history.group.with_dropped()
     return not all(is_start(info, position) for position, info in enumerate(infos))
 
 
@@ -73,32 +75,38 @@ def origin_of(history: History, start: StartingWeights, *, is_under_way: bool) -
 
     A trainer that `is_under_way` has been given a checkpoint, which need not be of any frame.
     """
-    infos, newest = history.group.infos(), history.group.newest()
-    if not has_training(infos):
-        return infos[newest] if start.are_those_of(history.frame(newest)) else None
+    group = history.group
+    infos, newest = group.with_dropped(), group.newest()
+    if not has_training(history):
+        return group.info(newest) if start.are_those_of(history.frame(newest)) else None
     same = [at for at, info in enumerate(infos) if start.are_in(info)]
     # In a warm-up, frames after the start still have its weights. So the earliest one decides.
     if same and is_start(infos[same[0]], same[0]):
-        if not same[0]:
+        # A later fit is run again, and it goes on from the run if that did.
+        if (newest := bisect_left(group.serials(), same[0]) - 1) < 0:
             return None
-        newest = same[0] - 1  # a later fit is run again, and it goes on from the run if that did
     elif same:
         return infos[same[-1]]
     with contextlib.suppress(DamageError):
         first, last = history.frame(0), history.frame(newest)
-        if start.are_those_of(last) or _goes_on_from(first, last, start.snapshot, is_under_way):
+        if start.are_those_of(last) or _goes_on_from(
+            first, last, start.snapshot, is_under_way, has_its_start=not infos[0].is_dropped
+        ):
             return last.info
     return None
 
 
-def _goes_on_from(first: StoredFrame, last: StoredFrame, start: Snapshot, under_way: bool) -> bool:
+def _goes_on_from(
+    first: StoredFrame, last: StoredFrame, start: Snapshot, under_way: bool, *, has_its_start: bool
+) -> bool:
     if not resemblance.can_compare(start):  # it is sharded
         return under_way
     # After pruning or under a new head, some tensors are still as the run's training left them.
     if not last.reader.is_sharded and (_digests(last) - _digests(first)) & {*tensor_digests(start)}:
         return True
     found = resemblance.measure(first, last, start)
-    return found.is_related and (under_way or found.is_nearer_the_last)
+    is_near = found.is_nearer_the_last and (has_its_start or found.is_within_reach)
+    return found.is_related and (under_way or is_near)
 
 
 def _digests(frame: StoredFrame) -> set[int]:
@@ -120,21 +128,21 @@ def earlier_that_ends_with(history: History, start: StartingWeights) -> History 
     """Find the run that a model left off, as when a script trains two models in turn."""
     for run in filter(len, earlier(history)):
         last = run.group.info(len(run) - 1)
-        if start.are_in(last) and not start.are_in(run.group.info(0)):
-            return None if any(map(start.are_in, history.group.infos())) else run
+        if start.are_in(last) and not start.are_in(run.group.with_dropped()[0]):
+            return None if any(map(start.are_in, history.group.with_dropped())) else run
     return None
 
 
-def start_of_last(infos: Sequence[FrameInfo]) -> int:
+def start_of_last(history: History) -> int:
     """Return the position of the frame from which the last loop that trained has been counting.
 
     The states before it are of other loops, so that loop cannot be resumed from them.
     """
-    has_trained = False
+    has_trained, infos = False, history.group.with_dropped()
     for at, (before, info) in reversed(list(enumerate(itertools.pairwise(infos), 1))):
         has_trained |= is_after_training(info)
         if has_trained and info.fields.fit != before.fields.fit and _counts_anew(before, info):
-            return at
+            return bisect_left(history.group.serials(), at)
     return 0
 
 
@@ -151,4 +159,8 @@ def begun_after(history: History) -> list[History]:
     end = history.group.info(len(history) - 1).time if len(history) else None
     names = (name for name in history.archive.group_names() if name != history.group_name)
     others = (history.of_group(name) for name in names if not earlier_runs.is_set_aside(name))
-    return [one for one in others if end and len(one) and (one.group.info(0).time or 0) >= end]
+    return [one for one in others if end and len(one) and _began(one) >= end]
+
+
+def _began(history: History) -> float:
+    return history.group.with_dropped()[0].time or 0

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trajstore._analysis.metrics import direction
 from trajstore._base import text
 from trajstore._base.types import FrameInfo
 from trajstore._history import checks
+from trajstore._history.metrics import direction
 from trajstore.errors import UsageError, UsageTypeError
 
 Rule = Callable[[int, Mapping[str, float]], Any]

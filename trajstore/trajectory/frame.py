@@ -124,16 +124,17 @@ class Frame(Tensors):
     @property
     def exact(self) -> bool:
         """Whether every value is, bit for bit, what was appended."""
-        return self._stored.info.tolerance is None
+        return self._stored.current_info.tolerance is None
 
     @property
     def tolerance(self) -> float:
         """The largest error of a weight, as a fraction of its tensor's RMS; 0 if it is exact."""
-        return self._stored.info.tolerance or 0.0
+        return self._stored.current_info.tolerance or 0.0
 
     @property
     def bounds(self) -> dict[str, float]:
         """The largest absolute error that an element can have, for each weight by name."""
+        self._stored.is_fixed = True
         return {name: self._stored.reader.bound(slot) for name, slot in self._stored.slots.items()}
 
     @property

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
-from trajstore._analysis import metrics, series
+from trajstore._analysis import series
 from trajstore._analysis.diff import Diff
 from trajstore._base import progress as progress_bar
 from trajstore._base import text
 from trajstore._base.types import FrameInfo
-from trajstore._history import checks
+from trajstore._formats.stretches.reading import DroppedError
+from trajstore._history import checks, metrics
 from trajstore._history.history import History
 from trajstore._history.state_files.reading import with_state
 from trajstore._history.stored import StoredFrame
-from trajstore.errors import NotFoundError, UsageError, UsageTypeError
+from trajstore.errors import DamageError, NotFoundError, UsageError, UsageTypeError
 from trajstore.trajectory import copies, display
 from trajstore.trajectory.frame import Frame, unwrap
 from trajstore.trajectory.two_frames import diff
@@ -46,16 +47,35 @@ class Frames:
     def __init__(self, history: History, positions: Sequence[int] | None) -> None:
         self._history = history
         self._chosen = positions
+        self._serials = () if positions is None or history.closed else history.group.serials()
 
     @property
     def _positions(self) -> Sequence[int]:
-        return range(len(self._history)) if self._chosen is None else self._chosen
+        if self._chosen is None:
+            return range(len(self._history))
+        if not self._history.closed and self._history.group.dropped_count():
+            # A view keeps to its frames when others are dropped, and loses those that are.
+            now, then = self._history.group.serials(), self._serials
+            if now != then:
+                found = (_position_in(now, then[position]) for position in self._chosen)
+                self._chosen, self._serials = [at for at in found if at is not None], now
+        return self._chosen
 
     def __len__(self) -> int:
         return len(self._positions)
 
     def __iter__(self) -> Iterator[Frame]:
-        return (Frame(self._history.frame(position)) for position in self._positions)
+        positions, serials = self._positions, self._history.group.serials()
+        return self._still_there(serials[position] for position in positions)
+
+    def _still_there(self, serials: Iterable[int]) -> Iterator[Frame]:
+        """Yield frames, and pass over any that a writer drops before its turn comes."""
+        history = self._history
+        for serial in serials:
+            group = history.group
+            position = _position_in(group.serials(), serial) if group.dropped_count() else serial
+            if position is not None and _is_there(frame := history.frame(position)):
+                yield Frame(frame)
 
     def __contains__(self, frame: object) -> bool:
         """Return whether a label, a tag or a `Frame` is among these frames."""
@@ -97,8 +117,9 @@ class Frames:
     def _position(self, frame: FrameKey) -> int:
         history, positions = self._history, self._positions
         if isinstance(frame, Frame):
-            if frame.index in positions and Frame(history.frame(frame.index)) == frame:
-                return frame.index
+            for at in (frame.index, history.group.labelled(frame.label)):
+                if at is not None and at in positions and Frame(history.frame(at)) == frame:
+                    return at
             raise UsageError(f"{history.title}: {frame!r} is not one of these frames.")
         if not isinstance(frame, str):
             return positions[history.index_in(frame, len(positions))]
@@ -131,7 +152,7 @@ class Frames:
     def frames(self) -> list[str]:
         """The frames' labels, in order."""
         labels = self._history.labels()
-        return labels if self._chosen is None else [labels[i] for i in self._chosen]
+        return labels if self._chosen is None else [labels[i] for i in self._positions]
 
     @property
     def metrics(self) -> dict[str, np.ndarray]:
@@ -513,6 +534,26 @@ class View(NamedTuple):
         first = min(positions)
         infos = group.infos(first)
         return [infos[position - first] for position in positions]
+
+    def with_dropped(self) -> list[FrameInfo]:
+        """Return these frames, and for a whole run those that were dropped among them."""
+        group = self.history.group
+        is_whole = group.dropped_count() and self.positions == range(len(group))
+        return group.with_dropped() if is_whole else self.infos()
+
+
+def _position_in(serials: Sequence[int], serial: int) -> int | None:
+    at = bisect_left(serials, serial)
+    return at if at < len(serials) and serials[at] == serial else None
+
+
+def _is_there(frame: StoredFrame) -> bool:
+    try:
+        return not frame.info.may_move or bool(frame.reader)
+    except DroppedError:
+        return False
+    except DamageError:  # it is reported when its values are asked for
+        return True
 
 
 def view_of(frames: Frames) -> View:

@@ -16,6 +16,8 @@ from trajstore._frameworks import trials
 from trajstore._frameworks.torch.distributed import rank_groups, restoring
 from trajstore._history import attachments, base_choices, checks, earlier_runs
 from trajstore._history.history import History, title_of
+from trajstore._history.quota import rules
+from trajstore._history.quota.rules import Keep
 from trajstore._history.requests import About, Storing
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
@@ -44,6 +46,15 @@ class ArchiveOptions:
     sharded: Any = False
     base: Base = None
     max_memory: int | float | str | None = None
+    max_size: int | float | str | None = None
+    max_tolerance: float = rules.MAX_TOLERANCE
+    keep: Keep | None = None
+    monitor: str | None = None
+    mode: str = "auto"
+
+    def quota(self, title: str) -> rules.Quota:
+        limits = self.max_size, self.max_tolerance, self.keep
+        return rules.checked(title, *limits, self.monitor, self.mode)
 
 
 class OpenRun:
@@ -67,7 +78,12 @@ class OpenRun:
         tolerance = checks.tolerance(name, options.tolerance)
         parity = checks.flag(name, "parity", options.parity)
         segmented = checks.flag(name, "segmented", options.segmented)
-        include = options.include
+        include, quota = options.include, options.quota(name)
+        if mode == "r" and quota.is_set:
+            raise UsageError(
+                f"{name}: `max_size` and `keep` are for a writer, with mode 'a' or 'w'. To make an "
+                "archive smaller once, call `trajstore.prune`."
+            )
         included = None if include is None else checks.patterns(name, "include", include)
         excluded = checks.patterns(name, "exclude", options.exclude)
         if parent is not None and (not isinstance(parent, Frame) or group is None):
@@ -93,7 +109,7 @@ class OpenRun:
             base = base_choices.open_chosen(location, _unwrapped(options.base))
 
         def open_writer(make: Callable[..., Writer]) -> Writer:
-            writer = make(location, mode, group, interval, tolerance, parity, segmented)
+            writer = make(location, mode, group, interval, tolerance, parity, segmented, quota)
             weakref.finalize(self, writer.abandon).atexit = False
             is_packed = writer.history.archive.features.is_packed
             writer.base = base_choices.WritersBase(location, base if is_packed else False)

@@ -11,8 +11,9 @@ from trajstore._base import limits
 from trajstore._base.fields import FrameFields
 from trajstore._frameworks import trials
 from trajstore._frameworks.keras import which_keras
-from trajstore._history import attachments, checks
+from trajstore._history import attachments, checks, metrics
 from trajstore._history.groups import Groups
+from trajstore._history.quota.rules import MAX_TOLERANCE, Keep
 from trajstore._history.requests import About, Storing
 from trajstore._history.stored import StoredFrame
 from trajstore._storage.location import Location
@@ -72,6 +73,12 @@ class Trajectory(Frames):
             reader, it says where the base is now.
         max_memory: The most memory that writing or reading may add, in bytes or as text such as
             "2GB", besides the arrays that you ask for. By default, half of what is free.
+        max_size: The most room that all of the archive's files may take at any moment, in bytes or
+            as text such as "20GB". Older frames become less exact as far as needed, and after that
+            some are dropped.
+        max_tolerance: The coarsest that `max_size` may make a frame. With 0, frames are only
+            dropped.
+        keep: A `Keep` that says which frames stay. The others are dropped as the run goes on.
 
     Attributes:
         filename: The `filename` that was given.
@@ -101,6 +108,9 @@ class Trajectory(Frames):
         sharded: Any = False,
         base: Base = None,
         max_memory: int | float | str | None = None,
+        max_size: int | float | str | None = None,
+        max_tolerance: float = MAX_TOLERANCE,
+        keep: Keep | None = None,
     ) -> None:
         options = ArchiveOptions(
             tolerance=tolerance,
@@ -113,6 +123,9 @@ class Trajectory(Frames):
             sharded=sharded,
             base=base,
             max_memory=max_memory,
+            max_size=max_size,
+            max_tolerance=max_tolerance,
+            keep=keep,
         )
         self.filename, self.mode = filename, mode
         self._run = OpenRun(Location.of(filename, storage_options), mode, group, options)
@@ -127,6 +140,20 @@ class Trajectory(Frames):
     def groups(self) -> Groups:
         """All groups of the archive, by name. Prints as a tree of branches."""
         return Groups(self._history.archive)
+
+    @property
+    def logs(self) -> dict[str, np.ndarray]:
+        """The metrics of every frame, also of those that were dropped, with `step` and `epoch`.
+
+        As in `metrics`, the arrays are equally long, and have NaN for gaps.
+        """
+        infos = self._history.group.with_dropped()
+        counts = {
+            name: np.array([getattr(info.fields, name) for info in infos], float)
+            for name in ("step", "epoch")
+        }
+        way = "run.annotate(frame, metrics={...})"
+        return copies.of(counts | metrics.columns(infos), self._history.title, "run.logs", way)
 
     @property
     def metadata(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from trajstore._base.fields import GroupKey
 from trajstore._base.types import checksum
 from trajstore._formats.sharded import places
+from trajstore._formats.stretches import places as stretch_places
 from trajstore._storage import files as storage
 from trajstore._storage import segments
 from trajstore._storage.location import Location
@@ -72,6 +73,7 @@ def parse(location: Location) -> StateFile | None:
 def owner(typed: str) -> str:
     """Return the archive that a state file or a side folder is named after; else the same name."""
     typed = typed.removesuffix(segments.FOLDER).removesuffix(places.SUFFIX)
+    typed = typed.removesuffix(stretch_places.SUFFIX)
     return match[1] if (match := _NAME.fullmatch(typed)) else typed
 
 

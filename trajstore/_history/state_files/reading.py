@@ -44,7 +44,7 @@ class StateFiles:
         if not ours or ours & known:
             return False
         with contextlib.closing(self._history.reopened()) as now:
-            return len(now) > len(self._history)
+            return now.total() > self._history.total()
 
     def _known_frames(self) -> set[str]:
         return {info.id for info in self._history.group.infos()} if self._files else set()

@@ -1,7 +1,7 @@
-"""Removing the state files of an archive that is replaced, even if a kill comes in between.
+"""Removing the files beside an archive that is replaced, even if a kill comes in between.
 
 A note beside the archive says which id is going and which is coming. Whoever finds the note looks
-which of the two the archive has, and removes the state files of the other.
+which of the two the archive has, and removes the state files and the stretches of the other.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable, Iterator
 
 from trajstore._formats import opening
+from trajstore._formats.stretches import places
 from trajstore._history.state_files import names
 from trajstore._history.state_files.names import StateFile
 from trajstore._history.state_files.owners import Owners
@@ -28,13 +29,13 @@ def replacing(
 ) -> Iterator[None]:
     """Surround the replacing of an archive, then remove the state files of the one that is gone.
 
-    `new_id` is given if the new archive's state files are put in place before it is.
+    `new_id` is given if the new archive's state files or stretches are put in place before it is.
     """
     location.refuse_writing(is_archive=True)
     finish(location)
     old_id = opening.id_at(location)
     old_files = names.with_id(location, old_id) if old_id else []
-    if not (old_files or new_id):
+    if not (old_files or new_id or (old_id and places.may_have_any(location))):
         yield
         return
     note = {"old": old_id, "new": new_id, "spared": [f.name for f in old_files if is_spared(f)]}
@@ -62,4 +63,5 @@ def _carry_out(location: Location, old: str | None, new: str | None, spared: lis
             for file in Owners(location, gone_id, names.with_id(location, gone_id)).ours():
                 if file.name not in spared:
                     files.remove(file.location)
+            places.Folder(location, gone_id).remove_all()
     objects.at(location).remove(_NOTE)

@@ -6,8 +6,9 @@ from dataclasses import replace
 from trajstore._base import limits
 from trajstore._base.types import FrameInfo, NewFrame
 from trajstore._formats import opening
-from trajstore._formats.protocol import ArchiveReader, GroupReader
+from trajstore._formats.protocol import ArchiveReader, ArchiveWriter, GroupReader
 from trajstore._formats.sharded import places
+from trajstore._formats.stretches.stretch_writer import SPARED
 from trajstore._history.state_files import names, replacing
 from trajstore._history.state_files.names import StateFile
 from trajstore._history.state_files.owners import Owners
@@ -15,6 +16,8 @@ from trajstore._history.stored import StoredFrame
 from trajstore._storage import files as storage
 from trajstore._storage import local
 from trajstore._storage.location import Location
+from trajstore._storage.metering import Meter, Metered
+from trajstore._storage.protocol import Appendable
 from trajstore.errors import DamageError, StorageError
 
 
@@ -35,13 +38,18 @@ def write_file(
     follows: str = "",
     parity: bool = True,
     segmented: bool = False,
+    meter: Meter | None = None,
 ) -> None:
     """Write a state file that appears whole, or leaves nothing behind."""
     unfinished = replace(file, is_finished=False).location
     segmented = segmented or file.location.is_url
+
+    def make(own: Appendable, location: Location) -> ArchiveWriter:
+        return opening.packed_writer(Metered(own, meter, SPARED) if meter else own, location)
+
     try:
         archive = opening.open_for_writing(
-            unfinished, "x", segmented=segmented, belongs_to=file.archive
+            unfinished, "x", segmented=segmented, belongs_to=file.archive, make=make
         )
         try:
             if parity:
@@ -78,7 +86,7 @@ class StateWriter:
         """Say which frame's run the next states belong to. With None, they start a new run."""
         self._origin, self._next_number = origin, None
 
-    def write(self, frame: NewFrame, parity: bool) -> None:
+    def write(self, frame: NewFrame, parity: bool, meter: Meter | None = None) -> None:
         number = self._take_stock() if self._next_number is None else self._next_number
         marks = names.group_mark(self._group.key), names.archive_mark(self._archive.id)
         file, self._next_number = (
@@ -91,8 +99,15 @@ class StateWriter:
             follows=self._last_frame_id(),
             parity=parity,
             segmented=self._archive.features.segmented,
+            meter=meter,
         )
         self._replaceable.append(file)
+
+    def clear_leftovers(self) -> None:
+        """Delete what a kill has left half written, which the first state would otherwise do."""
+        if self._next_number is None:
+            ours = Owners(self._location, self._archive.id, self._list()).ours()
+            self._remove_leftovers([file for file in ours if not file.is_finished])
 
     def _last_frame_id(self) -> str:
         with contextlib.suppress(DamageError):

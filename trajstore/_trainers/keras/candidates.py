@@ -53,7 +53,7 @@ class Candidate:
         """Whether the model comes from this fit, as when the script loads its last frame first."""
         if self._request.was_interrupted and not self.has_ended:
             return True
-        trained = (one.info for one in self.fit.frames if is_after_training(one.info))
+        trained = filter(is_after_training, self.fit.infos)
         return self._request.digest() in {digest for info in trained for digest in info.digests}
 
     @cached

@@ -94,7 +94,7 @@ def _choose(
         return max(alike, key=lambda one: (not one.changes.uncertain, one.is_complete)), ""
     # A run's first fit depends on no other, though one came before it, as in a notebook.
     first = next((one for one in of_trial[::-1] if one.history is current), None)
-    if first and after is None and first.fit.frames[0].index == 0:
+    if first and after is None and first.fit.begins_the_run:
         if not (first.objections(stored) or first.changes.uncertain):
             return first, ""
         placed = [first, *placed]
@@ -109,11 +109,11 @@ def _taking_up(writer: Writer, chosen: Candidate, script: _Script) -> ResumePlan
     # Training goes on from the last epoch, not from the averages that took its place after it.
     trained = [one for one in fit.frames if one.info.kind is not FrameKind.END] or fit.frames
     last = fit.frames[-1] if complete else trained[-1]
-    frame, kept = files.read(last.info.id) or last, len(fit.frames)
+    frame, kept = files.read(last.info.id) or last, len(fit.infos)
     if not (frame.info.has_state or chosen.has_ended):
         frame = _newest_with_state(files, trained[:-1]) or frame
-        kept = [one.info.id for one in fit.frames].index(frame.info.id) + 1
-        last = fit.frames[kept - 1]
+        kept = [one.id for one in fit.infos].index(frame.info.id) + 1
+        last = next(one for one in fit.frames if one.info.id == frame.info.id)
     if not (frame.info.has_state or complete):
         if not any(is_after_training(one.info) for one in fit.frames):
             return None
@@ -139,8 +139,8 @@ def _taking_up(writer: Writer, chosen: Candidate, script: _Script) -> ResumePlan
         complete,
         chosen.stopped,
         chosen.outcome if complete else None,
-        [one.info for one in fit.frames[:kept]],
-        [one.label for one in fit.frames[kept:]],
+        fit.infos[:kept],
+        [one.label for one in fit.infos[kept:]],
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from trajstore._base.types import WEIGHT, checksum
+from trajstore._base.types import WEIGHT, FrameInfo, checksum
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
@@ -35,6 +35,8 @@ class StoredFit:
     frames: list[StoredFrame]
     setup: FitSetup
     keeps_outcome: bool  # format 1's did not
+    infos: list[FrameInfo]  # of its frames, and of those that were dropped
+    begins_the_run: bool
 
     @property
     def epochs(self) -> int:
@@ -49,6 +51,7 @@ def stored_fits(history: History) -> list[StoredFit]:
         if frame.info.fields.resumable is not None:
             by_number.setdefault(frame.info.fields.resumable, []).append(frame)
     found: list[StoredFit] = []
+    every = history.group.with_dropped()
     for number, frames in sorted(by_number.items()):
         digest = frames[-1].info.fields.config
         stored = _read(history, _SETUP.format(digest)) if digest else None
@@ -59,7 +62,8 @@ def stored_fits(history: History) -> list[StoredFit]:
             setup = replace(setup, start=start and RunSetup.from_text(json.dumps(start)))
         else:
             setup = _setup_from_frame(frames[0], found[-1].number if found else None)
-        found.append(StoredFit(number, frames, setup, bool(digest)))
+        infos = [one for one in every if one.fields.resumable == number]
+        found.append(StoredFit(number, frames, setup, bool(digest), infos, infos[0] is every[0]))
     return found
 
 

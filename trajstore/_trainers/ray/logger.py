@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from trajstore._base import text
 from trajstore._base.fields import FrameFields
-from trajstore._base.types import FrameKind, Schema, Snapshot
+from trajstore._base.types import FrameInfo, FrameKind, Schema, Snapshot
 from trajstore._formats import opening
 from trajstore._frameworks.capture import Capturer
 from trajstore._frameworks.keras import training
@@ -111,7 +111,7 @@ class Logger(ArchiveCallback):
         )
         self._fit, worker.fits = worker.fits, worker.fits + 1
         self._about = FrameFields(run=_worker.digest(os.fsencode(worker.folder)))
-        self._earlier = self._frames_before_the_restart()
+        self._earlier, self._last = self._frames_before_the_restart()
         with checkpoints.reported_frame(worker.restarted_from) as resumed:
             self._skipped = resumed is not None and resumed.info.fields.fit != self._fit
             self._was_over = resumed is not None and self._resume(resumed, progress, worker.rank)
@@ -131,23 +131,23 @@ class Logger(ArchiveCallback):
 
         fitting.when_built(self.model, begin)
 
-    def _frames_before_the_restart(self) -> list[StoredFrame]:
-        if not files.exists(self._location):
-            return []
-        history, ours = History.open(self._location, None), (self._fit, self._about.run)
-        every = (run.frames(range(len(run))) for run in (history, *runs.earlier(history)[::-1]))
-        own = (
-            [f for f in frames if (f.info.fields.fit, f.info.fields.run) == ours]
-            for frames in every
-        )
-        return next(filter(None, own), [])
+    def _frames_before_the_restart(self) -> tuple[list[FrameInfo], StoredFrame | None]:
+        """List this fit's frames, even those that were dropped, and return the last that stayed."""
+        if files.exists(self._location):
+            history, ours = History.open(self._location, None), (self._fit, self._about.run)
+            for run in (history, *runs.earlier(history)[::-1]):
+                every = run.group.with_dropped()
+                if own := [one for one in every if (one.fields.fit, one.fields.run) == ours]:
+                    at = run.group.labelled(own[-1].label)
+                    return own, None if at is None else run.frame(at)
+        return [], None
 
     def _resume(self, frame: StoredFrame, progress: FitProgress, rank: int) -> bool:
         """Resume from a frame of this fit or a later one, and return whether this fit is over."""
         progress.check_resumable()
-        fields, done = frame.info.fields, [one.info for one in self._earlier]
+        fields, done = frame.info.fields, self._earlier
         if self._skipped:
-            last = self._earlier[-1] if self._earlier else None
+            last = self._last
             outcome = (
                 None
                 if last is None
@@ -179,7 +179,8 @@ class Logger(ArchiveCallback):
         # The next fit may have set the run aside before it had a checkpoint of its own.
         for earlier in runs.earlier(run.history) if resumed is not None else ():
             if any(
-                resumed is not None and info.id == resumed.info.id for info in earlier.group.infos()
+                resumed is not None and info.id == resumed.info.id
+                for info in earlier.group.with_dropped()
             ):
                 session.bring_back(earlier.group_name)
                 break
@@ -213,7 +214,7 @@ class Logger(ArchiveCallback):
         if progress := self._loop.progress:
             progress.epoch_ended(epoch, self._loop.latest, last)
         # A frame whose report was lost is superseded, even if it would not be due this time.
-        again = any(one.info.fields.epoch == epoch for one in self._earlier)
+        again = any(one.fields.epoch == epoch for one in self._earlier)
         if not (session.is_due(epoch + 1, since=epoch) or last or again):
             return
         config = _worker.config_digest(self._config)
@@ -250,12 +251,10 @@ class Logger(ArchiveCallback):
 
     def _restore_outcome(self) -> None:
         """Restore what a finished fit ended with, which only the history has."""
-        earlier = self._earlier
-        ended = bool(earlier) and earlier[-1].info.kind is FrameKind.END
-        if earlier and (
-            self._skipped or (ended and earlier[-1].info.fields.epoch == self._loop.epoch)
-        ):
-            loop.restore(self.model, earlier[-1], state=False)
+        last = self._last
+        ended = last and last.info.kind is FrameKind.END
+        if last and (self._skipped or (ended and last.info.fields.epoch == self._loop.epoch)):
+            loop.restore(self.model, last, state=False)
             if progress := self._loop.progress:
                 progress.end_skipped()
         elif self._skipped:

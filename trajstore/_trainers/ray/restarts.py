@@ -16,7 +16,7 @@ def wind_back(history: History, run: str, fit: int, resumed: FrameInfo | None) -
     Frames beyond that were stored, but their checkpoints were lost with the worker. If they are
     this `run`'s own, new ones supersede them.
     """
-    infos = history.group.infos()
+    infos = history.group.with_dropped()
     if not infos:
         return Position(Counts(counts_at(resumed).epochs if resumed else 0))
     if resumed is None:

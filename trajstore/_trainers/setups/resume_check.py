@@ -67,7 +67,7 @@ def setup_without_a_record(history: History, frame: StoredFrame) -> RunSetup:
         {key: one for key, one in metadata.items() if key in _FOUND}
     )
     infos, first = history.group.infos(), {}
-    if infos and not is_after_training(infos[at := runs.start_of_last(infos)]):
+    if infos and not is_after_training(infos[at := runs.start_of_last(history)]):
         first = weights.of_frame(history.frame(at))
     return replace(setup, weights=first, run=frame.info.id)
 

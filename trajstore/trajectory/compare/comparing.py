@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trajstore._analysis import metrics, selection
+from trajstore._analysis import selection
 from trajstore._analysis.frame_list import FrameList
 from trajstore._base import optional, text
 from trajstore._base import progress as progress_bar
 from trajstore._base.progress import Steps
-from trajstore._history import checks
+from trajstore._history import checks, metrics
 from trajstore._history.history import History
 from trajstore.errors import NotFoundError
 from trajstore.trajectory.compare import finding, hyperparameters

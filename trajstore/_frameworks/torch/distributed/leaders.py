@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._base.types import WEIGHT, NewFrame, Snapshot
+from trajstore._base.types import WEIGHT, NewFrame, Schema, Snapshot
 from trajstore._formats import opening
 from trajstore._formats.sharded import places, stubs
 from trajstore._formats.sharded.joined import JoinedFrame
@@ -14,6 +14,7 @@ from trajstore._frameworks.torch.distributed import figures
 from trajstore._frameworks.torch.distributed.capture import CapturedShards
 from trajstore._frameworks.torch.distributed.part_writer import Order
 from trajstore._frameworks.torch.distributed.rank_work import RankWork
+from trajstore._history.quota.needs import most_bytes
 from trajstore._history.requests import Storing
 from trajstore._history.state_files import names
 from trajstore._history.stored import StoredFrame
@@ -90,7 +91,10 @@ class Leader(Writer):
             if is_apart
             else None
         )
-        order = Order(os.urandom(8).hex(), self._interval, frame.tolerance, with_state, apart)
+        folder = self._folder_for(frame, taken, how.state_files if is_apart else 0)
+        order = Order(
+            os.urandom(8).hex(), self._interval, frame.tolerance, with_state, apart, folder
+        )
 
         def commit(reports: list[figures.Report]) -> None:
             stub, tolerance = self._stub(order, taken, reports)
@@ -109,6 +113,25 @@ class Leader(Writer):
         self._share.ranks.ask("write", asdict(order))
         self._enqueue(frame, taken.most_bytes, lambda: self._share.lead(order, taken, commit))
 
+    def _folder_for(self, frame: NewFrame, taken: CapturedShards, states: int) -> str:
+        """Return the folder for a frame's parts. Under a quota, there is room for them then."""
+        if (kept := self._kept) is None:
+            return places.of_group(self._archive_id, self.group.reader.key)
+        ranks, found = self._share.ranks.size, []
+        weights, state = (
+            most_bytes(Schema(taken.layouts[one].specs), files=ranks) for one in (False, True)
+        )
+
+        def make_room() -> None:
+            self._states.clear_leftovers()
+            own = weights + state * frame.snapshot.schema.has_state
+            kept.expect(own, (state + weights * bool(frame.tolerance)) * bool(states), states)
+            found.append(kept.folder_for_parts(frame))
+
+        self._submit(f"write frame {frame.info.label!r}", make_room)
+        self.wait()
+        return found[0]
+
     def _stub(
         self, order: Order, taken: CapturedShards, reports: list[figures.Report]
     ) -> tuple[Snapshot, float | None]:
@@ -117,7 +140,7 @@ class Leader(Writer):
         rows, digests = figures.merge(layout, reports)
         tolerance = order.tolerance if rows[:, -1].any() else None
         place: dict[str, Any] = {
-            "folder": places.of_group(self._archive_id, self.group.reader.key),
+            "folder": order.folder,
             "frame": order.label,
             "since": reports[0]["since"] if len({one["since"] for one in reports}) == 1 else None,
             "since_keyframe": max(one["depth"] for one in reports),

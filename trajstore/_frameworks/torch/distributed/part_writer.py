@@ -30,14 +30,23 @@ class Order:
     tolerance: float | None
     with_state: bool  # in the history
     state_folder: str | None  # for what a state file needs beyond the history
+    folder: str
 
 
 class PartWriter:
     def __init__(self, location: Location, rank: int, folder: str, **how: bool) -> None:
         """Open a rank's part of the archive at `location`. `how` has `parity` and `segmented`."""
         self._location, self._rank, self._how = location, rank, how
-        self._archive = self._open(folder, "a")
+        self._folder, self._archive = folder, self._open(folder, "a")
         self._group = self._archive.group(None)
+
+    def _turn_to(self, folder: str) -> None:
+        """Go on in another folder, as an archive under a quota does for each stretch."""
+        new, old = self._open(folder, "a"), self._archive
+        self._folder, self._archive, self._group = folder, new, new.group(None)
+        # Its frames are synced, and rank 0 may have deleted it by now.
+        with contextlib.suppress(OSError), _closing(old):
+            pass
 
     def _open(self, folder: str, mode: str) -> ArchiveWriter:
         part = places.part(self._location, folder, self._rank)
@@ -57,6 +66,8 @@ class PartWriter:
 
         `scales` has a factor on the tolerance for each tensor but the state.
         """
+        if order.folder != self._folder:
+            self._turn_to(order.folder)
         snapshot = taken.snapshot
         kept = snapshot if order.with_state else snapshot.without_state()
         # Frozen weights stay exact where states are kept, or each of those would hold them.

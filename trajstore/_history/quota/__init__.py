@@ -1,0 +1,1 @@
+"""Keeping an archive within a size, or to some of its frames, while it is being written."""
