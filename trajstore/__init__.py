@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trajstore._analysis.diff import Diff
 from trajstore._analysis.tensor_diff import TensorDiff
 from trajstore._frameworks.trials import AUTO
+from trajstore._history.quota.rules import Keep
 from trajstore.errors import TrajstoreError
 from trajstore.trajectory import Trajectory, all_layers
 from trajstore.trajectory.frame import Frame
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from trajstore._tools.converting import convert
     from trajstore._tools.datasets.loading import load_dataset
     from trajstore._tools.datasets.saving import save_dataset
+    from trajstore._tools.pruning import prune
     from trajstore._tools.recovering import recover
     from trajstore._tools.verifying import verify
     from trajstore._trainers.own_loop.recorder import Recorder
@@ -44,6 +46,7 @@ __all__ = [
     "Frame",
     "Frames",
     "GTARLogger",
+    "Keep",
     "Leftovers",
     "Logger",
     "Projection",
@@ -63,6 +66,7 @@ __all__ = [
     "interpolate",
     "load_dataset",
     "pca",
+    "prune",
     "recover",
     "save_dataset",
     "verify",
@@ -80,6 +84,7 @@ _LAZY = {
     "_tools.converting": ["convert"],
     "_tools.datasets.loading": ["load_dataset"],
     "_tools.datasets.saving": ["save_dataset"],
+    "_tools.pruning": ["prune"],
     "_tools.recovering": ["recover"],
     "_tools.verifying": ["verify"],
     "_trainers.own_loop.recorder": ["Recorder"],

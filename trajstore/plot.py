@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._analysis import metrics as _metrics
 from trajstore._analysis import selection, stats
 from trajstore._analysis.change_map import ChangeMap
 from trajstore._analysis.losses import OwnLosses, is_loss
@@ -15,7 +14,9 @@ from trajstore._analysis.plane import Plane
 from trajstore._analysis.tensor_diff import real_values
 from trajstore._base import optional, text
 from trajstore._base import progress as progress_bar
+from trajstore._base.types import FrameInfo
 from trajstore._history import checks
+from trajstore._history import metrics as _metrics
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import NotFoundError, UsageError, UsageTypeError
@@ -50,7 +51,11 @@ def metrics(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = No
     """
     with finding.opened(run) as found:
         runs = _with_frames(found)
-        columns, title = [one.frames.metrics for one in runs], view_of(runs[0].frames).history.title
+        infos, title = (
+            [view_of(one.frames).with_dropped() for one in runs],
+            view_of(runs[0].frames).history.title,
+        )
+        columns = list(map(_metrics.columns, infos))
         known = list(dict.fromkeys(name for one in columns for name in one))
         wanted = [names] if isinstance(names, str) else list(names or ())
         wanted = wanted or [name for name in known if is_loss(name)] or known
@@ -62,9 +67,12 @@ def metrics(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = No
             raise NotFoundError(
                 f"{title}: no frame has a metric. `append` takes them as `metrics`."
             )
-        ax, axes = _axes(ax), [_axis(one.frames) for one in runs]
+        ax, axes = (
+            _axes(ax),
+            [_axis_with_dropped(one.frames, own) for one, own in zip(runs, infos, strict=True)],
+        )
         if len(runs) == 1 and "loss" in wanted:
-            own = np.array(list(map(OwnLosses().read, view_of(runs[0].frames).infos())))
+            own = np.array(list(map(OwnLosses().read, infos[0])))
             if not np.array_equal(own, columns[0]["loss"], equal_nan=True):
                 label = "loss of each frame's own batches"
                 ax.plot(axes[0][0], own, color="0.7", linewidth=0.8, label=label)
@@ -341,6 +349,12 @@ def _axis(run: Frames) -> tuple[np.ndarray, str]:
     if not len(run):
         raise UsageError(f"{view_of(run).history.title}: there are no frames to plot.")
     return _metrics.axis(run.frames, view_of(run).positions)
+
+
+def _axis_with_dropped(run: Frames, infos: list[FrameInfo]) -> tuple[np.ndarray, str]:
+    if len(infos) == len(run):
+        return _axis(run)
+    return _metrics.axis([info.label for info in infos], range(len(infos)))
 
 
 def _axes(ax: Any) -> Any:

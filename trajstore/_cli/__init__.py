@@ -15,7 +15,8 @@ from trajstore._formats.codec import native
 from trajstore.errors import TrajstoreError, TrajstoreWarning
 
 _COMMANDS = ["demo", "info", "log", "stats", "diff", "compare", "doctor", "view"]
-_COMMANDS += ["import_", "export", "average", "convert", "verify", "recover", "install_gtar"]
+_COMMANDS += ["import_", "export", "average", "convert", "prune", "verify", "recover"]
+_COMMANDS += ["install_gtar"]
 _FRAMES = """\
 Naming a frame:
   run.tar@5               the frame labelled 5

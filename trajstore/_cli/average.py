@@ -5,8 +5,8 @@ It takes all frames, or those that --last or --best chooses. OUT is anything tha
 
 import argparse
 
-from trajstore._analysis import metrics
 from trajstore._cli import addresses, export
+from trajstore._history import metrics
 from trajstore.errors import UsageError
 from trajstore.trajectory import averaging
 from trajstore.trajectory.frames import Frames, view_of

@@ -7,8 +7,8 @@ trajstore compare 'sweep.tar::fold*' *.tar  some groups, and more archives
 import argparse
 from dataclasses import asdict
 
-from trajstore._analysis import metrics
 from trajstore._cli import addresses, output
+from trajstore._history import metrics
 from trajstore.errors import UsageError
 
 

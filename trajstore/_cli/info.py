@@ -10,6 +10,7 @@ from trajstore._base import text
 from trajstore._cli import addresses, output
 from trajstore._history import attachments, earlier_runs
 from trajstore._history.history import History, overview
+from trajstore._history.quota import usage
 from trajstore._storage.location import Location, shown
 from trajstore.trajectory import Trajectory
 from trajstore.trajectory.frame import unwrap
@@ -34,6 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
         shared = attachments.metadata_of_archive(view_of(run).history.archive)
         metadata = run.metadata if len(current) == 1 else shared
         report |= {"metadata": metadata, "attachments": list(run.attachments)}
+        if most := (history := view_of(run).history).archive.max_size():
+            report["quota"] = {"max_size": most, "used": usage.of_all_files(history.location)}
     report["groups"] = [
         _group(address.path, name) | {"parent": tree[name].parent} for name in names
     ]
@@ -42,6 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
         return
     frames = text.plural(sum(group["frames"] for group in report["groups"]), "frame")
     print(f"{output.name(address.path)}: {frames}, {text.size(report['bytes'])}")
+    if quota := report.get("quota"):
+        print(f"quota: {usage.in_words(quota['used'], quota['max_size'])}, with its state files")
     if report["metadata"]:
         print(f"metadata: {json.dumps(report['metadata'])[:500]}")
     if report["attachments"]:
@@ -61,12 +66,17 @@ def _group(path: str, name: str | None) -> dict[str, Any]:
         specs = [] if last is None else last.specs()
         own = [spec for spec in specs if spec.alias_of is None]
         models = () if last is None else last.reader.models()
+        infos = history.group.infos()
+        tolerances = [info.tolerance for info in infos if info.tolerance]
         return report | {
+            "inexact": len(tolerances),
+            "tolerance": max(tolerances, default=0.0),
+            "dropped": history.group.dropped_count(),
             "first": None if last is None else run[0].label,
             "last": None if last is None else last.label,
             "set_aside": earlier_runs.is_set_aside(name),
             "earlier_runs": earlier_runs.of_group(name, history.archive.group_names()),
-            "fits": output.starts_of_fits(history.group.infos()),
+            "fits": output.starts_of_fits(infos),
             "metrics": list(run[-1000:].metrics),
             "tags": {tag: run[at].label for tag, at in history.group.tags().items()},
             "models": [
@@ -103,6 +113,15 @@ def _print_group(group: dict[str, Any], with_tensors: bool) -> None:
             f"{text.plural(len(group['tensors']), 'tensor')}, "
             f"{text.size(group['frame_bytes'])} a frame before compression"
         )
+    if group["inexact"] or group["dropped"]:
+        ways = [f"{group['frames'] - group['inexact']:,} exact"]
+        ways += [f"{group['inexact']:,} within a tolerance of {group['tolerance']:.2g}"] * bool(
+            group["inexact"]
+        )
+        ways += [f"{group['dropped']:,} more dropped, but for their metrics"] * bool(
+            group["dropped"]
+        )
+        lines["stored"] = "; ".join(ways)
     if len(group["fits"]) > 1:
         lines["fits"] = (
             f"{len(group['fits']):,}, whose first frames are {text.listing(group['fits'])}"

@@ -1,16 +1,30 @@
 """List the frames and their metrics."""
 
 import argparse
+import itertools
 import shlex
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from trajstore._base import text
 from trajstore._cli import addresses, output
 from trajstore._history import earlier_runs
-from trajstore.trajectory.frame import Frame
+from trajstore._history.history import History
 from trajstore.trajectory.frames import view_of
 
-_FIELDS = ("index", "label", "time", "fit", "epoch", "step", "parent", "tolerance", "metrics")
+
+class _Row(NamedTuple):
+    """A frame. One that was dropped has no position and no tolerance."""
+
+    index: int | None  # type: ignore[assignment]
+    label: str
+    time: float | None
+    fit: int | None
+    epoch: int | None
+    step: int | None
+    parent: str | None
+    tolerance: float | None
+    metrics: dict[str, float]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,43 +35,56 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     with addresses.parse(arguments.archive, with_frame=False).open() as archive:
         history = view_of(archive).history
-        frames = list(map(Frame, history.frames(range(len(history)))))
+        frames = list(_rows(history))
+        quota = output.use_of_quota(history.location, history.archive.max_size())
         earlier = earlier_runs.of_group(history.group_name, history.archive.group_names())
     if arguments.json:
-        output.print_json([{name: getattr(frame, name) for name in _FIELDS} for frame in frames])
+        output.print_json([row._asdict() for row in frames])
     elif arguments.csv:
-        metrics = _metric_names(frames)
-        fields = [name for name in _FIELDS if name != "metrics"]
+        metrics, fields = _metric_names(frames), _Row._fields[:-1]
         header = text.columns(fields, metrics, "metrics/", output.csv_cell)
-        rows = (
-            [*(getattr(frame, name) for name in fields), *map(frame.metrics.get, metrics)]
-            for frame in frames
-        )
-        output.print_csv(header, rows)
+        output.print_csv(header, ([*row[:-1], *map(row.metrics.get, metrics)] for row in frames))
     elif not frames:
         print(f"{text.printable(history.title)}: no frames yet")
     else:
-        print(_table(frames))
+        print(_table(frames) + (f"\n\nquota: {quota}" if quota else ""))
     if earlier and not (arguments.json or arguments.csv):
         example = shlex.quote(f"{history.name}::{earlier[-1]}")
         print(f"\nEarlier runs were set aside as {text.listing(earlier)}.")
         print(f"To list one: trajstore log {text.printable(example)}")
 
 
-def _metric_names(frames: list[Frame]) -> list[str]:
+def _rows(history: History) -> Iterator[_Row]:
+    positions = itertools.count()
+    for info in history.group.with_dropped():
+        fields, is_kept = info.fields, not info.is_dropped
+        yield _Row(
+            next(positions) if is_kept else None,
+            info.label,
+            info.time,
+            fields.fit,
+            fields.epoch,
+            fields.step,
+            fields.parent and fields.parent.label,
+            (info.tolerance or 0.0) if is_kept else None,
+            dict(info.metrics),
+        )
+
+
+def _metric_names(frames: list[_Row]) -> list[str]:
     return list(dict.fromkeys(name for frame in frames for name in frame.metrics))
 
 
-def _table(frames: list[Frame]) -> str:
+def _table(frames: list[_Row]) -> str:
     fields = [
         name for name in ("step", "parent") if any(getattr(f, name) is not None for f in frames)
     ]
     fields += ["fit"] if len({frame.fit for frame in frames} - {None}) > 1 else []
-    fields += [] if all(frame.exact for frame in frames) else ["tolerance"]
+    fields += [] if all(frame.tolerance == 0 for frame in frames) else ["tolerance"]
     metrics = _metric_names(frames)
     rows = (
-        [str(frame.index), frame.label, output.clock(frame.time)]
-        + [_cell(getattr(frame, name)) for name in fields]
+        [_cell(frame.index), frame.label, output.clock(frame.time)]
+        + [_cell(getattr(frame, name), "dropped" * (name == "tolerance")) for name in fields]
         + [_cell(value) for value in map(frame.metrics.get, metrics)]
         for frame in frames
     )
@@ -65,5 +92,5 @@ def _table(frames: list[Frame]) -> str:
     return text.table(header, rows, left=3)
 
 
-def _cell(value: Any) -> str:
-    return "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+def _cell(value: Any, absent: str = "") -> str:
+    return absent if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -6,11 +6,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from trajstore._formats import opening
+from trajstore._formats.stretches import places as stretch_places
+from trajstore._formats.stretches.places import Folder
 from trajstore._history.state_files import names
 from trajstore._history.state_files.replacing import replacing
 from trajstore._storage import files, local, objects, permissions, scratch
 from trajstore._storage.location import Location, host_end
-from trajstore._storage.segments import UNFINISHED
+from trajstore._storage.segments import UNFINISHED, finished_name
 from trajstore._tools import outputs
 from trajstore.errors import ExistingFileError, StorageError, UsageError
 
@@ -65,7 +67,17 @@ def staged(source: Location, out: Location, force: bool, *, on_disk: bool) -> It
                 old, new = state.location, replace(state, archive=out).location
                 permissions.copy(written, old.address)
                 local.publish(old.address, new.address, replace=True)
+            _move_stretches(copy, out)
             outputs.put_in_place(written, path, force)
+
+
+def _move_stretches(copy: Location, out: Location) -> None:
+    if stretch_places.may_have_any(copy) and (archive_id := opening.id_at(copy)):
+        old, new = (Folder(one, archive_id).location.address for one in (copy, out))
+        for file in outputs.files_in(old):
+            permissions.copy(copy.address, os.path.join(old, file))
+        os.makedirs(os.path.dirname(new), exist_ok=True)
+        local.publish(old, new, replace=True)
 
 
 def _members_of_folder(out: Location, path: str, stays_a_folder: bool) -> list[str]:
@@ -90,7 +102,7 @@ def _remove_empty_folders(top: str, members: Collection[str]) -> None:
 def _replacing_states(copy: Location, out: Location) -> contextlib.AbstractContextManager[None]:
     """Delete the old archive's state files, except in groups for which the copy has none."""
     groups = {state.group_mark for state in names.named_after(copy)}
-    new_id = opening.id_at(copy) if groups else None
+    new_id = opening.id_at(copy) if groups or stretch_places.may_have_any(copy) else None
     return replacing(out, new_id, is_spared=lambda state: state.group_mark not in groups)
 
 
@@ -126,5 +138,8 @@ def _staged_for_a_bucket(out: Location, force: bool, on_disk: bool) -> Iterator[
 
 def _remove_with_states(archive: Location) -> None:
     with contextlib.suppress(StorageError):
+        archive_id = opening.id_at(archive)
+        if archive_id and archive_id != opening.id_at(finished_name(archive)):
+            Folder(archive, archive_id).remove_all()
         for location in (*(state.location for state in names.named_after(archive)), archive):
             files.remove(location)

@@ -9,7 +9,7 @@ from typing import Any
 from trajstore._base import limits, text
 from trajstore._base.base_models import BaseChoice
 from trajstore._formats import opening
-from trajstore._history import base_choices, checks
+from trajstore._history import base_choices, checks, needed
 from trajstore._history.history import History, overview
 from trajstore._storage.location import Location
 from trajstore._tools import (
@@ -24,7 +24,7 @@ from trajstore._tools import (
 )
 from trajstore.errors import UsageError
 from trajstore.trajectory.frame import Frame, unwrap
-from trajstore.trajectory.frames import FrameKey, Selection, view_of
+from trajstore.trajectory.frames import FrameKey, Selection
 from trajstore.trajectory.open_run import Base, with_settings
 from trajstore.trajectory.trajectory import KEYFRAME_INTERVAL
 
@@ -136,8 +136,7 @@ def convert(
     """
     origin, target = (Location.of(one, storage_options) for one in (source, out))
     source, out = origin.name, target.name
-    counts = {"every": every, "last": last, "best": best, "log_spaced": log_spaced}
-    rules = {k: checks.whole_number(source, k, n, 1) for k, n in counts.items() if n is not None}
+    rules = thinning.checked_rules(source, every=every, last=last, best=best, log_spaced=log_spaced)
     interval = checks.whole_number(
         out, "keyframe_interval", keyframe_interval, 1, limits.KEYFRAME_INTERVAL
     )
@@ -168,29 +167,25 @@ def convert(
         named = None if frames is None else named_frames.find(source, runs, frames)
         if named is not None and not any(named.values()):
             raise UsageError(f"{source}: `frames` names no frame, found {frames!r:.80}.")
-        branched_from = thinning.branch_parents(first, names) if rules else set()
-        positions, left_out, also_kept = {}, {}, {}
-        for group, run in runs.items():
-            selected, labels = [] if named is None else sorted(named[group]), run.frames
-            if rules or named is None:
-                selected = [*selected, *thinning.select(run, rules, metric, mode)]
-            added = dict.fromkeys(sorted(exact_at[group].difference(selected)), "exact")
-            if rules:
-                kept = [*selected, *added]
-                added |= thinning.needed(
-                    view_of(run).history, kept, branched_from, states.frame_ids()
-                )
-            if selected or added or named is None:
-                positions[group] = sorted({*selected, *added})
-            if added:
-                also_kept[group or ""] = {labels[at]: added[at] for at in sorted(added)}
-            if dropped := sorted(set(range(len(run))).difference(positions.get(group, ()))):
-                left_out[group or ""] = [labels[at] for at in dropped]
+        by_rule = {
+            group: [
+                *(named[group] if named else ()),
+                *(thinning.select(run, rules, metric, mode) if rules or named is None else ()),
+            ]
+            for group, run in runs.items()
+        }
+        parents = needed.branch_parents(map(first.archive.group, names)) if rules else set()
+        kept = thinning.choose(
+            runs, by_rule, exact_at, (parents, states.frame_ids()) if rules else None
+        )
+        positions = {group: own for group, own in kept.positions.items() if own or named is None}
         if named is not None and not rules:
             kept_frames = (runs[group][at] for group in positions for at in positions[group])
             states = states.of_frames({unwrap(frame).info.id for frame in kept_frames})
         rest = states.size(), copying.KeptBases(target, given), states.frozen, most
-        plan = copying.CopyPlan(first, positions, interval, exact_at, *rest)
+        plan = copying.CopyPlan(
+            first, positions, interval, exact_at, *rest, lists_dropped=not kept.left_out
+        )
         choice, key = tolerance_search.Choice(tolerance), None
         if new_group is not None:
             key = adding_groups.add(plan, target, new_group, tolerance, force, progress)
@@ -207,8 +202,8 @@ def convert(
         total,
         size,
         source_bytes,
-        left_out,
-        also_kept,
+        kept.left_out,
+        kept.also_kept,
         choice.tolerance,
         plan.state_bytes,
         choice.trials,

@@ -7,17 +7,20 @@ from dataclasses import dataclass, field
 
 from trajstore._base import progress as progress_bar
 from trajstore._base.base_models import BaseChoice, BaseName
-from trajstore._base.types import Description, ModelPart
+from trajstore._base.types import Description, FrameInfo, ModelPart
 from trajstore._formats import opening
+from trajstore._formats.protocol import GroupReader
 from trajstore._frameworks import trials
 from trajstore._history import attachments, base_choices, checks
 from trajstore._history.history import History
+from trajstore._history.quota.rules import Quota
 from trajstore._history.stored import StoredFrame
 from trajstore._storage.location import Location
 from trajstore._tools import outputs
 from trajstore.trajectory.frames import Frames
 from trajstore.trajectory.open_run import ArchiveOptions, OpenRun
 
+_ROWS_AT_ONCE = 1024
 _COPIES_IN_MEMORY = 5  # of a frame that is copied whole
 
 
@@ -42,6 +45,14 @@ class KeptBases:
 
 
 @dataclass(frozen=True)
+class _CopyOptions(ArchiveOptions):
+    planned: Quota | None = None
+
+    def quota(self, title: str) -> Quota:
+        return self.planned or super().quota(title)
+
+
+@dataclass(frozen=True)
 class CopyPlan:
     """What a copy holds. `source` stays open, so every copy is of the archive at one moment."""
 
@@ -53,12 +64,15 @@ class CopyPlan:
     bases: KeptBases | None = None
     frozen: Collection[str] = ()  # the keys of the weights that those leave to the archive
     max_memory: int | None = None
+    lists_dropped: bool = False  # the frames that it lacks keep their metrics in it
+    quota: Quota | None = None
 
     def options(self, tolerance: float | None) -> ArchiveOptions:
-        return ArchiveOptions(
+        return _CopyOptions(
             tolerance=tolerance,
             keyframe_interval=self.keyframe_interval,
             base=False if self.bases and self.bases.is_refused else None,
+            planned=self.quota,
         )
 
     @property
@@ -122,7 +136,9 @@ def _write_frames(
 def write_group(plan: CopyPlan, group: str | None, copy: OpenRun) -> Iterator[None]:
     """Copy one group, and yield after each frame."""
     history = plan.source.of_group(group)
+    dropped = DroppedFrames(history.group, copy, plan.lists_dropped)
     for at in plan.positions[group]:
+        dropped.copy_before(at)
         frame = history.frame(at)
         fits = _COPIES_IN_MEMORY * frame.nbytes <= (plan.max_memory or 0)
         copy.writer.copy(
@@ -136,6 +152,25 @@ def write_group(plan: CopyPlan, group: str | None, copy: OpenRun) -> Iterator[No
     copy_notes(history, copy)
     models = history.group.descriptions()
     copy_models(models[-1:] if len(history) else models, copy)
+
+
+class DroppedFrames:
+    """Copies the rows of a group's frames that the copy has no values of, each in its turn."""
+
+    def __init__(self, group: GroupReader, copy: OpenRun, is_wanted: bool) -> None:
+        self._group, self._writer, self._is_wanted = group, copy.writer, is_wanted
+        self._serials, self._next = group.serials() if is_wanted else (), 0
+        self._infos: list[FrameInfo] = []
+
+    def copy_before(self, position: int) -> None:
+        if self._is_wanted:
+            if (serial := self._serials[position]) > self._next:
+                self._infos = self._infos or self._group.with_dropped()
+                for start in range(self._next, serial, _ROWS_AT_ONCE):
+                    self._writer.write_dropped(
+                        self._infos[start : min(start + _ROWS_AT_ONCE, serial)]
+                    )
+            self._next = serial + 1
 
 
 def copy_notes(history: History, copy: OpenRun) -> list[str]:

@@ -12,10 +12,14 @@ from trajstore._base import progress as progress_bar
 from trajstore._base.types import Custom, FrameInfo, ModelPart, NewFrame, Snapshot
 from trajstore._formats import opening
 from trajstore._formats.packed.archive import PackedArchive
+from trajstore._formats.packed.log.index import STRETCHES
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
 from trajstore._formats.protocol import ArchiveReader, GroupReader
 from trajstore._formats.sharded.parts import Parts
+from trajstore._formats.stretches import salvage
+from trajstore._formats.stretches.places import Folder, may_have_any
+from trajstore._formats.stretches.reading import StretchedArchive, StretchFiles
 from trajstore._history import attachments, decodable, frozen, open_files
 from trajstore._history.history import History
 from trajstore._history.state_files import names as state_names
@@ -111,7 +115,13 @@ def _open(location: Location, report: RecoverReport, progress: bool) -> ArchiveR
         index, losses = rebuild_index(source, advance)
     # What a part has lost shows in the frames that need it.
     parts = Parts(location, lambda part: _open(part, RecoverReport(), progress))
-    archive = PackedArchive(source, opening.shared_by(location), index, joiner=parts)
+    main = PackedArchive(source, opening.shared_by(location), index, joiner=parts)
+    archive: ArchiveReader = main
+    folder = Folder(location, main.id)
+    if index.count(STRETCHES) or (losses and may_have_any(location) and folder.catalogue()):
+        archive = StretchedArchive(StretchFiles(main, folder, main.shared, False), parts)
+        # Of its own file only the frames' values count, and those tell of their damage themselves.
+        losses = salvage.load_catalogue(archive, missing)
     if unknown and not archive.group_names():
         archive.close()
         raise unknown
@@ -269,8 +279,11 @@ def _copy_group(
     group = history.group
     missing = _places_of_missing(group, states, report)
     decoded = decodable.of_group(group)
+    dropped = copying.DroppedFrames(group, copy, group.dropped_count() > 0)
     for position in progress_bar.track(range(len(group)), "frames", progress):
         failures = next(decoded)
+        with noting(report.lost, group.name, what="the metrics of dropped frames: "):
+            dropped.copy_before(position)
         for file in missing.pop(position, ()):
             _copy_from_state(file, group, None, copy, report)
         info = None

@@ -1,13 +1,51 @@
-"""Which frames a thinned copy has: those that its rules choose, and those that it cannot lack."""
+"""The frames that the rules for thinning a finished history choose."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from trajstore._analysis import metrics
-from trajstore._base.types import FrameKind
-from trajstore._history.history import History
+from trajstore._history import checks, metrics, needed
 from trajstore.trajectory.frames import Frames, view_of
+
+
+@dataclass
+class Chosen:
+    """The frames that stay, by group."""
+
+    positions: dict[str | None, list[int]] = field(default_factory=dict)
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # labels; "" is the unnamed group
+    also_kept: dict[str, dict[str, str]] = field(default_factory=dict)  # why, by label
+
+
+def checked_rules(title: str, **counts: Any) -> dict[str, int]:
+    return {k: checks.whole_number(title, k, n, 1) for k, n in counts.items() if n is not None}
+
+
+def choose(
+    runs: Mapping[str | None, Frames],
+    by_rule: Mapping[str | None, Collection[int]],
+    exact: Mapping[str | None, set[int]],
+    unless_needed: tuple[Collection[str], Collection[str]] | None,
+) -> Chosen:
+    """Add to the frames that were asked for those that are `exact`, and those that are needed.
+
+    `unless_needed` has the ids of the branches' parents and of the frames with state files.
+    """
+    chosen = Chosen()
+    for group, run in runs.items():
+        selected, labels = by_rule[group], run.frames
+        added = dict.fromkeys(sorted(exact[group].difference(selected)), "exact")
+        if unless_needed is not None:
+            own = view_of(run).history.group
+            added |= needed.needed(own, own.infos(), [*selected, *added], *unless_needed)
+        chosen.positions[group] = kept = sorted({*selected, *added})
+        if added:
+            chosen.also_kept[group or ""] = {labels[at]: added[at] for at in sorted(added)}
+        if dropped := sorted(set(range(len(run))).difference(kept)):
+            chosen.left_out[group or ""] = [labels[at] for at in dropped]
+    return chosen
 
 
 def select(run: Frames, rules: dict[str, int], metric: str, mode: str) -> list[int]:
@@ -16,7 +54,8 @@ def select(run: Frames, rules: dict[str, int], metric: str, mode: str) -> list[i
         return list(everything)
     chosen: set[int] = set()
     if "every" in rules:
-        chosen.update(everything[:: rules["every"]])
+        serials = view_of(run).history.group.serials()  # so that pruning again drops no more
+        chosen.update(at for at, serial in enumerate(serials) if serial % rules["every"] == 0)
     if "last" in rules:
         chosen.update(everything[-rules["last"] :])
     if "best" in rules:
@@ -38,51 +77,3 @@ def _log_spaced(length: int, count: int) -> list[int]:
     ideal = np.rint(np.geomspace(1, length, count)).astype(int) - 1
     steps = np.arange(count)
     return list((np.maximum.accumulate(np.maximum(ideal - steps, 0)) + steps).tolist())
-
-
-def branch_parents(archive: History, groups: Iterable[str | None]) -> set[str]:
-    """Return the ids of the frames that these groups of an archive branch from."""
-    readers = (archive.archive.group(group) for group in groups)
-    parents = (reader.info(0).fields.parent for reader in readers if len(reader))
-    return {parent.id for parent in parents if parent}
-
-
-def needed(
-    history: History,
-    chosen: Collection[int],
-    branched_from: Collection[str],
-    with_state: Collection[str],
-) -> dict[int, str]:
-    """Return the positions that must be kept besides `chosen`, in order, each with the reason.
-
-    `branched_from` and `with_state` hold the ids of frames.
-    """
-    group, infos = history.group, history.group.infos()
-    if not infos:
-        return {}
-    ends, last_epochs = {}, {}
-    for at, info in enumerate(infos):
-        if (fit := info.fields.resumable) is not None:
-            ends[fit] = at
-            if info.kind is not FrameKind.END:
-                last_epochs[fit] = at
-    reasons = {
-        "final": [len(infos) - 1, group.newest()],
-        "tagged": list(group.tags().values()),
-        "a branch's parent": [at for at, info in enumerate(infos) if info.id in branched_from],
-        # Only a branch's first frame says where it came from.
-        "a branch's start": [0] if infos[0].fields.parent else [],
-        "for resuming": [
-            *ends.values(),
-            *last_epochs.values(),
-            *(at for at, info in enumerate(infos) if info.id in with_state),
-        ],
-    }
-    found = {at: why for why, positions in reversed(reasons.items()) for at in positions}
-    by_id, waiting = {info.id: at for at, info in enumerate(infos)}, [*chosen, *found]
-    for at in waiting:
-        parent = infos[at].fields.parent
-        if parent and parent.id in by_id and by_id[parent.id] not in found:
-            found[by_id[parent.id]] = "a jump's parent"
-            waiting.append(by_id[parent.id])
-    return {at: found[at] for at in sorted(found.keys() - set(chosen))}

@@ -13,13 +13,16 @@ from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.log import audit, commits
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
-from trajstore._formats.protocol import ArchiveReader, GroupReader
+from trajstore._formats.protocol import ArchiveReader, GroupReader, MovedError
 from trajstore._formats.sharded import places
+from trajstore._formats.stretches.reading import DroppedError, StretchedArchive
 from trajstore._history import decodable, open_files
 from trajstore._history.state_files.names import StateFile
 from trajstore._history.state_files.owners import of_archive
 from trajstore._storage import files
+from trajstore._storage.continued import Continued
 from trajstore._storage.location import Location
+from trajstore._storage.protocol import Source
 from trajstore.errors import BaseModelError, DamageError, MissingFileError, TrajstoreError
 from trajstore.trajectory.open_run import Base, with_settings
 
@@ -108,17 +111,40 @@ def verify(
     return report
 
 
-def _check_part(location: Location, report: VerifyReport, progress: bool) -> None:
-    """Check the bytes of one rank's part. Its frames were decoded with the archive's."""
+def _check_stretches(archive: StretchedArchive, report: VerifyReport, progress: bool) -> None:
+    folder, groups = archive.stored.folder, map(archive.group, archive.group_names())
+    _check_part(folder.file(archive.catalogue_name), report, progress)
+    places = {}
+    with contextlib.suppress(DamageError):  # it is reported with the frames
+        places = {
+            i.location.name: i.location for group in groups for i in group.infos() if i.may_move
+        }
+    for name, place in places.items():
+        _check_part(folder.file(name), report, progress, (archive.stored.main.source, place.start))
+
+
+def _check_part(
+    location: Location,
+    report: VerifyReport,
+    progress: bool,
+    after: tuple[Source, int] | None = None,
+) -> None:
+    """Check the bytes of a file beside the archive. Its frames were decoded with the archive's.
+
+    A stretch comes `after` so many bytes of the archive's own file.
+    """
     own, inside = VerifyReport(), set[Damage]()
     try:
-        source = MendingSource(files.open_source(location), warn=False)
+        file = files.open_source(location)
+        source = MendingSource(Continued(*after, file) if after else file, warn=False)
         with contextlib.closing(source):
-            inside = _check_bytes(source, own, progress)
+            inside = _check_bytes(source, own, progress, after[1] if after else 0)
     except MissingFileError:  # a live writer has pruned it
         return
     except TrajstoreError as error:
         own.damage.append(Damage(str(error).removeprefix(f"{location}: ")))
+    if own.damage and not files.exists(location):  # likewise, while it was read
+        return
     is_harmless = all(one.mendable for one in report.damage)
     for one in own.damage:
         is_mendable = one.mendable or (is_harmless and one in inside)
@@ -156,13 +182,9 @@ def _verify_file(
             source = MendingSource(files.open_source(location), warn=False)
             stack.callback(source.close)
             inside = _check_bytes(source, report, progress)
-            opened = PackedArchive(
-                source,
-                opening.shared_by(location),
-                warn=False,
-                joiner=opening.parts_of(belongs_to or location, False),
-            )
-            stack.callback(opened.close)
+            parts = opening.parts_of(belongs_to or location, False)
+            main = PackedArchive(source, opening.shared_by(location), warn=False, joiner=parts)
+            stack.callback((opened := opening.with_stretches(main, location, parts, False)).close)
         else:
             report.notes.append("in keras_gtar's layout, only a .zip has checksums")
             stack.callback((opened := opening.open_for_reading(location)).close)
@@ -171,6 +193,8 @@ def _verify_file(
             with noting(report.damage, group):
                 _check_group(opened.group(group), report, progress)
         _check_records(opened, report)
+        if isinstance(opened, StretchedArchive):
+            _check_stretches(opened, report, progress)
         # Such as a tar header, padding, or an index page that has been replaced.
         harmless = inside and all(one.mendable or one in inside for one in report.damage)
         if harmless and not rebuild_index(source, lambda _: None)[1]:
@@ -193,17 +217,20 @@ def reason(error: DamageError) -> str:
     return str(getattr(error, "reason", error))
 
 
-def _check_bytes(source: MendingSource, report: VerifyReport, progress: bool) -> set[Damage]:
+def _check_bytes(
+    source: MendingSource, report: VerifyReport, progress: bool, start: int = 0
+) -> set[Damage]:
     """Check parity and checksums, and add what is found to the report.
 
     Return the damage that loses nothing, provided that all the archive's contents can be read.
     """
     inside = set()
     with progress_bar.of_bytes(source.size(), "parity", progress) as advance:
-        source.mend_all(advance)
+        source.mend_all(advance, start)
     log = commits.Log(source, commits.read_header(source))
     with progress_bar.of_bytes(source.size(), "checksums", progress) as advance:
-        for finding in (*audit.mended_blocks(source), *audit.audit(log, advance)):
+        findings = list(audit.audit(log, advance, start))
+        for finding in (*audit.mended_blocks(source, log.last), *findings):
             if finding.is_damage:
                 report.damage.append(Damage(finding.message, mendable=finding.mendable))
                 if finding.inside and not finding.mendable:
@@ -221,7 +248,10 @@ def _check_group(group: GroupReader, report: VerifyReport, progress: bool) -> No
         failures = next(decoded)
         with noting(report.damage, group.name):
             info = group.info(position)
-            with noting(report.damage, group.name, info.label):
+            with (
+                noting(report.damage, group.name, info.label),
+                contextlib.suppress(DroppedError, MovedError),
+            ):
                 contents = group.open(info, explain=False)
                 bases = tuple(contents.base_models())
                 report.bases = list(dict.fromkeys((*report.bases, *map(str, bases))))

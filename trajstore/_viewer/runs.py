@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trajstore._analysis import metrics
 from trajstore._analysis.losses import OwnLosses
 from trajstore._analysis.stats_reader import NumericWeights
 from trajstore._base.progress import Steps
 from trajstore._base.types import FrameInfo
-from trajstore._history import groups
+from trajstore._history import groups, metrics
 from trajstore._history.history import History
+from trajstore._history.quota import usage
 from trajstore._viewer.answers import Answer, marked
 from trajstore._viewer.survey import RunSurvey
 from trajstore.errors import NotFoundError, TrajstoreError
@@ -24,7 +24,7 @@ class ShownRun:
 
     def __init__(self, history: History) -> None:
         self.history, self.count, self.survey = history, len(history), RunSurvey()
-        self.amendments = history.group.amendments()
+        self.amendments, self._dropped = history.group.amendments(), history.group.dropped_count()
         self._first = history.group.info(0) if self.count else None
         self._infos: list[FrameInfo] = []
         self._size: tuple[str, int | None] = "", None
@@ -32,6 +32,8 @@ class ShownRun:
     def follow(self, history: History) -> bool:
         """Catch up with the archive. Return False if frames that were shown have changed."""
         group, archive = history.group, history.archive
+        if group.dropped_count() != self._dropped:  # so the positions mean other frames now
+            return False
         first = group.info(0) if len(group) else None
         if self._first and not (
             first and first.id == self._first.id and archive.features.is_packed
@@ -66,7 +68,8 @@ class ShownRun:
         return self._infos
 
     def axis(self) -> tuple[np.ndarray, str]:
-        return metrics.axis([info.label for info in self.infos()], range(self.count))
+        serials = self.history.group.serials()[: self.count]
+        return metrics.axis([info.label for info in self.infos()], serials)
 
     def size(self) -> Steps[int | None]:
         if self._size[0] != (version := self.version):
@@ -75,20 +78,29 @@ class ShownRun:
 
     def curves(self) -> Answer:
         infos, (places, axis) = self.infos(), self.axis()
-        columns = metrics.columns(infos)
-        curves = [_curve(name, column, infos) for name, column in columns.items()]
-        if "loss" in columns:
-            own = np.array(list(map(OwnLosses().read, infos)))
-            if not np.array_equal(own, columns["loss"], equal_nan=True):
-                smooth = {"name": "own batches", "family": "loss", "split": "batches"}
-                curves.insert(0, smooth | {"better": None, "values": own.tolist()})
+        curves = _curves(infos)
+        if self._dropped:
+            # The lines go through the dropped frames too, though only the others can be chosen.
+            every, serials = (
+                self.history.group.with_dropped(),
+                self.history.group.serials()[: self.count],
+            )
+            whole, axis = metrics.axis([info.label for info in every], range(len(every)))
+            places, curves = whole[list(serials)], _curves(every)
+            for curve in curves:
+                curve["whole"] = {"places": whole.tolist(), "values": curve["values"]}
+                curve["values"] = [curve["values"][serial] for serial in serials]
         return {
             "labels": [info.label for info in infos],
             "tags": list(self.history.group.tags().items()),
             "places": places.tolist(),
             "axis": axis,
             "metrics": curves,
-            "usual": metrics.usual([columns]),
+            "usual": metrics.usual([metrics.columns(infos)]),
+            "tolerances": [info.tolerance or 0 for info in infos]
+            if any(info.tolerance for info in infos)
+            else [],
+            "dropped": self._dropped,
         }
 
     def tensors(self) -> Answer:
@@ -97,6 +109,17 @@ class ShownRun:
             weights = NumericWeights(self.history.frame(position).schema, None)
             self.survey.note_tensors(weights, is_last=position == self.count - 1)
         return {"tensors": list(self.survey.tensors.values())}
+
+
+def _curves(infos: list[FrameInfo]) -> list[Answer]:
+    columns = metrics.columns(infos)
+    curves = [_curve(name, column, infos) for name, column in columns.items()]
+    if "loss" in columns:
+        own = np.array(list(map(OwnLosses().read, infos)))
+        if not np.array_equal(own, columns["loss"], equal_nan=True):
+            smooth = {"name": "own batches", "family": "loss", "split": "batches"}
+            curves.insert(0, smooth | {"better": None, "values": own.tolist()})
+    return curves
 
 
 def _curve(name: str, column: np.ndarray, infos: list[FrameInfo]) -> Answer:
@@ -111,6 +134,7 @@ class _Archive:
     def __init__(self, name: str) -> None:
         self.history, self.runs = finding.open_archive(name), dict[str | None, ShownRun]()
         self._seen: tuple[str, int] | None = None
+        self.quota = ""  # how much of it is used
         self.follow()
 
     @property
@@ -128,6 +152,8 @@ class _Archive:
             own = self.history.of_group(name)
             runs[name] = old[name] if name in old and old[name].follow(own) else ShownRun(own)
         self.runs, self._seen = runs, seen
+        most = archive.max_size()
+        self.quota = usage.in_words(usage.of_all_files(self.history.location), most) if most else ""
 
 
 class Runs:
@@ -197,6 +223,7 @@ class Runs:
         names = {
             (run.history.location, run.history.group_name): n for n, run in self.by_name.items()
         }
+        quotas = {one.history.location: one.quota for one in self._archives.values()}
         asked, rows = set(self.asked_for()), []
         for name, run in self.by_name.items():
             row: Answer = {
@@ -205,7 +232,10 @@ class Runs:
                 "version": run.version,
                 "asked": name in asked,
             }
-            row["tensors"] = len(run.survey.tensors)
+            row["tensors"], row["quota"] = (
+                len(run.survey.tensors),
+                quotas.get(run.history.location, ""),
+            )
             if run.parent:
                 group, label, frame_id = run.parent
                 row["parent"] = self._parent(

@@ -8,6 +8,8 @@ from typing import Any
 
 from trajstore._base.progress import Steps
 from trajstore._base.types import checksum
+from trajstore._formats.protocol import MovedError
+from trajstore._formats.stretches.reading import DroppedError
 from trajstore._history import checks
 from trajstore._viewer import differences, paths, pictures, timelines
 from trajstore._viewer.answers import Answer, marked
@@ -52,6 +54,12 @@ class ViewerSession:
             return {"version": version} | ({} if query.get("known") == version else found)
         if query.get("edition", self.runs.edition) != self.runs.edition:
             return {"notice": "A run has started over."}
+        try:
+            return self._about_frames(question, query, seconds)
+        except (DroppedError, MovedError):  # the page's next look at the runs brings it up to date
+            return {"notice": "A writer has just dropped or moved a frame, to make room."}
+
+    def _about_frames(self, question: str, query: Query, seconds: float) -> Answer:
         if question in ("curves", "tensors"):
             run = self._run(query.get("run"))
             return run.curves() if question == "curves" else run.tensors()

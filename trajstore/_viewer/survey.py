@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 import numpy as np
 
-from trajstore._analysis import metrics
 from trajstore._analysis.change_map import ChangeMap
 from trajstore._analysis.doctor.examiner import Examiner
 from trajstore._analysis.stats_reader import NumericWeights, Reading, StatsReader, layer_of
 from trajstore._base.progress import Steps
 from trajstore._base.types import FrameInfo
+from trajstore._history import metrics
 from trajstore._history.history import History
 from trajstore._viewer.answers import Answer, packed
 

@@ -185,11 +185,24 @@ function updateHeading({ runs, run, tensors }) {
   );
 }
 
+// Nothing is said of a run whose frames are all there and exact, and that has no quota.
+function howStored({ curves: { tolerances, dropped }, frame, run }) {
+  if (!tolerances.length && !dropped && !run.quota) return "";
+  return [
+    tolerances[frame] ? `within a tolerance of ${number(tolerances[frame], 2)}` : "exact",
+    dropped && `${plural(dropped, "frame")} dropped`,
+    run.quota && `quota: ${run.quota}`,
+  ]
+    .filter(Boolean)
+    .join(" · ");
+}
+
 function updateTransport(now) {
   const { curves, frame, metric, mode } = now;
   const last = curves.labels.length - 1;
   Object.assign($("#slider"), { max: last, value: frame, ariaValueText: `frame ${curves.labels[frame]}` });
   fill($("#frame"), curves.labels[frame]);
+  $("#stored").textContent = howStored(now);
   $("#live").hidden = Boolean(STORED) || view.frame === undefined;
   if (changed("best", curves, metric, mode)) app.best = mode ? bestOf(curves, metric, mode) : null;
   if (changed("judging", metric, mode, ...now.shown.map((one) => one.curves))) {

@@ -293,7 +293,7 @@ const key = (hue, text) =>
 // For the charts over frames, which zoom together.
 function frameAxis(curves, room = 0.01) {
   const [first, last] = [
-    Math.min(...curves.map((one) => one.places[0])),
+    Math.min(...curves.map((one) => (one.metrics[0]?.whole ?? one).places[0])),
     Math.max(...curves.map((one) => one.places.at(-1))),
   ];
   const margin = Math.max(0.5, (last - first) * room);

@@ -132,17 +132,14 @@ function pointsNear({ chart, lines }, { x, px, py }) {
     .sort((a, b) => a.gap - b.gap);
 }
 
+// A line also goes through the frames that were dropped.
+const wholeLine = (line) => line.whole ?? { places: line.curves.places, values: line.values };
+
 function valueRange(lines, [from, to], log) {
   let [low, high] = [Infinity, -Infinity];
-  for (const { values, curves } of lines) {
+  for (const { values, places } of lines.map(wholeLine)) {
     values.forEach((value, i) => {
-      if (
-        typeof value !== "number" ||
-        (log && value <= 0) ||
-        curves.places[i] < from ||
-        curves.places[i] > to
-      )
-        return;
+      if (typeof value !== "number" || (log && value <= 0) || places[i] < from || places[i] > to) return;
       [low, high] = [Math.min(low, value), Math.max(high, value)];
     });
   }
@@ -167,7 +164,7 @@ function drawCurves(chart, lines, now) {
   for (const line of lines.toSorted((a, b) => isCurrent(a) - isCurrent(b))) {
     chart.pen.globalAlpha = isCurrent(line) ? 1 : 0.75;
     const width = line.split === "batches" ? 0.7 : isCurrent(line) ? 1.8 : 1.2;
-    drawLine(chart, line.curves.places, line.values, {
+    drawLine(chart, wholeLine(line).places, wholeLine(line).values, {
       hue: line.hue(),
       width,
       dash: line.dash,
