@@ -45,6 +45,7 @@ FULL_ONLY = [
     "trainers/ray",
     "frameworks/torch_distributed",
     "storage/test_buckets.py",
+    "quota/test_everywhere.py",
     "test_benchmarks.py",
     "test_lower_bounds.py",
     "test_notebooks.py",

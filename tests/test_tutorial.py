@@ -98,3 +98,10 @@ def test_resumed_run_equals_the_unbroken_one_bit_for_bit(done, folder):
         for a, b in zip(unbroken, resumed, strict=True):
             assert {n: a[n].tobytes() for n in a} == {n: b[n].tobytes() for n in b}
     assert len(list(folder.glob("resumed.tar.state-*"))) == 1
+
+
+def test_long_run_is_within_its_quota_and_has_kept_its_accuracy(done, folder):
+    files = (one for one in folder.rglob("*") if "long.tar" in str(one) and one.is_file())
+    assert sum(one.stat().st_size for one in files) <= 8_000_000
+    found, logged = map(float, re.findall(r"0\.\d+", done["python quota.py"].stdout))
+    assert found == pytest.approx(logged, abs=0.02)

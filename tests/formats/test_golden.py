@@ -175,3 +175,17 @@ def test_archive_that_stands_on_a_base(tmp_path):
         with trajstore.Trajectory(path, group=group) as run:
             specified = [golden.bits(arrays.values()) for _, _, arrays in frames]
             assert specified == [golden.bits(frame.values()) for frame in run]
+
+
+@pytest.mark.parametrize("name", ["run.tar", "one-file.tar"])
+def test_archives_with_faded_and_dropped_frames(tmp_path, name):
+    folder = shutil.copytree(GOLDEN.with_name("quota-3"), tmp_path / "copy")
+    path, truth = folder / name, json.loads((folder / "truth.json").read_text())
+    assert golden.contents(path) == truth[name] and trajstore.verify(path).ok
+    specified = [golden.bits(arrays.values()) for _, _, arrays in spec_reader.read(path)[None]]
+    with trajstore.Trajectory(path) as run:
+        assert specified == [golden.bits(frame.values()) for frame in run]
+        assert len(run) < len(run.logs["val_loss"]) == 60 and not all(one.exact for one in run)
+    with trajstore.Trajectory(path, "a", keep=trajstore.Keep(last=1)) as run:
+        run.append(dict(run[-1]))
+        assert run[-1].label == "60"

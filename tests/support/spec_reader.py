@@ -31,11 +31,13 @@ def read(path, met=None, base=None):
     archive = Archive(Path(path).read_bytes(), set() if met is None else met)
     archive.base = base
     lists = archive.index(archive.last_trailer())
+    if lists["!stretches"]:
+        return read_stretches(path, archive)
     latest = {row["name"]: (row.get("!group", at), row) for at, row in enumerate(lists["groups"])}
     numbers = {name: number for name, (number, _) in latest.items() if number is not None}
     for name, number in numbers.items():
         key = latest[name][1].get("key", name)
-        for row in lists[f"frames/{number}"]:
+        for row in (one for one in lists[f"frames/{number}"] if "table" in one):
             head, _ = archive.table(row["table"])
             own = head.get("group_key", head.get("group_name", key))
             check(own == key, "a frame names another group")
@@ -45,13 +47,35 @@ def read(path, met=None, base=None):
     }
 
 
+def read_stretches(path, main):
+    folder = Path(f"{path}.stretches", main.id.hex()[:16])
+    catalogue = Archive((folder / f"{(folder / 'current').read_text()}.tar").read_bytes(), main.met)
+    lists = catalogue.index(catalogue.last_trailer())
+
+    def file_of(row):
+        if (place := row.get("!stretch")) is None:
+            return main
+        own = (folder / f"{place['name']}.tar").read_bytes()
+        continued = Archive(main.data[: place["start"]] + own[1024:], main.met)
+        continued.base = main.base
+        return continued
+
+    latest = {row["name"]: row.get("!group", at) for at, row in enumerate(lists["groups"])}
+    return {
+        name: main.frames(lists[f"frames/{number}"], lists[f"supplements/{number}"], file_of)
+        for name, number in latest.items()
+        if number is not None
+    }
+
+
 def check(condition, problem):
     if not condition:
         raise ValueError(problem)
 
 
 def is_known(name):
-    return not name.startswith("!") or name in ("!trees", "!group") or name.startswith("!tags/")
+    required = ("!trees", "!group", "!stretches", "!stretch", "!count")
+    return not name.startswith("!") or name in required or name.startswith("!tags/")
 
 
 def parse(text):
@@ -181,7 +205,7 @@ class Archive:
             check(len(under) == count, "wrong number of rows")
         return rows + tree.get("rows", [])
 
-    def frames(self, rows, supplements):
+    def frames(self, rows, supplements, file_of=None):
         rows, added = list(rows), defaultdict(list)
         for supplement in supplements:
             self.met.add(("supplement", supplement["kind"]))
@@ -189,7 +213,12 @@ class Archive:
                 rows[supplement["position"]] = supplement["frame"]
             elif supplement["kind"] == "values":
                 added[supplement["id"]].append(supplement["table"])
-        return [self.frame(row, added[row["id"]]) for row in rows]
+            elif supplement["kind"] == "drop":
+                start, count = supplement["position"], supplement["!count"]
+                rows[start : start + count] = [None] * count
+        return [
+            (file_of(row) if file_of else self).frame(row, added[row["id"]]) for row in rows if row
+        ]
 
     def frame(self, row, added):
         tensors = self.tensors(row["table"])

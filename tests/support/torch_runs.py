@@ -275,6 +275,8 @@ def _train(number, options, port):
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed((options.seed or 0) + number)
+    if keep := (options.ours or {}).get("keep"):
+        options.ours["keep"] = trajstore.Keep(**keep)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always", trajstore.errors.TrajstoreWarning)
         model, rest = globals()[options.script](options, clock := Clock(options))

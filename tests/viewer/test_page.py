@@ -17,7 +17,7 @@ from werkzeug.serving import make_server
 from werkzeug.utils import send_file
 
 import trajstore
-from tests.support import arrays, browser
+from tests.support import arrays, browser, quotas
 from tests.support.training import small_model
 from trajstore._cli import main
 
@@ -444,3 +444,16 @@ def test_diff_can_show_the_effective_weights(chromium, keras, tmp_path):
         shown = float(row.locator("td").nth(1).inner_text())
     update = keras.ops.matmul(layer.lora_kernel_a, layer.lora_kernel_b)
     assert shown == pytest.approx(np.linalg.norm(keras.ops.convert_to_numpy(update)), rel=0.01)
+
+
+def test_it_shows_how_frames_are_stored_and_goes_on_while_they_fade(chromium, path):
+    frames = quotas.walk(120)
+    quotas.write(path, frames[:5], max_size=600_000)
+    with browser.viewer(path) as address, opened(chromium, address) as page:
+        has(page, stored="exact · quota: ")
+        quotas.write(path, frames, "a", 5, max_size=600_000)
+        has(page, stored=f"{120 - len(kept := quotas.steps(path))} frames dropped")
+        page.fill("#frame", str(kept[1]))
+        page.press("#frame", "Enter")
+        has(page, stored="within a tolerance of")
+        has(page, stored="of 600 kB used")

@@ -170,3 +170,15 @@ def test_callbacks_and_history_go_on_too(attempt, keras, tmp_path, dies_at):
     (weights, *rest), (expected, *others) = attempt(lambda: train(trajstore.ray.Logger())), train()
     arrays.assert_same_list(weights, expected)
     assert rest == others
+
+
+def test_a_restart_under_keep_has_all_its_losses(attempt, keras, tmp_path):
+    def train():
+        logger = trajstore.ray.Logger(keep=trajstore.Keep(last=1))
+        return small_model(keras).fit(X, Y, epochs=6, verbose=0, callbacks=[logger]).history["loss"]
+
+    attempt(train, dies_at=4)
+    losses = attempt(train)
+    with trajstore.Trajectory(tmp_path / "history.tar") as run:
+        assert len(losses) == 6 and losses == list(run.logs["loss"][1:])
+        assert run.frames[-1] == "6" and len(run) <= 2
