@@ -20,6 +20,7 @@ SECTIONS = (
     "tolerance",
     "fine_tuning",
     "memory",
+    "quota",
     "scale",
     "growth",
     "analysis",

@@ -21,11 +21,11 @@ def measure(setup: Setup) -> Iterator[Table]:
         yield _lora(setup)
 
 
-def _texts(count: int, seed: int) -> Any:
+def texts(count: int, seed: int, file: str = "argparse.py") -> Any:
     import torch
     from transformers import AutoTokenizer
 
-    source = Path(sysconfig.get_path("stdlib"), "argparse.py").read_text()
+    source = Path(sysconfig.get_path("stdlib"), file).read_text()
     tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(source).input_ids)
     starts = torch.randint(len(tokens) - 64, (count, 1), generator=torch.manual_seed(seed))
     return tokens[starts + torch.arange(64)]
@@ -38,7 +38,7 @@ def _frames(rate: float, steps: int, count: int, seed: int) -> Iterator[dict[str
 
     model = AutoModelForCausalLM.from_pretrained(MODEL).train()
     optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0)
-    for step, batch in enumerate(_texts(2 * steps * count, seed).split(2)):
+    for step, batch in enumerate(texts(2 * steps * count, seed).split(2)):
         if step % steps == 0:
             yield {name: one.detach().bfloat16() for name, one in model.named_parameters()}
         model(batch, labels=batch).loss.backward()
@@ -73,7 +73,7 @@ def train_lora(folder: Path, seed: int, way: str) -> None:
     import peft
     import transformers
 
-    texts = _texts(2 * _LORA_STEPS, seed)
+    batches = texts(2 * _LORA_STEPS, seed)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
     arguments = transformers.TrainingArguments(
@@ -87,7 +87,7 @@ def train_lora(folder: Path, seed: int, way: str) -> None:
     )
     base: Any = False if way == "base=False" else None
     ours = trajstore.transformers.Callback(folder / "run.tar", _LORA_PERIOD, base=base)
-    rows = [{"input_ids": one, "labels": one} for one in texts]
+    rows = [{"input_ids": one, "labels": one} for one in batches]
     folder.mkdir(exist_ok=True)
     trainer = transformers.Trainer(
         model, arguments, None, rows, callbacks=[] if way == "Trainer" else [ours]
