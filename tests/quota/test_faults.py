@@ -1,10 +1,13 @@
 """A quota's guarantees under real kills, a full disk and damage."""
 
+import gc
+import os
 import random
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -139,3 +142,27 @@ def test_without_the_catalogue_nothing_is_deleted_and_recover_finds_the_frames(
         for frame in run:
             quotas.assert_true(frame, FRAMES)
             assert frame.metrics == {"val_loss": quotas.loss(int(frame.label))}
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_size": 600_000}, {"keep": trajstore.Keep(last=2)}], ids=str
+)
+def test_no_deleted_file_is_held_open_where_it_would_still_take_room(path, options):
+    def hidden():
+        links = (one for one in Path("/proc/self/fd").iterdir() if one.exists())
+        ours = (one for one in links if str(path.parent) in os.readlink(one))
+        return sum(one.stat().st_size for one in ours if not one.stat().st_nlink)
+
+    gc.disable()
+    try:
+        with trajstore.Trajectory(path, "w", **options) as run:
+            for step in range(len(FRAMES)):
+                quotas.append(run, FRAMES[: step + 1], step)
+                run.flush()
+                assert hidden() < 60_000  # the last catalogue, until the next frame
+        del run  # which can still be read, and so has its files open
+        gc.collect()
+        trajstore.prune(path, last=1)
+        assert not hidden()
+    finally:
+        gc.enable()

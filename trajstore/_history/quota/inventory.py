@@ -22,7 +22,13 @@ class Run:
     exact: set[int]  # these stay as exact as they were stored
     staying: set[int]  # these, and the exact ones, are never dropped
     fixed: set[int]  # their stretches are left alone: ranks or state files point into them
-    stretches: list["Stretch"] = field(default_factory=list)  # in the order of their first frames
+    # The size and the frames of each stretch by its name, in the order of their first frames.
+    files: dict[str, tuple[int, dict[int, FrameInfo]]] = field(default_factory=dict)
+
+    @property
+    def stretches(self) -> list["Stretch"]:
+        # Made anew each time, since a cycle would keep deleted files open, and their room taken.
+        return [Stretch(self, name, *file) for name, file in self.files.items()]
 
     @property
     def size(self) -> int:
@@ -34,7 +40,7 @@ class Stretch:
     run: Run
     name: str
     size: int
-    frames: dict[int, FrameInfo] = field(default_factory=dict)
+    frames: dict[int, FrameInfo]
 
     @property
     def is_fixed(self) -> bool:
@@ -86,14 +92,11 @@ def take(
     """List some groups. `with_state` and `branched_from` hold the ids of frames."""
     runs = [_run(writer, with_state, branched_from, keeps_first) for writer in writers]
     for run in runs:
-        by_name: dict[str, Stretch] = {}
         for serial, info in run.frames.items():
             if info.may_move:
                 name = info.location.name
-                by_name.setdefault(name, Stretch(run, name, sizes.get(name, 0))).frames[serial] = (
-                    info
-                )
-        run.stretches = list(by_name.values())
+                _, frames = run.files.setdefault(name, (sizes.get(name, 0), {}))
+                frames[serial] = info
     return runs
 
 

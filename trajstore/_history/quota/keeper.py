@@ -107,6 +107,10 @@ class Keeper(StretchedWriter):
         self._others, self._has_strays = {}, True
         self.finish_earlier_cleaning()
 
+    def unlock(self) -> None:
+        self._others = {}  # they point back here, and the cycle would keep files open
+        super().unlock()
+
     def within_quota(
         self,
         write: Callable[[], object],
