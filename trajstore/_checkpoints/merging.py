@@ -13,7 +13,7 @@ from trajstore._history import memory
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import UsageError
 
-_OF_AN_ADAPTER = re.compile(r"(^|[./])(base_layer\.|prompt_encoder\.|(lora|ia3)_)")
+_OF_AN_ADAPTER = re.compile(r"(^|[./])(base_layer\.|prompt_encoder\.|token_adapter\.|(lora|ia3)_)")
 
 
 def merged(frame: StoredFrame) -> StoredFrame:

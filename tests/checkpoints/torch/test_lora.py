@@ -111,3 +111,11 @@ def test_a_frame_matches_its_own_exported_adapter(tmp_path, path):
     frames = [trajstore.Trajectory(one)[0] for one in (path, tmp_path / "adapter.tar")]
     for changes in (trajstore.diff(*frames), trajstore.diff(*frames[::-1])):
         assert len(changes) == len(frames[1]) == 5 and changes.l2 == 0
+
+
+def test_trained_tokens_are_not_exported_as_if_they_were_merged(path, tmp_path):
+    model = trained(adapted(targets=["wide"], trainable_token_indices={"table": [1, 2]}))
+    with trajstore.Trajectory(path, "w") as run:
+        run.append(model)
+        with pytest.raises(UsageError, match=r"token_adapter.*merge_and_unload"):
+            trajstore.export(run[0], tmp_path / "merged.safetensors", merge=True)
