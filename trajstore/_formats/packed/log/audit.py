@@ -100,9 +100,10 @@ def _tail(log: Log, end: int, closed: bool) -> Iterator[AuditResult]:
         what = "the file is cut short" if cut else "a tar header is damaged"
         yield AuditResult(f"byte {end}: {what}", mendable=only_the_marker)
     elif log.last.end and log.may_hide_frames(size) and source.size() == size:
-        yield AuditResult(
-            f"byte {end}: a commit is torn or damaged, which hides all that follow it"
-        )
+        if log.last_commit(log.last.end) == log.last:  # else a live writer has gone on
+            yield AuditResult(
+                f"byte {end}: a commit is torn or damaged, which hides all that follow it"
+            )
     elif not tar.is_blank(source, end, size):
         yield AuditResult(f"from byte {end}: an unfinished write, which holds no frame", False)
     elif size > end + len(tar.END_MARKER) and end == log.last.end:
