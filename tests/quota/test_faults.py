@@ -13,6 +13,7 @@ import pytest
 
 import trajstore
 from tests.support import plain_runs, processes, quotas
+from trajstore._formats.packed.log import audit
 from trajstore.errors import DamageError, TrajstoreWarning
 
 FRAMES = quotas.walk(70)
@@ -166,3 +167,17 @@ def test_no_deleted_file_is_held_open_where_it_would_still_take_room(path, optio
         assert not hidden()
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("options", [{}, {"max_size": "1MB"}], ids=str)
+def test_a_frame_that_comes_while_verify_runs_is_no_damage(path, monkeypatch, options):
+    quotas.write(path, FRAMES[:3], **options)
+    tail, count = audit._tail, [3]
+
+    def after_a_frame(*arguments):
+        count[0] += 1
+        quotas.write(path, FRAMES[: count[0]], "a", count[0] - 1, **options)
+        return tail(*arguments)
+
+    monkeypatch.setattr(audit, "_tail", after_a_frame)
+    assert trajstore.verify(path).damage == []

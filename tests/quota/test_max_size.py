@@ -9,7 +9,8 @@ import pytest
 
 import trajstore
 from tests.support import arrays, plain_runs, quotas, tuning
-from trajstore.errors import LockedError, StorageError, TrajstoreWarning
+from trajstore._tools import copying
+from trajstore.errors import LockedError, NotFoundError, StorageError, TrajstoreWarning, UsageError
 
 FRAMES = quotas.walk(200)
 
@@ -199,3 +200,67 @@ def test_bad_options_are_refused_before_anything_is_written(tmp_path, path, opti
 def test_a_second_writer_cannot_bring_a_quota_that_the_first_would_break(path):
     with trajstore.Trajectory(path, "a", "a"), pytest.raises(LockedError, match="max_size"):
         trajstore.Trajectory(path, "a", "b", max_size="1MB")
+
+
+def test_a_frame_that_was_appended_as_exact_never_fades(path):
+    with trajstore.Trajectory(path, "w", max_size="1MB") as run:
+        for step, frame in enumerate(FRAMES[:45]):
+            run.append(frame, metrics={"val_loss": quotas.loss(step)}, exact=step == 4)
+    quotas.assert_sound(path, FRAMES[:45], exact=[4])
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_size": "1MB", "max_tolerance": 0}, {"keep": trajstore.Keep(last=9)}], ids=str
+)
+def test_a_group_that_was_to_stay_exact_does_so_under_the_writer_of_another(path, options):
+    quotas.write(path, FRAMES[:9], group="a", **options)
+    quotas.write(path, quotas.walk(60, seed=1), "a", group="b", max_size="1MB")
+    quotas.assert_sound(path, FRAMES[:9], 0, group="a")
+
+
+def test_a_frame_that_may_fade_is_no_base_until_it_is_tagged(path, tmp_path):
+    tuned = tmp_path / "tuned.tar"
+    quotas.write(path, FRAMES[:5], max_size=600_000)
+    with pytest.raises(UsageError, match=r"run\.tag\('base', '4'\)"):
+        trajstore.Trajectory(tuned, "w", base=path)
+    with trajstore.Trajectory(path, "a") as run:
+        run.tag("base", "4")
+    arrays.write(tuned, FRAMES[4:7], base=path)
+    quotas.write(path, FRAMES[:90], "a", 5, max_size=600_000)
+    arrays.assert_holds(tuned, FRAMES[4:7])
+
+
+def test_what_a_deleted_archive_has_left_is_named_and_not_counted(path, tmp_path):
+    quotas.write(path, FRAMES[:50], max_size="1MB")
+    path.unlink()
+    (old,) = tmp_path.glob("*.stretches/*")
+    before = plain_runs.contents(old)
+    with pytest.warns(TrajstoreWarning, match=old.name):
+        quotas.write(path, FRAMES[:50], "a", max_size="1MB")
+    assert len(quotas.steps(path)) == 50 and plain_runs.contents(old) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*may be too small")
+def test_other_groups_that_fill_the_quota_are_named(path):
+    with pytest.raises(StorageError, match=r"groups '0', '1'.*convert --group"):
+        for seed in range(9):
+            quotas.write(path, quotas.walk(20, seed), "a", group=str(seed), max_size=600_000)
+
+
+def test_work_on_a_whole_run_outlasts_a_writer_or_says_to_refresh(path, tmp_path, monkeypatch):
+    keep, copy_before = trajstore.Keep(last=3), copying.DroppedFrames.copy_before
+    quotas.write(path, FRAMES[:5], keep=keep)
+    with trajstore.Trajectory(path) as run:
+        quotas.write(path, FRAMES[:6], "a", 5, keep=keep)
+        for work in (run.average, lambda: run.series("w")):
+            with pytest.raises(NotFoundError, match=r"'2' was dropped.*refresh"):
+                work()
+
+    def with_a_writer_between(dropped, position):
+        if not position:
+            quotas.write(path, FRAMES[:12], "a", 6, keep=keep)
+        copy_before(dropped, position)
+
+    monkeypatch.setattr(copying.DroppedFrames, "copy_before", with_a_writer_between)
+    trajstore.convert(path, tmp_path / "copy.tar")
+    assert quotas.assert_sound(tmp_path / "copy.tar", FRAMES[:6], 0) == [3, 4, 5]

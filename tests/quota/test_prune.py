@@ -158,3 +158,20 @@ def test_it_must_be_told_what_to_do(path):
     quotas.write(path, FRAMES[:3])
     with pytest.raises(UsageError, match="say what to keep"):
         trajstore.prune(path)
+
+
+def test_the_best_is_the_one_that_its_writer_named(path):
+    with trajstore.Trajectory(path, "w", keep=trajstore.Keep(last=30, best=1, metric="acc")) as run:
+        for step, frame in enumerate(FRAMES[:25]):
+            run.append(frame, metrics={"acc": -abs(step - 5), "val_loss": quotas.loss(step)})
+    assert trajstore.prune(path, last=1).also_kept == {"": {"5": "the best"}}
+    assert quotas.steps(path) == [5, 24]
+
+
+def test_the_unnamed_group_alone_and_no_pretence_of_taking_in_a_base(path):
+    for seed, group in enumerate([None, "b"]):
+        quotas.write(path, quotas.walk(5, seed), "a", group=group)
+    with pytest.raises(UsageError, match="convert"):
+        trajstore.prune(path, last=1, base=False)
+    assert main(["prune", str(path), "--group", "", "--last", "1"]) == 0
+    assert {name: one.frames for name, one in trajstore.groups(path).items()} == {None: 1, "b": 5}

@@ -42,4 +42,5 @@ class FrameFields:
     run: str | None = None  # under Ray: a digest of the run's folder
     config: str | None = None  # and one of its hyperparameters; elsewhere, of a fit's setup
     stopped_early: bool | None = None
+    exact: bool | None = None  # it was appended with `exact=True`, so no quota makes it coarser
     unknown: Mapping[str, Any] = field(default_factory=dict)  # a later version's, kept in a copy

@@ -25,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--group", action="append", help="keep this group; repeatable")
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
     thinning.configure(parser, "choose a tolerance to fit, such as 2GB")
+    output.add_base(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

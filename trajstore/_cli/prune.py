@@ -20,9 +20,12 @@ from trajstore.errors import UsageError
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("archive", metavar="ARCHIVE[::GROUP]")
-    parser.add_argument("--group", action="append", help="prune this group; repeatable")
+    parser.add_argument(
+        "--group", action="append", help="prune this group, or with '' the unnamed one; repeatable"
+    )
     parser.add_argument("--dry-run", action="store_true", help="only list what would go")
     thinning.configure(parser, "fade and drop frames to fit, such as 2GB")
+    parser.add_argument("--base", help="where the archive's base is now, if it has been moved")
     parser.add_argument(
         "--max-tolerance", type=float, metavar="T", help=f"for --max-size; default: {MAX_TOLERANCE}"
     )
@@ -40,7 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
         output.print_json(asdict(report))
         return
     frames = f"{report.frames:,} of {text.plural(report.source_frames, 'frame')}"
-    print(f"{output.name(address.path)}: {frames} {'would stay' if is_dry else 'stay'}.")
+    stay = "stay" if not is_dry else "would stay, at most" if arguments.max_size else "would stay"
+    print(f"{output.name(address.path)}: {frames} {stay}.")
     words, most = ("Would drop", report.source_frames) if is_dry else ("Dropped", 12)
     thinning.print_choice(report.also_kept, report.dropped, words, most)
     freed, size = text.size(max(report.freed_bytes, 0)), text.size(report.source_bytes)
@@ -48,8 +52,14 @@ def run(arguments: argparse.Namespace) -> None:
         coarsest = f" The largest tolerance is {report.tolerance:.2g}." if report.tolerance else ""
         print(f"Freed {freed} of {size}.{coarsest}")
         return
-    print(f"That would free about {freed} of {size}. Nothing was changed.")
-    if arguments.tolerance:
-        print("The tolerance would free more.")
-    elif arguments.max_size and report.freed_bytes:
-        print("To fit, frames would be stored less exactly, and more may be dropped.")
+    if arguments.max_size and report.freed_bytes:
+        print(
+            f"To fit, at least {freed} of {size} must be freed. Older frames would be stored less "
+            "exactly, and then dropped. Only a real run shows how many, or that it cannot be done."
+        )
+    elif arguments.tolerance:
+        dropping = f"Dropping those would free about {freed} of {size}. " * bool(report.dropped)
+        print(f"{dropping}Only a real run shows what the tolerance frees.")
+    else:
+        print(f"That would free about {freed} of {size}.")
+    print("Nothing was changed.")

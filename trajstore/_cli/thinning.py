@@ -32,7 +32,6 @@ def configure(parser: argparse.ArgumentParser, about_max_size: str) -> None:
     parser.add_argument(
         "--exact", action="append", metavar="FRAME", help="keep this frame, exactly; repeatable"
     )
-    output.add_base(parser)
     parser.add_argument("--max-memory", metavar="SIZE", help="with five frames' worth it is faster")
     output.add_json(parser)
 

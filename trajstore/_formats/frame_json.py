@@ -10,7 +10,7 @@ from trajstore._formats import checked
 IDENTITY = ("name", "module", "qualname", "code", "python")  # of a `Custom`
 _FIELDS: dict[str, Any] = dict.fromkeys(("fit", "resumable", "epoch", "step"), int)
 _FIELDS |= dict.fromkeys(("counts", "parent", "source"), dict)
-_FIELDS |= {"samples": int | float, "run": str, "config": str, "stopped_early": bool}
+_FIELDS |= {"samples": int | float, "run": str, "config": str, "stopped_early": bool, "exact": bool}
 
 
 def info_row(info: FrameInfo) -> dict[str, Any]:

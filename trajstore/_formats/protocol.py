@@ -165,6 +165,14 @@ class GroupReader(Protocol):
         """Return all frames that were ever appended, by their serials."""
         return self.infos()
 
+    def rules(self) -> dict[str, Any]:
+        """Return what the last writer with a quota has said about the frames that are to stay."""
+        return {}
+
+    def hold_files(self) -> object:
+        """Open the frames' files. While the result lives, a local writer cannot take them away."""
+        return None
+
     def serial_of(self, label: str) -> int | None:
         """Return the serial of the frame with this label, even if it was dropped."""
         return self.labelled(label)

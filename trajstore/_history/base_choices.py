@@ -61,9 +61,20 @@ def _of_frame(archive: Location, frame: StoredFrame) -> BaseName:
     if not isinstance(frame.origin, History):
         raise UsageError(f"{archive}: {frame.title} is in no archive, so it cannot be a base.")
     place = frame.origin.location
+    if frame.info.may_move and not _is_tagged(frame.origin, frame.label):
+        raise UsageError(
+            f"{archive}: {frame.title} may yet fade or be dropped, as its archive has a quota. To "
+            f"be a base it must stay: open that archive with mode 'a', and call "
+            f"`run.tag('base', {frame.label!r})`."
+        )
     return BaseName(
         FRAME, place.name if place.is_url else place.address, frame.info.id, frame.label
     )
+
+
+def _is_tagged(history: History, label: str) -> bool:
+    with contextlib.closing(history.reopened()) as now:
+        return now.group.labelled(label) in now.group.tags().values()
 
 
 def open_chosen(archive: Location, given: Any) -> BaseChoice:

@@ -151,6 +151,13 @@ class History(Origin):
         archive = self.archive
         return History(self.location, archive, archive.group(_choose_group(archive, name)))
 
+    @contextlib.contextmanager
+    def holding_files(self) -> Iterator[None]:
+        """Keep a writer on this disk from taking frames away, for as long as some work takes."""
+        held = self.group.hold_files()
+        yield
+        del held
+
     def reopened(self) -> "History":
         """Open the archive again, as a reader that stays open when this one is closed."""
         open_files.drain(self.location)

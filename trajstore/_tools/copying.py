@@ -17,7 +17,7 @@ from trajstore._history.quota.rules import Quota
 from trajstore._history.stored import StoredFrame
 from trajstore._storage.location import Location
 from trajstore._tools import outputs
-from trajstore.trajectory.frames import Frames
+from trajstore.trajectory.frames import Frames, view_of
 from trajstore.trajectory.open_run import ArchiveOptions, OpenRun
 
 _ROWS_AT_ONCE = 1024
@@ -94,7 +94,10 @@ def open_groups(
             checks.group_name(location.name, name := trials.group_name(group))
             history = first.of_group(name)
             runs[history.group_name] = Frames(history, None)
-        yield first, runs
+        with contextlib.ExitStack() as stack:
+            for run in runs.values():
+                stack.enter_context(view_of(run).history.holding_files())
+            yield first, runs
 
 
 def write(

@@ -34,7 +34,7 @@ def find_exact(source: str, runs: Runs, exact: Any) -> dict[str | None, set[int]
                 f"{view_of(run).history.title}: cannot make "
                 f"{text.listing(one.label for one in lossy)} "
                 f"exact, as the source has a tolerance of {max(one.tolerance for one in lossy):g} "
-                "there. The copy keeps those values, and adds no error."
+                "there. Those values are kept, with no further error."
             )
     return positions
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trajstore._base import limits, text
-from trajstore._formats import opening
+from trajstore._formats import checked, opening
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.stretches.reading import StretchedArchive
 from trajstore._history import checks, needed
@@ -117,8 +117,8 @@ def prune(
 
     Args:
         archive: The archive's path or URL.
-        groups: The groups to prune, with None for the unnamed one. By default, all. The others
-            stay as they are.
+        groups: The groups to prune, with None or "" for the unnamed one. By default, all. The
+            others stay as they are.
         frames: Frames that stay: a position, label or `Frame`, several of those, or a dict of them
             by group.
         every: Keep every n-th frame, starting with the first.
@@ -155,8 +155,14 @@ def prune(
     quota = quota_rules.checked(
         name, None if score else max_size, max_tolerance, None, None, "auto"
     )
+    if base is False:
+        raise UsageError(
+            f"{name}: `prune` cannot make an archive independent of its base. Use `convert` with "
+            "base=False for that."
+        )
+    chosen_groups = [groups] if isinstance(groups, str) else groups or ()
     request = _Request(
-        None if groups is None else [groups] if isinstance(groups, str) else list(groups),
+        None if groups is None else [one or None for one in chosen_groups],
         frames,
         thinning.checked_rules(name, every=every, last=last, best=best, log_spaced=log_spaced),
         metric,
@@ -177,6 +183,7 @@ def prune(
     location.refuse_writing(is_archive=True)
     with copying.open_groups(location, None) as (first, runs):
         _refuse_unfit(first)
+        named_frames.find_exact(name, _pruned(first, runs, request), request.exact)  # to warn
         chosen, before = _choose(first, runs, request)[0], usage.of_all_files(location)
         labels = {group or "": run.frames for group, run in runs.items()}
         counts = sum(map(len, chosen.positions.values())), sum(map(len, runs.values()))
@@ -236,16 +243,18 @@ def _bytes_left_out(runs: Runs, chosen: thinning.Chosen) -> int:
     return total
 
 
+def _pruned(first: History, runs: Runs, request: _Request) -> Runs:
+    if request.groups is None:
+        return runs
+    names = (first.of_group(one).group_name for one in request.groups)
+    return {name: runs[name] for name in names}
+
+
 def _choose(
     first: History, runs: Runs, request: _Request
 ) -> tuple[thinning.Chosen, dict[str | None, set[int]]]:
     """Return the frames that stay, and the positions of those that stay as exact as they are."""
-    names = (
-        runs
-        if request.groups is None
-        else [first.of_group(one).group_name for one in request.groups]
-    )
-    pruned = {name: runs[name] for name in names}
+    pruned = _pruned(first, runs, request)
     exact = named_frames.find(first.name, pruned, request.exact)
     by_rule: dict[str | None, set[int]] = named_frames.find(first.name, pruned, request.frames)
     parents = needed.branch_parents(view_of(run).history.group for run in runs.values())
@@ -266,7 +275,11 @@ def _choose(
         )
         if in_stretches:  # the archive's own file is never rewritten, so no room would be won
             first_ones[name] = {at for at, info in enumerate(infos) if not info.may_move}
-        best[name] = {ranking[0] for ranking in judged_by.rankings(infos) if ranking}
+        with checked.parsing(first.archive, "index row", None):
+            own = Rules.parse(view_of(run).history.group.rules())
+        # Its writer's metric counts too, and in place of the usual one.
+        judges = (judged_by, own) if judged_by.monitor else (own,)
+        best[name] = {ranking[0] for one in judges for ranking in one.rankings(infos) if ranking}
     asked = {name: exact[name] | best[name] | first_ones[name] for name in runs}
     chosen = thinning.choose(runs, by_rule, asked, (parents, with_state))
     for name, run in runs.items():
@@ -329,6 +342,6 @@ def _write_anew(location: Location, request: _Request) -> None:
             text.warn(
                 f"{location}: it stays as it was, since it would take {text.size(after)} in place "
                 f"of {text.size(before)}. Frames that have an error grow when they are copied "
-                "exactly; give a `tolerance` too."
+                "exactly, or with no coarser `tolerance` than they have."
             )
             raise _NoGain

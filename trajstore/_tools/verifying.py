@@ -113,14 +113,16 @@ def verify(
 
 def _check_stretches(archive: StretchedArchive, report: VerifyReport, progress: bool) -> None:
     folder, groups = archive.stored.folder, map(archive.group, archive.group_names())
-    _check_part(folder.file(archive.catalogue_name), report, progress)
+    _check_part(folder.file(archive.catalogue_name), report, False)
     places = {}
     with contextlib.suppress(DamageError):  # it is reported with the frames
         places = {
             i.location.name: i.location for group in groups for i in group.infos() if i.may_move
         }
-    for name, place in places.items():
-        _check_part(folder.file(name), report, progress, (archive.stored.main.source, place.start))
+    with progress_bar.counter(len(places), "stretches", progress) as advance:
+        for name, place in places.items():
+            _check_part(folder.file(name), report, False, (archive.stored.main.source, place.start))
+            advance(1)
 
 
 def _check_part(

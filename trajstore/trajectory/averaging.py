@@ -33,6 +33,8 @@ def mean_of(
     model = unwrap(chosen[int(np.flatnonzero(shares)[-1])])
     if isinstance(chosen, list):  # which may have frames of several runs
         factor_means.check(title, list(map(unwrap, chosen)), shares, model)
-    parts = progress_bar.if_slow(map(unwrap, chosen), len(chosen), "average", progress)
+    # A loop over a view would pass over a frame that has just been dropped.
+    every = (unwrap(chosen[at]) for at in range(len(chosen)))
+    parts = progress_bar.if_slow(every, len(chosen), "average", progress)
     label = f"average of {first} to {last}"
     return Frame(average.average(title, parts, shares, model, label, notes, on_demand=on_demand))

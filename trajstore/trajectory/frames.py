@@ -217,7 +217,8 @@ class Frames:
             one_weight = run.series("dense/kernel", (0, 1))
         """
         positions = self._positions
-        return series.series(self._history.frames(positions), len(positions), name, index)
+        with self._history.holding_files():
+            return series.series(self._history.frames(positions), len(positions), name, index)
 
     def diff(
         self, a: FrameKey, b: FrameKey, *, state: bool = False, effective: bool = False
@@ -278,9 +279,10 @@ class Frames:
         """
         from trajstore.trajectory import averaging
 
-        return averaging.mean_of(
-            self._history.title, self._select(frames), decay, weights, progress
-        )
+        with self._history.holding_files():
+            return averaging.mean_of(
+                self._history.title, self._select(frames), decay, weights, progress
+            )
 
     def pca(
         self, components: int = 2, names: Patterns = None, *, progress: bool = True
@@ -299,7 +301,8 @@ class Frames:
 
         count = checks.whole_number(self._history.title, "components", components, 1, LANDMARKS)
         steps = pca(FrameList([(self._history, self._positions)]), count, names)
-        return progress_bar.finish(steps, "pca", progress)
+        with self._history.holding_files():
+            return progress_bar.finish(steps, "pca", progress)
 
     def bisect(self, predicate: Callable[[Frame], Any]) -> Frame | None:
         """Find the first frame for which a condition holds, by binary search.
@@ -330,7 +333,10 @@ class Frames:
         from trajstore._analysis.stats import readings
 
         history = self._history
-        return examine(history.title, readings(history, self._positions, None, progress, effective))
+        with self._history.holding_files():
+            return examine(
+                history.title, readings(history, self._positions, None, progress, effective)
+            )
 
     def load(
         self,

@@ -249,7 +249,8 @@ class Trajectory(Frames):
             None if value is None else checks.count(self._history.title, name, value)
             for name, value in (("epoch", epoch), ("step", step))
         )
-        about = About(label, metrics, metadata, FrameFields(epoch=epoch, step=step))
+        fields = FrameFields(epoch=epoch, step=step, exact=bool(exact) or None)
+        about = About(label, metrics, metadata, fields)
         self._run.append(source, extras, about, exact, state)
 
     def _restore(self, choose: Callable[[], StoredFrame], restore: Callable[..., Any]) -> Any:

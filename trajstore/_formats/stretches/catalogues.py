@@ -11,11 +11,11 @@ from trajstore._formats.packed.log.appender import empty_archive
 from trajstore._formats.packed.log.index import GROUPS, TAGS, NewRow
 from trajstore._formats.packed.writer import PackedWriter
 from trajstore._formats.stretches import places
-from trajstore._formats.stretches.reading import QUOTA, StretchedArchive, named
+from trajstore._formats.stretches.reading import QUOTA, RULES, StretchedArchive, named
 from trajstore._storage import files
 from trajstore._storage.metering import Meter, Metered
 
-FIRST, RULES, COMPACT = "first", "rules", "compact"
+FIRST, COMPACT = "first", "compact"
 _ROWS_AT_ONCE = 4096
 _SPARED = 4096  # for the file that names the catalogue, and its successor
 

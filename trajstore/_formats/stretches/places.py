@@ -89,6 +89,14 @@ class Folder:
         files.remove(self.file(name))
         self._objects.remove_folder(f"/{name}.tar.segments")
 
+    def of_other_archives(self) -> list[str]:
+        """List the folders that are left of archives which were deleted or renamed without them."""
+        found = objects.at(self.archive).sizes(f"{SUFFIX}/")
+        folders = {"/".join(one.split("/")[:2]) for one in found}
+        return sorted(
+            self.archive.name + one for one in folders - {f"{SUFFIX}/{self.archive_id[:16]}"}
+        )
+
     def remove_all(self) -> None:
         if may_have_any(self.archive):
             self._objects.remove_folder("")

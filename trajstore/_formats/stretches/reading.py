@@ -5,6 +5,7 @@ import errno
 import weakref
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import Any
 
 from trajstore._base.fields import Counts, GroupKey
 from trajstore._base.types import Description, FrameInfo
@@ -27,7 +28,8 @@ from trajstore._storage.location import Location
 from trajstore._storage.protocol import Source
 from trajstore.errors import NotFoundError, StorageError, TrajstoreError
 
-QUOTA = "quota"
+QUOTA, RULES = "quota", "rules"
+_MOST_HELD = 256  # files; a process may have only about a thousand open
 _TRIES = 20  # a writer would have to replace a file each time just as it is opened
 
 
@@ -39,14 +41,14 @@ class DroppedError(NotFoundError):
     """A frame was dropped to make room."""
 
 
-def dropped_error(title: str, group: GroupReader, label: str) -> DroppedError:
+def dropped_error(title: str, group: GroupReader, label: str, advice: str = "") -> DroppedError:
     at = bisect_left(group.serials(), group.serial_of(label) or 0)
     nearest = " and ".join(
         repr(one.label) for one in group.infos(max(at - 1, 0), min(at + 1, len(group)))
     )
     return DroppedError(
         f"{title}: frame {label!r} was dropped to make room, and only its metrics are left, in "
-        f"`run.logs`. The nearest that stayed: {nearest or 'none'}."
+        f"`run.logs`. The nearest that stayed: {nearest or 'none'}.{advice}"
     )
 
 
@@ -251,6 +253,20 @@ class StretchedGroup(GroupReader):
     def with_dropped(self) -> list[FrameInfo]:
         return self.listed.with_dropped()
 
+    def rules(self) -> dict[str, Any]:
+        rows = self._archive.catalogue.index.last(f"{RULES}/{self.listed.number}", 1)
+        return rows[0] if rows else {}
+
+    def hold_files(self) -> object:
+        held, archive = [], self._archive
+        if not (archive.is_written or archive.features.segmented):
+            # The newest are the first to go.
+            newest = {one.location.name: one for one in self.infos()[::-1] if one.may_move}
+            for info in list(newest.values())[:_MOST_HELD]:
+                with contextlib.suppress(TrajstoreError):  # it is reported when the frame is read
+                    held.append(archive.stored.tables_of(info.location))
+        return held
+
     def serial_of(self, label: str) -> int | None:
         return self.listed.serial_of(label)
 
@@ -300,7 +316,8 @@ class StretchedGroup(GroupReader):
                 return later, found
         now = self._later = self._in(self._archive.as_it_is_now().catalogue, self.key)
         if (position := now.labelled(info.label)) is None and now.serial_of(info.label) is not None:
-            raise dropped_error(self._archive.name, now, info.label)
+            advice = " That happened after the run was opened: call `refresh()`, and try again."
+            raise dropped_error(self._archive.name, now, info.label, advice)
         if position is None or (found := now.info(position)).id != info.id:
             raise DroppedError(
                 f"{self._archive.name}: frame {info.label!r} has been replaced by another. Call "

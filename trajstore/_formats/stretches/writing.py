@@ -28,10 +28,11 @@ from trajstore._formats.packed.writer import PackedGroupWriter, PackedWriter
 from trajstore._formats.protocol import ArchiveWriter, GroupWriter, Joiner
 from trajstore._formats.sharded import places as part_places
 from trajstore._formats.stretches import catalogues, places
-from trajstore._formats.stretches.catalogues import COMPACT, FIRST, RULES
+from trajstore._formats.stretches.catalogues import COMPACT, FIRST
 from trajstore._formats.stretches.places import Folder
 from trajstore._formats.stretches.reading import (
     QUOTA,
+    RULES,
     StretchedArchive,
     StretchedGroup,
     StretchFiles,
@@ -238,12 +239,8 @@ class StretchedGroupWriter(GroupWriter):
         rows = self.archive.reader.catalogue.index.last(f"{kind}/{self.reader.listed.number}", 1)
         return rows[0] if rows else {}
 
-    def rules(self) -> Row:
-        """Return what the group's last writer has said about the frames that are to stay."""
-        return self._last_row(RULES)
-
     def write_rules(self, rules: Row) -> None:
-        if rules != self.rules():
+        if rules != self.reader.rules():
             with self._listed.commit(NOTE_MEMBER) as commit:
                 commit.rows.append((f"{RULES}/{self.reader.listed.number}", rules))
 

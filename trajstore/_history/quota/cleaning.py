@@ -43,7 +43,7 @@ def working_room(runs: Sequence[Run], max_tolerance: float) -> int:
 def steps(runs: Sequence[Run], max_size: int, max_tolerance: float, free: float) -> Iterator[Step]:
     """Yield the steps that would make room, with the one that loses least first."""
     for stretch in to_fade(runs, max_tolerance):
-        yield fade(stretch, None, max_tolerance, free)
+        yield fade(stretch, None, stretch.run.rules.tolerance_within(max_tolerance), free)
     largest_first = sorted(runs, key=lambda run: -run.size)
     for run in largest_first:
         yield from _thinnings(run, STRETCH_SHARE * max_size)
@@ -60,10 +60,11 @@ def to_fade(runs: Sequence[Run], max_tolerance: float) -> list[Stretch]:
         first = stretch.frames[stretch.may_fade[0]]
         return math.inf if is_latest else first.location.level, first.time or 0
 
-    every = (one for run in runs for one in run.stretches if not one.is_fixed)
-    return sorted(
-        (one for one in every if one.level is not None and one.level < max_tolerance), key=order
-    )
+    def can_fade(stretch: Stretch) -> bool:
+        most = stretch.run.rules.tolerance_within(max_tolerance)
+        return not stretch.is_fixed and stretch.level is not None and stretch.level < most
+
+    return sorted(filter(can_fade, (one for run in runs for one in run.stretches)), key=order)
 
 
 def fade(stretch: Stretch, level: float | None, max_tolerance: float, free: float) -> Step:

@@ -54,8 +54,8 @@ class Stretch:
     @property
     def may_fade(self) -> list[int]:
         """The frames that may become coarser. One with training state is for resuming exactly."""
-        frames = self.frames.items()
-        return [at for at, info in frames if at not in self.run.exact and not info.has_state]
+        free = ((at, info) for at, info in self.frames.items() if at not in self.run.exact)
+        return [at for at, info in free if not (info.has_state or info.fields.exact)]
 
     @property
     def level(self) -> float | None:
@@ -108,7 +108,7 @@ def _run(
 ) -> Run:
     group = writer.reader.listed
     with checked.parsing(writer.archive.reader, "index row", None):
-        rules = Rules.parse(writer.rules())
+        rules = Rules.parse(writer.reader.rules())
     frames = group.kept()
     serials, infos = list(frames), list(frames.values())
     exact = set(needed.needed(group, infos, (), branched_from, with_state))

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from trajstore._base import limits, sizes, text
 from trajstore._base.fields import GroupKey
@@ -40,7 +41,7 @@ class Keeper(StretchedWriter):
         self._bases: Bases = {}
         self._unreadable: set[str] = set()
         self._told: set[tuple[GroupKey, str]] = set()
-        self._has_strays = True
+        self._has_strays, self._is_new = True, is_new and not quota.is_quiet
         self._working_room = 0
         self._is_shrinking = False
         # Beside a new archive there may still be the files of the one that it replaces.
@@ -75,7 +76,13 @@ class Keeper(StretchedWriter):
         parents = needed.branch_parents(one.reader for one in writers) | self.spared
         keeps_first = bool(self.max_size and self.max_tolerance)
         chosen = [only] if only else writers
-        return inventory.take(chosen, self.sizes(), self._with_state(), parents, keeps_first)
+        runs = inventory.take(chosen, self.sizes(), self._with_state(), parents, keeps_first)
+        for run in runs if self._quota.is_quiet else ():  # `prune` is told anew how far to go
+            run.rules = replace(run.rules, max_tolerance=None)
+        return runs
+
+    def count_states(self, group: GroupKey) -> int:
+        return sum(one.is_of(group) for one in self._state_files())
 
     def _state_files(self) -> list[names.StateFile]:
         location, mark = self._location, names.archive_mark(self.reader.id)
@@ -100,6 +107,12 @@ class Keeper(StretchedWriter):
                 spared |= part_places.sizes_by_stretch(self._location, self.reader.id).keys()
             self.remove_strays({one.name for run in runs for one in run.stretches}, spared)
         self._has_strays = False
+        if self._is_new and (left := self.folder.of_other_archives()):
+            self._is_new = False
+            text.warn(
+                f"{self._location}: {text.listing(left)} holds the frames of an archive that had "
+                "this name before. Move it to that archive, or delete it if that is gone."
+            )
         self.measure()
 
     def restart_group(self, name: str | None) -> None:
@@ -174,10 +187,16 @@ class Keeper(StretchedWriter):
 
     def too_small(self, need: Need) -> StorageError:
         enough = max(self.enough_for(need), int(1.05 * (self.max_size or 0)))
+        groups = (run.writer.reader for run in self.runs())
+        others = [one.name for one in groups if one.key != need.group]
+        way = (
+            f" The groups {text.listing(others)} keep such frames too. To leave some out, copy the "
+            "others with 'trajstore convert --group', or give each run an archive of its own."
+        )
         return StorageError(
             f"{self._location}: what must stay does not fit in `max_size`, "
             f"{text.size(self.max_size or 0)}. That is {need.in_words()}. Raise it to at least "
-            f"{sizes.rounded_up(enough)}; all that was stored is still there."
+            f"{sizes.rounded_up(enough)}; all that was stored is still there." + way * bool(others)
         )
 
     def make_room(
@@ -264,7 +283,7 @@ class Keeper(StretchedWriter):
                 run,
                 "fading",
                 f"to stay within {text.size(self.max_size or 0)}, older frames are now stored less "
-                f"exactly, starting with {now[0].label!r}. The latest and the best stay exact.",
+                f"exactly, starting with {now[0].label!r}. The latest and the best are spared.",
             )
 
     def tell_of_dropping(self, run: Run, why: str = "") -> None:

@@ -86,7 +86,8 @@ class KeptGroup(StretchedGroupWriter):
             write(keeper.meter)
             self._need = replace(need, stored_state=keeper.meter.used - before)
 
-        keeper.within_quota(measured, self._likely_state(), 2 * need.state, need, is_passing=True)
+        likely, replaces = self._likely_state(), keeper.count_states(need.group) >= need.states - 1
+        keeper.within_quota(measured, likely, 2 * need.state, need, is_passing=replaces)
 
     def require_room_for_the_next_state(self) -> None:
         """Refuse now, and not hours later, if one state cannot be written beside another."""

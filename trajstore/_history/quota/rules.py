@@ -67,11 +67,16 @@ class Rules:
     keep: Keep | None = None
     monitor: str | None = None
     mode: str = "auto"
+    max_tolerance: float | None = None
 
     @classmethod
     def parse(cls, row: dict[str, Any]) -> "Rules":
-        keep = row.get("keep")
-        return cls(keep and Keep(**keep), row.get("monitor"), row.get("mode", "auto"))
+        keep, most = row.get("keep"), row.get("max_tolerance")
+        named = row.get("monitor"), row.get("mode", "auto")
+        return cls(keep and Keep(**keep), *named, None if most is None else float(most))
+
+    def tolerance_within(self, most: float) -> float:
+        return most if self.max_tolerance is None else min(most, self.max_tolerance)
 
     def rankings(self, infos: Sequence[FrameInfo]) -> list[list[int]]:
         """Return the positions from best to worst, by each metric that counts. Keep's is first."""
@@ -144,4 +149,4 @@ def checked(
     if max_tolerance is None:
         raise UsageTypeError(f"{title}: `max_tolerance` is a number. With 0, frames stay exact.")
     tolerance = checks.tolerance(title, max_tolerance, "max_tolerance") or 0.0
-    return Quota(size, tolerance, Rules(keep, monitor, mode))
+    return Quota(size, tolerance, Rules(keep, monitor, mode, tolerance if size else 0.0))

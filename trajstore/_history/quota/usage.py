@@ -21,15 +21,17 @@ def of_all_files(location: Location) -> int:
     own = of_file(location)
     if location.is_url and not objects.has_neighbours(location):
         return own
-    store = objects.at(location)
+    # Files that an earlier archive of this name has left are not its own.
+    store, archive_id = objects.at(location), opening.id_at(location) or ""
     states = [f"{one}/" for one in store.starting_with(names.START, folders=True)]
-    own += sum(map(store.size_of_folder, (*states, *store.starting_with(names.START))))
-    if segments.finished_name(location) != location:  # those folders have the old archive's too
+    states += store.starting_with(names.START)
+    own += sum(store.size_of_folder(one) for one in states if names.archive_mark(archive_id) in one)
+    own += sum(places.Folder(location, archive_id).sizes().values())
+    if segments.finished_name(location) != location:  # that folder has the old archive's too
         with contextlib.closing(files.open_source(location)) as whole:
-            folder = places.Folder(location, opening.id_at(location) or "")
-            return own + whole.size() + sum(folder.sizes().values())
-    folders = (segments.FOLDER, part_places.SUFFIX, places.SUFFIX)
-    return own + sum(store.size_of_folder(f"{one}/") for one in folders)
+            return own + whole.size()
+    parts = f"{part_places.SUFFIX}/{part_places.of_archive(archive_id)}"
+    return own + sum(store.size_of_folder(f"{one}/") for one in (segments.FOLDER, parts))
 
 
 def in_words(used: int, max_size: int) -> str:
