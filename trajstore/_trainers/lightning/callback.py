@@ -127,7 +127,8 @@ class Callback(_Base):
                 self._fit.resumes(self._resumed, self._step)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        temporary_checkpoints.remove(self._folder)  # the ranks have met since all of them read it
+        if not (self._fit and self._fit.may_load_again):
+            self._remove_checkpoint()  # the ranks have met since all of them read it
         if self._problem is None:
             return
         if self._resumed:
@@ -144,6 +145,7 @@ class Callback(_Base):
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._remove_checkpoint()
         if self._frames_only:
             self._frames_only.batch_ended()
 
@@ -157,7 +159,11 @@ class Callback(_Base):
             frames_only.end()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        temporary_checkpoints.remove(self._folder)  # if nothing was left to train
+        self._remove_checkpoint()  # if nothing was left to train
+
+    def _remove_checkpoint(self) -> None:
+        folder, self._folder = self._folder, None
+        temporary_checkpoints.remove(folder)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit and not trainer.sanity_checking:

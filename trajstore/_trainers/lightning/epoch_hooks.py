@@ -23,7 +23,7 @@ class EpochHooks:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._callbacks = list(filter(_has_own_hook, trainer.callbacks))
-        self._has_any = bool(self._callbacks) or _has_own_hook(self._module)
+        self.has_any = bool(self._callbacks) or _has_own_hook(self._module)
         self._set: set[tuple[str, str]] = set()  # the owners and names of the values that they set
 
     def _owners(self) -> dict[str, Any]:
@@ -37,7 +37,7 @@ class EpochHooks:
     def _values(self) -> dict[tuple[str, str], Any]:
         return {
             (path, name): value
-            for path, owner in (self._owners().items() if self._has_any else ())
+            for path, owner in (self._owners().items() if self.has_any else ())
             for name, value in vars(owner).items()
             if type(value) in (bool, int, float, str)
             and name not in ("training", "_current_fx_name")
@@ -66,7 +66,7 @@ class EpochHooks:
 
         Lightning would not. What they do to things that a checkpoint holds is undone again.
         """
-        if not self._has_any:
+        if not self.has_any:
             return False
         trainer, module = self._trainer, self._module
         states = [copy.deepcopy(one.state_dict()) for one in self._callbacks]

@@ -236,6 +236,11 @@ class LightningFit:
             # The first epoch's loader is started before any hook.
             self._random.restore(own["starts"]["setup"])
 
+    @property
+    def may_load_again(self) -> bool:
+        """Whether the checkpoint may yet be needed, to undo what an epoch's hooks do twice."""
+        return self._hooks.has_any
+
     def batch_begins(self) -> None:
         """Check that the first batch after resuming is the one that was next."""
         planned, self._planned, trainer = self._planned, None, self._trainer
