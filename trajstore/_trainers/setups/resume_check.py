@@ -18,7 +18,7 @@ from trajstore._trainers.counts import is_after_training
 from trajstore._trainers.setups import run_setup, settings, weights
 from trajstore._trainers.setups.run_setup import Changes, RunSetup
 from trajstore._trainers.setups.weights import Samples
-from trajstore.errors import UsageError
+from trajstore.errors import BaseModelError, UsageError
 
 _FOUND = {"config", "peft_config", "training_arguments"}
 _FOUND |= {"hyper_parameters", "datamodule_hyper_parameters"}
@@ -125,7 +125,9 @@ class SetupCheck:
         if self._is_restored is None:
             self._is_restored = True  # where the frame is gone, nothing tells otherwise
             if stored.opened:
-                with stored.opened() as frame:
+                found = {}
+                # If the frame's base has changed, the script cannot have read the frame either.
+                with stored.opened() as frame, contextlib.suppress(BaseModelError):
                     found = weights.of_frame(frame, list(self.setup.weights))
                 self._is_restored = bool(found) and not weights.differing(found, self.setup.weights)
         return self._is_restored
