@@ -62,7 +62,7 @@ def cannot_hold(tensors: Mapping[str, Values]) -> list[str]:
 
 def write(tensors: Mapping[str, Values], path: str, metadata: Mapping[str, str] | None) -> None:
     # The widest types go first, so that every tensor is aligned.
-    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
     header: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
     offset = 0
     for name in names:
