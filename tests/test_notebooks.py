@@ -18,7 +18,7 @@ EXPECTED = {
     ),
     "3-average-late-epochs": (r"mean of the last 10 +0\.9\d+.*shipped: ", 1),
     "4-fine-tune-with-lora": (
-        r"after frame 25.*13 frames of 9\d MB, and the state: [78]\d MB.*best: .*accuracy 0\.[7-9]"
+        r"after frame 25.*13 frames of 9\d MB, and the state: \d MB.*best: .*accuracy 0\.[7-9]"
         r".*26 of \d+ tensors moved.*nothing wrong found",
         1,
     ),

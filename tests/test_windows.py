@@ -17,6 +17,7 @@ TESTS = {
         "frameworks/test_packed_values.py",
         "trajectory/test_map.py",
     ],
+    "quota": ["quota/test_keep.py"],
     "formats": [
         "formats/codec/test_lossless.py",
         "formats/test_golden.py",
@@ -30,6 +31,9 @@ LEFT_OUT = [
     "test_choosing_tolerance",  # likewise
     "test_processes_take_closures",  # any ProcessPoolExecutor hangs now and then under Wine 8
     "test_array_formats",  # safetensors does not load under Wine 8
+    "test_archive_that_stands_on_a_base",  # likewise
+    "test_peaks_stay_far_below_a_frame",  # likewise
+    "test_bases",  # they delete a base that is open, which Windows does not allow
     "test_what_exports_is_readable_by_others",  # Windows has no umask
     "test_tensors_that_come_go_or_are_odd",  # needs pandas
     "http",  # needs fsspec

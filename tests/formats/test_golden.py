@@ -6,7 +6,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 import trajstore
 from tests.support import arrays, golden, plain_runs, processes, spec_reader, training
@@ -168,6 +167,8 @@ def test_an_imported_folder_comes_back(tmp_path):
 
 
 def test_archive_that_stands_on_a_base(tmp_path):
+    import safetensors.numpy
+
     folder = shutil.copytree(GOLDEN.with_name("base-3"), tmp_path / "copy")
     path, base = folder / "run.tar", safetensors.numpy.load_file(folder / "base.safetensors")
     assert golden.contents(path, "a") == json.loads((folder / "truth.json").read_text())

@@ -5,7 +5,6 @@ import threading
 
 import numpy as np
 import pytest
-import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -180,6 +179,8 @@ def test_peaks_stay_far_below_a_frame(path, tensors, monkeypatch):
         statuses = []
         assert peak(lambda: statuses.append(main(command))) < size / 2, command  # noqa: B023
         assert statuses == [0]
+    import safetensors.numpy
+
     exported = safetensors.numpy.load_file(f"{out}.safetensors")
     assert bits([exported]) == stored_bits(f"{out}4.tar") == stored_bits(path)[-1:]
 

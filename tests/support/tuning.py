@@ -1,10 +1,10 @@
 """Plain arrays that stand for a pretrained model and its fine-tuning."""
 
+import json
 import tracemalloc
 
 import ml_dtypes
 import numpy as np
-import safetensors.numpy
 
 import trajstore
 
@@ -15,7 +15,16 @@ def pretrained(seed=0, size=20_000, count=3):
 
 
 def save(weights, path):
-    safetensors.numpy.save_file(weights, str(path))
+    """Writes a .safetensors file by itself, since that package does not load under Wine."""
+    header, data = {}, b""
+    for name, one in weights.items():
+        kind = {"bfloat16": "BF16", "bool": "BOOL"}.get(one.dtype.name)
+        kind = kind or f"{one.dtype.kind.upper()}{8 * one.itemsize}"
+        place = [len(data), len(data := data + one.tobytes())]
+        header[name] = {"dtype": kind, "shape": one.shape, "data_offsets": place}
+    text = json.dumps(header).encode()
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text + data)
     return path
 
 
