@@ -115,12 +115,10 @@ def _print_group(group: dict[str, Any], with_tensors: bool) -> None:
         )
     if group["inexact"] or group["dropped"]:
         ways = [f"{group['frames'] - group['inexact']:,} exact"]
-        ways += [f"{group['inexact']:,} within a tolerance of {group['tolerance']:.2g}"] * bool(
-            group["inexact"]
-        )
-        ways += [f"{group['dropped']:,} more dropped, but for their metrics"] * bool(
-            group["dropped"]
-        )
+        if group["inexact"]:
+            ways.append(f"{group['inexact']:,} within a tolerance of {group['tolerance']:.2g}")
+        if group["dropped"]:
+            ways.append(f"{group['dropped']:,} more dropped, but for their metrics")
         lines["stored"] = "; ".join(ways)
     if len(group["fits"]) > 1:
         lines["fits"] = (

@@ -10,6 +10,7 @@ from trajstore._base import text
 from trajstore._cli import addresses, output
 from trajstore._history import earlier_runs
 from trajstore._history.history import History
+from trajstore._history.quota import usage
 from trajstore.trajectory.frames import view_of
 
 
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     with addresses.parse(arguments.archive, with_frame=False).open() as archive:
         history = view_of(archive).history
         frames = list(_rows(history))
-        quota = output.use_of_quota(history.location, history.archive.max_size())
+        quota = usage.of_quota(history.location, history.archive.max_size())
         earlier = earlier_runs.of_group(history.group_name, history.archive.group_names())
     if arguments.json:
         output.print_json([row._asdict() for row in frames])

@@ -13,8 +13,7 @@ from typing import Any
 
 from trajstore._base import text
 from trajstore._base.types import FrameInfo
-from trajstore._history.quota import usage
-from trajstore._storage.location import Location, shown
+from trajstore._storage.location import shown
 
 
 def name(path: str) -> str:
@@ -120,7 +119,3 @@ def starts_of_fits(infos: Iterable[FrameInfo]) -> list[str]:
     """List the labels of the frames with which the fits of a group begin."""
     fits = itertools.groupby(infos, key=lambda info: info.fields.fit)
     return [next(frames).label for fit, frames in fits if fit is not None]
-
-
-def use_of_quota(location: Location, max_size: int | None) -> str:
-    return "" if max_size is None else usage.in_words(usage.of_all_files(location), max_size)

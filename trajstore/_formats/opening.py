@@ -99,7 +99,7 @@ def with_stretches(
     """Return the archive that a packed file is, or that it only begins."""
     if not has_stretches(main):
         return main
-    return StretchedArchive.open(main, location, main.shared, parts, warn)
+    return StretchedArchive.open(main, location, parts, warn)
 
 
 def shared_by(location: Location, *, with_parts: bool = False) -> Shared:

@@ -161,9 +161,9 @@ class GroupReader(Protocol):
         """Return, for each position, the number of frames that were appended before that one."""
         return range(len(self))
 
-    def with_dropped(self) -> list[FrameInfo]:
-        """Return all frames that were ever appended, by their serials."""
-        return self.infos()
+    def with_dropped(self, start: int = 0, stop: int | None = None) -> list[FrameInfo]:
+        """Return the frames of a range of serials, even if they were dropped. By default, all."""
+        return self.infos(start, stop)
 
     def rules(self) -> dict[str, Any]:
         """Return what the last writer with a quota has said about the frames that are to stay."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from trajstore._base import progress as progress_bar
 from trajstore._base.base_models import BaseChoice, BaseName
-from trajstore._base.types import Description, FrameInfo, ModelPart
+from trajstore._base.types import Description, ModelPart
 from trajstore._formats import opening
 from trajstore._formats.protocol import GroupReader
 from trajstore._frameworks import trials
@@ -163,16 +163,13 @@ class DroppedFrames:
     def __init__(self, group: GroupReader, copy: OpenRun, is_wanted: bool) -> None:
         self._group, self._writer, self._is_wanted = group, copy.writer, is_wanted
         self._serials, self._next = group.serials() if is_wanted else (), 0
-        self._infos: list[FrameInfo] = []
 
     def copy_before(self, position: int) -> None:
         if self._is_wanted:
-            if (serial := self._serials[position]) > self._next:
-                self._infos = self._infos or self._group.with_dropped()
-                for start in range(self._next, serial, _ROWS_AT_ONCE):
-                    self._writer.write_dropped(
-                        self._infos[start : min(start + _ROWS_AT_ONCE, serial)]
-                    )
+            serial = self._serials[position]
+            for start in range(self._next, serial, _ROWS_AT_ONCE):
+                stop = min(start + _ROWS_AT_ONCE, serial)
+                self._writer.write_dropped(self._group.with_dropped(start, stop))
             self._next = serial + 1
 
 

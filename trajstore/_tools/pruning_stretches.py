@@ -12,6 +12,7 @@ from trajstore._formats.protocol import ArchiveReader
 from trajstore._formats.stretches.reading import StretchedArchive
 from trajstore._formats.stretches.stretch_writer import SPARED
 from trajstore._history.quota import cleaning, writers
+from trajstore._history.quota.inventory import Stretch
 from trajstore._history.quota.keeper import Keeper
 from trajstore._history.quota.rules import Quota
 from trajstore._storage import local
@@ -43,11 +44,9 @@ def locked(location: Location, quota: Quota) -> Iterator[Keeper]:
 def prune(archive: Keeper, kept: Collection[str], tolerance: float | None, progress: bool) -> None:
     """Drop all but the frames with these ids, then fade the rest to a tolerance or to the quota."""
     archive.finish_earlier_cleaning()
-    runs = archive.runs()
-    with progress_bar.counter(
-        sum(len(run.stretches) for run in runs), "prune", progress
-    ) as advance:
-        for name in [one.name for run in runs for one in run.stretches]:
+    names = [name for run in archive.runs() for name in run.files]
+    with progress_bar.counter(len(names), "prune", progress) as advance:
+        for name in names:
             _thin(archive, name, kept, tolerance)
             advance(1)
     if archive.max_size:
@@ -56,8 +55,12 @@ def prune(archive: Keeper, kept: Collection[str], tolerance: float | None, progr
         archive.compact()
 
 
+def _as_it_is_now(archive: Keeper, name: str) -> Stretch:
+    return next(one for run in archive.runs() for one in run.stretches if one.name == name)
+
+
 def _thin(archive: Keeper, name: str, kept: Collection[str], tolerance: float | None) -> None:
-    stretch = next(one for run in archive.runs() for one in run.stretches if one.name == name)
+    stretch = _as_it_is_now(archive, name)
     frames, run = stretch.frames, stretch.run
     dropped = {serial for serial, info in frames.items() if info.id not in kept}
     fading = tolerance and any(
@@ -68,9 +71,7 @@ def _thin(archive: Keeper, name: str, kept: Collection[str], tolerance: float | 
         if dropped:
             run.writer.change({}, dropped)
         if tolerance and not stretch.is_fixed:
-            stretch = next(
-                one for run in archive.runs() for one in run.stretches if one.name == name
-            )
+            stretch = _as_it_is_now(archive, name)
             archive.take(cleaning.fade(stretch, tolerance, tolerance, math.inf))
     elif dropped or stretch.is_wasteful:
         archive.take(cleaning.thin(run, [stretch], dropped))

@@ -12,14 +12,13 @@ from trajstore._base import progress as progress_bar
 from trajstore._base.types import Custom, FrameInfo, ModelPart, NewFrame, Snapshot
 from trajstore._formats import opening
 from trajstore._formats.packed.archive import PackedArchive
-from trajstore._formats.packed.log.index import STRETCHES
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.salvage.rebuilding import rebuild_index
 from trajstore._formats.protocol import ArchiveReader, GroupReader
 from trajstore._formats.sharded.parts import Parts
 from trajstore._formats.stretches import salvage
 from trajstore._formats.stretches.places import Folder, may_have_any
-from trajstore._formats.stretches.reading import StretchedArchive, StretchFiles
+from trajstore._formats.stretches.reading import StretchedArchive, StretchFiles, has_stretches
 from trajstore._history import attachments, decodable, frozen, open_files
 from trajstore._history.history import History
 from trajstore._history.state_files import names as state_names
@@ -118,8 +117,8 @@ def _open(location: Location, report: RecoverReport, progress: bool) -> ArchiveR
     main = PackedArchive(source, opening.shared_by(location), index, joiner=parts)
     archive: ArchiveReader = main
     folder = Folder(location, main.id)
-    if index.count(STRETCHES) or (losses and may_have_any(location) and folder.catalogue()):
-        archive = StretchedArchive(StretchFiles(main, folder, main.shared, False), parts)
+    if has_stretches(main) or (losses and may_have_any(location) and folder.catalogue()):
+        archive = StretchedArchive(StretchFiles(main, folder, False), parts)
         # Of its own file only the frames' values count, and those tell of their damage themselves.
         losses = salvage.load_catalogue(archive, missing)
     if unknown and not archive.group_names():

@@ -184,7 +184,7 @@ class FitWriter:
     def _last_if_dropped(self) -> FrameInfo | None:
         group = self._history.group
         serial = group.serial_of(self._at.last or "") if self._last_position() is None else None
-        return None if serial is None else group.with_dropped()[serial]
+        return None if serial is None else group.with_dropped(serial, serial + 1)[0]
 
     def _last(self) -> StoredFrame:
         group, found = self._history.group, self._last_position()

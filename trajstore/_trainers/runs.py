@@ -128,7 +128,7 @@ def earlier_that_ends_with(history: History, start: StartingWeights) -> History 
     """Find the run that a model left off, as when a script trains two models in turn."""
     for run in filter(len, earlier(history)):
         last = run.group.info(len(run) - 1)
-        if start.are_in(last) and not start.are_in(run.group.with_dropped()[0]):
+        if start.are_in(last) and not start.are_in(_first_ever(run)):
             return None if any(map(start.are_in, history.group.with_dropped())) else run
     return None
 
@@ -159,8 +159,8 @@ def begun_after(history: History) -> list[History]:
     end = history.group.info(len(history) - 1).time if len(history) else None
     names = (name for name in history.archive.group_names() if name != history.group_name)
     others = (history.of_group(name) for name in names if not earlier_runs.is_set_aside(name))
-    return [one for one in others if end and len(one) and _began(one) >= end]
+    return [one for one in others if end and len(one) and (_first_ever(one).time or 0) >= end]
 
 
-def _began(history: History) -> float:
-    return history.group.with_dropped()[0].time or 0
+def _first_ever(history: History) -> FrameInfo:
+    return history.group.with_dropped(0, 1)[0]

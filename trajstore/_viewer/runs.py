@@ -77,8 +77,7 @@ class ShownRun:
         return self._size[1]
 
     def curves(self) -> Answer:
-        infos, (places, axis) = self.infos(), self.axis()
-        curves = _curves(infos)
+        infos = self.infos()
         if self._dropped:
             # The lines go through the dropped frames too, though only the others can be chosen.
             every, serials = (
@@ -90,6 +89,8 @@ class ShownRun:
             for curve in curves:
                 curve["whole"] = {"places": whole.tolist(), "values": curve["values"]}
                 curve["values"] = [curve["values"][serial] for serial in serials]
+        else:
+            (places, axis), curves = self.axis(), _curves(infos)
         return {
             "labels": [info.label for info in infos],
             "tags": list(self.history.group.tags().items()),
@@ -152,8 +153,7 @@ class _Archive:
             own = self.history.of_group(name)
             runs[name] = old[name] if name in old and old[name].follow(own) else ShownRun(own)
         self.runs, self._seen = runs, seen
-        most = archive.max_size()
-        self.quota = usage.in_words(usage.of_all_files(self.history.location), most) if most else ""
+        self.quota = usage.of_quota(self.history.location, archive.max_size())
 
 
 class Runs:

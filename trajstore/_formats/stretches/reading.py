@@ -11,7 +11,7 @@ from trajstore._base.fields import Counts, GroupKey
 from trajstore._base.types import Description, FrameInfo
 from trajstore._formats import checked
 from trajstore._formats.checked import Fault
-from trajstore._formats.packed.archive import PackedArchive, Shared
+from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.frame_rows import InStretch
 from trajstore._formats.packed.frames.tables import Tables
 from trajstore._formats.packed.group import OtherFiles, PackedGroup
@@ -55,17 +55,15 @@ def dropped_error(title: str, group: GroupReader, label: str, advice: str = "") 
 class StretchFiles(OtherFiles):
     """The archive's own file, and the stretches that go on from it."""
 
-    def __init__(self, main: PackedArchive, folder: Folder, shared: Shared, warn: bool) -> None:
-        self.main, self.folder, self.shared, self.warn = main, folder, shared, warn
+    def __init__(self, main: PackedArchive, folder: Folder, warn: bool) -> None:
+        self.main, self.folder, self.shared, self.warn = main, folder, main.shared, warn
         self._open: weakref.WeakValueDictionary[str, Tables] = weakref.WeakValueDictionary()
 
     def tables_of(self, location: InStretch | Ref) -> Tables:
-        is_apart = isinstance(location, InStretch)
         if (location.start if isinstance(location, InStretch) else location.end) > self.main.size():
             self.main.source.update()
-        if not is_apart:
+        if not isinstance(location, InStretch):
             return self.main.tables
-        assert isinstance(location, InStretch)
         tables = self._open.get(location.name)
         if tables is None or tables.source.size() < location.table.end:
             tables = self._open[location.name] = Tables(self.source_of(location), *self.shared)
@@ -109,11 +107,10 @@ class StretchedArchive(ArchiveReader):
         cls,
         main: PackedArchive,
         location: Location,
-        shared: Shared,
         joiner: Joiner | None,
         warn: bool,
     ) -> "StretchedArchive":
-        return cls(StretchFiles(main, Folder(location, main.id), shared, warn), joiner)._loaded()
+        return cls(StretchFiles(main, Folder(location, main.id), warn), joiner)._loaded()
 
     def _loaded(self) -> "StretchedArchive":
         folder, stored = self.stored.folder, self.stored
@@ -188,7 +185,7 @@ class StretchedArchive(ArchiveReader):
 
     def reopen(self) -> "StretchedArchive":
         main, old = self.stored.main.reopen(), self.stored
-        stored = StretchFiles(main, old.folder, main.shared, False)
+        stored = StretchFiles(main, old.folder, False)
         return StretchedArchive(stored, self.joiner and self.joiner.reopen())._loaded()
 
     def refresh(self) -> bool:
@@ -250,8 +247,8 @@ class StretchedGroup(GroupReader):
     def serials(self) -> Sequence[int]:
         return self.listed.serials()
 
-    def with_dropped(self) -> list[FrameInfo]:
-        return self.listed.with_dropped()
+    def with_dropped(self, start: int = 0, stop: int | None = None) -> list[FrameInfo]:
+        return self.listed.with_dropped(start, stop)
 
     def rules(self) -> dict[str, Any]:
         rows = self._archive.catalogue.index.last(f"{RULES}/{self.listed.number}", 1)

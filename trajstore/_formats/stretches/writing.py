@@ -59,7 +59,7 @@ class StretchedWriter(ArchiveWriter):
         self._file = Metered(file, meter, SPARED)
         self.main = main = PackedWriter(self._file, shared, joiner)
         self.folder = folder = Folder(location, main.reader.id)
-        self.reader = StretchedArchive(StretchFiles(main.reader, folder, shared, True), joiner)
+        self.reader = StretchedArchive(StretchFiles(main.reader, folder, True), joiner)
         self.reader.is_written = True
         self._open: dict[str, StretchWriter] = {}
         self._groups: weakref.WeakSet[StretchedGroupWriter] = weakref.WeakSet()

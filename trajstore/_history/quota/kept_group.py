@@ -196,7 +196,7 @@ class KeptGroup(StretchedGroupWriter):
         return {self._opened} - {link.base.location.name if link else ""}
 
     def _look_up(self, serial: int) -> FrameInfo | None:
-        info = self.reader.listed.with_dropped(serial, serial + 1)[0]
+        info = self.reader.with_dropped(serial, serial + 1)[0]
         return None if info.is_dropped else info
 
     def _link_in(self, name: str) -> chains.Link | None:

@@ -36,3 +36,8 @@ def of_all_files(location: Location) -> int:
 
 def in_words(used: int, max_size: int) -> str:
     return f"{text.size(used)} of {text.size(max_size)} used ({used / max_size:.0%})"
+
+
+def of_quota(location: Location, max_size: int | None) -> str:
+    """Say how much of an archive's quota is used, or nothing if it has none."""
+    return in_words(of_all_files(location), max_size) if max_size else ""
