@@ -97,8 +97,12 @@ def test_pytorch_optimizer_goes_on():
 
 
 @pytest.mark.parametrize("with_kernel", [True, False])
-def test_codec_5(monkeypatch, with_kernel):
-    path, met = GOLDEN.with_name("format-2") / "codec-5.tar", set()
+@pytest.mark.parametrize(
+    ("name", "methods"),
+    [("format-2/codec-5.tar", (0, 1, 2, 4, 5, 6, 8)), ("sparse-3/run.tar", (9, 17, 21))],
+)
+def test_codec_5(monkeypatch, with_kernel, name, methods):
+    path, met = GOLDEN.parent / name, set()
     truth = json.loads(path.with_suffix(".json").read_text())
     if not with_kernel:
         monkeypatch.setattr(native, "kernel", None)
@@ -110,7 +114,7 @@ def test_codec_5(monkeypatch, with_kernel):
             found[f"{group}/{frame.label}"] = golden.bits(frame.values())
             assert golden.bits(specified.values()) == golden.bits(frame.values())
     assert found == truth
-    assert {("modelled", method) for method in (0, 1, 2, 4, 5, 6, 8)} <= met
+    assert {("modelled", method) for method in methods} <= met
 
 
 def test_format_2_with_its_parity_and_trees(path):

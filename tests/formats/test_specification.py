@@ -53,7 +53,7 @@ def test_every_dtype_keeps_its_bits_alone_and_as_a_delta(path, rng, dtype):
     first = {name: random_bits(rng, dtype, shape) for name, shape in shapes.items()}
     second = {**first, "matrix": first["matrix"].copy()}
     second["matrix"][7] = random_bits(rng, dtype, (41,))
-    assert {("method", 2), ("modelled", 1)} & round_trip(path, [first, second])
+    assert {("method", 2), ("modelled", 1), ("modelled", 9)} & round_trip(path, [first, second])
 
 
 def test_text_of_fixed_and_of_any_length_is_read(path):
@@ -121,7 +121,7 @@ def test_sparse_updates_are_read_through_a_mask_or_the_rows_scales(path, rng):
     frames = [{"table": rng.normal(size=(500, 32)).astype("f4")}]
     for _ in range(4):
         table = frames[-1]["table"].copy()
-        table[rng.integers(0, 500, 10)] += 0.01
+        table[rng.integers(0, 500, 40)] += 0.01
         frames.append({"table": table})
     assert {("residuals", 1), ("rows", 1)} & round_trip(path, frames)
 

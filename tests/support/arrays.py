@@ -64,3 +64,18 @@ def assert_holds(path, frames, **options):
     with trajstore.Trajectory(path, **options) as run:
         for found, expected in zip(run, frames, strict=True):
             assert_same_frame(found, expected)
+
+
+def post_training(count, seed=0, shapes=None, rate=1e-6, dtype=ml_dtypes.bfloat16):
+    """Float32 masters that move so little that few of their rounded values change."""
+    rng = np.random.default_rng(seed)
+    shapes = shapes or {"wide": (700, 500), "square": (200, 200), "bias": (200,)}
+    masters = {name: rng.normal(0, 0.1, shape).astype("f4") for name, shape in shapes.items()}
+    speeds = {name: rng.standard_normal(shape, "f4") for name, shape in shapes.items()}
+    frames = []
+    for _ in range(count):
+        frames.append({name: one.astype(dtype) for name, one in masters.items()})
+        for name, one in masters.items():
+            speeds[name] = 0.9 * speeds[name] + 0.4 * rng.standard_normal(one.shape, "f4")
+            one += rate * speeds[name]
+    return frames

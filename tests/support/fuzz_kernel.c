@@ -48,6 +48,7 @@ static void store(int kind, u8 *to, double value) {
 /* Three frames of weights in motion, newest first, with zeros and arbitrary bits among them. */
 static void invent(int kind, size_t n, size_t row_length, u8 *frames[3]) {
     size_t item = item_size(kind), zeros = below(4), wild = below(6), still = below(4);
+    size_t calm = below(3) ? 1 : (size_t)32 << below(5); /* one in so many changes at all */
     double speed = ldexp(1, -(int)below(26));
     for (size_t i = 0; i < n; i++) {
         double value = noise(), move = noise() * speed;
@@ -59,6 +60,8 @@ static void invent(int kind, size_t n, size_t row_length, u8 *frames[3]) {
             if (wild == 0 || (wild == 1 && below(50) == 0))
                 memcpy(frames[frame] + item * i, &bits, item);
         }
+        if (below(fabs(value) < 0.02 ? 1 + calm / 8 : calm))
+            memcpy(frames[0] + item * i, frames[1] + item * i, item);
     }
 }
 
@@ -76,12 +79,21 @@ static void decode_damaged(const Values *of, const u8 *chunk, size_t length) {
     int faults = 0;
     for (int i = 0; to.size && i < 2; i++) {
         to.data = malloc(to.size);
-        faults += paths[i]->decode(&to, damaged, kept, scratch->decoder.planes) != NULL;
+        faults += paths[i]->decode(&to, damaged, kept, &scratch->reading.decoder) != NULL;
         free(to.data);
     }
     CHECK(faults != 1);
     refused += faults > 0;
     free(damaged);
+}
+
+static void check_trend(const Path *path, const u8 *last, const u8 *before, size_t size) {
+    size_t packed = (size + TREND_SHARE - 1) / TREND_SHARE;
+    u8 *trend = malloc(packed), *again = malloc(packed), *made_up = malloc(size);
+    path->pack_trend(last, before, size, trend);
+    path->pack_trend(last, path->unpack_trend(trend, last, size, made_up), size, again);
+    CHECK(!memcmp(trend, again, packed));
+    free(trend), free(again), free(made_up);
 }
 
 static void one_round(void) {
@@ -109,8 +121,16 @@ static void one_round(void) {
     u8 *chunk = copy_of(chunks[0], lengths[0]);
     for (int i = 0; i < 2; i++) {
         of.data = memset(frames[0], 0x55, size);
-        CHECK(!paths[i]->decode(&of, chunk, lengths[0], scratch->decoder.planes));
+        CHECK(!paths[i]->decode(&of, chunk, lengths[0], &scratch->reading.decoder));
         CHECK(!memcmp(of.data, decoded[i], size));
+        if (*chunk == SPARSE) { /* which may also be decoded in place */
+            Values in_place = of;
+            in_place.last = memcpy(of.data, of.last, size);
+            CHECK(!paths[i]->decode(&in_place, chunk, lengths[0], &scratch->reading.decoder));
+            CHECK(!memcmp(of.data, decoded[i], size));
+        }
+        if (item == 2)
+            check_trend(paths[i], frames[1], frames[2], size);
         digest = digest * 31 + paths[i]->checksum(chunk, lengths[0]);
         digest = digest * 31 + paths[i]->checksum((u8 *)moments, sizeof moments);
         free(chunks[i]), free(decoded[i]);

@@ -424,7 +424,7 @@ def slots(bits):
     return [(s, f, rank) for s, f in enumerate(frequencies) for rank in range(f)]
 
 
-def plane(chunk, exponents, is_zero):
+def plane(chunk, exponents, is_zero, trend=None):
     bits, n = Bits(chunk), len(exponents)
     shift, by_exponent, width, phase, has_rows, has_columns = (bits.number() for _ in range(6))
     low, high, start, folds, coarse, most_plain = (bits.number() for _ in range(6))
@@ -444,7 +444,9 @@ def plane(chunk, exponents, is_zero):
         level: (level - low - 2 * min(max((level - start) // 2, 0), folds)) // 2**coarse
         for level in range(low, high + 1)
     }
-    tables = [slots(bits) for _ in range(max(numbers.values()) + 1)]
+    table_count = max(numbers.values()) + 1
+    tables = [slots(bits) for _ in range(table_count * (2 if trend else 1))]
+    has_moved, is_down = trend or (np.zeros(n, bool), np.zeros(n, bool))
     lanes, length = 2 ** bits.number(), bits.number()
     states = list(struct.unpack(f"<{lanes}I", chunk.take(4 * lanes)))
     words, changes = list(struct.unpack(f"<{length}H", chunk.take(2 * length)))[::-1], []
@@ -456,7 +458,8 @@ def plane(chunk, exponents, is_zero):
     for first in range(0, n, lanes):
         group = []
         for lane, level in enumerate(levels[first : first + lanes]):
-            symbol, frequency, rank = tables[numbers[level]][states[lane] % 2048]
+            number = numbers[level] + table_count * int(has_moved[first + lane])
+            symbol, frequency, rank = tables[number][states[lane] % 2048]
             keep(lane, frequency * (states[lane] // 2048) + rank)
             token, count = symbol // 4, min(max(level // 2 - 1, 0), most_plain)
             lead = token - 1
@@ -474,29 +477,71 @@ def plane(chunk, exponents, is_zero):
             (((-size if s & 2 else size) << shift) + (s << 31)) % 2**32 for s, _, size in group
         ]
     check(not words and set(states) == {65536}, "a stream does not end with its elements")
-    return np.array(changes, "u4")
+    changes = np.array(changes, "u4")
+    return np.where(is_down, -changes, changes)
+
+
+def number_list(bits, count):
+    if not count:
+        return []
+    k, wide, highs = bits.number(), bits.number(), []
+    bits.chunk.met.add(("wide list", wide))
+    for _ in range(count):
+        highs.append(0)
+        while not bits.bit():
+            highs[-1] += 1
+    plain = [sum(bits.bit() << i for i in range(k + q * wide)) for q in highs]
+    return [(2**q - 1 if wide else q) * 2**k + x for q, x in zip(highs, plain, strict=True)]
+
+
+def positions(bits, count):
+    return np.cumsum([gap + 1 for gap in number_list(bits, count)], dtype=int) - 1
+
+
+def exponent_bits(w, dtype):
+    return {1: 5 if "_e5" in dtype else 4, 2: 5 if dtype == "float16" else 8, 4: 8, 8: 11}[w]
+
+
+def sparse(chunk, w, base, dtype):
+    bits, padding = Bits(chunk), 32 - 8 * w
+    words = base.astype("i8") << padding
+    exponents = words % 2**31 >> 31 - exponent_bits(w, dtype)
+    shift, small, more = (bits.number() for _ in range(3))
+    chunk.met.add(("bands", small + more > 0))
+    for is_member in (exponents < small, (small <= exponents) & (exponents < small + more), None):
+        if count := bits.number():
+            places = positions(bits, count)
+            places = places if is_member is None else np.flatnonzero(is_member)[places]
+            moves = np.array([-1 if bits.bit() else 1 for _ in range(count)])
+            far = positions(bits, bits.number())
+            moves[far] *= np.array(number_list(bits, len(far)), int) + 2
+            words[places] += moves << shift
+    return (words % 2**32 >> padding).astype(f"<u{w}")
 
 
 def modelled(chunk, n, w, bases, dtype):
-    first = chunk.choice("modelled", 9)
+    first = chunk.choice("modelled", 23)
     if first == 8:
         return chunk.take(n * w)
-    bases = bases[: first % 4]
+    if first == 9:
+        return sparse(chunk, w, bases[0], dtype).tobytes()
+    both, bases = bases if first >= 16 else None, bases[: first % 4]
     factor = struct.unpack("<f", chunk.take(4))[0] if len(bases) == 2 else None
-    return (steps if first >= 4 else exact)(chunk, n, w, bases, factor, dtype).tobytes()
+    return (steps if first & 4 else exact)(chunk, n, w, bases, factor, dtype, both).tobytes()
 
 
-def exact(chunk, n, w, bases, factor, dtype):
+def exact(chunk, n, w, bases, factor, dtype, both):
     wide, size = ("u8", 64) if w == 8 else ("u4", 32)
     padding, rest = (np.array(value, wide) for value in (size - 8 * w, 2 ** (size - 1) - 1))
     if bases:
         start = (guess(*bases, factor) if len(bases) == 2 else bases[0]).astype(wide) << padding
-        bits = {1: 5 if "_e5" in dtype else 4, 2: 5 if dtype == "float16" else 8, 4: 8, 8: 11}[w]
+        bits = exponent_bits(w, dtype)
         known = ((start & rest) >> np.array(size - 1 - bits, wide)).astype(int), start & rest == 0
     else:
         start = np.full(n, int.from_bytes(chunk.take(4), "little") << size - 32, wide)
         known = np.zeros(n, int), np.zeros(n, bool)
-    change = plane(chunk, *known)
+    b, a = (base.astype("i8") % 2 ** (8 * w - 1) for base in both) if both else (0, 0)
+    change = plane(chunk, *known, both and (b != a, b < a))
     if w == 8:
         change = change.astype("u8") * 2**32 + plane(chunk, *known).view("i4").astype("u8")
     words = start + change
@@ -505,7 +550,7 @@ def exact(chunk, n, w, bases, factor, dtype):
     return (words >> padding).astype(f"<u{w}")
 
 
-def steps(chunk, n, w, bases, factor, dtype):
+def steps(chunk, n, w, bases, factor, dtype, both):
     step, count = struct.unpack("<fI", chunk.take(8))
     listed = np.frombuffer(chunk.take(count * w), f"<u{w}")
     kind, least = (np.float64, 2.0**-900) if w == 8 else (np.float32, 2.0**-80)
@@ -517,7 +562,9 @@ def steps(chunk, n, w, bases, factor, dtype):
                 start = guess(*(one.view(f"<u{one.itemsize}") for one in wide), factor).view(kind)
             start = np.where(np.isfinite(start) & (np.abs(start) >= least), start, kind(0))
             start = np.where(is_zero, wide[0], start)
-        change = plane(chunk, np.zeros(n, int), is_zero)
+        b, a = (base.view(element_type(dtype)).astype(kind) for base in both) if both else (0, 0)
+        trend = both and (abs(b - a) > step / 2, b - a < -step / 4096)
+        change = plane(chunk, np.zeros(n, int), is_zero, trend)
         values = np.where(change, change.view("i4").astype(kind) * kind(step) + start, start)
         words = values.astype(element_type(dtype)).view(f"<u{w}")
     for mark, value in enumerate([0, 2 ** (8 * w - 1), listed]):

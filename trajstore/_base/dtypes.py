@@ -16,6 +16,7 @@ _NUMPY = {
 }
 _ML_DTYPES = re.compile(r"bfloat16|float[468]_[a-z0-9]+|u?int[124]")
 _FIXED_TEXT = re.compile(r"[SU][1-9][0-9]{0,7}")
+_BYTE = np.dtype(np.uint8)
 # Object arrays whose elements are all of this Python type.
 VARIABLE = ("bytes", "str")
 
@@ -80,10 +81,19 @@ def own_copy(value: Any) -> np.ndarray:
     return array
 
 
+def cast(values: np.ndarray, name: str) -> np.ndarray:
+    """Return a copy in another type, with floats rounded as PyTorch rounds them."""
+    wanted = resolve(name)
+    with np.errstate(all="ignore"):
+        if is_float(name) and min(values.itemsize, wanted.itemsize) < 4:
+            values = values.astype(np.float32, copy=False)
+        return values.astype(wanted, order="C")
+
+
 def to_bytes(array: np.ndarray, name: str) -> np.ndarray:
     """Return the array as flat bytes: a view, unless the elements vary in length."""
     if name not in VARIABLE:
-        return array.reshape(-1).view(np.uint8)
+        return (array if array.ndim == 1 else array.reshape(-1)).view(_BYTE)
     items: list[Any] = list(array.flat)
     if name == "str":
         items = [item.encode("utf-8", "surrogatepass") for item in items]

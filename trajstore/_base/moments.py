@@ -135,6 +135,27 @@ def _norm(wide: np.ndarray) -> float:
     return _norm(wide / top) * top if 0 < top < math.inf else top
 
 
+def merge_rows(counts: np.ndarray, rows: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    """Merge the pieces of many tensors at once. Each tensor's start at one of `firsts`."""
+    mean, std, low, high, zeros, odd, update = rows.T
+    lengths, add = np.diff(firsts, append=len(rows)), np.add.reduceat
+    with np.errstate(all="ignore"):
+        shares = counts / np.repeat(add(counts, firsts), lengths)
+        means = add(shares * mean, firsts)
+        spreads = np.sqrt(shares) * np.hypot(std, mean - np.repeat(means, lengths))
+        stds, updates = (np.hypot.reduceat(one, firsts) for one in (spreads, update))
+    updates[np.minimum.reduceat(update, firsts) < 0] = UNKNOWN
+    ends = np.minimum.reduceat(low, firsts), np.maximum.reduceat(high, firsts)
+    merged = np.column_stack([means, stds, *ends, add(zeros, firsts), add(odd, firsts), updates])
+    # A piece without a finite element has no figures to add, and an update may be NaN.
+    for i in np.flatnonzero(np.isnan(merged).any(1)).tolist():
+        own = slice(firsts[i], firsts[i] + lengths[i])
+        merged[i] = merge(
+            zip(counts[own].tolist(), map(Moments._make, rows[own].tolist()), strict=True)
+        )
+    return merged
+
+
 def merge(parts: Iterable[Piece]) -> Moments:
     every = list(parts)
     if len(every) == 1:

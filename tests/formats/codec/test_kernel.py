@@ -105,6 +105,59 @@ def test_all_write_and_read_the_same(dtype, seed, shape, speed, wild, allowed, c
     assert decoded(dtype, chunk[:-1], values.nbytes, used) is None
 
 
+@pytest.mark.parametrize("dtype", [one for one in FLOATS if one.itemsize <= 4], ids=str)
+@settings(max_examples=40)
+@given(
+    seed=st.integers(0, 2**32),
+    size=st.sampled_from([90, 1000, 4097, 30_000]),
+    share=st.sampled_from([0, 0.001, 0.02]),
+    reach=st.sampled_from([1, 1, 3, 2**31]),
+    pattern=st.sampled_from(["anywhere", "small", "run"]),
+)
+def test_all_write_and_read_the_same_few_changes(dtype, seed, size, share, reach, pattern):
+    rng = np.random.default_rng(seed)
+    base = (rng.normal(size=size) * rng.lognormal(size=size)).astype(dtype)
+    order = {
+        "anywhere": rng.permutation(size),
+        "small": np.argsort(np.abs(base.astype("f4")) * rng.random(size)),
+        "run": np.arange(size)[::-1],
+    }
+    values, places = base.copy(), order[pattern][: int(share * size)]
+    words = values.view(f"u{dtype.itemsize}")
+    words[places] += rng.integers(-reach, reach + 1, places.size).astype(words.dtype)
+    chunk, _, used = encode(values, [base])
+    assert chunk[0] == kinds.SPARSE or share > 0.001
+    for path in PATHS[:2]:
+        with on(path):
+            assert encode(values, [base])[0] == chunk
+    assert decoded(dtype, chunk, values.nbytes, used) == values.tobytes()
+    for _ in range(4):
+        damaged = bytearray(chunk)
+        damaged[rng.integers(min(len(chunk), rng.choice([6, 10**6])))] ^= 1 << rng.integers(8)
+        decoded(dtype, bytes(damaged), values.nbytes, used)
+    assert decoded(dtype, chunk[:-1], values.nbytes, used) is None
+
+
+def test_sparse_chunk_counts_places_among_the_small_elements():
+    base, values = (one["w"] for one in arrays.post_training(2, shapes={"w": (512, 512)}))
+    count = np.count_nonzero(values != base)
+    chunk = encode(values, [base])[0]
+    assert chunk[0] == kinds.SPARSE
+    assert 8 * len(chunk) < count * (np.log2(np.e * values.size / count) + 1)  # places and signs
+
+
+@pytest.mark.parametrize(("dtype", "allowed"), [(ml_dtypes.bfloat16, 0), ("f2", 0), ("f4", 1e-4)])
+def test_the_step_before_makes_a_step_smaller(dtype, allowed):
+    frames = arrays.post_training(3, shapes={"w": (300, 300)}, rate=5e-5, dtype=dtype)
+    before, last, values = (one["w"] for one in frames)
+    if allowed:
+        before, last = (np.round(one / (2 * allowed)) * (2 * allowed) for one in (before, last))
+    chunk, expected, used = encode(values, [last, before], allowed)
+    assert chunk[0] & 16 and len(chunk) < 0.98 * len(encode(values, [last], allowed)[0])
+    assert decoded(values.dtype, chunk, values.nbytes, used) == expected.tobytes()
+    assert decoded(values.dtype, chunk, values.nbytes, used[:1]) is None
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16], ids=["f16", "bf16"])
 @pytest.mark.parametrize("allowed", [0, 1e-7, 3e-3, 50])
 def test_every_short_float(dtype, allowed):
@@ -260,7 +313,9 @@ def test_arrays_that_do_not_fit_are_refused():
         with pytest.raises(ValueError, match="size"):
             kernel.decode_chunk(kind, chunk, out, *bases)
     with pytest.raises(ValueError, match="room"):
-        kernel.encode([(kinds.F32, data, None, None, None, 0, 1, 0, 0, 0, None)], data.copy(), 1)
+        kernel.encode(
+            [(kinds.F32, data, None, None, None, 0, 1, 0, 0, 0, None, None)], data.copy(), 1
+        )
 
 
 @pytest.mark.parametrize("tolerance", [None, 1e-3])
@@ -318,7 +373,7 @@ def test_copy_of_any_size_and_alignment_touches_nothing_beside_it():
         for size in (0, 1, 31, 63, 64, 65, 127, 128, 4099):
             out, wanted = np.zeros((2, 5000), np.uint8)
             wanted[start : start + size] = data[3 : 3 + size]
-            kernel.copy(out[start : start + size], data[3 : 3 + size])
+            kernel.copy(out[start : start + size], data[3 : 3 + size], 2)
             assert (out == wanted).all()
     with pytest.raises(ValueError, match="different sizes"):
-        kernel.copy(out[:10], data[:11])
+        kernel.copy(out[:10], data[:11], 2)

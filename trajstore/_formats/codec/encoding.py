@@ -21,9 +21,10 @@ from trajstore._formats.codec.kinds import (
 from trajstore._formats.codec.reference import bounded, lossless
 
 # A chunk, as in module.c. `tensor` is a position, and `count` that of the finite elements measured.
+# `sparse_bytes` is its decoded size if it lists its changes, and else 0.
 CODED = np.dtype(
     [
-        *((name, "<u8") for name in ("tensor", "length", "checksum", "bases_used")),
+        *((name, "<u8") for name in ("tensor", "length", "checksum", "bases_used", "sparse_bytes")),
         ("count", "<f8"),
         ("moments", "<f8", len(moments.Moments._fields)),
     ]
@@ -43,6 +44,7 @@ class Tensor(NamedTuple):
     measure: bool = False
     before: np.ndarray | None = None  # what the update is measured from
     offset: int = 0  # of these bytes in the tensor, if they are a piece of it
+    known: np.ndarray | None = None  # the count and the moments of each chunk of `before`
 
 
 Batch = tuple[bytes | memoryview, np.ndarray]  # chunks, end to end, and a CODED for each
@@ -58,13 +60,13 @@ def encode_frame(tensors: Sequence[Tensor]) -> Iterator[Batch]:
     others: list[_Part] = []
     room, wave_bytes = 0, threads.wave_bytes()
     for number, one in enumerate(tensors):
-        start, size = 0, one.data.size
+        start, size = 0, len(one.data)
         if native.kernel and one.codec in (RAW, MODELLED) and kind_of(one.dtype) is not None:
             while start < size:
                 if room <= 0:
                     waves.append([])
                     room = wave_bytes
-                stop = min(size, start + room + -room % CHUNK_BYTES)
+                stop = size if size <= room else min(size, start + room + -room % CHUNK_BYTES)
                 waves[-1].append((number, one, start, stop))
                 room, start = room - (stop - start), stop
         else:
@@ -91,13 +93,28 @@ def _encode_wave(parts: list[_Part], thread_count: int) -> Batch:
 
 
 def _for_kernel(one: Tensor, start: int, stop: int) -> tuple[Any, ...]:
-    codec, dtype, shape, data, bases, allowed, measure, past, offset = one
+    codec, dtype, shape, data, bases, allowed, measure, past, offset, known = one
     kind, row_length, floats = _describe(dtype, shape)
-    arrays = [data, bases[0] if bases else None, bases[1] if len(bases) > 1 else None, past]
-    if stop - start < data.size:
-        arrays = [None if array is None else array[start:stop] for array in arrays]
+    last, before = bases[0] if bases else None, bases[1] if len(bases) > 1 else None
+    if stop - start < len(data):
+        data = data[start:stop]
+        last, before, past = (None if it is None else it[start:stop] for it in (last, before, past))
+        known = None if known is None else known[start // CHUNK_BYTES : -(-stop // CHUNK_BYTES)]
     first = (offset + start) // ITEM_SIZES[kind]
-    return kind, *arrays, allowed, row_length, first, codec == RAW, measure, floats
+    return (
+        kind,
+        data,
+        last,
+        before,
+        past,
+        allowed,
+        row_length,
+        first,
+        codec == RAW,
+        measure,
+        floats,
+        known,
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -131,7 +148,7 @@ def _encode_chunk(part: _Part) -> Batch:
     if not used:
         # Padding lets a reader refuse any size that the file is too small to hold.
         chunk = chunk.ljust(-(-data.size // limits.EXPANSION), b"\0")
-    row = number, len(chunk), checksum(chunk), used, *_measure(tensor, start)
+    row = number, len(chunk), checksum(chunk), used, 0, *_measure(tensor, start)
     return chunk, np.array([row], CODED)
 
 

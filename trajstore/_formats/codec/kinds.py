@@ -3,6 +3,7 @@
 import functools
 
 RAW, LOSSLESS, BOUNDED, MODELLED = 2, 3, 4, 5
+SPARSE = 9  # the first byte of a modelled chunk that lists its changes
 CHUNK_BYTES = 512 << 10
 
 # As in kernel.h. The first two are floats of one byte, by their number of exponent bits.

@@ -71,6 +71,11 @@ INLINE Words refill_words(Words state, const u8 **next) {
     return state << (is_low & 16) | (words & is_low);
 }
 
+INLINE u64 pack_flags(const u8 *flags) {
+    u32 low = (u32)_mm256_movemask_epi8((__m256i)load_words(flags));
+    return (u64)(u32)_mm256_movemask_epi8((__m256i)load_words(flags + 32)) << 32 | low;
+}
+
 INLINE Longs multiply_halves(Longs words) {
     return (Longs)_mm256_mul_epu32((__m256i)words, (__m256i)(words >> 32));
 }

@@ -55,6 +55,10 @@ INLINE Words refill_words(Words state, const u8 **next) {
     return (Words)_mm512_mask_or_epi32(all, is_low, (__m512i)(state << 16), words);
 }
 
+INLINE u64 pack_flags(const u8 *flags) {
+    return _mm512_movepi8_mask((__m512i)load_words(flags));
+}
+
 INLINE Longs multiply_halves(Longs words) {
     return (Longs)_mm512_mul_epu32((__m512i)words, (__m512i)(words >> 32));
 }

@@ -25,6 +25,21 @@ INLINE int trailing_zeros(u32 value) {
 #endif
 }
 
+INLINE int trailing_zeros64(u64 value) {
+#ifdef _MSC_VER
+    return (u32)value ? trailing_zeros((u32)value) : 32 + trailing_zeros((u32)(value >> 32));
+#else
+    return __builtin_ctzll(value);
+#endif
+}
+
+/* Compilers know this sequence, and use one instruction where the processor has it. */
+INLINE u32 count_ones(u64 word) {
+    word -= word >> 1 & 0x5555555555555555u;
+    word = (word & 0x3333333333333333u) + (word >> 2 & 0x3333333333333333u);
+    return (u32)(((word + (word >> 4)) & 0x0F0F0F0F0F0F0F0Fu) * 0x0101010101010101u >> 56);
+}
+
 /* Rounded down. Floats vectorize where counting zeros does not; the mask stops their rounding. */
 INLINE i32 whole_log2(u32 below_2_31) {
     return (i32)(float_bits((float)(i32)(below_2_31 & ~(below_2_31 >> 1))) >> 23) - 127;
@@ -55,15 +70,20 @@ typedef struct {
     int count;
 } BitWriter;
 
-/* An Elias gamma code, of a value below 2^24. */
-INLINE void put_number(BitWriter *to, u32 value) {
-    int zeros = whole_log2(++value);
-    to->pending |= (u64)(2 * (value - (1u << zeros)) + 1) << (to->count + zeros);
-    to->count += 2 * zeros + 1;
+/* Of at most 56 bits. */
+INLINE void put_plain(BitWriter *to, u64 value, int bits) {
+    to->pending |= value << to->count;
+    to->count += bits;
     memcpy(to->next, &to->pending, 8);
     to->next += to->count >> 3;
     to->pending >>= to->count & 56;
     to->count &= 7;
+}
+
+/* An Elias gamma code, of a value below 2^24. */
+INLINE void put_number(BitWriter *to, u32 value) {
+    int zeros = whole_log2(++value);
+    put_plain(to, (u64)(2 * (value - (1u << zeros)) + 1) << zeros, 2 * zeros + 1);
 }
 
 INLINE void put_signed(BitWriter *to, i32 value) {
@@ -81,14 +101,22 @@ typedef struct {
     int failed;
 } BitReader;
 
-INLINE i32 get_number(BitReader *from, i32 most) {
-    size_t byte = from->at >> 3;
+enum { PEEKED_BITS = 56 };
+
+/* The bits from `at` on, which is not past the end. There, they are zeros. */
+INLINE u64 peek(const BitReader *from, size_t at) {
+    size_t byte = at >> 3;
     u64 ahead = 0;
     if (byte + 8 <= from->size)
         ahead = read64(from->data + byte);
     else
-        memcpy(&ahead, from->data + byte, from->size - byte);
-    ahead >>= from->at & 7;
+        for (size_t i = from->size; i > byte;)
+            ahead = ahead << 8 | from->data[--i];
+    return ahead >> (at & 7) & (((u64)1 << PEEKED_BITS) - 1);
+}
+
+INLINE i32 get_number(BitReader *from, i32 most) {
+    u64 ahead = peek(from, from->at);
     int zeros = trailing_zeros((u32)ahead | 1u << 25);
     i32 value = (i32)((u32)(ahead >> (zeros + 1)) & ((1u << zeros) - 1)) + (1 << zeros) - 1;
     size_t end = from->at + 2 * (size_t)zeros + 1;

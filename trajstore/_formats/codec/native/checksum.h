@@ -106,16 +106,22 @@ INLINE void add_stripes(u64 *restrict lanes, const u8 *restrict data, size_t str
 #endif
 }
 
-static u64 checksum(const u8 *data, size_t size) {
+static u64 digest_to(Digest *digest, const u8 *data, size_t stop, size_t size) {
+    static const u64 first[8] = {0xC2B2AE3Du,         PRIME64_1,   PRIME64_2,           PRIME64_3,
+                                 0x85EBCA77C2B2AE63u, 0x85EBCA77u, 0x27D4EB2F165667C5u, PRIME32_1};
     if (size <= 240)
         return size <= 16 ? hash_of_16_or_fewer(data, size) : hash_of_240_or_fewer(data, size);
-    u64 lanes[8] = {0xC2B2AE3Du,         PRIME64_1,   PRIME64_2,           PRIME64_3,
-                    0x85EBCA77C2B2AE63u, 0x85EBCA77u, 0x27D4EB2F165667C5u, PRIME32_1};
-    size_t at = 0;
-    for (; size - at > 1024; at += 1024) {
+    u64 lanes[8];
+    size_t at = digest->done;
+    memcpy(lanes, at ? digest->lanes : first, sizeof lanes);
+    for (; stop - at > 1024; at += 1024) {
         add_stripes(lanes, data + at, 16, 0);
         for (size_t i = 0; i < 8; i++)
             lanes[i] = (lanes[i] ^ lanes[i] >> 47 ^ read64(secret + 128 + 8 * i)) * PRIME32_1;
+    }
+    if (stop < size) {
+        memcpy(digest->lanes, lanes, sizeof lanes), digest->done = at;
+        return 0;
     }
     add_stripes(lanes, data + at, (size - at - 1) / 64, 0);
     add_stripes(lanes, data + size - 64, 1, 121);
@@ -123,4 +129,8 @@ static u64 checksum(const u8 *data, size_t size) {
     for (size_t i = 0; i < 4; i++)
         hash += mix_pair(lanes + 2 * i, 11 + 16 * i);
     return scatter(hash);
+}
+
+static u64 checksum(const u8 *data, size_t size) {
+    return digest_to(&(Digest){.done = 0}, data, size, size);
 }

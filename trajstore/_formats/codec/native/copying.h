@@ -24,18 +24,29 @@ static void copy_bytes(u8 *to, const u8 *from, size_t size) {
     memcpy(to + done, from + done, size - done);
 }
 
+typedef struct {
+    u8 *to;
+    const u8 *from;
+    size_t size;
+} Copy;
+
+static void copy_chunk(const Task *task, Scratch *scratch) {
+    const Copy *whole = task->owner;
+    size_t at = task->number * CHUNK_BYTES;
+    copy_bytes(whole->to + at, whole->from + at, MIN(CHUNK_BYTES, whole->size - at));
+    (void)scratch;
+}
+
 static PyObject *copy(PyObject *module, PyObject *arguments) {
-    Py_buffer out, data;
-    if (!PyArg_ParseTuple(arguments, "w*y*", &out, &data))
-        return NULL;
-    int ok = out.len == data.len;
-    if (ok) {
-        PyThreadState *state = PyEval_SaveThread();
-        copy_bytes(out.buf, data.buf, (size_t)out.len);
-        PyEval_RestoreThread(state);
-    } else {
-        PyErr_SetString(PyExc_ValueError, "arrays of different sizes");
-    }
-    PyBuffer_Release(&out), PyBuffer_Release(&data), (void)module;
+    PyObject *out, *data;
+    Copy whole = {.size = ANY_SIZE};
+    Call call = {0};
+    int threads, ok = PyArg_ParseTuple(arguments, "OOi", &out, &data, &threads) &&
+                      borrow(&call, out, PyBUF_WRITABLE, &whole.size, &whole.to) &&
+                      borrow(&call, data, PyBUF_SIMPLE, &whole.size, &whole.from);
+    for (size_t at = 0; ok && at < whole.size; at += CHUNK_BYTES)
+        ok = add_task(&call, &whole, at / CHUNK_BYTES, CHUNK_BYTES / 8);
+    ok = ok && run_tasks(copy_chunk, call.tasks, call.count, threads);
+    give_back(&call), (void)module;
     return ok ? Py_BuildValue("") : NULL;
 }

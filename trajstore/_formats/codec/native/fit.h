@@ -14,6 +14,7 @@ typedef struct {
     size_t n, row_length, first_element;
     int exponent_at; /* of the words that were subtracted; 0 where they are no such words */
     int is_alone;    /* whether they are differences from one reference */
+    int has_trend;
 } Plane;
 
 typedef struct {
@@ -31,7 +32,7 @@ static Typical look_at_exponents(const Plane *plane, Model *model) {
         i32 run_count = 0, run_x = 0, run_y = 0, run_xx = 0, run_xy = 0, run_moved = 0;
         for (size_t i = start; i < start + RUN; i++) {
             float size = fabsf((float)(plane->residuals[i] >> model->shift));
-            i32 counts = plane->sides[i] < ZERO_GUESS, side = plane->sides[i] & (ZERO_GUESS - 2);
+            i32 counts = plane->sides[i] < ZERO_GUESS, side = plane->sides[i] & EXPONENT;
             i32 level = counts * ((i32)(float_bits(1 + 2 * size) >> 22) - 254);
             run_count += counts, run_x += side, run_y += level, run_moved += level > 0;
             run_xx += side * side, run_xy += side * level;
@@ -65,7 +66,7 @@ INLINE float sum_of(float *restrict line, size_t n) {
 static float take_means(const Plane *plane, const Model *model, i32 typical, Encoder *work) {
     size_t width = (size_t)model->width, column = (size_t)model->phase, moving = 0;
     float *restrict line = work->line, total = 0;
-    i32 shift = model->shift, mask = model->by_exponent ? ZERO_GUESS - 2 : 0;
+    i32 shift = model->shift, mask = model->by_exponent ? EXPONENT : 0;
     memset(work->column_means, 0, width * sizeof(float));
     for (size_t at = 0, row = 0; at < plane->n; row++, column = 0) {
         size_t count = MIN(width - column, plane->n - at);
@@ -168,12 +169,14 @@ static void fit_tables(const Plane *plane, Model *model) {
     model->fold_from = MAX(low + 1, FIRST_PLAIN + 2);
     model->folds = MAX(MIN(high, 2 * full - UNDER) - model->fold_from, 0) >> 1;
     model->coarse = 0;
-    while (table_count(model) > (i32)CLAMP(plane->n / PER_TABLE, 1, MOST_TABLES))
+    while (table_count(model) >
+           (i32)CLAMP(plane->n / PER_TABLE, 1u + (u32)model->has_trend, MOST_TABLES))
         model->coarse++;
 }
 
 static void fit_model(const Plane *plane, Model *model, Encoder *work) {
     model->shift = common_zeros(plane->residuals, plane->n);
+    model->has_trend = plane->has_trend;
     if (plane->is_alone) { /* one table, of the exponent and the bit after it */
         model->by_exponent = model->phase = model->has_rows = model->has_columns = 0;
         model->base = model->folds = model->coarse = 0;

@@ -19,8 +19,9 @@
         function(F32, __VA_ARGS__);                                                                \
     }
 
-/* An element's side is twice its guess's exponent, or ZERO_GUESS; the encoder adds FLIPPED. */
-enum { FLIPPED = 1, ZERO_GUESS = 0x4000 };
+/* An element's side is twice its guess's exponent, or ZERO_GUESS; the encoder adds FLIPPED.
+   MOVED and DOWN tell of its step before. */
+enum { FLIPPED = 1, EXPONENT = 0xFFE, MOVED = 0x1000, DOWN = 0x2000, ZERO_GUESS = 0x4000 };
 
 /* A way to code a chunk. */
 typedef struct {
@@ -28,6 +29,7 @@ typedef struct {
     float factor;  /* with two bases */
     u32 reference; /* with none, and no bound */
     double step;
+    int has_trend;
 } Method;
 
 /* Where the exponent starts, in an element's leading 32 bits. */

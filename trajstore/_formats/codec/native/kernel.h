@@ -57,7 +57,15 @@ enum {
     LEAST_WIDTH = 16,
     MOST_ROWS = CHUNK_BYTES / LEAST_WIDTH + 2,
     MOST_COLUMNS = 1 << 15,
+    BANDS = 3,         /* into which a sparse chunk sorts its elements */
+    FULLEST_BAND = 16, /* has a change for one in so many of the chunk's elements */
+    MOST_SPARSE = 40,  /* beyond one change in so many, a plane is both smaller and faster */
+    TREND_SHARE = 8,   /* a packed trend takes this many times less than its floats */
+    MOST_CHANGES = CHUNK_BYTES / FULLEST_BAND + BLOCK,
 };
+
+/* A chunk's first byte is one of the last two, or else the number of bases plus any of the rest. */
+enum { BOUNDED = 4, WITH_TREND = 16, STORED = 8, SPARSE = 9 };
 
 typedef struct {
     double count; /* 0 where NumPy must measure */
@@ -78,6 +86,7 @@ typedef struct {
 typedef struct {
     i32 shift, lanes, by_exponent, width, phase, has_rows, has_columns, base;
     i32 low, high, fold_from, folds, coarse, most_plain, tables;
+    i32 has_trend; /* then the second half of the tables is for elements that have just moved */
     i16 rows[MOST_ROWS], columns[MOST_COLUMNS];
 } Model;
 
@@ -92,6 +101,24 @@ typedef struct {
 } PlaneReader;
 
 typedef struct {
+    size_t count; /* of the changes, in the next three */
+    u32 places[MOST_CHANGES];
+    i32 differences[MOST_CHANGES];
+    u8 exponents[MOST_CHANGES];
+    u32 ranks[MOST_CHANGES], far_places[MOST_CHANGES], far_sizes[MOST_CHANGES];
+    i32 moves[MOST_CHANGES];
+    u64 members[BANDS - 1][CHUNK_BYTES / 64];
+    u32 before[CHUNK_BYTES / 64];
+} SparseWork;
+
+typedef union {
+    PlaneReader planes[2];
+    SparseWork sparse;
+} Decoder;
+
+typedef struct {
+    SparseWork sparse;
+    int has_changes; /* whether that lists all changes of the chunk that was encoded last */
     Model model;
     i32 residuals[CHUNK_BYTES];
     u16 sides[CHUNK_BYTES], low_sides[CHUNK_BYTES / 8];
@@ -106,22 +133,35 @@ typedef struct {
 typedef union {
     Encoder encoder;
     struct {
-        PlaneReader planes[2];
+        Decoder decoder;
         u64 spare[3][CHUNK_BYTES / 8]; /* for the frames that a chain passes through */
         u8 chunk[CHUNK_BYTES + 1];
-    } decoder;
+    } reading;
 } Scratch;
+
+/* XXH3's state, between two of its blocks. */
+typedef struct {
+    u64 lanes[8];
+    size_t done;
+} Digest;
 
 /* All of them give the same bytes. */
 typedef struct {
     const char *name;
     /* Returns the length, at most `size + 1`. Under an error, `data` becomes what is decoded. */
     size_t (*encode)(const Values *values, Encoder *encoder, u8 *out, int *bases_used);
-    /* Returns NULL, or what is wrong with the chunk. */
-    const char *(*decode)(const Values *values, const u8 *chunk, size_t length, PlaneReader *two);
+    /* Returns NULL, or what is wrong with the chunk. A SPARSE one may have `data` at `last`. */
+    const char *(*decode)(const Values *values, const u8 *chunk, size_t length, Decoder *decoder);
     /* `floats` has the 256 values of an 8-bit type. `past` may be NULL. */
     Moments (*measure)(int kind, const u8 *data, const u8 *past, size_t size, const float *floats);
+    /* The same from the changes alone, given the figures of `last`. The count is 0 if it cannot. */
+    Moments (*measure_changes)(const Values *values, const SparseWork *changes, Moments known,
+                               const float *floats);
     u64 (*checksum)(const u8 *data, size_t size);
+    /* Takes `data` up to byte `stop` into a zeroed digest. At `size`, it returns the checksum. */
+    u64 (*digest_to)(Digest *digest, const u8 *data, size_t stop, size_t size);
+    void (*pack_trend)(const u8 *last, const u8 *before, size_t size, u8 *trend);
+    u8 *(*unpack_trend)(const u8 *trend, const u8 *last, size_t size, u8 *before);
 } Path;
 
 extern const Path portable_path;

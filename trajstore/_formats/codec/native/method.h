@@ -114,17 +114,15 @@ static u32 typical_word(const Sample *sample) {
     return count ? MIN(sum / count + 1, ~SIGN >> at) << at : 0;
 }
 
-static Method choose_method(const Values *of) {
-    Sample sample;
-    take_sample(of, &sample);
+static Method choose_guess(const Values *of, const Sample *sample) {
     int can_extrapolate = of->before && (of->kind >= F32 || of->allowed > 0);
-    float factor = can_extrapolate ? fit_factor(&sample) : 0;
+    float factor = can_extrapolate ? fit_factor(sample) : 0;
     int most = factor != 0 ? 2 : of->last != NULL;
-    Method best = {.reference = typical_word(&sample)};
-    i64 least = exact_cost(&best, &sample);
+    Method best = {.reference = typical_word(sample)};
+    i64 least = exact_cost(&best, sample);
     for (int bases = 1; bases <= MIN(most, of->kind >= F32 ? 2 : 1); bases++) {
         Method method = {.bases = bases, .factor = factor};
-        i64 cost = exact_cost(&method, &sample);
+        i64 cost = exact_cost(&method, sample);
         if (cost <= least)
             best = method, least = cost;
     }
@@ -136,8 +134,8 @@ static Method choose_method(const Values *of) {
     int is_listing = 0, lists;
     least = INT64_MAX;
     for (int bases = 0; bases <= most; bases++) {
-        Method method = {bases, 1, factor, 0, (float)(2 * of->allowed * MARGIN)};
-        i64 cost = bounded_cost(&method, &sample, &lists);
+        Method method = {bases, 1, factor, 0, (float)(2 * of->allowed * MARGIN), 0};
+        i64 cost = bounded_cost(&method, sample, &lists);
         if (cost < least)
             near = method, least = cost, is_listing = lists;
     }
@@ -146,11 +144,20 @@ static Method choose_method(const Values *of) {
     for (int quarters = 7; quarters >= 4 && is_listing && of->kind < F32; quarters--) {
         Method method = near;
         method.step = (float)(quarters / 4.0 * of->allowed * MARGIN);
-        i64 cost = bounded_cost(&method, &sample, &is_listing);
+        i64 cost = bounded_cost(&method, sample, &is_listing);
         if (cost < least)
             near = method, least = cost;
     }
     if (least < to_beat)
         best = near;
     return best;
+}
+
+static Method choose_method(const Values *of) {
+    Sample sample;
+    take_sample(of, &sample);
+    Method method = choose_guess(of, &sample);
+    /* Longer words that are coded exactly have nearly all moved, and are extrapolated instead. */
+    method.has_trend = of->before && method.bases && of->kind <= (method.is_bounded ? F32 : BF16);
+    return method;
 }

@@ -18,14 +18,14 @@ INLINE size_t row_count(const Model *model, size_t n) {
 INLINE int table_count(const Model *model) {
     int folds = CLAMP((model->high - model->fold_from) >> 1, 0, model->folds);
     int top = MAX(model->high - 2 * folds, MIN(model->high, model->fold_from + 1));
-    return ((top - model->low) >> model->coarse) + 1;
+    return (((top - model->low) >> model->coarse) + 1) << model->has_trend;
 }
 
 static void find_levels(const Model *model, size_t first, size_t n, const u16 *restrict sides,
                         i16 *restrict levels) {
     size_t width = (size_t)model->width, place = first + (size_t)model->phase;
     size_t row = place / width, column = place % width;
-    u16 mask = model->by_exponent ? (u16)~FLIPPED : ZERO_GUESS;
+    u16 mask = model->by_exponent ? EXPONENT | ZERO_GUESS : ZERO_GUESS;
     for (size_t at = 0; at < n; row++, column = 0) {
         size_t count = MIN(width - column, n - at);
         const i16 *restrict columns = model->columns + column;
@@ -52,6 +52,10 @@ static void find_contexts(const Model *model, size_t first, size_t n, const u16 
         plain = MIN(plain, most), fold = MIN(fold, folded);
         contexts[i] = (u16)(((u16)((level - low - fold) * to_slot) & -SLOTS) | plain);
     }
+    u16 second_half = (u16)(model->tables / 2 * SLOTS);
+    if (model->has_trend)
+        for (size_t i = 0; i < n; i++)
+            contexts[i] = (u16)(contexts[i] + (u16)(sides[i] / MOVED % 2) * second_half);
 }
 
 static void write_model(const Model *model, size_t n, BitWriter *to) {

@@ -1,6 +1,7 @@
 /* The kernel as a Python module. _kernel.pyi describes its functions. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <fcntl.h>
 
 #include "kernel.h"
 #include "parallel.h"
@@ -85,14 +86,15 @@ enum { EXPANSION = 1024 }; /* as in limits.py */
 typedef struct {
     Values values;
     int is_raw, is_measured;
-    const u8 *past;
+    const u8 *past,
+        *known; /* the values that updates are measured from, and `Moments` of each chunk */
     const float *floats;
     u8 *out;
     size_t position;
 } Encoded;
 
 typedef struct {
-    u64 tensor, length, checksum, bases_used;
+    u64 tensor, length, checksum, bases_used, sparse_bytes;
     Moments moments;
 } Coded;
 
@@ -117,7 +119,14 @@ static void encode_chunk(const Task *task, Scratch *scratch) {
     while (!used && coded.length * EXPANSION < part.size)
         out[coded.length++] = 0;
     coded.checksum = path->checksum(out, (size_t)coded.length), coded.bases_used = (u64)used;
-    if (of->is_measured) /* only now: under an error, the data have become what a reader gets */
+    coded.sparse_bytes = !of->is_raw && *out == SPARSE ? part.size : 0;
+    if (of->is_measured && of->known && !of->is_raw && scratch->encoder.has_changes) {
+        Moments known;
+        memcpy(&known, of->known + task->number * sizeof known, sizeof known);
+        coded.moments = path->measure_changes(&part, &scratch->encoder.sparse, known, of->floats);
+    }
+    /* Only now: under an error, the data have become what a reader gets. */
+    if (of->is_measured && !coded.moments.count)
         coded.moments =
             path->measure(part.kind, part.data, moved(of->past, at), part.size, of->floats);
     memcpy(task->result, &coded, sizeof coded);
@@ -125,13 +134,13 @@ static void encode_chunk(const Task *task, Scratch *scratch) {
 
 static int read_encoded(Call *call, PyObject *tuple, Encoded *one) {
     Values *values = &one->values;
-    PyObject *data, *last, *before, *past, *floats;
+    PyObject *data, *last, *before, *past, *floats, *known;
     Py_ssize_t row_length, first;
     size_t table = 256 * sizeof(float);
     values->size = ANY_SIZE;
-    if (!PyArg_ParseTuple(tuple, "iOOOOdnnppO", &values->kind, &data, &last, &before, &past,
+    if (!PyArg_ParseTuple(tuple, "iOOOOdnnppOO", &values->kind, &data, &last, &before, &past,
                           &values->allowed, &row_length, &first, &one->is_raw, &one->is_measured,
-                          &floats) ||
+                          &floats, &known) ||
         !borrow(call, data, values->allowed > 0 ? PyBUF_WRITABLE : PyBUF_SIMPLE, &values->size,
                 &values->data) ||
         !borrow(call, last, PyBUF_SIMPLE, &values->size, &values->last) ||
@@ -139,6 +148,10 @@ static int read_encoded(Call *call, PyObject *tuple, Encoded *one) {
         !borrow(call, past, PyBUF_SIMPLE, &values->size, &one->past) ||
         !borrow(call, floats, PyBUF_SIMPLE, &table, &one->floats) ||
         !check_kind(values->kind, values->size))
+        return 0;
+    size_t known_size = (values->size + CHUNK_BYTES - 1) / CHUNK_BYTES * sizeof(Moments);
+    if (!borrow(call, one->past == values->last ? known : Py_None, PyBUF_SIMPLE, &known_size,
+                &one->known))
         return 0;
     values->row_length = (size_t)row_length, values->first_element = (size_t)first;
     if ((values->before && !values->last) ||
@@ -183,7 +196,9 @@ static PyObject *encode(PyObject *module, PyObject *arguments) {
 /* Decoding. */
 
 #ifndef _WIN32
+#include "chains.h"
 #include "reading.h"
+#include "patching.h"
 #endif
 
 typedef struct {
@@ -195,7 +210,7 @@ typedef struct {
 
 static void decode_lone(const Task *task, Scratch *scratch) {
     Lone *one = task->owner;
-    one->fault = path->decode(&one->values, one->chunk, one->length, scratch->decoder.planes);
+    one->fault = path->decode(&one->values, one->chunk, one->length, &scratch->reading.decoder);
 }
 
 static PyObject *decode_chunk(PyObject *module, PyObject *arguments) {
@@ -220,6 +235,20 @@ static PyObject *decode_chunk(PyObject *module, PyObject *arguments) {
     return ok && !one.fault ? Py_BuildValue("") : NULL;
 }
 
+/* Python has no such call. It is only a hint, so errors are left for the sync to report. */
+static PyObject *start_writeback(PyObject *module, PyObject *arguments) {
+    int file;
+    long long offset, length;
+    if (!PyArg_ParseTuple(arguments, "iLL", &file, &offset, &length))
+        return NULL;
+#ifdef SYNC_FILE_RANGE_WRITE
+    PyThreadState *state = PyEval_SaveThread();
+    sync_file_range(file, offset, length, SYNC_FILE_RANGE_WRITE);
+    PyEval_RestoreThread(state);
+#endif
+    return (void)module, Py_BuildValue("");
+}
+
 /* The processor's paths. */
 
 static void choose_path(const char *name) {
@@ -242,9 +271,11 @@ static PyMethodDef functions[] = {
     {"encode", encode, METH_VARARGS, NULL},
 #ifndef _WIN32
     {"read", read_tensors, METH_VARARGS, NULL},
+    {"patch", patch_tensors, METH_VARARGS, NULL},
 #endif
     {"decode_chunk", decode_chunk, METH_VARARGS, NULL},
     {"copy", copy, METH_VARARGS, NULL},
+    {"start_writeback", start_writeback, METH_VARARGS, NULL},
     {"use", use, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

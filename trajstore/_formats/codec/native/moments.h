@@ -105,3 +105,26 @@ static Moments measure(int kind, const u8 *data, const u8 *past, size_t size, co
     double update = past ? sqrt(moved) : -1;
     return (Moments){count, totals.pivot + off, std, low, high, (double)totals.zeros, 0, update};
 }
+
+static Moments measure_changes(const Values *of, const SparseWork *changes, Moments known,
+                               const float *floats) {
+    Moments now = known;
+    double first = 0, second = 0, moved = 0;
+    int kind = of->kind, has_lost_an_end = 0;
+    for (size_t i = 0; i < changes->count; i++) {
+        u32 at = changes->places[i];
+        double value = kind <= E5 ? floats[of->data[at]] : value_at(kind, of->data, at);
+        double old = kind <= E5 ? floats[of->last[at]] : value_at(kind, of->last, at);
+        first += value - old, moved += (value - old) * (value - old);
+        second += (value - old) * ((value - known.mean) + (old - known.mean));
+        now.zeros += (value == 0) - (old == 0);
+        now.min = MIN(now.min, value), now.max = MAX(now.max, value);
+        has_lost_an_end |= old == known.min || old == known.max;
+    }
+    double off = first / known.count, variance = known.std * known.std;
+    now.mean += off, now.update = sqrt(moved);
+    now.std = sqrt(MAX(variance + second / known.count - off * off, 0));
+    /* A spread that has fallen far is a small difference of large sums. */
+    int is_exact = moved < 1e300 && known.non_finite == 0 && 2 * now.std >= known.std;
+    return is_exact && !has_lost_an_end ? now : (Moments){0};
+}

@@ -12,14 +12,20 @@
 #include "floats.h"
 #include "lossless.h"
 #include "bounded.h"
+#include "trend.h"
 #include "method.h"
 #include "model.h"
 #include "fit.h"
 #include "tables.h"
 #include "rans.h"
 #include "plane.h"
+#include "number_lists.h"
+#include "masks.h"
+#include "sparse.h"
 #include "chunk.h"
 #include "moments.h"
 #include "checksum.h"
 
-#define PATH(name) {name, encode_chunk, decode_chunk, measure, checksum}
+#define PATH(name)                                                                                 \
+    {name,     encode_chunk, decode_chunk, measure,     measure_changes,                           \
+     checksum, digest_to,    pack_trend,   unpack_trend}

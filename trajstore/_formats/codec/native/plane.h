@@ -85,7 +85,9 @@ static u8 *write_plane(const Plane *plane, Encoder *work, u8 *out) {
 }
 
 /* Returns the end of the plane's bytes, or NULL if they are malformed. */
-static const u8 *open_plane(PlaneReader *plane, size_t n, const u8 *data, const u8 *end) {
+static const u8 *open_plane(PlaneReader *plane, size_t n, int has_trend, const u8 *data,
+                            const u8 *end) {
+    plane->model.has_trend = has_trend;
     BitReader header = {data, (size_t)(end - data), 0, 0};
     read_model(&plane->model, n, &header);
     for (i32 table = 0; table < plane->model.tables && !header.failed; table++)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from trajstore._base import dtypes
-from trajstore._formats.codec.kinds import BF16, CHUNK_BYTES, E5, F16, F32, F64, ITEM_SIZES
-from trajstore._formats.codec.reference import planes, prediction
+from trajstore._formats.codec.kinds import BF16, CHUNK_BYTES, E5, F16, F32, F64, ITEM_SIZES, SPARSE
+from trajstore._formats.codec.reference import planes, prediction, sparse, trends
 
-_BOUNDED, _STORED = 4, 8  # in the first byte, beside the number of bases
+_BOUNDED, _STORED, _WITH_TREND = 4, 8, 16  # in the first byte, beside the number of bases
 _LISTED = 2**31 + 2
 _FLOATS = {F16: "float16", BF16: "bfloat16", F32: "float32", F64: "float64"}
 _FRACTION_BITS = (3, 2, 10, 7, 23, 52)
@@ -24,18 +24,23 @@ def decode_chunk(kind: int, chunk: bytes, out: np.ndarray, *bases: np.ndarray) -
     if first == _STORED:
         out.data[:] = _take(data, out.size)[0]
         return
-    used, is_bounded = first & 3, first & _BOUNDED
+    words = f"u{ITEM_SIZES[kind]}"
+    every = [base.view(words) for base in bases]
+    if first == SPARSE and bases and kind != F64:
+        sparse.decode(data, every[0], out.view(words), _FRACTION_BITS[kind])
+        return
+    used, is_bounded, has_trend = first & 3, first & _BOUNDED, first & _WITH_TREND
     at_hand = min(len(bases), 2 if is_bounded or kind >= F32 else 1)
-    if first > _STORED or used > at_hand or (is_bounded and kind <= E5):
+    is_unknown = first - has_trend >= _STORED or (is_bounded and kind <= E5)
+    if is_unknown or used > at_hand or (has_trend and (not used or len(bases) < 2 or kind == F64)):
         raise ValueError("its method is impossible here")
     factor = 0.0
     if used == 2:
         field, data = _take(data, 4)
         (factor,) = struct.unpack("<f", field)
-    words = f"u{ITEM_SIZES[kind]}"
     decode = _decode_bounded if is_bounded else _decode_exact
     with np.errstate(all="ignore"):
-        decode(kind, data, out.view(words), [base.view(words) for base in bases[:used]], factor)
+        decode(kind, data, out.view(words), every[:used], factor, every if has_trend else ())
 
 
 def _take(data: memoryview, count: int) -> tuple[memoryview, memoryview]:
@@ -45,8 +50,14 @@ def _take(data: memoryview, count: int) -> tuple[memoryview, memoryview]:
 
 
 def _decode_exact(
-    kind: int, data: memoryview, out: np.ndarray, bases: Sequence[np.ndarray], factor: float
+    kind: int,
+    data: memoryview,
+    out: np.ndarray,
+    bases: Sequence[np.ndarray],
+    factor: float,
+    two: Sequence[np.ndarray],
 ) -> None:
+    """`two` has both bases if the chunk uses their trend."""
     # A short type is worked on as the high end of 32 bits.
     wide: Any = np.uint64 if kind == F64 else np.uint32
     padding, sign = wide(max(32 - 8 * out.itemsize, 0)), ~(~wide(0) >> wide(1))
@@ -62,7 +73,7 @@ def _decode_exact(
         field, data = _take(data, 4)
         reference = wide(int.from_bytes(field, "little") % 2**31 << (32 if kind == F64 else 0))
         guess, exponents = np.full(out.size, reference), np.zeros(out.size, np.int64)
-    changes, data = planes.read(data, exponents)
+    changes, data = planes.read(data, exponents, trends.of_words(*two) if two else None)
     if kind == F64:
         low = planes.read(data, exponents)[0].view(np.int32).astype(np.uint64)
         changes = (changes.astype(np.uint64) << np.uint64(32)) + low
@@ -74,7 +85,12 @@ def _decode_exact(
 
 
 def _decode_bounded(
-    kind: int, data: memoryview, out: np.ndarray, bases: Sequence[np.ndarray], factor: float
+    kind: int,
+    data: memoryview,
+    out: np.ndarray,
+    bases: Sequence[np.ndarray],
+    factor: float,
+    two: Sequence[np.ndarray],
 ) -> None:
     fields, data = _take(data, 8)
     step, count = struct.unpack("<fI", fields)
@@ -90,7 +106,10 @@ def _decode_bounded(
             guess[odd] = 0
         is_zero = bases[0] * out.dtype.type(2) == 0
         guess[is_zero], exponents[is_zero] = last[is_zero], planes.ZERO_GUESS
-    changes = planes.read(data, exponents)[0]
+    floats = [base.view(dtypes.resolve(_FLOATS[kind])).astype(work) for base in two]
+    changes = planes.read(
+        data, exponents, trends.of_values(floats[0], floats[1], step) if two else None
+    )[0]
     values = np.where(changes, changes.view(np.int32).astype(work) * work(step) + guess, guess)
     out[:] = values.astype(dtypes.resolve(_FLOATS[kind])).view(out.dtype)
     is_marked = changes + np.uint32(2**30) >= 2**31

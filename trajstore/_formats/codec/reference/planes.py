@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from trajstore._formats.codec.reference.trends import Trend
+
 ZERO_GUESS = 0x4000  # in place of an exponent
 _SLOTS, _LEAST_STATE = 2048, 1 << 16
 _MOST_SCALE, _MOST_BASE, _MOST_TABLES = 127, 8192, 32
@@ -10,7 +12,7 @@ TOO_SHORT = "the chunk ends too early"
 UNFINISHED = "its stream does not end with its elements"
 
 
-class _Bits:
+class Bits:
     def __init__(self, data: memoryview) -> None:
         self._data, self._at = data, 0
 
@@ -32,14 +34,20 @@ class _Bits:
         return self._data[-(-self._at // 8) :]
 
 
-def read(data: memoryview, exponents: np.ndarray) -> tuple[np.ndarray, memoryview]:
+def read(
+    data: memoryview, exponents: np.ndarray, trend: Trend | None = None
+) -> tuple[np.ndarray, memoryview]:
     """Decode one plane, and return each element's change and the bytes after the plane.
 
     `exponents` has twice the exponent of each element's guess.
     """
-    header, count = _Bits(data), exponents.size
+    header, count = Bits(data), exponents.size
     shift = header.number(31)
     tables, plain, table_count = _contexts(header, exponents)
+    if trend:
+        tables, table_count = tables + table_count * trend.has_moved, 2 * table_count
+    if table_count > _MOST_TABLES:
+        raise ValueError(_MALFORMED)
     slots = np.concatenate([_table(header) for _ in range(table_count)], axis=1)
     lanes = 1 << header.number(6)
     end = 4 * lanes + 2 * header.number(3 * count)
@@ -50,10 +58,11 @@ def read(data: memoryview, exponents: np.ndarray) -> tuple[np.ndarray, memoryvie
     token = (symbols >> 2) - 1
     size = (np.where(token < 8, token, 2 + (token & 1)) << bits) + 1 + low
     change = (np.where(symbols & 2, -size, size) << shift) + (symbols << 31)
+    change = np.where(trend.is_down, -change, change) if trend else change
     return change.astype(np.uint32), data[end:]
 
 
-def _contexts(header: _Bits, exponents: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+def _contexts(header: Bits, exponents: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
     """Return each element's table, each element's number of plain bits, and the table count."""
     by_exponent = header.number(1)
     width = 16 + header.number(2**15 - 16)
@@ -71,8 +80,6 @@ def _contexts(header: _Bits, exponents: np.ndarray) -> tuple[np.ndarray, np.ndar
         return (levels - low - np.clip((levels - fold_from) & ~1, 0, 2 * folds)) >> coarse
 
     table_count = int(table_of(np.arange(low, high + 1)).max()) + 1
-    if table_count > _MOST_TABLES:
-        raise ValueError(_MALFORMED)
     rows = scales(has_rows, -(-(exponents.size + phase) // width))
     expected = np.add.outer(rows, scales(has_columns, width)).ravel()[phase:][: exponents.size]
     levels = base + expected - (exponents if by_exponent else exponents & ZERO_GUESS)
@@ -80,7 +87,7 @@ def _contexts(header: _Bits, exponents: np.ndarray) -> tuple[np.ndarray, np.ndar
     return table_of(levels), ((levels - 2) >> 1).clip(0, most_plain), table_count
 
 
-def _table(header: _Bits) -> np.ndarray:
+def _table(header: Bits) -> np.ndarray:
     """Read a table as three rows: each slot's symbol, its frequency, and the slot's rank in it."""
     weights = [0] * 4 * (header.number(64) + 1)
     flips = header.number(1)
