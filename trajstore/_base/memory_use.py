@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,16 +75,22 @@ def _figures(path: Path) -> dict[str, int]:
 
 
 def _free_in_cgroups(root: Path) -> Iterator[int]:
+    for folder, (limit, usage, cached) in _cgroups(root):
+        with contextlib.suppress(OSError, ValueError, KeyError):  # it has no limit
+            most, used = (int((folder / name).read_bytes()) for name in (limit, usage))
+            yield most - used + _figures(folder / "memory.stat")[cached]
+
+
+@functools.cache  # every frame asks, and a process stays in its cgroups
+def _cgroups(root: Path) -> list[tuple[Path, tuple[str, str, str]]]:
     try:
         lines = (root / "proc/self/cgroup").read_bytes().decode(errors="replace").splitlines()
     except OSError:
-        return
-    for _, kind, path in (line.split(":", 2) for line in lines):
-        if kind not in _CGROUP_FILES:
-            continue
-        limit, usage, cached = _CGROUP_FILES[kind]
-        own = Path(path.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / kind / one for one in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError, KeyError):  # it has no limit
-                most, used = (int((folder / name).read_bytes()) for name in (limit, usage))
-                yield most - used + _figures(folder / "memory.stat")[cached]
+        return []
+    return [
+        (folder, _CGROUP_FILES[kind])
+        for _, kind, path in (line.split(":", 2) for line in lines)
+        if kind in _CGROUP_FILES
+        for one in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents)
+        if ((folder := root / "sys/fs/cgroup" / kind / one) / _CGROUP_FILES[kind][0]).exists()
+    ]

@@ -73,6 +73,15 @@ def of_elements(
     return OnDisk(dtype, shape, read, elements=elements, **rest)
 
 
+def cast(tensor: OnDisk, dtype: str) -> OnDisk:
+    """Return a tensor with its floats rounded to another type."""
+    if tensor.dtype == (wanted := dtypes.resolve(dtype)):
+        return tensor
+    if (elements := tensor.elements) is None:
+        return OnDisk(wanted, tensor.shape, lambda: dtypes.cast(tensor.read(), dtype))
+    return of_elements(wanted, tensor.shape, lambda a, b: dtypes.cast(elements(a, b), dtype))
+
+
 def as_arrays(values: Iterable[Values]) -> Sequence[np.ndarray]:
     every: tuple[Any, ...] = tuple(values)
     return LazyArrays(every) if OnDisk in map(type, every) else every

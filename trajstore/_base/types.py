@@ -1,6 +1,7 @@
 """What the layers hand to each other: frames and models as plain data, free of any framework."""
 
 import enum
+import operator
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -32,6 +33,7 @@ class TensorSpec:
     shape: tuple[int, ...]
     role: str = WEIGHT
     alias_of: int | None = None  # the earlier slot that holds this tied tensor's values
+    original: str | None = None  # the dtype that it was cast from, to be stored
 
     @cached
     def nbytes(self) -> int:
@@ -46,6 +48,18 @@ class Schema:
     @cached
     def has_state(self) -> bool:
         return any(spec.role == STATE for spec in self.tensors)
+
+    @cached
+    def slots_by_name(self) -> dict[str, dict[str, int]]:
+        """The slots of each role's tensors. Frames share this, so never change it."""
+        found: dict[str, dict[str, int]] = {}
+        for slot, spec in enumerate(self.tensors):
+            found.setdefault(spec.role, {})[spec.name] = slot
+        return found
+
+    @cached
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.tensors if spec.alias_of is None)
 
 
 @dataclass(frozen=True)
@@ -88,6 +102,9 @@ class ModelPart:
     training: Training | None
 
 
+_size_of = operator.attrgetter("nbytes")
+
+
 def _at_once() -> None:
     pass
 
@@ -102,10 +119,13 @@ class Snapshot:
     wait: Callable[[], None] = _at_once  # until a device has filled the arrays
     release: Callable[[], None] = _at_once  # says that training may change its live tensors now
     own_base: BaseName | None = None  # that a PEFT model was loaded from
+    casts: Mapping[str, str] = field(
+        default_factory=dict
+    )  # by key: what a weight is to be stored as
 
     @property
     def nbytes(self) -> int:
-        return sum(one.nbytes for one in (self.schema.tensors if self.is_lazy else self.arrays))
+        return sum(map(_size_of, self.schema.tensors if self.is_lazy else self.arrays))
 
     @property
     def is_lazy(self) -> bool:
@@ -118,6 +138,8 @@ class Snapshot:
 
     @property
     def held_bytes(self) -> int:
+        if not self.is_lazy:
+            return self.nbytes
         return sum(one.nbytes for one in self.values if not isinstance(one, OnDisk))
 
     def live(self) -> dict[int, OnDisk]:
@@ -198,7 +220,7 @@ class NewFrame:
     info: FrameInfo
     snapshot: Snapshot
     metadata: Mapping[str, Any]
-    keyframe_interval: int
+    keyframe_interval: int | None  # None places them by what a chain costs to read
     store_models: bool = True
     tolerance: float | None = None
     # For values that came from a frame with an error of its own; `info.tolerance` is that frame's.
@@ -243,8 +265,11 @@ def tensor_digests(snapshot: Snapshot) -> list[int]:
 def weights_digest(specs: Iterable[TensorSpec], digests: Iterable[int]) -> int:
     """Combine the digests of a frame's weights into one, whatever their names and order."""
     pairs = zip(specs, digests, strict=True)
-    ordered = sorted(digest for spec, digest in pairs if spec.role == WEIGHT)
-    return checksum(np.array(ordered, np.uint64))
+    return weights_digest_of(np.array([one for spec, one in pairs if spec.role == WEIGHT], "u8"))
+
+
+def weights_digest_of(digests: np.ndarray) -> int:
+    return checksum(np.sort(digests))
 
 
 def snapshot_digest(snapshot: Snapshot) -> int:

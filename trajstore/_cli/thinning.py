@@ -11,7 +11,6 @@ from trajstore._storage.location import Location
 from trajstore._tools import copying, named_frames
 from trajstore.errors import NotFoundError, UsageError
 from trajstore.trajectory.frame import Frame
-from trajstore.trajectory.trajectory import KEYFRAME_INTERVAL
 
 
 def configure(parser: argparse.ArgumentParser, about_max_size: str) -> None:
@@ -26,7 +25,7 @@ def configure(parser: argparse.ArgumentParser, about_max_size: str) -> None:
     parser.add_argument(
         "--log-spaced", type=int, metavar="N", help="N frames, densest at the start"
     )
-    parser.add_argument("--keyframe-interval", type=int, default=KEYFRAME_INTERVAL, metavar="N")
+    parser.add_argument("--keyframe-interval", type=int, metavar="N")
     output.add_tolerance(parser)
     parser.add_argument("--max-size", metavar="SIZE", help=about_max_size)
     parser.add_argument(

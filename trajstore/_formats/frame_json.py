@@ -73,6 +73,8 @@ def schema_json(schema: Schema) -> dict[str, Any]:
             stored["role"] = spec.role
         if spec.alias_of is not None:
             stored["alias_of"] = spec.alias_of
+        if spec.original is not None:
+            stored["original"] = spec.original
         tensors.append(stored)
     return {"tensors": tensors, "tree": schema.tree}
 
@@ -89,6 +91,7 @@ def parse_schema(page: dict[str, Any]) -> Schema:
             tuple(map(checked.natural, stored["shape"])),
             checked.expect(stored.get("role", WEIGHT), str),
             stored.get("alias_of"),
+            checked.expect(stored["original"], str) if "original" in stored else None,
         )
         if spec.alias_of is not None:
             tied = specs[checked.natural(spec.alias_of)]

@@ -39,6 +39,20 @@ class MovedError(StorageError):
     """A writer has stored a frame anew or dropped it, while it was being read."""
 
 
+@dataclass(eq=False)
+class Patched:
+    """A tensor in someone else's memory, which a reader takes from one frame to another."""
+
+    slot: int
+    data: np.ndarray  # flat bytes
+    digest: int = 0  # of what a reader has last put there; 0 if none has
+    # What a reader keeps for the next step: the values of the frame before, or only their trend.
+    earlier: np.ndarray | None = None
+    earlier_digest: int = 0
+    holds_trend: bool = False
+    idle_steps: int = 0  # for which those were of no use
+
+
 class FrameReader(Protocol):
     """One stored frame, opened. Arrays come back read-only."""
 
@@ -53,6 +67,14 @@ class FrameReader(Protocol):
     def read_elements(self, slot: int, start: int, stop: int) -> np.ndarray:
         """Read a slice of a flattened numeric tensor, decoding as little else as possible."""
         return self.read([slot])[0].reshape(-1)[start:stop]
+
+    def patch(self, tensors: Sequence[Patched], room: int) -> None:
+        """Overwrite tensors with the frame's. They may keep `room` bytes to speed up the next."""
+        for one in tensors:
+            one.digest, filled = 0, 0
+            for piece in on_disk.pieces(self.unread(one.slot)):
+                data = np.ascontiguousarray(piece).view(np.uint8)
+                one.data[filled : (filled := filled + data.size)] = data
 
     def read_box(self, slot: int, box: Box) -> np.ndarray:
         if box.shape == (shape := self.schema.tensors[slot].shape):
@@ -148,6 +170,10 @@ class GroupReader(Protocol):
     def newest(self) -> int:
         """Return the position of the frame that was appended last."""
         return len(self) - 1
+
+    def last_written(self) -> int:
+        """Like `newest`, but heed a frame that a resumed fit has put in an earlier one's place."""
+        return self.newest()
 
     def dropped_count(self) -> int:
         """Return how many frames were dropped. Those have no position, but keep their serials."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trajstore._base import limits, text
+from trajstore._base import text
 from trajstore._base.base_models import BaseChoice
 from trajstore._formats import opening
 from trajstore._history import base_choices, checks, needed
@@ -26,7 +26,6 @@ from trajstore.errors import UsageError
 from trajstore.trajectory.frame import Frame, unwrap
 from trajstore.trajectory.frames import FrameKey, Selection
 from trajstore.trajectory.open_run import Base, with_settings
-from trajstore.trajectory.trajectory import KEYFRAME_INTERVAL
 
 NamedFrames = FrameKey | Selection | Mapping[str | None, FrameKey | Selection]
 
@@ -85,7 +84,7 @@ def convert(
     exact: NamedFrames = (),
     base: Base = None,
     max_memory: int | float | str | None = None,
-    keyframe_interval: int = KEYFRAME_INTERVAL,
+    keyframe_interval: int | None = None,
     force: bool = False,
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -137,9 +136,7 @@ def convert(
     origin, target = (Location.of(one, storage_options) for one in (source, out))
     source, out = origin.name, target.name
     rules = thinning.checked_rules(source, every=every, last=last, best=best, log_spaced=log_spaced)
-    interval = checks.whole_number(
-        out, "keyframe_interval", keyframe_interval, 1, limits.KEYFRAME_INTERVAL
-    )
+    interval = checks.keyframe_interval(out, keyframe_interval)
     goal = tolerance_search.goal(target, tolerance, max_size, score, within)
     tolerance = checks.tolerance(out, tolerance)
     target, new_group = archive_outputs.split_group(target)

@@ -58,7 +58,7 @@ class CopyPlan:
 
     source: History
     positions: Mapping[str | None, Sequence[int]]  # by group
-    keyframe_interval: int
+    keyframe_interval: int | None
     exact: Mapping[str | None, set[int]] = field(default_factory=dict)
     state_bytes: int = 0  # of the state files that go with the copy
     bases: KeptBases | None = None

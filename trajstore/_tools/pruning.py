@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trajstore._base import limits, text
+from trajstore._base import text
 from trajstore._formats import checked, opening
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.stretches.reading import StretchedArchive
@@ -33,7 +33,6 @@ from trajstore.errors import DamageError, UsageError
 from trajstore.trajectory.frame import Frame
 from trajstore.trajectory.frames import view_of
 from trajstore.trajectory.open_run import Base, with_settings
-from trajstore.trajectory.trajectory import KEYFRAME_INTERVAL
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class _Request:
     tolerance: float | None
     goal: Goal | None  # for a search, which only a `score` asks for
     quota: Quota
-    interval: int
+    interval: int | None
     progress: bool
 
     @property
@@ -103,7 +102,7 @@ def prune(
     exact: NamedFrames = (),
     base: Base = None,
     max_memory: int | float | str | None = None,
-    keyframe_interval: int = KEYFRAME_INTERVAL,
+    keyframe_interval: int | None = None,
     dry_run: bool = False,
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -171,9 +170,7 @@ def prune(
         checks.tolerance(name, tolerance),
         goal if score else None,
         replace(quota, is_quiet=True),
-        checks.whole_number(
-            name, "keyframe_interval", keyframe_interval, 1, limits.KEYFRAME_INTERVAL
-        ),
+        checks.keyframe_interval(name, keyframe_interval),
         progress,
     )
     if not (request.thins or request.tolerance or goal):

@@ -40,21 +40,6 @@ def open_base(name: BaseName, open_archive: OpenArchive) -> Mapping[str, OnDisk]
     raise ValueError("the archive does not have that frame")
 
 
-def cast(tensor: OnDisk, dtype: str) -> OnDisk:
-    """Return a tensor with its floats rounded to another type, as PyTorch rounds them."""
-    if tensor.dtype == (wanted := dtypes.resolve(dtype)):
-        return tensor
-
-    def convert(values: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            is_short = min(values.itemsize, wanted.itemsize) < 4
-            return (values.astype(np.float32, copy=False) if is_short else values).astype(wanted)
-
-    if (elements := tensor.elements) is None:
-        return OnDisk(wanted, tensor.shape, lambda: convert(tensor.read()))
-    return on_disk.of_elements(wanted, tensor.shape, lambda a, b: convert(elements(a, b)))
-
-
 def can_cast(tensor: OnDisk, spec: TensorSpec) -> bool:
     names = tensor.dtype.name, spec.dtype
     are_floats = all(dtypes.is_float(name) and "complex" not in name for name in names)
@@ -96,7 +81,7 @@ class BaseFinder:
                 try:
                     if spec.name not in tensors or not can_cast(tensors[spec.name], spec):
                         raise ValueError(f"it has no such tensor of shape {spec.shape}")
-                    tensor = replace(cast(tensors[spec.name], spec.dtype), digest=None)
+                    tensor = replace(on_disk.cast(tensors[spec.name], spec.dtype), digest=None)
                     data = _bytes(tensor, span)
                     own = checksum(data) if is_whole else on_disk.digest_of(tensor, spec.dtype)
                     if own != digest:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
@@ -88,6 +89,15 @@ class PackedGroup(GroupReader):
         with contextlib.suppress(DamageError):
             self._supplemented()
         return self._known.dropped_count
+
+    def last_written(self) -> int:
+        known, last = self._supplemented(), len(self) - 1
+        # A frame that is stored anew, as a quota does, keeps its time.
+        times = {serial: info.time or 0 for serial, info in known.superseded.items()}
+        serial = max(times, key=times.__getitem__, default=None)
+        if serial is None or times[serial] <= (self.info(last).time or math.inf):
+            return last
+        return last if (position := known.position_of(serial)) is None else position
 
     def serials(self) -> Sequence[int]:
         return self._supplemented().serials(0, len(self))

@@ -200,7 +200,7 @@ class JoinedFrame(FrameReader):
     def models(self) -> tuple[ModelPart, ...]:
         return ()
 
-    def for_the_history(self, interval: int) -> NewFrame:
+    def for_the_history(self, interval: int | None) -> NewFrame:
         """Turn a state file's stub into the frame that its archive should have, without state."""
         slots = [at for at, one in enumerate(self._stub.schema.tensors) if one.role != STATE]
         arrays = tuple(self._stub.read(range(len(self._own))))

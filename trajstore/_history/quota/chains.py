@@ -8,6 +8,7 @@ of every four are soon free to go.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from trajstore._base import limits
 from trajstore._base.types import FrameInfo
 
 _BRANCHES = 4
@@ -23,14 +24,14 @@ class Link(NamedTuple):
 
 
 def next_link(
-    serial: int, look_up: Callable[[int], FrameInfo | None], is_lossy: bool, interval: int
+    serial: int, look_up: Callable[[int], FrameInfo | None], is_lossy: bool, interval: int | None
 ) -> Link | None:
     """Return the place after the frame at `serial`, or None if its chain cannot go on."""
     last = found = look_up(serial)
     if last is None or not last.may_move or last.location.turn is None:
         return None
     turn, step = last.location.turn + 1, 1
-    if turn >= (_LONGEST_TREE if is_lossy else interval - 1):
+    if turn >= (_LONGEST_TREE if is_lossy else (interval or limits.USUAL_KEYFRAME_INTERVAL) - 1):
         return None
     while is_lossy and turn % (step * _BRANCHES) == 0:
         step *= _BRANCHES

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from trajstore._base import limits, sizes, text
+from trajstore._base import sizes, text
 from trajstore._base.fields import GroupKey
 from trajstore._base.types import FrameInfo
 from trajstore._formats import opening
@@ -33,7 +33,7 @@ _WASTE_SHARE, _MOST_WASTE = 1 / 100, 1 << 20
 class Keeper(StretchedWriter):
     def __init__(self, file: Appendable, location: Location, quota: Quota, is_new: bool) -> None:
         self.max_size, self.max_tolerance = quota.max_size, quota.max_tolerance
-        self.interval = limits.USUAL_KEYFRAME_INTERVAL
+        self.interval: int | None = None
         self.busy: set[str] = set()  # stretches whose parts the ranks are writing
         self._quota, self.spared = quota, quota.exact
         self._location = location

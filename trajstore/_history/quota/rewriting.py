@@ -24,7 +24,7 @@ Bases = dict[tuple[BaseName, ...], BaseChoice | None]  # those that were opened,
 class Rewrite:
     """One step of making room. Until it is committed, the catalogue knows nothing of it."""
 
-    def __init__(self, run: Run, interval: int, most_bytes: float, bases: Bases) -> None:
+    def __init__(self, run: Run, interval: int | None, most_bytes: float, bases: Bases) -> None:
         """A new stretch is begun when the last has `most_bytes`."""
         self._run, self._interval, self._most_bytes, self._bases = run, interval, most_bytes, bases
         self._group, self._archive = run.writer, run.writer.archive

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
+from trajstore._base import limits
 from trajstore._base import progress as progress_bar
 from trajstore._history.history import History
 from trajstore.trajectory.map import pools
@@ -34,10 +35,15 @@ def map_frames(
 
 
 def _chains(history: History, positions: Sequence[int]) -> list[list[tuple[int, str]]]:
-    """Group the frames by the keyframe that they are decoded from, as `(position, id)` pairs."""
+    """Group the frames by the keyframe that they are decoded from, as `(position, id)` pairs.
+
+    A long chain is cut up, so that several workers can share it.
+    """
     chains = defaultdict(list)
     for frame in history.frames(positions):
-        chains[frame.index - frame.reader.since_keyframe()].append((frame.index, frame.info.id))
+        distance = frame.reader.since_keyframe()
+        piece = distance // limits.USUAL_KEYFRAME_INTERVAL
+        chains[frame.index - distance, piece].append((frame.index, frame.info.id))
     return list(chains.values())
 
 

@@ -82,7 +82,7 @@ def _survey(choice: BaseChoice, wanted: list[tuple[str, str]]) -> tuple[np.ndarr
     records["codec"], records["chunk_bytes"] = tables.IN_BASE, CHUNK_BYTES
     measured = np.zeros((len(wanted), len(moments.Moments._fields)), "<f8")
     for slot, (name, dtype) in enumerate(wanted):
-        tensor, digest, figures = finding.cast(choice.tensors[name], dtype), xxhash.xxh3_64(), []
+        tensor, digest, figures = on_disk.cast(choice.tensors[name], dtype), xxhash.xxh3_64(), []
         for piece in on_disk.pieces(tensor, 4 * CHUNK_BYTES):
             digest.update(piece.view(np.uint8).data)
             figures.append(survey.measure(dtype, piece))

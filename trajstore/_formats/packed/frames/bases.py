@@ -1,4 +1,4 @@
-"""Choosing the earlier values that each new tensor is a delta of. Only this knows keyframes."""
+"""Choosing the earlier values that each new tensor is a delta of."""
 
 import contextlib
 from collections.abc import Sequence
@@ -27,11 +27,6 @@ class Past(NamedTuple):
     tables: list[Ref]  # what the table numbers in the other two stand for
     places: np.ndarray  # a table's number, and a slot
     records: np.ndarray  # of codec ALIAS or SAME where there is none
-
-
-def next_distance(previous: Table | None, interval: int) -> int:
-    """Return a new frame's distance from its keyframe, which is 0 if it is to be one."""
-    return previous.since_keyframe + 1 if previous and previous.since_keyframe + 1 < interval else 0
 
 
 def matching_slots(old: Sequence[TensorSpec], new: Sequence[TensorSpec]) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from trajstore._base import dtypes, memory_use, on_disk
 from trajstore._base.types import NewFrame
 from trajstore._formats.codec.kinds import CHUNK_BYTES, RAW
-from trajstore._formats.packed.frames import bases
+from trajstore._formats.packed.frames import bases, keyframes
 from trajstore._formats.packed.frames.base_tables import BaseTable
 from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.equal_tensors import EqualTensors
@@ -63,9 +63,9 @@ class Chooser:
                 else:
                     old_slots = bases.matching_slots(old.tensors, outline.specs)
                 self.previous = table
-        self.since_keyframe = bases.next_distance(self.previous, frame.keyframe_interval)
+        self.since_keyframe = keyframes.next_distance(self.previous, frame.keyframe_interval)
         self.past = bases.find_past(known, self.previous, old_slots)
-        self.most_depth = frame.keyframe_interval if self.since_keyframe else 0
+        self.most_depth = keyframes.most_depth(self.since_keyframe, frame.keyframe_interval)
         self._leans_on_base = bool(earlier.base and not earlier.base.choice.only_frozen)
 
     def record_of(self, at: int) -> _Record:
@@ -96,9 +96,9 @@ class Chooser:
             for i in np.flatnonzero(~same).tolist():
                 same[i] = self._find_elsewhere(int(some[i]), int(new["digest"][i]), allowed[i])
         counts = delta.astype(int) + (delta & (old["base_count"] > 0) & may_have_two)
-        columns = some, new["codec"], allowed, found, counts, self.past.places[some]
+        columns = some, new["codec"], allowed, found, counts, *self.past.places[some].T
         codings = []
-        for at, codec, error, has_past, count, (table, slot) in zip(
+        for at, codec, error, has_past, count, table, slot in zip(
             *(column[~same].tolist() for column in columns), strict=True
         ):
             past = (self.past.tables[table], slot) if has_past else None
@@ -160,12 +160,8 @@ class Chooser:
         `span` may name a range of whole chunks, in bytes.
         """
         name, (where, slot) = self._outline.lineages[at], record
-        if len(values := self.at_hand(at, record)) >= count:
-            return (
-                values[:count]
-                if span is None
-                else [one[span.start : span.stop] for one in values[:count]]
-            )
+        if len(values := self._decoder.at_hand(name, where.offset, slot)[:count]) == count:
+            return values if span is None else [one[span.start : span.stop] for one in values]
         try:
             place = self._tables.table(where).place(slot)
             if span is not None and place.record.chunk_bytes != CHUNK_BYTES:

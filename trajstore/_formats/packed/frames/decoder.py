@@ -18,6 +18,7 @@ from trajstore._formats.packed.frames.plans import DecodePlan, Request, fault_at
 from trajstore._formats.packed.frames.recent import RecentValues
 from trajstore._formats.packed.frames.tables import Key, RecordPlace, Table, Tables
 from trajstore._formats.packed.log import pages
+from trajstore._formats.protocol import Patched
 from trajstore._storage.protocol import Readable
 
 _WAVE_BYTES = 32 << 20
@@ -41,13 +42,29 @@ class Decoder:
         self, table: Table, schema: Schema, slots: Sequence[int]
     ) -> list[np.ndarray | None]:
         """Decode tensors with the compiled kernel, giving None for each that `read` must do."""
-        if not native.kernel or self._source.descriptor() is None:
-            return [None] * len(slots)
-        if not (layout := self._layout) or layout.schema is not schema:
-            layout = self._layout = in_kernel.KernelSchema(schema)
-        if layout.nbytes > limits.EXPANSION * table.ref.offset:  # a base must vouch for its size
+        if (layout := self._layout_for_kernel(table, schema)) is None:
             return [None] * len(slots)
         return in_kernel.read(self._tables, table.ref, layout, slots, self.recent)
+
+    def patch_in_kernel(
+        self, table: Table, schema: Schema, tensors: list[Patched]
+    ) -> list[Patched]:
+        """Patch tensors with the compiled kernel, and return those that it leaves."""
+        if (layout := self._layout_for_kernel(table, schema, has_memory=True)) is None:
+            return tensors
+        return in_kernel.patch(self._tables, table.ref, layout, tensors)
+
+    def _layout_for_kernel(
+        self, table: Table, schema: Schema, *, has_memory: bool = False
+    ) -> in_kernel.KernelSchema | None:
+        if not native.kernel or self._source.descriptor() is None:
+            return None
+        if not (layout := self._layout) or layout.schema is not schema:
+            layout = self._layout = in_kernel.KernelSchema(schema)
+        # Before memory is taken for more than that, a base must vouch for its size.
+        return (
+            layout if has_memory or layout.nbytes <= limits.EXPANSION * table.ref.offset else None
+        )
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         found: dict[Key, np.ndarray] = {}
@@ -83,20 +100,18 @@ class Decoder:
             raise self._fault(place, "the values do not match their digest")
         return np.frombuffer(data, np.uint8)
 
-    def remember(self, lineage: Hashable, kept: tuple[Any, ...]) -> None:
-        """Cache values that were just written, so the next frame need not decode its bases."""
-        kept[2].setflags(write=False)
-        self.recent.were_written(lineage, (None, *kept))
-
     def at_hand(self, lineage: Hashable, table: int, slot: int) -> Sequence[np.ndarray]:
         """Return a record's cached values and its newest base's, without decoding anything.
 
         The result is empty unless this record is the tensor's most recently used.
         """
-        entry = self.recent.entries.get(lineage, ())
-        if entry[:3] != (None, table, slot):
+        entry = self.recent.entries.get(lineage)
+        if not entry or entry[1] != table or entry[2] != slot or entry[0] is not None:
             return ()
-        return [np.frombuffer(one, np.uint8) if type(one) is bytes else one for one in entry[3::3]]
+        values = entry[3::3]
+        if type(values[0]) is bytes or type(values[-1]) is bytes:
+            return [np.frombuffer(one, np.uint8) for one in values]
+        return values
 
     def value_and_base(self, request: Request) -> list[np.ndarray]:
         """Return a record's decoded bytes, then those of its newest base if it has one.
@@ -124,7 +139,7 @@ class Decoder:
         """Decode the requests and yield their plans, in waves so that old bases are freed."""
         for wave in self._waves(requests):
             ranges = (one.chunk(number)[:2] for plan, number in wave for one in plan.places)
-            self._decode(self._source.fetch(ranges), wave)
+            self.decode(self._source.fetch(ranges), wave)
             done = [plan for plan, number in wave if number == plan.chunks[-1]]
             self._check(done)
             yield from done
@@ -146,7 +161,7 @@ class Decoder:
         if wave:
             yield wave
 
-    def _decode(self, source: Readable, batch: list[tuple[DecodePlan, int]]) -> None:
+    def decode(self, source: Readable, batch: list[tuple[DecodePlan, int]]) -> None:
         """Decode a batch of (plan, chunk number) pairs, mending a bad chunk or naming its fault."""
         chains = []
         for plan, number in batch:

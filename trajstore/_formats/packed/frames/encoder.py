@@ -3,7 +3,7 @@
 The records are worked out as arrays, since a frame can have 100,000 of them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,17 @@ import xxhash
 
 from trajstore._base import dtypes, moments, on_disk
 from trajstore._base.on_disk import OnDisk, Values
-from trajstore._base.types import NewFrame, weights_digest
+from trajstore._base.types import NewFrame, weights_digest_of
 from trajstore._formats import frame_json
 from trajstore._formats.codec import survey
 from trajstore._formats.codec.encoding import CODED, Tensor, encode_frame
-from trajstore._formats.codec.kinds import CHUNK_BYTES, RAW
-from trajstore._formats.packed.frames import bases, memory_plans, tables
+from trajstore._formats.codec.kinds import CHUNK_BYTES, MODELLED, RAW, SPARSE
+from trajstore._formats.packed.frames import bases, keyframes, memory_plans, tables
 from trajstore._formats.packed.frames.choices import Chooser, Coding, Earlier
 from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.outline import Outline
 from trajstore._formats.packed.frames.reader import StoredDelta
+from trajstore._formats.packed.frames.recent import Entry
 from trajstore._formats.packed.frames.tables import ALIAS, BASE_MODELS, CHUNK, RECORD, SAME, Tables
 from trajstore._formats.packed.log.commit_writer import Commit
 from trajstore._formats.packed.log.pages import Kind, Ref
@@ -28,6 +29,8 @@ from trajstore.errors import DamageError
 
 # Coding less than this saves fewer bytes than the time it takes is worth.
 _RAW_BYTES = 128
+# More would make objects that live long enough to set off full garbage collections.
+_BATCH_TENSORS = 1024
 
 
 class FrameEncoder:
@@ -50,6 +53,7 @@ class FrameEncoder:
         if frame.scales:
             self._tolerances = self._tolerances * np.array(frame.scales)[outline.slots]
         self._to_hold: list[tuple[int, np.ndarray, np.ndarray | None]] = []  # with its base
+        self._sparse = keyframes.SparseChunks()
 
     @property
     def has_error(self) -> bool:
@@ -57,10 +61,10 @@ class FrameEncoder:
 
     def digests(self) -> tuple[int, int]:
         """Return two digests of the written weights: as they are read, and as they were given."""
-        records, specs = self._records[self._outline.positions], self._outline.schema.tensors
+        records = self._records[self._outline.weights]
         decoded, given = records["digest"], tables.given_digests(records)
-        first = weights_digest(specs, decoded.tolist())
-        return first, weights_digest(specs, given.tolist()) if (decoded != given).any() else first
+        first = weights_digest_of(decoded)
+        return first, weights_digest_of(given) if (decoded != given).any() else first
 
     def write_values(self, commit: Commit) -> None:
         """Encode the tensors and write their chunks; a few at a time if the frame is large."""
@@ -75,7 +79,8 @@ class FrameEncoder:
         self._plan = plan = memory_plans.plan(self._frame, sizes, is_unread, held_now)
         todo = np.flatnonzero(left)
         if plan.batch_bytes is None:
-            self._write_batch(commit, todo)
+            for start in range(0, len(todo), _BATCH_TENSORS):
+                self._write_batch(commit, todo[start : start + _BATCH_TENSORS])
             return
         self._forget(np.flatnonzero(~plan.last).tolist())
         for batch in on_disk.batches(self._outline.sizes[todo].tolist(), plan.batch_bytes):
@@ -108,9 +113,18 @@ class FrameEncoder:
         new["codec"], new["base_count"] = delta.record.codec, len(delta.bases)
         new["depth"], new["first_chunk"] = self._past.records["depth"][at] + 1, self._chunk_count
         self._records[some], self._measured[at] = new, delta.moments
-        self._list_chunks(np.array([tuple(commit.add(one)) for one in delta.chunks], CHUNK))
+        self._list_chunks(
+            np.array(
+                [self._copy_chunk(commit, delta, *one) for one in enumerate(delta.chunks)], CHUNK
+            )
+        )
         self._forget([at])
         return True
+
+    def _copy_chunk(self, commit: Commit, delta: StoredDelta, number: int, chunk: bytes) -> Any:
+        if delta.record.codec == MODELLED and chunk[0] == SPARSE:
+            self._sparse.add(min(CHUNK_BYTES, delta.record.size - number * CHUNK_BYTES), len(chunk))
+        return tuple(commit.add(chunk))
 
     def _has_bases_of(self, at: int, delta: StoredDelta) -> bool:
         old = self._past.records[at]
@@ -158,23 +172,40 @@ class FrameEncoder:
     def _tensor(self, coding: Coding, data: np.ndarray, span: range | None = None) -> Tensor:
         at, codec, allowed, before, base, count = coding
         past = self._chooser.read(at, base, count, span) if base else ()
-        measured = past if before == base or not before else self._chooser.read(at, before, 1, span)
-        # The decoded values take the given ones' place, to be the next frame's base.
-        data = data.copy() if allowed and not data.flags.writeable else data
-        spec, is_measured = self._outline.specs[at], self._outline.is_measured[at]
-        rest = is_measured, measured[0] if before and measured else None, span.start if span else 0
-        return Tensor(codec, spec.dtype, spec.shape, data, past, allowed, *rest)
+        measured = past if before is base or not before else self._chooser.read(at, before, 1, span)
+        if allowed and not data.flags.writeable:
+            data = data.copy()  # the decoded values take their place, to be the next frame's base
+        outline, offset = self._outline, span.start if span else 0
+        spec, old = outline.specs[at], measured[0] if before and measured else None
+        known = None
+        if at in outline.chunk_moments.known:
+            known = outline.chunk_moments.of(at, self._past.records["digest"][at], span)
+        return Tensor(
+            codec,
+            spec.dtype,
+            spec.shape,
+            data,
+            past,
+            allowed,
+            outline.is_measured[at],
+            old,
+            offset,
+            known,
+        )
 
     def _write_batch(self, commit: Commit, some: np.ndarray) -> None:
-        positions = some.tolist()
-        names = [self._outline.dtypes[at] for at in positions]
-        arrays = (on_disk.whole(self._values[at]) for at in positions)
-        data = dict(zip(positions, map(dtypes.to_bytes, arrays, names), strict=True))
-        found = survey.survey(names, list(data.values()), self._tolerances[some])
-        if self._frame.snapshot.is_lazy:
+        positions, is_lazy = some.tolist(), self._frame.snapshot.is_lazy
+        names = list(map(self._outline.dtypes.__getitem__, positions))
+        values: Iterable[Any] = map(self._values.__getitem__, positions)
+        flat = list(map(dtypes.to_bytes, map(on_disk.whole, values) if is_lazy else values, names))
+        found = survey.survey(names, flat, self._tolerances[some])
+        if is_lazy:
             for at, digest in zip(positions, found.digests.tolist(), strict=True):
                 self._check_digest(at, digest)
-        codings = self._choose(some, found, [one.size for one in data.values()])
+        codings, data = (
+            self._choose(some, found, list(map(len, flat))),
+            dict(zip(positions, flat, strict=True)),
+        )
         tensors = [self._tensor(one, data[one.at]) for one in codings]
         coded = np.array([one.at for one in codings], int)
         self._finish_records(coded, *self._write_chunks(commit, tensors))
@@ -256,11 +287,11 @@ class FrameEncoder:
         """Set values aside for the next frame, and free those that they replace."""
         if self._plan.batch_bytes is not None:
             self._forget(positions)
-        is_held, has_two = self._plan.last.tolist(), self._plan.before.tolist()
+        is_held, has_two = (mask[positions].tolist() for mask in self._plan[:2])
         self._to_hold += [
-            (at, one.data, one.bases[0] if one.bases and has_two[at] else None)
-            for at, one in zip(positions, tensors, strict=True)
-            if is_held[at] and (one.codec != RAW or one.data.size <= _RAW_BYTES)
+            (at, one.data, one.bases[0] if one.bases and keeps_base else None)
+            for at, one, keeps, keeps_base in zip(positions, tensors, is_held, has_two, strict=True)
+            if keeps and (one.codec != RAW or one.data.size <= _RAW_BYTES)
         ]
 
     def write_table(self, commit: Commit, head: dict[str, Any], has_base_models: bool) -> Ref:
@@ -269,6 +300,8 @@ class FrameEncoder:
             stored = frame_json.schema_json(outline.schema)
             self._schema_page = commit.shared_page(Kind.SCHEMA, stored)
         head = {**head, "schema": self._schema_page, "since_keyframe": self._chooser.since_keyframe}
+        if (cost := self._chain_cost()) < self._chooser.since_keyframe:
+            head["chain_cost"] = cost
         head["measured"] = previous.ref.offset if previous else 0
         head["bases"] = bases.name_bases(self._records, self._past)
         under = map(self._tables.table, head["bases"] if has_base_models else ())
@@ -284,6 +317,12 @@ class FrameEncoder:
         chunks = self._chunks[1] if len(self._chunks) == 2 else np.concatenate(self._chunks)
         measured = self._measured[outline.positions]
         return commit.add(tables.pack_table(head, records, chunks, measured))
+
+    def _chain_cost(self) -> float:
+        if not (self._chooser.since_keyframe and (previous := self._chooser.previous)):
+            return 0
+        is_slow = self._tables.source.features.slow_requests
+        return round(previous.chain_cost + self._sparse.step_cost(self._records, is_slow), 3)
 
     def _list_chunks(self, chunks: np.ndarray) -> None:
         self._chunks.append(chunks)
@@ -314,21 +353,28 @@ class FrameEncoder:
         deltas = positions[records["base_count"][positions] > 0]
         records["depth"][deltas] = self._past.records["depth"][deltas] + 1
         measured[owners] = coded["moments"][firsts]
-        for i in np.flatnonzero(counts > 1).tolist():
-            if self._outline.is_measured[owners[i]]:
-                own = coded[firsts[i] : firsts[i] + counts[i]]
-                parts = map(moments.Moments._make, own["moments"].tolist())
-                measured[owners[i]] = moments.merge(zip(own["count"].tolist(), parts, strict=True))
+        if (is_sparse := coded["sparse_bytes"] > 0).any():
+            self._sparse.add(
+                int(coded["sparse_bytes"].sum()), int(coded["length"][is_sparse].sum())
+            )
+            self._outline.chunk_moments.keep(owners, records[owners], coded, edges)
+        is_cut = (counts > 1) & self._outline.measured_mask[owners]
+        if is_cut.any():
+            own, lengths = coded[np.repeat(is_cut, counts)], counts[is_cut]
+            merged = moments.merge_rows(own["count"], own["moments"], lengths.cumsum() - lengths)
+            measured[owners[is_cut]] = merged
 
     def committed(self, where: Ref) -> None:
         outline, counts = self._outline, self._records["base_count"].tolist()
-        places = self._past.places.tolist()
-        outline.page = self._schema_page, len(outline.positions)
+        offsets = [table.offset for table in self._past.tables]
+        numbers, slots = self._past.places.T.tolist()
+        outline.page, entries = (self._schema_page, len(outline.positions)), dict[Hashable, Entry]()
         for at, data, base in self._to_hold:
-            kept: tuple[Any, ...] = where.offset, outline.slots[at], data
+            data.setflags(write=False)
+            entry: Entry = None, where.offset, outline.slots[at], data
             if counts[at] and base is not None:
-                table, slot = places[at]
-                kept += self._past.tables[table].offset, slot, base
-            self._decoder.remember(outline.lineages[at], kept)
+                entry += offsets[numbers[at]], slots[at], base
+            entries[outline.lineages[at]] = entry
+        self._decoder.recent.were_written(entries)
         if not self._chooser.schema_page:
             self._decoder.recent.keep_only(set(outline.lineages))

@@ -13,8 +13,9 @@ from trajstore._base.on_disk import OnDisk
 from trajstore._base.types import WEIGHT, ModelPart, Schema
 from trajstore._formats import checked
 from trajstore._formats.checked import Fault
-from trajstore._formats.codec import native
+from trajstore._formats.codec import native, survey
 from trajstore._formats.codec.kinds import MODELLED, RAW
+from trajstore._formats.packed.frames import patching
 from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore._formats.packed.frames.models import ModelStore
 from trajstore._formats.packed.frames.plans import Request, lineage
@@ -26,7 +27,7 @@ from trajstore._formats.packed.frames.tables import (
     Tables,
     TensorRecord,
 )
-from trajstore._formats.protocol import FrameReader
+from trajstore._formats.protocol import FrameReader, Patched
 from trajstore.errors import DamageError
 
 
@@ -121,6 +122,21 @@ class PackedFrame(FrameReader):
                 specs = map(self.schema.tensors.__getitem__, slots)
                 pairs = zip(data, specs, strict=True)
                 return [dtypes.from_bytes(one, spec.dtype, spec.shape) for one, spec in pairs]
+        except Fault as fault:
+            raise self._explain(fault) from None
+
+    def patch(self, tensors: Sequence[Patched], room: int) -> None:
+        patching.plan_memory(self.table, self.schema, tensors, room)
+        # A model that was loaded from the base, or from a frame, needs only what has come since.
+        unknown = [one for one in tensors if not one.digest]
+        for one, digest in zip(unknown, survey.digests([one.data for one in unknown]), strict=True):
+            one.digest = digest
+        try:
+            left = list(tensors)
+            for _ in range(0 if self._moved else 2):  # a second try starts from the keyframe
+                left = left and self._decoder.patch_in_kernel(self.table, self.schema, left)
+            pairs = [(one, self.request(one.slot)) for one in left]
+            patching.Patcher(self._tables, self._decoder).patch(pairs)
         except Fault as fault:
             raise self._explain(fault) from None
 

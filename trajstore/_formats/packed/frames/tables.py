@@ -98,6 +98,7 @@ class Table:
             self.head = checked.fields(json.loads(data[_COUNTS.size : records_at]))
             self.schema_ref = pages.ref(self.head["schema"], where.offset)
             self.since_keyframe = checked.natural(self.head["since_keyframe"])
+            self.chain_cost = float(self.head.get("chain_cost", self.since_keyframe))
             self.metadata = checked.json_value(checked.expect(self.head.get("metadata", {}), dict))
             self.bases = [pages.ref(base, where.offset) for base in self.head["bases"]]
             self.base_models = [

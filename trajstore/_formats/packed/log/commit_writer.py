@@ -7,6 +7,7 @@ import xxhash
 
 from trajstore._base.types import checksum
 from trajstore._formats import checked, tar
+from trajstore._formats.codec import native
 from trajstore._formats.packed.log import commits, pages
 from trajstore._formats.packed.log.commits import Trailer
 from trajstore._formats.packed.log.index import Index, NewRow
@@ -17,6 +18,7 @@ from trajstore._storage.protocol import Sink, Source
 MEMBER_BYTES = 1 << 30
 SEGMENTED_MEMBER_BYTES = 40 << 20  # a member stays on the local disk until it is whole
 _BUFFER_BYTES = 256 << 10
+_WRITEBACK_BYTES = 2 << 20
 _FILLER = b"\xff" * tar.BLOCK  # a sector of zeros would look torn
 
 
@@ -32,7 +34,7 @@ class Commit:
         self._name = name
         self._index = index
         self._digest = xxhash.xxh3_64()
-        self._header_at = start
+        self._header_at = self._written_back = start
         self._size = 0
         self._buffer: list[bytes] = []
         self._buffered = 0
@@ -94,10 +96,19 @@ class Commit:
             self._drain()
             self._write_sectors(self._offset, view[head:rest])
             self._size += rest - head
+            self._start_writeback()
             data = view[rest:]
         self._keep(data)
         if self._buffered >= _BUFFER_BYTES:
             self._drain()
+
+    def _start_writeback(self) -> None:
+        """Have the disk take a large frame while the rest is coded, and not only at the sync."""
+        size, descriptor = self._offset - self._written_back, self._source.descriptor()
+        if size >= _WRITEBACK_BYTES and native.kernel and descriptor is not None:
+            size -= self._offset % _WRITEBACK_BYTES  # a page on its way could not be added to
+            native.kernel.start_writeback(descriptor, self._written_back, size)
+            self._written_back += size
 
     def _keep(self, data: bytes | memoryview) -> None:
         self._buffer.append(bytes(data))  # a view would keep its whole array in memory
