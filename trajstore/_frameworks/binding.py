@@ -27,6 +27,8 @@ class Binding:
     on_gpu: Any = None  # the tensor itself, if it can be copied together with others
     on_disk: OnDisk | None = None
     value: Any = None  # the array or PyTorch tensor itself
+    tensor: Any = None  # likewise, of any framework
+    cast_to: str | None = None  # the dtype in which it is to be copied out
 
 
 @dataclass
@@ -102,6 +104,10 @@ class Adapter:
         return None
 
     def to_array(self, value: Any) -> np.ndarray | None:
+        return None
+
+    def cast(self, value: Any, dtype: str) -> np.ndarray | None:
+        """Like `to_array`, but cast the values on their own device first."""
         return None
 
     def bind(self, value: Any, plain: Binding) -> Binding | None:

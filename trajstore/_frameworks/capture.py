@@ -1,12 +1,14 @@
 """Copying a source's values out, with a description of each model in it."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from trajstore._base import dtypes, limits, memory_use, on_disk, text
+from trajstore._base import dtypes, limits, on_disk, text
+from trajstore._base.buffers import Buffers
 from trajstore._base.nesting import LOOP
 from trajstore._base.on_disk import OnDisk, Values
 from trajstore._base.types import (
@@ -20,6 +22,7 @@ from trajstore._base.types import (
     Snapshot,
     TensorSpec,
 )
+from trajstore._formats.codec import copying
 from trajstore._frameworks import in_place, registry, stateful
 from trajstore._frameworks.binding import Binding, Stateful
 from trajstore._frameworks.in_place import InPlace
@@ -27,26 +30,25 @@ from trajstore._frameworks.keras.describe import Describer
 from trajstore._frameworks.keras.structure import Structure
 from trajstore._frameworks.torch import gpu
 from trajstore._frameworks.tree import Walk, cannot_store
+from trajstore._history import casting
 from trajstore._history.naming import unique_names
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import ModelError, UsageError, UsageTypeError
 
-_SMALL = memory_use.LEAST // 4
-
 
 def _flat_layout(source: Any) -> list[Any] | None:
-    """Return each key, dtype and shape of a dict of plain, untied arrays; else None.
+    """Return the keys, dtypes and shapes of a dict of plain, untied arrays; else None.
 
     Such a dict's schema follows from these alone.
     """
-    if type(source) is not dict or len(set(map(id, source.values()))) < len(source):
+    if type(source) is not dict or len(set(map(id, arrays := source.values()))) < len(source):
         return None
-    layout = [
-        (key, one.dtype, one.shape)
-        for key, one in source.items()
-        if type(key) is str and type(one) is np.ndarray and one.dtype.kind not in "OT"
-    ]
-    return layout if len(layout) == len(source) else None
+    if set(map(type, source)) != {str} or set(map(type, arrays)) != {np.ndarray}:
+        return None
+    types = list(map(operator.attrgetter("dtype"), arrays))
+    if any(one.kind in "OT" for one in set(types)):
+        return None
+    return [list(source), types, list(map(operator.attrgetter("shape"), arrays))]
 
 
 def _nothing() -> None:
@@ -57,14 +59,19 @@ class Capturer:
     """Takes one writer's snapshots, and caches models' descriptions, which are slow to make."""
 
     def __init__(
-        self, title: str, include: Sequence[str] | None = None, exclude: Sequence[str] = ()
+        self,
+        title: str,
+        include: Sequence[str] | None = None,
+        exclude: Sequence[str] = (),
+        dtype: str | None = None,
     ) -> None:
         registry.load_all()
         self._include, self._exclude = include, exclude
-        self._title = title
+        self._title, self._dtype = title, dtype
         self.unwraps = self.in_shards = False
         self.marked: Collection[str] = ()  # the keys of parts that count as state without a mark
         self.in_place: InPlace | None = None  # only for a writer that waits while it reads
+        self.buffers = Buffers()
         self._models: dict[str, Structure] = {}
         self._describers: dict[str, Describer] = {}
         self._flat: tuple[list[Any], Schema] = [], Schema(())
@@ -83,20 +90,23 @@ class Capturer:
 
         Without `waits`, a GPU may still be copying when this returns.
         """
-        layout = (
-            _flat_layout(source) if extras is None and loop is None and not self.marked else None
-        )
+        is_plain = extras is None and loop is None and not self.marked and not self._dtype
+        layout = _flat_layout(source) if is_plain else None
         known, schema = self._flat
         # Walking costs more than a small array's bytes do.
-        if layout and layout == known and sum(one.nbytes for one in source.values()) < _SMALL:
-            return Snapshot(schema, tuple(map(dtypes.own_copy, source.values())))
+        if layout and layout == known and self._has_room_for(schema):
+            with self.buffers.lending():
+                return Snapshot(schema, tuple(map(copying.own_copy, source.values())))
         walk = self.walk(source, with_state)
         snapshot = self.copy(walk, extras, loop)
         if waits:
             snapshot.wait()
-        if layout and len(layout) == len(snapshot.arrays):
+        if layout and len(source) == len(snapshot.arrays):
             self._flat = layout, snapshot.schema
         return snapshot
+
+    def _has_room_for(self, schema: Schema) -> bool:
+        return not self.in_place or self.in_place.has_room_for(schema.nbytes)
 
     def copy_of_frame(
         self, frame: StoredFrame, extras: Mapping[str, Any] | None, with_state: bool
@@ -116,7 +126,23 @@ class Capturer:
         more.wait()
         moved = (replace(one, alias_of=None) for one in more.schema.tensors)
         schema = Schema((*kept.schema.tensors, *moved), kept.schema.tree)
-        return Snapshot(schema, (*map(dtypes.own_copy, kept.arrays), *more.arrays), kept.models)
+        arrays = *map(dtypes.own_copy, kept.arrays), *more.arrays
+        return Snapshot(schema, arrays, kept.models, casts=self._casts(specs))
+
+    def _casts(self, tensors: Iterable[Binding | TensorSpec]) -> dict[str, str]:
+        if (dtype := self._dtype) is None:
+            return {}
+        weights = (one for one in tensors if one.role == WEIGHT)
+        return {one.key: dtype for one in weights if casting.is_wider(one.dtype, dtype)}
+
+    def with_casts(self, bindings: list[Binding]) -> list[Binding]:
+        """Have the weights copied out in `dtype`, unless they go with training state."""
+        if not (casts := self._casts(bindings)) or any(one.role == STATE for one in bindings):
+            return bindings
+        return [
+            replace(one, cast_to=casts.get(one.key)) if one.role == WEIGHT else one
+            for one in bindings
+        ]
 
     def _of_extras(self, extras: Mapping[str, Any] | None) -> list[Binding]:
         if extras is not None and not isinstance(extras, Mapping):
@@ -146,9 +172,14 @@ class Capturer:
     ) -> Snapshot:
         bindings = self.bindings(walk, extras, loop, keeps_state)
         left, release = self.in_place.choose(bindings, walk) if self.in_place else ({}, _nothing)
-        found = self.read(bindings, left)
-        schema = Schema(found.schema.tensors, walk.shape)
-        return Snapshot(schema, found.arrays, self._parts(walk), found.wait, release, walk.own_base)
+        found = self.read(
+            bindings if casting.needs_originals() else self.with_casts(bindings), left
+        )
+        schema, rest = (
+            Schema(found.schema.tensors, walk.shape),
+            (found.wait, release, walk.own_base),
+        )
+        return Snapshot(schema, found.arrays, self._parts(walk), *rest, self._casts(bindings))
 
     def bindings(
         self, walk: Walk, extras: Mapping[str, Any] | None, loop: Any, keeps_state: bool = True
@@ -179,7 +210,8 @@ class Capturer:
 
     def read(self, bindings: list[Binding], left: Mapping[Hashable, OnDisk] = {}) -> Snapshot:
         """Copy the tensors, except those that are `left` in place, by their role and identity."""
-        specs, arrays, wait = self._read(bindings, left)
+        with self.buffers.lending():
+            specs, arrays, wait = self._read(bindings, left)
         known, named = self._specs
         if specs != known:
             named = tuple(unique_names([TensorSpec(*fields) for fields in specs]))
@@ -210,11 +242,13 @@ class Capturer:
         self, bindings: list[Binding], left: Mapping[Hashable, OnDisk]
     ) -> tuple[list[tuple[Any, ...]], list[Values], Callable[[], None]]:
         on_gpu = {
-            (one.role, one.identity): one.on_gpu
+            (one.role, one.identity): one
             for one in bindings
             if one.on_gpu is not None and (one.role, one.identity) not in left
         }
-        begun, wait = gpu.start_copies(list(on_gpu.values()))
+        begun, wait = gpu.start_copies(
+            [one.on_gpu for one in on_gpu.values()], [one.cast_to for one in on_gpu.values()]
+        )
         filling: dict[Hashable, Any] = {**dict(zip(on_gpu, begun, strict=True)), **left}
         specs: list[tuple[Any, ...]] = []
         arrays: list[Values] = []
@@ -225,7 +259,7 @@ class Capturer:
                 if one.problem:
                     raise ValueError(one.problem)
                 array: Any = filling.get((one.role, one.identity)) if tied is None else arrays[tied]
-                if array is None and (array := one.read()) is None:
+                if array is None and (array := registry.read(one)) is None:
                     continue
                 dtype = dtypes.name_of(array)
                 if array.ndim > limits.RANK:
@@ -233,7 +267,8 @@ class Capturer:
             except (TypeError, ValueError) as error:
                 raise cannot_store(self._title, one.name, error) from None
             slots.setdefault((one.role, one.identity), len(specs))
-            specs.append((one.key, one.name, dtype, array.shape, one.role, tied))
+            original = one.dtype if one.cast_to == dtype else None
+            specs.append((one.key, one.name, dtype, array.shape, one.role, tied, original))
             arrays.append(array)
         return specs, arrays, wait
 

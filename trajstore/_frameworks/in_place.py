@@ -98,6 +98,9 @@ class InPlace:
         self._digests: dict[str, tuple[Hashable, int]] = {}  # by key, each with a quicker check
         self._moving: set[str] = set()  # they changed while frozen, as a moving average does
 
+    def has_room_for(self, size: int) -> bool:
+        return size <= memory_use.LEAST // 4 or size <= self._room()
+
     def choose(
         self, bindings: Sequence[Binding], walk: Walk
     ) -> tuple[dict[Hashable, OnDisk], Callable[[], None]]:
@@ -108,7 +111,7 @@ class InPlace:
         }
         chosen, pause = self._frozen(large, frozen_keys(walk) if large else ()), Pause()
         copied = sum(size for place, (_, size) in sizes.items() if place not in chosen)
-        if copied > memory_use.LEAST // 4 and copied > self._room():
+        if not self.has_room_for(copied):
             for place in large.keys() - chosen.keys():
                 one = _unread(large[place])
                 elements = one.elements and pause.guard(one.elements)

@@ -8,7 +8,7 @@ import numpy as np
 
 from trajstore._base import optional
 from trajstore._frameworks.binding import Adapter, Binding
-from trajstore._frameworks.registry import bind
+from trajstore._frameworks.registry import bind, to_array
 
 if TYPE_CHECKING:
     import jax
@@ -40,6 +40,9 @@ class _Jax(Adapter):
         pairs, shape = jax.tree_util.tree_flatten_with_path(value, lambda one: one is not value)
         steps = (jax.tree_util.keystr(path).strip(".[]'") for path, _ in pairs)
         return list(zip(steps, (child for _, child in pairs), strict=True)), shape.unflatten
+
+    def cast(self, value: Any, dtype: str) -> np.ndarray | None:
+        return to_array(value.astype(dtype)) if isinstance(value, jax.Array) else None
 
     def bind(self, value: Any, plain: Binding) -> Binding | None:
         if not _is_array(value):

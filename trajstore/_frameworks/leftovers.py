@@ -1,10 +1,19 @@
 """What is asked of a restore, and what it could not match."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from trajstore._base import dtypes, text
+from trajstore._history.stored import StoredFrame
+
+
+class Patches(NamedTuple):
+    """The tensors of a target that a restore leaves to be patched in place."""
+
+    pairs: list[tuple[Any, int]]  # each with its slot in the frame
+    # If they are all that there is to restore: a function whose result changes with the target.
+    layout: Callable[[], Hashable] | None
 
 
 @dataclass(frozen=True)
@@ -17,9 +26,11 @@ class RestoreOptions:
     assign: bool = False
     resumes: bool = False  # then a number in the target gives way to the array that it became
     before_changing: Callable[[], None] = lambda: None  # raises if another rank has failed
+    patch: Callable[[StoredFrame, Patches], None] | None = None
 
-    def dtype_misfit(self, stored: str, own: str) -> str | None:
-        if stored == own:
+    def dtype_misfit(self, stored: str, own: str, original: str | None = None) -> str | None:
+        """`original` is the type that the stored one was cast from, if it was."""
+        if own in (stored, original):
             return None
         found = f"{stored} in the frame, {own} in the target"
         loses_part = stored.startswith("complex") and not own.startswith("complex")

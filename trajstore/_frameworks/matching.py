@@ -152,7 +152,7 @@ def _misfit(one: Binding, spec: TensorSpec, options: RestoreOptions) -> str | No
         or any(size not in (None, own) for size, own in zip(one.shape, spec.shape, strict=True))
     ):
         return f"shape {spec.shape} in the frame, {one.shape} in the target"
-    return options.dtype_misfit(spec.dtype, one.dtype or spec.dtype)
+    return options.dtype_misfit(spec.dtype, one.dtype or spec.dtype, spec.original)
 
 
 def _is_under(key: str, prefixes: list[str]) -> bool:

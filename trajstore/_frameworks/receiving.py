@@ -12,7 +12,7 @@ from trajstore._base import nesting
 from trajstore._base.keys import join, unescape, without_wrappers
 from trajstore._frameworks import values
 from trajstore._frameworks.binding import Stateful
-from trajstore._frameworks.leftovers import Leftovers, RestoreOptions
+from trajstore._frameworks.leftovers import Leftovers, Patches, RestoreOptions
 from trajstore._frameworks.places import Places
 from trajstore._frameworks.torch import tensors
 from trajstore._frameworks.torch.distributed import own_pieces
@@ -30,6 +30,9 @@ class Load(Protocol):
     def run(self) -> None: ...
 
     def undo(self) -> None: ...
+
+    def patches(self) -> Patches:
+        """Return the tensors that `run` leaves as they are, to be patched afterwards."""
 
     def settle(self) -> None:
         """Finish, once no other load can fail. After this there is no undoing."""
@@ -120,7 +123,7 @@ class Receiving:
                 rest = partial(self._digest, slot), partial(own_pieces.take, stored, slot)
                 digest = partial(self._stored_digest, slot)
                 entries[unescape(step)] = Entry(
-                    names, value, stored.specs[slot], array, *rest, digest
+                    names, value, stored.specs[slot], array, *rest, digest, slot=slot
                 )
             else:
                 model = (
@@ -200,6 +203,9 @@ class _ValueLoad:
                 value = tensors.on_devices_of(old, value)
             self._settle = self._target.hold and self._target.hold()
             self._target.put(value)
+
+    def patches(self) -> Patches:
+        return Patches([], None)
 
     def settle(self) -> None:
         if self._settle:

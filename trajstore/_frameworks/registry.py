@@ -10,6 +10,7 @@ import numpy as np
 from trajstore._base import dtypes
 from trajstore._base.on_disk import OnDisk
 from trajstore._base.types import WEIGHT
+from trajstore._formats.codec import copying
 from trajstore._frameworks.binding import Adapter, Binding
 
 # A framework's package, and its adapter's module. Keras is first: its objects are others' too.
@@ -60,6 +61,7 @@ def bind(value: Any, key: str, name: str, role: str = WEIGHT) -> Binding:
     if not hasattr(value, "dtype") or isinstance(value, np.generic):
         return binding
     binding.identity, binding.write = id(value), getattr(value, "assign", None)
+    binding.tensor = value
     if isinstance(value, OnDisk):
         binding.identity, binding.on_disk = value.identity or id(value), value
         binding.read, binding.node = (
@@ -93,7 +95,19 @@ def to_array(value: Any) -> np.ndarray:
     if isinstance(value, bytes | str):
         return np.array(value, object)
     array = None if isinstance(value, np.ndarray) else ask("to_array", value)
-    return dtypes.own_copy(np.asarray(value)) if array is None else array
+    return copying.own_copy(np.asarray(value)) if array is None else array
+
+
+def read(binding: Binding) -> np.ndarray | None:
+    """Copy a binding's values out, in the dtype that it asks for."""
+    if (dtype := binding.cast_to) is None:
+        return binding.read()
+    if type(binding.value) is np.ndarray:
+        return dtypes.cast(binding.value, dtype)
+    array: np.ndarray | None = ask("cast", binding.tensor, dtype)
+    if array is None and (array := binding.read()) is not None:
+        return dtypes.cast(array, dtype)
+    return array
 
 
 def like(old: Any, array: np.ndarray) -> Any:

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trajstore._base import memory_use
 from trajstore._base.keys import below, escape
 from trajstore._base.types import Description, ModelPart
 from trajstore._frameworks import parts, restore
 from trajstore._frameworks.keras import budget, rebuild, sharing, structure, submodels, training
 from trajstore._frameworks.keras.resolve import Resolver
+from trajstore._frameworks.patching import PatchingRestorer
 from trajstore._frameworks.tree import Walk
 from trajstore._history.state_files.reading import with_state
 from trajstore._history.stored import StoredFrame
@@ -102,12 +104,25 @@ class Player:
 
 
 def replay(
-    frames: Iterable[StoredFrame], model: Any, options: LoadOptions
+    frames: Iterable[StoredFrame], model: Any, options: LoadOptions, max_memory: int | None
 ) -> Iterator[tuple[StoredFrame, Any]]:
-    player, restorer = Player(options), restore.Restorer(model, options.part, state=options.state)
-    for frame in frames:
-        if model is None:
-            yield frame, player.show(frame)
+    if model is None:
+        player = Player(options)
+        yield from ((frame, player.show(frame)) for frame in frames)
+        return
+
+    def room(held: int) -> int:
+        return memory_use.Allowance.of(max_memory, held).for_values
+
+    how: dict[str, Any] = {"part": options.part, "state": options.state}
+    # A frame that cannot be read must leave the model as it was. Patching can go back only to an
+    # earlier frame, so the first is decoded before anything changes.
+    first, patching = restore.Restorer(model, **how), PatchingRestorer(model, room, **how)
+    for number, frame in enumerate(frames):
+        whole = with_state(frame) if options.state else frame
+        if number:
+            yield frame, patching.restore(whole)
         else:
-            restorer.restore(with_state(frame) if options.state else frame)
-            yield frame, model
+            restored = first.restore(whole).restored
+            patching.note_holding(whole)
+            yield frame, restored

@@ -1,7 +1,7 @@
 """Putting a frame into live objects. Everything is checked and decoded before anything changes."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +10,15 @@ from trajstore._base.keys import escape
 from trajstore._base.nesting import CHECKPOINT
 from trajstore._base.types import STATE, TF_CHECKPOINT, WEIGHT, ModelPart
 from trajstore._frameworks import flax, leftovers, parts
+from trajstore._frameworks.binding import Binding
 from trajstore._frameworks.capture import Capturer
 from trajstore._frameworks.keras import averages, imported, state, which_keras
 from trajstore._frameworks.keras.structure import Structure
-from trajstore._frameworks.leftovers import Leftovers, RestoreOptions
+from trajstore._frameworks.leftovers import Leftovers, Patches, RestoreOptions
 from trajstore._frameworks.matching import Matching
 from trajstore._frameworks.parts import Part
 from trajstore._frameworks.receiving import Load
+from trajstore._frameworks.torch import patching, torch_values
 from trajstore._frameworks.torch.distributed import own_pieces
 from trajstore._frameworks.tree import Walk
 from trajstore._frameworks.trees import Builder
@@ -130,6 +132,8 @@ def assign(
         _check_assign(frame, walk)
     pieces = [(one, own_pieces.take(matching.values, at, one.value)) for one, at in matching.pairs]
     pairs = [pair for pair, (_, piece) in zip(matching.pairs, pieces, strict=True) if piece is None]
+    patched = [(one.value, at) for one, at in pairs if _is_patched(one, options)]
+    pairs = [pair for pair in pairs if not _is_patched(pair[0], options)]
     arrays = frame.reader.read([slot for _, slot in pairs])
     bundled = [frame.reader.read(list(slots.values())) for _, slots in matching.bundles]
     matching.values.read(sorted(matching.received))
@@ -140,7 +144,7 @@ def assign(
             one.write(piece)
     for (one, _), array in zip(pairs, arrays, strict=True):
         assert one.write
-        casts = options.cast and one.dtype not in (None, dtypes.name_of(array))
+        casts = one.dtype not in (None, dtypes.name_of(array))
         one.write(array.astype(dtypes.resolve(one.dtype)) if casts else array)
     for (bundle, slots), values in zip(matching.bundles, bundled, strict=True):
         bundle.write(dict(zip(slots, values, strict=True)))
@@ -150,7 +154,28 @@ def assign(
         load.settle()
     for model in walk.models.values():
         model.finalize()
+    if options.patch:
+        is_all = len(patched) == len(matching.pairs) and not matching.bundles
+        options.patch(frame, _patches(patched, matching.loads, is_all))
     return replace(_all_left(matching), restored=walk.result())
+
+
+def _is_patched(binding: Binding, options: RestoreOptions) -> bool:
+    is_number = options.patch is not None and dtypes.is_number(binding.dtype or "S")
+    return is_number and patching.can_be_patched(binding.value)
+
+
+def _patches(loose: list[tuple[Any, int]], loads: list[Load], is_all: bool) -> Patches:
+    """Join the patches of the tensors that are in no module, and those of the modules."""
+    of_loads = [load.patches() for load in loads]
+    layouts = [one.layout for one in of_loads if one.layout]
+    of_torch = [value for value, _ in loose if torch_values.is_tensor(value)]
+
+    def layout() -> Hashable:
+        return *(one() for one in layouts), *map(patching.place_of, of_torch)
+
+    pairs = loose + [pair for one in of_loads for pair in one.pairs]
+    return Patches(pairs, layout if is_all and len(layouts) == len(loads) else None)
 
 
 def _all_left(matching: Matching) -> Leftovers:

@@ -1,6 +1,7 @@
 """Checking and copying what a caller attaches to a frame, before any of it is queued."""
 
 import json
+import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from trajstore._base import limits, memory_use, sizes, text
 from trajstore._base.containers import SEQUENCES, map_leaves
 from trajstore._history import earlier_runs
 from trajstore.errors import UsageError, UsageTypeError
+
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def whole_number(title: str, name: str, value: Any, least: int, most: int = 2**62) -> int:
@@ -148,3 +151,30 @@ def patterns(title: str, name: str, given: Any) -> list[str]:
     if not all(isinstance(one, str) for one in found):
         raise UsageTypeError(f"{title}: `{name}` takes patterns such as 'head/*', found {given!r}.")
     return found
+
+
+def keyframe_interval(title: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    return whole_number(title, "keyframe_interval", value, 1, limits.KEYFRAME_INTERVAL)
+
+
+def timeout(title: str, value: Any) -> float | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+        raise UsageTypeError(f"{title}: `timeout` is a number of seconds, found {value!r:.80}.")
+    if value is not None and not float(value) >= 0:
+        raise UsageError(f"{title}: `timeout` must be 0 or more, or None; found {value!r}.")
+    return None if value is None else float(value)
+
+
+def float_type(title: str, value: Any) -> str | None:
+    """Return the name of a `dtype` option, which may be text or any framework's type."""
+    if value is None:
+        return None
+    name = getattr(value, "name", None) or getattr(value, "__name__", None) or str(value)
+    name = name.strip().lower().removeprefix("torch.")
+    if (name := _SHORT_NAMES.get(name, name)) not in _SHORT_NAMES.values():
+        raise UsageError(
+            f"{title}: `dtype` must be 'bfloat16', 'float16' or 'float32', found {value!r:.80}."
+        )
+    return str(name)

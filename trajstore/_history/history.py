@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trajstore._base import system, text
+from trajstore._base.buffers import Buffers
 from trajstore._base.fields import GroupKey
 from trajstore._base.progress import Steps
 from trajstore._base.types import FrameInfo
@@ -17,6 +18,7 @@ from trajstore._formats.sharded import places
 from trajstore._formats.stretches.reading import dropped_error
 from trajstore._history import earlier_runs, open_files
 from trajstore._history.stored import Origin, StoredFrame
+from trajstore._storage import files
 from trajstore._storage.location import Location
 from trajstore.errors import NotFoundError, PositionError, UsageError, UsageTypeError
 
@@ -37,7 +39,7 @@ class History(Origin):
     ) -> None:
         """Wrap an open group. `drain` waits for a writer's queue, so it reads its own frames."""
         self.location = location
-        self.name = archive.name
+        self.name, self._buffers = archive.name, Buffers()
         self._attach(archive, group, drain)
         if drain:
             _of_writers[id(self)] = self
@@ -178,6 +180,9 @@ class History(Origin):
             raise UsageError(f"{self.name}: the file was replaced since frame {frame.label!r}.")
         return group.open(frame.info)
 
+    def lending(self) -> contextlib.AbstractContextManager[None]:
+        return super().lending() if self.location.max_memory else self._buffers.lending()
+
     def labels(self) -> list[str]:
         group, (dropped, known) = self.group, self._labels
         if (now := group.dropped_count()) != dropped or len(known) < len(group):
@@ -228,11 +233,20 @@ class History(Origin):
         if self._drain:
             return
         open_files.drain(self.location)
-        if not (self._archive.is_at(self.location.address) and self._archive.refresh()):
+        if not (self._is_as_opened() and self._archive.refresh()):
             archive = opening.open_for_reading(self.location)
             if name is None and len(names := _current_names(archive)) == 1:
                 name = names[0]
             self._attach(archive, archive.group(name), None)
+
+    def _is_as_opened(self) -> bool:
+        """Whether the archive is the same file, and no writer has since gone on in segments."""
+        location, features = self.location, self._archive.features
+        if not self._archive.is_at(location.address):
+            return False
+        # At a URL, a reader looks for segments from the start.
+        may_have_begun = features.is_packed and not (features.segmented or location.is_url)
+        return not (may_have_begun and files.is_segmented(location))
 
     def turn_to(self, group: GroupReader) -> None:
         """Read another group from now on, since the writer has given this one's name to it."""
@@ -240,6 +254,7 @@ class History(Origin):
 
     def close(self) -> None:
         self.closed = True
+        self._buffers.close()
         # A writer's archive is shared, and can mostly be left to the garbage collector.
         if not self._drain or (system.OPEN_FILES_BLOCK and not _is_in_use(self._archive)):
             self._archive.close()

@@ -1,5 +1,6 @@
 """A frame as the inner layers see it. Users get it wrapped in a `Frame`."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -32,6 +33,10 @@ class Origin(Protocol):
 
     def open_frame(self, frame: "StoredFrame") -> FrameReader: ...
 
+    def lending(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which copies of a frame may reuse the memory of earlier ones."""
+        return contextlib.nullcontext()
+
 
 @dataclass(eq=False, repr=False)
 class StoredFrame(Mapping[str, np.ndarray]):
@@ -53,7 +58,7 @@ class StoredFrame(Mapping[str, np.ndarray]):
 
     @cached
     def slots(self) -> dict[str, int]:
-        return {one.name: i for i, one in enumerate(self.schema.tensors) if one.role == self.role}
+        return self.schema.slots_by_name.get(self.role, {})
 
     @property
     def current_info(self) -> FrameInfo:
@@ -110,7 +115,7 @@ class StoredFrame(Mapping[str, np.ndarray]):
 
     @property
     def nbytes(self) -> int:
-        return sum(one.nbytes for one in self.schema.tensors if one.alias_of is None)
+        return self.schema.nbytes
 
     @property
     def is_large(self) -> bool:

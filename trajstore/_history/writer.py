@@ -28,7 +28,7 @@ from trajstore._formats.codec import native
 from trajstore._formats.sharded.joined import JoinedFrame
 from trajstore._formats.sharded.stubs import is_stub
 from trajstore._formats.stretches.reading import dropped_error
-from trajstore._history import checks, frozen, naming, open_files, pauses
+from trajstore._history import casting, checks, frozen, naming, open_files, pauses
 from trajstore._history.base_choices import WritersBase
 from trajstore._history.failures import Failures
 from trajstore._history.history import History
@@ -63,7 +63,7 @@ class Writer:
         location: Location,
         mode: str,
         group: str | None,
-        interval: int,
+        interval: int | None,
         tolerance: float | None = None,
         parity: bool = True,
         segmented: bool = False,
@@ -76,6 +76,7 @@ class Writer:
         self.base = WritersBase(location)
         self._max_memory = location.max_memory
         self._in_place = pauses.StoredInPlace()
+        self.caster = casting.Caster()
         self._pid = os.getpid()
         self._calls = threading.RLock()
         self._failures = Failures(name)
@@ -182,20 +183,30 @@ class Writer:
                 fields = replace(fields, parent=link)
             moment = round(about.time or time.time(), 6)
             info = new_info(label, time=moment, metrics=metrics, fields=fields)
-            whole = NewFrame(info, capture(), metadata, self._interval, how.models, base=base)
+            with casting.capturing(with_originals=bool(how.state_files)):
+                whole = NewFrame(info, capture(), metadata, self._interval, how.models, base=base)
             whole = self._with_settings(whole, self.base.for_model(whole.snapshot.own_base))
             is_bounded = whole.snapshot.is_lazy or whole.max_memory is not None
             if is_bounded and pauses.reads_bases_back(whole, self.group.held_bytes()):
                 # Each frame then decodes its whole chain.
-                whole = replace(whole, keyframe_interval=min(self._interval, _LAZY_INTERVAL))
-            kept = whole.snapshot if how.state else whole.snapshot.without_state()
-            tolerance = None if how.exact else self._tolerance_for(kept)
-            frame = replace(whole, snapshot=kept, tolerance=tolerance, compress=how.compress)
-            if kept is not whole.snapshot:
-                frame = replace(frame, other_bytes=whole.snapshot.held_bytes - kept.held_bytes)
+                interval = min(self._interval or _LAZY_INTERVAL, _LAZY_INTERVAL)
+                whole = replace(whole, keyframe_interval=interval)
+            frame = self._for_the_archive(whole, how)
             self._add(frame, whole, how, about.label is None)
-            self._wait_while_it_is_read(whole.snapshot, tolerance)
+            read = whole if _needs_file(whole, how) else frame
+            self._wait_while_it_is_read(read.snapshot, frame.tolerance)
             return info
+
+    def _for_the_archive(self, whole: NewFrame, how: Storing) -> NewFrame:
+        """Return what the archive keeps of a frame. A state file may keep the rest."""
+        uncast = whole.snapshot if how.state else whole.snapshot.without_state()
+        kept = self.caster.for_frame(uncast, bool(how.state_files))
+        tolerance = None if how.exact else self._tolerance_for(kept)
+        frame = replace(whole, snapshot=kept, tolerance=tolerance, compress=how.compress)
+        if kept is whole.snapshot:
+            return frame
+        shared = kept.held_bytes if kept is uncast else 0
+        return replace(frame, other_bytes=whole.snapshot.held_bytes - shared)
 
     def _with_settings(self, frame: NewFrame, base: BaseChoice | None) -> NewFrame:
         most, alone = self._max_memory, self.base.is_refused
@@ -205,10 +216,10 @@ class Writer:
             return frame
         return replace(frame, max_memory=most, base_model=base, is_self_contained=alone)
 
-    def room_for_a_copy(self) -> int:
-        """Return how many bytes a snapshot may take."""
+    def room_for_a_copy(self, at_hand: int) -> int:
+        """Return how many bytes a snapshot may take, with those that are `at_hand` for it."""
         held = self.group.held_bytes()
-        return Allowance.of(self._max_memory, held).for_values - held
+        return Allowance.of(self._max_memory, held + at_hand).for_values - held
 
     def _wait_while_it_is_read(self, snapshot: Snapshot, tolerance: float | None) -> None:
         """Keep training from changing the tensors that were left in the model, if any is needed."""
@@ -267,6 +278,7 @@ class Writer:
             new = replace(new, scales=tuple(scales))
 
         def write() -> None:
+            snapshot.wait()
             self._expect(new, new, PLAINLY)
             self._write_frame(new)
 
@@ -280,7 +292,11 @@ class Writer:
             stub = twin.reader.for_the_history(self._interval)
             self._enqueue(stub, 0, lambda: self._write_frame(stub))
         else:
-            self.copy(twin, twin.snapshot_to_copy().without_state())
+            snapshot, count = twin.snapshot_to_copy().without_state(), len(self.history)
+            with contextlib.suppress(DamageError):
+                if count:
+                    snapshot = casting.as_in(self.history.frame(count - 1).schema, snapshot)
+            self.copy(twin, self.caster.cast(snapshot))
 
     def has_weights_in_other_pieces(self, frame: StoredFrame, digest: int) -> bool:
         """Return whether a sharded frame's weights have this digest once they are joined.
@@ -297,15 +313,16 @@ class Writer:
         new = NewFrame(info, snapshot, frame.reader.metadata, self._interval)
         return self._with_settings(new, None)
 
-    def add_values(self, position: int, snapshot: Snapshot) -> None:
+    def add_values(self, position: int, snapshot: Snapshot, how: Storing = PLAINLY) -> None:
         label = self.group.reader.info(position).label
 
         def write() -> None:
             snapshot.wait()
             position = self._position_now(label)
             stored = self.group.reader.open(self.group.reader.info(position))
-            if stored.is_sharded:
-                self._write_frame(self._superseding(position, snapshot))
+            if stored.is_sharded or any(one.original for one in stored.schema.tensors):
+                (kept := self.caster.for_frame(snapshot, bool(how.state_files))).wait()
+                self._write_frame(self._renamed(self._superseding(position, kept)))
                 return
             self.group.write_values(
                 position, naming.carry_names(snapshot, stored), self._max_memory
@@ -358,7 +375,7 @@ class Writer:
         return self._labels.is_used(label)
 
     def _write(self, frame: NewFrame, whole: NewFrame, how: Storing, numbered: bool) -> None:
-        whole.snapshot.wait()
+        frame.snapshot.wait()
         # A signal's handler may have appended between the choice of this label and its job.
         if not how.supersede and self._labels.is_stored(frame.info.label):
             if not numbered:
@@ -423,7 +440,9 @@ class Writer:
         history = History(self.history.location, self._file.archive.reader, self.group.reader)
         twin = StateFiles(history).read(frame.info.id)
         assert twin is not None
-        return replace(frame, snapshot=twin.snapshot_to_copy().without_state())
+        snapshot = casting.as_in(frame.snapshot.schema, twin.snapshot_to_copy().without_state())
+        (snapshot := self.caster.cast(snapshot)).wait()
+        return replace(frame, snapshot=snapshot)
 
     def _write_frame(self, frame: NewFrame) -> None:
         try:

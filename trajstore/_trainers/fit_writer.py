@@ -8,7 +8,7 @@ from typing import Any
 
 from trajstore._base import nesting, text
 from trajstore._base.fields import Counts, Parent
-from trajstore._base.types import FrameInfo, FrameKind, Snapshot, snapshot_digest
+from trajstore._base.types import FrameInfo, FrameKind, Snapshot
 from trajstore._history import attachments
 from trajstore._history.requests import About, Storing
 from trajstore._history.stored import StoredFrame
@@ -143,13 +143,15 @@ class FitWriter:
             resume_points.add_lost_frame(self._writer)
             self._writer.wait()
         snapshot, with_state = self._snapshot(last=True), self._stores_state(last=True)
-        digest = snapshot_digest(snapshot)
-        if not (len(self._history) and runs.has_weights(self._writer, self._last(), [digest])):
-            parent = self._frame_with(lambda info: digest in info.digests)
+        digests = runs.digests_of(self._writer, snapshot)
+        if not (len(self._history) and runs.has_weights(self._writer, self._last(), digests)):
+            parent = self._frame_with(lambda info: any(one in info.digests for one in digests))
             self._append(snapshot, FrameKind.END, About(), parent, last=True)
         elif (final := self._last()).info.tolerance or (with_state and not final.info.has_state):
             kept = snapshot if with_state else snapshot.without_state()
-            self._writer.add_values(final.index, kept)
+            self._writer.add_values(
+                final.index, kept, Storing(state_files=self._settings.keep_states)
+            )
         if (outcome := self._loop.outcome()) is not None and len(self._history):
             stored_fits.write_outcome(self._writer, self._last(), outcome)
         if self._at.resumable is not None:

@@ -55,6 +55,12 @@ class MomentLoop(Loop):
         together = ranks.join(
             options.name, group, options.sharded or sharded_state.is_sharded(title, source())
         )
+        if options.dtype and self._keeps_state and together.writing_together:
+            together.close(waits=False)
+            raise UsageError(
+                f"{title}: a sharded run cannot keep its training state and take a `dtype`. Pass "
+                "keep_states=0 and no `state`, and resume from the trainer's own checkpoints."
+            )
         settings = Settings(unit, options.schedule(sparse=True), options.state, options.keep_states)
         self.session = Session(options, self, settings, together)
         self.title = self.session.title

@@ -98,6 +98,7 @@ class Options(ArchiveOptions):
             keep_states=checks.whole_number(name, "keep_states", self.keep_states, 0),
             state=state,
             tolerance=checks.tolerance(name, self.tolerance),
+            dtype=checks.float_type(name, self.dtype),
             parity=checks.flag(name, "parity", self.parity),
             segmented=checks.flag(name, "segmented", self.segmented),
             metadata=checks.metadata(name, self.metadata),
@@ -115,12 +116,13 @@ class FileKeywords(TypedDict, total=False):
 
 class StorageKeywords(FileKeywords, total=False):
     tolerance: float | None
-    keyframe_interval: int
+    keyframe_interval: int | None
     base: Base
     max_memory: int | float | str | None
     max_size: int | float | str | None
     max_tolerance: float
     keep: Keep | None
+    dtype: Any
     metadata: Mapping[str, Any] | None
 
 
@@ -162,7 +164,8 @@ _MEANINGS = {
     "tolerance": "Lets each weight be off by this much times the RMS of its tensor. The last frame "
     "of a fit stays exact. With None, every frame is exact.",
     "keyframe_interval": "Every frame with this spacing is stored without reference to earlier "
-    "ones, which bounds the cost of reading a frame.",
+    "ones, which bounds the cost of reading a frame. By default it is 32, or more if steps change "
+    "so little that they are cheap to read.",
     "base": "Weights that are kept elsewhere, so that only differences from them are stored: a Hub "
     "model's name, a folder, a .safetensors file or a `Frame` of another archive. By default a "
     "PEFT model's frozen weights are left in its own base; False stores everything.",
@@ -174,6 +177,8 @@ _MEANINGS = {
     "max_tolerance": "The coarsest that `max_size` may make a frame. With 0, frames are only "
     "dropped.",
     "keep": "A `Keep` that says which frames stay. The others are dropped as the run goes on.",
+    "dtype": 'A type such as "bfloat16" that wider floats are rounded to. State files, and frames '
+    "with training state, keep the originals.",
     "metadata": "JSON values that describe the run. Readers find them in `run.metadata`.",
     "extras": "A function of the model that returns a dict of arrays to store with each frame.",
     "on_error": 'With "warn" in place of "raise", training goes on when a frame cannot be written.',

@@ -5,6 +5,7 @@ import itertools
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 
 from trajstore._base.fields import Parent
 from trajstore._base.types import (
@@ -16,7 +17,7 @@ from trajstore._base.types import (
     weights_digest,
 )
 from trajstore._frameworks.keras import adaptations
-from trajstore._history import earlier_runs
+from trajstore._history import casting, earlier_runs
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
@@ -41,20 +42,26 @@ class StartingWeights:
     """The weights that a fit begins with."""
 
     def __init__(self, writer: Writer, snapshot: Snapshot) -> None:
-        self._writer, self.snapshot, self.digest = writer, snapshot, snapshot_digest(snapshot)
+        self._writer, self.snapshot = writer, snapshot
+        self.digests = digests_of(writer, snapshot)
         # LoRA that has only been enabled leaves the model's outputs as they were.
         self._before_lora = adaptations.digest_before_lora(snapshot)
 
     def are_in(self, info: FrameInfo) -> bool:
-        return self.digest in info.digests or self._before_lora in info.digests
+        return not {*self.digests, self._before_lora}.isdisjoint(info.digests)
 
     def are_those_of(self, frame: StoredFrame) -> bool:
         """Whether a frame has them. Unlike `are_in`, this reads the frame where that can help."""
-        digests = [self.digest]
+        digests = list(self.digests)
         if self._before_lora is not None:
             known = set(map(frame.reader.given_digest, frame.slots.values()))
-            digests.append(adaptations.digest_before_lora(self.snapshot, known) or self.digest)
+            digests.append(adaptations.digest_before_lora(self.snapshot, known) or digests[0])
         return has_weights(self._writer, frame, digests)
+
+
+def digests_of(writer: Writer, snapshot: Snapshot) -> list[int]:
+    """Return each digest that a frame of these weights may have."""
+    return list(map(snapshot_digest, writer.caster.stored_forms(snapshot)))
 
 
 def has_weights(writer: Writer, frame: StoredFrame, digests: Sequence[int]) -> bool:
@@ -90,10 +97,20 @@ def origin_of(history: History, start: StartingWeights, *, is_under_way: bool) -
     with contextlib.suppress(DamageError):
         first, last = history.frame(0), history.frame(newest)
         if start.are_those_of(last) or _goes_on_from(
-            first, last, start.snapshot, is_under_way, has_its_start=not infos[0].is_dropped
+            first,
+            last,
+            _as_in(last, start.snapshot),
+            is_under_way,
+            has_its_start=not infos[0].is_dropped,
         ):
             return last.info
     return None
+
+
+def _as_in(frame: StoredFrame, snapshot: Snapshot) -> Snapshot:
+    """Round weights as a frame's were, or the rounding would count as training."""
+    (cast := casting.Caster().cast(casting.as_in(frame.schema, replace(snapshot, casts={})))).wait()
+    return cast
 
 
 def _goes_on_from(

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._base import text
+from trajstore._base import buffers, text
 from trajstore._base.types import EXTRA, STATE
+from trajstore._formats.codec import copying
 from trajstore._frameworks import trees
 from trajstore._history.stored import StoredFrame
 from trajstore.trajectory import copies, display
@@ -17,7 +18,9 @@ _ANNOTATE = "run.annotate(frame, {}={{...}})"
 
 def _read_only_copy(array: np.ndarray) -> np.ndarray:
     """Copy what the reader remembers, since `torch.from_numpy` writes even to a read-only array."""
-    own = array.copy()
+    if 1 < array.nbytes < buffers.LEAST_BYTES and not array.dtype.hasobject:
+        return np.ndarray(array.shape, array.dtype, array.tobytes())
+    own = copying.own_copy(array)
     own.flags.writeable = False
     return own.view()
 
@@ -46,7 +49,9 @@ class Tensors(Mapping[str, np.ndarray]):
 
     def items(self) -> ItemsView[str, np.ndarray]:
         """Return all `(name, array)` pairs, decoded in one pass."""
-        return dict(zip(self, map(_read_only_copy, self._stored.read()), strict=True)).items()
+        arrays = self._stored.read()
+        with self._stored.origin.lending():
+            return dict(zip(self, map(_read_only_copy, arrays), strict=True)).items()
 
     def __repr__(self) -> str:
         return (

@@ -452,7 +452,8 @@ class Frames:
         from trajstore._frameworks.replay import LoadOptions, replay
 
         options = LoadOptions(extra_classes, safe_mode, compile, part, state)
-        shown = replay(map(unwrap, self._select(frames)), model, options)
+        max_memory = self._history.location.max_memory
+        shown = replay(map(unwrap, self._select(frames)), model, options, max_memory)
         return ((Frame(frame), one) for frame, one in shown)
 
     def map(

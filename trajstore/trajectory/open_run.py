@@ -9,8 +9,8 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
-from trajstore._base import limits
 from trajstore._base.base_models import BaseChoice
+from trajstore._base.buffers import Buffers
 from trajstore._formats import opening
 from trajstore._frameworks import trials
 from trajstore._frameworks.torch.distributed import rank_groups, restoring
@@ -37,7 +37,7 @@ class ArchiveOptions:
     """How frames are stored. `Trajectory` says what each option means."""
 
     tolerance: float | None = None
-    keyframe_interval: int = limits.USUAL_KEYFRAME_INTERVAL
+    keyframe_interval: int | None = None
     parent: Frame | None = None
     include: str | Iterable[str] | None = None
     exclude: str | Iterable[str] = ()
@@ -49,6 +49,7 @@ class ArchiveOptions:
     max_size: int | float | str | None = None
     max_tolerance: float = rules.MAX_TOLERANCE
     keep: Keep | None = None
+    dtype: Any = None
     monitor: str | None = None
     mode: str = "auto"
 
@@ -72,10 +73,9 @@ class OpenRun:
             trials.refuse_replacing_all(name, group)
         group, parent = trials.group_name(group), options.parent
         checks.group_name(name, group)
-        interval = checks.whole_number(
-            name, "keyframe_interval", options.keyframe_interval, 1, limits.KEYFRAME_INTERVAL
-        )
+        interval = checks.keyframe_interval(name, options.keyframe_interval)
         tolerance = checks.tolerance(name, options.tolerance)
+        dtype = checks.float_type(name, options.dtype)
         parity = checks.flag(name, "parity", options.parity)
         segmented = checks.flag(name, "segmented", options.segmented)
         include, quota = options.include, options.quota(name)
@@ -101,6 +101,8 @@ class OpenRun:
         from trajstore._frameworks.capture import Capturer  # readers need none of it
         from trajstore._frameworks.in_place import InPlace
 
+        if dtype:
+            opening.require_packed(opening.features_by_name(location), name, "take a `dtype`")
         base: BaseChoice | bool | None = False if options.base is False else None
         if options.base is not None and options.base is not False:
             if self._sharded is not False:
@@ -118,11 +120,13 @@ class OpenRun:
             _branch(writer, None if parent is None else unwrap(parent))
             return writer
 
-        self.capturer = Capturer(title_of(name, group), included, excluded)
+        self.capturer = Capturer(title_of(name, group), included, excluded, dtype)
         if self._sharded is False:
             self._writer = open_writer(Writer)
             if self._writer.history.archive.features.is_packed:
-                self.capturer.in_place = InPlace(self._writer.room_for_a_copy)
+                self.capturer.in_place = InPlace(
+                    partial(_room, self._writer, self.capturer.buffers)
+                )
         else:
             from trajstore._frameworks.torch.distributed import rank_writer
 
@@ -204,6 +208,8 @@ class OpenRun:
                 raise
         finally:
             self.history.close()
+            if self._writer:
+                self.capturer.buffers.close()
 
     def __enter__(self) -> "OpenRun":
         return self
@@ -228,6 +234,10 @@ def with_settings(location: Location, base: Base, max_memory: Any = None) -> Loc
     if max_memory is not None:
         location = replace(location, max_memory=checks.max_memory(location.name, max_memory))
     return location
+
+
+def _room(writer: Writer, buffers: Buffers) -> int:
+    return writer.room_for_a_copy(buffers.free_bytes())
 
 
 def _unwrapped(base: Any) -> Any:

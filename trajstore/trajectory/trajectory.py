@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._base import limits
 from trajstore._base.fields import FrameFields
 from trajstore._frameworks import trials
 from trajstore._frameworks.keras import which_keras
-from trajstore._history import attachments, checks, metrics
+from trajstore._history import attachments, checks, following, metrics
 from trajstore._history.groups import Groups
 from trajstore._history.quota.rules import MAX_TOLERANCE, Keep
 from trajstore._history.requests import About, Storing
@@ -23,8 +22,6 @@ from trajstore.trajectory.frame import Frame
 from trajstore.trajectory.frames import FrameKey, Frames
 from trajstore.trajectory.handle import Handle
 from trajstore.trajectory.open_run import ArchiveOptions, Base, OpenRun
-
-KEYFRAME_INTERVAL = limits.USUAL_KEYFRAME_INTERVAL
 
 
 def all_layers(model: Any) -> Iterator[Any]:
@@ -56,7 +53,8 @@ class Trajectory(Frames):
         tolerance: How far a stored weight may be off, as a fraction of its tensor's root mean
             square, such as 1e-3. By default, frames are exact.
         keyframe_interval: Store every n-th frame whole, not as differences from earlier frames. A
-            smaller number (1 to 1024) reads single frames faster and takes more room.
+            smaller number (1 to 1024) reads single frames faster and takes more room. By
+            default it is every 32nd, or fewer if steps change so little that they read fast.
         parent: The frame that a new `group` branches from.
         include: Patterns such as `"head/*"`. Only weights whose names match are stored.
         exclude: Patterns for the names of weights to leave out.
@@ -79,6 +77,8 @@ class Trajectory(Frames):
         max_tolerance: The coarsest that `max_size` may make a frame. With 0, frames are only
             dropped.
         keep: A `Keep` that says which frames stay. The others are dropped as the run goes on.
+        dtype: "bfloat16", "float16" or "float32", or a framework's own name for it. Weights of a
+            wider float type are stored rounded to this one, unless the frame has training state.
 
     Attributes:
         filename: The `filename` that was given.
@@ -98,7 +98,7 @@ class Trajectory(Frames):
         group: str | trials.Auto | None = None,
         *,
         tolerance: float | None = None,
-        keyframe_interval: int = KEYFRAME_INTERVAL,
+        keyframe_interval: int | None = None,
         parent: Frame | None = None,
         include: str | Iterable[str] | None = None,
         exclude: str | Iterable[str] = (),
@@ -111,6 +111,7 @@ class Trajectory(Frames):
         max_size: int | float | str | None = None,
         max_tolerance: float = MAX_TOLERANCE,
         keep: Keep | None = None,
+        dtype: Any = None,
     ) -> None:
         options = ArchiveOptions(
             tolerance=tolerance,
@@ -126,6 +127,7 @@ class Trajectory(Frames):
             max_size=max_size,
             max_tolerance=max_tolerance,
             keep=keep,
+            dtype=dtype,
         )
         self.filename, self.mode = filename, mode
         self._run = OpenRun(Location.of(filename, storage_options), mode, group, options)
@@ -335,6 +337,31 @@ class Trajectory(Frames):
     def refresh(self) -> None:
         """Pick up the frames that a writer has added since this run was opened or refreshed."""
         self._history.refresh()
+
+    def follow(
+        self, model: Any = None, *, timeout: float | None = None, part: str | None = None
+    ) -> Iterator[Frame]:
+        """Yield the newest frame, and then wait for later ones, each already put into `model`.
+
+        Frames that come and go while the loop's body runs are skipped.
+
+        Args:
+            model: A PyTorch, Keras or Flax model, or a dict of arrays, to keep equal to the frame.
+                Values are cast to its types. PyTorch's tensors are patched in place.
+            timeout: End after waiting this many seconds for a frame. By default, wait for ever.
+            part: The name of one model in a frame that has several, or of a submodel.
+
+        Example:
+            for frame in run.follow(model, timeout=0.1):
+                print(frame.label, model(x[:1]))
+        """
+        from trajstore._frameworks.following import FollowingModel
+
+        history = self._history
+        timeout = checks.timeout(history.title, timeout)
+        live = None if model is None else FollowingModel(model, part, history.location.max_memory)
+        use = live.show if live else lambda frame: frame.reader
+        return map(Frame, following.newest_frames(history, timeout, use))
 
     def close(self) -> None:
         """Flush, and give up the file. Closing twice is harmless."""

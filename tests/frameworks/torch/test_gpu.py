@@ -38,6 +38,7 @@ class Device:
     def __init__(self, free, fails):
         self.training = self.current = Stream()
         self.free, self.fails, self.clones, self.kept = free, fails, 0, []
+        self.bytes_sent = 0
         self.Stream = lambda device: Stream()
         self.current_stream = lambda device: self.current
         self.mem_get_info = lambda device: (self.free, 0)
@@ -57,13 +58,20 @@ def device(request, monkeypatch):
     class OnDevice(torch.Tensor):
         is_cuda = True
 
-        def clone(self, memory_format):
+        def to(self, dtype, copy=False, memory_format=None):
+            if not copy:
+                return self if dtype == self.dtype else self._cast(dtype)
             if cuda.fails and cuda.clones:
                 raise cuda.OutOfMemoryError
             cuda.clones += 1
-            return torch.zeros_like(self).copy_(self, non_blocking=True)
+            return self._cast(dtype)
+
+        def _cast(self, dtype):
+            return torch.zeros_like(self, dtype=dtype).copy_(self, non_blocking=True)
 
         def copy_(self, source, non_blocking):
+            if getattr(self, "is_host", False):
+                cuda.bytes_sent += source.nbytes
             cuda.current.waiting.append(lambda: copy(self, source))
             return self
 
@@ -72,7 +80,9 @@ def device(request, monkeypatch):
 
     def empty(*shape, pin_memory=False, **options):
         assert pin_memory
-        return torch.zeros(*shape, **options).as_subclass(OnDevice)
+        buffer = torch.zeros(*shape, **options).as_subclass(OnDevice)
+        buffer.is_host = True
+        return buffer
 
     fake = types.SimpleNamespace(**vars(torch) | {"cuda": cuda, "empty": empty})
     monkeypatch.setattr(gpu, "torch", fake)
@@ -110,3 +120,10 @@ def test_the_writer_waits_for_the_copies(device, path):
         run.append({"w": weight, "tied": weight, "host": torch.ones(1)})
         assert run[0]["w"][:2].tolist() == run[0]["tied"][:2].tolist() == [1, 2]
     assert len(device.kept) == 1
+
+
+def test_weights_are_cast_before_they_leave_the_device(device, path):
+    with trajstore.Trajectory(path, "w", dtype=torch.bfloat16) as run:
+        run.append({"w": device.tensor(1.001, *[2.0] * 63)})
+        assert run[0]["w"][:2].tolist() == [1, 2]
+    assert device.bytes_sent == 2 * 64

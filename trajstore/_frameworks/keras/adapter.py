@@ -1,6 +1,7 @@
 """Keras's models, optimizers and variables."""
 
 import sys
+import typing
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,10 @@ class _Keras(Adapter):
 
     def to_array(self, value: Any) -> np.ndarray | None:
         return registry.to_array(value.value) if _is_variable(value) else None
+
+    def cast(self, value: Any, dtype: str) -> np.ndarray | None:
+        found = registry.ask("cast", value.value, dtype) if _is_variable(value) else None
+        return typing.cast("np.ndarray | None", found)
 
     def bind(self, value: Any, plain: Binding) -> Binding | None:
         return without_value(plain) if _is_variable(value) and value._value is None else None

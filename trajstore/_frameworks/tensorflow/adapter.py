@@ -48,6 +48,10 @@ class _TensorFlow(Adapter):
         copied = value.numpy()
         return np.asarray(copied, object if isinstance(copied, bytes) else None)
 
+    def cast(self, value: Any, dtype: str) -> np.ndarray | None:
+        is_own = isinstance(value, tf.Variable | tf.Tensor)
+        return self.to_array(tf.cast(value, dtype)) if is_own else None
+
     def bind(self, value: Any, plain: Binding) -> Binding | None:
         empty = type(value).__name__ == "UninitializedVariable" and not value.is_initialized()
         return without_value(plain) if empty else None

@@ -40,6 +40,9 @@ class _Torch(Adapter):
     def to_array(self, value: Any) -> np.ndarray | None:
         return tensors.to_array(value) if isinstance(value, torch.Tensor) else None
 
+    def cast(self, value: Any, dtype: str) -> np.ndarray | None:
+        return tensors.to_array(value, dtype) if isinstance(value, torch.Tensor) else None
+
     def bind(self, value: Any, plain: Binding) -> Binding | None:
         if not isinstance(value, torch.Tensor):
             return None

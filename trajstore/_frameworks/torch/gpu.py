@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,9 +20,14 @@ else:
 _ROOM = 4
 
 
-def start_copies(tensors: Sequence[Any]) -> tuple[list[np.ndarray], Callable[[], None]]:
-    """Start copying tensors to the host. Return their arrays, and a function that awaits them."""
-    buffers = list(map(_buffer, tensors))
+def start_copies(
+    tensors: Sequence[Any], casts: Sequence[str | None] = ()
+) -> tuple[list[np.ndarray], Callable[[], None]]:
+    """Start copying tensors to the host. Return their arrays, and a function that awaits them.
+
+    `casts` may name a dtype for each, which it is given on its device.
+    """
+    buffers = list(itertools.starmap(_buffer, itertools.zip_longest(tensors, casts)))
     events = []
     for device in dict.fromkeys(tensor.device for tensor in tensors):
         own = [at for at, tensor in enumerate(tensors) if tensor.device == device]
@@ -36,14 +42,15 @@ def start_copies(tensors: Sequence[Any]) -> tuple[list[np.ndarray], Callable[[],
     return list(map(_as_array, buffers)), wait
 
 
-def _buffer(tensor: Any) -> Any:
+def _buffer(tensor: Any, cast: str | None) -> Any:
     """Allocate a host tensor to copy into, in pinned memory if any is left.
 
     PyTorch keeps pinned memory that is let go, and hands it out again for the next frame.
     """
+    dtype = getattr(torch, cast) if cast else tensor.dtype
     with contextlib.suppress(RuntimeError):  # none is left, so this copy will block
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=True)
+    return torch.empty(tensor.shape, dtype=dtype, device="cpu")
 
 
 def _as_array(buffer: Any) -> np.ndarray:
@@ -58,11 +65,11 @@ def _side_stream(device: Any) -> Any:
 
 def _start(device: Any, tensors: list[Any], buffers: list[Any]) -> Any:
     training, side = torch.cuda.current_stream(device), _side_stream(device)
-    copies = _copies_on_device(device, tensors)
+    copies = _copies_on_device(device, tensors, buffers)
     side.wait_stream(training)
     with torch.cuda.stream(side):
         for buffer, tensor in zip(buffers, copies or tensors, strict=True):
-            buffer.copy_(tensor, non_blocking=True)
+            buffer.copy_(tensor.to(buffer.dtype), non_blocking=True)
             # The copies are let go on return. Should training run short of memory, PyTorch's
             # allocator waits for this stream and takes them back.
             tensor.record_stream(side)
@@ -72,9 +79,12 @@ def _start(device: Any, tensors: list[Any], buffers: list[Any]) -> Any:
     return done
 
 
-def _copies_on_device(device: Any, tensors: list[Any]) -> list[Any] | None:
+def _copies_on_device(device: Any, tensors: list[Any], buffers: list[Any]) -> list[Any] | None:
     free, _ = torch.cuda.mem_get_info(device)
-    if _ROOM * sum(tensor.nbytes for tensor in tensors) <= free:
+    if _ROOM * sum(buffer.nbytes for buffer in buffers) <= free:
         with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+            return [
+                tensor.to(buffer.dtype, copy=True, memory_format=torch.contiguous_format)
+                for tensor, buffer in zip(tensors, buffers, strict=True)
+            ]
     return None

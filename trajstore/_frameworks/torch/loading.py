@@ -4,7 +4,7 @@ import collections
 import contextlib
 import copy
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,8 @@ from trajstore._base import dtypes, optional, text
 from trajstore._base.keys import join, without_wrappers
 from trajstore._base.types import TensorSpec, checksum
 from trajstore._frameworks import leftovers
-from trajstore._frameworks.leftovers import Leftovers, RestoreOptions
-from trajstore._frameworks.torch import pretrained, tensors, torch_values
+from trajstore._frameworks.leftovers import Leftovers, Patches, RestoreOptions
+from trajstore._frameworks.torch import patching, pretrained, tensors, torch_values
 from trajstore._frameworks.torch.distributed import shards
 from trajstore._frameworks.torch.modules import TorchModule
 
@@ -40,6 +40,7 @@ class Entry:
     share: Callable[[Any], Any] | None = None  # this rank's piece, spread like the given tensor
     stored_digest: Callable[[], int | None] = lambda: None  # if that takes no reading
     model: "Mapping[str, Entry] | None" = None  # where it is another file of an imported folder
+    slot: int | None = None
 
 
 def _loads_its_own_way(module: Any) -> bool:
@@ -84,13 +85,37 @@ class ModuleLoad:
             for name, entry in self._entries.items()
             if entry.share and shards.is_distributed(self._own[name])
         }
+        self._patched = self._to_patch() if options.patch else {}
+        # As far as `load_state_dict` is concerned.
         self.unchanged = {
             name: entry
             for name, entry in self._entries.items()
-            if not options.assign and _has_already(self._own[name], entry)
+            if name in self._patched
+            or (not options.assign and _has_already(self._own[name], entry))
         }
         self.may_fail = bool(self._hooked or self._overrides) or any(map(_is_extra, self._own))
         self._backup: Any = None
+
+    def _to_patch(self) -> dict[str, int]:
+        """Return the slots of the entries that no code of the module has a say in loading."""
+        module = self._target.module
+        # A hook may hand out copies.
+        held = {*map(id, module.parameters()), *map(id, module.buffers())}
+        return {
+            name: entry.slot
+            for name, entry in self._entries.items()
+            if entry.slot is not None and id(own := self._own[name]) in held
+            if patching.can_be_patched(own) and not self._is_hooked(name)
+        }
+
+    def patches(self) -> Patches:
+        def layout() -> Hashable:
+            state = self._target.state()
+            return tuple(state), tuple(map(patching.place_of, state.values()))
+
+        is_all = len(self._patched) == len(self._entries) and not self.may_fail
+        pairs = [(self._own[name], slot) for name, slot in self._patched.items()]
+        return Patches(pairs, layout if is_all else None)
 
     def _from_a_file(self, stored: Mapping[str, Entry]) -> Mapping[str, Entry]:
         """Rename entries from a Hugging Face file, which may have other names than the model."""
@@ -186,7 +211,9 @@ class ModuleLoad:
             dtype, shape = torch_values.name_of(value.dtype), tuple(value.shape)
         else:
             return f"a {type(value).__name__} in the frame, a tensor in the target", None
-        misfit = options.dtype_misfit(dtype, torch_values.name_of(own.dtype))
+        misfit = options.dtype_misfit(
+            dtype, torch_values.name_of(own.dtype), entry.spec.original if entry.spec else None
+        )
         if misfit and not options.assign:  # which takes the stored dtype, as PyTorch's does
             return misfit, None
         if torch.nn.parameter.is_lazy(own) or shape == own.shape:
@@ -272,7 +299,8 @@ class ModuleLoad:
         value = torch_values.to_torch(entry.array()) if value is None else value
         if is_tensor and (assigns or _is_extra(name)):
             value = tensors.on_devices_of(own, value)
-        if is_tensor and self._options.cast and not _is_extra(name):
+        is_cast = self._options.cast or (entry.spec and entry.spec.original)
+        if is_tensor and is_cast and not _is_extra(name):
             value = value.to(own.dtype)
         value = shards.placed_like(own, value)
         if assigns and isinstance(own, torch.nn.Parameter):

@@ -1,12 +1,12 @@
 """Copying a PyTorch tensor's values out and in, and telling whether two tensors are one."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trajstore._base import dtypes, optional
+from trajstore._base import buffers, dtypes, optional
 from trajstore._formats.codec import native
 from trajstore._frameworks.torch import torch_values
 from trajstore._frameworks.torch.distributed import shards
@@ -41,23 +41,26 @@ def identity(tensor: Any) -> Hashable:
     return id(tensor)
 
 
-def _new(dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Allocate with NumPy, whose huge pages make a copy twice as fast as `clone`."""
-    return np.empty(shape, dtypes.resolve(dtype))
-
-
-def to_array(tensor: Any, empty: Callable[..., np.ndarray] = _new) -> np.ndarray:
+def to_array(tensor: Any, dtype: str | None = None) -> np.ndarray:
+    """Copy a tensor's values out. With a `dtype`, they are cast on their own device."""
     if shards.is_distributed(tensor):
         tensor = _local_if_complete(tensor)
     if not is_ordinary(tensor) or not torch_values.is_plain(tensor):
         raise TypeError(f"expected a plain tensor, found a {type(tensor).__name__}")
+    if dtype and not tensor.is_cpu:
+        tensor = tensor.detach().to(getattr(torch, dtype))
     if tensor.device.type not in ("cpu", "cuda"):
         tensor = tensor.detach().cpu()
-    array = empty(torch_values.name_of(tensor.dtype), tuple(tensor.shape))
-    if array.nbytes >= 1 << 16 and _is_a_block(tensor) and torch.get_num_threads() == 1:
-        # As under torchrun. Both are at least twice as fast as one of PyTorch's threads.
-        copy = native.kernel.copy if native.kernel else np.copyto
-        copy(array.reshape(-1).view(np.uint8), tensor.detach().view(-1).view(torch.uint8).numpy())
+    # NumPy's huge pages make a copy twice as fast as `clone`.
+    array = buffers.empty(
+        tuple(tensor.shape), dtypes.resolve(dtype or torch_values.name_of(tensor.dtype))
+    )
+    thread_count = torch.get_num_threads()
+    least_bytes = 1 << 16 if thread_count == 1 else buffers.LEAST_BYTES
+    if native.kernel and not dtype and array.nbytes >= least_bytes and _is_a_block(tensor):
+        # This is faster than PyTorch's copy, whose threads also spin afterwards.
+        data = tensor.detach().view(-1).view(torch.uint8).numpy()
+        native.kernel.copy(array.reshape(-1).view(np.uint8), data, thread_count)
     else:
         torch_values.view(array).copy_(tensor.detach())
     return array

@@ -1,7 +1,7 @@
 """Copying a frame out of a sharded source: on each rank, only the pieces that it is to write."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,6 @@ from trajstore._frameworks.binding import Binding
 from trajstore._frameworks.capture import Capturer
 from trajstore._frameworks.torch import tensors, torch_values
 from trajstore._frameworks.torch.distributed import plans, sampled_digests, shards
-from trajstore._frameworks.torch.distributed.buffers import Buffers
 from trajstore._frameworks.torch.distributed.plans import Key, LocalPiece
 from trajstore._frameworks.torch.distributed.rank_groups import Handlers, RankGroup
 from trajstore._frameworks.tree import Walk, cannot_store
@@ -46,7 +45,6 @@ class ShardCapturer:
         self.kept_apart: Collection[str] = ()  # the keys of state that each rank keeps another way
         self._said: list[LocalPiece] | None = None
         self._mine: list[Key] = []
-        self.buffers = Buffers()
         self._forget_source()
         # Rank 0's.
         self._pieces_by_rank: list[list[LocalPiece]] = [[]] * ranks.size
@@ -63,6 +61,9 @@ class ShardCapturer:
         self._forget_source()
         self.taken = None
 
+    def close(self) -> None:
+        self._capturer.buffers.close()
+
     def handlers(self, bind: Bind) -> Handlers:
         return {
             "describe": lambda asked: self._describe(*bind(asked["request"]), asked["anew"]),
@@ -77,6 +78,7 @@ class ShardCapturer:
             raise UsageError(
                 f"{self._title}: `sharded` is for PyTorch. Append a Keras model on one rank alone."
             )
+        bindings = self._capturer.with_casts(bindings)
         self._bindings, self._tree, self._held = bindings, walk.shape, {}
         self._samples = {kind: {} for kind in ("spread", "small")}
         buffers = {key for one in nesting.modules(walk.shape) for key in one.buffers}
@@ -92,7 +94,7 @@ class ShardCapturer:
         return {"holdings": None if said == self._said else self._said, "marks": marks}
 
     def _note(self, one: Binding, may_differ: bool) -> None:
-        shape, dtype = tuple(one.value.shape), str(one.dtype)
+        shape, dtype = tuple(one.value.shape), str(one.cast_to or one.dtype)
         if shards.is_distributed(one.value):
             box = shards.box_of(one.value)
         elif (one.role == STATE and _is_under(one.key, self.kept_apart)) or may_differ:
@@ -116,23 +118,18 @@ class ShardCapturer:
             own = set(keys)
             keys = [key for key in every if key in own or key not in self._held]
         found = self._capturer.read([self._local(every[key]) for key in keys])
-        self.buffers.drop_unused()
         self.taken = CapturedShards(
             found, self._tree, {key: self._held[key].box for key in self._mine}
         )
         return found.nbytes
 
     def _local(self, one: Binding) -> Binding:
-        read, on_gpu, identity = one.read, one.on_gpu, (one.role, one.key)
-        if identity in self._held and torch_values.is_tensor(one.value):
-            piece = shards.local(one.value)
-            read = partial(tensors.to_array, piece, self.buffers.empty)
-            on_gpu = (
-                piece if piece.is_cuda and piece.numel() and tensors.is_ordinary(piece) else None
-            )
-        return Binding(
-            one.key, one.name, read, None, one.role, identity, problem=one.problem, on_gpu=on_gpu
-        )
+        own = replace(one, identity=(one.role, one.key))
+        if own.identity not in self._held or not torch_values.is_tensor(one.value):
+            return own
+        piece = shards.local(one.value)
+        on_gpu = piece if piece.is_cuda and piece.numel() and tensors.is_ordinary(piece) else None
+        return replace(own, read=partial(tensors.to_array, piece), on_gpu=on_gpu, tensor=piece)
 
     # On rank 0
 
@@ -185,13 +182,15 @@ class ShardCapturer:
         rows: dict[bool, list[tuple[Any, ...]]] = {False: [], True: []}
         firsts: dict[Any, int] = {}
         for one in self._bindings:
-            found = rows[one.role == STATE]
+            found, original = rows[one.role == STATE], one.cast_to and one.dtype
             tied = None if one.identity is None else firsts.get((one.role, one.identity))
             if tied is not None:
-                found.append((one.key, one.name, *found[tied][2:5], tied))
+                found.append((one.key, one.name, *found[tied][2:5], tied, original))
             elif known := self._held.get((one.role, one.key)) or own.get((one.role, one.key)):
                 firsts[one.role, one.identity] = len(found)
-                found.append((one.key, one.name, known.dtype, known.shape, one.role, None))
+                found.append(
+                    (one.key, one.name, known.dtype, known.shape, one.role, None, original)
+                )
         for is_state, found in rows.items():
             if self._layouts.get(is_state, [None])[0] != found:
                 self._layouts[is_state] = found, _layout(found, cuts)

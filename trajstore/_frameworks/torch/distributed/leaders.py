@@ -15,7 +15,7 @@ from trajstore._frameworks.torch.distributed.capture import CapturedShards
 from trajstore._frameworks.torch.distributed.part_writer import Order
 from trajstore._frameworks.torch.distributed.rank_work import RankWork
 from trajstore._history.quota.needs import most_bytes
-from trajstore._history.requests import Storing
+from trajstore._history.requests import PLAINLY, Storing
 from trajstore._history.state_files import names
 from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import WRITE_STATE, Writer
@@ -78,7 +78,7 @@ class Leader(Writer):
         self.flush()
         return ours == theirs and all(self._share.ranks.ask("compare", frame.index))
 
-    def add_values(self, position: int, snapshot: Snapshot) -> None:
+    def add_values(self, position: int, snapshot: Snapshot, how: Storing = PLAINLY) -> None:
         self.check()
         frame = self._superseding(position, snapshot)
         self._add(frame, frame, Storing(supersede=True), False)

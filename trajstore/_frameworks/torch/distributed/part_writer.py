@@ -26,7 +26,7 @@ class Order:
     """Rank 0's instructions to every rank for writing one frame."""
 
     label: str  # of the frame in the parts
-    interval: int
+    interval: int | None
     tolerance: float | None
     with_state: bool  # in the history
     state_folder: str | None  # for what a state file needs beyond the history

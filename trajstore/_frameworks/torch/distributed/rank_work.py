@@ -11,7 +11,6 @@ from trajstore._base.boxes import Box
 from trajstore._base.types import WEIGHT, checksum
 from trajstore._frameworks.capture import Capturer
 from trajstore._frameworks.torch.distributed import figures, messages
-from trajstore._frameworks.torch.distributed.buffers import Buffers
 from trajstore._frameworks.torch.distributed.capture import Bind, CapturedShards, ShardCapturer
 from trajstore._frameworks.torch.distributed.part_writer import Order, PartWriter
 from trajstore._frameworks.torch.distributed.rank_groups import Handlers, RankGroup
@@ -118,7 +117,8 @@ class RankWork:
     def close(self) -> None:
         if self.queue:
             self.queue.drain()
-        part, self.part, self.shard_capturer.buffers = self.part, None, Buffers()
+        part, self.part = self.part, None
+        self.shard_capturer.close()
         if part:
             part.close()
 
