@@ -80,7 +80,7 @@ def export(
     if not isinstance(frame, Frame):
         raise UsageTypeError(f"expected a Frame, such as run.at('17'), found {frame!r:.80}.")
     location, stored = Location.of(out), unwrap(frame)
-    kind = _kind(location.name, format)
+    kind = kind_of(location.name, format)
     if merge and kind == _SAVED_MODEL:
         kind = _TRANSFORMERS
     for base in stored.reader.base_models():
@@ -122,7 +122,7 @@ def _staged(
     return outputs.staged_folder(out, force, sources, partial(_FOLDERS[kind], out))
 
 
-def _kind(out: str, format: str | None) -> str:
+def kind_of(out: str, format: str | None) -> str:
     suffix = next((one for one in _SUFFIXES if out.endswith(one)), None)
     if format is None:
         if suffix is None and os.path.splitext(out)[1]:

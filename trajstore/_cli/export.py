@@ -3,23 +3,34 @@
 OUT ends in .keras, .weights.h5, .h5, .npz, .safetensors, .pt or .ckpt; or in / for a SavedModel.
 With --format, it is the model as that library saves it, with its trainer's state if it has any.
 FRAME is a label, a tag, #POSITION or best:METRIC.
+With --follow, OUT is a folder for from_pretrained that is kept equal to the newest frame.
 """
 
 import argparse
 import re
+import time
 from typing import Any
 
 import trajstore
 from trajstore._base import optional, text
 from trajstore._cli import addresses
-from trajstore.errors import UsageError
+from trajstore._history import checks
+from trajstore._storage.location import Location
+from trajstore.errors import MissingFileError, NotFoundError, UsageError
 from trajstore.trajectory.frame import Frame
+from trajstore.trajectory.trajectory import Trajectory, open_run_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("archive", metavar="ARCHIVE[::GROUP]")
     parser.add_argument("frame", metavar="FRAME", nargs="?", help="default: the last")
     configure_output(parser)
+    parser.add_argument(
+        "--follow", action="store_true", help="export each new frame, and print when OUT is whole"
+    )
+    parser.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="with --follow: end after so long a wait"
+    )
 
 
 def configure_output(parser: argparse.ArgumentParser) -> None:
@@ -48,9 +59,46 @@ def configure_output(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     address = addresses.parse(arguments.archive, with_frame=arguments.frame is None)
     typed = address.frame if arguments.frame is None else arguments.frame
+    if arguments.follow:
+        _follow(address, typed, arguments)
+        return
+    if arguments.timeout is not None:
+        raise UsageError("--timeout goes with --follow.")
     with address.open() as archive:
         frame = archive[-1] if typed is None else addresses.frame_of(archive, typed)
         write(frame, arguments)
+
+
+def _follow(address: addresses.Address, frame: str | None, arguments: argparse.Namespace) -> None:
+    from trajstore._checkpoints import exporting, live_export
+
+    out = Location.of(arguments.out)
+    if frame is not None or arguments.format not in (None, "transformers") or arguments.input:
+        raise UsageError(
+            "--follow keeps a Transformers folder equal to the newest frame. Leave out the frame, "
+            "--format and --input."
+        )
+    exporting.kind_of(out.name, "transformers")
+    timeout = checks.timeout(out.name, arguments.timeout)
+    how = {"force": arguments.force, "part": arguments.part, "merge": arguments.merge}
+    with _once_it_exists(address, timeout) as run:
+        for one in live_export.follow(open_run_of(run).history, out, timeout=timeout, **how):
+            print(f"{text.printable(arguments.out)}: frame {one.label!r}", flush=True)
+
+
+def _once_it_exists(address: addresses.Address, timeout: float | None) -> Trajectory:
+    """Open an archive that a trainer may be about to create."""
+    start, has_told = time.monotonic(), False
+    while True:
+        try:
+            return address.open()
+        except (MissingFileError, NotFoundError) as error:
+            if timeout is not None and time.monotonic() - start >= timeout:
+                raise
+            if not has_told:
+                text.tell(f"{error} Waiting for it.")
+        has_told = True
+        time.sleep(0.25)
 
 
 def write(frame: Frame, arguments: argparse.Namespace) -> None:

@@ -4,14 +4,14 @@ import json
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from trajstore._base import nesting, secret_files, text
-from trajstore._base.on_disk import OnDisk
+from trajstore._base.on_disk import OnDisk, Values
 from trajstore._base.types import STATE
 from trajstore._checkpoints.formats import arrays, kept_files, torch_files, torch_models
 from trajstore._frameworks import loop_states
@@ -31,14 +31,26 @@ _OF_WEIGHTS = re.compile(r"\w*model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.ind
 _FOR_PYTORCH = {"format": "pt"}
 
 
-def write(frame: StoredFrame, folder: str, part: str | None) -> None:
-    whole = frame if part is not None else torch_models.with_any_state(frame)
+# Takes the tensors, the file's path and its metadata.
+WriteTensors = Callable[[Mapping[str, Values], str, Mapping[str, str]], None]
+
+
+def write(
+    frame: StoredFrame,
+    folder: str,
+    part: str | None,
+    *,
+    with_state: bool = True,
+    write_tensors: WriteTensors = arrays.write_safetensors,
+) -> None:
+    with_state &= part is None
+    whole = torch_models.with_any_state(frame) if with_state else frame
     if part is None and _is_its_folder(Builder(whole)):
         write_imported(whole, folder)
         return
     stored, loop = (
         Builder(whole),
-        None if part is not None else loop_states.of_loop(whole, LOOP, _without_reading_weights),
+        loop_states.of_loop(whole, LOOP, _without_reading_weights) if with_state else None,
     )
     model = torch_models.find(whole, part)
     kept = [one for one in _kept_files(stored) if not _OF_WEIGHTS.fullmatch(one)]
@@ -53,10 +65,12 @@ def write(frame: StoredFrame, folder: str, part: str | None) -> None:
     for name, content in configs.items():
         with open(kept_files.inside(folder, name, frame.title), "wb") as file:
             file.write(secret_files.masked(name, content.encode()))
-    (_write_adapters if model.details.get("adapters") else _write_weights)(model, folder)
+    (_write_adapters if model.details.get("adapters") else _write_weights)(
+        model, folder, write_tensors
+    )
     if loop:
         write_state(folder, *loop)
-    elif part is None and whole.info.has_state:
+    elif with_state and whole.info.has_state:
         text.warn(f"{frame.title}: its training state is not a Trainer's, so it is left out.")
     if not (configs or _CONFIG in kept):
         text.warn(f"{frame.title} has no {_CONFIG}, so `from_pretrained` cannot load the folder.")
@@ -73,13 +87,13 @@ def _kept_files(stored: Builder) -> list[str]:
     return [name for name in names if name and name != PROGRESS]
 
 
-def _write_weights(model: torch_models.Model, folder: str) -> None:
+def _write_weights(model: torch_models.Model, folder: str, write_tensors: WriteTensors) -> None:
     weights = model.state_dict(UNREAD)
     if all(
         isinstance(one, np.ndarray | OnDisk) and one.dtype != object for one in weights.values()
     ):
         own = _without_ties(weights, model.details.get("tied", ()))
-        arrays.write_safetensors(own, f"{folder}/{WEIGHTS}", _FOR_PYTORCH)
+        write_tensors(own, f"{folder}/{WEIGHTS}", _FOR_PYTORCH)
     else:  # extra state, or quantized tensors
         torch_files.write(model.state_dict("torch"), f"{folder}/{PICKLED}")
 
@@ -90,7 +104,7 @@ def _without_ties(weights: Mapping[str, Any], tied: Collection[str]) -> dict[str
     return {name: one for name, one in weights.items() if name not in tied or id(one) not in held}
 
 
-def _write_adapters(model: torch_models.Model, folder: str) -> None:
+def _write_adapters(model: torch_models.Model, folder: str, write_tensors: WriteTensors) -> None:
     weights, title = model.state_dict(UNREAD), model.frame.title
     for adapter, names in model.details["adapters"].items():
         if lacking := [key for key, name in names.items() if name not in weights]:
@@ -99,9 +113,7 @@ def _write_adapters(model: torch_models.Model, folder: str) -> None:
                 "frame into the model, and call its `save_pretrained`."
             )
         path = kept_files.inside(folder, pretrained.folder_of(adapter) + ADAPTER, title)
-        arrays.write_safetensors(
-            {k: weights[name] for k, name in names.items()}, path, _FOR_PYTORCH
-        )
+        write_tensors({k: weights[name] for k, name in names.items()}, path, _FOR_PYTORCH)
 
 
 def _is_its_folder(stored: Builder) -> bool:
