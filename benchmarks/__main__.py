@@ -19,6 +19,7 @@ SECTIONS = (
     "quality",
     "tolerance",
     "fine_tuning",
+    "steps",
     "memory",
     "quota",
     "scale",

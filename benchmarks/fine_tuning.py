@@ -31,7 +31,7 @@ def texts(count: int, seed: int, file: str = "argparse.py") -> Any:
     return tokens[starts + torch.arange(64)]
 
 
-def _frames(rate: float, steps: int, count: int, seed: int) -> Iterator[dict[str, Any]]:
+def frames_of(rate: float, steps: int, count: int, seed: int) -> Iterator[dict[str, Any]]:
     """Yield float32 masters rounded to bfloat16, beginning with the published model."""
     import torch
     from transformers import AutoModelForCausalLM
@@ -49,7 +49,7 @@ def _frames(rate: float, steps: int, count: int, seed: int) -> Iterator[dict[str
 def _with_a_base(setup: Setup) -> Table:
     table = Table("base", "Full fine-tuning in bfloat16", plotted=False)
     for name, settings in RUNS.items():
-        frames = list(_frames(*settings, setup.seed))
+        frames = list(frames_of(*settings, setup.seed))
         raw = sum(one.nbytes for frame in frames for one in frame.values())
         for way, base in (("whole", None), ("with base=", MODEL)):
             path = setup.scratch / f"{name}.tar"

@@ -1,9 +1,11 @@
-"""ZipNN and z4ai, used as their documentation says: a whole frame as one buffer."""
+"""The peers, used as their documentation says. ZipNN and z4ai take a frame as one buffer."""
 
 import itertools
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from benchmarks.common import Frames
+from benchmarks.common import Frames, write
 
 
 def _buffers(frames: Frames) -> list[bytes]:
@@ -70,3 +72,34 @@ class Z4ai:
         for packed in self._packed[1:]:
             previous = z4ai.decompress_delta(packed, previous)
         return previous
+
+
+# Each of these prepares to store PyTorch's tensors at a path, and returns the work that is timed.
+
+
+def _trajstore(path: Path, frames: Frames) -> Callable[[], object]:
+    path.mkdir()
+    return lambda: write(path / "run.tar", frames)
+
+
+def _moonclip(path: Path, frames: Frames) -> Callable[[], object]:
+    """It is told to delete nothing, and to store no frame whole but the first."""
+    import moonclip
+
+    limits = {"max_full_snapshots": 1000, "max_deltas_per_full": 1000}
+    manager = moonclip.MoonclipManager(str(path), **limits)
+    return lambda: ([manager.save_tensors(*pair) for pair in enumerate(frames)], manager.flush())
+
+
+def _lmz(path: Path, frames: Frames) -> Callable[[], object]:
+    """It packs a folder of finished checkpoints, whose writing is not timed."""
+    import lmz
+    import safetensors.torch
+
+    (folder := path.with_name("checkpoints")).mkdir()
+    for number, frame in enumerate(frames):
+        safetensors.torch.save_file(frame, folder / f"{number:04d}.safetensors")
+    return lambda: lmz.compress(str(folder), str(path), workers=2)
+
+
+WHOLE_RUNS = {"trajstore": _trajstore, "moonclip": _moonclip, "lmz": _lmz}
