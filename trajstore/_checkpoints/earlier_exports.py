@@ -24,6 +24,7 @@ _SAVED_MODEL = re.compile(
     r"(saved_model|fingerprint|keras_metadata)\.pb|variables/variables\.data-[0-9]+-of-[0-9]+"
 )
 _ADAPTER_CONFIG = "adapter_config.json"
+STATUS = "trajstore_status.json"  # of a folder that follows a run
 
 
 def of_transformers(out: Location, folder: str, new: Collection[str]) -> list[str]:
@@ -39,7 +40,7 @@ def of_transformers(out: Location, folder: str, new: Collection[str]) -> list[st
         raise _would_be_mixed(out, state)
     if _ADAPTER_CONFIG in present and _ADAPTER_CONFIG not in new:
         raise _would_be_mixed(out, [_ADAPTER_CONFIG])
-    return outdated
+    return outdated + [STATUS] * (STATUS in present)
 
 
 def _state_that_we_wrote(folder: str) -> set[str]:
