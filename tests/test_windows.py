@@ -34,6 +34,7 @@ LEFT_OUT = [
     "test_archive_that_stands_on_a_base",  # likewise
     "test_peaks_stay_far_below_a_frame",  # likewise
     "test_bases",  # they delete a base that is open, which Windows does not allow
+    "test_sparse_steps",  # only the compiled codec writes those
     "test_what_exports_is_readable_by_others",  # Windows has no umask
     "test_tensors_that_come_go_or_are_odd",  # needs pandas
     "http",  # needs fsspec

@@ -11,6 +11,7 @@ import pytest
 
 import trajstore
 from tests.support import arrays, processes, tuning
+from trajstore._formats.base_models.finding import BaseFinder
 from trajstore._formats.packed.frames.decoder import Decoder
 from trajstore.errors import DamageError, ModelError, TrajstoreError
 
@@ -87,10 +88,10 @@ def test_replay_in_any_order_and_on_a_base(path, either_way, kind, order):
         arrays.assert_same_frame(model, frames[frame.index])
 
 
-def test_a_model_that_was_loaded_from_the_base_needs_no_base(path, either_way):
+def test_a_model_that_was_loaded_from_the_base_needs_no_base(path, either_way, monkeypatch):
     frames = arrays.post_training(4, shapes={"wide": (700, 500)})
     arrays.write(path, frames, base=tuning.save(frames[0], path.with_name("base.safetensors")))
-    path.with_name("base.safetensors").unlink()
+    monkeypatch.setattr(BaseFinder, "read", mock.Mock(side_effect=AssertionError))
     model = {"wide": frames[0]["wide"].copy()}
     next(trajstore.Trajectory(path).follow(model))
     arrays.assert_same_frame(model, frames[-1])

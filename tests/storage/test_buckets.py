@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -304,3 +305,21 @@ def test_states_follow_an_archive_that_is_renamed_copied_or_replaced(bucket):
     assert states() == ["old.tar", "run.tar"]
     bucket.open("w").close()
     assert not [name for name in bucket.objects() if name.startswith("run.tar.state-")]
+
+
+@pytest.mark.parametrize("rate", [1e-6, 5e-5])
+def test_a_follower_fetches_only_the_steps(bucket, rate):
+    frames = arrays.post_training(6, rate=rate)
+    model = {name: np.zeros_like(one) for name, one in frames[0].items()}
+    with bucket.open("w") as writer, bucket.open("r") as run:
+        following, source = run.follow(model, timeout=30), type(run._history.archive.source)
+        for number, frame in enumerate(frames):
+            writer.append(frame)
+            writer.flush()
+            with mock.patch.object(
+                source, "fetch", autospec=True, side_effect=source.fetch
+            ) as fetch:
+                assert next(following).index == number
+            arrays.assert_same_frame(model, frame)
+        fetched = sum(length for call in fetch.call_args_list for _, length in call.args[1])
+        assert 0 < fetched <= run._history.group.stored_bytes(run[-1]._stored.info)

@@ -109,7 +109,7 @@ class PatchingRestorer:
                 one.patched.data = _NO_DATA
         for one, copy, digest in zip(batch, copies, digests, strict=True):
             if torch_values.is_tensor(one.value):
-                tensors.fill(one.value, torch_values.view(copy))
+                patching.fill(one.value, copy)
                 is_unchanged = digest and digest == one.patched.digest
                 one.mark = patching.mark_of(one.value) if is_unchanged else None
             else:

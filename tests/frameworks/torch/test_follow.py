@@ -15,9 +15,9 @@ from torch import nn
 import trajstore
 from tests.support import hugging_face, processes
 from trajstore import _cli
-from trajstore._checkpoints.live_export import STATUS
+from trajstore._checkpoints.earlier_exports import STATUS
 from trajstore._frameworks.torch import tensors
-from trajstore.errors import UsageTypeError
+from trajstore.errors import TrajstoreWarning, UsageTypeError
 
 
 class Hooked(nn.Linear):
@@ -50,6 +50,7 @@ WORKERS = {
     "hooked": lambda: net(last=Hooked),
     "channels last": lambda: net().to(memory_format=torch.channels_last),
     "float32": lambda: net(torch.float32),
+    "made for inference": torch.inference_mode()(lambda: net(torch.float32)),
     "compiled": lambda: torch.compile(net()),
 }
 
@@ -65,6 +66,10 @@ def test_tensors_are_patched_where_they_lie(path, kind):
         for number in range(7):
             step(trained)
             writer.append(trained)
+            if kind == "made for inference":
+                next(following)
+                assert_equal(worker, trained)
+                continue
             if number == 5:
                 plain[0].weight.data[0, 0, 0, 0] = plain[2].weight.data[9, 9] = 7
             version = plain[2].weight._version
@@ -109,25 +114,17 @@ def test_a_model_that_gets_other_tensors_is_still_followed(path, change):
                 worker.float()
 
 
-@pytest.mark.parametrize("rate", [1e-7, 3e-5])
-def test_from_a_bucket_it_fetches_only_the_steps(bucket, rate):
-    trained, worker, url = net(torch.float32), net(), bucket.url
-    speeds = [torch.randn_like(one) for one in trained.parameters()]
-    with trajstore.Trajectory(url, "w", dtype="bfloat16", storage_options=bucket.options) as writer:
-        run = trajstore.Trajectory(url, storage_options=bucket.options)
-        following, source = run.follow(worker, timeout=30), type(run._history.archive.source)
-        for number in range(6):
-            for one, speed in zip(trained.parameters(), speeds, strict=True):
-                one.data += rate * speed
-            writer.append(trained)
-            writer.flush()
-            with mock.patch.object(
-                source, "fetch", autospec=True, side_effect=source.fetch
-            ) as fetch:
-                assert next(following).index == number
-            assert_equal(worker, trained)
-    fetched = sum(length for call in fetch.call_args_list for _, length in call.args[1])
-    assert 0 < fetched <= run._history.group.stored_bytes(run[-1]._stored.info)
+def test_tensors_that_come_apart_in_the_frames_are_not_kept_tied_in_silence(path):
+    trained, worker = net(), net()
+    trained[3].weight = nn.Parameter(trained[2].weight.detach().clone())
+    with trajstore.Trajectory(path, "w") as writer:
+        following = trajstore.Trajectory(path).follow(worker, timeout=0)
+        writer.append(trained)
+        next(following)
+        step(trained)
+        writer.append(trained)
+    with pytest.warns(TrajstoreWarning, match="one tensor in the target"):
+        next(following)
 
 
 def test_jax_trees_and_flax_modules(path):
@@ -185,12 +182,18 @@ def test_an_exported_folder_follows_and_survives_a_kill(path, tmp_path, exporter
             hugging_face.assert_has(hugging_face.loaded(kind, out), model.state_dict())
             if number == 0:
                 (out / "tokenizer.json").write_text("mine")
+                config = next(out.glob("*_config.json"))
+                config.write_text(edited := config.read_text() + " ")
                 assert _cli.main(["export", str(path), str(out), "--follow"]) == 2  # it is locked
             if number == 1:
                 process.send_signal(signal.SIGKILL)
                 process.wait()
                 process = exporter()
     assert {one.name for one in out.iterdir()} == {*status["files"], STATUS, "tokenizer.json"}
+    assert config.read_text() == edited
+    process.kill()
+    trajstore.export(trajstore.Trajectory(path)[0], out, format="transformers", force=True)
+    assert not (out / STATUS).exists()
 
 
 def test_an_export_that_is_stopped_anywhere_never_says_whole_wrongly(path, tmp_path):

@@ -77,6 +77,7 @@ class ModuleLoad:
         self._optional = set(getattr(module, "_keys_to_ignore_on_save", None) or ())
         if versions is None:
             entries = self._from_a_file(entries)
+        self._may_come_apart = False  # tensors that are tied in the target, but not in the frame
         self._entries = self._pair(dict(entries))
         self._doubtful: dict[str, Entry] = {}
         self._check()
@@ -108,12 +109,20 @@ class ModuleLoad:
             if patching.can_be_patched(own) and not self._is_hooked(name)
         }
 
+    @property
+    def _is_all_patched(self) -> bool:
+        return (
+            bool(self._options.patch)
+            and len(self._patched) == len(self._entries)
+            and not self.may_fail
+        )
+
     def patches(self) -> Patches:
         def layout() -> Hashable:
             state = self._target.state()
             return tuple(state), tuple(map(patching.place_of, state.values()))
 
-        is_all = len(self._patched) == len(self._entries) and not self.may_fail
+        is_all = self._is_all_patched and not self._may_come_apart
         pairs = [(self._own[name], slot) for name, slot in self._patched.items()]
         return Patches(pairs, layout if is_all else None)
 
@@ -168,6 +177,11 @@ class ModuleLoad:
                     f"{self._title}: {text.listing(tied)} are one tensor in the target, but "
                     "differ in the frame. It gets the values of the last."
                 )
+            owners = {
+                one.spec.alias_of if one.spec and one.spec.alias_of is not None else one.slot
+                for one in found
+            }
+            self._may_come_apart |= len(owners) > 1
             if found:  # some files hold a tied weight under one of its names only
                 stored.update(dict.fromkeys(tied, found[-1]))
         return stored
@@ -221,6 +235,8 @@ class ModuleLoad:
         return None, f"shape {shape} in the frame, {tuple(own.shape)} in the target"
 
     def run(self) -> None:
+        if self._is_all_patched:
+            return
         if self.may_fail:
             self._backup = (
                 self._own if self._options.assign else _copy_of(self._own, self.unchanged)

@@ -37,7 +37,13 @@ def mark_of(tensor: Any) -> Hashable:
     return tensors.fingerprint(tensor) if data is None else checksum(data)
 
 
+def fill(tensor: Any, values: np.ndarray) -> None:
+    with torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext():
+        tensors.fill(tensor, torch_values.view(values))
+
+
 def note_changes(values: Iterable[Any]) -> None:
     """Tell autograd of a change that PyTorch has not seen, as `copy_` would have."""
     for tensor in filter(torch_values.is_tensor, values):
-        torch.autograd.graph.increment_version(tensor)
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
