@@ -139,6 +139,8 @@ class Capturer:
         """Have the weights copied out in `dtype`, unless they go with training state."""
         if not (casts := self._casts(bindings)) or any(one.role == STATE for one in bindings):
             return bindings
+        if casting.may_overflow(self._dtype or ""):  # which the writer looks into
+            return bindings
         return [
             replace(one, cast_to=casts.get(one.key)) if one.role == WEIGHT else one
             for one in bindings

@@ -14,6 +14,7 @@ import numpy as np
 from trajstore._base import dtypes, on_disk
 from trajstore._base.on_disk import OnDisk, Values
 from trajstore._base.types import WEIGHT, Schema, Snapshot
+from trajstore._history.requests import Storing
 
 _PIECE_BYTES = 256 << 10
 
@@ -35,6 +36,18 @@ def is_wider(own: str | None, wanted: str) -> bool:
     return is_wide and dtypes.resolve(own).itemsize > dtypes.resolve(wanted).itemsize
 
 
+def may_overflow(dtype: str) -> bool:
+    """Whether ordinary values, such as a running variance, can be too large for a type."""
+    return dtype == "float16"
+
+
+def _overflows(snapshot: Snapshot, values: Values, dtype: str) -> bool:
+    snapshot.wait()
+    most = np.finfo(dtype).max
+    sizes = map(np.abs, on_disk.pieces(values, _PIECE_BYTES))
+    return any(((most < one) & (one < np.inf)).any() for one in sizes)
+
+
 def as_in(schema: Schema, snapshot: Snapshot) -> Snapshot:
     """Ask for the casts that another frame was stored with."""
     casts = {one.key: one.dtype for one in schema.tensors if one.original}
@@ -45,11 +58,11 @@ class Caster:
     def __init__(self) -> None:
         self._digests: dict[str, tuple[int, int]] = {}  # of frozen weights: before, and after
 
-    def for_frame(self, snapshot: Snapshot, has_state_file: bool) -> Snapshot:
+    def for_frame(self, snapshot: Snapshot, how: Storing) -> Snapshot:
         """Do a snapshot's casts, except where training may go on from the frame itself."""
-        if snapshot.schema.has_state:
+        if snapshot.schema.has_state or not how.cast:
             return snapshot
-        return self.cast(snapshot, spares_frozen=has_state_file)
+        return self.cast(snapshot, spares_frozen=bool(how.state_files))
 
     def stored_forms(self, snapshot: Snapshot) -> list[Snapshot]:
         """Return a snapshot as it is, and as a frame may hold it."""
@@ -69,6 +82,10 @@ class Caster:
             dtype, old = snapshot.casts.get(spec.key), values[slot]
             is_spared = spares_frozen and isinstance(old, OnDisk) and old.digest is not None
             if not dtype or spec.role != WEIGHT or not is_wider(spec.dtype, dtype) or is_spared:
+                continue
+            if spec.alias_of is not None and specs[spec.alias_of].dtype != dtype:
+                continue
+            if spec.alias_of is None and may_overflow(dtype) and _overflows(snapshot, old, dtype):
                 continue
             specs[slot] = replace(spec, dtype=dtype, original=spec.dtype)
             if spec.alias_of is not None:

@@ -51,5 +51,5 @@ def _next(
 
 
 def _identity(frame: StoredFrame) -> object:
-    """A fit's last frame is made exact at its end, and then counts as a new one."""
-    return frame.info.id, frame.info.tolerance is None
+    """A fit's last frame may be made exact at its end, and then counts as a new one."""
+    return frame.info.id, frame.info.tolerance is None, frame.info.digests[-1:]

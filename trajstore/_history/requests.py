@@ -24,6 +24,7 @@ class Storing:
     supersede: bool = False
     models: bool = True
     compress: bool = True
+    cast: bool = True  # whether `dtype` applies
     state: bool = True  # whether the snapshot's training state goes into the archive
     state_files: int = 0  # if so many are kept, the whole snapshot goes into a new one
     fit_state: Mapping[str, np.ndarray] = field(default_factory=dict)  # for that file alone

@@ -183,7 +183,7 @@ class Writer:
                 fields = replace(fields, parent=link)
             moment = round(about.time or time.time(), 6)
             info = new_info(label, time=moment, metrics=metrics, fields=fields)
-            with casting.capturing(with_originals=bool(how.state_files)):
+            with casting.capturing(with_originals=bool(how.state_files) or not how.cast):
                 whole = NewFrame(info, capture(), metadata, self._interval, how.models, base=base)
             whole = self._with_settings(whole, self.base.for_model(whole.snapshot.own_base))
             is_bounded = whole.snapshot.is_lazy or whole.max_memory is not None
@@ -200,7 +200,7 @@ class Writer:
     def _for_the_archive(self, whole: NewFrame, how: Storing) -> NewFrame:
         """Return what the archive keeps of a frame. A state file may keep the rest."""
         uncast = whole.snapshot if how.state else whole.snapshot.without_state()
-        kept = self.caster.for_frame(uncast, bool(how.state_files))
+        kept = self.caster.for_frame(uncast, how)
         tolerance = None if how.exact else self._tolerance_for(kept)
         frame = replace(whole, snapshot=kept, tolerance=tolerance, compress=how.compress)
         if kept is whole.snapshot:
@@ -321,7 +321,7 @@ class Writer:
             position = self._position_now(label)
             stored = self.group.reader.open(self.group.reader.info(position))
             if stored.is_sharded or any(one.original for one in stored.schema.tensors):
-                (kept := self.caster.for_frame(snapshot, bool(how.state_files))).wait()
+                (kept := self.caster.for_frame(snapshot, how)).wait()
                 self._write_frame(self._renamed(self._superseding(position, kept)))
                 return
             self.group.write_values(

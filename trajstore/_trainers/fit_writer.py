@@ -29,6 +29,7 @@ class Settings:
     schedule: Schedule = field(default_factory=Schedule)
     state: str | int | None = None
     keep_states: int = 0  # 0 unless the fit can be resumed
+    restores_end: bool = False  # whether a rerun skips the fit, and restores its last frame
 
 
 @dataclass
@@ -143,21 +144,29 @@ class FitWriter:
             resume_points.add_lost_frame(self._writer)
             self._writer.wait()
         snapshot, with_state = self._snapshot(last=True), self._stores_state(last=True)
-        digests = runs.digests_of(self._writer, snapshot)
-        if not (len(self._history) and runs.has_weights(self._writer, self._last(), digests)):
+        final = self._last() if len(self._history) else None
+        digests = runs.digests_of(self._writer, snapshot, final)
+        if final is None or not runs.has_weights(self._writer, final, digests):
             parent = self._frame_with(lambda info: any(one in info.digests for one in digests))
             self._append(snapshot, FrameKind.END, About(), parent, last=True)
-        elif (final := self._last()).info.tolerance or (with_state and not final.info.has_state):
-            kept = snapshot if with_state else snapshot.without_state()
-            self._writer.add_values(
-                final.index, kept, Storing(state_files=self._settings.keep_states)
+        elif self._lacks_something(final, with_state):
+            how = Storing(
+                cast=not self._settings.restores_end, state_files=self._settings.keep_states
             )
+            kept = snapshot if with_state else snapshot.without_state()
+            self._writer.add_values(final.index, kept, how)
         if (outcome := self._loop.outcome()) is not None and len(self._history):
             stored_fits.write_outcome(self._writer, self._last(), outcome)
         if self._at.resumable is not None:
             self._at.counts = self._at.counts._replace(finished=self._at.resumable + 1)
             self._note_early_stop()
             self._writer.write_progress(self._at.counts)
+
+    def _lacks_something(self, final: StoredFrame, with_state: bool) -> bool:
+        """Whether a frame that was not known to be the last must be completed."""
+        if final.info.tolerance or (with_state and not final.info.has_state):
+            return True
+        return self._settings.restores_end and any(one.original for one in final.schema.tensors)
 
     def _note_early_stop(self) -> None:
         if self._at.resumable is not None and self._loop.stopped_early():
@@ -222,6 +231,7 @@ class FitWriter:
         # State files can leave out only those frozen weights that the archive has exactly.
         exact = last or bool(keep and taken and nesting.frozen_keys(taken.schema.tree))
         how = Storing(exact, label in at.undone, state=self._stores_state(last=last))
+        how = replace(how, cast=not (last and self._settings.restores_end))
         if keep:
             files = keep + (kind is FrameKind.END)
             how = replace(how, state_files=files, fit_state=self._loop.fit_state())

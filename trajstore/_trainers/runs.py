@@ -52,16 +52,25 @@ class StartingWeights:
 
     def are_those_of(self, frame: StoredFrame) -> bool:
         """Whether a frame has them. Unlike `are_in`, this reads the frame where that can help."""
-        digests = list(self.digests)
+        digests = [*self.digests, *_digest_as_in(frame, self.snapshot)]
         if self._before_lora is not None:
             known = set(map(frame.reader.given_digest, frame.slots.values()))
             digests.append(adaptations.digest_before_lora(self.snapshot, known) or digests[0])
         return has_weights(self._writer, frame, digests)
 
 
-def digests_of(writer: Writer, snapshot: Snapshot) -> list[int]:
-    """Return each digest that a frame of these weights may have."""
-    return list(map(snapshot_digest, writer.caster.stored_forms(snapshot)))
+def digests_of(writer: Writer, snapshot: Snapshot, like: StoredFrame | None = None) -> list[int]:
+    """Return each digest that a frame of these weights may have, also if it is cast `like` one."""
+    digests = list(map(snapshot_digest, writer.caster.stored_forms(snapshot)))
+    return digests if like is None else digests + _digest_as_in(like, snapshot)
+
+
+def _digest_as_in(frame: StoredFrame, snapshot: Snapshot) -> list[int]:
+    """Which weights are cast depends on what was frozen then, and on the options of that time."""
+    with contextlib.suppress(DamageError):
+        if any(one.original for one in frame.schema.tensors):
+            return [snapshot_digest(_as_in(frame, snapshot))]
+    return []
 
 
 def has_weights(writer: Writer, frame: StoredFrame, digests: Sequence[int]) -> bool:

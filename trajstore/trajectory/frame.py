@@ -128,7 +128,7 @@ class Frame(Tensors):
 
     @property
     def exact(self) -> bool:
-        """Whether every value is, bit for bit, what was appended."""
+        """Whether every value is, bit for bit, what was appended, or what `dtype` made of it."""
         return self._stored.current_info.tolerance is None
 
     @property

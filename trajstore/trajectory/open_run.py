@@ -14,7 +14,7 @@ from trajstore._base.buffers import Buffers
 from trajstore._formats import opening
 from trajstore._frameworks import trials
 from trajstore._frameworks.torch.distributed import rank_groups, restoring
-from trajstore._history import attachments, base_choices, checks, earlier_runs
+from trajstore._history import attachments, base_choices, casting, checks, earlier_runs
 from trajstore._history.history import History, title_of
 from trajstore._history.quota import rules
 from trajstore._history.quota.rules import Keep
@@ -101,6 +101,8 @@ class OpenRun:
         from trajstore._frameworks.capture import Capturer  # readers need none of it
         from trajstore._frameworks.in_place import InPlace
 
+        if dtype and self._sharded is not False and casting.may_overflow(dtype):
+            raise UsageError(f"{name}: a sharded run cannot be stored as {dtype}. Use bfloat16.")
         if dtype:
             opening.require_packed(opening.features_by_name(location), name, "take a `dtype`")
         base: BaseChoice | bool | None = False if options.base is False else None

@@ -43,10 +43,11 @@ def attempt(tmp_path, monkeypatch, keras):
     return run
 
 
-def test_a_skipped_fit_gets_its_weights_and_its_losses_back(attempt, keras, tmp_path):
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_a_skipped_fit_gets_its_weights_and_its_losses_back(attempt, keras, tmp_path, dtype):
     def teacher_and_student():
         teacher, student = small_model(keras), small_model(keras)
-        logger = trajstore.ray.Logger("teacher.tar")
+        logger = trajstore.ray.Logger("teacher.tar", dtype=dtype)
         losses = teacher.fit(X, Y, epochs=2, verbose=0, callbacks=[logger]).history["loss"]
         fit(student, trajstore.ray.Logger())
         return teacher.get_weights(), losses
@@ -55,6 +56,7 @@ def test_a_skipped_fit_gets_its_weights_and_its_losses_back(attempt, keras, tmp_
     weights, losses = attempt(teacher_and_student)
     teacher = trajstore.Trajectory(tmp_path / "teacher.tar")
     arrays.assert_same_list(weights, teacher.get_weights("2"))
+    assert teacher.get_weights("1")[0].dtype.name == (dtype or "float32")
     assert losses == list(teacher.metrics["loss"][1:])
     assert trajstore.Trajectory(tmp_path / "history.tar").frames == list("0123")
 

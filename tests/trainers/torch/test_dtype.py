@@ -88,3 +88,23 @@ def test_a_step_without_a_frame_reads_no_weight_back(path, monkeypatch, is_swapp
         if is_swapped:
             model.bias.data.copy_(torch.zeros(4))  # as a moving average is put in
     assert trajstore.Trajectory(path)[-1].label == ("5.end" if is_swapped else "5")
+
+
+def test_unfreezing_between_two_loops_is_no_jump(path):
+    model = nn.Sequential(nn.Linear(200, 200).requires_grad_(False), nn.Linear(5, 5))
+    for _ in range(2):
+        with trajstore.Recorder(path, model, **OURS) as recorder:
+            for _ in recorder.range(2):
+                model[1].weight.data += 0.1
+                recorder.log()
+        model.requires_grad_(True)
+    assert trajstore.Trajectory(path).frames == list("01234")
+
+
+def test_the_doctor_takes_no_rounding_for_a_frozen_layers_move(path):
+    model = nn.Sequential(nn.Linear(9, 9).requires_grad_(False), nn.Linear(5, 5))
+    with trajstore.Recorder(path, model, state="last", **OURS) as recorder:
+        for _ in recorder.range(4):
+            model[1].weight.data += 0.01
+            recorder.log()
+    assert "frozen" not in str(trajstore.Trajectory(path).doctor())

@@ -6,7 +6,7 @@ from itertools import compress
 import numpy as np
 
 from trajstore._analysis.doctor.findings import Finding, and_others, finding
-from trajstore._analysis.doctor.step import Step
+from trajstore._analysis.doctor.step import Move, Step
 from trajstore._analysis.stats_reader import ratio
 from trajstore._base import text
 
@@ -49,6 +49,13 @@ class Repeats:
             self.findings[-1] = replace(self.findings[-1], message=message)
 
 
+def _recast(move: Move) -> set[str]:
+    """Name the tensors that `dtype` has rounded in only one of two frames."""
+    frames = (one for one in (move.frame, move.previous) if one is not None)
+    rounded = [{spec.name for spec in one.specs() if spec.original} for one in frames]
+    return rounded[0] ^ rounded[-1]
+
+
 class FrozenMoves:
     def __init__(self) -> None:
         self.findings: list[Finding] = []
@@ -58,7 +65,8 @@ class FrozenMoves:
         now, names = step.now, step.now.weights.names
         moving = step.roles.frozen & step.was_frozen & now.moved
         for row in np.flatnonzero(moving.any(1) & step.is_training):
-            if new := [i for i in np.flatnonzero(moving[row]) if names[i] not in self._reported]:
+            known = self._reported | _recast(step.moves[row])
+            if new := [i for i in np.flatnonzero(moving[row]) if names[i] not in known]:
                 self._reported.update(names[i] for i in new)
                 frame, change = now.frames[row], now.update_ratio[row, new[0]]
                 cause = _NOT_COMPILED if frame.reader.models() else _STILL_STEPPED

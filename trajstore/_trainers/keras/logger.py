@@ -60,7 +60,7 @@ class Logger(ArchiveCallback):
             )
         keep = checks.whole_number(own.name, "keep_states", own.keep_states, 1) if own.resume else 0
         unit = "batches" if when.endswith("batch") else "epochs"
-        self._settings = Settings(unit, own.schedule(), own.state, keep)
+        self._settings = Settings(unit, own.schedule(), own.state, keep, own.resume)
         self._appends = append  # only the first fit replaces anything
         self._loop = KerasLoop(self, own.extras, resumes=bool(keep), keeps_state=bool(own.state))
         self._follows = bool(keep or own.state or own.parent is not None)

@@ -99,12 +99,12 @@ class Logger(ArchiveCallback):
     def on_train_begin(self, logs: Logs = None) -> None:
         worker, progress = _worker.current(self._name), self._loop.take_progress(self._name)
         self._close_quietly()
-        self._loop.begin(Capturer(self._name), progress)
+        self._loop.begin(Capturer(self._name, dtype=self._options.dtype), progress)
         self._loop.writes = worker.rank == 0
         progress.begin(self._param("steps"))
         location = worker.locate(self._typed)
         self.filename = location if location.is_url else location.address
-        session = self._new_session(self._loop, Settings())
+        session = self._new_session(self._loop, Settings(restores_end=True))
         self._location, self._config = (
             session.location,
             worker.config | {**(self._options.metadata or {})},
