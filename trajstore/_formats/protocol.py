@@ -1,5 +1,6 @@
 """What a format offers the layers above it: readers, and apart from them, writers."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -75,6 +76,10 @@ class FrameReader(Protocol):
             for piece in on_disk.pieces(self.unread(one.slot)):
                 data = np.ascontiguousarray(piece).view(np.uint8)
                 one.data[filled : (filled := filled + data.size)] = data
+
+    def lending(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which copies of its tensors may reuse memory of earlier frames."""
+        return contextlib.nullcontext()
 
     def read_box(self, slot: int, box: Box) -> np.ndarray:
         if box.shape == (shape := self.schema.tensors[slot].shape):
@@ -198,6 +203,10 @@ class GroupReader(Protocol):
     def hold_files(self) -> object:
         """Open the frames' files. While the result lives, a local writer cannot take them away."""
         return None
+
+    def free_unused_memory(self) -> None:
+        """Free what was kept for the next frame's arrays."""
+        return
 
     def serial_of(self, label: str) -> int | None:
         """Return the serial of the frame with this label, even if it was dropped."""

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trajstore._base import system, text
-from trajstore._base.buffers import Buffers
 from trajstore._base.fields import GroupKey
 from trajstore._base.progress import Steps
 from trajstore._base.types import FrameInfo
@@ -39,7 +38,7 @@ class History(Origin):
     ) -> None:
         """Wrap an open group. `drain` waits for a writer's queue, so it reads its own frames."""
         self.location = location
-        self.name, self._buffers = archive.name, Buffers()
+        self.name = archive.name
         self._attach(archive, group, drain)
         if drain:
             _of_writers[id(self)] = self
@@ -180,9 +179,6 @@ class History(Origin):
             raise UsageError(f"{self.name}: the file was replaced since frame {frame.label!r}.")
         return group.open(frame.info)
 
-    def lending(self) -> contextlib.AbstractContextManager[None]:
-        return super().lending() if self.location.max_memory else self._buffers.lending()
-
     def labels(self) -> list[str]:
         group, (dropped, known) = self.group, self._labels
         if (now := group.dropped_count()) != dropped or len(known) < len(group):
@@ -254,7 +250,7 @@ class History(Origin):
 
     def close(self) -> None:
         self.closed = True
-        self._buffers.close()
+        self._group.free_unused_memory()
         # A writer's archive is shared, and can mostly be left to the garbage collector.
         if not self._drain or (system.OPEN_FILES_BLOCK and not _is_in_use(self._archive)):
             self._archive.close()

@@ -1,6 +1,5 @@
 """A frame as the inner layers see it. Users get it wrapped in a `Frame`."""
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -32,10 +31,6 @@ class Origin(Protocol):
         """The archives that the values come from."""
 
     def open_frame(self, frame: "StoredFrame") -> FrameReader: ...
-
-    def lending(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which copies of a frame may reuse the memory of earlier ones."""
-        return contextlib.nullcontext()
 
 
 @dataclass(eq=False, repr=False)

@@ -50,7 +50,7 @@ class Tensors(Mapping[str, np.ndarray]):
     def items(self) -> ItemsView[str, np.ndarray]:
         """Return all `(name, array)` pairs, decoded in one pass."""
         arrays = self._stored.read()
-        with self._stored.origin.lending():
+        with self._stored.reader.lending():
             return dict(zip(self, map(_read_only_copy, arrays), strict=True)).items()
 
     def __repr__(self) -> str:

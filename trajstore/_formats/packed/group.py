@@ -208,6 +208,9 @@ class PackedGroup(GroupReader):
             )
         return file
 
+    def free_unused_memory(self) -> None:
+        self._file.decoder.recent.buffers.close()
+
     def let_go_of_files(self) -> None:
         """Forget the file that was read last, since an open file keeps its room when deleted."""
         self._file = _File(self._tables, self.decoder, self.models)

@@ -1,5 +1,6 @@
 """One opened frame: its table, with whatever supplements add to it."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -139,6 +140,10 @@ class PackedFrame(FrameReader):
             patching.Patcher(self._tables, self._decoder).patch(pairs)
         except Fault as fault:
             raise self._explain(fault) from None
+
+    def lending(self) -> contextlib.AbstractContextManager[None]:
+        buffers = self._decoder.recent.buffers_for(self.schema.nbytes)
+        return buffers.lending() if buffers else super().lending()
 
     def _check_size(self, size: int) -> None:
         if (excess := size - limits.EXPANSION * self._tables.source.size()) > 0:

@@ -80,15 +80,15 @@ class RecentValues:
         self.entries: dict[Hashable, Entry] = {}  # by lineage
         self.budget = budget
         self._last_read: dict[Hashable, range | None] = {}  # which chunks
-        self._buffers = Buffers()
+        self.buffers = Buffers()
 
     def buffers_for(self, frame_bytes: int) -> Buffers | None:
         """Return the memory of values that were dropped, unless none can be spared."""
         if memory_use.is_sparing() or self.budget.is_tight:
-            self._buffers.close()
+            self.buffers.close()
             return None
-        self._buffers.most_bytes = frame_bytes
-        return self._buffers
+        self.buffers.most_bytes = frame_bytes
+        return self.buffers
 
     def were_read(self, lineages: Iterable[Hashable]) -> None:
         """Count the entries that a read has made, and drop what exceeds the budget."""
@@ -114,7 +114,7 @@ class RecentValues:
 
     def keep_only(self, lineages: set[Hashable]) -> None:
         self.forget(self.entries.copy().keys() - lineages)
-        self._buffers.close()
+        self.buffers.close()
 
     def size(self) -> int:
         return sum(map(size_of, self.entries.copy().values()))
