@@ -220,11 +220,12 @@ def test_keras_model_follows_a_fit_with_its_exact_end(path, keras):
     arrays.assert_same_list(worker.get_weights(), trained.get_weights())
 
 
-def test_a_frame_that_supersedes_an_earlier_one_is_the_newest(path, keras):
+@pytest.mark.parametrize("max_size", [None, "10MB"])
+def test_a_frame_that_supersedes_an_earlier_one_is_the_newest(path, keras, max_size):
     from tests.support import training
 
     trained, worker = training.small_model(keras), training.small_model(keras)
-    with trajstore.Trajectory(path, "w") as writer:
+    with trajstore.Trajectory(path, "w", max_size=max_size) as writer:
         following = trajstore.Trajectory(path).follow(worker, timeout=0)
         for label in "abac":
             trained.set_weights([one + 1 for one in trained.get_weights()])

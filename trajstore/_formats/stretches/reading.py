@@ -238,6 +238,12 @@ class StretchedGroup(GroupReader):
     def infos(self, start: int = 0, stop: int | None = None) -> list[FrameInfo]:
         return self.listed.infos(start, stop)
 
+    def last_written(self) -> int:
+        return self.listed.last_written()
+
+    def free_unused_memory(self) -> None:
+        self._bound[1].free_unused_memory()
+
     def dropped_count(self) -> int:
         return self.listed.dropped_count()
 
