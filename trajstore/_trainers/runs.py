@@ -118,7 +118,8 @@ def origin_of(history: History, start: StartingWeights, *, is_under_way: bool) -
 
 def _as_in(frame: StoredFrame, snapshot: Snapshot) -> Snapshot:
     """Round weights as a frame's were, or the rounding would count as training."""
-    (cast := casting.Caster().cast(casting.as_in(frame.schema, replace(snapshot, casts={})))).wait()
+    cast = casting.Caster().cast(casting.as_in(frame.schema, replace(snapshot, casts={})))
+    cast.wait()
     return cast
 
 

@@ -80,14 +80,19 @@ def test_tensors_are_patched_where_they_lie(path, kind):
     assert addresses == [one.data_ptr() for one in worker.state_dict().values()]
 
 
-def test_a_settled_model_is_neither_loaded_nor_copied(path):
-    trained, worker = net(), net()
+def follow_until_a_step_behind(path, trained, worker):
     with trajstore.Trajectory(path, "w") as writer:
         following = trajstore.Trajectory(path).follow(worker, timeout=0)
         writer.append(trained)
         next(following)
         step(trained)
         writer.append(trained)
+    return following
+
+
+def test_a_settled_model_is_neither_loaded_nor_copied(path):
+    trained, worker = net(), net()
+    following = follow_until_a_step_behind(path, trained, worker)
     with (
         mock.patch.object(nn.Module, "load_state_dict", side_effect=AssertionError),
         mock.patch.object(tensors, "to_array", side_effect=AssertionError),
@@ -117,12 +122,7 @@ def test_a_model_that_gets_other_tensors_is_still_followed(path, change):
 def test_tensors_that_come_apart_in_the_frames_are_not_kept_tied_in_silence(path):
     trained, worker = net(), net()
     trained[3].weight = nn.Parameter(trained[2].weight.detach().clone())
-    with trajstore.Trajectory(path, "w") as writer:
-        following = trajstore.Trajectory(path).follow(worker, timeout=0)
-        writer.append(trained)
-        next(following)
-        step(trained)
-        writer.append(trained)
+    following = follow_until_a_step_behind(path, trained, worker)
     with pytest.warns(TrajstoreWarning, match="one tensor in the target"):
         next(following)
 

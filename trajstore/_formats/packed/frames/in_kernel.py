@@ -34,7 +34,7 @@ class KernelSchema:
             (slot, lineage(one), kinds[slot], 0 if one.dtype in dtypes.VARIABLE else one.nbytes)
             for slot, one in enumerate(specs)
         ]
-        self.nbytes = sum(one.nbytes for one in specs if one.alias_of is None)
+        self.nbytes = schema.nbytes
 
 
 class _Parts(dict[Ref, Any]):
