@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from trajstore._base import system
+from trajstore._base import cgroups, system
 
 # A frame up to this size is handled whole, which is fastest. A larger one goes in batches.
 LARGE_FRAME = 100 << 20
 BATCH_BYTES = 16 << 20
 LEAST = 32_000_000  # that `max_memory` may be
 FOR_TOOLS = 280_000_000  # the `max_memory` of a writer that copies large frames
+_MOST_FOR_UPLOADS = 256 << 20
 _BATCH_STEP = 512 << 10  # a chunk
 # A batch is in memory this many times: its values, two earlier frames', the codec's buffers,
 # and what the allocator has not given back yet.
@@ -55,9 +56,19 @@ class Allowance:
         return min(BATCH_BYTES, share - share % _BATCH_STEP)
 
     @property
+    def for_uploads(self) -> int:
+        """The bytes of the parts that go up to a store at once."""
+        return min(self.total // 8, _MOST_FOR_UPLOADS)
+
+    @property
     def for_values(self) -> int:
         """The bytes that are left for a snapshot and for earlier frames' values."""
         return self.total - _BATCHES_IN_USE * self.batch_bytes
+
+
+def without_uploads(max_memory: int | None, is_remote: bool) -> int | None:
+    """Return what is left of a writer's `max_memory` for coding."""
+    return max_memory and max_memory - Allowance(max_memory).for_uploads * is_remote
 
 
 def free_bytes(root: Path = Path("/")) -> int:
@@ -81,16 +92,11 @@ def _free_in_cgroups(root: Path) -> Iterator[int]:
             yield most - used + _figures(folder / "memory.stat")[cached]
 
 
-@functools.cache  # every frame asks, and a process stays in its cgroups
+@functools.cache
 def _cgroups(root: Path) -> list[tuple[Path, tuple[str, str, str]]]:
-    try:
-        lines = (root / "proc/self/cgroup").read_bytes().decode(errors="replace").splitlines()
-    except OSError:
-        return []
     return [
-        (folder, _CGROUP_FILES[kind])
-        for _, kind, path in (line.split(":", 2) for line in lines)
-        if kind in _CGROUP_FILES
-        for one in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents)
-        if ((folder := root / "sys/fs/cgroup" / kind / one) / _CGROUP_FILES[kind][0]).exists()
+        (folder, names)
+        for folder in cgroups.folders(root, "memory")
+        for names in _CGROUP_FILES.values()
+        if (folder / names[0]).exists()
     ]

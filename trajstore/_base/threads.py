@@ -5,16 +5,18 @@ only ever waits on a `SimpleQueue`: `threading`'s own helpers would be left hold
 """
 
 import _thread
+import contextlib
 import functools
 import itertools
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
-from trajstore._base import system
+from trajstore._base import cores, system
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,12 +34,7 @@ def thread_count() -> int:
     chosen = os.environ.get("TRAJSTORE_THREADS", "")
     if chosen.isdecimal() and int(chosen):
         return int(chosen)
-    return core_count()
-
-
-def core_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cores or 1
+    return cores.share()
 
 
 def start(work: Callable[[], None], *, daemon: bool) -> bool:
@@ -170,3 +167,28 @@ def _ahead(
             yield running.popleft().result()
     while running:
         yield running.popleft().result()
+
+
+class LastingExecutor(ThreadPoolExecutor):
+    """An executor that does the work in the caller's thread once Python has begun to exit.
+
+    An ordinary one refuses work from then on, while frames are still being uploaded.
+    """
+
+    def submit(self, work: Callable[P, R], /, *arguments: P.args, **options: P.kwargs) -> Future[R]:
+        with contextlib.suppress(RuntimeError):
+            return super().submit(work, *arguments, **options)
+        future: Future[R] = Future()
+        try:
+            future.set_result(work(*arguments, **options))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def map_waiting(work: Callable[[T], R], tasks: Sequence[T], at_once: int) -> list[R]:
+    """Map work that mostly waits for a server over the tasks, with up to `at_once` under way."""
+    if at_once < 2 or len(tasks) < 2:
+        return list(map(work, tasks))
+    with LastingExecutor(at_once) as pool:
+        return list(pool.map(work, tasks))

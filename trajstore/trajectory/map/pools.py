@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from trajstore._base import optional, system, text, threads
+from trajstore._base import cores, optional, system, text
 from trajstore._history import open_files
 from trajstore.errors import UsageError, UsageTypeError
 from trajstore.trajectory.map.jobs import MapJob, Task, run_pickled
@@ -27,11 +27,11 @@ def opened(executor: Any, job: MapJob, ray_options: Mapping[str, Any] | None) ->
         raise UsageError(f"{title}: `ray_options` need executor='ray', found {executor!r}.")
     with contextlib.ExitStack() as stack:
         if executor == "threads":
-            executor = stack.enter_context(ThreadPoolExecutor(threads.core_count()))
+            executor = stack.enter_context(ThreadPoolExecutor(cores.share()))
         elif executor == "processes":
             # A fork of a process that has run TensorFlow or JAX hangs.
             spawn = multiprocessing.get_context("spawn")
-            count = min(threads.core_count(), system.MOST_PROCESSES)
+            count = min(cores.share(), system.MOST_PROCESSES)
             executor = stack.enter_context(ProcessPoolExecutor(count, spawn))
         if executor is None:
             yield Pool(functools.partial(_here, job), 1)
@@ -40,7 +40,7 @@ def opened(executor: Any, job: MapJob, ray_options: Mapping[str, Any] | None) ->
         elif isinstance(executor, Executor):
             local = isinstance(executor, ThreadPoolExecutor)
             call: Any = (job.run,) if local else (run_pickled, job.id, _pickled(job))
-            workers = getattr(executor, "_max_workers", None) or threads.core_count()
+            workers = getattr(executor, "_max_workers", None) or cores.share()
             yield Pool(functools.partial(executor.submit, *call), workers)
         else:
             raise UsageError(
