@@ -4,7 +4,6 @@ That needs no device and no collective call. No call blocks in the store, so a r
 or died is noticed.
 """
 
-import collections
 import contextlib
 import math
 import os
@@ -22,7 +21,8 @@ from trajstore.errors import StorageError, UsageError
 SILENT_SECONDS = 30.0  # after which a rank counts as dead
 _WARNING_SECONDS = 60.0
 _START_AGAIN = "Every whole frame is kept, so start the run again."
-_connections = collections.Counter[tuple[str, str]]()
+_PIECE_BYTES = 4 << 20  # a value in the store holds at most 8 MiB
+_COUNT_BYTES = 4  # that start a message, and say how many more pieces it has
 
 
 def started_package() -> Any:
@@ -39,17 +39,6 @@ class Peers:
     rank: int
     size: int
     title: str
-
-    @classmethod
-    def connect(cls, title: str, group: Any, purpose: str) -> "Peers":
-        """Connect to the other ranks' call that has the same number among those for `purpose`."""
-        package = started_package()
-        _connections[purpose, group.group_name] += 1
-        # An agent's store outlives the workers that it restarts.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        start = f"trajstore-{purpose}/{attempt}/{_connections[purpose, group.group_name]}"
-        store = package.PrefixStore(start, package.distributed_c10d._get_process_group_store(group))
-        return cls(store, group.rank(), group.size(), title)
 
     @property
     def timeout(self) -> float:
@@ -77,7 +66,7 @@ class Heartbeat:
                 self.store.add(f"beats/{self.rank}", 1)
 
     def beats(self) -> dict[int, int]:
-        """Count the beats of each rank that this one waits for. One that has not come has 0."""
+        """Count the beats of each rank that this one waits for."""
         watched = [0] if self.rank else range(1, self.size)
         return {rank: self.store.add(f"beats/{rank}", 0) for rank in watched}
 
@@ -99,12 +88,27 @@ class Channel:
 
     def __init__(self, peers: Peers, name: str) -> None:
         self._peers, self._name, self._store = peers, name, peers.store
+        self._further_pieces: dict[str, int] = {}  # of the long messages that were sent or read
 
     def send(self, by_topic: Mapping[str, Any]) -> None:
         distinct = {id(one): one for one in by_topic.values()}
         packed = {key: messages.pack(one) for key, one in distinct.items()}
         with self._connected():
-            self._store.multi_set(self._keys(by_topic), [packed[id(v)] for v in by_topic.values()])
+            firsts = [self._send_all_but_first(k, packed[id(one)]) for k, one in by_topic.items()]
+            if firsts:
+                self._store.multi_set(self._keys(by_topic), firsts)
+
+    def _send_all_but_first(self, topic: str, data: bytes) -> bytes:
+        """Send a message's further pieces, and return the first, which makes the message count."""
+        starts = range(_PIECE_BYTES, len(data), _PIECE_BYTES)
+        for key, start in zip(self._keys_of_pieces(topic, len(starts)), starts, strict=True):
+            self._store.set(key, data[start : start + _PIECE_BYTES])
+        return len(starts).to_bytes(_COUNT_BYTES, "little") + data[:_PIECE_BYTES]
+
+    def _keys_of_pieces(self, topic: str, count: int) -> list[str]:
+        if count > self._further_pieces.get(topic, 0):
+            self._further_pieces[topic] = count
+        return self._keys(f"{topic}#{number}" for number in range(count))
 
     def has(self, *topics: str) -> bool:
         with self._connected():
@@ -113,26 +117,35 @@ class Channel:
     def receive(self, topics: Iterable[str]) -> list[Any]:
         """Read messages that are known to have been sent."""
         with self._connected():
-            keys = self._keys(topics)
-            return list(map(messages.unpack, self._store.multi_get(keys))) if keys else []
+            topics = list(topics)
+            firsts = self._store.multi_get(self._keys(topics)) if topics else []
+            return list(map(self._read_rest, topics, firsts))
+
+    def _read_rest(self, topic: str, first: bytes) -> Any:
+        keys = self._keys_of_pieces(topic, int.from_bytes(first[:_COUNT_BYTES], "little"))
+        return messages.unpack(b"".join([first[_COUNT_BYTES:], *map(self._store.get, keys)]))
 
     def remove(self, topics: Iterable[str]) -> None:
         with self._connected():
-            for key in self._keys(topics):
-                self._store.delete_key(key)
+            for topic in topics:
+                pieces = self._keys_of_pieces(topic, self._further_pieces.get(topic, 0))
+                self._further_pieces.pop(topic, None)
+                for key in (*self._keys([topic]), *pieces):
+                    self._store.delete_key(key)
 
     def wait(
         self,
         is_ready: Callable[[], bool],
         seconds: float = math.inf,
-        look: Callable[[float], object] = bool,
+        look: Callable[[float], None] | None = None,
     ) -> bool:
         """Return whether it got ready in time. `look` is told the time so far, and may raise."""
         start = time.monotonic()
         while not is_ready():
             if (waited := time.monotonic() - start) > seconds:
                 return False
-            look(waited)
+            if look:
+                look(waited)
             time.sleep(min(0.05, max(waited / 30, 5e-5)))
         return True
 
@@ -190,7 +203,8 @@ class TurnChannel(Channel):
         if self.broken is None:
             self.broken = messages.of_error(error, self._heartbeat.rank)
             with contextlib.suppress(RuntimeError):
-                self._store.compare_set(f"{self._name}/left", "", messages.pack(self.broken))
+                first = self._send_all_but_first("left", messages.pack(self.broken))
+                self._store.compare_set(f"{self._name}/left", "", first)
 
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[None]:
@@ -215,35 +229,43 @@ class TurnChannel(Channel):
         self.wait(is_ready, look=look)
 
 
+class Patience:
+    """Warns of a long wait for a rank that does not make its call, and at last raises."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers, self._has_warned = peers, False
+
+    def look(self, waited: float) -> None:
+        if waited < min(_WARNING_SECONDS, self._peers.timeout):
+            return
+        what = (
+            f"{self._peers.title}: rank {self._peers.rank} has waited {waited:.0f} s for another. "
+            "With a sharded archive, every rank must open, append, flush, restore and close alike."
+        )
+        if waited > self._peers.timeout:
+            raise UsageError(what)
+        if not self._has_warned:
+            self._has_warned = True
+            text.warn(what)
+
+
 class _Watch:
     """Ends a wait for a rank that is dead, or that never makes the call."""
 
     def __init__(self, heartbeat: Heartbeat, is_absent: Callable[[], bool]) -> None:
-        self._heartbeat, self._is_absent, self._has_warned = heartbeat, is_absent, False
+        self._heartbeat, self._is_absent = heartbeat, is_absent
+        self._patience = Patience(heartbeat.peers)
         self._next, self._beats = SILENT_SECONDS / 15, dict[int, int]()
 
     def look(self, waited: float) -> None:
         if waited < self._next:
             return
-        title, before, self._beats = (
-            self._heartbeat.peers.title,
-            self._beats,
-            self._heartbeat.beats(),
-        )
+        before, self._beats = self._beats, self._heartbeat.beats()
         self._next = waited + SILENT_SECONDS
-        if dead := [rank for rank, count in before.items() if 0 < count == self._beats[rank]]:
+        if dead := [rank for rank, count in before.items() if count == self._beats[rank]]:
             raise StorageError(
-                f"{title}: rank {text.listing(dead)} has given no sign of life for "
-                f"{SILENT_SECONDS:.0f} s. {_START_AGAIN}"
+                f"{self._heartbeat.peers.title}: rank {text.listing(dead)} has given no sign of "
+                f"life for {SILENT_SECONDS:.0f} s. {_START_AGAIN}"
             )
-        if waited < _WARNING_SECONDS or not self._is_absent():
-            return
-        what = (
-            f"{title}: rank {self._heartbeat.rank} has waited {waited:.0f} s for another. With a "
-            "sharded archive, every rank must open, append, flush, restore and close alike."
-        )
-        if waited > self._heartbeat.peers.timeout:
-            raise UsageError(what)
-        if not self._has_warned:
-            self._has_warned = True
-            text.warn(what)
+        if self._is_absent():
+            self._patience.look(waited)

@@ -3,25 +3,41 @@
 import json
 from typing import Any
 
+import numpy as np
 import zstandard
 
 from trajstore import errors
-from trajstore._base import text
-from trajstore._frameworks import values
+from trajstore._base import dtypes, text
 
 _ARRAY = "%array"
+_LENGTH_BYTES = 8
 
 
 def pack(value: Any) -> bytes:
-    found = json.dumps(value, default=lambda array: {_ARRAY: values.inline(array)})
-    return zstandard.compress(found.encode(), 1)
+    """Return the JSON's length, the compressed JSON, and then the bytes of its arrays."""
+    blocks: list[np.ndarray] = []
+
+    def describe(array: np.ndarray) -> dict[str, Any]:
+        dtype = dtypes.name_of(array)
+        blocks.append(dtypes.to_bytes(np.ascontiguousarray(array), dtype))
+        return {_ARRAY: [dtype, array.shape, blocks[-1].size]}
+
+    head = zstandard.compress(json.dumps(value, default=describe).encode(), 1)
+    return b"".join([len(head).to_bytes(_LENGTH_BYTES, "little"), head, *(b.data for b in blocks)])
 
 
 def unpack(data: bytes) -> Any:
-    def as_array(fields: dict[str, Any]) -> Any:
-        return values.from_inline(fields[_ARRAY]) if _ARRAY in fields else fields
+    offset = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
 
-    return json.loads(zstandard.decompress(data), object_hook=as_array)
+    def as_array(fields: dict[str, Any]) -> Any:
+        nonlocal offset
+        if _ARRAY not in fields:
+            return fields
+        dtype, shape, size = fields[_ARRAY]
+        block, offset = np.frombuffer(data, np.uint8, size, offset).copy(), offset + size
+        return dtypes.from_bytes(block, dtype, tuple(shape))
+
+    return json.loads(zstandard.decompress(data[_LENGTH_BYTES:offset]), object_hook=as_array)
 
 
 def of_error(error: BaseException, rank: int) -> dict[str, Any]:

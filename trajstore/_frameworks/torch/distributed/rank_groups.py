@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from trajstore._frameworks.torch.distributed import channels, messages
-from trajstore._frameworks.torch.distributed.channels import Heartbeat, Peers, TurnChannel
+from trajstore._frameworks.torch.distributed import channels, messages, rendezvous
+from trajstore._frameworks.torch.distributed.channels import Heartbeat, TurnChannel
 from trajstore.errors import UsageError, UsageTypeError
 
 Handlers = Mapping[str, Callable[[Any], Any]]
@@ -41,7 +41,7 @@ def join(title: str, sharded: Any) -> "RankGroup":
     if isinstance(sharded, RankGroup):
         return sharded
     group = channels.started_package().group.WORLD if sharded is True else sharded
-    return RankGroup(Heartbeat(Peers.connect(title, group, "sharded")))
+    return RankGroup(Heartbeat(rendezvous.meet_all(title, group)))
 
 
 class RankGroup:

@@ -3,10 +3,11 @@
 In a data-parallel run only rank 0 writes, and a rank that stays away cannot hang it.
 """
 
+from functools import partial
 from typing import Any
 
 from trajstore._base import text
-from trajstore._frameworks.torch.distributed import channels, rank_groups
+from trajstore._frameworks.torch.distributed import channels, rank_groups, rendezvous
 from trajstore._frameworks.torch.distributed.channels import Channel, Peers
 from trajstore._frameworks.torch.distributed.rank_groups import RankGroup
 from trajstore.errors import UsageError
@@ -25,8 +26,8 @@ class Ranks:
         """Return rank 0's JSON value on every rank, or None if it has left without giving one."""
         return value
 
-    def gather(self, topic: str, value: str) -> list[str | None]:
-        """Return each rank's text on rank 0, with None for a rank that is absent."""
+    def gather(self, topic: str, value: Any) -> list[Any]:
+        """Return each rank's value on rank 0, with None for a rank that is absent."""
         return [value]
 
     def close(self, *, waits: bool) -> None:
@@ -40,10 +41,32 @@ def join(title: str, group: str | None, sharded: Any) -> Ranks:
     package = channels.started_package()
     if package is None or package.get_world_size() == 1:
         return Ranks()
-    ranks = _FirstWrites(Peers.connect(title, package.group.WORLD, "data-parallel"))
-    is_member = ranks.share("archive", [title, group]) == [title, group]
-    ranks.announce(is_member)
-    return ranks if is_member else Ranks()
+    peers = rendezvous.peers_of(title, package.group.WORLD, "data-parallel")
+    if peers.rank:
+        joined = rendezvous.ask_to_join(peers, [title, group], partial(_limit_waiting, peers))
+        return Ranks() if joined is None else _Follows(joined)
+    host = rendezvous.Host(peers, [title, group])
+    host.wait(PATIENCE)
+    host.admit()
+    if host.absent:
+        _warn_of_absent(title, host.absent)
+        host.admit_late_ones()
+    return _Writes(host)
+
+
+def _limit_waiting(peers: Peers, waited: float) -> None:
+    if waited > peers.timeout:
+        raise UsageError(
+            f"{peers.title}: rank {peers.rank} has waited {waited:.0f} s for rank 0, which writes "
+            "the archive. Every rank must record, and at the same steps."
+        )
+
+
+def _warn_of_absent(title: str, absent: list[int]) -> None:
+    text.warn(
+        f"{title}: ranks {text.listing(absent)} do not record, so their random states are not "
+        "stored. Record on every rank; only rank 0 writes."
+    )
 
 
 class _AllWrite(Ranks):
@@ -56,62 +79,61 @@ class _AllWrite(Ranks):
     def share(self, topic: str, value: Any = None) -> Any:
         return self._group.run(f"agree on {topic}", lambda: value)
 
-    def gather(self, topic: str, value: str) -> list[str | None]:
+    def gather(self, topic: str, value: Any) -> list[Any]:
         return self._group.gather(f"store {topic}", value)
 
 
-class _FirstWrites(Ranks):
-    def __init__(self, peers: Peers) -> None:
-        self._peers, self._channel = peers, Channel(peers, "calls")
-        self.rank, self.size = peers.rank, peers.size
-        self._others: list[int] | None = None  # those that record
+class _Writes(Ranks):
+    """Rank 0 of a data-parallel run."""
+
+    def __init__(self, host: rendezvous.Host) -> None:
+        self._host, self._channel = host, Channel(host.peers, "calls")
+        self.size = host.peers.size
+        self._gone: set[int] = set()  # members that have stopped recording
         self._shared: list[str] = []  # topics of single steps, which would pile up in the store
 
-    def announce(self, is_member: bool) -> None:
-        if self.rank:
-            self._channel.send({f"member/{self.rank}": is_member})
-
     def share(self, topic: str, value: Any = None) -> Any:
-        channel, most = self._channel, self._peers.timeout
-        if not self.rank:
-            channel.send({topic: value})
-            self._shared += [topic] if "/" in topic else []
-            return value
-        if not channel.wait(lambda: channel.has(topic) or channel.has(_CLOSED), most):
-            raise UsageError(
-                f"{self._peers.title}: rank {self.rank} has waited {most:.0f} s for rank 0, which "
-                "writes the archive. Every rank must record, and at the same steps."
-            )
-        return channel.receive([topic])[0] if channel.has(topic) else None
+        self._channel.send({topic: value})
+        self._shared += [topic] if "/" in topic else []
+        return value
 
-    def gather(self, topic: str, value: str) -> list[str | None]:
-        if self.rank:
-            self._channel.send({f"{topic}/{self.rank}": value})
-            return []
-        if self._others is None:
-            self._others = list(range(1, self.size))
-            self._others = [rank for rank, said in self._collect("member").items() if said]
-        found = self._collect(topic)
-        self._channel.remove(self._shared)  # all have read them by now
-        self._shared = []
-        return [value, *map(found.get, range(1, self.size))]
-
-    def _collect(self, topic: str) -> dict[int, Any]:
-        channel, topics = self._channel, {rank: f"{topic}/{rank}" for rank in self._others or ()}
+    def gather(self, topic: str, value: Any) -> list[Any]:
+        channel = self._channel
+        topics = {rank: f"{topic}/{rank}" for rank in self._host.members if rank not in self._gone}
         if topics and not channel.wait(lambda: channel.has(*topics.values()), PATIENCE):
             absent = [rank for rank, one in topics.items() if not channel.has(one)]
             topics = {rank: one for rank, one in topics.items() if rank not in absent}
-            self._others = list(topics)
-            text.warn(
-                f"{self._peers.title}: ranks {text.listing(absent)} do not record, so their random "
-                "states are not stored. Record on every rank; only rank 0 writes."
-            )
+            self._gone.update(absent)
+            _warn_of_absent(self._host.peers.title, absent)
         found = dict(zip(topics, channel.receive(topics.values()), strict=True))
-        channel.remove(topics.values())
-        return found
+        channel.remove([*topics.values(), *self._shared])  # all have read those by now
+        self._shared = []
+        return [value, *map(found.get, range(1, self.size))]
 
     def close(self, *, waits: bool) -> None:
-        if waits or not self.rank:
+        self._host.close()
+        self.share(_CLOSED)
+        if waits:  # the store may live in this rank, which must not end before the others have read
+            self.gather("left", "")
+
+
+class _Follows(Ranks):
+    """Another rank of a data-parallel run."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers, self._channel = peers, Channel(peers, "calls")
+        self.rank, self.size = peers.rank, peers.size
+
+    def share(self, topic: str, value: Any = None) -> Any:
+        channel, look = self._channel, partial(_limit_waiting, self._peers)
+        channel.wait(lambda: channel.has(topic) or channel.has(_CLOSED), look=look)
+        return channel.receive([topic])[0] if channel.has(topic) else None
+
+    def gather(self, topic: str, value: Any) -> list[Any]:
+        self._channel.send({f"{topic}/{self.rank}": value})
+        return []
+
+    def close(self, *, waits: bool) -> None:
+        if waits:
             self.share(_CLOSED)
-        if waits:  # the store may live in rank 0, which must not end before the others have read
             self.gather("left", "")
