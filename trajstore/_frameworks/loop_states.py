@@ -13,6 +13,9 @@ from trajstore._frameworks.torch import torch_values
 from trajstore._frameworks.trees import Builder
 from trajstore._history.stored import StoredFrame
 
+# In a loop's state: the arrays of each rank's large values, which only that rank reads.
+LARGE_VALUES = "large_values"
+
 
 @dataclass(frozen=True)
 class Resumed:
@@ -71,6 +74,9 @@ def of_loop(
     if loop_of(frame) != loop:
         return None
     builder = Builder(frame)
+    for key, slot in builder.slots.items():
+        if key.startswith(f"{LOOP}/{LARGE_VALUES}/"):
+            builder.stand_ins[slot] = frame.reader.unread(slot)
     if prepare:
         prepare(builder)
     else:

@@ -205,22 +205,6 @@ def test_each_rank_goes_on_with_its_own_loader_cursor_and_average(path, way):
     ranks.run(2, work)
 
 
-def test_a_loader_too_large_to_keep_for_each_rank_is_named(path):
-    def work():
-        parts = {"net": ranks.model("ddp", width=8), "loader": (loader := Loader(300_000))}
-        loader.order += ranks.rank()
-        with pytest.raises(ValueError, match="'loader/order' differ"):
-            trajstore.Recorder(path.with_name("other.tar"), parts, sharded=True).__enter__()
-        with trajstore.Recorder(path, parts):
-            pass
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            with trajstore.Recorder(path, parts, resume=True):
-                return [str(one.message) for one in said if "'loader' differed" in str(one.message)]
-
-    assert list(map(len, ranks.run(2, work))) == [0, 1]
-
-
 def test_state_that_appears_in_training_comes_back_sharded(path):
     def loop(name, steps):
         net, mean = ranks.model("fsdp2", width=8), {}

@@ -4,14 +4,13 @@ import functools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from trajstore._base import dtypes
+from trajstore._base import dtypes, threads
 from trajstore._base.boxes import Box
 from trajstore._base.cached import cached
 from trajstore._base.moments import Measures, Moments
@@ -19,7 +18,7 @@ from trajstore._base.types import STATE, FrameInfo, ModelPart, NewFrame, Schema,
 from trajstore._formats import checked
 from trajstore._formats.checked import Fault
 from trajstore._formats.protocol import FrameReader
-from trajstore._formats.sharded import layouts, places, stubs
+from trajstore._formats.sharded import layouts, part_digests, places, stubs
 from trajstore._formats.sharded.layouts import Cut, ShardLayout
 from trajstore.errors import DamageError, FormatError, MissingFileError
 
@@ -57,14 +56,20 @@ class JoinedFrame(FrameReader):
         self._digests: dict[int, int] = {}
         with checked.parsing(parts, f"stub of frame {info.label!r}", None):
             self._place = checked.fields(json.loads(self._bytes(stubs.PLACE)))
-            self._label, self._folders = checked.expect(self._place["frame"], str), []
+            self._label, stored_places = checked.expect(self._place["frame"], str), [self._place]
             self._layouts = [layouts.parse(self._bytes(stubs.LAYOUT))]
             if stubs.STATE_LAYOUT in self._own:
                 self._layouts.append(layouts.parse(self._bytes(stubs.STATE_LAYOUT)))
             # A state file's parts have the state, and the weights that the history has inexactly.
             if stubs.STATE_PLACE in self._own:
-                self._folders.append(json.loads(self._bytes(stubs.STATE_PLACE))["folder"])
-            self._folders.append(self._place["folder"])
+                stored_places.insert(0, checked.fields(json.loads(self._bytes(stubs.STATE_PLACE))))
+            self._folders = [one["folder"] for one in stored_places]
+            # By folder, the digest of each rank's part. Format 2 has none.
+            self._expected = {
+                one["folder"]: [checked.expect(digest, int) for digest in one["parts"]]
+                for one in stored_places
+                if "parts" in one
+            }
             if not all(map(places.FOLDER.fullmatch, self._folders)):
                 raise ValueError("its parts are not in the archive's folder")
         self._is_exact = len(self._folders) > 1 or not self._place.get("tolerance")
@@ -121,11 +126,9 @@ class JoinedFrame(FrameReader):
                 else:
                     found[need.at][need.part.within(box).slices] = array
 
-        if self._parts.is_remote and len(needs) > 1:
-            with ThreadPoolExecutor(_AT_ONCE) as pool:
-                list(pool.map(take, needs))
-        else:
-            list(map(take, needs))
+        threads.map_waiting(take, list(needs), _AT_ONCE if self._parts.is_remote else 1)
+        if not self._expected:
+            self._check_whole_tensors([slot for slot, _ in wanted], needs.keys())
         for array in found:
             array.flags.writeable = False
         return found
@@ -135,6 +138,7 @@ class JoinedFrame(FrameReader):
         for folder in self._folders:
             try:
                 reader, slots = self._parts.frame(folder, rank, self._label)
+                self._check_identity(reader, folder, rank)
                 specs = (self.schema.tensors[one.slot] for one in needs)
                 ats = [slots.get((one.role, one.key)) for one in specs]
                 here = {one: at for one, at in zip(needs, ats, strict=True) if at is not None}
@@ -149,6 +153,33 @@ class JoinedFrame(FrameReader):
             if not needs:
                 break
         return found
+
+    def _check_identity(self, part: FrameReader, folder: str, rank: int) -> None:
+        """Raise unless a part has the very values that this rank wrote for this frame."""
+        if (expected := self._expected.get(folder)) is None:
+            return
+        if (found := part_digests.of_frame(part)) not in expected[rank : rank + 1]:
+            if found in expected:
+                raise Fault("", f"it is the part of rank {expected.index(found)}. Rename it back")
+            raise Fault("", "it has other values than that rank wrote. Put the right file back")
+
+    def _check_whole_tensors(self, slots: list[int], ranks_read: Collection[int]) -> None:
+        """Compare the pieces' digests with their sum, which is all that a stub of format 2 has."""
+        for slot in slots if len(self._folders) == 1 else ():
+            ranks, spec = [rank for rank, _ in self._cut(slot)], self.schema.tensors[slot]
+            if slot >= self._count or not all(rank in ranks_read for rank in ranks):
+                continue
+            total = np.zeros(1, np.uint64)
+            for rank in ranks:
+                part, its_slots = self._parts.frame(self._folders[0], rank, self._label)
+                digest = np.array([part.digest(its_slots[spec.role, spec.key])], np.uint64)
+                total += part_digests.of_rank(digest, rank)
+            if total[0] != self._figures[1][slot, 0]:
+                raise Fault(
+                    self._parts.name,
+                    f"frame {self._info.label!r}: the pieces of {spec.name!r} are not those that "
+                    f"the ranks wrote. Files in {self._parts.folder_name} may have changed places",
+                )
 
     def _check(self, reader: FrameReader, here: dict[_Need, int], absent: list[_Need]) -> None:
         for need, slot in here.items():

@@ -7,6 +7,7 @@ import re
 from trajstore._base.fields import GroupKey
 from trajstore._base.types import checksum
 from trajstore._storage import files, objects
+from trajstore._storage.connections import has_neighbours
 from trajstore._storage.location import Location
 
 SUFFIX = ".ranks"
@@ -58,9 +59,7 @@ def part(archive: Location, folder: str, rank: int) -> Location:
 
 
 def may_have_parts(archive: Location) -> bool:
-    return (
-        objects.has_neighbours(archive) if archive.is_url else os.path.isdir(home(archive).address)
-    )
+    return has_neighbours(archive) if archive.is_url else os.path.isdir(home(archive).address)
 
 
 def folders(archive: Location, archive_id: str) -> list[str]:

@@ -9,17 +9,16 @@ import numpy as np
 
 from trajstore._base import text
 from trajstore._base.keys import escape, join
-from trajstore._base.types import checksum
 from trajstore._frameworks import values
 from trajstore._frameworks.binding import Stateful
 from trajstore._frameworks.marks import State
 from trajstore._frameworks.torch import torch_values
-from trajstore._frameworks.torch.distributed import sampled_digests, shards
+from trajstore._frameworks.torch.distributed import shards
 from trajstore._frameworks.tree import Walk
 from trajstore._trainers.own_loop import sources
 
-# Bytes for one rank, and for all. They reach rank 0 as text, through the key-value store.
-_MOST, _MOST_OF_ALL, _LEAST = 2 << 20, 64 << 20, 128 << 10
+# Up to so many bytes, a rank's values are stored as text, without asking whether they differ.
+_SMALL_BYTES = 64 << 10
 
 
 def objects(walk: Walk) -> dict[str, Stateful]:
@@ -47,17 +46,11 @@ def size_of(value: Any) -> float:
     return math.inf
 
 
-def take(every: Mapping[str, Any], ranks: int) -> tuple[dict[str, Any], dict[str, int]]:
-    """Return the values that fit, the smallest first, and a digest of each of the others."""
-    room: float = min(_MOST, max(_LEAST, _MOST_OF_ALL // ranks))
-    kept, digests = {}, {}
-    for size, key in sorted((size_of(value), key) for key, value in every.items()):
-        if (room := room - size) >= 0:
-            kept[key] = every[key]
-        elif size < math.inf:
-            tree = values.encode(every[key], lambda one, _: sampled_digests.digest(one))
-            digests[key] = checksum(repr(tree).encode())
-    return kept, digests
+def by_size(every: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the small values and the large ones. A sharded one is in neither."""
+    sizes = {key: size_of(value) for key, value in every.items()}
+    small = {key: every[key] for key, size in sizes.items() if size <= _SMALL_BYTES}
+    return small, {key: every[key] for key, size in sizes.items() if _SMALL_BYTES < size < math.inf}
 
 
 def put_data(source: Any, marked: Collection[str], old: Mapping[str, Any], own: Any) -> Any:
@@ -107,20 +100,19 @@ def _written_into(old: Any, new: Any) -> Any:
     return old
 
 
-def put(source: Any, walk: Walk, marked: Any, before: Mapping[str, Any], own: Any) -> Any:
+def put(source: Any, walk: Walk, marked: Any, before: Mapping[str, Any], parts: Any) -> Any:
     """Put a rank's own parts in the place of rank 0's, which it has been given so far."""
     for key, part in objects(walk).items():
-        if key in own["parts"]:
-            part.put(own["parts"][key])
-    return put_data(source, marked, before, own["parts"])
+        if key in parts:
+            part.put(parts[key])
+    return put_data(source, marked, before, parts)
 
 
 def warn_of_shared(title: str, own: Mapping[str, Any], first: Mapping[str, Any]) -> None:
-    """Warn of parts that a rank had its own values for, but that were stored only for rank 0."""
+    """Warn of parts that differed between ranks, of which format 2 has only rank 0's."""
     ours, theirs = own.get("digests", {}), first.get("digests", {})
     if odd := [key for key in ours if ours[key] != theirs.get(key)]:
         text.warn_inexact(
-            f"{title}: {text.listing(odd)} differed between the ranks, but were too large to keep "
-            "for each, so this rank goes on with rank 0's. Keep a seed and a position in their "
-            "place."
+            f"{title}: {text.listing(odd)} differed between the ranks, but an earlier release has "
+            "stored only rank 0's, so this rank goes on with those."
         )

@@ -8,12 +8,12 @@ from typing import Any
 from trajstore._base import dtypes, nesting, text
 from trajstore._base.boxes import Box
 from trajstore._base.nesting import LOOP
-from trajstore._base.types import STATE, UNTRAINED, WEIGHT, Snapshot, TensorSpec
+from trajstore._base.types import STATE, UNTRAINED, WEIGHT, Snapshot, TensorSpec, checksum
 from trajstore._formats.sharded.layouts import Cut, ShardLayout
 from trajstore._frameworks.binding import Binding
 from trajstore._frameworks.capture import Capturer
 from trajstore._frameworks.torch import tensors, torch_values
-from trajstore._frameworks.torch.distributed import plans, sampled_digests, shards
+from trajstore._frameworks.torch.distributed import digests, plans, shards
 from trajstore._frameworks.torch.distributed.plans import Key, LocalPiece
 from trajstore._frameworks.torch.distributed.rank_groups import Handlers, RankGroup
 from trajstore._frameworks.tree import Walk, cannot_store
@@ -55,7 +55,7 @@ class ShardCapturer:
     def _forget_source(self) -> None:
         self._bindings: list[Binding] = []
         self._tree, self._held = None, dict[Key, LocalPiece]()
-        self._samples: dict[str, dict[str, int]] = {}
+        self._digests: dict[str, dict[str, int]] = {}
 
     def release(self) -> None:
         self._forget_source()
@@ -67,7 +67,7 @@ class ShardCapturer:
     def handlers(self, bind: Bind) -> Handlers:
         return {
             "describe": lambda asked: self._describe(*bind(asked["request"]), asked["anew"]),
-            "samples": lambda kind: self._samples[kind],
+            "digests": lambda kind: self._digests[kind],
             "copy": self._copy,
         }
 
@@ -80,7 +80,7 @@ class ShardCapturer:
             )
         bindings = self._capturer.with_casts(bindings)
         self._bindings, self._tree, self._held = bindings, walk.shape, {}
-        self._samples = {kind: {} for kind in ("spread", "small")}
+        self._digests = {kind: {} for kind in ("spread", "small")}
         buffers = {key for one in nesting.modules(walk.shape) for key in one.buffers}
         for one in _without_ties(bindings):
             if one.value is None or one.problem or not dtypes.is_number(one.dtype or "S"):
@@ -90,7 +90,10 @@ class ShardCapturer:
             except (TypeError, ValueError) as error:
                 raise cannot_store(self._title, one.name, error) from None
         said, self._said = None if anew else self._said, list(self._held.values())
-        marks = {kind: sum(found.values()) for kind, found in self._samples.items()}
+        marks = {
+            kind: checksum(repr(sorted(found.items())).encode())
+            for kind, found in self._digests.items()
+        }
         return {"holdings": None if said == self._said else self._said, "marks": marks}
 
     def _note(self, one: Binding, may_differ: bool) -> None:
@@ -103,9 +106,8 @@ class ShardCapturer:
             is_large = dtypes.byte_size(dtype, shape) >= _SPREAD_BYTES
             is_spread, box = is_large and one.role in (WEIGHT, STATE), Box.whole(shape)
             if is_spread or not _is_under(one.key, [LOOP]):  # of which a trainer takes rank 0's
-                self._samples["spread" if is_spread else "small"][one.name] = (
-                    sampled_digests.digest(one.value)
-                )
+                kind = "spread" if is_spread else "small"
+                self._digests[kind][one.name] = digests.digest(one.value)
             if not is_spread:
                 return
         self._held[one.role, one.key] = LocalPiece(one.role, one.key, dtype, shape, box)
@@ -149,27 +151,27 @@ class ShardCapturer:
                 for rank, _ in cut:
                     each[rank].append(key)
             self._layouts = {}
-        self._check_samples([one["marks"] for one in answers])
+        self._check_digests([one["marks"] for one in answers])
         sizes, taken = ranks.ask("copy", each=each), self.taken
         assert taken
         self._cuts, taken.most_bytes, taken.layouts = cuts, max(sizes), self._lay_out(taken, cuts)
         return taken
 
-    def _check_samples(self, marks: list[dict[str, int]]) -> None:
-        """Check, by sampled digests, that each plain tensor is the same on every rank.
+    def _check_digests(self, marks: list[dict[str, int]]) -> None:
+        """Check, by their digests, that each plain tensor is the same on every rank.
 
         A difference raises if the ranks would share the tensor's writing, and else warns once.
         """
         for kind in ("spread", "small"):
             if kind in self._warned or len({one[kind] for one in marks}) == 1:
                 continue
-            first, *others = self._ranks.ask("samples", kind)
+            first, *others = self._ranks.ask("digests", kind)
             odd = {k: 0 for one in others for k in first | one if first.get(k) != one.get(k)}
             if kind == "spread":
                 raise UsageError(
                     f"{self._title}: {text.listing(odd)} differ between the ranks, but are no "
                     "DTensors, so it cannot be told how they make one. Make them DTensors; or "
-                    "for a loader's order, keep a seed and a position in its place."
+                    "give them to a Recorder in a `State`, which it keeps for each rank."
                 )
             self._warned.add(kind)
             text.warn(

@@ -10,6 +10,7 @@ from trajstore._base import dtypes, moments
 from trajstore._base.moments import UNKNOWN, Moments
 from trajstore._base.types import STATE, WEIGHT, Snapshot
 from trajstore._formats.protocol import FrameReader
+from trajstore._formats.sharded import part_digests
 from trajstore._formats.sharded.layouts import ShardLayout
 
 _MEAN, _STD, _MIN, _MAX, _ZEROS, _NON_FINITE, _UPDATE = range(len(Moments._fields))
@@ -58,11 +59,6 @@ def report(frame: FrameReader) -> Report:
     return {"rows": np.column_stack([rows, *columns])[slots], "digests": digests[slots]}
 
 
-def of_rank(digests: np.ndarray, rank: int) -> np.ndarray:
-    """Weight a rank's digests, so that their sum over the ranks stands for the whole tensor."""
-    return digests * np.uint64(2 * rank + 1)
-
-
 def merge(layout: ShardLayout, reports: Sequence[Report]) -> tuple[np.ndarray, np.ndarray]:
     """Merge the ranks' reports into each whole tensor's moments and bound, and its two digests."""
     count = len(layout.specs)
@@ -72,7 +68,7 @@ def merge(layout: ShardLayout, reports: Sequence[Report]) -> tuple[np.ndarray, n
     with np.errstate(all="ignore"):
         for rank, at in layout.slots_by_rank.items():
             own = reports[rank]["rows"]
-            digests[at] += of_rank(reports[rank]["digests"], rank)
+            digests[at] += part_digests.of_rank(reports[rank]["digests"], rank)
             is_unknown[at] |= own[:, :-1] == UNKNOWN
             rows[at], total[at] = _with_piece(rows[at], total[at], own)
     rows[total == 0, :_MIN] = np.nan

@@ -145,11 +145,14 @@ class Leader(Writer):
             "since": reports[0]["since"] if len({one["since"] for one in reports}) == 1 else None,
             "since_keyframe": max(one["depth"] for one in reports),
             "tolerance": tolerance,
+            "parts": [one["part"] for one in reports],
         }
         rest = {stubs.PLACE: place, stubs.LAYOUT: layout.stored}
         rest |= {stubs.FIGURES: rows, stubs.DIGESTS: digests}
         rest |= {stubs.STATE_LAYOUT: state.stored} if state.specs else {}
-        rest |= {stubs.STATE_PLACE: {"folder": order.state_folder}} if order.state_folder else {}
+        if order.state_folder:
+            parts = [one["state_part"] for one in reports if not one["state_failure"]]
+            rest[stubs.STATE_PLACE] = {"folder": order.state_folder, "parts": parts}
         own = [one.role == WEIGHT and one.alias_of is None for one in layout.specs]
         digest = digests[np.array(own, bool), 1].sum(keepdims=True)
         return stubs.make(taken.tree, digest, rest), tolerance

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trajstore._base import limits, nesting
+from trajstore._base import limits, memory_use, nesting
 from trajstore._base.types import STATE, FrameInfo, NewFrame, Snapshot
 from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveWriter
-from trajstore._formats.sharded import places
+from trajstore._formats.sharded import part_digests, places
 from trajstore._frameworks.torch.distributed import figures
 from trajstore._frameworks.torch.distributed.capture import CapturedShards
 from trajstore._storage import permissions
@@ -76,29 +76,30 @@ class PartWriter:
             [] if scales is None else list(zip(kept.schema.tensors, scales.tolist(), strict=True))
         )
         factors = tuple(0.0 if one.key in exact else scale for one, scale in pairs)
-        state_failure = None
+        of_state: figures.Report = {"state_failure": None}
         if order.state_folder:  # first, as a tolerance changes the arrays
             inexact = {
                 (one.role, one.key) for one, scale in pairs if scale and one.key not in exact
             }
             specs = enumerate(snapshot.schema.tensors)
             slots = [at for at, one in specs if one.role == STATE or (one.role, one.key) in inexact]
-            state_failure = self._write_state(order, order.state_folder, snapshot.with_slots(slots))
+            of_state = self._write_state(order, order.state_folder, snapshot.with_slots(slots))
         reader, info = self._group.reader, FrameInfo(order.label, order.label)
         since = reader.info(len(reader) - 1).label if len(reader) else None
         frame = NewFrame(info, kept, {}, order.interval, True, order.tolerance, scales=factors)
         others = snapshot.nbytes - kept.nbytes
-        frame = replace(frame, max_memory=self._location.max_memory, other_bytes=others)
+        most = memory_use.without_uploads(self._location.max_memory, self._location.is_url)
+        frame = replace(frame, max_memory=most, other_bytes=others)
         if kept.nbytes > _WORKING_BYTES:
             frame = replace(frame, spared_bytes=min(_WORKING_BYTES, kept.nbytes // 3))
         self._group.write_frame(frame, None)
         self._archive.flush()
         written = reader.open(reader.info(len(reader) - 1))
-        notes = {"since": since, "depth": written.since_keyframe(), "state_failure": state_failure}
-        return figures.report(written) | notes
+        notes = {"since": since, "depth": written.since_keyframe()}
+        return figures.report(written) | notes | {"part": part_digests.of_frame(written)} | of_state
 
-    def _write_state(self, order: Order, folder: str, snapshot: Snapshot) -> str | None:
-        """Write this rank's part of a state. Return why it failed, or None if it did not.
+    def _write_state(self, order: Order, folder: str, snapshot: Snapshot) -> figures.Report:
+        """Write this rank's part of a state. Report its digest, or why it failed.
 
         A failure is not raised, since it must not cost the frame.
         """
@@ -111,11 +112,12 @@ class PartWriter:
         )
         try:
             with _closing(self._open(folder, "w")) as archive:
-                archive.group(None).write_frame(frame, None)
+                (group := archive.group(None)).write_frame(frame, None)
+                digest = part_digests.of_frame(group.reader.open(group.reader.info(0)))
         except OSError as error:
             places.remove_part(self._location, folder, self._rank)
-            return f"rank {self._rank}: {error.strerror or error}"
-        return None
+            return {"state_failure": f"rank {self._rank}: {error.strerror or error}"}
+        return {"state_failure": None, "state_part": digest}
 
     def close(self) -> None:
         with _closing(self._archive):

@@ -9,6 +9,7 @@ import numpy as np
 from trajstore._base import dtypes
 from trajstore._base.boxes import Box
 from trajstore._base.types import WEIGHT, checksum
+from trajstore._formats.sharded import part_digests
 from trajstore._frameworks.capture import Capturer
 from trajstore._frameworks.torch.distributed import figures, messages
 from trajstore._frameworks.torch.distributed.capture import Bind, CapturedShards, ShardCapturer
@@ -49,7 +50,7 @@ class RankWork:
 
     def _digest(self, _: None) -> np.ndarray:
         own = [checksum(dtypes.to_bytes(array, spec.dtype)) for spec, array in self._weights()]
-        return figures.of_rank(np.array(own, np.uint64), self.ranks.rank).sum(keepdims=True)
+        return part_digests.of_rank(np.array(own, np.uint64), self.ranks.rank).sum(keepdims=True)
 
     def _compare(self, position: int) -> bool:
         """Return whether the frame at `position` has this rank's weights, bit for bit."""
