@@ -15,6 +15,8 @@ from tests.support import buckets
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads would spin on the other worker's core
+# Or bitsandbytes would ask the Hub for this kernel on being imported.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is all that takes time
 
 gc.set_threshold(50_000)  # the frameworks make objects by the million
@@ -45,6 +47,8 @@ FULL_ONLY = [
     "trainers/ray",
     "frameworks/torch_distributed",
     "storage/test_buckets.py",
+    "storage/test_other_stores.py",
+    "storage/test_rights.py",
     "quota/test_everywhere.py",
     "test_benchmarks.py",
     "test_lower_bounds.py",

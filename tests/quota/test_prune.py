@@ -32,7 +32,7 @@ def test_rules_drop_frames_and_keep_their_metrics(archive, monkeypatch):
     assert report.also_kept == {"": {"7": "tagged", "17": "the best"}}
     assert report.dropped == {"": [str(step) for step in range(40) if step not in kept]}
     assert report.freed_bytes == before - after > 0.7 * before
-    assert disk.peak <= before + after
+    assert disk.peak <= before + after + 200  # and the note of what is being replaced
     quotas.write(archive, [*FRAMES, FRAMES[0]], "a", 40)
     with trajstore.Trajectory(archive) as run:
         assert (run.at("mine").label, run[-1].label, run.metadata) == ("7", "40", {"lr": 0.1})

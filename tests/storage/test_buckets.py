@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from unittest import mock
 
 import numpy as np
@@ -116,14 +117,14 @@ KILLED = """
     import os, sys, numpy as np, trajstore
     from trajstore._storage import leases, objects
     leases.BEAT_SECONDS, leases._machine = 0.2, lambda: None  # as if each were another machine
-    left, put = [int(sys.argv[2])], objects._InBucket._put
+    left, put = [int(sys.argv[2])], objects.InBucket._put
 
     def counted(store, name, *arguments, **options):
         put(store, name, *arguments, **options)
         left[0] -= "writer" not in name
         left[0] or os.kill(os.getpid(), 9)
 
-    objects._InBucket._put = counted
+    objects.InBucket._put = counted
     np.random.seed(0)
     source = {"w": np.zeros(3000), "velocity": trajstore.State(np.zeros(3000))}
     with trajstore.Recorder(sys.argv[1], source, resume=True) as recorder:
@@ -323,3 +324,46 @@ def test_a_follower_fetches_only_the_steps(bucket, rate):
             arrays.assert_same_frame(model, frame)
         fetched = sum(length for call in fetch.call_args_list for _, length in call.args[1])
         assert 0 < fetched <= run._history.group.stored_bytes(run[-1]._stored.info)
+
+
+def test_frames_that_wait_at_exit_reach_a_host_whose_name_is_looked_up(bucket):
+    code = """
+        import sys, aiohttp.connector, numpy as np, trajstore
+        aiohttp.connector._DNSCacheTable.expired = lambda *_: True
+        run = trajstore.Trajectory(sys.argv[1], "w", max_memory="64MB")
+        run.append({"w": np.arange(3)})
+        run.append({"w": np.random.default_rng(0).random(1 << 20)})
+    """
+    named = bucket.options["endpoint_url"].replace("127.0.0.1", "localhost")
+    done = processes.script(code, bucket.url, **bucket.environment | {"AWS_ENDPOINT_URL": named})
+    assert len(bucket.open()) == 2 and not done.stderr
+
+
+def test_brackets_in_a_name_are_no_pattern(bucket):
+    options, plain = {"storage_options": bucket.options}, bucket.url.replace("run.", "lr=0/run.")
+    for url in (plain, odd := plain.replace("lr=0", "lr=[0.1]")):
+        plain_runs.train(url, 3, **options)
+    names = [
+        [name for name in bucket.objects() if name.startswith(one)] for one in ("lr=0", "lr=[")
+    ]
+    assert len(names[0]) == len(names[1])
+    (found,) = trajstore.compare(odd.replace("run.", "*."), **options)
+    assert found.frames == 4
+
+
+@pytest.mark.parametrize(("max_memory", "at_once"), [(None, 8), ("32MB", 3)])
+def test_parts_go_up_several_at_once_within_the_memory(bucket, monkeypatch, max_memory, at_once):
+    monkeypatch.setattr(segment_writer, "PART_BYTES", 1 << 20)
+    running, counts, failures = [], [], [2]
+
+    def slowly(method, path):
+        if method == "PUT" and "/parts/" in path:
+            running.append(path), counts.append(len(running))
+            time.sleep(0.2), running.remove(path)
+            return len(counts) in failures and "503"
+
+    bucket.fault = slowly
+    frames = [{"w": np.frombuffer(np.random.default_rng(0).bytes(12 << 20), np.uint8)}]
+    write(bucket, frames, max_memory=max_memory)
+    assert max(counts) == at_once
+    assert_holds(bucket, frames)

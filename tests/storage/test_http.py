@@ -92,7 +92,8 @@ def test_signed_url_is_sent_as_given(server, way, chain, head):
     run = trajstore.Trajectory(chain + server.base + (SIGNED if way == "direct" else "/moved"))
     run.refresh()
     assert_holds(run, FRAMES[:3])
-    assert {target for _, target, _ in server.requests} <= {server.target, "/moved"}
+    asked = {target.partition(".segments/")[0] for _, target, _ in server.requests}
+    assert asked <= {server.target, "/moved"}
     if not chain:
         assert all(headers["Range"] for method, _, headers in server.requests if method == "GET")
 

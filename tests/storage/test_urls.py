@@ -26,10 +26,9 @@ def store(request, path):
     return found
 
 
-def test_opening_takes_three_requests_and_a_tensor_only_its_records(store, path):
+def test_opening_takes_four_requests_and_a_tensor_only_its_records(store, path):
     run = store.open()
-    most = 3 + store.base.startswith("s3")  # which is asked for segments
-    assert len(run) == 10 and len(store.sent) <= most and sum(store.sent) < 140_000
+    assert len(run) == 10 and len(store.sent) <= 4 and sum(store.sent) < 140_000
     store.sent.clear()
     arrays.assert_same_bits(run[6]["a"], FRAMES[6]["a"])
     local = trajstore.Trajectory(path)
@@ -74,12 +73,12 @@ def test_reader_goes_on_in_a_forked_child(http, path):
     processes.script(code, f"{http.base}run.tar", path)
 
 
-def test_long_history_opens_in_three_requests(http, path):
+def test_long_history_opens_in_four_requests(http, path):
     with trajstore.Trajectory(path, "w") as run:
         for i in range(1500):
             run.append({"n": i}, metrics={"loss": 1 / (i + 1)})
     http.put("run.tar", path.read_bytes())
-    assert http.open()[-1]["n"] == 1499 and len(http.sent) <= 4  # and the schema
+    assert http.open()[-1]["n"] == 1499 and len(http.sent) <= 5  # and the schema
 
 
 def test_passing_failures_are_retried_and_lasting_ones_named(http, path, monkeypatch):
@@ -209,3 +208,28 @@ def test_no_command_prints_a_password_or_a_signature(http, path, capsys):
             main(["info", url, url])
         printed = "".join(capsys.readouterr())
         assert f"{http.base}{name}" in printed and "SECRET" not in printed + report.read_text()
+
+
+@pytest.mark.parametrize("absent", [403, 404, 200])
+def test_a_web_server_shows_what_was_added_to_an_uploaded_archive(path, absent):
+    from werkzeug import Request, Response
+
+    from tests.storage.conftest import Store, serving
+
+    @Request.application
+    def application(request):
+        if not (file := path.parent / request.path[1:]).is_file():
+            return Response("<html>Nothing here</html>", absent)
+        return Response(data := file.read_bytes()).make_conditional(request, True, len(data))
+
+    frames = arrays.drifting(3, shapes={"a": (3, 5)})
+    arrays.write(path, frames[:1])
+    with serving(Store(), application) as address:
+        run = trajstore.Trajectory(f"{address}/{path.name}")
+        assert len(run) == 1
+        if absent != 200:
+            with trajstore.Trajectory(path, "a", segmented=True) as writer:
+                writer.append(frames[1]), writer.append(frames[2])
+            run.refresh()
+            assert len(run) == 3
+            arrays.assert_holds(f"{address}/{path.name}", frames)

@@ -17,6 +17,7 @@ from urllib.parse import unquote
 from tests.support import processes
 
 WEED = processes.ROOT / ".venv/seaweedfs/bin/weed"
+_DENIED = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
 KEY, SECRET = "made-up-key", "made-up-secret"
 
 
@@ -93,6 +94,8 @@ class _Handler(BaseHTTPRequestHandler):
         fault = bucket.fault(self.command, path)
         if fault == "503":
             return self.answer(503, [], b"<Error><Code>SlowDown</Code></Error>")
+        if fault == "403":
+            return self.answer(403, [], _DENIED)
         if fault == "timeout":
             self.close_connection = True
             return time.sleep(2.5)
@@ -100,6 +103,8 @@ class _Handler(BaseHTTPRequestHandler):
             server.request(self.command, self.path, body, dict(self.headers))
             response = server.getresponse()
             data = response.read()
+        if fault == "403 if absent" and response.status == 404:  # as S3 does, unless one may list
+            return self.answer(403, [], _DENIED)
         stored = len(body) * (response.status == 200)
         bucket.requests.append(Request(self.command, path, stored, len(data)))
         if fault == "lost reply":

@@ -242,8 +242,8 @@ def _open_in_segments(
         if not location.is_url and (lock := local.lock_existing(path, name)):
             guards.callback(lock.close)
         needs_lease = not belongs_to and UNFINISHED not in path
-        if lease := files.take_lease(location) if needs_lease else None:
-            guards.callback(lease.release)
+        if needs_lease:
+            guards.callback(files.take_lease(location).release)
         if is_there := files.exists(location):
             if mode == "x":
                 raise _exists(name)
@@ -254,7 +254,7 @@ def _open_in_segments(
         if not is_there or mode == "w":
             files.begin_segments(location, empty_archive(), replace=is_there, like=belongs_to)
         stored = Segments(files.open_first(location), location)
-        sink = SegmentWriter(stored, lease, (held := contextlib.ExitStack()).close)
+        sink = SegmentWriter(stored, (held := contextlib.ExitStack()).close)
         archive = make(sink, location)
         held.push(guards.pop_all())
     return archive

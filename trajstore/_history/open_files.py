@@ -9,6 +9,7 @@ from collections.abc import Callable
 from trajstore._base import system
 from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveReader, ArchiveWriter
+from trajstore._history import leftovers
 from trajstore._history.queue import WriteJob, WriteQueue
 from trajstore._history.state_files.replacing import replacing
 from trajstore._storage.location import Location
@@ -84,6 +85,7 @@ def claim(
         with replacing(location) if mode == "w" else contextlib.nullcontext():
             archive = opening.open_for_writing(location, mode, segmented=segmented, make=make)
             file = OpenFile(archive, location)
+        leftovers.remove(location, is_segmented=archive.reader.features.segmented)
         file.holders[group] = holder
         _open.append(file)
         return file

@@ -74,7 +74,7 @@ class Writer:
         self._interval, self._tolerance, self._parity = interval, tolerance, parity
         self.parent: StoredFrame | None = None  # what a new group branches from
         self.base = WritersBase(location)
-        self._max_memory = location.max_memory
+        self._max_memory = memory_use.without_uploads(location.max_memory, location.is_url)
         self._in_place = pauses.StoredInPlace()
         self.caster = casting.Caster()
         self._pid = os.getpid()

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import threading
@@ -9,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from trajstore._base import optional, text
+from trajstore._base import optional, text, threads
 from trajstore._base.system import hold_during_fork
 from trajstore._storage import caches, passing_errors
 from trajstore._storage.location import Location
@@ -29,7 +30,14 @@ class NoRangesError(Exception):
     """The server answered a request for some bytes with others, or with all of them."""
 
 
+def has_neighbours(location: Location) -> bool:
+    """Return whether a URL's folder can be listed, as a web server's or a zip file's cannot."""
+    return not HTTP.match(location.address) and "::" not in location.address.partition("://")[2]
+
+
 class Connection:
+    is_parallel: bool
+
     def __init__(self, location: Location, *, skips_cache: bool = False) -> None:
         self._location, self.name, self._skips_cache = location, location.name, skips_cache
         self._url = location.address
@@ -48,6 +56,8 @@ class Connection:
                 f"{self.name}: fsspec cannot use it ({self._reason(error)})."
             ) from None
         self._pid, self._origin = os.getpid(), caches.origin(self._system)
+        if getattr(self._origin, "async_impl", False):
+            _keep_working_at_exit(self._origin.loop)
         if self._skips_cache:
             self._system = self._origin
         # Threads would read a cache's copy while another is still writing it.
@@ -70,9 +80,12 @@ class Connection:
             time.sleep(wait)
 
     def matches(self) -> list[str]:
-        """List the URLs that match this one, taken as a shell pattern."""
+        """List the URLs that match this one, in which only `*` stands for other characters."""
         self._system.invalidate_cache()
-        keys = self._patiently("list it", lambda: self._system.glob(self._key))
+        pieces = self._key.split("*")
+        pattern = "*".join(re.sub(r"[][?]", "?", piece) for piece in pieces)
+        is_meant = re.compile(".*".join(map(re.escape, pieces))).fullmatch
+        keys = filter(is_meant, self._patiently("list it", lambda: self._system.glob(pattern)))
         start = self._url[: len(self._url) - len(self._key)]
         return [start + key for key in sorted(keys)]
 
@@ -91,12 +104,20 @@ class Connection:
             f" Gave up after {tries} tries." if tries > 1 else " Check the URL and credentials."
         )
         ours = StorageError(f"{self.name}: cannot {action}: {self._reason(cause)}.{advice}")
-        ours.errno = errno.EACCES if isinstance(cause, PermissionError) else None
+        ours.errno = errno.EACCES if passing_errors.is_refusal(cause) else None
+        ours.errno = errno.EAGAIN if tries > 1 else ours.errno
         return ours
 
     def _reason(self, error: BaseException) -> str:
         """Return an error's message without the URL, which may hold a signature."""
         return re.sub(r",? ?(url=)?(URL\()?'?\w+://\S+|\?\S+", "", text.first_line(error))
+
+
+@functools.cache
+def _keep_working_at_exit(loop: Any) -> None:
+    """Let an event loop look up a host's name while Python exits, which it does in its executor."""
+    if loop is not None:
+        loop.call_soon_threadsafe(loop.set_default_executor, threads.LastingExecutor())
 
 
 def _file_system(core: Any, location: Location) -> tuple[Any, str]:

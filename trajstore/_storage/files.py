@@ -84,7 +84,7 @@ def remove_stray_segments(
 
 
 def take_lease(location: Location) -> Lease:
-    return Lease(objects.at(segments.home_of(location), like=location), location.name)
+    return Lease(objects.at(segments.home_of(location), like=location), location)
 
 
 def begin_segments(
@@ -112,16 +112,14 @@ def _may_have_segments(location: Location) -> bool:
 @contextlib.contextmanager
 def replacing(location: Location) -> Iterator[None]:
     """Surround the replacing of an archive, and then remove the old one's segments."""
-    store, path = objects.at(location), location.address
-    has_any = _may_have_segments(location) and not os.path.isdir(path)
-    old = store.get("", 0, HEAD_BYTES) if has_any else None
+    old = segments_folder_name(location)
     yield
-    if old is not None and (os.path.isdir(path) or old != store.get("", 0, HEAD_BYTES)):
-        _remove_segments(location, old)
+    if old is not None and old != segments_folder_name(location):
+        remove_segments(location, old)
 
 
-def _remove_segments(location: Location, head: bytes) -> None:
-    objects.at(segments.folder_of(location, head)).remove_folder("")
+def remove_segments(location: Location, folder_name: str) -> None:
+    objects.at(segments.home_of(location)).remove_folder(f"/{folder_name}")
 
 
 def remove(location: Location) -> None:
@@ -129,12 +127,34 @@ def remove(location: Location) -> None:
     if not _may_have_segments(location):
         local.discard(location.address)
         return
-    head = objects.at(location).get("", 0, HEAD_BYTES)
-    objects.at(location).remove("")
+    store, finished = objects.at(location), segments.finished_name(location)
+    if (head := store.get("", 0, HEAD_BYTES)) is None:
+        return
+    if finished == location:  # so that a reader finds it missing, and never damaged
+        store.remove("")
     # A kill may have left an archive under both of its names.
-    finished = objects.at(segments.finished_name(location))
-    if head is not None and finished.get("", 0, HEAD_BYTES) != head:
-        _remove_segments(location, head)
+    if objects.at(finished).get("", 0, HEAD_BYTES) != head:
+        remove_segments(location, segments.folder_name(head))
+    if finished != location:  # so that it leads a later writer to what a kill leaves
+        store.remove("")
+
+
+def segments_folder_name(location: Location) -> str | None:
+    """Return the name of the folder that a file's segments have, if it may have any."""
+    has_any = _may_have_segments(location) and not os.path.isdir(location.address)
+    head = objects.at(location).get("", 0, HEAD_BYTES) if has_any else None
+    return None if head is None else segments.folder_name(head)
+
+
+def remove_empty_segment_folders(location: Location) -> None:
+    """Remove what is left of archives whose writers were killed before their first object.
+
+    A folder with segments in it stays: it may be all there is of an archive that was renamed.
+    """
+    home, own = objects.at(segments.home_of(location)), segments_folder_name(location)
+    for folder in home.starting_with("/", folders=True):
+        if folder != f"/{own}" and home.starting_with(f"{folder}/") == [folder + segments.NEWEST]:
+            home.remove_folder(folder)
 
 
 def publish(unfinished: Location, location: Location, *, replace: bool) -> None:
@@ -150,7 +170,7 @@ def upload(file: Location, location: Location) -> None:
     """Copy a closed, local archive byte for byte into segments."""
     with contextlib.closing(open_first(file)) as source:
         begin_segments(location, source.read(0, HEAD_BYTES), replace=True, like=file)
-        sink = SegmentWriter(Segments(open_first(location), location), None, lambda: None)
+        sink = SegmentWriter(Segments(open_first(location), location))
         for offset in range(HEAD_BYTES, source.size(), PART_BYTES):
             sink.finished(min(offset, source.size() - ZEROS))
             sink.write(offset, source.read(offset, PART_BYTES))
@@ -165,7 +185,7 @@ def open_to_append(
     if segmented:
         if head:
             begin_segments(location, head, replace=False, like=like)
-        return SegmentWriter(Segments(open_first(location), location), None, lambda: None)
+        return SegmentWriter(Segments(open_first(location), location))
     path, name = location.address, location.name
     if head:
         return OwnedFile(path, local.create(path, name, [head], replace=False, like=like.address))

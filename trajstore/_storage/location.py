@@ -14,7 +14,7 @@ from trajstore.errors import UsageError, UsageTypeError
 # With fsspec's chains, such as simplecache::s3://, and up to the end of the host.
 _URL_START = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]*::)*[a-zA-Z][a-zA-Z0-9+._-]+://[^/]*")
 # pathlib drops one of a URL's two slashes.
-_URL_IN_A_PATH = re.compile(r"^(s3|gs|gcs|az|abfss?|hdfs|https?):/(?!/)")
+_URL_IN_A_PATH = re.compile(r"^(s3|gs|gcs|az|abfss?|hdfs|hf|https?):/(?!/)")
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,12 @@ class Location:
             raise UsageError(
                 f"{shown(url)}: for this output a URL is read-only. Write it to a local path, and "
                 "upload that."
+            )
+        if url.startswith("hf://"):
+            raise UsageError(
+                f"{shown(url)}: the Hub is read-only here, since each write would be a git commit. "
+                "Log to a local file or a bucket, make one file of it with 'trajstore convert', "
+                "and publish that with 'hf upload REPOSITORY run.tar'."
             )
         if url.startswith("http") or "::" in url.partition("://")[0]:
             raise UsageError(

@@ -31,6 +31,12 @@ def is_known_to_pass(error: BaseException) -> bool:
     return False
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Return whether a store has answered that these credentials may not do that."""
+    is_gcs = type(error) is OSError and str(error).startswith("Forbidden")  # gcsfs has no class
+    return is_gcs or isinstance(error, PermissionError) or _status(error) in (401, 403)
+
+
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+TELLING_BYTES = 4096  # an object's first bytes tell who wrote it
+
 
 @dataclass(frozen=True)
 class StorageFeatures:
@@ -86,3 +88,45 @@ class Appendable(Source, Sink, Protocol):
 
     def unlock(self) -> None:
         """Stop writing, and go on reading."""
+
+
+class Objects(Protocol):
+    is_parallel: bool
+
+    def get(self, suffix: str, start: int = 0, stop: int = TELLING_BYTES) -> bytes | None:
+        """Return a range of an object's bytes, or None if there is no such object."""
+
+    def put(self, suffix: str, data: bytes) -> None: ...
+
+    def create(self, suffix: str, data: bytes) -> bool:
+        """Create an object, and return False if another writer has taken its name.
+
+        An existing object that starts like `data` counts as our own.
+        """
+
+    def starting_with(self, start: str, *, folders: bool = False) -> list[str]:
+        """List the suffixes that begin with `start`, of objects or else of `folders`.
+
+        Objects in folders further down are left out.
+        """
+
+    def can_list(self, start: str) -> bool:
+        """Return whether `starting_with` can see anything, which takes the right to list."""
+        return True
+
+    def neighbours(self) -> list[str]:
+        """List the names of all objects in the folder that the path itself is in."""
+
+    def sizes(self, suffix: str) -> dict[str, int]:
+        """Return the size of an object, or of each at any depth of a folder, by its suffix."""
+
+    def size_of_folder(self, suffix: str) -> int:
+        return sum(self.sizes(suffix).values())
+
+    def remove(self, suffix: str) -> None: ...
+
+    def remove_folder(self, suffix: str) -> None: ...
+
+    def remove_broken_uploads(self) -> None:
+        """Remove what killed writers of the archive at this path have left half uploaded."""
+        return

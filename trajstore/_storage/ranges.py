@@ -2,8 +2,8 @@
 
 import bisect
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
+from trajstore._base import threads
 from trajstore._storage.protocol import Source
 
 _REQUEST_BYTES = 8 << 20
@@ -38,10 +38,7 @@ def fetch(source: Source, ranges: Iterable[tuple[int, int]], in_parallel: bool) 
         if offset < end or (offset == end and stop - start <= _REQUEST_BYTES):
             offset, stop = start, max(stop, runs.pop()[1])
         runs.append((offset, stop))
-    starts, lengths = [start for start, _ in runs], [stop - start for start, stop in runs]
-    if in_parallel and len(runs) > 1:
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            parts = list(pool.map(source.read, starts, lengths))
-    else:
-        parts = list(map(source.read, starts, lengths))
-    return Ranges(source.name, dict(zip(starts, parts, strict=True)))
+    parts = threads.map_waiting(
+        lambda run: source.read(run[0], run[1] - run[0]), runs, _AT_ONCE if in_parallel else 1
+    )
+    return Ranges(source.name, {start: part for (start, _), part in zip(runs, parts, strict=True)})

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import itertools
 import os
 import tempfile
 import weakref
@@ -9,15 +10,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from trajstore._base import system
+from trajstore._base import system, threads
+from trajstore._base.memory_use import Allowance
 from trajstore._storage import leases, objects, segments
-from trajstore._storage.leases import Lease
 from trajstore._storage.protocol import Appendable, Readable, StorageFeatures
 from trajstore._storage.ranges import fetch
 from trajstore._storage.segments import ZEROS, Segment, Segments
 from trajstore.errors import StorageError
 
 PART_BYTES = 32 << 20
+# One connection to S3 carries under 100 MB/s. Parts are made smaller so that this many fit.
+_PARTS_AT_ONCE, _LEAST_PART_BYTES = 8, 1 << 20
 # What was uploaded last stays at hand, since parity is made of it.
 KEPT_BYTES = 256 << 20
 
@@ -55,8 +58,12 @@ class SegmentWriter(Appendable):
 
     notice = None
 
-    def __init__(self, stored: Segments, lease: Lease | None, release: Callable[[], None]) -> None:
-        self.name, self._stored, self._lease, self._release = stored.name, stored, lease, release
+    def __init__(self, stored: Segments, release: Callable[[], None] = lambda: None) -> None:
+        self.name, self._stored, self._release = stored.name, stored, release
+        room = Allowance.of(stored.location.max_memory).for_uploads
+        self._part_bytes = min(PART_BYTES, max(room // _PARTS_AT_ONCE, _LEAST_PART_BYTES))
+        fitting = min(max(room // self._part_bytes, 1), _PARTS_AT_ONCE)
+        self._at_once = fitting if stored.objects.is_parallel else 1
         self.features = StorageFeatures(False, stored.features.slow_requests, True)
         self._token, self._size = os.urandom(8).hex(), stored.size()
         self._start = stored.newest.end if stored.newest else self._size  # of the next segment
@@ -66,6 +73,9 @@ class SegmentWriter(Appendable):
         self._unanswered: tuple[Segment, bytes] | None = None
         self._may_have_strays = True
         self._refusal: StorageError | None = None
+        if stored.newest:  # its writer may have been killed before it had done this
+            with contextlib.suppress(StorageError):
+                self._remove_stray_parts(stored.newest)
 
     def size(self) -> int:
         return self._size
@@ -77,7 +87,7 @@ class SegmentWriter(Appendable):
             at = bisect.bisect_right(starts, offset)
             end = min(stop, starts[at] if at < len(starts) else stop)
             read = spools[at - 1].read if at else self._read_uploaded
-            pieces.append(piece := read(offset, min(end - offset, PART_BYTES)))
+            pieces.append(piece := read(offset, min(end - offset, self._part_bytes)))
             offset += len(piece)
         return b"".join(pieces)
 
@@ -96,7 +106,7 @@ class SegmentWriter(Appendable):
         return self._stored.read(offset, length).ljust(length, b"\0")
 
     def fetch(self, ranges: Iterable[tuple[int, int]]) -> Readable:
-        return fetch(self, ranges, False)  # no thread can be started while Python exits
+        return fetch(self, ranges, self._stored.objects.is_parallel)
 
     def is_at(self, path: str) -> bool:
         return path == self._stored.location.address
@@ -134,8 +144,8 @@ class SegmentWriter(Appendable):
 
     def _begin_spool(self, offset: int) -> None:
         new = _Spool(offset)
-        for at in range(offset, self._size, PART_BYTES):
-            new.write(at, self.read(at, PART_BYTES))
+        for at in range(offset, self._size, self._part_bytes):
+            new.write(at, self.read(at, self._part_bytes))
         kept = [one for one in self._spools if offset - KEPT_BYTES <= one.start < offset]
         self._spools = (*kept[-16:], new)
 
@@ -143,22 +153,29 @@ class SegmentWriter(Appendable):
         return
 
     def finished(self, offset: int) -> None:
-        if offset - self._spools[-1].start >= PART_BYTES:
+        if offset - self._spools[-1].start >= self._at_once * self._part_bytes:
             self._upload_pending()
             self._upload_parts(offset)
 
     def _upload_parts(self, stop: int) -> None:
         number, start = self._stored.next_number, self._uploaded()
+        count = -(-(stop - start) // self._part_bytes)
+        ends = [start + (stop - start) * at // count for at in range(count + 1)]
+        parts = [_Upload(os.urandom(8).hex(), *pair) for pair in itertools.pairwise(ends)]
+        done: set[_Upload] = set()
+
+        def upload(part: _Upload) -> None:
+            data = self.read(part.start, part.end - part.start)
+            self._stored.objects.put(segments.part_of(number, part.name), data)
+            done.add(part)
+
         try:
-            while start < stop:
-                end = stop if stop - start < 2 * PART_BYTES else start + PART_BYTES
-                part = _Upload(os.urandom(8).hex(), start, end)
-                data = self.read(start, end - start)
-                self._stored.objects.put(segments.part_of(number, part.name), data)
-                self._parts, start = (*self._parts, part), end
+            threads.map_waiting(upload, parts, self._at_once)
         finally:
-            if start > self._spools[-1].start:
-                self._begin_spool(start)
+            self._may_have_strays |= len(done) < len(parts)
+            self._parts = (*self._parts, *itertools.takewhile(done.__contains__, parts))
+            if self._uploaded() > self._spools[-1].start:
+                self._begin_spool(self._uploaded())
 
     def _uploaded(self) -> int:
         return self._parts[-1].end if self._parts else self._start
@@ -167,7 +184,7 @@ class SegmentWriter(Appendable):
         self._upload_pending()
         if (end := self._size - ZEROS) <= self._start:
             return
-        if end - self._uploaded() >= 2 * PART_BYTES:
+        if end - self._uploaded() >= 2 * self._part_bytes:
             self._upload_parts(end)
         stored, start = self._stored, self._uploaded()
         parts = tuple((one.name, one.end - one.start) for one in self._parts)
@@ -195,8 +212,7 @@ class SegmentWriter(Appendable):
             stored.is_begun = True
         if objects.at(stored.location).get("", 0, len(stored.head)) != stored.head:
             self._refuse("it was replaced, moved or deleted while this writer had it open")
-        is_lost = self._lease is not None and self._lease.is_lost
-        if is_lost or not stored.objects.create(segments.name_of(segment.number), data):
+        if not stored.objects.create(segments.name_of(segment.number), data):
             self._refuse("another writer has taken this archive over")
         stored.add(segment)
         self._unanswered, self._parts, self._start = None, (), segment.end
@@ -206,11 +222,10 @@ class SegmentWriter(Appendable):
             stored.objects.put(segments.NEWEST, str(segment.number).encode())
             if self._may_have_strays:
                 self._remove_stray_parts(segment)
+                self._may_have_strays = False
 
     def _refuse(self, why: str) -> None:
-        self._refusal = leases.locked_error(
-            self.name, f"{why}, so the frames since the last flush are not in it"
-        )
+        self._refusal = leases.lost_error(self.name, why)
         raise self._refusal
 
     def _remove_stray_parts(self, segment: Segment) -> None:
@@ -218,7 +233,7 @@ class SegmentWriter(Appendable):
 
         Only once the segment is published is it certain that they are not needed.
         """
-        self._may_have_strays, store = False, self._stored.objects
+        store = self._stored.objects
         own = {segments.part_of(segment.number, name) for name, _ in segment.parts}
         for name in set(store.starting_with(segments.part_of(segment.number, ""))) - own:
             store.remove(name)

@@ -5,15 +5,16 @@ import contextlib
 import errno
 import json
 import os
+import re
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from trajstore._base.types import checksum
 from trajstore._storage import objects
+from trajstore._storage.connections import HTTP, has_neighbours
 from trajstore._storage.location import Location
-from trajstore._storage.objects import Objects
-from trajstore._storage.protocol import Readable, Source, StorageFeatures
+from trajstore._storage.protocol import Objects, Readable, Source, StorageFeatures
 from trajstore._storage.ranges import Ranges, fetch
 from trajstore._storage.remote import HEAD_BYTES, TAIL_BYTES
 from trajstore.errors import DamageError, StorageError
@@ -24,6 +25,7 @@ MARK = b"The frames of this archive are in the folder beside it that ends in .se
 ZEROS = 1024  # that end a tar file, and are in no segment
 _MAGIC, _PREFIX = b"\x89TRAJSEG", struct.Struct("<8sIQ")
 _FIRST_READ, _FAN = 8192, 64
+_PLAIN_HTTP = re.compile(r"(\w+::)*https?://[^?#]*")
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,12 @@ def home_of(location: Location) -> Location:
     return finished_name(location).with_suffix(FOLDER)
 
 
+def folder_name(head: bytes) -> str:
+    return f"{checksum(head[:HEAD_BYTES]):016x}"
+
+
 def folder_of(location: Location, head: bytes) -> Location:
-    return home_of(location).with_suffix(f"/{checksum(head[:HEAD_BYTES]):016x}")
+    return home_of(location).with_suffix(f"/{folder_name(head)}")
 
 
 def _is_marked(first: Source) -> bool:
@@ -85,8 +91,8 @@ def _is_marked(first: Source) -> bool:
 def may_go_on(first: Source, location: Location) -> bool:
     if _is_marked(first):
         return True
-    if location.is_url:
-        return objects.has_neighbours(location)
+    if location.is_url:  # a signature is for one object only
+        return has_neighbours(location) or bool(_PLAIN_HTTP.fullmatch(location.address))
     return os.path.isdir(home_of(location).address) and os.path.isdir(
         folder_of(location, first.read(0, HEAD_BYTES)).address
     )
@@ -99,16 +105,11 @@ class Segments(Source):
         self.head = first.read(0, HEAD_BYTES)
         self.objects: Objects = objects.at(folder_of(location, self.head), like=location)
         self.newest: Segment | None = None
-        self._is_marked, self._is_readable = _is_marked(first), True
+        self._is_marked = _is_marked(first)
         self._headers: dict[int, Segment | None] = {}
         self._starts: list[tuple[int, int]] = []  # with their numbers; replaced whole
         self._tail = Ranges(self.name, {})
-        try:
-            self.is_begun = self._jump() if losses is None else self._salvage(losses)
-        except StorageError as error:
-            if self._is_marked or error.errno != errno.EACCES:  # one may read just that object
-                raise
-            self.is_begun, self._is_readable = False, False
+        self.is_begun = self._jump() if losses is None else self._salvage(losses)
         if self._is_marked and not self.is_begun:
             raise StorageError(
                 f"{self.name}: its frames are in the folder {self.name}{FOLDER}, which is missing. "
@@ -127,7 +128,7 @@ class Segments(Source):
 
     def update(self) -> None:
         if not self.is_begun:
-            self.is_begun = self._is_readable and self._jump()
+            self.is_begun = self._jump()
         elif self._read_header(self.next_number) is not None:
             self._jump()
 
@@ -137,7 +138,7 @@ class Segments(Source):
 
     def _jump(self) -> bool:
         """Find the newest segment, from its writer's last hint; False if no writer left a hint."""
-        if (hint := self.objects.get(NEWEST)) is None:
+        if (hint := self._hint()) is None:
             return False
         number, newest = max(int(hint) if hint.isdigit() else 0, self.next_number - 1), None
         if number and (newest := self._read_header(number)) is None:
@@ -158,13 +159,29 @@ class Segments(Source):
             self._tail = Ranges(self.name, {start: self.read(start, newest.end - start)})
         return True
 
+    def _hint(self) -> bytes | None:
+        if self._is_marked or not HTTP.match(self.location.address):
+            return self.objects.get(NEWEST)
+        # A web server may answer for any name with a page of its own, however long.
+        try:
+            hint = self.objects.get(NEWEST)
+        except StorageError as error:
+            if error.errno == errno.EAGAIN:
+                raise
+            return None
+        return hint if hint and hint.isdigit() else None
+
     def _salvage(self, losses: list[str]) -> bool:
         home = objects.at(home_of(self.location))
         if self._is_marked and len(folders := home.starting_with("/", folders=True)) == 1:
             # Its name follows from bytes that may be damaged.
-            self.objects = objects.at(home_of(self.location).with_suffix(folders[0]))
+            self.objects = objects.at(home_of(self.location).with_suffix(folders[0]), self.location)
         names, hint = self.objects.starting_with("/"), self.objects.get(NEWEST) or b""
         numbers = [int(name[1:]) for name in names if name[1:].isdecimal()]
+        if not names and hint.isdigit():  # they cannot be listed
+            numbers = list(range(1, int(hint) + 1))
+            while self.objects.get(name_of(len(numbers) + 1), 0, 1) is not None:
+                numbers.append(len(numbers) + 1)
         for number in reversed(numbers):
             with contextlib.suppress(DamageError):
                 if found := self._read_header(number):
@@ -172,7 +189,7 @@ class Segments(Source):
                     break
         if (last := max([*numbers, int(hint) if hint.isdigit() else 0])) >= self.next_number:
             losses.append(f"its segments {self.next_number} to {last}, and the frames in them")
-        return bool(names)
+        return bool(names or numbers)
 
     def add(self, segment: Segment) -> None:
         self._note(segment)

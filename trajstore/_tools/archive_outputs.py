@@ -8,13 +8,14 @@ from dataclasses import replace
 from trajstore._formats import opening
 from trajstore._formats.stretches import places as stretch_places
 from trajstore._formats.stretches.places import Folder
+from trajstore._history import leftovers
 from trajstore._history.state_files import names
 from trajstore._history.state_files.replacing import replacing
 from trajstore._storage import files, local, objects, permissions, scratch
 from trajstore._storage.location import Location, host_end
-from trajstore._storage.segments import UNFINISHED, finished_name
+from trajstore._storage.segments import UNFINISHED
 from trajstore._tools import outputs
-from trajstore.errors import ExistingFileError, StorageError, UsageError
+from trajstore.errors import ExistingFileError, UsageError
 
 
 def split_group(out: Location) -> tuple[Location, str | None]:
@@ -120,8 +121,8 @@ def _staged_for_a_bucket(out: Location, force: bool, on_disk: bool) -> Iterator[
     copy = out.with_suffix(UNFINISHED)
     with contextlib.ExitStack() as stack:
         stack.callback(files.take_lease(out).release)
-        _remove_with_states(copy)  # what a kill has left
-        stack.callback(_remove_with_states, copy)
+        leftovers.remove(out, is_segmented=True)
+        stack.callback(leftovers.remove_unfinished_copy, out)
         if on_disk:
             folder = stack.enter_context(scratch.folder(out.name))
             yield (file := Location(os.path.join(folder, "copy.tar"), out.name))
@@ -134,12 +135,3 @@ def _staged_for_a_bucket(out: Location, force: bool, on_disk: bool) -> Iterator[
             for state in names.named_after(copy):
                 files.publish(state.location, replace(state, archive=out).location, replace=True)
             files.publish(copy, out, replace=force)
-
-
-def _remove_with_states(archive: Location) -> None:
-    with contextlib.suppress(StorageError):
-        archive_id = opening.id_at(archive)
-        if archive_id and archive_id != opening.id_at(finished_name(archive)):
-            Folder(archive, archive_id).remove_all()
-        for location in (*(state.location for state in names.named_after(archive)), archive):
-            files.remove(location)

@@ -17,9 +17,11 @@ from trajstore._formats.protocol import ArchiveReader, GroupReader, MovedError
 from trajstore._formats.sharded import places
 from trajstore._formats.stretches.reading import DroppedError, StretchedArchive
 from trajstore._history import decodable, open_files
+from trajstore._history.state_files import names
 from trajstore._history.state_files.names import StateFile
 from trajstore._history.state_files.owners import of_archive
 from trajstore._storage import files
+from trajstore._storage.connections import has_neighbours
 from trajstore._storage.continued import Continued
 from trajstore._storage.location import Location
 from trajstore._storage.protocol import Source
@@ -105,6 +107,8 @@ def verify(
     report, archive_id = _verify_file(location, progress)
     for file in of_archive(location, archive_id):
         _check_state_file(file, location, report, progress)
+    if has_neighbours(location) and names.why_hidden(location):
+        report.notes.append("its folder may not be listed, so no state file was checked")
     for folder in places.folders(location, archive_id) if archive_id else ():
         for rank in places.ranks_in(location, folder):
             _check_part(places.part(location, folder, rank), report, progress)

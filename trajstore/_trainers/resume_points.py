@@ -13,7 +13,8 @@ from trajstore._history.stored import StoredFrame
 from trajstore._history.writer import Writer
 from trajstore._storage.location import Location
 from trajstore._trainers import runs
-from trajstore.errors import MissingFileError
+from trajstore._trainers.counts import is_after_training
+from trajstore.errors import MissingFileError, StorageError
 
 WITHOUT_STATE = (
     "Put the run's state files (NAME.state-...) into the archive's folder. Or go on from the "
@@ -37,6 +38,8 @@ def latest(history: History) -> StoredFrame | None:
                 return history.frame(position, info)
             if (found := files.read(info.id)) is not None:
                 return found
+    if any(map(is_after_training, infos)) and (why := files.why_none_are_seen()):
+        raise StorageError(f"{history.title}: cannot resume. {why}")
     return None
 
 

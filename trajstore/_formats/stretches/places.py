@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from trajstore._base.fields import GroupKey
 from trajstore._storage import files, objects, segments
+from trajstore._storage.connections import has_neighbours
 from trajstore._storage.location import Location
-from trajstore._storage.objects import Objects
+from trajstore._storage.protocol import Objects
 
 SUFFIX = ".stretches"
 CATALOGUE = "catalogue-"
@@ -39,11 +40,7 @@ def owner_of(inner: str | None) -> tuple[str | None, GroupKey] | None:
 
 
 def may_have_any(archive: Location) -> bool:
-    return (
-        objects.has_neighbours(archive)
-        if archive.is_url
-        else os.path.isdir(archive.address + SUFFIX)
-    )
+    return has_neighbours(archive) if archive.is_url else os.path.isdir(archive.address + SUFFIX)
 
 
 @dataclass(frozen=True)
@@ -75,6 +72,9 @@ class Folder:
 
     def switch_to(self, catalogue: str) -> None:
         self._objects.put(_CURRENT, catalogue.encode())
+
+    def can_be_listed(self) -> bool:
+        return self._objects.can_list("/")
 
     def sizes(self) -> dict[str, int]:
         """Return the bytes of each stretch and catalogue by its name, and of the rest under ""."""

@@ -158,7 +158,11 @@ class StretchedArchive(ArchiveReader):
         return self if self.is_written else StretchedArchive(self.stored, self.joiner)._loaded()
 
     def size(self) -> int:
-        return self.stored.main.size() + sum(self.stored.folder.sizes().values())
+        if self.stored.folder.can_be_listed():
+            return self.stored.main.size() + sum(self.stored.folder.sizes().values())
+        infos = (info for name in self.group_names() for info in self.group(name).infos())
+        frames = sum(info.location.size for info in infos if info.may_move)
+        return self.stored.main.size() + self.catalogue.size() + frames
 
     def max_size(self) -> int | None:
         with checked.parsing(self, "index row", None):

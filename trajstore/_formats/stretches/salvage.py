@@ -27,9 +27,10 @@ _Owner = tuple[str | None, GroupKey]
 def load_catalogue(archive: StretchedArchive, missing: list[str]) -> list[Loss]:
     """Give an archive what is left of its catalogue, and return what is not."""
     stored = archive.stored
-    present = [name for name in stored.folder.sizes() if name.startswith(places.CATALOGUE)]
-    if (name := stored.folder.catalogue()) not in present:
-        name = next(iter(present), None)
+    name = stored.folder.catalogue()
+    if stored.folder.can_be_listed():
+        present = [one for one in stored.folder.sizes() if one.startswith(places.CATALOGUE)]
+        name = name if name in present else next(iter(present), None)
     if name is None:
         source, losses = stored.main.source, list[Loss]()
         (index := Index(stored.main.log)).add(_rows_without_a_catalogue(stored, losses))

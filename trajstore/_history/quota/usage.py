@@ -19,8 +19,9 @@ def of_file(location: Location) -> int:
 def of_all_files(location: Location) -> int:
     """Add up an archive's own file, its state files, and the folders that go by its name."""
     own = of_file(location)
-    if location.is_url and not objects.has_neighbours(location):
-        return own
+    if not objects.at(location).can_list(names.START):
+        with contextlib.closing(opening.open_for_reading(location, warn=False)) as archive:
+            return archive.size()
     # Files that an earlier archive of this name has left are not its own.
     store, archive_id = objects.at(location), opening.id_at(location) or ""
     states = [f"{one}/" for one in store.starting_with(names.START, folders=True)]

@@ -9,7 +9,7 @@ from trajstore._base.types import checksum
 from trajstore._formats.sharded import places
 from trajstore._formats.stretches import places as stretch_places
 from trajstore._storage import files as storage
-from trajstore._storage import segments
+from trajstore._storage import objects, segments
 from trajstore._storage.location import Location
 from trajstore._storage.segments import UNFINISHED
 
@@ -81,6 +81,16 @@ def named_after(location: Location) -> list[StateFile]:
     """List the state files with this archive's name, whatever their id, oldest first."""
     files = _among(storage.starting_with(location, START))
     return [file for file in files if file.archive == location]
+
+
+def why_hidden(location: Location) -> str | None:
+    """Say why an archive's state files cannot be found, or return None if they can."""
+    if objects.at(location).can_list(START):
+        return None
+    return (
+        "State files are found by listing the archive's folder, which this URL or these "
+        "credentials do not allow. Use ones that do, or download the state files with the archive."
+    )
 
 
 def with_id(location: Location, archive_id: str, group: GroupKey = None) -> list[StateFile]:

@@ -25,6 +25,10 @@ class StateFiles:
         )
         self._files = [file for file in listed if file.is_finished and file.is_of(group)]
 
+    def why_none_are_seen(self) -> str | None:
+        """Say so if there may be state files that this reader cannot find."""
+        return None if self._files else names.why_hidden(self._history.location)
+
     def frame_ids(self) -> set[str]:
         return {file.frame_id for file in self._files}
 
@@ -54,11 +58,19 @@ class StateFiles:
         if self.frame_ids() <= known:
             return []
         ours = Owners(self._history.location, self._history.archive.id, self._files).ours()
-        usable = (file for file in self._files if file.frame_id in known or file in ours)
+        usable = (f for f in self._files if f.frame_id in known or (f in ours and self._is_next(f)))
         newest_of_each_run = {file.run: file for file in usable}.values()
-        unknown = (file for file in newest_of_each_run if file.frame_id not in known)
-        # One that follows no frame of ours is of training that restoring a backup has undone.
-        return [file for file in unknown if self._frame_before(file) in ("", *known)]
+        return [file for file in newest_of_each_run if file.frame_id not in known]
+
+    def _is_next(self, file: StateFile) -> bool:
+        """Return whether a state without a frame goes on from where its run stands."""
+        ids = [info.id for info in self._history.group.infos()]
+        if (before := self._frame_before(file)) not in ids:
+            # One that follows no frame of ours is of training that restoring a backup has undone.
+            return not before
+        # If the run has got further, this is of a writer that woke after it was taken over.
+        later = set(ids[ids.index(before) + 1 :])
+        return not any(one.run == file.run and one.frame_id in later for one in self._files)
 
     def _frame_before(self, file: StateFile) -> str:
         """Return the id of the frame that a state follows, or "" if its file does not tell."""
@@ -152,6 +164,7 @@ def with_state(frame: StoredFrame) -> StoredFrame:
             return twin
         ids, infos = files.frame_ids() - {frame.info.id}, history.group.infos()
         having = [i for i, info in enumerate(infos) if info.has_state or info.id in ids]
+        nearest = files.why_none_are_seen() or nearest
         if having:
             position = min(having, key=lambda i: abs(i - frame.index))
             nearest = f"The nearest that has is {infos[position].label!r}."

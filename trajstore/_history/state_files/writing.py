@@ -9,7 +9,7 @@ from trajstore._formats import opening
 from trajstore._formats.protocol import ArchiveReader, ArchiveWriter, GroupReader
 from trajstore._formats.sharded import places
 from trajstore._formats.stretches.stretch_writer import SPARED
-from trajstore._history.state_files import names, replacing
+from trajstore._history.state_files import names
 from trajstore._history.state_files.names import StateFile
 from trajstore._history.state_files.owners import Owners
 from trajstore._history.stored import StoredFrame
@@ -146,7 +146,6 @@ class StateWriter:
 
     def _take_stock(self) -> int:
         """Find the run's earlier states, clean up after kills, and return the next number."""
-        replacing.finish(self._location)
         files = self._list()
         ours = Owners(self._location, self._archive.id, files).ours()
         self._remove_leftovers([file for file in ours if not file.is_finished])

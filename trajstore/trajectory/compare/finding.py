@@ -11,8 +11,7 @@ from trajstore._base import text
 from trajstore._history.groups import Groups
 from trajstore._history.history import History
 from trajstore._history.state_files import names as state_names
-from trajstore._storage import objects
-from trajstore._storage.connections import Connection
+from trajstore._storage.connections import Connection, has_neighbours
 from trajstore._storage.location import Location, file_name, host_end
 from trajstore.errors import MissingFileError, NotFoundError, UsageError, UsageTypeError
 from trajstore.trajectory.frame import Frame
@@ -78,7 +77,7 @@ def _exists(path: str) -> bool:
 
 def _matches(path: str, options: Options) -> list[str]:
     if (url := Location.of(path, options)).is_url:
-        if "*" not in path or not objects.has_neighbours(url):
+        if "*" not in path or not has_neighbours(url):
             return [path]
         found = Connection(url, skips_cache=True).matches()
     elif _exists(path) or not glob.has_magic(path):

@@ -1,6 +1,7 @@
 """A source that mends damaged bytes in memory, once a reader finds that they fail a check."""
 
 import bisect
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -12,6 +13,8 @@ from trajstore._formats.packed.log.parity import Stripe
 from trajstore._storage.protocol import Readable, Source
 
 _WINDOW = 4 << 20
+_FETCHED_BYTES = 32 << 20  # at once, of the lanes that are being mended
+_NARROW = 128 << 10  # a request costs more than so many bytes
 _Checked = tuple[Stripe, np.ndarray]  # with its blocks' checksums
 
 
@@ -20,6 +23,7 @@ class MendingSource(Source):
         self.name, self.features, self._source = source.name, source.features, source
         self._warn = warn
         self._stripes: dict[int, _Checked] = {}  # by their trailers' offsets
+        self._hopeless: set[int] = set()  # the offsets of blocks that parity cannot mend
         self.mended: list[tuple[int, bytes]] = []  # blocks, in order; replaced whole
 
     def size(self) -> int:
@@ -118,6 +122,19 @@ class MendingSource(Source):
             yield held
 
     def _mend_blocks(self, stripe: Stripe, sums: np.ndarray, start: int, stop: int) -> None:
+        bad, width = list(self._bad_blocks(stripe, sums, start, stop)), stripe.block * stripe.lanes
+        # Parity gives back one block of a lane. A lost segment takes many, so none is tried.
+        per_lane = Counter(at % width for at in bad)
+        todo = [at for at in bad if per_lane[at % width] == 1 and at not in self._hopeless]
+        step = max(_FETCHED_BYTES * stripe.lanes // (stripe.end - stripe.start), 1)
+        for first in range(0, len(todo), step):
+            for at, block in self._from_their_lanes(stripe, todo[first : first + step]):
+                if parity.block_checksum(block) == sums[(at - stripe.start) // stripe.block]:
+                    self.mended = sorted({*self.mended, (at, block)})
+                else:
+                    self._hopeless.add(at)
+
+    def _bad_blocks(self, stripe: Stripe, sums: np.ndarray, start: int, stop: int) -> Iterator[int]:
         start, stop = start - (start - stripe.start) % stripe.block, min(stop, stripe.end)
         for window in range(start, stop, _WINDOW):
             blocks = range(window, min(stop, window + _WINDOW), stripe.block)
@@ -127,14 +144,21 @@ class MendingSource(Source):
             for at in blocks:
                 expected = sums[(at - stripe.start) // stripe.block]
                 if parity.block_checksum(data[at - window :][: stripe.block]) != expected:
-                    block = self._from_its_lane(stripe, at)
-                    if parity.block_checksum(block) == expected:
-                        self.mended = sorted({*self.mended, (at, block)})
+                    yield at
 
-    def _from_its_lane(self, stripe: Stripe, offset: int) -> bytes:
-        lane = stripe.blocks[stripe.blocks.index(offset) % stripe.lanes :: stripe.lanes]
-        others = [(at, min(stripe.block, stripe.end - at)) for at in lane if at != offset]
-        total, fetched = np.zeros(stripe.block, np.uint8), self._source.fetch(others)
-        for data in (fetched.read(*one) for one in others):
-            total[: len(data)] ^= np.frombuffer(data, np.uint8)
-        return total[: stripe.end - offset].tobytes()
+    def _from_their_lanes(self, stripe: Stripe, offsets: list[int]) -> Iterator[tuple[int, bytes]]:
+        """Yield each of these blocks as the other blocks of its lane give it."""
+        others = {
+            offset: [(at, min(stripe.block, stripe.end - at)) for at in lane if at != offset]
+            for offset in offsets
+            for lane in [stripe.blocks[stripe.blocks.index(offset) % stripe.lanes :: stripe.lanes]]
+        }
+        wanted = [one for ranges in others.values() for one in ranges]
+        if stripe.block * stripe.lanes <= _NARROW:
+            wanted = [(stripe.start, stripe.end - stripe.start)]
+        fetched = self._source.fetch(wanted)
+        for offset, ranges in others.items():
+            total = np.zeros(stripe.block, np.uint8)
+            for data in (fetched.read(*one) for one in ranges):
+                total[: len(data)] ^= np.frombuffer(data, np.uint8)
+            yield offset, total[: stripe.end - offset].tobytes()
