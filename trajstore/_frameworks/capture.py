@@ -64,14 +64,16 @@ class Capturer:
         include: Sequence[str] | None = None,
         exclude: Sequence[str] = (),
         dtype: str | None = None,
+        max_memory: int | None = None,
     ) -> None:
         registry.load_all()
         self._include, self._exclude = include, exclude
         self._title, self._dtype = title, dtype
         self.unwraps = self.in_shards = False
+        self.packs_state = True
         self.marked: Collection[str] = ()  # the keys of parts that count as state without a mark
         self.in_place: InPlace | None = None  # only for a writer that waits while it reads
-        self.buffers = Buffers()
+        self.buffers, self._off_gpu = Buffers(), gpu.Copier(max_memory)
         self._models: dict[str, Structure] = {}
         self._describers: dict[str, Describer] = {}
         self._flat: tuple[list[Any], Schema] = [], Schema(())
@@ -104,6 +106,10 @@ class Capturer:
         if layout and len(source) == len(snapshot.arrays):
             self._flat = layout, snapshot.schema
         return snapshot
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self._off_gpu.pinned_bytes
 
     def _has_room_for(self, schema: Schema) -> bool:
         return not self.in_place or self.in_place.has_room_for(schema.nbytes)
@@ -164,7 +170,7 @@ class Capturer:
 
     def walk(self, source: Any, with_state: bool = False) -> Walk:
         options: dict[str, Any] = {"unwraps": self.unwraps, "marked": self.marked}
-        options["in_shards"] = self.in_shards
+        options |= {"in_shards": self.in_shards, "packs_state": self.packs_state}
         walk = Walk(self._title, source, with_state=with_state, known=self._models, **options)
         self._models = walk.models
         return walk
@@ -248,7 +254,7 @@ class Capturer:
             for one in bindings
             if one.on_gpu is not None and (one.role, one.identity) not in left
         }
-        begun, wait = gpu.start_copies(
+        begun, wait = self._off_gpu.start(
             [one.on_gpu for one in on_gpu.values()], [one.cast_to for one in on_gpu.values()]
         )
         filling: dict[Hashable, Any] = {**dict(zip(on_gpu, begun, strict=True)), **left}

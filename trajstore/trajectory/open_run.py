@@ -10,7 +10,6 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
 from trajstore._base.base_models import BaseChoice
-from trajstore._base.buffers import Buffers
 from trajstore._formats import opening
 from trajstore._frameworks import trials
 from trajstore._frameworks.torch.distributed import rank_groups, restoring
@@ -26,6 +25,7 @@ from trajstore.errors import TrajstoreError, UsageError, UsageTypeError
 from trajstore.trajectory.frame import Frame, unwrap
 
 if TYPE_CHECKING:
+    from trajstore._frameworks.capture import Capturer
     from trajstore._frameworks.torch.distributed.rank_writer import RankWriter
 
 
@@ -122,12 +122,14 @@ class OpenRun:
             _branch(writer, None if parent is None else unwrap(parent))
             return writer
 
-        self.capturer = Capturer(title_of(name, group), included, excluded, dtype)
+        self.capturer = Capturer(
+            title_of(name, group), included, excluded, dtype, location.max_memory
+        )
         if self._sharded is False:
             self._writer = open_writer(Writer)
             if self._writer.history.archive.features.is_packed:
                 self.capturer.in_place = InPlace(
-                    partial(_room, self._writer, self.capturer.buffers)
+                    partial(_room, self._writer, weakref.proxy(self.capturer))
                 )
         else:
             from trajstore._frameworks.torch.distributed import rank_writer
@@ -238,8 +240,8 @@ def with_settings(location: Location, base: Base, max_memory: Any = None) -> Loc
     return location
 
 
-def _room(writer: Writer, buffers: Buffers) -> int:
-    return writer.room_for_a_copy(buffers.free_bytes())
+def _room(writer: Writer, capturer: "Capturer") -> int:
+    return writer.room_for_a_copy(capturer.buffers.free_bytes()) - capturer.pinned_bytes
 
 
 def _unwrapped(base: Any) -> Any:

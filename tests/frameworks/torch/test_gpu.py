@@ -38,7 +38,7 @@ class Device:
     def __init__(self, free, fails):
         self.training = self.current = Stream()
         self.free, self.fails, self.clones, self.kept = free, fails, 0, []
-        self.bytes_sent = 0
+        self.bytes_sent, self.pinned = 0, {}
         self.Stream = lambda device: Stream()
         self.current_stream = lambda device: self.current
         self.mem_get_info = lambda device: (self.free, 0)
@@ -69,8 +69,11 @@ def device(request, monkeypatch):
         def _cast(self, dtype):
             return torch.zeros_like(self, dtype=dtype).copy_(self, non_blocking=True)
 
+        def is_pinned(self):
+            return True
+
         def copy_(self, source, non_blocking):
-            if getattr(self, "is_host", False):
+            if self.untyped_storage().data_ptr() in cuda.pinned:
                 cuda.bytes_sent += source.nbytes
             cuda.current.waiting.append(lambda: copy(self, source))
             return self
@@ -81,10 +84,18 @@ def device(request, monkeypatch):
     def empty(*shape, pin_memory=False, **options):
         assert pin_memory
         buffer = torch.zeros(*shape, **options).as_subclass(OnDevice)
-        buffer.is_host = True
+        cuda.pinned[buffer.data_ptr()] = 1 << (buffer.nbytes - 1).bit_length()  # as PyTorch rounds
         return buffer
 
-    fake = types.SimpleNamespace(**vars(torch) | {"cuda": cuda, "empty": empty})
+    class Pageable(torch.Tensor):
+        def copy_(self, source, non_blocking):
+            assert not non_blocking
+            cuda.current.run()
+            return copy(self, source.as_subclass(torch.Tensor))
+
+    own = {"cuda": cuda, "empty": empty}
+    own["from_numpy"] = lambda array: torch.from_numpy(array).as_subclass(Pageable)
+    fake = types.SimpleNamespace(**vars(torch) | own)
     monkeypatch.setattr(gpu, "torch", fake)
     gpu._side_stream.cache_clear()
     cuda.tensor, cuda.kind = (
@@ -102,12 +113,12 @@ def test_values_are_those_between_the_two_steps(device):
         device.training.waiting.append(lambda: [one.add_(1) for one in tensors])
 
     step()
-    arrays, wait = gpu.start_copies(tensors)
-    assert not np.any(arrays)  # the caller was not held up
+    arrays, wait = (copier := gpu.Copier(None)).start(tensors, [None, None])
+    assert not copier._blocks[0].any()  # the caller was not held up
     step()
     device.training.run()
     # With room on the device, the next step has not waited for the way to the host either.
-    assert np.any(arrays) == (device.kind != "roomy")
+    assert bool(copier._blocks[0].any()) == (device.kind != "roomy")
     wait()
     assert [set(one) for one in arrays] == [{2}, {6}]
     assert len(device.kept) == 2 and device.training not in device.kept
@@ -127,3 +138,39 @@ def test_weights_are_cast_before_they_leave_the_device(device, path):
         run.append({"w": device.tensor(1.001, *[2.0] * 63)})
         assert run[0]["w"][:2].tolist() == [1, 2]
     assert device.bytes_sent == 2 * 64
+
+
+def frame_of(device, seed, sizes=(70_001, 33, 262_200, 5)):
+    values = [np.random.default_rng([seed, size]).random(size, np.float32) for size in sizes]
+    kind = type(device.tensor(0.0))
+    return values, [torch.from_numpy(one).as_subclass(kind) for one in values]
+
+
+@pytest.mark.parametrize("room", [None, 700_000, 0])
+def test_one_arena_serves_every_frame_within_the_memory(device, monkeypatch, room):
+    monkeypatch.setattr(gpu, "_BLOCK_BYTES", 1 << 16)
+    size = sum(one.nbytes for one in frame_of(device, 0)[0])
+    if room is not None:
+        monkeypatch.setattr(gpu.Allowance, "for_values", 3 * size + room)
+    copier, kept = gpu.Copier(None), []
+    for seed in range(3):
+        values, tensors = frame_of(device, seed)
+        arrays, wait = copier.start(tensors, [None] * 4)
+        wait(), kept.append((values, arrays))
+    assert all(all(map(np.array_equal, *pair)) for pair in kept)
+    wanted = size if room is None else room
+    assert (
+        0.95 * wanted <= sum(device.pinned.values()) <= (room if room is not None else 1.05 * size)
+    )
+
+
+def test_a_frame_that_is_taken_before_the_last_was_awaited_spoils_neither(device):
+    copier, (first, tensors), (second, others) = (
+        gpu.Copier(None),
+        frame_of(device, 0),
+        frame_of(device, 1),
+    )
+    begun = [copier.start(one, [None] * 4) for one in (tensors, others)]
+    for (arrays, wait), values in zip(begun, (first, second), strict=True):
+        wait()
+        assert all(map(np.array_equal, arrays, values))
