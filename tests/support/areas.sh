@@ -10,7 +10,7 @@ tests_of_torch() {
 install_torch() {
   install_torch_itself
   install_project test,lightning,peft,flax
-  add_packages optax optuna torchdata trl sentence-transformers
+  add_packages optax optuna torchdata trl sentence-transformers deepspeed bitsandbytes torchao
   install_seaweedfs
 }
 
@@ -30,7 +30,7 @@ install_ray() {
 tests_of_storage() { echo tests/storage; }
 install_storage() {
   install_project test
-  add_packages 'moto[s3]' flask flask-cors
+  add_packages 'moto[s3]' flask flask-cors pyftpdlib huggingface_hub
   install_seaweedfs
 }
 
@@ -52,4 +52,15 @@ tests_of_windows() { echo tests/test_windows.py; }
 install_windows() {
   install_project test
   install_python_for_windows
+}
+
+tests_of_gpu() { echo tests/trainers/torch/test_killed.py; }
+install_gpu() {
+  install_torch_itself
+  install_project test,lightning,peft
+}
+start_on_gpu() {
+  .venv/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
+  .venv/bin/python -m benchmarks capture
+  export TRAJSTORE_TEST_DEVICE=cuda
 }

@@ -4,7 +4,7 @@ It runs nothing else, and imports none of the project: a child knows only what i
 """
 
 import gc
-import importlib
+import importlib.util
 import json
 import os
 import runpy
@@ -14,7 +14,8 @@ answers = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
 gc.set_threshold(50_000)  # the frameworks make objects by the million
 for package in sys.argv[1:]:
-    importlib.import_module(package)
+    if importlib.util.find_spec(package.partition(".")[0]):  # the oldest releases lack a few
+        importlib.import_module(package)
 gc.freeze()
 
 

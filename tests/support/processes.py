@@ -13,6 +13,7 @@ _PACKAGES = {
     "trainers": [
         *("lightning", "transformers.trainer", "transformers.models.bert.modeling_bert", "peft"),
         *("torch._dynamo", "torch.distributed.fsdp"),
+        *("deepspeed", "bitsandbytes", "torchao"),  # which Accelerate and PEFT import if they can
     ],
 }
 

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from tests.support import processes
 
 ARCHIVE = "run.tar"
 SAMPLES = 24
+DEVICE = os.environ.get("TRAJSTORE_TEST_DEVICE", "cpu")  # of the runs that have one process
 
 
 class Options(dict):
@@ -51,6 +53,10 @@ class Stream(data.IterableDataset):
 def network(norm=nn.BatchNorm1d):
     layers = nn.Linear(4, 8), norm(8), nn.Dropout(0.3), nn.Linear(8, 1)
     return nn.Sequential(*layers)
+
+
+def device_for(options):
+    return "cpu" if options.ranks else DEVICE
 
 
 def rank():
@@ -88,12 +94,12 @@ def subset(size):
 def own(options, clock):
     if options.ranks:
         torch.distributed.init_process_group("gloo")
-    plain = network().to(getattr(torch, options.dtype or "float32"))
+    plain = network().to(device_for(options), getattr(torch, options.dtype or "float32"))
     model = nn.parallel.DistributedDataParallel(plain) if options.ranks else plain
     model = torch.compile(model, backend="eager") if options.compiled else model
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=20)
-    scaler = torch.amp.GradScaler("cpu", growth_interval=2, enabled=not options.dtype)
+    scaler = torch.amp.GradScaler(device_for(options), growth_interval=2, enabled=not options.dtype)
     generator, progress = torch.Generator().manual_seed(rank()), {"best": np.inf, "losses": []}
     batches = data.DataLoader(Noisy(), 4, True, generator=generator)
     parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
@@ -103,7 +109,7 @@ def own(options, clock):
         for _ in recorder.range(5):
             for number, (x, y) in enumerate(batches, 1):
                 clock.tick()
-                loss = (model(x.to(plain[0].weight.dtype)) - y).square().mean()
+                loss = (model(x.to(plain[0].weight)) - y.to(plain[0].weight.device)).square().mean()
                 scaler.scale(loss).backward()
                 if number % 2 == 0:
                     scaler.step(optimizer), scaler.update(), scheduler.step(), optimizer.zero_grad()
@@ -179,15 +185,31 @@ def lightning(options, clock):
         }[options.stock]
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
     settings = {"max_epochs": 5, "enable_checkpointing": False, **quiet, **(options.theirs or {})}
+    settings |= {"accelerator": device_for(options), "devices": options.ranks or 1}
     if options.ranks:
-        settings |= {"devices": options.ranks, "strategy": "ddp", "accelerator": "cpu"}
+        settings["strategy"] = "ddp"
     if options.sharded == "fsdp2":
         settings["strategy"] = lightning.pytorch.strategies.ModelParallelStrategy(options.ranks, 1)
+    if options.sharded == "fsdp1":
+
+        class OnCpus(lightning.pytorch.strategies.FSDPStrategy):
+            """Lightning allows its own class on GPUs only."""
+
+            def _setup_model(self, model):
+                with mock.patch.object(fsdp, "FullyShardedDataParallel", OnCpu):
+                    return super()._setup_model(model)
+
+        class OnCpu(fsdp.FullyShardedDataParallel):
+            def __new__(cls, **given):
+                return cls.__base__(**given | {"device_id": torch.device("cpu")})
+
+        settings["strategy"] = OnCpus(auto_wrap_policy={nn.Linear}, process_group_backend="gloo")
     trainer, model = (
         lightning.Trainer(callbacks=[] if options.bare else callbacks, **settings),
         Model(),
     )
     trainer.fit(model, ckpt_path=trajstore.lightning.checkpoint(ARCHIVE, options.frame))
+    model = trainer.strategy.model if options.sharded == "fsdp1" else model
     return model, [trainer.global_step, trainer.optimizers[0].param_groups[0]["lr"]]
 
 
@@ -209,7 +231,7 @@ def transformers(options, clock):
         plain = transformers.LlamaForCausalLM(
             transformers.LlamaConfig(vocab_size=20, **shape, **sizes)
         )
-    if options.sharded:
+    if options.sharded == "fsdp2":
         from transformers.distributed import DistributedConfig
 
         plain.save_pretrained(f"base-{rank()}")
@@ -247,17 +269,27 @@ def transformers(options, clock):
         "eval_steps": 2,
         "logging_steps": 4,
     }
-    settings |= {"use_cpu": True, "disable_tqdm": True, "remove_unused_columns": False}
+    settings |= {
+        "use_cpu": device_for(options) == "cpu",
+        "disable_tqdm": True,
+        "remove_unused_columns": False,
+    }
     settings |= {"report_to": "none"}
     settings |= {"metric_for_best_model": "loss", "label_names": ["labels"]}
     settings |= {"ddp_backend": "gloo"} if options.ranks else {}
     arguments = transformers.TrainingArguments("out", **settings | (options.theirs or {}))
+    if options.sharded == "by its arguments":  # Accelerate shards only what it takes for GPUs
+        arguments.distributed_state.distributed_type = sys.modules[
+            "accelerate"
+        ].DistributedType.MULTI_GPU
+        arguments.distributed_state.device = torch.device("cpu")
     model = torch.compile(plain, backend="eager") if options.compiled else plain
     trainer = Trainer(model, arguments, mask, rows, rows[:4], callbacks=callbacks)
     trainer.train(trajstore.transformers.checkpoint(ARCHIVE, options.frame))
     logged = [
         (row["step"], row.get("loss"), row.get("eval_loss")) for row in trainer.state.log_history
     ]
+    plain = trainer.model if options.sharded == "by its arguments" else plain
     return plain, [trainer.state.global_step, [one for one in logged if one[1] or one[2]]]
 
 
@@ -265,7 +297,7 @@ def digest(weights):
     found = xxhash.xxh3_64()
     for tensor in weights.values():
         tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-        found.update(tensor.reshape(-1).view(torch.uint8).numpy())
+        found.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
     return found.hexdigest()
 
 
@@ -273,6 +305,9 @@ def _train(number, options, port):
     if options.ranks:
         os.environ.update(RANK=str(number), LOCAL_RANK=str(number), WORLD_SIZE=str(options.ranks))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
+    if DEVICE != "cpu":
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed((options.seed or 0) + number)
     if keep := (options.ours or {}).get("keep"):
@@ -291,7 +326,8 @@ def outcome(folder, script, **options):
     """Rank 0's, with the others' under "others". None if it was killed."""
     folder.mkdir(exist_ok=True)
     given = json.dumps(options | {"script": script})
-    done = processes.python("-m", __name__, given, cwd=folder, keras="trainers", check=False)
+    warm = "trainers" if DEVICE == "cpu" else None  # CUDA does not survive a fork
+    done = processes.python("-m", __name__, given, cwd=folder, keras=warm, check=False)
     if "kill" in options:
         assert done.returncode == -signal.SIGKILL or "SIGKILL" in done.stderr, done.stderr
         return None

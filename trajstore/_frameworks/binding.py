@@ -11,6 +11,8 @@ from trajstore._base.keys import join
 from trajstore._base.on_disk import OnDisk
 from trajstore._base.types import WEIGHT
 
+NOT_BUILT = "the variable has no value yet"  # a problem that the first step may solve
+
 
 @dataclass
 class Binding:
@@ -119,5 +121,5 @@ class Adapter:
         return None
 
 
-def without_value(plain: Binding) -> Binding:
-    return replace(plain, problem="the variable has no value yet", write=lambda array: None)
+def without_value(plain: Binding, why: str = NOT_BUILT) -> Binding:
+    return replace(plain, problem=why, write=lambda array: None)

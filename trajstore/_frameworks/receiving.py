@@ -122,8 +122,9 @@ class Receiving:
                 value = partial(stored.array, old, "numpy" if is_numpy else "torch")
                 rest = partial(self._digest, slot), partial(own_pieces.take, stored, slot)
                 digest = partial(self._stored_digest, slot)
+                given = partial(stored.frame.reader.given_digest, slot)
                 entries[unescape(step)] = Entry(
-                    names, value, stored.specs[slot], array, *rest, digest, slot=slot
+                    names, value, stored.specs[slot], array, *rest, digest, given, slot=slot
                 )
             else:
                 model = (

@@ -64,9 +64,13 @@ class Walk:
         unwraps: bool = False,
         marked: Collection[str] = (),
         in_shards: bool = False,
+        packs_state: bool = True,
     ) -> None:
-        """Walk `root`. `unwraps` names a compiled or DDP module's tensors as if unwrapped."""
-        self._title = title
+        """Walk `root`. `unwraps` names a compiled or DDP module's tensors as if unwrapped.
+
+        Without `packs_state`, optimizers and the like are not asked for theirs.
+        """
+        self._title, self._packs_state = title, packs_state
         self._role, self._root, self._in_shards = role, root, in_shards or is_target
         self._known = known or {}  # the models of an earlier walk
         self._with_state, self._is_target, self._unwraps = with_state, is_target, unwraps
@@ -133,7 +137,7 @@ class Walk:
             return self._module(found.module, key, name), lambda: value
         if found.stateful and self._is_target:
             self.receivers.append(Receiver(key, name or "", found.stateful, STATE))
-        elif found.stateful:
+        elif found.stateful and self._packs_state:
             self._pack(found.stateful, key, name or "", STATE)
         if found.model:
             self.models[key] = found.model
@@ -156,7 +160,11 @@ class Walk:
         if self._is_target:
             self.receivers.append(Receiver(key, name or "", module, self._role))
             return None
-        entries, details = module.describe(self._unwraps)
+        module.require_readable(self._title)
+        try:
+            entries, details = module.describe(self._unwraps)
+        except TypeError as error:
+            raise cannot_store(self._title, name or "the model", error) from error
         if "frozen" in details and not self.own_base:
             self.own_base = pretrained.base_of(module.module)
         special = []

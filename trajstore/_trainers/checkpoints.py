@@ -15,7 +15,7 @@ from trajstore._history.state_files.reading import StateFiles, with_state
 from trajstore._history.stored import StoredFrame
 from trajstore._storage import local
 from trajstore._storage.location import Location
-from trajstore._trainers import resume_points, runs
+from trajstore._trainers import deepspeed_runs, resume_points, runs
 from trajstore._trainers.counts import is_after_training
 from trajstore._trainers.setups.resume_check import StoredRun, setup_without_a_record
 from trajstore._trainers.setups.run_setup import RunSetup
@@ -57,6 +57,8 @@ def _choose(history: History, frame: Any) -> StoredFrame | None:
         return with_state(history.frame(at))
     found = resume_points.latest(history)
     if found is None and any(map(is_after_training, history.group.infos())):
+        if deepspeed_runs.has_logged(history.frame(len(history) - 1)):
+            raise NotFoundError(f"{history.title} has no checkpoint: {deepspeed_runs.NOTICE}")
         raise NotFoundError(
             f"{history.title} holds a trained run, up to frame {history.labels()[-1]!r}, but no "
             f"sound training state of it was found. {resume_points.WITHOUT_STATE}"

@@ -13,12 +13,20 @@ from trajstore._base.fields import FrameFields
 from trajstore._base.types import ASSET, FrameInfo, FrameKind, Snapshot, tensor_digests
 from trajstore._formats import opening
 from trajstore._frameworks import loop_states, registry, trials
-from trajstore._frameworks.binding import Binding
+from trajstore._frameworks.binding import NOT_BUILT, Binding
 from trajstore._frameworks.loop_states import Resumed
-from trajstore._frameworks.torch.distributed import ranks
+from trajstore._frameworks.torch.distributed import ranks, zero
+from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.tree import Walk
 from trajstore._history.history import History, title_of
-from trajstore._trainers import probes, resume_points, sharded_state
+from trajstore._trainers import (
+    deepspeed_runs,
+    probes,
+    rank_states,
+    resume_points,
+    sharded_state,
+    storable,
+)
 from trajstore._trainers.counts import counts_at
 from trajstore._trainers.fit_writer import Position, Settings, next_fit
 from trajstore._trainers.loop import Loop
@@ -44,14 +52,33 @@ class Moment:
 
 
 class MomentLoop(Loop):
-    def __init__(self, options: Options, kind: str, unit: str, source: Callable[[], Any]) -> None:
-        """`kind` names the trainer, `unit` is the count in labels, and `source` gives the model."""
-        self._options, self._kind, self._source = options, kind, source
-        self._keeps_state = bool(options.keep_states or options.state)
+    def __init__(
+        self,
+        options: Options,
+        kind: str,
+        unit: str,
+        source: Callable[[], Any],
+        *,
+        resumes: bool = False,
+        wrapper: Any = None,
+    ) -> None:
+        """`kind` names the trainer, `unit` is the count in labels, and `source` gives the model.
+
+        `wrapper` is what the trainer has made of the model.
+        """
         if not options.append:
             trials.refuse_replacing_all(options.name, options.group)
         group = trials.group_name(options.group)
         title = title_of(options.name, group)
+        if zero.is_engine(wrapper):
+            TorchModule(wrapper).require_readable(title)
+        is_deepspeed = zero.is_engine(wrapper) or deepspeed_runs.is_in(title, source())
+        self._notice = deepspeed_runs.NOTICE if is_deepspeed and options.keep_states else None
+        if is_deepspeed:
+            options = deepspeed_runs.without_state(title, options, resumes=resumes)
+        self._options, self._kind, self._source = options, kind, source
+        self._keeps_state = bool(options.keep_states or options.state)
+        self._hooks = contextlib.ExitStack()
         together = ranks.join(
             options.name, group, options.sharded or sharded_state.is_sharded(title, source())
         )
@@ -71,6 +98,7 @@ class MomentLoop(Loop):
         self._values: dict[str, float] = {}
         self._metric_names: set[str] = set()
         self._state: dict[str, Any] | None = None
+        self._own_parts: tuple[list[str], Mapping[str, Any] | None] = [], None
         self._probe: probes.Probe | None = None
         self._changed: Mapping[str, Any] = {}
         self._setup_text: str | None = None  # which goes with every state
@@ -97,7 +125,10 @@ class MomentLoop(Loop):
         if self.ranks.rank and not together:
             return
         with session.opening():
-            session.open().capturer.unwraps = True
+            capturer = session.open().capturer
+            capturer.unwraps, capturer.packs_state = True, self._keeps_state
+        if self._notice and not self.ranks.rank:
+            text.tell(f"{self.title}: {self._notice}")
         if session.run is None and together:
             session.ranks = ranks.Ranks()
         session.write(self._prepare)
@@ -114,10 +145,19 @@ class MomentLoop(Loop):
         else:
             writer.wait()
 
-    def leave_to_each_rank(self, keys: Iterable[str]) -> None:
-        """Let these parts differ between the ranks, since each rank's own state holds them."""
-        if (run := self.session.run) is not None and run.rank_writer:
-            run.rank_writer.share.shard_capturer.kept_apart = list(keys)
+    def require_storable(self, optimizers: Iterable[Any], schedulers: Iterable[Any] = ()) -> None:
+        """Raise, now or after the first step, if these have state that no frame could take."""
+        if self._keeps_state:
+            for scheduler in schedulers:
+                storable.require(self.title, scheduler)
+            self._hooks.enter_context(storable.watch(self.title, optimizers))
+
+    def keep_for_each_rank(self, small: Iterable[str], large: Mapping[str, Any]) -> None:
+        """Let parts of the source differ between the ranks. Call this while giving the state.
+
+        That state holds the parts with the `small` keys. The `large` ones are stored beside it.
+        """
+        self._own_parts = list(small), large
 
     def begin(
         self,
@@ -165,7 +205,7 @@ class MomentLoop(Loop):
         if self.ranks.writing_together:
             return True
         walk = self._run.capturer.walk(self._source())
-        has_values = not any(one.problem for one in walk.bindings)
+        has_values = not any(one.problem == NOT_BUILT for one in walk.bindings)
         return has_values and all(one.is_built for one in walk.models.values())
 
     def _is_imported(self) -> bool:
@@ -221,6 +261,7 @@ class MomentLoop(Loop):
 
     def close(self, error: BaseException | None = None) -> None:
         self._probe = None
+        self._hooks.close()
         self.session.close(error)
 
     # What the session calls
@@ -233,9 +274,16 @@ class MomentLoop(Loop):
     def collected_state(self, topic: str) -> Iterator[None]:
         if self._keeps_state and self._moment.state:
             shared, own = self._moment.state()
-            of_ranks = self.ranks.gather(topic, loop_states.to_text(own))
-            self._state = {"loop": self._kind, "ranks": of_ranks, **shared}
+            (small, large), self._own_parts = self._own_parts, ([], None)
+            of_ranks = rank_states.collect(self.ranks, topic, own, large)
+            self._state = {"loop": self._kind, "ranks": of_ranks.texts, **shared}
             self._state["setup"] = self._setup_text
+            if of_ranks.large:
+                self._state[loop_states.LARGE_VALUES] = of_ranks.large
+            if (run := self.session.run) is not None and run.rank_writer:
+                stored_apart = f"{nesting.LOOP}/{loop_states.LARGE_VALUES}"
+                kept_apart = [*small, *of_ranks.differing, stored_apart]
+                run.rank_writer.share.shard_capturer.kept_apart = kept_apart
         try:
             yield
         finally:

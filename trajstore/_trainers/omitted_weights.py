@@ -6,6 +6,7 @@ from typing import Any
 from trajstore._base import nesting, text
 from trajstore._base.keys import escape
 from trajstore._frameworks import in_place
+from trajstore._frameworks.torch import fixed, torch_values
 from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.tree import Walk
 from trajstore._frameworks.trees import Builder
@@ -26,7 +27,7 @@ def of_peft_model(stored: Builder) -> dict[str, int]:
 def entries_of(model: Any, keys: Collection[str]) -> dict[str, Any]:
     """Return the entries of a model's state_dict that have these keys in a frame."""
     module = TorchModule(model)
-    entries = model.state_dict().items() if keys else ()
+    entries = module.state().items() if keys else ()
     return {name: one for name, one in entries if escape(module.unwrapped(name)) in keys}
 
 
@@ -46,6 +47,10 @@ def put_right(
     ]
     if not wrong:
         return
+    if unloadable := fixed.names_in({one.name: one.tensor for one in bindings}) & {
+        one.name for one in wrong
+    }:
+        raise _other_base(title, unloadable)
     if origin is not None:
         with origin.opened(storage_options) as frame:
             specs = {frame.schema.tensors[slot].key: slot for slot in frame.slots.values()}
@@ -63,4 +68,20 @@ def put_right(
         "that the run was trained with, and `include` or `exclude` has kept them out of the "
         "archive. Load or seed the model as it was then. For a new run, choose another archive or "
         "`group`."
+    )
+
+
+def compare_fixed(title: str, model: Any, weights: Mapping[str, Any]) -> set[str]:
+    """Raise unless a checkpoint agrees in the entries that cannot be loaded. Return their names."""
+    state = TorchModule(model).state()
+    names = fixed.names_in(state)
+    given = (name for name in names if torch_values.is_tensor(weights.get(name)))
+    if odd := {name for name in given if fixed.digest(state[name]) != fixed.digest(weights[name])}:
+        raise _other_base(title, odd)
+    return names
+
+
+def _other_base(title: str, names: Collection[str]) -> UsageError:
+    return UsageError(
+        f"{title}: cannot resume, in {text.listing(sorted(names), 4)}: {fixed.ADVICE}."
     )

@@ -12,7 +12,7 @@ from trajstore._base import dtypes, nesting
 from trajstore._base.types import UNTRAINED, WEIGHT
 from trajstore._frameworks import registry
 from trajstore._frameworks.torch import torch_values
-from trajstore._frameworks.torch.distributed import shards
+from trajstore._frameworks.torch.distributed import shards, zero
 from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.tree import Walk
 
@@ -60,7 +60,8 @@ def of_own_pieces(title: str, source: Any) -> Probe:
     """Probe this rank's pieces, since one rank may not ask a sharded model for its state_dict."""
     walk = Walk(title, source, is_target=True)
     modules = [one.of.module for one in walk.receivers if isinstance(one.of, TorchModule)]
-    trained = [one for module in modules for one in module.parameters() if one.requires_grad]
+    parameters = (one for module in modules for one in module.parameters())
+    trained = [zero.own_values(one) for one in parameters if one.requires_grad]
     trained += [one.value for one in walk.bindings if one.role == WEIGHT and one.value is not None]
     some = [one for one in trained if math.prod(shards.local(one).shape)][:2]
     return lambda: Sample(list(map(_copy_in_place, some)))

@@ -44,13 +44,17 @@ class CallbackSetup:
             setup = replace(setup, model={**setup.model, **torch_setups.size_of(plain)})
         return SetupCheck(options.name, plain, setup, rank, "give the trainer no checkpoint")
 
-    def open(self, model: Callable[[], Any], resumed: Resumed | None, step: int) -> MomentLoop:
-        """Open the archive for a fit that starts at this step."""
+    def open(
+        self, model: Callable[[], Any], resumed: Resumed | None, step: int, wrapper: Any = None
+    ) -> MomentLoop:
+        """Open the archive for a fit that starts at this step. `wrapper` has the model in it."""
         options, self.options = self.options, replace(self.options, append=True)
         if resumed and not options.append:
             text.notice(f"{options.name}: the run is resumed, so append=False is ignored.")
             options = self.options
-        loop = MomentLoop(options, self._kind, self._unit, model)
+        loop = MomentLoop(
+            options, self._kind, self._unit, model, resumes=bool(resumed), wrapper=wrapper
+        )
         with closing_on_error(loop):
             loop.open()
             history = loop.history if options.resume and not (resumed or step) else None

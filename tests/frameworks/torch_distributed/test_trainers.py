@@ -8,7 +8,18 @@ from tests.support import torch_runs
 from tests.support.torch_runs import outcome, stored
 
 SHARDED = {"ranks": 2, "sharded": "fsdp2"}
+
+
+def by_arguments(version):
+    settings = {"fsdp": True, "fsdp_config": {"version": version, "sync_module_states": False}}
+    return {"ranks": 2, "sharded": "by its arguments", "theirs": settings}
+
+
 RUNS = {
+    "lightning-fsdp1": ("lightning", 7, {"ranks": 2, "sharded": "fsdp1"}),
+    "arguments-fsdp1": ("transformers", 5, by_arguments(1)),
+    "arguments-fsdp2": ("transformers", 5, by_arguments(2)),
+    "arguments-fsdp1-peft": ("transformers", 5, by_arguments(1) | {"peft": True}),
     "lightning": ("lightning", 7, SHARDED),
     "lightning-ddp": ("lightning", 7, {"ranks": 2, "ours": {"sharded": True, "tolerance": 0.01}}),
     "transformers": ("transformers", 5, SHARDED),

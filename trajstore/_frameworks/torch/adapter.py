@@ -11,7 +11,7 @@ from trajstore._base.types import STATE
 from trajstore._frameworks import stateful
 from trajstore._frameworks.binding import Adapter, Binding, Place, Recognized, without_value
 from trajstore._frameworks.registry import to_array
-from trajstore._frameworks.torch import loaders, optimizers, tensors, torch_values
+from trajstore._frameworks.torch import loaders, offloaded, optimizers, tensors, torch_values
 from trajstore._frameworks.torch.distributed import shards
 from trajstore._frameworks.torch.modules import TorchModule
 
@@ -46,8 +46,13 @@ class _Torch(Adapter):
     def bind(self, value: Any, plain: Binding) -> Binding | None:
         if not isinstance(value, torch.Tensor):
             return None
-        if torch.nn.parameter.is_lazy(value) or value.is_meta:
+        if torch.nn.parameter.is_lazy(value):
             return without_value(plain)
+        if offloaded.place_of(value):
+            plain.identity, plain.dtype = tensors.identity(value), torch_values.name_of(value.dtype)
+            return plain
+        if value.is_meta:
+            return without_value(plain, "it is on the meta device, where it has no values")
         plain.identity, plain.node = tensors.identity(value), {"torch": torch_values.traits(value)}
         plain.read, plain.write = partial(tensors.to_array, value), partial(tensors.fill, value)
         plain.dtype, plain.value = torch_values.name_of(value.dtype), value

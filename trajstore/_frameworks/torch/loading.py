@@ -15,7 +15,7 @@ from trajstore._base.keys import join, without_wrappers
 from trajstore._base.types import TensorSpec, checksum
 from trajstore._frameworks import leftovers
 from trajstore._frameworks.leftovers import Leftovers, Patches, RestoreOptions
-from trajstore._frameworks.torch import patching, pretrained, tensors, torch_values
+from trajstore._frameworks.torch import fixed, patching, pretrained, tensors, torch_values
 from trajstore._frameworks.torch.distributed import shards
 from trajstore._frameworks.torch.modules import TorchModule
 
@@ -39,6 +39,7 @@ class Entry:
     digest: Callable[[], object] = lambda: None
     share: Callable[[Any], Any] | None = None  # this rank's piece, spread like the given tensor
     stored_digest: Callable[[], int | None] = lambda: None  # if that takes no reading
+    given_digest: Callable[[], int | None] = lambda: None  # before any tolerance
     model: "Mapping[str, Entry] | None" = None  # where it is another file of an imported folder
     slot: int | None = None
 
@@ -80,6 +81,8 @@ class ModuleLoad:
         self._may_come_apart = False  # tensors that are tied in the target, but not in the frame
         self._entries = self._pair(dict(entries))
         self._doubtful: dict[str, Entry] = {}
+        self._fixed: set[str] = set()
+        alike = {} if options.assign else self._compare_fixed()
         self._check()
         self._shares = {
             name: entry.share(self._own[name])
@@ -88,7 +91,7 @@ class ModuleLoad:
         }
         self._patched = self._to_patch() if options.patch else {}
         # As far as `load_state_dict` is concerned.
-        self.unchanged = {
+        self.unchanged = alike | {
             name: entry
             for name, entry in self._entries.items()
             if name in self._patched
@@ -96,6 +99,20 @@ class ModuleLoad:
         }
         self.may_fail = bool(self._hooked or self._overrides) or any(map(_is_extra, self._own))
         self._backup: Any = None
+
+    def _compare_fixed(self) -> dict[str, Entry]:
+        """Take out the entries that cannot be loaded, and return those that are as stored."""
+        alike, names = {}, fixed.names_in(self._own)
+        for name in (name for name in list(self._own) if name in names and name in self._entries):
+            entry, own = self._entries.pop(name), self._own[name]
+            cast = entry.spec.dtype if entry.spec and entry.spec.original else None
+            if fixed.digest(own, cast) == (entry.given_digest() or fixed.digest(entry.value())):
+                alike[name] = entry
+            else:
+                self.leftovers.mismatched[entry.names[0]] = fixed.ADVICE
+            self._optional.add(name)
+        self._fixed = names
+        return alike
 
     def _to_patch(self) -> dict[str, int]:
         """Return the slots of the entries that no code of the module has a say in loading."""
@@ -130,9 +147,12 @@ class ModuleLoad:
         """Rename entries from a Hugging Face file, which may have other names than the model."""
         model = self._target.plain
         own = {self._target.unwrapped(name): name for name in self._own}
+        plain_state = self._target.of_the_plain_module(self._own)
         main = {name: entry for name, entry in stored.items() if entry.model is None}
         others = {name: entry.model for name, entry in stored.items() if entry.model is not None}
-        if (adapters := pretrained.adapter_names(model)) and not stored.keys() <= own.keys():
+        if (
+            adapters := pretrained.adapter_names(model, plain_state)
+        ) and not stored.keys() <= own.keys():
             files = others | ({"default": main} if main else {})
             if len(files) == 1 and not files.keys() <= adapters.keys() & others.keys():
                 files = {pretrained.active_adapter(model): next(iter(files.values()))}
@@ -291,7 +311,9 @@ class ModuleLoad:
                 path: dict(stored.get(without_wrappers(path), own))
                 for path, own in versions.items()
             }
-        if empty := [name for name in state if name not in entries and _has_no_value(state[name])]:
+        left = (name for name in state if name not in entries)
+        empty = [name for name in left if name in self._fixed or _has_no_value(state[name])]
+        if empty:
             strict = False
             for name in empty:
                 del state[name]

@@ -10,8 +10,8 @@ from trajstore import _secrets
 from trajstore._base import optional
 from trajstore._base.keys import WRAPPER_STEPS
 from trajstore._frameworks import registry, values
-from trajstore._frameworks.torch import pretrained
-from trajstore._frameworks.torch.distributed import flat, shards
+from trajstore._frameworks.torch import fixed, offloaded, pretrained
+from trajstore._frameworks.torch.distributed import flat, shards, zero
 from trajstore.errors import UsageError
 
 if TYPE_CHECKING:
@@ -23,16 +23,17 @@ else:
 def _is_wrapper(module: Any) -> bool:
     compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
     parallel = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
-    return isinstance(module, (compiled, *parallel))
+    return isinstance(module, (compiled, *parallel)) or zero.is_engine(module)
 
 
 class TorchModule:
     def __init__(self, module: Any, in_shards: bool = False) -> None:
         self.module, self._is_flat = module, in_shards and flat.is_in(module)
+        self._in_shards = in_shards
 
     @property
     def plain(self) -> Any:
-        """The module without its compile, DataParallel, DDP or FSDP wrappers."""
+        """The module without its compile, DataParallel, DDP, FSDP or DeepSpeed wrappers."""
         found = self.module
         while _is_wrapper(found) or flat.is_wrapper(found):
             found = next(found.children())
@@ -46,18 +47,24 @@ class TorchModule:
             start += f"{step}."
         return start
 
-    def refuse_deepspeed(self, title: str) -> None:
-        if any(base.__name__ == "DeepSpeedEngine" for base in type(self.module).__mro__):
+    def of_the_plain_module(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a state_dict under the names that it has without the outer wrappers."""
+        start = self._wrappers()
+        return {name.removeprefix(start): value for name, value in state.items()}
+
+    def require_readable(self, title: str) -> None:
+        if why := zero.why_unreadable(self.module):
             raise UsageError(
-                f"{title}: trajstore cannot read what DeepSpeed has sharded. Gather the "
-                "state_dict on every rank, and `append` that on rank 0."
+                f"{title}: trajstore cannot read this DeepSpeed model, since {why}. Gather its "
+                "state_dict, and `append` that on rank 0."
             )
 
     def is_sharded(self, title: str) -> bool:
-        self.refuse_deepspeed(title)
+        self.require_readable(title)
         classes = {base.__name__ for one in self.module.modules() for base in type(one).__mro__}
         is_spread = any(map(shards.is_distributed, self.module.parameters()))
-        return is_spread or "FSDPModule" in classes or flat.is_in(self.module)
+        is_cut = flat.is_in(self.module) or zero.is_sharded(self.module)
+        return is_spread or "FSDPModule" in classes or is_cut
 
     def state(self) -> Mapping[str, Any]:
         if self._is_flat:
@@ -65,12 +72,16 @@ class TorchModule:
         # A class's own `state_dict(self)`, as one that leaves out a frozen part, takes no options.
         options = inspect.signature(self.module.state_dict).parameters.values()
         takes_it = any(one.name == "keep_vars" or one.kind is one.VAR_KEYWORD for one in options)
-        found: Mapping[str, Any] = self.module.state_dict(**{"keep_vars": True} if takes_it else {})
+        found: dict[str, Any] = self.module.state_dict(**{"keep_vars": True} if takes_it else {})
+        zero.put_in_values(found, self.module, self._in_shards)
+        offloaded.put_in_stand_ins(found, self.module)
         return found
 
     def load(self, state: Any, **options: Any) -> Any:
         if self._is_flat:
             return flat.load_state_dict(self.module, state, **options)
+        if zero.manages(self.module):
+            return zero.load_state_dict(self.module, state, **options)
         return self.module.load_state_dict(state, **options)
 
     def owners(self, name: str) -> list[Any]:
@@ -106,10 +117,13 @@ class TorchModule:
         for name, value in entries.items():
             if isinstance(value, torch.nn.Parameter):
                 trained[name] = value.requires_grad
+        # A quantized weight's scales are no more trained than it is.
+        trained = dict.fromkeys(fixed.names_in(entries), False) | trained
         details: dict[str, Any] = {
             "frozen": [name for name in entries if trained.get(name) is False],
             "buffers": [name for name in entries if name not in trained],
             "empty": not entries,
+            "deepspeed": zero.manages(self.module),
             "wrapped": "" if unwraps else self._wrappers(),
         }
         details = {name: value for name, value in details.items() if value}
@@ -117,7 +131,8 @@ class TorchModule:
             details["metadata"] = values.encode(
                 {rename(path): one for path, one in versions.items()}
             )
-        return entries, details | pretrained.details(self.plain) | _of_lightning(self.plain)
+        details |= pretrained.details(self.plain, self.of_the_plain_module(state))
+        return entries, details | _of_lightning(self.plain)
 
 
 def _of_lightning(model: Any) -> dict[str, Any]:

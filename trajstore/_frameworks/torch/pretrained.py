@@ -13,6 +13,7 @@ from trajstore import _secrets
 from trajstore._base import optional
 from trajstore._base.base_models import HUB, PATH, BaseName
 from trajstore._frameworks.torch import tensors
+from trajstore._frameworks.torch.distributed import shards
 
 if TYPE_CHECKING:
     import torch
@@ -30,10 +31,10 @@ def _is_a(model: Any, name: str) -> bool:
     return any(one.__name__ == name for one in bases)
 
 
-def details(model: Any) -> dict[str, Any]:
+def details(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
     """Return a model's fields for the tree: its config files' text, and its adapters' names."""
     if _adapters(model):
-        found = {"files": _adapter_configs(model), "adapters": adapter_names(model)}
+        found = {"files": _adapter_configs(model), "adapters": adapter_names(model, state)}
         inner = model.get_base_model() if _is_a(model, "PeftModel") else model
         return found | ({"when_merged": own} if (own := _of_transformers(inner)) else {})
     nested = {path: _adapter_configs(one) for path, one in _peft_models(model)}
@@ -131,10 +132,10 @@ def _as_text(files: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def adapter_names(model: Any) -> Adapters:
+def adapter_names(model: Any, state: Mapping[str, Any]) -> Adapters:
+    """Work out the adapters' names from the model's `state`, which it would gather if asked."""
     if not (adapters := _adapters(model)):
         return {}
-    state = model.state_dict()
     if model not in _known or _known[model][0] != list(state):
         _known[model] = (
             list(state),
@@ -144,6 +145,11 @@ def adapter_names(model: Any) -> Adapters:
 
 
 def _names(model: Any, state: Mapping[str, Any], adapter: str) -> dict[str, str | None]:
+    # PEFT would gather a sharded tensor. Only its name matters, so one value stands for it.
+    state = {
+        name: torch.empty(()).expand(one.shape) if shards.is_distributed(one) else one
+        for name, one in state.items()
+    }
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         saved = sys.modules["peft"].get_peft_model_state_dict(

@@ -8,7 +8,7 @@ import numpy as np
 
 from trajstore._base import buffers, dtypes, optional
 from trajstore._formats.codec import native
-from trajstore._frameworks.torch import torch_values
+from trajstore._frameworks.torch import offloaded, torch_values
 from trajstore._frameworks.torch.distributed import shards
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ def identity(tensor: Any) -> Hashable:
     """
     if shards.is_distributed(tensor):
         return shards.identity(tensor)
+    if place := offloaded.place_of(tensor):
+        return place.identity
     is_dense = torch_values.is_plain(tensor) and not torch.nn.parameter.is_lazy(tensor)
     # Lazy and XLA tensors have no address.
     if is_dense and is_ordinary(tensor) and tensor.numel() and (address := tensor.data_ptr()):
@@ -45,6 +47,7 @@ def to_array(tensor: Any, dtype: str | None = None) -> np.ndarray:
     """Copy a tensor's values out. With a `dtype`, they are cast on their own device."""
     if shards.is_distributed(tensor):
         tensor = _local_if_complete(tensor)
+    tensor = offloaded.read(tensor)
     if not is_ordinary(tensor) or not torch_values.is_plain(tensor):
         raise TypeError(f"expected a plain tensor, found a {type(tensor).__name__}")
     if dtype and not tensor.is_cpu:

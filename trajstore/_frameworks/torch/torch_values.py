@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trajstore._base import dtypes, optional
-from trajstore.errors import FormatError
+from trajstore.errors import FormatError, UsageError
 
 if TYPE_CHECKING:
     import torch
@@ -49,7 +49,13 @@ def _has_array_form(dtype: Any) -> bool:
 
 def is_plain(tensor: Any) -> bool:
     """Return whether one NumPy array can hold a tensor: it is dense, and of a known dtype."""
-    return tensor.layout == torch.strided and not tensor.is_nested and _has_array_form(tensor.dtype)
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and _has_array_form(tensor.dtype) and not _is_made_of_others(tensor)
+
+
+def _is_made_of_others(tensor: Any) -> bool:
+    """Whether a tensor only wraps others, as torchao's do. A DTensor is read piece by piece."""
+    return hasattr(type(tensor), "__tensor_flatten__") and not hasattr(tensor, "placements")
 
 
 def traits(tensor: Any) -> dict[str, Any]:
@@ -83,8 +89,32 @@ def take_apart(value: Any) -> tuple[str, Any] | None:
         return "quantized", _quantized_parts(value)
     if value.layout != torch.strided:
         return "sparse", _sparse_parts(value)
+    if _is_made_of_others(value):
+        return "subclass", _subclass_parts(value)
     data = value.contiguous().unsqueeze(-1).view(torch.uint8)
     return "bytes", {"data": data, "dtype": value.dtype}
+
+
+def _subclass_parts(tensor: Any) -> dict[str, Any]:
+    names, context = tensor.__tensor_flatten__()
+    parts = {"module": type(tensor).__module__, "class": type(tensor).__name__, "context": context}
+    parts |= {"size": tensor.shape, "stride": tensor.stride()}
+    return parts | {"tensors": {name: getattr(tensor, name) for name in names}}
+
+
+def _of_subclass(parts: Mapping[str, Any]) -> Any:
+    """Rebuild a tensor of a subclass. An archive can have no package imported but torchao."""
+    name = parts["module"]
+    if name.startswith("torchao."):
+        optional.load("torchao", "reading this frame")
+    kind = getattr(sys.modules.get(name), parts["class"], None)
+    if not (isinstance(kind, type) and issubclass(kind, torch.Tensor)):
+        raise UsageError(
+            f"the frame has tensors of the class {parts['class']!r:.80} from {name!r:.80}. If you "
+            "trust that module, import it first."
+        )
+    whole = parts["context"], parts["size"], parts["stride"]
+    return kind.__tensor_unflatten__(parts["tensors"], *whole)  # type: ignore[attr-defined]
 
 
 def _quantized_parts(tensor: Any) -> dict[str, Any]:
@@ -123,6 +153,7 @@ def put_together(kind: str, parts: Any) -> Any:
         ),
         "quantized": _quantized,
         "sparse": _sparse,
+        "subclass": _of_subclass,
         "bytes": lambda parts: parts["data"].view(parts["dtype"]).squeeze(-1),
     }
     return makers[kind](parts)

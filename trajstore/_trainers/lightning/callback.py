@@ -10,10 +10,12 @@ from trajstore._base import optional
 from trajstore._checkpoints.formats import lightning, safe_pickles, torch_files
 from trajstore._frameworks import loop_states
 from trajstore._frameworks.loop_states import Resumed
+from trajstore._frameworks.torch.distributed import zero
 from trajstore._history.stored import StoredFrame
 from trajstore._storage.location import Location
 from trajstore._trainers import (
     checkpoints,
+    deepspeed_runs,
     internals,
     omitted_weights,
     temporary_checkpoints,
@@ -96,6 +98,8 @@ class Callback(_Base):
     ) -> Any:
         title, folder = self._setup.options.name, os.path.dirname(path)
         temporary_checkpoints.refuse_if_used(title, folder)
+        if zero.is_engine(trainer.strategy.model) and checkpoints.origin_in(folder):
+            deepspeed_runs.without_state(title, self._setup.options, resumes=True)
         self._folder = folder
         start = None if self._resumed else self._start  # a later load is of the same checkpoint
         was_read = start.checkpoint_was_read if start else None
@@ -106,6 +110,11 @@ class Callback(_Base):
             found["state_dict"].update(
                 omitted_weights.entries_of(trainer.lightning_module, omitted)
             )
+        if _KEY in found and "bitsandbytes" in sys.modules and "state_dict" in found:
+            module, weights = trainer.lightning_module, found["state_dict"]
+            fixed = omitted_weights.compare_fixed(title, module, weights)
+            for name in fixed - dict(module.named_parameters()).keys():  # scales, which none loads
+                weights.pop(name, None)
         return found
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:

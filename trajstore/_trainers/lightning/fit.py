@@ -11,7 +11,6 @@ from trajstore._base import text
 from trajstore._frameworks import values
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.torch import optimizers
-from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.training_flags import TrainingFlags
 from trajstore._trainers import torch_trainers
 from trajstore._trainers.lightning import metrics as lightning_metrics
@@ -75,8 +74,6 @@ class LightningFit:
 
     def _run(self, run: Method) -> None:
         trainer, model = self._trainer, self._trainer.lightning_module
-        if trainer.world_size > 1:
-            TorchModule(trainer.strategy.model).refuse_deepspeed(self._setup.options.name)
         if self._resumed and trainer.global_step != self._step:
             raise UsageError(
                 f"{self._setup.options.name}: the checkpoint is of step {self._step}, but "
@@ -85,8 +82,12 @@ class LightningFit:
                 "checkpoint."
             )
         self._flags = TrainingFlags({"": model})
-        self._loop = self._setup.open(self._model, self._resumed, trainer.global_step)
+        self._loop = self._setup.open(
+            self._model, self._resumed, trainer.global_step, trainer.strategy.model
+        )
         try:
+            schedulers = [one.scheduler for one in trainer.lr_scheduler_configs]
+            self._loop.require_storable(trainer.optimizers, schedulers)
             if self._resumed:
                 self._go_on(self._resumed)
             self._starts["setup"] = self._random.current()

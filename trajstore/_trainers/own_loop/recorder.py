@@ -21,7 +21,7 @@ from trajstore._frameworks.tree import Plain, Walk
 from trajstore._history import checks
 from trajstore._history.history import History
 from trajstore._history.stored import StoredFrame
-from trajstore._trainers import resume_points, runs
+from trajstore._trainers import rank_states, resume_points, runs
 from trajstore._trainers.counts import counts_at
 from trajstore._trainers.moments import Moment, MomentLoop
 from trajstore._trainers.options import Options, RecorderKeywords, takes
@@ -103,7 +103,13 @@ class Recorder:
         if self._loop:
             raise UsageError(f"{self._name}: this Recorder is in use already.")
         walk = self._walk()
-        loop = self._loop = MomentLoop(self._options, resuming.LOOP, "epochs", lambda: self._source)
+        loop = self._loop = MomentLoop(
+            self._options,
+            resuming.LOOP,
+            "epochs",
+            lambda: self._source,
+            resumes=self._options.resume,
+        )
         self._state = functools.partial(self._state_in, loop)
         self._moment = Moment(0, state=self._state)
         self._stop: int | None = None
@@ -124,6 +130,7 @@ class Recorder:
             self._flags = TrainingFlags(modules, walk.nnx_objects)
             self._loaders, self._stored_loaders = DataLoaders(loop.title, self._source), None
             self._check = self._describe(loop, walk)
+            loop.require_storable(sources.optimizers_in(self._source))
             loop.open()
             if (run := loop.session.run) is not None:
                 run.capturer.marked = walk.marked
@@ -269,8 +276,9 @@ class Recorder:
         ranks = loop.ranks
         if resumed.ranks and (own := resumed.of_rank(loop.title, ranks.rank, ranks.size)):
             if ranks.rank:
+                parts = own["parts"] | rank_states.large_values(state, ranks.rank)
                 self._source = rank_values.put(
-                    self._source, self._walk(), self._marked, before, own
+                    self._source, self._walk(), self._marked, before, parts
                 )
                 rank_values.warn_of_shared(loop.title, own, resumed.of_any_rank() or {})
             self._restore_draws(own, state["count"])
@@ -298,8 +306,8 @@ class Recorder:
         if loop.ranks.size > 1:
             every = {key: one.get() for key, one in rank_values.objects(self._walk()).items()}
             every |= rank_values.marked_data(self._source, self._marked)
-            own["parts"], own["digests"] = rank_values.take(every, loop.ranks.size)
-            loop.leave_to_each_rank(own["parts"])
+            own["parts"], large = rank_values.by_size(every)
+            loop.keep_for_each_rank(own["parts"], large)
         shared = {"count": self._moment.progress, "switches": self._flags.changed()}
         return shared | {"is_replaced": self._is_replaced, "logs_within": self._logs_within}, own
 

@@ -4,9 +4,11 @@ import argparse
 import collections
 import contextlib
 import copy
+import sys
 import types
 from typing import Any
 
+from trajstore._base.containers import leaves
 from trajstore._base.keys import escape, join
 from trajstore._frameworks import stateful
 from trajstore._frameworks.marks import State
@@ -83,3 +85,16 @@ def put_back(old: Any, new: Any) -> Any:
     else:
         return new
     return old
+
+
+def optimizers_in(source: Any) -> list[Any]:
+    """List the PyTorch optimizers in a source, marked or not."""
+    kind = getattr(sys.modules.get("torch.optim"), "Optimizer", ())
+    found = []
+    for leaf in leaves(source):
+        found += (
+            optimizers_in(leaf.value)
+            if isinstance(leaf, State)
+            else [leaf] * isinstance(leaf, kind)
+        )
+    return found

@@ -46,8 +46,6 @@ class TrainerFit:
         self, setup: CallbackSetup, trainer: Any, resumed: Resumed | None, check: SetupCheck
     ) -> None:
         self._setup, self._trainer, handler = setup, trainer, trainer.callback_handler
-        if trainer.args.world_size > 1:
-            TorchModule(trainer.model_wrapped).refuse_deepspeed(setup.options.name)
         self.check = check
         self._is_sharded = sharded_state.is_sharded(setup.options.name, trainer.model)
         self._begin(resumed)
@@ -83,8 +81,11 @@ class TrainerFit:
         is_over = bool(resumed) and (state.global_step >= state.max_steps or is_stopped)
         check.refuse_other_run(is_over=is_over)
         check.begin()
-        self.loop = self._setup.open(lambda: trainer.model, resumed, state.global_step)
+        self.loop = self._setup.open(
+            lambda: trainer.model, resumed, state.global_step, trainer.model_wrapped
+        )
         with torch_trainers.closing_on_error(self.loop):
+            self.loop.require_storable([trainer.optimizer], [trainer.lr_scheduler])
             check.announce(is_over=is_over)
             self.loop.files, about = self._tokenizer, start.about(trainer.model, trainer.args)
             self.loop.begin(start_of(self._setup, state), resumed, about, check.setup)

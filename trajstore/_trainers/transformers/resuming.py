@@ -53,10 +53,13 @@ def load_what_was_passed_over(folder: Any, model: Any, title: str) -> None:
     is_compiled = any(WRAPPER_STEPS[0] in name for name in model.state_dict())
     notes = _read_notes(folder)
     omitted = omitted_weights.entries_of(model, notes.get("omitted", ()))
-    if omitted and checkpoints.origin_in(folder) is not None:
-        weights = _weights_in(os.fspath(folder))
+    is_unloaded = bool(omitted) and checkpoints.origin_in(folder) is not None
+    if is_unloaded:
         unwrapped = TorchModule(model).unwrapped
         own = {unwrapped(name): name for name in model.state_dict() if name not in omitted}
+        # One that a module makes anew for each state_dict is in the folder all the same.
+        compared = set(map(unwrapped, omitted))
+        weights = {k: v for k, v in _weights_in(os.fspath(folder)).items() if k not in compared}
         if weights.keys() == own.keys():
             model.load_state_dict({own[name]: one for name, one in weights.items()}, strict=False)
             return
@@ -64,7 +67,7 @@ def load_what_was_passed_over(folder: Any, model: Any, title: str) -> None:
         {name: shape for name, shape in shapes.items() if name not in omitted}
         for shapes in (notes["weights"], shapes_of(model.state_dict()))
     )
-    if stored != own_shapes or is_compiled:
+    if stored != own_shapes or is_compiled or is_unloaded:
         snapshot = Capturer(title).snapshot(_weights_in(os.fspath(folder)))
         Restorer(model).restore(memory.frame_of(title, "to resume from", snapshot))
 
@@ -89,13 +92,15 @@ def load(trainer: Any, name: str, folder: Any, *rest: Any, **named: Any) -> None
     """Do what the Trainer's method of this name does, in the way that our checkpoints need."""
     if _origin_for(trainer, folder) is not None:
         return  # each rank reads its own pieces when training begins
-    if name == LOAD_MODEL and checkpoints.origin_in(folder) is not None:
+    if name == LOAD_MODEL and (origin := checkpoints.origin_in(folder)) is not None:
         if _read_notes(folder).get("omitted"):
             return  # they are loaded when training begins, by the names that the model has then
         # A subclass would look for files that only its own way of saving writes.
         weights = _weights_in(os.fspath(folder))
         if shapes_of(weights) == shapes_of(trainer.model.state_dict()):
-            trainer.model.load_state_dict(weights, strict=False)
+            fixed = omitted_weights.compare_fixed(origin.archive, trainer.model, weights)
+            loaded = {name: one for name, one in weights.items() if name not in fixed}
+            trainer.model.load_state_dict(loaded, strict=False)
         return
     is_ours = name != LOAD_MODEL and _read_notes(folder) is not None
     with optimizers.keeping_dtypes(trainer.optimizer) if is_ours else contextlib.nullcontext():

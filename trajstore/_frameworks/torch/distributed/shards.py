@@ -62,10 +62,22 @@ def identity(tensor: Any) -> Hashable:
     return own.untyped_storage()._cdata, own.dtype, *view
 
 
-def _with_piece(piece: Any, mesh: Any, placements: Any, shape: Any) -> Any:
-    whole = torch.empty(shape, device="meta")
+def with_piece(like: Any, piece: Any) -> Any:
+    """Make a DTensor that is cut as `like` is, and leave its piece on the device that it is on."""
+    return _of_piece(piece, like.device_mesh, like.placements, like.shape)
+
+
+def _of_piece(piece: Any, mesh: Any, placements: Any, shape: Any) -> Any:
+    whole, kind = torch.empty(shape, device="meta"), _package().DTensor
     options = {"run_check": False, "shape": whole.shape, "stride": whole.stride()}
-    return _package().DTensor.from_local(piece, mesh, placements, **options)
+    # `from_local` would move any piece with values to the mesh's device.
+    empty = kind.from_local(piece.detach().to("meta"), mesh, placements, **options)
+    return kind(piece.detach(), empty._spec, requires_grad=False)
+
+
+def _device_of(tensor: Any) -> Any:
+    """Return where a DTensor's piece lies, or will. CPU offload keeps it off the mesh's device."""
+    return tensor.device_mesh.device_type if tensor.is_meta else local(tensor).device
 
 
 def _package() -> Any:
@@ -79,7 +91,7 @@ def read_like(reader: FrameReader, slot: int, like: Any) -> Any:
     else:
         dtype = getattr(torch, reader.schema.tensors[slot].dtype)
         piece = torch.empty(local(like).shape, dtype=dtype)
-    return _with_piece(piece, like.device_mesh, like.placements, like.shape)
+    return with_piece(like, piece.to(_device_of(like)))
 
 
 def placed_like(own: Any, tensor: Any) -> Any:
@@ -87,7 +99,8 @@ def placed_like(own: Any, tensor: Any) -> Any:
     if not is_distributed(own) or is_distributed(tensor):
         return tensor
     options = {"src_data_rank": None}
-    return _package().distribute_tensor(tensor, own.device_mesh, own.placements, **options)
+    made = _package().distribute_tensor(tensor, own.device_mesh, own.placements, **options)
+    return made if made.is_meta else with_piece(made, local(made).to(_device_of(own)))
 
 
 def as_it_was(shape: Any, axes: Any, others: list[Any]) -> Any:
@@ -121,7 +134,7 @@ def by_rows(shape: Any, group: Any, device: str) -> Any:
     mesh, placements = _mesh_of(group, device), [_package().Shard(0)]
     rows = torch.empty(shape, device="meta").chunk(mesh.size())[mesh.get_local_rank() :]
     piece = rows[0] if rows else torch.empty(0, *shape[1:], device="meta")
-    return _with_piece(piece, mesh, placements, shape)
+    return _of_piece(piece, mesh, placements, shape)
 
 
 def of_older_kind(tensor: Any) -> Any:
@@ -134,4 +147,4 @@ def of_older_kind(tensor: Any) -> Any:
     if found != [box] * bool(box.size):
         raise TypeError("expected a ShardedTensor that is cut evenly by rows. Make it a DTensor")
     piece = pieces[0].tensor.detach() if pieces else torch.empty(box.shape, dtype=tensor.dtype)
-    return _with_piece(piece, like.device_mesh, like.placements, like.shape)
+    return with_piece(like, piece)
