@@ -367,3 +367,9 @@ def test_parts_go_up_several_at_once_within_the_memory(bucket, monkeypatch, max_
     write(bucket, frames, max_memory=max_memory)
     assert max(counts) == at_once
     assert_holds(bucket, frames)
+
+
+def test_a_url_with_a_doubled_slash_is_refused_before_anything_is_written(bucket):
+    with pytest.raises(errors.UsageError, match="two slashes"):
+        plain_runs.train(bucket.url.replace("run.", "out//run."), 1, storage_options=bucket.options)
+    assert not bucket.objects()

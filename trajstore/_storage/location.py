@@ -90,6 +90,11 @@ class Location:
                 f"{shown(url)}: this URL is read-only. Log to a local file, and upload it when "
                 "closed; or write the archive to a store such as s3://, without a cache before it."
             )
+        if "//" in url.partition("://")[2] and not url.startswith("file://"):
+            raise UsageError(
+                f"{shown(url)}: this URL has two slashes in a row, so its state files could not be "
+                "listed again. Leave one of them out."
+            )
         if not self.is_url:
             raise UsageError(f"{self}: a Path drops one slash of a URL. Pass the text {url!r}.")
 

@@ -82,16 +82,17 @@ def test_frames_have_the_true_weights_and_one_line_says_what_is_left(path, stage
         assert run[0]._stored.reader.is_sharded == (stage == 3 and count > 1)
         for frame, expected in zip(run, truth, strict=True):
             arrays.assert_same_frame(dict(frame.tree()["net"]), expected)
+        assert given != "engine" or [frame.step for frame in run] == [0, 1, 2, 3]
     assert not list(path.parent.glob("*.state-*"))
 
 
-@pytest.mark.parametrize(("stage", "count"), [(2, 2), (3, 1), (3, 2)])
+@pytest.mark.parametrize(("stage", "count"), [(0, 1), (2, 2), (3, 1), (3, 2)])
 def test_the_next_step_goes_on_from_restored_weights(path, stage, count):
     def work():
         first, second = (engine_of(stage, seed, bf16={"enabled": True})[0] for seed in (0, 1))
         with trajstore.Trajectory(path, "w", sharded=True) as run:
-            run.append(first.module)
-            run.restore(second.module)
+            run.append(first.module if stage else first)
+            run.restore(second.module if stage else second)
         if stage == 3 and count > 1:
             with (
                 trajstore.Trajectory(f"{path}{ranks.rank()}", "w") as run,

@@ -1,6 +1,8 @@
 """No rank gets another's values without a word."""
 
+import collections
 import shutil
+import types
 
 import numpy as np
 import pytest
@@ -126,3 +128,33 @@ def test_golden_parts_are_read_and_found_to_have_changed_places(tmp_path, versio
     assert trajstore.verify(path).ok
     swap(next(tmp_path.glob(f"{path.name}.ranks/*/group-*")))
     assert not trajstore.verify(path).ok
+
+
+Pair = collections.namedtuple("Pair", "count table")
+
+
+@pytest.mark.parametrize("way", ["ddp", "fsdp2"])
+def test_each_rank_gets_back_its_own_values_of_every_kind(path, way):
+    def script(archive, stop):
+        own = {"set": set(), "deque": collections.deque(maxlen=9), "bytes": b""}
+        own |= {"space": types.SimpleNamespace(n=0, table=(table := np.zeros(2)))}
+        own |= {"pair": Pair(0, np.zeros(2)), "module": torch.nn.BatchNorm1d(2)}
+        parts = {"model": ranks.model(way, width=4), "own": trajstore.State(own)}
+        with trajstore.Recorder(archive, parts, resume=True) as recorder:
+            for epoch in recorder.range(stop):
+                value = 10 * ranks.rank() + epoch
+                own["set"].add(value), own["deque"].append(value)
+                own["space"].n += value
+                own["bytes"] += bytes([value])
+                own["pair"] = Pair(own["pair"].count + value, own["pair"].table + value)
+                own["module"].running_mean += value
+                table += value
+                recorder.log()
+        return repr([own, table, own["module"].running_mean])
+
+    def work():
+        script(path, 2)
+        return script(path, 4), script(f"{path}.unbroken", 4)
+
+    (first, expected), (second, expected_second) = ranks.run(2, work)
+    assert first == expected and second == expected_second != first

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import torchao.optim
+import torchao.quantization
 import transformers
 from torch import nn
 
@@ -164,3 +165,35 @@ def test_state_that_cannot_be_stored_is_refused_at_the_first_step(path, monkeypa
     if trainer != "own":
         run(keep_states=0)
         assert len(trajstore.Trajectory(path)) > 1
+
+
+def test_lightning_resumes_with_an_8_bit_optimizer(path, tmp_path):
+    def run(archive, epochs):
+        torch.manual_seed(0)
+        model = small_trainers.Model()
+        model.wide = nn.Linear(128, 128)
+        model.training_step = lambda *_: model.wide(torch.ones(128)).square().mean()
+        model.configure_optimizers = lambda: torchao.optim.AdamW8bit(model.wide.parameters())
+        callback, resume = trajstore.lightning.Callback(archive), trajstore.lightning.checkpoint
+        small_trainers.fit(model, callback, resume=resume(archive), max_epochs=epochs)
+        return model.state_dict()
+
+    run(path, 1)
+    assert_same(run(path, 2), run(tmp_path / "unbroken.tar", 2))
+
+
+def test_adapters_over_torchaos_weights_are_exported(path, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=20, num_hidden_layers=1, **sizes)
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"])
+    model = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
+    int8 = torchao.quantization.Int8WeightOnlyConfig()
+    torchao.quantization.quantize_(model.base_model.model.model.layers[0].mlp, int8)
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True)
+    rows = [{"input_ids": torch.arange(6), "labels": torch.arange(6)}]
+    callbacks = [trajstore.transformers.Callback(path, base=False)]
+    arguments.save_strategy = "no"
+    transformers.Trainer(model, arguments, None, rows, callbacks=callbacks).train()
+    with trajstore.Trajectory(path) as run:
+        trajstore.export(run[-1], tmp_path / "out", format="transformers")
+    assert_same(peft.load_peft_weights(tmp_path / "out"), peft.get_peft_model_state_dict(model))

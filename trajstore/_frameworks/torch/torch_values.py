@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trajstore._base import dtypes, optional
+from trajstore._base.on_disk import OnDisk
 from trajstore.errors import FormatError, UsageError
 
 if TYPE_CHECKING:
@@ -156,7 +157,16 @@ def put_together(kind: str, parts: Any) -> Any:
         "subclass": _of_subclass,
         "bytes": lambda parts: parts["data"].view(parts["dtype"]).squeeze(-1),
     }
-    return makers[kind](parts)
+    return makers[kind](_in_memory(parts))
+
+
+def _in_memory(parts: Any) -> Any:
+    """Read the parts that were left in the archive, since PyTorch can only join real tensors."""
+    if isinstance(parts, OnDisk):
+        return to_torch(parts.read())
+    if type(parts) is dict:
+        return {name: _in_memory(one) for name, one in parts.items()}
+    return list(map(_in_memory, parts)) if type(parts) is list else parts
 
 
 def _quantized(parts: Mapping[str, Any]) -> Any:

@@ -65,12 +65,15 @@ class StateFiles:
     def _is_next(self, file: StateFile) -> bool:
         """Return whether a state without a frame goes on from where its run stands."""
         ids = [info.id for info in self._history.group.infos()]
+        others = [one for one in self._files if one.run == file.run and one.frame_id in ids]
+        if any(one.number >= file.number for one in others):
+            return False
         if (before := self._frame_before(file)) not in ids:
             # One that follows no frame of ours is of training that restoring a backup has undone.
             return not before
         # If the run has got further, this is of a writer that woke after it was taken over.
         later = set(ids[ids.index(before) + 1 :])
-        return not any(one.run == file.run and one.frame_id in later for one in self._files)
+        return not any(one.frame_id in later for one in others)
 
     def _frame_before(self, file: StateFile) -> str:
         """Return the id of the frame that a state follows, or "" if its file does not tell."""

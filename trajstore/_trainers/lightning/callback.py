@@ -1,5 +1,6 @@
 """The callback for Lightning, and the checkpoint that it resumes from."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -104,7 +105,13 @@ class Callback(_Base):
         start = None if self._resumed else self._start  # a later load is of the same checkpoint
         was_read = start.checkpoint_was_read if start else None
         read = partial(load, path, *rest, **named)
-        found = sharded.load_checkpoint(trainer, self._setup.options, path, read, was_read)
+        with contextlib.ExitStack() as stack:
+            reader = trainer.strategy.checkpoint_io
+            if checkpoints.origin_in(folder) and type(reader).__name__ == "TorchCheckpointIO":
+                # Its default is a function, with which PyTorch loads none of torchao's tensors.
+                stack.callback((wrappers := torch_trainers.Wrappers()).remove)
+                wrappers.add(reader, "load_checkpoint", _load_on_the_cpu)
+            found = sharded.load_checkpoint(trainer, self._setup.options, path, read, was_read)
         if omitted := found.get(_KEY, {}).get("omitted"):
             omitted_weights.put_right(title, trainer.lightning_module, omitted, None, None)
             found["state_dict"].update(
@@ -237,3 +244,7 @@ def _write(frame: StoredFrame, is_logged: bool, folder: str) -> None:
     if (content := {} if lacks_tensors else lightning.of_lightning(frame)) is None:
         raise checkpoints.cannot_resume(frame, _LOOP)
     torch_files.write(content, os.path.join(folder, _FILE))
+
+
+def _load_on_the_cpu(load: Callable[..., Any], path: Any, **named: Any) -> Any:
+    return load(path, **named | {"map_location": "cpu"})

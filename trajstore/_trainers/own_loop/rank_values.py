@@ -5,15 +5,14 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import numpy as np
-
 from trajstore._base import text
 from trajstore._base.keys import escape, join
-from trajstore._frameworks import values
+from trajstore._base.types import STATE
+from trajstore._frameworks import stateful, values
 from trajstore._frameworks.binding import Stateful
 from trajstore._frameworks.marks import State
-from trajstore._frameworks.torch import torch_values
 from trajstore._frameworks.torch.distributed import shards
+from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.tree import Walk
 from trajstore._trainers.own_loop import sources
 
@@ -22,8 +21,11 @@ _SMALL_BYTES = 64 << 10
 
 
 def objects(walk: Walk) -> dict[str, Stateful]:
-    """All but optimizers."""
+    """Find the objects with a state, but for optimizers and the modules that are the model."""
     found = {one.key: one.of for one in walk.receivers if isinstance(one.of, Stateful)}
+    for one in walk.receivers:
+        if one.role == STATE and isinstance(one.of, TorchModule) and not one.of.is_sharded(one.key):
+            found[one.key] = Stateful(one.of.module.state_dict, one.of.module.load_state_dict)
     return {key: one for key, one in found.items() if one.parameters is None}
 
 
@@ -57,7 +59,7 @@ def put_data(source: Any, marked: Collection[str], old: Mapping[str, Any], own: 
     """`old` is the `marked_data` from before rank 0's was restored. Its tensors are written to."""
 
     def change(key: str, value: Any) -> Any:
-        return _written_into(old.get(key), own[key]) if key in own else value
+        return sources.written_into(old.get(key), own[key]) if key in own else value
 
     return sources.put_back(source, _map(source, marked, change))
 
@@ -74,30 +76,18 @@ def _map(
     source = source.value if isinstance(source, State) else source
     if change and is_marked and sources.is_data(source):
         return change(key, source)
-    if not isinstance(source, dict) and type(source) not in (list, tuple):
-        return source
+    if not (isinstance(source, dict) or type(source) in (list, tuple) or _is_named_tuple(source)):
+        is_value = is_marked and not stateful.find(source)  # such as a set or a namespace
+        return change(key, source) if change and is_value else source
     steps = source if isinstance(source, dict) else range(len(source))
     new = {at: _map(source[at], marked, change, join(key, escape(at)), is_marked) for at in steps}
-    return sources.refilled(source, new) if isinstance(source, dict) else type(source)(new.values())
+    if isinstance(source, dict):
+        return sources.refilled(source, new)
+    return sources.of_same_type(source, new.values())
 
 
-def _written_into(old: Any, new: Any) -> Any:
-    if isinstance(old, dict) and isinstance(new, dict):
-        return {key: _written_into(old.get(key), one) for key, one in new.items()}
-    if type(old) is type(new) and isinstance(old, list | tuple) and len(old) == len(new):
-        return type(old)(map(_written_into, old, new))
-    is_alike = hasattr(old, "dtype") and hasattr(new, "dtype") and old.shape == new.shape
-    if torch_values.is_tensor(old) and torch_values.is_tensor(new):
-        if not (is_alike and old.dtype == new.dtype):
-            return new.to(old.device)
-        old.detach().copy_(new)
-    elif (
-        isinstance(old, np.ndarray) and is_alike and old.dtype == new.dtype and old.flags.writeable
-    ):
-        old[...] = new
-    else:
-        return new
-    return old
+def _is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
 def put(source: Any, walk: Walk, marked: Any, before: Mapping[str, Any], parts: Any) -> Any:

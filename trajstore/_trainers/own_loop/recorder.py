@@ -16,6 +16,8 @@ from trajstore._frameworks import loop_states, randomness
 from trajstore._frameworks.binding import Stateful
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.torch import torch_values
+from trajstore._frameworks.torch.distributed import zero
+from trajstore._frameworks.torch.modules import TorchModule
 from trajstore._frameworks.training_flags import TrainingFlags
 from trajstore._frameworks.tree import Plain, Walk
 from trajstore._history import checks
@@ -314,8 +316,9 @@ class Recorder:
     def _step(self, walk: Walk | None, given: Any) -> int | None:
         """Return the given step, or else a PyTorch optimizer's if it counts its steps."""
         if given is None:
-            found = (one.of for one in (walk or self._walk()).receivers)
-            steps = (one.step() for one in found if isinstance(one, Stateful))
+            found = [one.of for one in (walk or self._walk()).receivers]
+            steps = [zero.step_of(one.module) for one in found if isinstance(one, TorchModule)]
+            steps += (one.step() for one in found if isinstance(one, Stateful))
             given = next((one for one in steps if one is not None), None)
         return None if given is None else checks.count(self._name, "step", given)
 

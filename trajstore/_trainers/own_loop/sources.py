@@ -6,12 +6,16 @@ import contextlib
 import copy
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from trajstore._base.containers import leaves
 from trajstore._base.keys import escape, join
 from trajstore._frameworks import stateful
 from trajstore._frameworks.marks import State
+from trajstore._frameworks.torch import torch_values
 from trajstore._frameworks.trees import Absent, Builder
 
 
@@ -73,15 +77,40 @@ def put_back(old: Any, new: Any) -> Any:
     elif type(old) is not type(new):
         return new
     elif isinstance(old, argparse.Namespace | types.SimpleNamespace):
-        put_back(vars(old), vars(new))
+        put_back(vars(old), written_into(vars(old), vars(new)))
     elif isinstance(old, list | tuple):
         items = list(map(put_back, old, new)) if len(old) == len(new) else new
         if isinstance(old, tuple):
-            return type(old)(*items) if hasattr(old, "_fields") else type(old)(items)
+            return of_same_type(old, items)
         old[:] = items
     elif isinstance(old, set | collections.deque | bytearray):
         old.clear()
         (old.update if isinstance(old, set) else old.extend)(new)
+    else:
+        return new
+    return old
+
+
+def of_same_type(old: Any, items: Iterable[Any]) -> Any:
+    """Return a list, a tuple or a named tuple like `old`, with other items."""
+    return type(old)(*items) if hasattr(old, "_fields") else type(old)(items)
+
+
+def written_into(old: Any, new: Any) -> Any:
+    """Return `new`, with its arrays copied into the old ones that fit: the loop may hold those."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return refilled(old, {key: written_into(old.get(key), one) for key, one in new.items()})
+    if type(old) is type(new) and isinstance(old, list | tuple) and len(old) == len(new):
+        return of_same_type(old, map(written_into, old, new))
+    is_alike = hasattr(old, "dtype") and hasattr(new, "dtype") and old.shape == new.shape
+    if torch_values.is_tensor(old) and torch_values.is_tensor(new):
+        if not (is_alike and old.dtype == new.dtype):
+            return new.to(old.device)
+        old.detach().copy_(new)
+    elif (
+        isinstance(old, np.ndarray) and is_alike and old.dtype == new.dtype and old.flags.writeable
+    ):
+        old[...] = new
     else:
         return new
     return old

@@ -24,6 +24,10 @@ def is_engine(module: Any) -> bool:
     return isinstance(module, engine)
 
 
+def step_of(module: Any) -> int | None:
+    return int(module.global_steps) if is_engine(module) else None
+
+
 def _parameters(module: Any) -> list[Any]:
     return list(module.parameters()) if "deepspeed" in sys.modules else []
 
@@ -114,6 +118,8 @@ def load_state_dict(module: Any, state: MutableMapping[str, Any], **options: Any
                 utilities.safe_set_local_fp32_param(parameter, parameter.ds_tensor)
             elif hasattr(parameter, "_hp_mapping"):
                 utilities.safe_set_full_fp32_param(parameter, parameter)
+        if is_engine(module) and not module.zero_optimization():
+            getattr(module.optimizer, "refresh_fp32_params", bool)()
     return result
 
 
