@@ -7,12 +7,26 @@ import logging
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from trajstore import _secrets
 from trajstore._base.containers import map_leaves
 from trajstore.errors import InexactResumeWarning, TrajstoreWarning
+
+_MOST_SHOWN = 12  # numbers of a list
+
+
+def brief(value: object) -> str:
+    """Describe what was given in the place of something else, without any of a model's values."""
+    if hasattr(value, "dtype") and isinstance(size := getattr(value, "shape", None), Iterable):
+        return f"an array of shape {own}" if (own := tuple(size)) else f"{value!r:.80}"
+    if isinstance(value, Mapping | list | tuple):
+        items = value.values() if isinstance(value, Mapping) else value
+        is_plain = all(isinstance(one, str | int | float | None) for one in items)
+        if not is_plain or len(value) > _MOST_SHOWN:
+            return f"a {type(value).__name__} of {plural(len(value), 'item')}"
+    return f"{value!r:.80}"
 
 
 def printable(text: object) -> str:

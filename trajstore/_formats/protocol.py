@@ -22,6 +22,7 @@ from trajstore._base.types import (
     Schema,
     Snapshot,
 )
+from trajstore._formats.log_blocks import Block
 from trajstore.errors import StorageError, UsageError
 
 
@@ -232,6 +233,14 @@ class GroupReader(Protocol):
         """Return the bytes that a frame's own values take in this file; None if unknown."""
         return None
 
+    def log_count(self) -> int:
+        """Return a count that grows when metrics are logged between frames."""
+        return 0
+
+    def log_blocks(self) -> Sequence[Block]:
+        """Return the metrics that were logged between frames, in the order of writing."""
+        return ()
+
     def progress(self) -> Counts:
         """Return the last counts that were passed to `write_progress`."""
 
@@ -298,6 +307,10 @@ class GroupWriter(Protocol):
 
     def write_dropped(self, infos: Sequence[FrameInfo]) -> None:
         """Append frames without their values. Only the packed format stores them."""
+        return
+
+    def write_logs(self, blocks: Sequence[Block]) -> None:
+        """Append metrics that have no frame. Only the packed format stores them."""
         return
 
     def write_model(self, part: ModelPart) -> None: ...

@@ -24,7 +24,9 @@ def name_of(archive: Location, given: Any) -> BaseName:
     if isinstance(given, StoredFrame):
         return _of_frame(archive, given)
     if not isinstance(given, str | os.PathLike):
-        raise UsageTypeError(f"{archive}: `base` is {_EXPECTED}, or False; found {given!r:.80}.")
+        raise UsageTypeError(
+            f"{archive}: `base` is {_EXPECTED}, or False; found {text.brief(given)}."
+        )
     typed = os.fsdecode(given)
     typed = typed if os.path.exists(os.path.expanduser(typed)) else typed.strip()
     if os.path.exists(path := os.path.expanduser(typed)) or path.endswith(".safetensors"):

@@ -72,7 +72,7 @@ def metrics(title: str, given: Mapping[str, Any] | None) -> dict[str, float]:
             checked[name] = float(number.item() if hasattr(number, "item") else number)
         except (TypeError, ValueError, RuntimeError, OverflowError):
             raise UsageTypeError(
-                f"{title}: a metric is a name and one number, found {name!r}: {value!r:.80}. "
+                f"{title}: a metric is a name and one number, found {name!r}: {text.brief(value)}. "
                 "Pass arrays as `extras`, and anything else as `metadata`."
             ) from None
     return checked
@@ -106,7 +106,7 @@ def fits_in_row(title: str, what: str, value: Any) -> None:
 
 def _mapping(title: str, name: str, given: Any) -> Mapping[Any, Any]:
     if given is not None and not isinstance(given, Mapping):
-        raise UsageTypeError(f"{title}: expected a dict for `{name}`, found {given!r:.80}.")
+        raise UsageTypeError(f"{title}: expected a dict for `{name}`, found {text.brief(given)}.")
     return given or {}
 
 
@@ -120,7 +120,9 @@ def _plain(value: Any) -> Any:
 
 def flag(title: str, name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise UsageTypeError(f"{title}: expected True or False for `{name}`, found {value!r:.80}.")
+        raise UsageTypeError(
+            f"{title}: expected True or False for `{name}`, found {text.brief(value)}."
+        )
     return bool(value)
 
 
@@ -161,7 +163,9 @@ def keyframe_interval(title: str, value: Any) -> int | None:
 
 def timeout(title: str, value: Any) -> float | None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
-        raise UsageTypeError(f"{title}: `timeout` is a number of seconds, found {value!r:.80}.")
+        raise UsageTypeError(
+            f"{title}: `timeout` is a number of seconds, found {text.brief(value)}."
+        )
     if value is not None and not float(value) >= 0:
         raise UsageError(f"{title}: `timeout` must be 0 or more, or None; found {value!r}.")
     return None if value is None else float(value)
@@ -175,6 +179,7 @@ def float_type(title: str, value: Any) -> str | None:
     name = name.strip().lower().removeprefix("torch.")
     if (name := _SHORT_NAMES.get(name, name)) not in _SHORT_NAMES.values():
         raise UsageError(
-            f"{title}: `dtype` must be 'bfloat16', 'float16' or 'float32', found {value!r:.80}."
+            f"{title}: `dtype` must be 'bfloat16', 'float16' or 'float32', "
+            f"found {text.brief(value)}."
         )
     return str(name)

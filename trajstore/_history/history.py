@@ -215,7 +215,7 @@ class History(Origin):
         except TypeError:
             raise UsageTypeError(
                 f"{self.title}: expected a position (int), a label (str) or a Frame, "
-                f"found {position!r}."
+                f"found {text.brief(position)}."
             ) from None
         if not -count <= index < count:
             found = f"positions run from 0 to {count - 1}" if count else "there are no frames"

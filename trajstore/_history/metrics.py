@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -25,7 +26,12 @@ _SPLITS |= {"test": "test"}
 _SPLIT = re.compile(rf"(?i)^({'|'.join(_SPLITS)})[\W_](?=.)|(?<=.)[\W_]({'|'.join(_SPLITS)})$")
 
 
-def columns(infos: Sequence[FrameInfo]) -> dict[str, np.ndarray]:
+class HasMetrics(Protocol):
+    @property
+    def metrics(self) -> Mapping[str, float]: ...
+
+
+def columns(infos: Sequence[HasMetrics]) -> dict[str, np.ndarray]:
     found: dict[str, np.ndarray] = {}
     for row, info in enumerate(infos):
         for name, value in info.metrics.items():
@@ -53,14 +59,29 @@ def family(metric: str) -> tuple[str, str]:
 
 
 def usual(runs: Iterable[Iterable[str]]) -> str | None:
-    """Choose the metric to judge runs by: the most common, preferring a validation loss."""
+    """Choose the metric to judge runs by: the most common, preferring a validation loss.
+
+    A validation metric that at least half as many runs have wins over any other.
+    """
     counts = Counter(name for names in runs for name in names if direction(name))
 
     def rank(name: str) -> tuple[bool, ...]:
         kind, split = family(name)
         return split == "validation", split == "train", kind == "loss", not name.endswith("_step")
 
-    return max(counts, key=lambda name: (counts[name], rank(name)), default=None)
+    most = max(counts.values(), default=0)
+    validated = [name for name in counts if rank(name)[0] and 2 * counts[name] >= most]
+    return max(validated or counts, key=lambda name: (counts[name], rank(name)), default=None)
+
+
+def given_or_usual(title: str, infos: Sequence[HasMetrics], metric: str | None) -> str:
+    names = dict.fromkeys(name for info in infos for name in info.metrics)
+    if (found := metric or usual([names])) is None:
+        raise NotFoundError(
+            f"{title}: no frame has a loss or a score to tell the best by. Name the metric. "
+            f"Metrics: {text.listing(names)}."
+        )
+    return found
 
 
 def better(title: str, metric: str, mode: str) -> str:

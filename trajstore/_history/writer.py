@@ -25,6 +25,7 @@ from trajstore._base.types import (
 )
 from trajstore._formats import opening
 from trajstore._formats.codec import native
+from trajstore._formats.log_blocks import Block
 from trajstore._formats.sharded.joined import JoinedFrame
 from trajstore._formats.sharded.stubs import is_stub
 from trajstore._formats.stretches.reading import dropped_error
@@ -53,6 +54,7 @@ from trajstore.errors import (
 
 WRITE_STATE = "write the training state of frame {!r}"
 _LAZY_INTERVAL = 8
+_BYTES_A_VALUE = 12  # the most that a logged metric takes
 _KEEP_A_QUOTA = "take `max_size` or `keep`"
 _CLOSED = "{}: the archive is closed. Open it again with mode 'a'."
 
@@ -368,6 +370,27 @@ class Writer:
             write = partial(self._kept.write_record, write, len(data))
         self.submit(f"write {path!r}", write, len(data))
 
+    def write_logs(self, blocks: Callable[[], Sequence[Block]], values: int) -> None:
+        """Queue metrics that have no frame. `blocks` is called once earlier frames are stored."""
+
+        def write() -> None:
+            self.group.write_logs(blocks())
+
+        size = _BYTES_A_VALUE * values
+        job = partial(self._kept.write_record, write, size) if self._kept else write
+        self.submit("store the logged metrics", job, size)
+
+    def add_missing_metrics(self, label: str, metrics: Mapping[str, float]) -> None:
+        """Queue the addition to a frame of those metrics that it does not have yet."""
+
+        def write() -> None:
+            if (at := self.group.reader.labelled(label)) is not None:
+                own = self.group.reader.info(at).metrics
+                if new := {name: value for name, value in metrics.items() if name not in own}:
+                    self.group.write_results(at, new, {})
+
+        self.submit("add to a frame", write)
+
     def write_progress(self, counts: Counts) -> None:
         self.submit("note the progress", lambda: self.group.write_progress(counts))
 
@@ -465,7 +488,7 @@ class Writer:
     def tag(self, name: str, position: int) -> None:
         title = self.history.title
         if not isinstance(name, str):
-            raise UsageTypeError(f"{title}: a tag is a str, found {name!r}.")
+            raise UsageTypeError(f"{title}: a tag is a str, found {text.brief(name)}.")
         checks.fits_in_row(title, "a tag", name)
         if self.history.group.serial_of(name) is not None:
             raise UsageError(f"{title}: {name!r} is a frame's label. Choose another tag.")

@@ -74,7 +74,7 @@ def convert(
     every: int | None = None,
     last: int | None = None,
     best: int | None = None,
-    metric: str = "val_loss",
+    metric: str | None = None,
     mode: str = "auto",
     log_spaced: int | None = None,
     tolerance: float | None = None,
@@ -105,7 +105,7 @@ def convert(
         every: Keep every n-th frame, starting with the first.
         last: Keep the last n frames.
         best: Keep the n frames with the best `metric`.
-        metric: The metric for `best`.
+        metric: The metric for `best`. By default the one that `compare` would choose.
         mode: "min" if lower values are better, "max" if higher ones are, or "auto" to tell from the
             metric's name.
         log_spaced: Keep n frames, with gaps that grow by a steady factor.

@@ -11,7 +11,7 @@ from trajstore._base.types import Description, ModelPart
 from trajstore._formats import opening
 from trajstore._formats.protocol import GroupReader
 from trajstore._frameworks import trials
-from trajstore._history import attachments, base_choices, checks
+from trajstore._history import attachments, base_choices, checks, logs
 from trajstore._history.history import History
 from trajstore._history.quota.rules import Quota
 from trajstore._history.stored import StoredFrame
@@ -174,13 +174,17 @@ class DroppedFrames:
 
 
 def copy_notes(history: History, copy: OpenRun) -> list[str]:
-    """Copy a group's tags and progress, and return the tags whose frames the copy lacks."""
+    """Copy a group's tags, logs and progress, and return the tags whose frames the copy lacks."""
     writer, group, left_out = copy.writer, history.group, []
     for tag, position in group.tags().items():
         if (at := copy.history.group.labelled(group.info(position).label)) is None:
             left_out.append(tag)
         else:
             writer.write_tag(tag, at)  # even one that a later label hides
+    copied = {info.id for info in copy.history.group.with_dropped()}
+    if blocks := logs.for_a_copy(logs.of_group(group), copied):
+        values = sum(len(entry.metrics) for one in blocks for entry in one.entries)
+        writer.write_logs(lambda: blocks, values)
     newest = group.info(group.newest()).fields.counts if len(group) else None
     if any(counts := group.progress().at_least(newest)):
         writer.write_progress(counts)

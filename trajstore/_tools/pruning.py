@@ -10,7 +10,7 @@ from trajstore._base import text
 from trajstore._formats import checked, opening
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.stretches.reading import StretchedArchive
-from trajstore._history import checks, needed
+from trajstore._history import checks, metrics, needed
 from trajstore._history.history import History
 from trajstore._history.quota import rules as quota_rules
 from trajstore._history.quota import usage
@@ -69,7 +69,7 @@ class _Request:
     groups: list[str | None] | None
     frames: NamedFrames
     rules: dict[str, int]
-    metric: str
+    metric: str | None
     mode: str
     exact: NamedFrames
     tolerance: float | None
@@ -91,7 +91,7 @@ def prune(
     every: int | None = None,
     last: int | None = None,
     best: int | None = None,
-    metric: str = "val_loss",
+    metric: str | None = None,
     mode: str = "auto",
     log_spaced: int | None = None,
     tolerance: float | None = None,
@@ -123,7 +123,7 @@ def prune(
         every: Keep every n-th frame, starting with the first.
         last: Keep the last n frames.
         best: Keep the n frames with the best `metric`.
-        metric: The metric for `best`.
+        metric: The metric for `best`. By default the one that `compare` would choose.
         mode: "min" if lower values are better, "max" if higher ones are, or "auto" to tell from the
             metric's name.
         log_spaced: Keep n frames, with gaps that grow by a steady factor.
@@ -267,9 +267,10 @@ def _choose(
             by_rule[name] = exact[name] = set(range(len(run)))
         elif request.rules or not request.thins:
             by_rule[name] |= set(thinning.select(run, request.rules, request.metric, request.mode))
-        judged_by = (
-            Rules(None, request.metric, request.mode) if "best" in request.rules else Rules()
-        )
+        judged_by = Rules()
+        if "best" in request.rules:
+            metric = request.metric or metrics.usual([metrics.columns(infos)])
+            judged_by = Rules(None, metric, request.mode)
         if in_stretches:  # the archive's own file is never rewritten, so no room would be won
             first_ones[name] = {at for at, info in enumerate(infos) if not info.may_move}
         with checked.parsing(first.archive, "index row", None):

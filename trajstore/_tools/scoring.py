@@ -137,7 +137,7 @@ def _numbers(title: str, value: Any) -> np.ndarray:
             return numbers.astype(np.float64)
     raise UsageTypeError(
         f"{title}: `score` must return a real number, or an array or list of them; "
-        f"found {value!r:.80}."
+        f"found {text.brief(value)}."
     )
 
 

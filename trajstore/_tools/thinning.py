@@ -1,11 +1,13 @@
 """The frames that the rules for thinning a finished history choose."""
 
+import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from trajstore._analysis import best
 from trajstore._history import checks, metrics, needed
 from trajstore.trajectory.frames import Frames, view_of
 
@@ -48,7 +50,7 @@ def choose(
     return chosen
 
 
-def select(run: Frames, rules: dict[str, int], metric: str, mode: str) -> list[int]:
+def select(run: Frames, rules: dict[str, int], metric: str | None, mode: str) -> list[int]:
     everything = range(len(run))
     if not rules or not everything:
         return list(everything)
@@ -59,11 +61,11 @@ def select(run: Frames, rules: dict[str, int], metric: str, mode: str) -> list[i
     if "last" in rules:
         chosen.update(everything[-rules["last"] :])
     if "best" in rules:
-        chosen.update(
-            metrics.ranking(view_of(run).history.title, view_of(run).infos(), metric, mode)[
-                : rules["best"]
-            ]
-        )
+        history, positions = view = view_of(run)
+        infos = view.infos()
+        metric = metrics.given_or_usual(history.title, infos, metric)
+        ranked = best.ranked(history, positions, infos, metric, mode)
+        chosen.update(itertools.islice(ranked, rules["best"]))
     if "log_spaced" in rules:
         chosen.update(_log_spaced(len(run), rules["log_spaced"]))
     return sorted(chosen)

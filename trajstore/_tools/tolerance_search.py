@@ -73,7 +73,9 @@ def goal(out: Location, tolerance: Any, max_size: Any, score: Any, within: Any) 
     )
     if score is not None:
         if not callable(score):
-            raise UsageTypeError(f"{out}: `score` is a function of a frame, found {score!r:.80}.")
+            raise UsageTypeError(
+                f"{out}: `score` is a function of a frame, found {text.brief(score)}."
+            )
         if isinstance(within, bool) or not isinstance(within, numbers.Real):
             raise UsageTypeError(f"{out}: expected a number for `within`, found {within!r:.80}.")
         if not 0 <= float(within) < math.inf:

@@ -277,6 +277,7 @@ def _check_group(group: GroupReader, report: VerifyReport, progress: bool) -> No
             custom.pickle()
     group.tags()
     group.progress()
+    group.log_blocks()
 
 
 def damaged_tensors(failures: decodable.Failures) -> dict[str, str]:

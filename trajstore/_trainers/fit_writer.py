@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from trajstore._trainers.counts import counts_at, stored_counts
 from trajstore._trainers.keras import stored_fits
 from trajstore._trainers.loop import Loop
 from trajstore._trainers.schedule import Schedule
+from trajstore._trainers.waiting_logs import WaitingLogs
 
 # Epochs without a frame are noted so that the count survives a kill, but a note takes a kilobyte.
 _NOTE_SECONDS = 1.0
@@ -74,6 +75,8 @@ class FitWriter:
         self._probe: object = None
         self._metadata = metadata
         self._frames_metadata: dict[str, Any] | None = None  # until the first frame
+        self._logs = WaitingLogs(writer, at.fit)
+        self._framed: Collection[str] = ()  # the metrics that the last frame is known to have
         writer.go_on_from(at.origin)
 
     @property
@@ -126,6 +129,26 @@ class FitWriter:
             return None
         return self._append(None, FrameKind.TRAINED, About(metrics=self._loop.metrics()), last=last)
 
+    def note(
+        self, metrics: Mapping[str, float], epoch: int | None, step: int | None, is_within: bool
+    ) -> None:
+        """Keep metrics. They go on the last frame, unless training has gone on from its weights.
+
+        With `is_within`, it has gone on since the count last moved.
+        """
+        if is_within or self._stored != self.count or self._at.last is None:
+            if metrics:
+                self._logs.add(self.count, step, epoch, metrics)
+        else:
+            self._logs.add_to_the_frame({k: v for k, v in metrics.items() if k not in self._framed})
+
+    @property
+    def has_logs_due(self) -> bool:
+        return self._logs.is_due
+
+    def write_logs(self) -> None:
+        self._logs.write(self._at.last)
+
     def epoch_ended(self, *, may_write: bool = True) -> None:
         """Note how far the fit has come. Call this last, whether there was a frame or not."""
         if self._stored != self.count:
@@ -135,6 +158,7 @@ class FitWriter:
 
     def end(self) -> None:
         """Leave the final weights as the last frame, and exact."""
+        self.write_logs()
         if self._stored != self.count and self._probe == self._loop.probe():
             self.log(last=True)
         self._writer.wait()  # or there would be one more copy in memory
@@ -220,6 +244,7 @@ class FitWriter:
         parent: Parent | None = None,
         last: bool = False,
     ) -> FrameInfo:
+        self.write_logs()  # first, so that they are there if a resume starts from this frame
         at, wanted, keep = self._at, f"{self.count}{kind.value}", self._settings.keep_states
         labels = itertools.chain([wanted], (f"{wanted}.{n}" for n in itertools.count(2)))
         label = next(one for one in labels if one in at.undone or not self._writer.is_used(one))
@@ -242,5 +267,6 @@ class FitWriter:
             how,
         )
         at.undone.discard(label)
+        self._framed = info.metrics
         at.last, self._stored, self._noted = label, self.count, (self.count, time.monotonic())
         return info

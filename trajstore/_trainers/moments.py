@@ -49,6 +49,8 @@ class Moment:
     # The trainer's state, which is alike on all ranks; and this rank's own.
     state: Callable[[], tuple[Mapping[str, Any], Any]] | None = None
     is_last: bool = False
+    # What the trainer has logged by itself, which takes no waiting for a device.
+    logged: Callable[[], Mapping[str, float]] = dict
 
 
 class MomentLoop(Loop):
@@ -245,8 +247,14 @@ class MomentLoop(Loop):
             session.progress, is_stored = moment.progress, False
         elif is_stored := session.store_if_due(moment.progress, is_last=moment.is_last):
             self._stored = moment.progress
+        if not is_stored:
+            self.note(moment)
         session.step_ended()
         return is_stored
+
+    def note(self, moment: Moment, *, is_within: bool = False) -> None:
+        """Keep what a moment has logged. `is_within` says that it lies between two counts."""
+        self.session.note(moment.logged(), moment.epoch, moment.step, is_within=is_within)
 
     def end(self, *, with_state: bool) -> None:
         """Leave the final weights as the last frame, with the last moment's state if asked."""

@@ -77,7 +77,8 @@ class Options(ArchiveOptions):
         checks.group_name(name, trials.group_name(self.group))
         if self.extras is not None and not callable(self.extras):
             raise UsageTypeError(
-                f"{name}: expected a function of the model for `extras`, found {self.extras!r:.80}."
+                f"{name}: expected a function of the model for `extras`, "
+                f"found {text.brief(self.extras)}."
             )
         if self.on_error not in ("raise", "warn"):
             raise UsageError(

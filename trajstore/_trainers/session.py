@@ -138,6 +138,21 @@ class Session:
             self.write(log)
         return stored
 
+    def note(
+        self,
+        metrics: Mapping[str, float],
+        epoch: int | None,
+        step: int | None,
+        *,
+        is_within: bool = False,
+    ) -> None:
+        """Keep what was logged at a moment that may have no frame, as `FitWriter.note` does."""
+        if self.fit:
+            self.fit.note(metrics, epoch, step, is_within)
+            # In a sharded run they wait for a frame, as a failure is raised on every rank there.
+            if self.fit.has_logs_due and not self.ranks.writing_together:
+                self.write(self.fit.write_logs)
+
     def step_ended(self) -> None:
         """Note how far the fit has come. Call this last, whether there was a frame or not."""
         if self.fit and self.ranks.writing_together:  # a failure would be raised on this rank alone
@@ -185,6 +200,7 @@ class Session:
                 with self._tolerating(), contextlib.ExitStack() as stack:
                     stack.push(lambda _, raised, __: run.close(raised or error, repeat=repeat))
                     if fit and not isinstance(error, StorageError):
+                        fit.write_logs()
                         fit.note_progress()
         except BaseException:
             self.ranks.close(waits=False)

@@ -11,8 +11,9 @@ from typing import NamedTuple, Protocol
 
 from trajstore._base.fields import Counts, GroupKey
 from trajstore._base.types import Description, FrameInfo
-from trajstore._formats import checked, frame_json
+from trajstore._formats import checked, frame_json, log_blocks
 from trajstore._formats.checked import Fault
+from trajstore._formats.log_blocks import Block
 from trajstore._formats.packed import frame_rows, group_list
 from trajstore._formats.packed.frame_rows import InStretch
 from trajstore._formats.packed.frames import damage
@@ -21,7 +22,7 @@ from trajstore._formats.packed.frames.models import ModelStore
 from trajstore._formats.packed.frames.plans import lineage
 from trajstore._formats.packed.frames.reader import PackedFrame
 from trajstore._formats.packed.frames.tables import Tables
-from trajstore._formats.packed.log.index import TAGS, Index
+from trajstore._formats.packed.log.index import LOGS, TAGS, Index
 from trajstore._formats.packed.log.pages import Ref
 from trajstore._formats.packed.supplements import Supplements, in_runs
 from trajstore._formats.protocol import FrameReader, GroupReader, Joiner
@@ -64,6 +65,7 @@ class PackedGroup(GroupReader):
         self._opened_schema: Ref | None = None
         self._known = Supplements()
         self._kept_rows: dict[int, FrameInfo] = {}
+        self._logs: dict[int | None, list[Block]] = {}  # by the group's number
         _, number, self._key = group_list.find(index, name)
         self.bind(number)
 
@@ -191,6 +193,16 @@ class PackedGroup(GroupReader):
         refs = (info.location, *self._supplemented().values.get(info.id, ()))
         tables = self._file_of(info).tables
         return sum(one.length + tables.table(one).chunks.total_length() for one in refs)
+
+    def log_count(self) -> int:
+        return self._index.count(f"{LOGS}/{self.number}")
+
+    def log_blocks(self) -> Sequence[Block]:
+        known = self._logs.get(self.number, [])
+        rows = self._index.rows(f"{LOGS}/{self.number}", len(known))
+        with checked.parsing(self._source, "block of logs", None):
+            known = self._logs[self.number] = [*known, *map(log_blocks.parse, rows)]
+        return known
 
     def progress(self) -> Counts:
         with checked.parsing(self._source, "index row", None):

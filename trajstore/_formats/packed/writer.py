@@ -8,6 +8,8 @@ from typing import Any
 from trajstore._base import limits
 from trajstore._base.fields import Counts
 from trajstore._base.types import FrameInfo, ModelPart, NewFrame, Snapshot
+from trajstore._formats import log_blocks
+from trajstore._formats.log_blocks import Block
 from trajstore._formats.packed import frame_rows, group_list, supplements
 from trajstore._formats.packed.archive import PackedArchive, Shared
 from trajstore._formats.packed.frames import base_tables
@@ -21,7 +23,7 @@ from trajstore._formats.packed.group import OtherFiles, PackedGroup
 from trajstore._formats.packed.group_list import Entry
 from trajstore._formats.packed.log.appender import NOTE_MEMBER, Appender
 from trajstore._formats.packed.log.commit_writer import Commit
-from trajstore._formats.packed.log.index import GROUPS, TAGS, NewRow
+from trajstore._formats.packed.log.index import GROUPS, LOGS, TAGS, NewRow
 from trajstore._formats.packed.log.mending import MendingSource
 from trajstore._formats.packed.log.pages import Ref
 from trajstore._formats.protocol import ArchiveWriter, GroupWriter, Joiner
@@ -294,6 +296,11 @@ class PackedGroupWriter(GroupWriter):
     def write_model(self, part: ModelPart) -> None:
         with self.commit(NOTE_MEMBER) as commit:
             self.reader.models.write(commit, (part,), True)
+
+    def write_logs(self, blocks: Sequence[Block]) -> None:
+        with self.commit(NOTE_MEMBER) as commit:
+            name = f"{LOGS}/{self.reader.number}"
+            commit.rows += [(name, row) for one in blocks for row in log_blocks.rows_of(one)]
 
     def write_progress(self, counts: Counts) -> None:
         with self.commit(NOTE_MEMBER) as commit:

@@ -8,7 +8,7 @@ from trajstore._formats.packed import frame_rows, supplements
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.group import PackedGroup
 from trajstore._formats.packed.log.appender import empty_archive
-from trajstore._formats.packed.log.index import GROUPS, TAGS, NewRow
+from trajstore._formats.packed.log.index import GROUPS, LOGS, TAGS, NewRow
 from trajstore._formats.packed.writer import PackedWriter
 from trajstore._formats.stretches import places
 from trajstore._formats.stretches.reading import QUOTA, RULES, StretchedArchive, named
@@ -74,6 +74,8 @@ def _rows(old: PackedArchive) -> Iterator[NewRow]:
         for name, position in group.tags().items():
             row = {"name": name, "position": group.serial_at(position)}
             yield f"{TAGS}/{group.number}", row | {"id": group.info(position).id}
+        name = f"{LOGS}/{group.number}"
+        yield from ((name, row) for row in index.rows(name))
         for kind in ("progress", FIRST, RULES):
             name = f"{kind}/{group.number}"
             yield from ((name, row) for row in index.last(name, 1))

@@ -11,6 +11,7 @@ from trajstore._base.fields import Counts, GroupKey
 from trajstore._base.types import Description, FrameInfo
 from trajstore._formats import checked
 from trajstore._formats.checked import Fault
+from trajstore._formats.log_blocks import Block
 from trajstore._formats.packed.archive import PackedArchive
 from trajstore._formats.packed.frame_rows import InStretch
 from trajstore._formats.packed.frames.tables import Tables
@@ -295,6 +296,12 @@ class StretchedGroup(GroupReader):
 
     def stored_bytes(self, info: FrameInfo) -> int:
         return self.listed.stored_bytes(info)
+
+    def log_count(self) -> int:
+        return self.listed.log_count()
+
+    def log_blocks(self) -> Sequence[Block]:
+        return self.listed.log_blocks()
 
     def progress(self) -> Counts:
         return self.listed.progress()

@@ -15,6 +15,7 @@ from typing import Any
 from trajstore._base.fields import Counts
 from trajstore._base.types import FrameInfo, ModelPart, NewFrame
 from trajstore._formats import checked
+from trajstore._formats.log_blocks import Block
 from trajstore._formats.packed.archive import Shared
 from trajstore._formats.packed.frame_rows import InStretch
 from trajstore._formats.packed.frames.base_tables import BaseTable
@@ -314,6 +315,9 @@ class StretchedGroupWriter(GroupWriter):
 
     def write_tag(self, name: str, position: int) -> None:
         self._listed.write_tag(name, position)
+
+    def write_logs(self, blocks: Sequence[Block]) -> None:
+        self._listed.write_logs(blocks)
 
     def write_progress(self, counts: Counts) -> None:
         self._listed.write_progress(counts)

@@ -9,6 +9,7 @@ from trajstore._formats.stretches import places
 from trajstore._history.state_files import names
 from trajstore._storage import files, objects, segments
 from trajstore._storage.location import Location
+from trajstore.errors import MissingFileError, StorageError
 
 
 def of_file(location: Location) -> int:
@@ -33,6 +34,26 @@ def of_all_files(location: Location) -> int:
             return own + whole.size()
     parts = f"{part_places.SUFFIX}/{part_places.of_archive(archive_id)}"
     return own + sum(store.size_of_folder(f"{one}/") for one in (segments.FOLDER, parts))
+
+
+def by_kind(location: Location) -> dict[str, dict[str, int]]:
+    """Count an archive's state files and its ranks' parts, each with their bytes."""
+    store = objects.at(location)
+    states: list[int] = []
+    parts: list[int] = []
+    if store.can_list(names.START):
+        archive_id = opening.id_at(location) or ""
+        for one in store.starting_with(names.START):
+            if names.archive_mark(archive_id) in one:
+                with contextlib.suppress(StorageError):  # a live writer has just replaced it
+                    own = of_file(location.with_suffix(one))
+                    folders = (f"{one}{end}/" for end in (segments.FOLDER, part_places.SUFFIX))
+                    states.append(own + sum(map(store.size_of_folder, folders)))
+        folder = f"{part_places.SUFFIX}/{part_places.of_archive(archive_id)}/"
+        with contextlib.suppress(MissingFileError):
+            parts += store.sizes(folder).values()
+    found = {"state file": states, "part file": parts}
+    return {kind: {"count": len(sizes), "bytes": sum(sizes)} for kind, sizes in found.items()}
 
 
 def in_words(used: int, max_size: int) -> str:

@@ -63,7 +63,7 @@ def save_dataset(
     location.refuse_writing()
     folder = location.name
     if not isinstance(dataset, tf.data.Dataset):
-        raise UsageTypeError(f"{folder}: expected a tf.data.Dataset, found {dataset!r:.80}.")
+        raise UsageTypeError(f"{folder}: expected a tf.data.Dataset, found {text.brief(dataset)}.")
     if (named := str(compression or "NONE").upper()) not in ("NONE", *_COMPRESSIONS):
         raise UsageError(
             f"{folder}: `compression` must be None or one of {text.listing(_COMPRESSIONS)}, "

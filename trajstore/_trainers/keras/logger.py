@@ -187,6 +187,7 @@ class Logger(ArchiveCallback):
             needed = session.is_due(fit.count, since=before) or done == self._param("steps")
             self._loop.samples = fitting.loss_samples(self.model) if needed else None
             self._log_if("post_batch")
+            session.note(self._loop.logs(), self._epoch, None)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if (session := self._session) and (fit := session.fit):
@@ -201,6 +202,7 @@ class Logger(ArchiveCallback):
                 session.store_if_due(fit.count, is_last=True)
             else:
                 self._log_if("post_epoch")
+            session.note(self._loop.metrics(), epoch, fitting.optimizer_step(self.model))
             session.step_ended()
 
     def on_train_end(self, logs: Logs = None) -> None:

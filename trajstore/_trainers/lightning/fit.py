@@ -45,7 +45,7 @@ class LightningFit:
         self._starts: dict[str, Any] = {}  # the random states that this epoch's batches follow from
         self._planned: Sequence[int] | None = None  # the epoch and batch that a resume goes on at
         self._is_cut = self._has_warned = self._has_ended = False
-        self._has_begun = False
+        self._has_begun = self._has_evaluated = False
         self._wrappers = Wrappers()
         for optimizer in trainer.optimizers:
             self._wrappers.enter(optimizers.keeping_dtypes(optimizer))
@@ -139,20 +139,33 @@ class LightningFit:
             return torch_trainers.learning_rate(trainer.optimizers) | self._metrics.fresh(within)
 
         progress = epochs if self._setup.by_epoch else trainer.global_step
-        return Moment(
-            progress, epoch, trainer.global_step, metrics, lambda: self._state(within), last
-        )
+        state, logged = partial(self._state, within), partial(self._logged, within)
+        return Moment(progress, epoch, trainer.global_step, metrics, state, last, logged)
+
+    def _logged(self, within: bool) -> dict[str, float]:
+        """Return the metrics where Lightning gives them to a logger, and so reads them anyway."""
+        every, step = self._trainer.log_every_n_steps, self._trainer.global_step
+        is_due = not within or self._has_evaluated or (every and not step % every)
+        return self._metrics.fresh(within) if is_due else {}
 
     def _batch_ends(self, end: Method, *arguments: Any) -> None:
         self._metrics.add_earlier_batches()
+        self._has_evaluated = False
         end(*arguments)
         loop, epoch = self._batches, self._trainer.current_epoch
-        if loop._num_ready_batches_reached() or loop._should_accumulate():
+        if loop._num_ready_batches_reached():
+            return
+        if loop._should_accumulate():
+            if self._has_evaluated:
+                moment = self._moment(epoch + 1, epoch, within=True)
+                self._loop.note(moment, is_within=self._setup.by_epoch)
             return
         # An epoch that is cut short is stored as it stands, so that a longer run can finish it.
         self._is_cut = loop.done
         if self._is_cut or not self._setup.by_epoch:
             self._loop.offer(self._moment(epoch + 1, epoch, self._is_cut, within=True))
+        else:
+            self._loop.note(self._moment(epoch + 1, epoch, within=True), is_within=True)
 
     def _epoch_ends(self, end: Method) -> None:
         end()
@@ -167,6 +180,7 @@ class LightningFit:
 
     def evaluated(self) -> None:
         self._metrics.evaluated()
+        self._has_evaluated = True
         self._evaluations.latest = self._trainer.global_step
 
     def _state(self, within: bool) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -334,7 +334,7 @@ class Recorder:
         Call it last in the loop.
 
         Args:
-            metrics: Numbers to store with the frame, by name.
+            metrics: Numbers to store, by name. They go into `run.logs`, and with the frame if any.
             step: The optimizer's step. By default a PyTorch optimizer in the source is asked.
             source: Takes the old source's place, for a loop that makes new trees, as JAX does.
         """
@@ -360,7 +360,9 @@ class Recorder:
         if step is not None or is_last or loop.session.is_due(count):
             step = self._step(None, step)
         self._random = self._logged = None
-        self._moment = Moment(count, count - 1, step, lambda: checked, self._state, is_last)
+        self._moment = Moment(
+            count, count - 1, step, checked.copy, self._state, is_last, logged=checked.copy
+        )
         if loop.offer(self._moment) and self._checks_order:
             self._logged = self._fingerprint()
 

@@ -232,7 +232,7 @@ def get_preprocessor(checkpoint: Any, *, safe_mode: bool = True) -> Any:
 def _metadata(checkpoint: Any, *any_of: str) -> dict[str, Any]:
     if not hasattr(checkpoint, "as_directory"):
         raise UsageTypeError(
-            f"expected a ray.train.Checkpoint, found {checkpoint!r:.80}. "
+            f"expected a ray.train.Checkpoint, found {text.brief(checkpoint)}. "
             "`Checkpoint(path)` makes one of a folder."
         )
     if (info := checkpoint.filesystem.get_file_info(checkpoint.path)).is_file:

@@ -135,6 +135,10 @@ class Callback(_Base):
         if not self._setup.by_epoch:
             self._offer_without_state(state)
 
+    def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if self._loop and not self._steps_begun:  # eval_on_start
+            self._loop.note(transformers_fit.moment_of(self._setup, state))
+
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if state.global_step:
             self._offer_without_state(state)

@@ -1,6 +1,7 @@
 """One `train` of Hugging Face's Trainer: where its frames are taken, and how it resumes."""
 
 import dataclasses
+import functools
 import math
 import sys
 import tempfile
@@ -31,7 +32,8 @@ def metrics_of(state: Any) -> dict[str, float]:
 def moment_of(setup: CallbackSetup, state: Any, /, **rest: Any) -> Moment:
     epochs = math.ceil(round(state.epoch or 0, 9))
     progress = epochs if setup.by_epoch else state.global_step
-    return Moment(progress, epochs - 1 if epochs else None, state.global_step, **rest)
+    epoch, logged = epochs - 1 if epochs else None, functools.partial(metrics_of, state)
+    return Moment(progress, epoch, state.global_step, logged=logged, **rest)
 
 
 def start_of(setup: CallbackSetup, state: Any) -> Moment:
@@ -129,10 +131,14 @@ class TrainerFit:
             # The end of the epoch may yet bring an evaluation, which belongs in this step's frame.
             if _is_whole(state.epoch) or state.global_step >= state.max_steps:
                 return
-            if control.should_epoch_stop or (self._setup.by_epoch and not stops):
+            if control.should_epoch_stop:
+                return
+            if self._setup.by_epoch and not stops:
+                self.loop.note(moment_of(self._setup, state), is_within=True)
                 return
             self._is_cut = stops
         elif self._is_cut:
+            self.loop.note(moment_of(self._setup, state))
             return
 
         def metrics() -> dict[str, float]:

@@ -23,7 +23,7 @@ from trajstore._storage.protocol import Source
 
 NewRow = tuple[str, Row]
 
-GROUPS, FILES, TAGS = "groups", "files", "!tags"
+GROUPS, FILES, TAGS, LOGS = "groups", "files", "!tags", "logs"
 STRETCHES = "!stretches"  # a row in it says that the index goes on in a catalogue
 # The field by which `find` knows a row, in each kind of list that has one.
 _KEYS = {GROUPS: "name", FILES: "path", TAGS: "name", "frames": "label"}

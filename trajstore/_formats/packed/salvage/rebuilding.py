@@ -18,6 +18,7 @@ from trajstore._formats.packed.log import commits, pages
 from trajstore._formats.packed.log.index import (
     FILES,
     GROUPS,
+    LOGS,
     STRETCHES,
     TAGS,
     Index,
@@ -207,7 +208,7 @@ class _Rebuilder:
                 self.losses.append(Loss(f"the tag {tag!r}, which lost bytes may move. {was}", name))
             else:
                 yield f"{TAGS}/{new}", {"name": tag, "position": position}
-        for kind in ("descriptions", "progress"):
+        for kind in ("descriptions", "progress", LOGS):
             yield from ((f"{kind}/{new}", one.row) for one in self._list(f"{kind}/{old}"))
 
     def _frames(self, name: str | None, number: int, supplements: list[_Placed]) -> list[Row]:
