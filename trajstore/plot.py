@@ -14,10 +14,11 @@ from trajstore._analysis.plane import Plane
 from trajstore._analysis.tensor_diff import real_values
 from trajstore._base import optional, text
 from trajstore._base import progress as progress_bar
-from trajstore._base.types import FrameInfo
+from trajstore._history import axes as _run_axes
 from trajstore._history import checks
 from trajstore._history import metrics as _metrics
 from trajstore._history.history import History
+from trajstore._history.logs import Logged
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import NotFoundError, UsageError, UsageTypeError
 from trajstore.trajectory.compare import comparing, finding
@@ -35,8 +36,10 @@ _MARGIN = 0.25  # around a path, as a share of its extent
 _BANDS = ((0, 100), (1, 99), (10, 90), (25, 75))
 
 
-def metrics(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = None) -> Any:
-    """Plot a curve for each metric.
+def metrics(
+    run: Runs, names: str | Iterable[str] | None = None, *, x: str | None = None, ax: Any = None
+) -> Any:
+    """Plot a curve for each metric, through all that was logged.
 
     Frames within an epoch also show the loss of only their own batches. With several runs, each run
     has a colour and each metric a line style.
@@ -44,6 +47,8 @@ def metrics(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = No
     Args:
         run: An open run or a slice of one, or several runs as `trajstore.compare` takes them.
         names: The metrics to plot. By default the losses, or all metrics if none is a loss.
+        x: "step", "epoch", "time" or "frame". By default the frame for one run, and for several
+            the step or the epoch, if all have it.
         ax: The Matplotlib axes to draw into. By default, those of a new figure.
 
     Example:
@@ -51,11 +56,9 @@ def metrics(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = No
     """
     with finding.opened(run) as found:
         runs = _with_frames(found)
-        infos, title = (
-            [view_of(one.frames).with_dropped() for one in runs],
-            view_of(runs[0].frames).history.title,
-        )
-        columns = list(map(_metrics.columns, infos))
+        logged = [view_of(one.frames).logged() for one in runs]
+        history = view_of(runs[0].frames).history
+        title, columns = history.title, list(map(_metrics.columns, logged))
         known = list(dict.fromkeys(name for one in columns for name in one))
         wanted = [names] if isinstance(names, str) else list(names or ())
         wanted = wanted or [name for name in known if is_loss(name)] or known
@@ -67,23 +70,21 @@ def metrics(run: Runs, names: str | Iterable[str] | None = None, *, ax: Any = No
             raise NotFoundError(
                 f"{title}: no frame has a metric. `append` takes them as `metrics`."
             )
-        ax, axes = (
-            _axes(ax),
-            [_axis_with_dropped(one.frames, own) for one, own in zip(runs, infos, strict=True)],
-        )
+        axes, ax = _shared_axis(runs, logged, x), _axes(ax)
         if len(runs) == 1 and "loss" in wanted:
-            own = np.array(list(map(OwnLosses().read, infos[0])))
-            if not np.array_equal(own, columns[0]["loss"], equal_nan=True):
+            frames = {at: one.info for at, one in enumerate(logged[0]) if one.info}
+            own = np.array(list(map(OwnLosses(history).read, frames.values())))
+            if not np.array_equal(own, columns[0]["loss"][list(frames)], equal_nan=True):
                 label = "loss of each frame's own batches"
-                ax.plot(axes[0][0], own, color="0.7", linewidth=0.8, label=label)
-    for one, color, (x, _), values in zip(runs, _colors(len(runs)), axes, columns, strict=True):
+                ax.plot(axes[0][0][list(frames)], own, color="0.7", linewidth=0.8, label=label)
+    for one, color, (at, _), values in zip(runs, _colors(len(runs)), axes, columns, strict=True):
         for i, name in ((i, name) for i, name in enumerate(wanted) if name in values):
             has, label, style = ~np.isnan(values[name]), name, {}
             if len(found) > 1:
                 label = one.name if len(wanted) == 1 else f"{one.name}: {name}"
                 style = {"color": color, "linestyle": _LINES[i % len(_LINES)]}
             marker = "." if has.sum() < 50 else ""
-            ax.plot(x[has], values[name][has], marker=marker, label=_plain(label), **style)
+            ax.plot(at[has], values[name][has], marker=marker, label=_plain(label), **style)
     ax.set_xlabel(" or ".join(sorted({what for _, what in axes})))
     if len(found) > 1 and len(wanted) == 1:
         ax.set_ylabel(_plain(wanted[0]))
@@ -295,7 +296,9 @@ def _levels(values: np.ndarray) -> np.ndarray:
 def _scores(score: Any, frame: Frame, *, only_one: bool = False) -> dict[str, float]:
     title = unwrap(frame).title
     if not callable(score):
-        raise UsageTypeError(f"{title}: `score` is a function of a frame, found {score!r:.80}.")
+        raise UsageTypeError(
+            f"{title}: `score` is a function of a frame, found {text.brief(score)}."
+        )
     found = score(frame)
     name = getattr(score, "__name__", "<lambda>").replace("<lambda>", "score")
     named = found if isinstance(found, Mapping) else {name: found}
@@ -303,7 +306,9 @@ def _scores(score: Any, frame: Frame, *, only_one: bool = False) -> dict[str, fl
         if len(named) == 1 or (named and not only_one):
             return {str(name): float(value) for name, value in named.items()}
     wanted = "a number" if only_one else "a number, or a dict of numbers"
-    raise UsageTypeError(f"{title}: expected `score` to return {wanted}; found {found!r:.80}.")
+    raise UsageTypeError(
+        f"{title}: expected `score` to return {wanted}; found {text.brief(found)}."
+    )
 
 
 def _paths(ax: Any, runs: list[Run], path: Projection, colors: list[Any]) -> Any:
@@ -345,16 +350,26 @@ def _with_frames(runs: list[Run]) -> list[Run]:
 
 def _axis(run: Frames) -> tuple[np.ndarray, str]:
     if not isinstance(run, Frames):
-        raise UsageTypeError(f"expected a Trajectory or a slice of one, found {run!r:.80}.")
+        raise UsageTypeError(f"expected a Trajectory or a slice of one, found {text.brief(run)}.")
     if not len(run):
         raise UsageError(f"{view_of(run).history.title}: there are no frames to plot.")
     return _metrics.axis(run.frames, view_of(run).positions)
 
 
-def _axis_with_dropped(run: Frames, infos: list[FrameInfo]) -> tuple[np.ndarray, str]:
-    if len(infos) == len(run):
-        return _axis(run)
-    return _metrics.axis([info.label for info in infos], range(len(infos)))
+def _shared_axis(
+    runs: list[Run], logged: list[list[Logged]], name: str | None
+) -> list[tuple[np.ndarray, str]]:
+    offered = list(map(_run_axes.of_run, logged))
+    name = _run_axes.usual(offered) if name is None else name
+    for run, own, moments in zip(runs, offered, logged, strict=True):
+        if name not in own:
+            raise UsageError(
+                f"{view_of(run.frames).history.title}: cannot plot by {name!r:.80}. This run has, "
+                f"in rising order: {text.listing(own)}."
+            )
+        if len(moments) == len(run.frames) and own["frame"][1] == "position":
+            own["frame"] = _axis(run.frames)  # a slice keeps its positions in the run
+    return [own[name] for own in offered]
 
 
 def _axes(ax: Any) -> Any:

@@ -80,3 +80,15 @@ def test_across_archives(tmp_path):
     found = trajstore.diff(first[1], second[0])
     arrays.assert_same_bits(found["bias"].delta, b[0]["bias"] - a[1]["bias"])
     assert first[0] != second[0]
+
+
+def test_totals_leave_counters_out_and_a_change_from_zero_is_not_infinite(path):
+    frames = [
+        {"w": np.full(4, w), "b": np.full(1, w - 1), "n": np.int64(500 * w)} for w in (1.0, 2)
+    ]
+    with trajstore.Trajectory(path, "w") as run:
+        for frame in frames:
+            run.append(frame | {"w": frame["w"].astype(float), "b": frame["b"].astype(float)})
+        found = run.diff(0, 1)
+    assert (found.l2, found.max_abs, found["n"].l2) == (pytest.approx(5**0.5), 1, 500)
+    assert "from 0" in str(found) and "inf" not in str(found).partition("\n")[2]

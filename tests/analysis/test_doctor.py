@@ -34,7 +34,7 @@ def train(model, path, x=X, epochs=6, callbacks=(), **options):
 
 
 def gist(diagnosis):
-    return [(one.kind, one.frame, one.tensor.partition("/")[0]) for one in diagnosis]
+    return [(one.kind, one.frame, one.tensor and one.tensor.partition("/")[0]) for one in diagnosis]
 
 
 @pytest.mark.full
@@ -42,7 +42,8 @@ def test_learning_rate_too_high(path, keras, capsys):
     found = train(network(keras, keras.optimizers.Adam(2.0)), path)
     assert gist(found)[0][:2] == ("exploding", "1")
     assert main(["doctor", str(path), "--json"]) == 1
-    assert json.loads(capsys.readouterr().out)["findings"] == found.to_pandas().to_dict("records")
+    table = json.loads(found.to_pandas().to_json(orient="records"))
+    assert json.loads(capsys.readouterr().out)["findings"] == table
 
 
 @pytest.mark.full
@@ -55,7 +56,7 @@ def test_nan_batch(path, keras):
     x = X.copy()
     x[4 * 32] = np.nan
     found = train(network(keras, activation="tanh"), path, x, 2, when="post_batch")
-    assert gist(found) == [("non-finite", "5", "hidden_0")]
+    assert gist(found) == [("non-finite", "5", None)] and "began cannot be told" in str(found)
     assert "The last frame without any is '4'" in str(found)
 
 
@@ -107,7 +108,7 @@ def test_resume_with_a_much_higher_rate_is_a_jump(path, keras):
 
 def test_rate_of_zero_gives_identical_frames(path, keras):
     found = train(network(keras, keras.optimizers.SGD(0.0)), path, epochs=3)
-    assert gist(found) == [("identical", "1", "hidden_0")]
+    assert gist(found) == [("identical", "1", None)]
     assert "those of frame '0', up to frame '3'" in found[0].message
 
 
@@ -128,7 +129,7 @@ def test_each_batchs_own_loss_is_recovered(path, keras, package):
     ]
     np.testing.assert_allclose(found.losses[1:], own, 1e-4)
     assert own[8] > 2 * run[9].metrics["loss"]
-    assert [one[:2] for one in gist(found)] == [("loss spike", "9")]
+    assert [one[:2] for one in gist(found)] == [("loss spike", "9"), ("loss spike", "20")]
 
 
 def test_own_losses_without_stored_counts():
@@ -154,7 +155,7 @@ def test_plain_arrays_masks_and_empty_runs_are_quiet(path):
 def test_running_statistics_do_not_hide_a_run_that_stopped(path, keras):
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 1e-3 * (epoch < 2))
     model = network(keras, between=keras.layers.BatchNormalization())
-    assert gist(train(model, path, callbacks=[schedule])) == [("identical", "3", "hidden_0")]
+    assert gist(train(model, path, callbacks=[schedule])) == [("identical", "3", None)]
 
 
 @pytest.mark.full
@@ -187,3 +188,27 @@ def test_each_outbreak_of_nan_is_found_beside_a_mask(path):
     run = trajstore.Trajectory(path)
     assert gist(run.doctor()) == [("non-finite", "1", "w"), ("non-finite", "4", "w")]
     assert run.diff(0, 2).relative == pytest.approx(0.1)
+
+
+def test_a_later_fault_elsewhere_has_its_own_finding(path):
+    def frame(at):
+        own = {"a/w": np.nan if at > 1 else 1, "b/w": np.nan if at > 7 else 2, "c/w": 3}
+        return {name: np.array([value, 1 + at / 100]) for name, value in own.items()}
+
+    arrays.write(path, list(map(frame, range(10))))
+    found = trajstore.Trajectory(path).doctor()
+    assert gist(found) == [("non-finite", "2", "a"), ("non-finite", "8", "b")]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("period", [1, 25])
+@pytest.mark.parametrize(("noise", "spikes"), [(0.02, {60: 9, 80: 4.5}), (0.3, {})])
+def test_a_spike_is_judged_by_the_runs_own_noise(path, seed, period, noise, spikes):
+    random, weights = np.random.default_rng(seed), {"w": np.ones(4)}
+    with trajstore.Recorder(path, weights, period=period) as recorder:
+        for at in recorder.range(100):
+            weights["w"] += 1e-3
+            loss = (2.8 + 8 * 0.7**at) * random.lognormal(0, noise)
+            recorder.log({"loss": spikes.get(at + 1, loss)})
+    expected = [("loss spike", str(-(-at // period) * period), None) for at in spikes]
+    assert gist(trajstore.Trajectory(path).doctor()) == expected

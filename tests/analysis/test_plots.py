@@ -67,3 +67,18 @@ def test_notebook_tables_escape_names_and_stay_short(run):
         assert "&lt;b&gt;" in shown._repr_html_() and "<b>" not in shown._repr_html_()
     assert "<td>40x30</td>" in run[0]._repr_html_() and "update_ratio" in run.stats()._repr_html_()
     assert run.diff(0, 1).to_pandas().l2.tolist() == [one.l2 for one in run.diff(0, 1).values()]
+
+
+def test_runs_of_different_periods_line_up(tmp_path):
+    for period in (1, 5):
+        with trajstore.Trajectory(tmp_path / f"{period}.tar", "w") as run:
+            for epoch in range(0, 11, period):
+                metrics = {"loss": 20 - epoch}
+                run.append({"w": np.ones(1)}, metrics=metrics, epoch=epoch, step=7 * epoch)
+    for x, title, each in ((None, "step", 7), ("epoch", "epoch", 1)):
+        ax = trajstore.plot.metrics(str(tmp_path / "*.tar"), x=x)
+        assert ax.get_xlabel() == title and len(ax.lines) == 2
+        assert all((one.get_xdata() == each * (20 - one.get_ydata())).all() for one in ax.lines)
+    assert "at step" in str(trajstore.compare(str(tmp_path / "*.tar")))
+    with pytest.raises(trajstore.errors.UsageError, match="cannot plot by 'batch'"):
+        trajstore.plot.metrics(tmp_path / "1.tar", x="batch")

@@ -12,6 +12,7 @@ from hypothesis.extra import numpy as npst
 import trajstore
 from tests.support import arrays, processes, training
 from trajstore._base import moments
+from trajstore._cli import main
 from trajstore._formats.packed.frames.reader import PackedFrame
 from trajstore.errors import NotFoundError
 
@@ -54,6 +55,7 @@ def mixed(count):
     ]
 
 
+@pytest.mark.filterwarnings("ignore:.*largely rounding")
 @pytest.mark.parametrize("tolerance", [None, 1e-3])
 def test_figures_agree_with_numpy_in_any_view(path, tolerance):
     frames = mixed(9)
@@ -161,3 +163,28 @@ def test_memory_does_not_grow_with_the_frame_count(path, ask):
         return most
 
     assert peak(32) < peak(8) + 1_000_000  # one frame
+
+
+def test_updates_below_the_tolerance_are_marked(path, capsys):
+    start, direction = np.random.default_rng(0).normal(size=(2, 64, 64)).astype("f4")
+    frames = [{"w": start + np.float32(2e-4 * at) * direction} for at in range(31)]
+    arrays.write(path, frames, tolerance=1e-3)
+    with trajstore.Trajectory(path) as run:
+        with pytest.warns(trajstore.errors.TrajstoreWarning, match="30 updates may be largely"):
+            run.stats()
+        true = np.linalg.norm(30 * 2e-4 * direction)
+        assert run[::30].stats()["update"][1, 0] == pytest.approx(true, rel=0.05)
+    assert main(["stats", f"{path}@7"]) == 0 and capsys.readouterr().out.count("~") == 3
+
+
+def test_frames_sort_in_the_order_of_training_in_pandas(path):
+    with trajstore.Trajectory(path, "w") as run:
+        for step in range(12):
+            run.append({"w": np.full(1, 1.0 + step)}, step=step, metrics={"step": 2, "loss": step})
+        curve = run.stats().to_pandas(["norm"]).pivot(index="frame", columns="tensor")["norm"]
+        assert curve["w"].tolist() == list(range(1, 13))
+        table = run.to_pandas().sort_values("label", ascending=False)
+        assert list(table) == ["label", "epoch", "step", "time", "fit", "metrics/step", "loss"]
+        assert table["loss"].tolist() == table["step"].tolist() == list(range(11, -1, -1))
+        assert table["time"][3].timestamp() == pytest.approx(run[3].time, abs=1e-3)
+        assert run[4:6].to_pandas().index.tolist() == [4, 5] and run[:0].to_pandas().empty

@@ -29,7 +29,8 @@ class Diff(Mapping[str, TensorDiff]):
         added: The names of the tensors that only the second frame has.
         removed: The names of the tensors that only the first frame has.
         reshaped: The old and new shape, by name, of each tensor whose shape changed.
-        l2: The norm of the change, over all compared tensors together.
+        l2: The norm of the change, over all compared tensors together. Integer tensors count in
+            this and the next two only if there are no others.
         relative: `l2` divided by the norm of those tensors in the first frame.
         max_abs: The largest change of any one element.
         changed: The fraction of all elements that differ.
@@ -53,6 +54,8 @@ class Diff(Mapping[str, TensorDiff]):
         self._other_names = other_names
         self.added, self.removed, self.reshaped = added, removed, reshaped
         numeric = [one for one in tensors.values() if one._numeric]
+        # A counter, such as BatchNorm's num_batches_tracked, would swamp the weights.
+        numeric = [one for one in numeric if not one._integers] or numeric
         self.l2: float = math.hypot(*(one.l2 for one in numeric))
         norm = math.hypot(*(one._norm for one in numeric))
         self.relative: float = self.l2 and (self.l2 / norm if norm else math.inf)
@@ -101,7 +104,7 @@ class Diff(Mapping[str, TensorDiff]):
     def _rows(self) -> list[list[str]]:
         shown = {old: f"{old} -> {new}" for new, old in self._other_names.items() if new != old}
         rows = [
-            [shown.get(name, name), text.shape(one.shape), *_figures(one)]
+            [shown.get(name, name), text.shape(one.shape), *printed_figures(one)]
             for name, one in self._tensors.items()
         ]
         blank = [""] * (len(FIGURES) - 1)
@@ -109,7 +112,7 @@ class Diff(Mapping[str, TensorDiff]):
             rows.append([name, f"{text.shape(before)} -> {text.shape(after)}", "reshaped", *blank])
         rows += [[name, "", "removed", *blank] for name in self.removed]
         rows += [[name, "", "added", *blank] for name in self.added]
-        rows += [["(all)", "", *_figures(self)]] if len(self) > 1 else []
+        rows += [["(all)", "", *printed_figures(self)]] if len(self) > 1 else []
         if "rank" not in self._figure_names():
             return rows
         ranks = ["" if one.rank is None else str(one.rank) for one in self._tensors.values()]
@@ -129,11 +132,14 @@ class Diff(Mapping[str, TensorDiff]):
         )
 
 
-def _figures(one: TensorDiff | Diff) -> list[str]:
+def printed_figures(one: TensorDiff | Diff) -> list[str]:
     cosine = f"{one.cosine:.4f}" if isinstance(one, TensorDiff) else ""
     # "0.0%" must mean that nothing changed.
     changed = "<0.1%" if 0 < one.changed < 0.001 else f"{one.changed:.1%}"
-    return [f"{one.l2:.4g}", f"{one.relative:.4g}", f"{one.max_abs:.4g}", cosine, changed]
+    is_from_zero = math.isinf(one.relative) and math.isfinite(one.l2)
+    relative = "from 0" if is_from_zero else f"{one.relative:.4g}"
+    cosine = "" if is_from_zero else cosine
+    return [f"{one.l2:.4g}", relative, f"{one.max_abs:.4g}", cosine, changed]
 
 
 def compare(a: StoredFrame, b: StoredFrame, only: Sequence[str] | None = None) -> Diff:

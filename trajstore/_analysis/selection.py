@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trajstore._base import text
+from trajstore._base import optional, text
 from trajstore._base.types import TensorSpec
 from trajstore._history import checks
 from trajstore._history.history import History
@@ -78,3 +78,9 @@ class Span(NamedTuple):
 def spans(spec: TensorSpec, most: int) -> list[Span]:
     size = math.prod(spec.shape)
     return [Span(spec.name, at, min(at + most, size)) for at in range(0, size, most)]
+
+
+def in_order(labels: Sequence[str]) -> Any:
+    """Return frames' labels as a pandas column that sorts as they are given, and not as text."""
+    pandas = optional.load("pandas", "to_pandas")
+    return pandas.Categorical(labels, list(dict.fromkeys(labels)), ordered=True)

@@ -48,6 +48,28 @@ def check_figures(title: str, figures: Iterable[str]) -> list[str]:
     return wanted
 
 
+class Rounding:
+    """Finds the updates of which a tolerance's rounding may be a large part."""
+
+    def __init__(self) -> None:
+        self._before = 0.0
+
+    def mask(self, reading: Reading) -> np.ndarray:
+        own = np.array([self._before, *(frame.info.tolerance or 0 for frame in reading.frames)])
+        self._before, bound = own[-1], (own[1:] + own[:-1])[:, None] * reading.norm
+        with np.errstate(invalid="ignore"):
+            return np.asarray(reading.moved & reading.weights.floats & (reading.update < bound))
+
+
+def warn_of_rounding(title: str, count: int) -> None:
+    if count:
+        text.warn(
+            f"{title}: {text.plural(count, 'update')} may be largely rounding, being below the "
+            "tolerance that the frames were stored with. Compare frames that lie further apart, "
+            "as with run[::10].stats()."
+        )
+
+
 class Distances:
     """Tracks each tensor's distance from its first values in its present shape."""
 
@@ -107,7 +129,7 @@ class Stats(Mapping[str, np.ndarray]):
         self.frames: list[str] = []
         self._columns: dict[str, int] = {}
         self._figures = {figure: np.empty((len(positions), 0)) for figure in STORED}
-        weights = None
+        weights, rounding, rounded = None, Rounding(), 0
         chosen = selection.chosen(history.title, names, frames_of(history, positions, effective))
         for reading in readings(history, positions, chosen, progress, effective):
             if reading.weights is not weights:
@@ -117,6 +139,8 @@ class Stats(Mapping[str, np.ndarray]):
             self.frames += [frame.label for frame in reading.frames]
             for figure, table in self._figures.items():
                 table[start : len(self.frames), columns] = reading.figure(figure)
+            rounded += int(rounding.mask(reading).sum())
+        warn_of_rounding(history.title, rounded)
 
     def _columns_of(self, names: list[str]) -> np.ndarray:
         known = len(self._columns)
@@ -170,7 +194,7 @@ class Stats(Mapping[str, np.ndarray]):
         return pandas.DataFrame(
             {
                 "index": np.array(self._positions, np.int64)[rows],
-                "frame": np.array(self.frames, object)[rows],
+                "frame": selection.in_order(self.frames)[rows],
                 "tensor": np.array(self.names, object)[columns],
                 **{figure: self[figure][rows, columns] for figure in wanted},
             }

@@ -25,13 +25,13 @@ _LEAST_BARE = 1024
 
 def parse(title: str, name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
-        raise UsageTypeError(f"{title}: `{name}` is {_EXPECTED}; found {value!r:.80}.")
+        raise UsageTypeError(f"{title}: `{name}` is {_EXPECTED}; found {text.brief(value)}.")
     found = _SIZE.fullmatch(" ".join(unicodedata.normalize("NFKC", str(value)).lower().split()))
     unit = re.sub("bytes$", "byte", found[3]) if found else None
     # Neither Python's own numbers nor those with an exponent have their thousands marked.
     may_group = isinstance(value, str) and not (found and found[2])
     if not found or unit not in _UNITS or (digits := _plain_number(found[1], may_group)) is None:
-        raise UsageError(f"{title}: `{name}` is {_EXPECTED}; found {value!r:.80}.")
+        raise UsageError(f"{title}: `{name}` is {_EXPECTED}; found {text.brief(value)}.")
     if may_group and _UNITS[unit] > 1 and re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", found[1]):
         raise UsageError(
             f"{title}: `{name}` {value!r} is ambiguous, as {found[1][-4]!r} may mark thousands or "

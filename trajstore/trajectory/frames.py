@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
-from trajstore._analysis import series
+from trajstore._analysis import best, selection, series
 from trajstore._analysis.diff import Diff
+from trajstore._base import optional, text
 from trajstore._base import progress as progress_bar
-from trajstore._base import text
 from trajstore._base.types import FrameInfo
 from trajstore._formats.stretches.reading import DroppedError
-from trajstore._history import checks, metrics
+from trajstore._history import checks, logs, metrics
 from trajstore._history.history import History
 from trajstore._history.state_files.reading import with_state
 from trajstore._history.stored import StoredFrame
@@ -177,18 +177,50 @@ class Frames:
         """
         return self[str(label)]
 
-    def best(self, metric: str, mode: str = "auto") -> Frame:
-        """Return the frame with the best value of a metric, skipping NaN.
+    def best(self, metric: str | None = None, mode: str = "auto") -> Frame:
+        """Return the frame with the best value of a metric, skipping NaN and NaN weights.
+
+        If the metric was better at a moment that has no frame, one line says so.
 
         Args:
-            metric: The metric's name.
+            metric: The metric's name. By default the one that `compare` would choose.
             mode: "min" if lower values are better, "max" if higher ones are, or "auto" to tell from
                 the metric's name.
 
         Example:
             model = run.load(run.best("val_loss"))
         """
-        return self[metrics.ranking(self._history.title, view_of(self).infos(), metric, mode)[0]]
+        history, positions = view = view_of(self)
+        infos = view.infos()
+        metric = metrics.given_or_usual(history.title, infos, metric)
+        row = next(best.ranked(history, positions, infos, metric, mode))
+        if len(positions) == len(history):
+            best.tell_of_a_better_value(history, infos[row], metric, mode)
+        return self[row]
+
+    def to_pandas(self) -> Any:
+        """Return a pandas DataFrame with a row a frame: label, epoch, step, time, fit and metrics.
+
+        The labels sort in the order of training. A metric that is named like one of the first five
+        columns gets "metrics/" before its name.
+        """
+        pandas, infos = optional.load("pandas", "to_pandas"), view_of(self).infos()
+
+        def counts(name: str) -> Any:
+            return pandas.array([getattr(info.fields, name) for info in infos], "Int64")
+
+        times = np.array([info.time for info in infos], float)
+        own = {
+            "label": selection.in_order([info.label for info in infos]),
+            "epoch": counts("epoch"),
+            "step": counts("step"),
+            "time": pandas.to_datetime(times, unit="s", utc=True, errors="coerce"),
+            "fit": counts("fit"),
+        }
+        found = metrics.columns(infos)
+        names = text.columns(list(own), list(found), "metrics/", str)
+        columns = dict(zip(names, [*own.values(), *found.values()], strict=True))
+        return pandas.DataFrame(columns, pandas.Index(self._positions, name="index"))
 
     def get_weights(self, frame: FrameKey = -1) -> list[np.ndarray]:
         """Return copies of a frame's weights, in the order of `model.get_weights()`.
@@ -334,9 +366,8 @@ class Frames:
 
         history = self._history
         with self._history.holding_files():
-            return examine(
-                history.title, readings(history, self._positions, None, progress, effective)
-            )
+            frames = readings(history, self._positions, None, progress, effective)
+            return examine(history, frames)
 
     def load(
         self,
@@ -542,11 +573,12 @@ class View(NamedTuple):
         infos = group.infos(first)
         return [infos[position - first] for position in positions]
 
-    def with_dropped(self) -> list[FrameInfo]:
-        """Return these frames, and for a whole run those that were dropped among them."""
+    def logged(self) -> list[logs.Logged]:
+        """Return these frames' moments, and for a whole run those without a frame among them."""
         group = self.history.group
-        is_whole = group.dropped_count() and self.positions == range(len(group))
-        return group.with_dropped() if is_whole else self.infos()
+        if self.positions == range(len(group)):
+            return logs.of_group(group)
+        return list(map(logs.of_frame, self.infos()))
 
 
 def _position_in(serials: Sequence[int], serial: int) -> int | None:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from trajstore._base import text
 from trajstore._base.fields import FrameFields
 from trajstore._frameworks import trials
 from trajstore._frameworks.keras import which_keras
-from trajstore._history import attachments, checks, following, metrics
+from trajstore._history import attachments, checks, following, logs
 from trajstore._history.groups import Groups
 from trajstore._history.quota.rules import MAX_TOLERANCE, Keep
 from trajstore._history.requests import About, Storing
@@ -145,17 +146,14 @@ class Trajectory(Frames):
 
     @property
     def logs(self) -> dict[str, np.ndarray]:
-        """The metrics of every frame, also of those that were dropped, with `step` and `epoch`.
+        """Every metric that was logged, with or without a frame, and `step` and `epoch`.
 
-        As in `metrics`, the arrays are equally long, and have NaN for gaps.
+        As in `metrics`, the arrays are equally long, and have NaN for gaps. They have a row for
+        each frame, also for one that was dropped, and for each other moment with a metric.
         """
-        infos = self._history.group.with_dropped()
-        counts = {
-            name: np.array([getattr(info.fields, name) for info in infos], float)
-            for name in ("step", "epoch")
-        }
+        found = logs.columns(logs.of_group(self._history.group))
         way = "run.annotate(frame, metrics={...})"
-        return copies.of(counts | metrics.columns(infos), self._history.title, "run.logs", way)
+        return copies.of(found, self._history.title, "run.logs", way)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -243,9 +241,11 @@ class Trajectory(Frames):
                 run.append(model, "tuned", metrics={"loss": 0.25})
         """
         if label is not None and not isinstance(label, str):
+            advice = ""
+            if isinstance(label, int | np.integer):
+                advice = f" An int would read as a position later on, so pass {str(label)!r}."
             raise UsageTypeError(
-                f"{self._history.title}: a label is a str, found {label!r}. An int would read as "
-                f"a position later on, so pass {str(label)!r}."
+                f"{self._history.title}: a label is a str, found {text.brief(label)}.{advice}"
             )
         epoch, step = (
             None if value is None else checks.count(self._history.title, name, value)
@@ -277,7 +277,7 @@ class Trajectory(Frames):
             writer.write_model(self._run.capturer.model(model))
             return
         if isinstance(frame, bool) or not isinstance(frame, str | int | np.integer):
-            raise UsageTypeError(f"{title}: a label is a str or an int, found {frame!r}.")
+            raise UsageTypeError(f"{title}: a label is a str or an int, found {text.brief(frame)}.")
         how = Storing(supersede=True, models=not only_weights)
         writer.append(lambda: self._run.capturer.snapshot(model), About(str(frame)), how)
 

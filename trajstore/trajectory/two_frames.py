@@ -6,6 +6,7 @@ import numpy as np
 
 from trajstore._analysis.average import average, is_real
 from trajstore._analysis.diff import Diff, compare, compare_effective
+from trajstore._base import text
 from trajstore._base.types import STATE
 from trajstore._history.state_files.reading import with_state
 from trajstore.errors import UsageError, UsageTypeError
@@ -28,7 +29,7 @@ def diff(a: Frame, b: Frame, *, state: bool = False, effective: bool = False) ->
     for frame in (a, b):
         if not isinstance(frame, Frame):
             raise UsageTypeError(
-                f"expected two Frames, such as run[0] and run.at('5'), found {frame!r:.80}. "
+                f"expected two Frames, such as run[0] and run.at('5'), found {text.brief(frame)}. "
                 "`run.diff(a, b)` takes positions and labels too."
             )
     if state and effective:
@@ -61,7 +62,8 @@ def interpolate(a: Frame, b: Frame, t: float) -> Frame:
     old, new = unwrap(a), unwrap(b)
     if not (is_real(t) and math.isfinite(t)):
         raise UsageError(
-            f"{old.title}: `t` is a number, 0 for this frame and 1 for the other; found {t!r:.80}."
+            f"{old.title}: `t` is a number, 0 for this frame and 1 for the other; "
+            f"found {text.brief(t)}."
         )
     t, title = float(t), old.origin.title
     label, notes = (

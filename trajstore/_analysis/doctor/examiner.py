@@ -7,11 +7,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trajstore._analysis.doctor import faults, trends
+from trajstore._analysis.doctor import faults, spikes, trends
 from trajstore._analysis.doctor.findings import Diagnosis, Finding
 from trajstore._analysis.doctor.step import Roles, Step, is_swap, move_to, roles_of
 from trajstore._analysis.losses import OwnLosses
 from trajstore._analysis.stats_reader import Reading
+from trajstore._history import logs
+from trajstore._history.history import History
+from trajstore._history.logs import Logged
 from trajstore._history.stored import StoredFrame
 
 
@@ -23,20 +26,33 @@ class _Check(Protocol):
 
 
 class Examiner:
-    def __init__(self, title: str) -> None:
-        self._title = title
+    def __init__(self, history: History) -> None:
+        self._title = history.title
+        self._own_losses, self._losses = OwnLosses(history), array("d")
+        self._before: dict[str, list[Logged]] = {}  # by a frame's id: the moments since the last
         self._checks: list[_Check] = [
             faults.NonFinite(),
             faults.Leaps(),
-            faults.LossSpikes(),
+            spikes.LossSpikes(self._before),
             trends.FrozenMoves(),
             trends.Repeats(),
             trends.Stalls(),
         ]
-        self._own_losses, self._losses = OwnLosses(), array("d")
         self._previous: StoredFrame | None = None
         self._roles: Roles | None = None
         self._roles_from: Any = None
+
+    def read_logs(self, history: History) -> None:
+        """Take in the losses that were logged between frames, for the frames still to be seen."""
+        waiting: list[Logged] = []
+        for one in logs.of_group(history.group) if history.group.log_count() else ():
+            if one.info is None or not one.has_values:
+                waiting.append(one)
+                continue
+            # Between Keras's batches they are running means, and no match for a frame's own loss.
+            if not (self._own_losses.are_means and one.info.fields.samples):
+                self._before[one.info.id] = [other for other in waiting if other.fit == one.fit]
+            waiting = []
 
     def see(self, reading: Reading) -> None:
         sources = [(reading.weights, frame.reader.frozen()) for frame in reading.frames]
@@ -66,8 +82,9 @@ class Examiner:
         return Diagnosis(self._title, found, np.array(self._losses))
 
 
-def examine(title: str, readings: Iterable[Reading]) -> Diagnosis:
-    examiner = Examiner(title)
+def examine(history: History, readings: Iterable[Reading]) -> Diagnosis:
+    examiner = Examiner(history)
+    examiner.read_logs(history)
     for reading in readings:
         examiner.see(reading)
     return examiner.diagnosis()

@@ -1,13 +1,12 @@
 """Checks for faults that happen at one moment: a NaN, an explosion, a jump."""
 
 import math
-from collections import deque
 
 import numpy as np
 
 from trajstore._analysis.doctor.findings import Finding, and_others, finding
-from trajstore._analysis.doctor.step import Move, Step
-from trajstore._analysis.losses import is_loss, logged_loss
+from trajstore._analysis.doctor.step import Step
+from trajstore._analysis.losses import is_loss
 from trajstore._analysis.stats_reader import Breakage
 
 # An update is a spike if it is this many times the largest of the last few.
@@ -20,12 +19,17 @@ class NonFinite:
         self.findings: list[Finding] = []
         self._breakage, self._weights_broken = Breakage(), False
         self._broken_losses: set[str] = set()
+        self._known, self._steady_for = np.empty(0, bool), 0
 
     def see(self, step: Step) -> None:
-        broken = self._breakage.read(step.now)
+        broken, known = self._breakage.read(step.now), step.carry(self._known, False)
         for row, is_broken in enumerate(np.any(broken, 1).tolist()):
-            if is_broken and not self._weights_broken:
-                self._report(step, row, broken[row])
+            is_new = (broken[row] > 0) & ~known
+            # What breaks soon after a fault has only caught it from there.
+            if is_new.any() and (not self._weights_broken or self._steady_for >= _ENOUGH):
+                self._report(step, row, broken[row] * is_new)
+            self._steady_for = 0 if is_new.any() else self._steady_for + 1
+            known = self._known = broken[row] > 0
             self._weights_broken = is_broken
             self._see_losses(step, row)
 
@@ -37,21 +41,24 @@ class NonFinite:
             elif is_loss(name):
                 if not (self._broken_losses or self._weights_broken):
                     message = f"{name!r} is {loss}, though the weights are finite."
-                    self.findings.append(
-                        finding("non-finite", frame, step.most_moved(row), message)
-                    )
+                    self.findings.append(finding("non-finite", frame, None, message))
                 self._broken_losses.add(name)
 
     def _report(self, step: Step, row: int, broken: np.ndarray) -> None:
         now, move, first = step.now, step.moves[row], int(np.argmax(broken > 0))
         masked = ", besides its mask" if broken[first] < now.non_finite[row, first] else ""
-        message = (
-            f"{broken[first]:,.0f} of its {now.weights.sizes[first]:,.0f} values are "
-            f"NaN or infinite{masked}.{and_others(int(np.count_nonzero(broken)))}"
-        )
-        if move.previous is not None:
+        tensor: str | None = now.weights.names[first]
+        counts = f"{broken[first]:,.0f} of its {now.weights.sizes[first]:,.0f} values"
+        message = f"{counts} are NaN or infinite{masked}.{and_others(int((broken > 0).sum()))}"
+        if (layers := np.count_nonzero(now.weights.by_layer(broken > 0))) > 1:
+            message = (
+                f"{np.count_nonzero(broken):,} tensors in {layers:,} layers have NaN or infinite "
+                f"values, such as {tensor!r}. Where that began cannot be told from these frames."
+            )
+            tensor = None
+        if move.previous is not None and not self._weights_broken:
             message += f" The last frame without any is {move.previous.label!r}."
-        self.findings.append(finding("non-finite", move.frame, now.weights.names[first], message))
+        self.findings.append(finding("non-finite", move.frame, tensor, message))
 
 
 class Leaps:
@@ -70,7 +77,7 @@ class Leaps:
             parent = frame.info.fields.parent
             source = "weights new to this history" if parent is None else f"frame {parent.label!r}"
             message = f"this fit starts from {source}, not from frame {previous.label!r}."
-            self.findings.append(finding("jump", frame, step.most_moved(0), message))
+            self.findings.append(finding("jump", frame, None, message))
             self._recent[:] = math.nan
         if not step.is_training:
             return
@@ -117,37 +124,3 @@ class Leaps:
             message += " Is the learning rate too high, or a batch bad?"
         kind = "jump" if move.is_resume else "exploding"
         self.findings.append(finding(kind, move.frame, step.now.weights.names[worst], message))
-
-
-class LossSpikes:
-    def __init__(self) -> None:
-        self.findings: list[Finding] = []
-        self._recent: deque[float] = deque(maxlen=4 * _RECENT)
-        self._first = math.nan
-        self._spiking = False
-
-    def see(self, step: Step) -> None:
-        for row, move in enumerate(step.moves):
-            self._see(step, row, move)
-
-    def _see(self, step: Step, row: int, move: Move) -> None:
-        if move.is_resume or step.starts_elsewhere:  # it may have another loss, or other data
-            self._recent.clear()
-        if not math.isfinite(loss := move.loss):
-            return
-        if not self._recent:
-            self._first = loss
-        low, high = min(self._recent, default=loss), max(self._recent, default=loss)
-        # Late losses are tiny and noisy, so a spike must also undo much of the training.
-        undoes = loss > self._first - abs(self._first) / 2
-        leaps = len(self._recent) >= _ENOUGH and loss - high > max(abs(high), 2 * (high - low)) > 0
-        # A loss that climbs steadily takes the recent ones along.
-        runs_away = low > 0 and loss > _SPIKE * self._first >= high
-        spike = (undoes and leaps) or runs_away
-        if spike and not self._spiking:
-            message = f"the loss is {loss:.4g}, and was from {low:.4g} to {high:.4g} before."
-            if (logged := logged_loss(move.frame.info)) != loss:
-                message += f" Keras's running mean shows only {logged:.4g}."
-            self.findings.append(finding("loss spike", move.frame, step.most_moved(row), message))
-        self._spiking = spike
-        self._recent.append(loss)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from trajstore._analysis import selection
 from trajstore._base import optional, text
 from trajstore._history.stored import StoredFrame
 
@@ -18,7 +19,7 @@ class Finding:
         kind: What was seen, such as "non-finite", "exploding" or "loss spike".
         frame: The label of the frame where it begins.
         index: That frame's position.
-        tensor: The name of the tensor that shows it best, or None if the frame has no tensors.
+        tensor: The name of the tensor that is at fault, or None if that cannot be told.
         message: A sentence that describes it.
 
     Example:
@@ -71,7 +72,8 @@ class Diagnosis(Sequence[Finding]):
         """Return a pandas DataFrame with a row for each finding."""
         columns = [one.name for one in fields(Finding)]
         pandas = optional.load("pandas", "to_pandas")
-        return pandas.DataFrame(map(asdict, self._findings), columns=columns)
+        table = pandas.DataFrame(map(asdict, self._findings), columns=columns)
+        return table.assign(frame=selection.in_order([one.frame for one in self._findings]))
 
     @property
     def _summary(self) -> str:

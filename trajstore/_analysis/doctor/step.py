@@ -1,6 +1,5 @@
 """What the doctor's checks are given: consecutive frames, and how each tensor is trained."""
 
-import math
 import re
 from dataclasses import dataclass
 from itertools import compress
@@ -124,8 +123,3 @@ class Step:
         typical = self.total(now.norm_before) / np.sqrt(np.maximum((self.usable * count).sum(1), 1))
         scale = np.maximum(now.norm_before, typical[:, None] * np.sqrt(count))
         return np.where(self.usable & (scale > 0), ratio(now.update, scale), 0.0)
-
-    def most_moved(self, row: int) -> str | None:
-        names, size = self.now.weights.names, self.size[row]
-        scores = size if size.any() else np.nan_to_num(self.now.update[row], nan=math.inf)
-        return names[int(np.argmax(scores))] if names else None

@@ -12,6 +12,8 @@ from trajstore._base import text
 
 # A few roundings of a float32.
 _VANISHED = 1e-6
+_OF_THE_RATE = 1e-2  # an update is only as large as the learning rate lets it be
+_SPACING, _ROUNDINGS = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}, 4
 _STILL_STEPPED = "Does an optimizer still step it, with an old gradient?"
 _NOT_COMPILED = "Was the model compiled again after freezing?"
 _STREAK = 5
@@ -39,11 +41,10 @@ class Repeats:
     def _report(self, step: Step, row: int, previous: str) -> None:
         frame = step.moves[row].frame
         but = ", but for running statistics," if step.now.moved[row].any() else ""
-        same = f"it and all other weights{but} are those of frame {{!r}}"
+        same = f"all weights{but} are those of frame {{!r}}"
         if self._twin is None:
             self._twin = previous
-            tensor = step.now.weights.names[int(np.argmax(step.roles.learned))]
-            self.findings.append(finding("identical", frame, tensor, f"{same.format(previous)}."))
+            self.findings.append(finding("identical", frame, None, f"{same.format(previous)}."))
         else:
             message = f"{same.format(self._twin)}, up to frame {frame.label!r}."
             self.findings[-1] = replace(self.findings[-1], message=message)
@@ -108,7 +109,14 @@ class Stalls:
         # A tolerance can hide a small update, and plain arrays may be frozen on purpose.
         is_exact = [[frame.info.tolerance is None] for frame in now.frames]
         trainable = weights.by_layer(step.roles.trainable)
-        stalled = np.where(moved, (size < _VANISHED) & is_exact, trainable)
+        rates = np.array(
+            [[frame.info.metrics.get("learning_rate", np.inf)] for frame in now.frames]
+        )
+        least = np.fmin(_VANISHED, _OF_THE_RATE * rates)
+        # At a tiny rate, a step rounds to nothing in weights near 1, such as a norm layer's.
+        spacing = np.array([_SPACING.get(one.dtype, 0) for one in weights.specs])
+        too_fine = weights.by_layer(rates < _ROUNDINGS * spacing * abs(now.figure("mean")))
+        stalled = np.where(moved, (size < least) & is_exact, trainable) & ~too_fine
         counts = (step.has_learned & step.is_sound.all(1) & step.is_training).tolist()
         has_stalls, noted = np.any(stalled, 1).tolist(), None
         for row, frame in enumerate(now.frames):

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trajstore._analysis import selection
+from trajstore._analysis.best import without_nan
 from trajstore._analysis.frame_list import FrameList
-from trajstore._base import optional, text
+from trajstore._base import optional, tables, text
 from trajstore._base import progress as progress_bar
 from trajstore._base.progress import Steps
 from trajstore._history import checks, metrics
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from trajstore._analysis.pca import Projection
 
 _NONE = np.empty(0)
+WIDEST_TABLE = 200
 _WIDEST = 40  # characters of a value in a printed table
 
 
@@ -42,6 +44,8 @@ class RunSummary:
         frame: The label of the frame with that value, or None.
         frames: The number of frames.
         bytes: The run's size, or None for one of several groups in keras_gtar's layout.
+        step: The best frame's step, or None.
+        epoch: Its epoch, or None.
 
     Example:
         winner = trajstore.compare("sweep.tar").ranked()[0]
@@ -56,6 +60,8 @@ class RunSummary:
     frame: str | None
     frames: int
     bytes: int | None
+    step: int | None = None
+    epoch: int | None = None
 
 
 class Comparison(Sequence[RunSummary]):
@@ -118,11 +124,40 @@ class Comparison(Sequence[RunSummary]):
             rows.append(
                 [*row, f"{one.frames:,}", "" if one.bytes is None else text.size(one.bytes)]
             )
-        return title, self._header(), rows
+        header = self._header()
+        if axis := self._shared_count():  # labels mean something else for each run
+            header.insert(-2, f"at {axis}")
+            for row, one in zip(rows, self._rows, strict=True):
+                row.insert(-2, "" if one.best is None else f"{getattr(one, axis):,}")
+        return title, header, rows
+
+    def _shared_count(self) -> str | None:
+        judged = [one for one in self._rows if one.best is not None]
+        for name in ("step", "epoch") if judged else ():
+            if all(getattr(one, name) is not None for one in judged):
+                return name
+        return None
+
+    def _text(self, width: int | None) -> str:
+        """Print the table within a width, without the hyperparameters that tell the least."""
+        title, header, rows = self._table()
+
+        def worth(column: int) -> tuple[bool, bool]:
+            name = self.differing[column - 1]
+            is_in_all = all(name in one.hyperparameters for one in self._rows)
+            return is_in_all, "." not in name
+
+        spare = sorted(range(len(self.differing), 0, -1), key=worth)
+        table, left_out = tables.fitted(header, rows, width, spare=spare)
+        if left_out:
+            table += (
+                f"\n\n{text.plural(len(left_out), 'more hyperparameter')} did not fit. "
+                "For all of them, use --all, --csv or `to_pandas`."
+            )
+        return f"{text.printable(title)}\n{table}"
 
     def __repr__(self) -> str:
-        title, header, rows = self._table()
-        return f"{text.printable(title)}\n{text.table(header, rows)}"
+        return self._text(WIDEST_TABLE)
 
     def _repr_html_(self) -> str:
         return text.html_table(*self._table())
@@ -151,8 +186,8 @@ def compare(
         runs: An archive, a pattern such as `"runs/*.tar"` or an open run; or a list of those, or a
             dict of them by name. An archive stands for all its groups, and `"sweep.tar::fold*"` for
             those that match.
-        metric: The metric to judge by. By default, the one that most runs have, and among those a
-            validation loss.
+        metric: The metric to judge by. By default a validation loss or score, if at least half of
+            the runs have one; else the most common loss or score.
         mode: "min" if lower values are better, "max" if higher ones are, or "auto" to tell from the
             metric's name.
         storage_options: Options for fsspec, such as credentials, if a path is a URL.
@@ -190,14 +225,18 @@ def summarize(
     rows = []
     for i, (run, history, own) in enumerate(zip(runs, histories, columns, strict=True)):
         best = label = None
+        counts: tuple[int | None, int | None] = None, None
         judged = run.frames[-1] if len(run.frames) else None
-        if metric is not None and (order := metrics.best_first(own.get(metric, _NONE), way)):
-            judged = run.frames[order[0]]
-            best, label = float(own[metric][order[0]]), judged.label
+        order = [] if metric is None else metrics.best_first(own.get(metric, _NONE), way)
+        row = next(without_nan(history, view_of(run.frames).positions, order), None)
+        if metric is not None and row is not None:
+            judged = run.frames[row]
+            best, label = float(own[metric][row]), judged.label
+            counts = judged.step, judged.epoch
         size = yield from progress_bar.part(size_of(history), i, len(runs))
         where = run.name, history.name, history.group_name
         settings = hyperparameters.of_run(history, None if judged is None else unwrap(judged))
-        rows.append(RunSummary(*where, settings, best, label, len(run.frames), size))
+        rows.append(RunSummary(*where, settings, best, label, len(run.frames), size, *counts))
     return Comparison(rows, metric, way)
 
 

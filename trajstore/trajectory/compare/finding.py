@@ -166,7 +166,8 @@ def _open(sources: list[Any], options: Options, stack: contextlib.ExitStack) -> 
     for one in sources:
         if not isinstance(one, str | os.PathLike | Frames):
             raise UsageTypeError(
-                f"expected archives, patterns like 'runs/*.tar', or open runs; found {one!r:.80}."
+                "expected archives, patterns like 'runs/*.tar', or open runs; "
+                f"found {text.brief(one)}."
             )
     typed = [file_name(one) for one in sources if not isinstance(one, Frames)]
     expanded = {one: _expand(one, options) for one in typed}
