@@ -5,6 +5,7 @@ It takes all frames, or those that --last or --best chooses. OUT is anything tha
 
 import argparse
 
+from trajstore._analysis import best
 from trajstore._cli import addresses, export
 from trajstore._history import metrics
 from trajstore.errors import UsageError
@@ -50,9 +51,11 @@ def _chosen(run: Frames, arguments: argparse.Namespace) -> list[int]:
     title, count = view_of(run).history.title, arguments.last
     candidates = list(reversed(range(len(run))))
     if arguments.best is not None:
+        history, positions = view = view_of(run)
+        infos = view.infos()
         if (metric := arguments.metric or metrics.usual([run.metrics])) is None:
             raise UsageError(f"{title}: say which metric is to be best, with --metric.")
-        candidates = metrics.ranking(title, view_of(run).infos(), metric, arguments.mode)
+        candidates = list(best.ranked(history, positions, infos, metric, arguments.mode))
         count = arguments.best
     if count is not None and not 1 <= count <= len(candidates):
         raise UsageError(f"{title}: expected a count from 1 to {len(candidates)}, found {count}.")

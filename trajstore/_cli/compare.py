@@ -7,7 +7,7 @@ trajstore compare 'sweep.tar::fold*' *.tar  some groups, and more archives
 import argparse
 from dataclasses import asdict
 
-from trajstore._cli import addresses, output
+from trajstore._cli import addresses, output, terminal
 from trajstore._history import metrics
 from trajstore.errors import UsageError
 
@@ -18,12 +18,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--metric", help="to judge by, or min:METRIC or max:METRIC; default: a validation loss"
     )
     parser.add_argument("--sort", action="store_true", help="put the best run first")
+    terminal.add_options(parser, "best runs")
     output.add_json_and_csv(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from trajstore.trajectory.compare import comparing
 
+    screen = terminal.Screen.of(arguments)
     metric, mode = addresses.parse_best(arguments.metric or "") or (arguments.metric, "auto")
     try:
         table = comparing.compare(arguments.archives, metric, mode=mode)
@@ -41,4 +43,11 @@ def run(arguments: argparse.Namespace) -> None:
         )
         output.print_csv(table._header(output.csv_cell), rows)
     else:
-        print(table)
+        if screen.top:
+            table = comparing.Comparison(table.ranked()[: screen.top], table.metric, table.mode)
+        width = None if arguments.all else screen.width or comparing.WIDEST_TABLE
+        lines, _, note = table._text(width).partition("\n\n")
+        print(lines)
+        if note:
+            print()
+            screen.say(note)

@@ -10,10 +10,11 @@ import argparse
 import contextlib
 from typing import Any
 
-from trajstore._analysis.diff import FIGURES, Diff, compare, compare_effective
+from trajstore._analysis.diff import FIGURES, Diff, compare, compare_effective, printed_figures
 from trajstore._analysis.effective import effective_weights
 from trajstore._analysis.selection import matching
-from trajstore._cli import addresses, output
+from trajstore._base import text
+from trajstore._cli import addresses, output, terminal
 from trajstore._history.stored import StoredFrame
 from trajstore.errors import UsageError
 from trajstore.trajectory.frame import unwrap
@@ -29,10 +30,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     output.add_effective(parser)
     parser.add_argument("--exit-code", action="store_true", help="exit with 1 if they differ")
+    terminal.add_options(parser, "tensors that changed most, by --sort or for their size")
     output.add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    screen = terminal.Screen.of(arguments)
     with contextlib.ExitStack() as stack:
         a, b = _two_frames(arguments.frames, stack)
         only = None
@@ -41,14 +44,33 @@ def run(arguments: argparse.Namespace) -> int:
             names = list(dict.fromkeys(name for side in sides for name in side))
             only = matching(a.title, arguments.tensor, names)
         result = (compare_effective if arguments.effective else compare)(a, b, only)
-    if arguments.sort:
-        result._sort(arguments.sort)
+    if arguments.sort or screen.top:
+        result._sort(arguments.sort or "relative")
     if arguments.json:
         output.print_json({"a": a.label, "b": b.label, **_report(result)})
     else:
-        print(result)
+        _print_table(screen, result, is_sorted=bool(arguments.sort))
     differ = result.changed or result.added or result.removed or result.reshaped
     return int(arguments.exit_code and bool(differ))
+
+
+def _print_table(screen: terminal.Screen, result: Diff, *, is_sorted: bool) -> None:
+    header, rows, note = ["tensor", "shape", *result._figure_names()], result._rows(), ""
+    if screen.top:
+        del rows[screen.top : len(result)]
+    elif screen.sums_up(len(result)) and is_sorted:
+        note = f"{text.plural(len(result), 'tensor')} were compared."
+    elif screen.sums_up(len(result)):
+        names, note = list(result), terminal.summed_up(len(result))
+        summed = []
+        for name, own in terminal.by_layer(names).items():
+            some = Diff("", {names[at]: result[names[at]] for at in own}, [], [], {}, {})
+            row = [name, f"{len(own):,} of them", *printed_figures(some), ""][: len(header)]
+            summed.append(row if len(own) > 1 else rows[own[0]])
+        rows[: len(result)] = summed
+    screen.say(text.printable(result._title))
+    spare = [header.index(name) for name in ("cosine", "shape", "changed", "max_abs")]
+    screen.table(header, rows, left=2, spare=spare, note=note)
 
 
 def _two_frames(typed: list[str], stack: contextlib.ExitStack) -> tuple[StoredFrame, StoredFrame]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from trajstore._analysis import selection
 from trajstore._base import text
-from trajstore._cli import addresses, output
+from trajstore._cli import addresses, output, terminal
 from trajstore._history import attachments, earlier_runs
 from trajstore._history.history import History, overview
 from trajstore._history.quota import usage
@@ -21,10 +21,12 @@ _FRAMES_FOR_BASES = 8
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("archive", metavar="ARCHIVE[::GROUP]")
+    terminal.add_options(parser, "largest tensors")
     output.add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    screen = terminal.Screen.of(arguments)
     address = addresses.parse(arguments.archive, with_frame=False)
     names, size = overview(Location.of(address.path))
     names = names if address.group is None else [address.group]
@@ -35,7 +37,9 @@ def run(arguments: argparse.Namespace) -> None:
         shared = attachments.metadata_of_archive(view_of(run).history.archive)
         metadata = run.metadata if len(current) == 1 else shared
         report |= {"metadata": metadata, "attachments": list(run.attachments)}
-        if most := (history := view_of(run).history).archive.max_size():
+        history = view_of(run).history
+        report["files"] = usage.by_kind(history.location)
+        if most := history.archive.max_size():
             report["quota"] = {"max_size": most, "used": usage.of_all_files(history.location)}
     report["groups"] = [
         _group(address.path, name) | {"parent": tree[name].parent} for name in names
@@ -45,16 +49,25 @@ def run(arguments: argparse.Namespace) -> None:
         return
     frames = text.plural(sum(group["frames"] for group in report["groups"]), "frame")
     print(f"{output.name(address.path)}: {frames}, {text.size(report['bytes'])}")
+    if beside := [
+        f"{text.plural(one['count'], kind)} of {text.size(one['bytes'])}"
+        for kind, one in report["files"].items()
+        if one["count"]
+    ]:
+        screen.say(f"beside it: {', '.join(beside)}")
     if quota := report.get("quota"):
         print(f"quota: {usage.in_words(quota['used'], quota['max_size'])}, with its state files")
     if report["metadata"]:
-        print(f"metadata: {json.dumps(report['metadata'])[:500]}")
+        line = f"metadata: {json.dumps(report['metadata'])[:500]}"
+        print(
+            line if len(line) <= (screen.width or len(line)) else f"{line[: screen.width][:-3]}..."
+        )
     if report["attachments"]:
         print(f"attachments: {text.listing(report['attachments'])}")
     if any(group["parent"] for group in report["groups"]):
         print(f"\n{tree}")
     for group in report["groups"]:
-        _print_group(group, with_tensors=current == [group["name"]])
+        _print_group(screen, group, with_tensors=current == [group["name"]])
     if len(current) > 1:
         print(f"\nFor a group's tensors: trajstore info {output.name(address.path)}::GROUP")
 
@@ -99,7 +112,7 @@ def _bases(history: History) -> list[str]:
     return list(dict.fromkeys(map(str, names)))
 
 
-def _print_group(group: dict[str, Any], with_tensors: bool) -> None:
+def _print_group(screen: terminal.Screen, group: dict[str, Any], with_tensors: bool) -> None:
     lines = {}
     if group["name"] is not None:
         lines["group"] = group["name"] + (
@@ -137,7 +150,24 @@ def _print_group(group: dict[str, Any], with_tensors: bool) -> None:
     print()
     for name, value in lines.items():
         if value:
-            print(f"{name:9}{text.printable(value)}")
+            screen.say(f"{name:9}{text.printable(value)}", 9)
     if with_tensors and group["tensors"]:
-        rows = [[one["name"], one["dtype"], text.shape(one["shape"])] for one in group["tensors"]]
-        print("\n" + text.table(("tensor", "dtype", "shape"), rows, left=3))
+        print()
+        _print_tensors(screen, group["tensors"])
+
+
+def _print_tensors(screen: terminal.Screen, tensors: list[dict[str, Any]]) -> None:
+    if screen.top:
+        tensors = sorted(tensors, key=lambda one: -math.prod(one["shape"]))[: screen.top]
+    rows = [[one["name"], one["dtype"], text.shape(one["shape"])] for one in tensors]
+    if not screen.sums_up(len(rows)):
+        screen.table(("tensor", "dtype", "shape"), rows, left=3, spare=[1])
+        return
+
+    def shared(own: list[int], column: int) -> str:
+        return found.pop() if len(found := {rows[at][column] for at in own}) == 1 else "various"
+
+    layers = terminal.by_layer(row[0] for row in rows).items()
+    summed = [[name, shared(own, 1), shared(own, 2), f"{len(own):,}"] for name, own in layers]
+    header = "tensor", "dtype", "shape", "count"
+    screen.table(header, summed, left=3, spare=[1], note=terminal.summed_up(len(rows)))

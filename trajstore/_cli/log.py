@@ -6,10 +6,12 @@ import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from trajstore._analysis import best
 from trajstore._base import text
-from trajstore._cli import addresses, output
+from trajstore._cli import addresses, output, terminal
 from trajstore._history import earlier_runs
 from trajstore._history.history import History
+from trajstore._history.metrics import direction, given_or_usual, usual
 from trajstore._history.quota import usage
 from trajstore.trajectory.frames import view_of
 
@@ -30,13 +32,20 @@ class _Row(NamedTuple):
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("archive", metavar="ARCHIVE[::GROUP]")
+    terminal.add_options(parser, "best frames")
     output.add_json_and_csv(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    screen = terminal.Screen.of(arguments)
     with addresses.parse(arguments.archive, with_frame=False).open() as archive:
-        history = view_of(archive).history
+        history, positions = view = view_of(archive)
         frames = list(_rows(history))
+        if screen.top:
+            infos, kept = view.infos(), [row for row in frames if row.index is not None]
+            metric = given_or_usual(history.title, infos, None)
+            ranked = best.ranked(history, positions, infos, metric, "auto")
+            frames = [kept[at] for at in itertools.islice(ranked, screen.top)]
         quota = usage.of_quota(history.location, history.archive.max_size())
         earlier = earlier_runs.of_group(history.group_name, history.archive.group_names())
     if arguments.json:
@@ -48,7 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
     elif not frames:
         print(f"{text.printable(history.title)}: no frames yet")
     else:
-        print(_table(frames) + (f"\n\nquota: {quota}" if quota else ""))
+        _print_table(screen, frames)
+        print(f"\nquota: {quota}\n" if quota else "", end="")
     if earlier and not (arguments.json or arguments.csv):
         example = shlex.quote(f"{history.name}::{earlier[-1]}")
         print(f"\nEarlier runs were set aside as {text.listing(earlier)}.")
@@ -76,7 +86,7 @@ def _metric_names(frames: list[_Row]) -> list[str]:
     return list(dict.fromkeys(name for frame in frames for name in frame.metrics))
 
 
-def _table(frames: list[_Row]) -> str:
+def _print_table(screen: terminal.Screen, frames: list[_Row]) -> None:
     fields = [
         name for name in ("step", "parent") if any(getattr(f, name) is not None for f in frames)
     ]
@@ -90,7 +100,14 @@ def _table(frames: list[_Row]) -> str:
         for frame in frames
     )
     header = text.columns(["#", "label", "time", *fields], metrics, "metrics/")
-    return text.table(header, rows, left=3)
+    judged, first = usual([metrics]), len(header) - len(metrics)
+
+    def worth(column: int) -> tuple[bool, bool]:
+        name = metrics[column - first] if column >= first else ""
+        return name == judged, bool(direction(name))
+
+    spare = sorted([*range(len(header) - 1, first - 1, -1), 2], key=worth)[:-1]  # 2 is the time
+    screen.table(header, rows, left=3, spare=spare)
 
 
 def _cell(value: Any, absent: str = "") -> str:

@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser, about_max_size: str) -> None:
     parser.add_argument("--every", type=int, metavar="N", help="every N-th frame, from the first")
     parser.add_argument("--last", type=int, metavar="N", help="the last N frames")
     parser.add_argument("--best", type=int, metavar="N", help="the best N frames by --metric")
-    parser.add_argument("--metric", help="default: val_loss")
+    parser.add_argument("--metric", help="default: a validation loss, as for compare")
     parser.add_argument("--mode", choices=("auto", "min", "max"), default="auto")
     parser.add_argument(
         "--log-spaced", type=int, metavar="N", help="N frames, densest at the start"
@@ -44,7 +44,7 @@ def options(arguments: argparse.Namespace, address: addresses.Address) -> dict[s
     same += ["tolerance", "max_size", "base", "max_memory"]
     return {name: getattr(arguments, name) for name in same} | {
         "groups": groups or None,
-        "metric": arguments.metric or "val_loss",
+        "metric": arguments.metric,
         "exact": _labels(address.path, groups, "--exact", arguments.exact) or (),
         "frames": _labels(address.path, groups, "--frames", arguments.frames),
         "progress": True,

@@ -5,6 +5,7 @@ another machine, forward the port: ssh -L 8642:localhost:8642
 """
 
 import argparse
+import sys
 
 from trajstore._base import text
 from trajstore._cli import addresses
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     for typed in arguments.archives:
         addresses.parse(typed, with_frame=False)  # which explains a stray @FRAME
-    session = ViewerSession(arguments.archives)
+    session = ViewerSession(arguments.archives, waits=not arguments.html)
     if arguments.html:
         from trajstore._viewer import report
 
@@ -34,6 +35,12 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"{text.printable(arguments.html)}: {text.size(size)}")
         return
     from trajstore._viewer import server
+
+    if not session.runs.files:
+        print(
+            f"{text.printable(session.name)} is not there yet. The page will wait for it.",
+            file=sys.stderr,
+        )
 
     ports = [_PORT, 0]
     if arguments.port is not None:
