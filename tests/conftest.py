@@ -56,6 +56,8 @@ FULL_ONLY = [
     "test_windows.py",
     "tools/datasets",
     "viewer/test_page.py",
+    "viewer/test_real_runs.py",
+    "analysis/test_doctor_on_language_models.py",
 ]
 
 

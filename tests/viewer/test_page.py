@@ -128,7 +128,11 @@ def test_one_row_of_an_embedding_is_seen_and_found(chromium, address):
     with opened(chromium, address) as page:
         page.fill("#frame", "25")
         page.press("#frame", "Enter")
-        has(page, image_delta="0 to 45 · RMS 0.03558 · 1 changed (<0.1%)", difference="<0.1%")
+        has(
+            page,
+            image_delta="0 to 45 · RMS 0.03558 · mean 2.81e-5 · std 0.0356 · 1 changed (<0.1%)",
+            difference="<0.1%",
+        )
         has(page, image_b=f"to {FRAMES[5]['embedding.weight'].max():.4g}")
         assert "second" in colors_near(page, "image-delta", 7, 31337)
         assert colors_near(page, "image-delta", 7, 20000) == {"card"}
@@ -259,7 +263,7 @@ def test_runs_are_drawn_together_and_diffed_against_each_other(chromium, address
     base, retry = (trajstore.Trajectory(archive, group=name) for name in ("base", "retry"))
     with opened(chromium, address) as page:
         rows = page.locator("#runs tbody tr")
-        expect(rows).to_contain_text(["base0.11108", "retrybase, frame 100.01★ 0.25202"])
+        expect(rows).to_contain_text(["retrybase, frame 100.01★ 0.25202", "base0.11108"])
         page.mouse.click(*point(page, "curves", 20, 0.25))
         has(page, parent="branched from base, frame 10", image_b="frame 20")
         page.select_option("#base-run", "base")
@@ -318,7 +322,7 @@ def test_follows_a_run_from_empty_and_through_restarts(chromium, path):
         path.unlink()
         for name in ("second", "third"):
             arrays.write(path, [{name: np.ones(2)}], "a", group=name)
-        has(page, tensor="second", doctor="Nothing wrong found.", missing="“first” is not there")
+        has(page, tensor="second", doctor="Nothing wrong found", missing="“first” is not there")
         page.click("#tree button")
         page.click("#runs td:text('third')")
         with trajstore.Trajectory(path, "a", "third") as run:

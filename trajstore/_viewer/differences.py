@@ -45,7 +45,7 @@ def difference(a: ChosenFrame, b: ChosenFrame, *, effective: bool = False) -> St
             relative = l2 and (l2 / norm if norm else l2 * math.inf)
             figures = {"l2": l2, "relative": relative, "largest": largest}
             figures |= {"changed": count / (size or 1), "count": count}
-            rows.append(row | {name: marked(value) for name, value in figures.items()})
+            rows.append(row | _marked(figures))
         done += size
     return {"rows": rows + _unpaired(old, new, pairs)}
 
@@ -56,10 +56,16 @@ def _of_effective_weights(a: StoredFrame, b: StoredFrame) -> Steps[Answer]:
     for name, one in found.items():
         figures = {"l2": one.l2, "relative": one.relative, "largest": one.max_abs}
         figures |= {"changed": one.changed, "count": round(one.changed * math.prod(one.shape))}
-        rows.append({"name": name, "rank": one.rank} | {k: marked(v) for k, v in figures.items()})
+        rows.append({"name": name, "rank": one.rank} | _marked(figures))
     fates = dict.fromkeys(found.removed, "only in A") | dict.fromkeys(found.added, "only in B")
     fates |= {name: " → ".join(map(text.shape, both)) for name, both in found.reshaped.items()}
     return {"rows": rows + [{"name": name, "fate": fate} for name, fate in fates.items()]}
+
+
+def _marked(figures: dict[str, float]) -> Answer:
+    is_from_zero = math.isinf(figures["relative"]) and math.isfinite(figures["l2"])
+    found: Answer = {name: marked(value) for name, value in figures.items()}
+    return found | ({"fromZero": True} if is_from_zero else {})
 
 
 def _unpaired(old: StoredFrame, new: StoredFrame, pairs: list[pairing.Pair]) -> list[Answer]:

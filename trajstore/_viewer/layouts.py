@@ -88,6 +88,11 @@ def _convolution(name: str, shape: tuple[int, ...]) -> tuple[int, int, list[int]
         axes = keras if "kernel" in last else torch
     else:
         axes = min(keras, torch, key=lambda one: math.prod(shape[axis] for axis in one[2]))
+    # A transposed kernel has the two the other way round. Each channel of a depthwise one, which
+    # has a multiplier where the filters would be, is a filter of its own.
+    is_transposed = re.search("transpose|deconv|convt|upconv", name.lower())
+    if is_transposed or (axes is keras and "depthwise" in name.lower() and "pointwise" not in last):
+        axes = axes[1], axes[0], axes[2]
     widest = max(shape[axis] for axis in axes[2])
     if count == 3 and "conv" not in name.lower():  # attention has three axes too
         return axes if widest <= min(shape) <= 11 and widest % 2 and 1 not in shape else None

@@ -174,7 +174,7 @@ class _Figures:
         for side, pieces in self._pieces.items():
             own = moments.merge(pieces)
             found[side] = {"min": own.min, "max": own.max, "odd": own.non_finite}
-            found[side]["rms"] = math.hypot(own.mean, own.std)
+            found[side] |= {"rms": math.hypot(own.mean, own.std), "mean": own.mean, "std": own.std}
             if side == "delta":
                 found[side]["changed"] = (
                     math.prod(self._layout.shape) - own.zeros - self._stayed_nan

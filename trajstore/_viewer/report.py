@@ -1,5 +1,6 @@
 """The page with its answers in it: every frame's metrics, and a few frames' values."""
 
+import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -50,16 +51,17 @@ class _Report:
     def contents(self) -> Answer:
         table = self._ask("table", runs=self._asked) if self._asked else {}
         runs = [name for name in self._asked if self._counts[name]]
-        findings, tensors = {}, {}
+        findings, tensors, still = {}, {}, {}
         for name in progress_bar.if_slow(runs, len(runs), "runs", True, "run"):
             findings[name] = self._keep("survey", run=name).get("findings", [])[:_FINDINGS]
-            tensors[name] = self._keep("tensors", run=name).get("tensors", [])
+            listed = self._keep("tensors", run=name)
+            tensors[name], still[name] = listed.get("tensors", []), set(listed.get("still", ()))
             self._keep("curves", run=name)
             self._keep("paths", runs=[name])
         together = self._ask("paths", runs=runs) if len(runs) > 1 else None
         pairs = self._pairs(runs, table, findings)
         each = min(_TENSORS, max(2, _PICTURES // (len(pairs) or 1)))
-        held = {name: _some(tensors[name], each) for name in runs}
+        held = {name: _some(tensors[name], still[name], each) for name in runs}
         for name in runs:
             found = (one["tensor"] for one in findings[name])
             self._add_timelines(name, tensors[name], {*held[name], *found})
@@ -95,7 +97,13 @@ class _Report:
             for one in findings[name]:
                 pair = (name, max(0, one["index"] - 1)), (name, one["index"])
                 pairs.setdefault(pair, []).append(one["tensor"])
-        return pairs | {(ends[0], other): [None] for other in ends[1:]}
+        values = {row["name"]: row["best"] for row in table.get("rows", ())}
+        sign = -1 if table.get("mode") == "max" else 1
+        judged = [end for end in ends if isinstance(values.get(end[0]), float)]
+        leaders = sorted(judged, key=lambda end: sign * values[end[0]])[:2]
+        across = [(ends[0], other) for other in ends[1:]]
+        across += itertools.permutations(leaders, 2)
+        return pairs | {pair: [None] for pair in across}
 
     def _add_timelines(self, run: str, tensors: list[Answer], names: set[str]) -> None:
         for one in (one for one in tensors if one["name"] in names):
@@ -125,9 +133,10 @@ class _Report:
         }
 
 
-def _some(tensors: list[Answer], most: int) -> list[str]:
-    """Pick evenly spaced tensors, and the first matrix, which the page opens on."""
-    first = [one["name"] for one in tensors if len(one["shape"]) > 1][:1]
+def _some(tensors: list[Answer], still: set[str], most: int) -> list[str]:
+    """Pick evenly spaced tensors, and the first matrix that moved, which the page opens on."""
+    matrices = [one["name"] for one in tensors if len(one["shape"]) > 1]
+    first = sorted(matrices, key=still.__contains__)[:1]
     return [*first, *(tensors[i]["name"] for i in selection.evenly(len(tensors), most))]
 
 

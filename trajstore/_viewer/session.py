@@ -25,9 +25,9 @@ _JOBS_OF_A_KIND = 3
 
 
 class ViewerSession:
-    def __init__(self, typed: Sequence[str]) -> None:
-        """Open the runs, each typed as `ARCHIVE[::GROUP]`."""
-        self.runs = Runs(typed)
+    def __init__(self, typed: Sequence[str], *, waits: bool = False) -> None:
+        """Open the runs, each typed as `ARCHIVE[::GROUP]`. With `waits`, they may come later."""
+        self.runs = Runs(typed, waits=waits)
         self.name = self.runs.name
         self._readers = {side: BandReader() for side in "ab"}
         self._jobs: dict[str, dict[str, Steps[Answer] | Answer]] = {}
@@ -106,8 +106,10 @@ class ViewerSession:
     def _survey(self, query: Query) -> Steps[Answer]:
         run = self._run(query.get("run"))
         ends = self._list(query, "x", int | float, 2) if query.get("x") else (-math.inf, math.inf)
-        places = run.axis()[0]
+        places = run.places(query.get("axis"))
         yield from run.survey.catch_up(run.history, run.infos())
+        if query.get("brief"):
+            return run.survey.findings()
         return run.survey.answer(places, *ends)
 
     def _histogram(self, query: Query) -> Steps[Answer]:
@@ -138,6 +140,7 @@ class ViewerSession:
         )
         rows = [
             {"name": one.name, "frame": one.frame, "bytes": one.bytes}
+            | {"step": one.step, "epoch": one.epoch}
             | {"best": None if one.best is None else marked(one.best)}
             | {"values": [_setting(one.hyperparameters, name) for name in table.differing]}
             for one in table

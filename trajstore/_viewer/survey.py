@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from itertools import compress
 
 import numpy as np
 
 from trajstore._analysis.change_map import ChangeMap
 from trajstore._analysis.doctor.examiner import Examiner
+from trajstore._analysis.stats import Rounding
 from trajstore._analysis.stats_reader import NumericWeights, Reading, StatsReader, layer_of
 from trajstore._base.progress import Steps
 from trajstore._base.types import FrameInfo
-from trajstore._history import metrics
 from trajstore._history.history import History
 from trajstore._viewer.answers import Answer, packed
 
@@ -19,7 +20,9 @@ _COLUMNS, _CELLS, _MOST_FINDINGS = 500, 1 << 19, 200
 
 class RunSurvey:
     def __init__(self) -> None:
-        self._stats, self._map, self._examiner = StatsReader(), ChangeMap(), Examiner("")
+        self._stats, self._map = StatsReader(), ChangeMap()
+        self._examiner: Examiner | None = None
+        self._rounding, self._is_rounded = Rounding(), False
         self._readings: Iterator[Reading] = iter(())  # shared, since two jobs may take turns
         self._weights: NumericWeights | None = None
         self._extremes: list[tuple[list[str], np.ndarray, np.ndarray]] = []
@@ -46,6 +49,11 @@ class RunSurvey:
             found.max(1)[is_worse],
         )
 
+    def _broken(self) -> list[str]:
+        """List the tensors that have had a value which is not finite."""
+        found = (compress(names, worst[2] > 0) for names, worst, _ in self._extremes)
+        return list(dict.fromkeys(name for names in found for name in names))
+
     def extreme_frames(self, name: str) -> set[int]:
         """Return the frames with a tensor's minimum, maximum and most non-finite values."""
         own = [
@@ -55,13 +63,16 @@ class RunSurvey:
 
     def catch_up(self, history: History, infos: Sequence[FrameInfo]) -> Steps[None]:
         count = len(infos)
+        examiner = self._examiner = self._examiner or Examiner(history)
         while self._map.count < count:
             if (reading := next(self._readings, None)) is None:
                 left = range(self._map.count, count)
                 frames = map(history.independent_reader().frame, left, infos[left.start :])
                 self._readings = self._stats.read(frames)
+                examiner.read_logs(history)
                 continue
-            self._examiner.see(reading)
+            examiner.see(reading)
+            self._is_rounded |= bool(self._rounding.mask(reading).any())
             self._map.add(reading)
             self._note_extremes(reading)
             yield self._map.count / count
@@ -70,14 +81,20 @@ class RunSurvey:
         """Return the findings, and the map for the frames placed from `low` to `high`."""
         first, last = np.searchsorted(places, [low, high]).tolist()
         some = range(max(0, first - 1), min(len(places), last + 1))
-        layers, found = self._map.layers, self._examiner.diagnosis()
+        layers = self._map.layers
         edges, table = self._map.binned(min(_COLUMNS, max(50, _CELLS // (len(layers) or 1))), some)
-        return {
+        return self.findings() | {
             "layers": layers,
             "starts": edges.tolist(),
-            "borders": metrics.borders(places)[edges].tolist() if len(places) else [],
+            "rounded": self._is_rounded,
+            "broken": self._broken(),
             "cells": packed(table),
             "tensors": len(self.tensors),
+        }
+
+    def findings(self) -> Answer:
+        found = self._examiner.diagnosis() if self._examiner else ()
+        return {
             "findings": [asdict(one) for one in found[:_MOST_FINDINGS]],
             "more": max(0, len(found) - _MOST_FINDINGS),
         }

@@ -18,6 +18,7 @@ from trajstore._viewer.answers import Answer, exact, marked
 from trajstore._viewer.tensors import spec_of
 
 _BINS, _FRAMES, _SAMPLE, _SPANS = 60, 100, 1 << 14, 4
+_LEAP = 5  # times the largest earlier move of a range from frame to frame
 _SPAN = 1 << 17  # about one chunk, which may stand on a whole chain of deltas
 
 
@@ -100,7 +101,14 @@ def _edges(each: list[np.ndarray], bins: int) -> np.ndarray:
     low, high = ranges[:, 0].min(), ranges[:, 1].max()
     usual_low, usual_high = np.median(ranges, 0)
     if room := 2 * (usual_high - usual_low):
-        low, high = max(low, usual_low - room), min(high, usual_high + room)
+        # A steady drift is no outlier: only a frame that is far from the one before is.
+        leaps = np.abs(np.diff(ranges, axis=0)).max(1, initial=0)
+        before = np.maximum.accumulate(np.append(leaps.min(initial=np.inf), leaps))[:-1]
+        sudden = np.flatnonzero(leaps > np.maximum(room, _LEAP * before))
+        start = ranges[: sudden[0] + 1] if sudden.size else ranges
+        reach = (start[:, 0].min(), start[:, 1].max()) if len(start) > 2 else (high, low)
+        low = max(low, min(usual_low - room, reach[0]))
+        high = min(high, max(usual_high + room, reach[1]))
     margin = 0 if high - low > 1e-9 * abs(high) else abs(high) / 2 or 0.5
     return np.linspace(low - margin, high + margin, bins + 1)
 

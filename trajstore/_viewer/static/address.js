@@ -1,6 +1,6 @@
 // All that is chosen, kept in the address so that a link, a reload and Back show the same.
 
-const LISTS = ["show", "zoom", "mark", "x"];
+const LISTS = ["show", "zoom", "mark", "x", "y"];
 let view = readAddress();
 let lastStep = { keys: "", time: -Infinity, timer: 0, written: -Infinity };
 
@@ -13,7 +13,8 @@ function readAddress() {
       const list = JSON.parse(`[${text}]`);
       const length = { show: list.length, zoom: 4 }[key] ?? 2;
       const fits =
-        { show: (one) => typeof one === "string", x: Number.isFinite }[key] ?? Number.isSafeInteger;
+        { show: (one) => typeof one === "string", x: Number.isFinite, y: Number.isFinite }[key] ??
+        Number.isSafeInteger;
       if (list.length === length && list.every(fits)) found[key] = list;
     } catch {
       // It is absent, or was cut short.

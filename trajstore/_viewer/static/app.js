@@ -3,7 +3,7 @@
 const POLL_MS = 1500;
 const PLAY_MS = 100;
 const [FIRST_RUNS, MOST_RUNS] = [10, 200];
-const app = { overview: null, trouble: "", queued: false, playing: null, tensors: [] };
+const app = { overview: null, trouble: "", queued: false, playing: null, tensors: [], linked: view.tensor };
 let current = null;
 
 function update() {
@@ -51,6 +51,10 @@ function draw() {
       );
   }
   $("#missing").textContent = now.missing.join(" ");
+  if (app.linked && now.tensor?.name === app.linked && picture.whole) {
+    app.linked = null;
+    $("#values").scrollIntoView({ block: "nearest" });
+  }
 }
 
 // What the address asks for, as far as it is there. The rest stays in the address, in case it comes.
@@ -71,23 +75,32 @@ function chosen() {
   if (run && gone !== undefined && !named.has(gone))
     missing.push(`The run “${gone}” is not there now, so this is “${run.name}”.`);
   if (run && (app.watched === undefined || named.has(app.watched))) app.watched = run.name;
-  const wanted = new Set(
-    view.show?.map((name) => named.get(name)) ?? [...asked.slice(0, FIRST_RUNS), named.get(run?.parent?.run)],
-  );
-  const shownRuns = runs.filter((one) => one === run || wanted.has(one));
   const version = app.overview.written;
   const table =
     runs.length > 1
       ? need("table", { metric: view.metric, mode: view.mode }, { version, rest: 2000, share: 2 })
       : {};
+  const wanted = new Set(
+    view.show?.map((name) => named.get(name)) ?? [
+      ...bestFirst(asked, table.answer).slice(0, FIRST_RUNS),
+      named.get(run?.parent?.run),
+    ],
+  );
+  const shownRuns = runs.filter((one) => one === run || wanted.has(one));
   const now = { runs, run, shownRuns, table, missing };
   if (!run?.count) return now;
-  const { answer: curves, problem } = curvesOf(run);
-  if (!curves?.labels.length) return { ...now, problem };
-  const shown = shownRuns
+  const { answer, problem } = curvesOf(run);
+  if (!answer?.labels.length) return { ...now, problem };
+  const known = shownRuns
     .filter((one) => one.count)
     .map((one) => ({ run: one, curves: curvesOf(one).answer }))
     .filter((one) => one.curves?.labels.length);
+  const axes = AXES.filter((name) => known.every((one) => name in one.curves.axes));
+  const axis = axes.includes(view.axis) ? view.axis : usualAxis(axes, known.length);
+  const [curves, shown] = [
+    onAxis(answer, axis),
+    known.map((one) => ({ run: one.run, curves: onAxis(one.curves, axis) })),
+  ];
   let frame = view.frame === undefined ? -1 : positionOf(curves, view.frame);
   if (frame < 0 && view.frame !== undefined)
     missing.push(`There is no frame “${view.frame}”, so this is the last.`);
@@ -95,7 +108,7 @@ function chosen() {
   const metric = view.metric ?? table.answer?.metric ?? curves.usual;
   const mode =
     view.mode ?? shown.flatMap((one) => one.curves.metrics).find((one) => one.name === metric)?.better;
-  Object.assign(now, { curves, shown, frame, metric, mode, b: [run.name, frame] });
+  Object.assign(now, { curves, shown, axes, axis, frame, metric, mode, b: [run.name, frame] });
   return Object.assign(now, chosenBase(now, named), chosenTensor(now));
 }
 
@@ -138,7 +151,10 @@ function chosenTensor({ run, missing }) {
   if (asked.problem) missing.push(asked.problem);
   else if (!own && asked.answer && view.tensor !== undefined)
     missing.push(`This run has no tensor “${view.tensor}”.`);
-  return { tensors, tensor: own ?? usable.find((one) => one.shape.length > 1) ?? usable[0] };
+  const still = new Set(asked.answer?.still);
+  const matrices = usable.filter((one) => one.shape.length > 1);
+  const first = matrices.find((one) => !still.has(one.name)) ?? matrices[0] ?? usable[0];
+  return { tensors, tensor: own ?? first };
 }
 
 // Keras numbers the layers of each fold anew. Among runs of one architecture, the place counts.
@@ -160,7 +176,7 @@ function frameText(now, [name, position], wanted) {
 
 function runOptions(select, runs, run) {
   select.hidden = runs.length < 2;
-  if (changed(select, runs, run))
+  if (changed(select, JSON.stringify(runs.map((one) => one.name)), run?.name))
     select.replaceChildren(...runs.map((one) => new Option(one.name, one.name, false, one === run)));
 }
 
@@ -175,7 +191,7 @@ function updateHeading({ runs, run, tensors }) {
   ]
     .filter(Boolean)
     .join(" · ");
-  if (!changed("parent", run)) return;
+  if (!changed("parent", JSON.stringify(run?.parent))) return;
   const parent = run?.parent && runs.find((one) => one.name === run.parent.run);
   const words = run?.parent && `${run.parent.name}, frame ${run.parent.label}`;
   $("#parent").replaceChildren(
@@ -203,7 +219,8 @@ function updateTransport(now) {
   Object.assign($("#slider"), { max: last, value: frame, ariaValueText: `frame ${curves.labels[frame]}` });
   fill($("#frame"), curves.labels[frame]);
   $("#stored").textContent = howStored(now);
-  $("#live").hidden = Boolean(STORED) || view.frame === undefined;
+  $("#live").hidden = Boolean(STORED);
+  $("#live").style.visibility = view.frame === undefined ? "hidden" : ""; // or the slider would jump
   if (changed("best", curves, metric, mode)) app.best = mode ? bestOf(curves, metric, mode) : null;
   if (changed("judging", metric, mode, ...now.shown.map((one) => one.curves))) {
     const known = new Map(
@@ -241,8 +258,9 @@ function updateTransport(now) {
     ...now.findings.map((one) => ["finding", one.index, one.kind]),
     ...(app.best ? [["best", app.best.frame, `the best ${metric}`]] : []),
   ];
-  $("#marks").replaceChildren(
-    ...marks
+  patchChildren(
+    $("#marks"),
+    marks
       .filter(([, at]) => at >= 0 && at <= last)
       .map(([className, at, why]) =>
         element("button", {

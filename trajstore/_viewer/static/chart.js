@@ -1,5 +1,6 @@
 // A canvas with two axes. The cursor is an element of its own over it, so moving that draws nothing.
 
+const DOUBLE_CLICK_MS = 300;
 const charts = new Set();
 const theme = new Map();
 
@@ -110,14 +111,22 @@ class Chart {
     box.onpointerup = (event) => {
       const end = start && this.x && where(event);
       if (end && isDrag(end)) onZoom(start, end, event);
-      else if (end) onClick?.(end);
+      else if (end && !onZoom) onClick?.(end);
+      else if (end) {
+        // A click must wait to see that it is not the first half of a double-click, which zooms out.
+        clearTimeout(this.click);
+        this.click = setTimeout(() => onClick?.(end), DOUBLE_CLICK_MS);
+      }
       box.onpointercancel(event);
     };
     box.onpointercancel = box.onpointerleave = (event) => {
       [start, brush.hidden, this.hovering] = [null, true, null];
       tip(event);
     };
-    box.ondblclick = () => onZoom?.();
+    box.ondblclick = () => {
+      clearTimeout(this.click);
+      onZoom?.();
+    };
   }
 
   remove() {
@@ -290,11 +299,31 @@ function colorBar(low, high, ...stops) {
 const key = (hue, text) =>
   span("scale", element("i", { className: "dot", style: `background: var(--${hue})` }), text);
 
+const AXES = ["step", "epoch", "time", "frame"];
+const placed = new WeakMap();
+
+// Several runs need an axis that means the same for all.
+const usualAxis = (axes, runs) => (runs > 1 && axes.find((name) => name !== "time")) || "frame";
+
+// A run's curves with `places` for its frames, and `whole` for those and the moments between them.
+function onAxis(curves, name) {
+  if (!placed.has(curves)) placed.set(curves, {});
+  const { title, places, whole = places } = curves.axes[name];
+  return (placed.get(curves)[name] ??= { ...curves, axis: title, places, whole });
+}
+
+// The edges of the cells around these places.
+function bordersOf(places) {
+  if (places.length < 2) return [places[0] - 0.5, places[0] + 0.5];
+  const middles = places.slice(1).map((place, i) => (place + places[i]) / 2);
+  return [2 * places[0] - middles[0], ...middles, 2 * places.at(-1) - middles.at(-1)];
+}
+
 // For the charts over frames, which zoom together.
 function frameAxis(curves, room = 0.01) {
   const [first, last] = [
-    Math.min(...curves.map((one) => (one.metrics[0]?.whole ?? one).places[0])),
-    Math.max(...curves.map((one) => one.places.at(-1))),
+    Math.min(...curves.map((one) => one.whole[0])),
+    Math.max(...curves.map((one) => one.whole.at(-1))),
   ];
   const margin = Math.max(0.5, (last - first) * room);
   const title = [...new Set(curves.map((one) => one.axis))].join(" or ");
@@ -306,5 +335,8 @@ function frameAxis(curves, room = 0.01) {
 }
 
 function zoomFrames(start, end) {
-  go({ x: start ? [start.x, end.x].sort((a, b) => a - b).map((x) => Math.round(x * 10) / 10) : null });
+  go({
+    x: start ? [start.x, end.x].sort((a, b) => a - b).map((x) => Math.round(x * 10) / 10) : null,
+    ...(start ? {} : { y: null, ychart: null }),
+  });
 }

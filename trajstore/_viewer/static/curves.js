@@ -39,7 +39,7 @@ function updateCurves(now) {
     view.metrics,
     view.all,
     view.log,
-    `${view.x}`,
+    `${view.x} ${view.y} ${view.ychart}`,
     now.metric,
     now.mode,
     now.run.name,
@@ -75,24 +75,32 @@ function layOutCurves(now) {
   fill($("#metric-search"), view.metrics ?? "");
   $("#metrics h2 .tools").hidden = !every.length;
   $("#logarithmic").checked = Boolean(view.log);
-  $("#all-frames").hidden = !view.x;
+  $("#all-frames").hidden = !view.x && !view.y;
+  if (changed("axes", `${now.axes}`, now.axis))
+    $("#axis").replaceChildren(...now.axes.map((name) => new Option(name, name, false, name === now.axis)));
   $("#more-metrics").hidden = wanted.length <= FIRST_CHARTS;
   $("#more-metrics").textContent = view.all ? "Show fewer" : `Show all ${wanted.length} charts`;
   for (const [family, { chart }] of cards) if (!some.has(family) && cards.delete(family)) chart.remove();
   for (const [family, lines] of some) {
-    if (!cards.has(family)) cards.set(family, newCard());
+    if (!cards.has(family)) cards.set(family, newCard(family));
     const card = cards.get(family);
     card.lines = styled(lines, now.shown.length > 1);
-    card.chart.show((chart) => drawCurves(chart, card.lines, now));
+    card.chart.show((chart) => drawCurves(chart, card.lines, now, family));
   }
   $("#curves").replaceChildren(...[...some.keys()].map((family) => cards.get(family).box));
 }
 
-function newCard() {
+function newCard(family) {
   const [legend, box] = [element("div", { className: "legend" }), element("div", { className: "chart" })];
   const card = { legend, box: element("div", {}, legend, box) };
   card.chart = new Chart(box, {
-    onZoom: zoomFrames,
+    boxes: true,
+    onZoom(start, end) {
+      if (!start || Math.abs(end.px - start.px) > 5) zoomFrames(start, end);
+      if (!start || Math.abs(end.py - start.py) < 20) return;
+      const y = [start.y, end.y].sort((a, b) => a - b).map((one) => Number(one.toPrecision(6)));
+      go({ y, ychart: family }, { replace: Math.abs(end.px - start.px) > 5 });
+    },
     onClick(at) {
       const [{ line, frame } = {}] = pointsNear(card, at);
       if (line) chooseRun(line.run, line.curves.labels[frame]);
@@ -132,8 +140,26 @@ function pointsNear({ chart, lines }, { x, px, py }) {
     .sort((a, b) => a.gap - b.gap);
 }
 
-// A line also goes through the frames that were dropped.
-const wholeLine = (line) => line.whole ?? { places: line.curves.places, values: line.values };
+// A line also goes through what was logged without a frame.
+const wholeLine = ({ whole, values, curves }) =>
+  whole ? { places: curves.whole, values: whole } : { places: curves.places, values };
+
+// Among several runs, one whose loss has run away must not flatten the others.
+function withoutRunaways(lines, [low, high]) {
+  if (!lines.every((one) => one.better === "min") || lines.every((one) => one.run === lines[0].run))
+    return [low, high];
+  const ranges = lines.map((line) => valueRange([line], [-Infinity, Infinity], false));
+  const tops = ranges.map(([, top]) => top).sort((a, b) => a - b);
+  const usual = tops[(tops.length - 1) >> 1];
+  const top = tops.findLast((one) => one <= usual + 4 * Math.abs(usual));
+  const values = lines.flatMap((line) => wholeLine(line).values.filter((one) => typeof one === "number"));
+  return top < high / 2
+    ? padded(
+        values.reduce((a, b) => Math.min(a, b), top),
+        top,
+      )
+    : [low, high];
+}
 
 function valueRange(lines, [from, to], log) {
   let [low, high] = [Infinity, -Infinity];
@@ -157,9 +183,16 @@ function drawLine(chart, places, values, { mostDots = 30, ...style }) {
   });
 }
 
-function drawCurves(chart, lines, now) {
+function drawCurves(chart, lines, now, family) {
   const [x, log] = [frameAxis(now.shown.map((one) => one.curves)), Boolean(view.log)];
-  chart.axes(x, { range: valueRange(lines, x.range, log), log }, { margin: 26 });
+  const whole = valueRange(lines, x.range, log);
+  const isZoomed = view.ychart === family && view.y?.[0] < view.y?.[1] && !(log && view.y[0] <= 0);
+  const range = isZoomed ? view.y : log ? whole : withoutRunaways(lines, whole);
+  chart.axes(x, { range, log }, { margin: 26 });
+  if (!isZoomed && range[1] < whole[1]) {
+    Object.assign(chart.pen, { fillStyle: color("bad"), textAlign: "right" });
+    chart.pen.fillText("a run goes far above; see the log scale", chart.right - 4, chart.top + 20);
+  }
   const isCurrent = (line) => line.run.name === now.run.name;
   for (const line of lines.toSorted((a, b) => isCurrent(a) - isCurrent(b))) {
     chart.pen.globalAlpha = isCurrent(line) ? 1 : 0.75;
@@ -199,6 +232,7 @@ function drawFork(chart, line, lines) {
 }
 
 $("#metric-search").oninput = ({ target }) => go({ metrics: target.value || null }, { gesture: true });
+$("#axis").onchange = ({ target }) => go({ axis: target.value, x: null });
 $("#logarithmic").onchange = ({ target }) => go({ log: target.checked ? "1" : null });
 $("#more-metrics").onclick = () => go({ all: view.all ? null : "1" });
 $("#all-frames").onclick = () => zoomFrames();

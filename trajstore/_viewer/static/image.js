@@ -81,7 +81,8 @@ function drawImage(chart, source, window, image, reach) {
           at % sizes[1] || pen.fillRect(box([0, at])[0] - gap / 2, chart.top, gap, chart.height);
     }
   }
-  if (product(factors) === 1 && tall >= 13 && wide >= 26) writeValues(chart, source, window, image, box);
+  if (product(factors) === 1 && tall >= 13 && wide >= 26)
+    writeValues(chart, source, window, image, box, reach);
   Object.assign(pen, { strokeStyle: color("line"), lineWidth: 2 });
   pen.strokeRect(...box(window));
   if (view.mark) {
@@ -96,23 +97,27 @@ function drawImage(chart, source, window, image, reach) {
 function imageAxes(chart, layout, [top, left, height, width]) {
   const [{ noun, item, tile }, across] = [layout, itemsAcross(layout)];
   const range = (first, length, size) => [first / size - 0.5, (first + length) / size - 0.5];
+  // Filters lie side by side, so a line's label is the first that is seen of it.
+  const [first, last] = [left, left + width - 1].map((at) =>
+    noun === "filter" ? Math.floor(at / item[1]) : 0,
+  );
   const y = {
     range: range(top, height, item[0]).reverse(),
     whole: true,
-    label: (line) => String(line * across),
+    label: (line) => String(line * across + first),
   };
   const x = {
-    range: range(left, width, tile[1]),
+    range: range(left - first * item[1], width, tile[1]),
     whole: true,
     label: (at) => (noun === "value" ? `+${at}` : String(at)),
   };
-  if (noun === "filter" && across > 1)
-    Object.assign(x, { range: range(left, width, item[1]), label: (at) => `+${at}` });
+  if (last > first)
+    Object.assign(x, { range: range(left - first * item[1], width, item[1]), label: (at) => `+${at}` });
   chart.axes(x, y, { grid: false, margin: 14 });
 }
 
-function writeValues({ pen }, source, [top, left, height, width], image, box) {
-  Object.assign(pen, { fillStyle: color("ink"), textAlign: "center", font: "10px system-ui, sans-serif" });
+function writeValues({ pen }, source, [top, left, height, width], image, box, reach) {
+  Object.assign(pen, { textAlign: "center", font: "10px system-ui, sans-serif" });
   for (let row = top; row < top + height; row++) {
     for (let column = left; column < left + width; column++) {
       if (flatAt(source.layout, row, column) >= product(source.layout.shape)) continue;
@@ -125,6 +130,7 @@ function writeValues({ pen }, source, [top, left, height, width], image, box) {
       ]);
       const options = [valueText(image, at), ...(/^-?\d+$/.test(image.texts[at]) ? [] : shorter)];
       const text = options.find((one) => !one.startsWith("≈") && pen.measureText(one).width < wide - 3);
+      pen.fillStyle = color(Math.abs(value) <= 0.65 * reach ? "ink" : "card");
       if (text) pen.fillText(text, x + wide / 2, y + tall / 2);
     }
   }

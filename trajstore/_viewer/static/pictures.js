@@ -67,6 +67,10 @@ function goToTyped(input) {
   if (!fits(layout.shape) && /^\d{1,3}([,\s]\d{3})+$/.test(typed))
     numbers = [Number(typed.replace(/\D/g, ""))];
   const count = itemCount(layout);
+  const leading = layout.shape.slice(
+    0,
+    layout.shape.findLastIndex((size) => size > 1),
+  ); // as in [9, 0, :]
   input.setCustomValidity("");
   if (fits([count])) showItem((numbers[0] + count) % count);
   else if (fits(layout.shape))
@@ -76,6 +80,8 @@ function goToTyped(input) {
         layout.shape.reduce((flat, size, i) => flat * size + ((numbers[i] + size) % size), 0),
       ),
     );
+  else if (layout.noun === "row" && fits(leading))
+    showItem(leading.reduce((row, size, i) => row * size + ((numbers[i] + size) % size), 0));
   else if (typed)
     input.setCustomValidity(
       `Expected a ${layout.noun} from 0 to ${count - 1}, or an index within ${shapeText(layout.shape)}.`,
@@ -281,11 +287,12 @@ function drawPictures(now) {
   );
 }
 
-function figuresText({ min, max, rms, odd, changed: count }, size) {
+function figuresText({ min, max, mean, std, rms, odd, changed: count }, size) {
   if (count === 0 && !odd) return "No value changed.";
   return [
     odd > 0 && `${grouped(odd)} not finite`,
-    odd < size && `${number(min)} to ${number(max)} · RMS ${number(rms)}`,
+    odd < size &&
+      `${number(min)} to ${number(max)} · RMS ${number(rms)} · mean ${number(mean, 3)} · std ${number(std, 3)}`,
     count !== undefined && `${grouped(count)} changed (${percent(count / size)})`,
   ]
     .filter(Boolean)

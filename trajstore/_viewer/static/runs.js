@@ -22,6 +22,13 @@ function bestOf(curves, metric, mode) {
   return best;
 }
 
+function bestFirst(runs, table) {
+  const best = new Map(table?.rows?.map((row) => [row.name, row.best]));
+  return sortedRows(runs, [{ key: "best", value: (run) => best.get(run.name) }], bestOrder(table));
+}
+
+const bestOrder = (table) => (table?.mode === "max" ? "-best" : "best");
+
 function chooseRun(run, frame = null, more = {}) {
   go({ run: run.name, frame, ...more });
 }
@@ -60,15 +67,25 @@ function updateRuns(now) {
     className: "setting",
     value: (run) => of(run).values?.[i],
   }));
-  const leader =
-    judged &&
-    sortedRows(
-      runs,
-      [{ key: "best", value: (run) => of(run).best }],
-      answer.mode === "max" ? "-best" : "best",
-    )[0];
+  const leader = judged && bestFirst(runs, answer)[0];
+  const order = view.order ?? (judged ? bestOrder(answer) : null);
+  const ranked = runs.filter((run) => of(run).best != null);
+  const count = ["step", "epoch"].find(
+    (name) => ranked.length && ranked.every((run) => of(run)[name] != null),
+  );
+  const names = shortNames(
+    runs.map((run) => run.name),
+    48,
+  );
   const columns = [
-    { key: "run", title: "run", ascends: true, className: "name", value: (run) => run.name },
+    {
+      key: "run",
+      title: "run",
+      ascends: true,
+      className: "name",
+      value: (run) => run.name,
+      text: (_, run) => names[run.number],
+    },
     runs.some((run) => run.parent) && {
       key: "parent",
       title: "branched from",
@@ -91,6 +108,14 @@ function updateRuns(now) {
       value: (run) => of(run).frame,
       text: (label, run) => link(label, () => chooseRun(run, label)),
     },
+    judged &&
+      count && {
+        key: count,
+        title: `at ${count}`,
+        ascends: true,
+        value: (run) => of(run)[count],
+        text: grouped,
+      },
     { key: "frames", title: "frames", value: (run) => run.count, text: grouped },
     { key: "size", title: "size", value: (run) => of(run).bytes, text: byteText },
   ].filter(Boolean);
@@ -103,14 +128,16 @@ function updateRuns(now) {
     onchange: ({ target }) =>
       go({ show: target.checked ? runs.slice(0, MOST_RUNS).map((one) => one.name) : [] }),
   });
-  const header = sortingHeader(columns, view.order, (order) => go({ order }));
+  const header = sortingHeader(columns, order, (order) => go({ order }));
   header.prepend(element("th", { className: "tick" }, every));
-  $("#runs thead").replaceChildren(header);
-  $("#runs tbody").replaceChildren(
-    ...sortedRows(runs, columns, view.order).map((run) =>
+  patchChildren($("#runs thead"), [header]);
+  patchChildren(
+    $("#runs tbody"),
+    sortedRows(runs, columns, order).map((run) =>
       element(
         "tr",
         {
+          key: run.name,
           className: run === now.run ? "chosen" : "",
           onclick: ({ target }) => target.closest("input, button") || chooseRun(run),
         },

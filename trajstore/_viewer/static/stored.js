@@ -37,7 +37,7 @@ function storedTable({ metric, mode }) {
   const rows = STORED.table.rows.map((row) => {
     const curves = storedAnswers.get(JSON.stringify(["curves", row.name]));
     const { frame, value } = (curves?.metrics && bestOf(curves, metric, mode)) ?? {};
-    return { ...row, best: value, frame: curves?.labels?.[frame] };
+    return { ...row, best: value, frame: curves?.labels?.[frame], step: null, epoch: null };
   });
   return { ...STORED.table, metric, mode, rows };
 }

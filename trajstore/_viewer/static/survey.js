@@ -1,6 +1,6 @@
 // The whole run at a glance: the doctor's findings, the map of change, and the path.
 
-const MOST_PATHS = 16;
+const [MOST_PATHS, MOST_STILL_ROWS, LARGEST_UPDATE] = [16, 8, 1000];
 const overview = { map: null, paths: null };
 
 const mapChart = new Chart($("#changes .chart"), {
@@ -22,10 +22,11 @@ const mapChart = new Chart($("#changes .chart"), {
     ];
   },
   onClick(at) {
-    const { layer, first, last } = mapCell(at) ?? {};
+    const { layer, value, first, last } = mapCell(at) ?? {};
+    const broken = new Set(value === Infinity ? overview.map.broken : []);
     const own = current.tensors
       .filter((one) => one.layer === layer)
-      .sort((a, b) => product(b.shape) - product(a.shape));
+      .sort((a, b) => broken.has(b.name) - broken.has(a.name) || product(b.shape) - product(a.shape));
     if (layer !== undefined)
       showTensor(own[0]?.name, {
         frame: current.curves.labels[clamp(nearest(current.curves.places, at.x), first, last)],
@@ -53,7 +54,7 @@ function mapCell({ x, py }) {
 }
 
 function updateSurvey(now) {
-  const query = { run: now.run.name, x: view.x };
+  const query = { run: now.run.name, x: view.x, axis: view.x && now.axis };
   const asked = need("survey", query, {
     slot: `survey ${now.run.name}`,
     version: now.run.version,
@@ -65,11 +66,34 @@ function updateSurvey(now) {
   if (!["doctor", "changes"].map((panel) => isReady(panel, asked))[0]) return;
   const count = survey.findings.length + survey.more;
   const listed = survey.more ? `; the first ${survey.findings.length} are listed` : "";
-  say("doctor", count ? plural(count, "finding") + listed : "Nothing wrong found.", count ? "bad" : "good");
-  if (changed("findings", survey, now.curves))
-    $("#findings").replaceChildren(...survey.findings.map(findingItem));
-  if (changed("map", survey, now.curves, view.find, now.tensors, `${view.x}`)) drawMap(survey, now);
+  const others = otherFindings(now);
+  const whose = now.shown.length > 1 ? ` in “${now.run.name}”` : "";
+  const own = count ? plural(count, "finding") + whose + listed : `Nothing wrong found${whose}.`;
+  say("doctor", own, count || others.length ? "bad" : "good");
+  if (
+    changed("findings", survey, now.curves, JSON.stringify(others.map(({ run, first }) => [run.name, first])))
+  )
+    patchChildren($("#findings"), [...survey.findings.map(findingItem), ...others.map(otherFindingItem)]);
+  if (changed("map", survey, now.curves, view.find, view.unfolded, now.tensors, `${view.x}`))
+    drawMap(survey, now);
   say("changes", overview.map.note);
+}
+
+// The first finding of each other run that is drawn.
+function otherFindings({ shown, run: chosen }) {
+  return shown
+    .filter(({ run }) => run.name !== chosen.name)
+    .slice(0, MOST_PATHS)
+    .map(({ run }) => {
+      const options = { slot: `findings ${run.name}`, version: run.version, delay: 500, rest: 5000 };
+      return { run, first: need("survey", { run: run.name, brief: true }, options).answer?.findings?.[0] };
+    })
+    .filter(({ first }) => first);
+}
+
+function otherFindingItem({ run, first: { kind, frame } }) {
+  const words = [element("b", { className: "bad" }, kind), ` in the run “${run.name}”, at frame ${frame}`];
+  return element("li", {}, element("button", { onclick: () => chooseRun(run, frame) }, ...words));
 }
 
 function findingItem({ kind, frame, index, tensor, message }) {
@@ -93,10 +117,18 @@ function findingItem({ kind, frame, index, tensor, message }) {
 }
 
 function drawMap(survey, now) {
-  const { layers, borders, starts } = survey;
+  const { layers, starts } = survey;
+  const edges = bordersOf(now.curves.places);
+  const borders = starts.map((start) => edges[Math.min(start, edges.length - 1)]);
   const [cells, width, fits] = [floats(survey, "cells"), starts.length - 1, matcher(view.find)];
   const found = new Set(now.tensors.filter((one) => fits(one.name)).map((one) => one.layer));
-  const rows = [...layers.keys()].filter((i) => !view.find || found.has(layers[i]));
+  const fitting = [...layers.keys()].filter((i) => !view.find || found.has(layers[i]));
+  const moving = fitting.filter((i) => cells.subarray(i * width, (i + 1) * width).some((value) => value > 0));
+  // A frozen base would crowd out the adapters.
+  const canFold = !view.find && moving.length > 0 && fitting.length - moving.length > MOST_STILL_ROWS;
+  const rows = canFold && !view.unfolded ? moving : fitting;
+  $("#folding").hidden = !canFold;
+  $("#unfolded").checked = Boolean(view.unfolded);
   const valueAt = (row, column) => cells[rows[row] * width + column];
   let [low, high] = [Infinity, 0];
   for (const row of rows) {
@@ -104,22 +136,29 @@ function drawMap(survey, now) {
       if (value > 0 && value < Infinity) [low, high] = [Math.min(low, value), Math.max(high, value)];
     }
   }
-  // A layer that dies away must not take the whole scale.
-  low = clamp(low, high / 1e6, high / 10);
+  // Neither a blow-up nor a layer that dies away may take the whole scale.
+  const isCut = high > LARGEST_UPDATE;
+  high = Math.min(high, LARGEST_UPDATE);
+  low = clamp(low, Math.min(high, 1) / 1e6, high / 10);
   const notes = [
     "update / weights",
     width < starts.at(-1) - starts[0] && "the largest in each column",
+    rows.length < fitting.length && `${plural(fitting.length - rows.length, "unchanged layer")} folded away`,
+    survey.rounded && "updates below the tolerance may be largely rounding",
     view.find && `${rows.length} of ${plural(layers.length, "layer")} fit the search`,
   ];
-  overview.map = { ...survey, rows, valueAt, note: notes.filter(Boolean).join("; ") };
-  const scale = high ? colorBar(number(low, 1), number(high, 1), ...HEAT) : "";
+  overview.map = { ...survey, borders, rows, valueAt, note: notes.filter(Boolean).join("; ") };
+  const scale = high ? colorBar(number(low, 1), (isCut ? "≥ " : "") + number(high, 1), ...HEAT) : "";
   $("#changes .legend").replaceChildren(scale, key("still", "no change"), key("odd", "NaN or infinite"));
   mapChart.box.style.height = `${clamp(50 + 13 * rows.length, 250, 440)}px`;
   mapChart.show((chart) => {
     if (!rows.length) return;
     const [most, every] = [Math.floor(chart.width / 26), Math.ceil((13 * rows.length) / (chart.height - 38))];
-    const label = (row) =>
-      layers[rows[row]].length > most ? `…${layers[rows[row]].slice(1 - most)}` : layers[rows[row]];
+    const names = shortNames(
+      rows.map((row) => layers[row]),
+      most,
+    );
+    const label = (row) => names[row];
     const x = { ...frameAxis([now.curves]), ...(view.x ? {} : { range: [borders[0], borders.at(-1)] }) };
     chart.axes(
       x,
@@ -213,3 +252,5 @@ function updatePaths(now) {
     }
   });
 }
+
+$("#unfolded").onchange = ({ target }) => go({ unfolded: target.checked ? "1" : null });

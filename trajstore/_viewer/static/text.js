@@ -62,7 +62,54 @@ function say(panel, text, tone = "") {
 }
 
 function fill(input, value) {
-  if (document.activeElement !== input && input.value !== value) input.value = value;
+  if (document.activeElement === input || input.value === value) return;
+  input.value = value;
+  input.setCustomValidity("");
+}
+
+// Makes a parent's children like the new ones, but keeps the old elements wherever they fit: a click
+// or the focus would be lost with them. A child with a `key` is matched by it, and any other by its place.
+function patchChildren(parent, children) {
+  const [old, focused] = [[...parent.childNodes], document.activeElement];
+  const keyed = new Map(old.map((one, at) => [one.key ?? at, one]));
+  const kept = children.map((fresh, at) => {
+    const own = keyed.get(fresh.key ?? at);
+    if (own?.nodeName !== fresh.nodeName) return fresh;
+    if (own.nodeType === Node.TEXT_NODE)
+      return Object.assign(own, own.data === fresh.data ? {} : { data: fresh.data });
+    for (const name of own.getAttributeNames()) if (!fresh.hasAttribute(name)) own.removeAttribute(name);
+    for (const { name, value } of fresh.attributes)
+      if (name === "style") own.style.cssText = fresh.style.cssText;
+      else if (own.getAttribute(name) !== value) own.setAttribute(name, value);
+    for (const name of ["onclick", "onchange", "checked"]) if (name in fresh) own[name] = fresh[name];
+    patchChildren(own, [...fresh.childNodes]);
+    return own;
+  });
+  const staying = new Set(kept);
+  for (const one of old) if (!staying.has(one)) one.remove();
+  let next = parent.firstChild;
+  for (const one of kept)
+    if (one === next) next = next.nextSibling;
+    else parent.insertBefore(one, next);
+  if (focused?.isConnected && document.activeElement !== focused) focused.focus({ preventScroll: true });
+}
+
+// Names of more than `most` characters lose the steps that most names share, never a number or one that
+// tells two apart.
+function shortNames(names, most) {
+  if (names.every((name) => name.length <= most)) return names;
+  let steps = names.map((name) => name.split(/(?<=[./])/));
+  const [counts, word] = [new Map(), (step) => step.replace(/[./]$/, "")];
+  for (const own of steps)
+    for (const one of new Set(own.map(word))) counts.set(one, (counts.get(one) ?? 0) + 1);
+  const joined = (all) => all.map((own) => word(own.join("")));
+  for (const [shared, count] of [...counts].sort((a, b) => b[1] - a[1])) {
+    if (count <= 0.7 * names.length || joined(steps).every((name) => name.length <= most)) break;
+    const fewer = steps.map((own) => own.filter((step) => word(step) !== shared));
+    const found = new Set(joined(fewer));
+    if (!/\d/.test(shared) && found.size === names.length && !found.has("")) steps = fewer;
+  }
+  return joined(steps);
 }
 
 // Whether any of the values is another than at the last call with this key.
