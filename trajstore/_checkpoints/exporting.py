@@ -78,7 +78,7 @@ def export(
         trajstore.export(run.best("val_loss"), "best.keras")
     """
     if not isinstance(frame, Frame):
-        raise UsageTypeError(f"expected a Frame, such as run.at('17'), found {frame!r:.80}.")
+        raise UsageTypeError(f"expected a Frame, such as run.at('17'), found {text.brief(frame)}.")
     location, stored = Location.of(out), unwrap(frame)
     kind = kind_of(location.name, format)
     if merge and kind == _SAVED_MODEL:

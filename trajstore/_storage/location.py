@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from trajstore import _secrets
+from trajstore._base import text
 from trajstore._base.base_models import BaseName
 from trajstore.errors import UsageError, UsageTypeError
 
@@ -104,7 +105,9 @@ def file_name(given: Any) -> str:
     try:
         name = os.fsdecode(given)
     except TypeError:
-        raise UsageTypeError(f"expected a file name or a path, found {given!r:.80}.") from None
+        raise UsageTypeError(
+            f"expected a file name or a path, found {text.brief(given)}."
+        ) from None
     if not name or "\0" in name:
         raise UsageError(f"expected a file name, found {name!r}.")
     return f"{name[:-1]}/" if name.endswith(os.sep) else name

@@ -34,7 +34,8 @@ class Resolver:
                 self._extra = {thing.__name__: thing for thing in extra or ()}
         except (TypeError, AttributeError):
             raise UsageTypeError(
-                f"expected {{name: class}} or a list for `extra_classes`, found {extra!r:.80}."
+                f"expected {{name: class}} or a list for `extra_classes`, "
+                f"found {text.brief(extra)}."
             ) from None
 
     def custom_objects(self, config: Any, stored: Sequence[Custom], keras: Any) -> dict[str, Any]:
