@@ -93,6 +93,8 @@ def test_the_next_step_goes_on_from_restored_weights(path, stage, count):
         with trajstore.Trajectory(path, "w", sharded=True) as run:
             run.append(first.module if stage else first)
             run.restore(second.module if stage else second)
+            if not stage:  # its own float32 copies have more digits than the frame
+                run.restore(first)
         if stage == 3 and count > 1:
             with (
                 trajstore.Trajectory(f"{path}{ranks.rank()}", "w") as run,
