@@ -220,7 +220,8 @@ def test_tensorflow_1_slots_are_state(folder, path, keras):
         tf.train.AdamOptimizer().minimize(tf.reduce_sum(tf.get_variable("dense/kernel", (2, 3))))
         session.run(tf.global_variables_initializer())
         tf.train.Saver().save(session, str(folder / "model.ckpt"), 5)
-    assert trajstore.import_checkpoints(folder, path).left_out == []
+    (line,) = trajstore.import_checkpoints(folder, path).left_out
+    assert "no export writes" in line
     assert list(trajstore.Trajectory(path)["5"]) == ["dense/kernel"]
 
 

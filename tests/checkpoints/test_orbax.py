@@ -26,7 +26,7 @@ def test_a_managers_steps_with_their_metrics(tmp_path, path):
             manager.save(step, args=ocp.args.StandardSave(states[step]), metrics={"loss": 1 / step})
     report = trajstore.import_checkpoints(tmp_path / "saved", path)
     assert report.added == ["2", "10"]
-    assert len(report.left_out) == 1 and "2: its training state (opt_state)" in report.left_out[0]
+    assert len(report.left_out) == 3 and "2: its training state (opt_state)" in report.left_out[0]
     with trajstore.Trajectory(path) as run:
         assert sorted(run["10"]) == ["params/dense/bias", "params/dense/kernel"]
         assert run.best("loss").label == "10"
@@ -39,7 +39,8 @@ def test_a_modules_state_restores_into_it(tmp_path, path):
     model, other = (nnx.Linear(3, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "step_5", nnx.state(model))
-    assert trajstore.import_checkpoints(tmp_path / "step_5", path).left_out == []
+    (line,) = trajstore.import_checkpoints(tmp_path / "step_5", path).left_out
+    assert "Keep it if Orbax is to resume" in line
     trajstore.Trajectory(path).restore(other, "5")
     assert_same_leaves(nnx.state(other), nnx.state(model))
 

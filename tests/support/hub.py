@@ -42,6 +42,12 @@ class Hub:
         )
         if branch is None:
             return _missing("RevisionNotFound")
+        if kind == "refs":
+            refs = [
+                {"name": one, "ref": f"refs/heads/{one}", "targetCommit": self.commit_of(one)}
+                for one in self.branches
+            ]
+            return _json({"branches": refs, "tags": [], "converts": []})
         files, commit = self.branches[branch], self.commit_of(branch)
         entries = self._entries(files)
         if kind == "tree":

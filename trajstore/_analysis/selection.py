@@ -84,3 +84,13 @@ def in_order(labels: Sequence[str]) -> Any:
     """Return frames' labels as a pandas column that sorts as they are given, and not as text."""
     pandas = optional.load("pandas", "to_pandas")
     return pandas.Categorical(labels, list(dict.fromkeys(labels)), ordered=True)
+
+
+def log_spaced(length: int, count: int) -> list[int]:
+    """Return `count` positions from first to last, with gaps that grow by a steady factor."""
+    count = min(count, length)
+    if count == 1:
+        return [length - 1]
+    ideal = np.rint(np.geomspace(1, length, count)).astype(int) - 1
+    steps = np.arange(count)
+    return list((np.maximum.accumulate(np.maximum(ideal - steps, 0)) + steps).tolist())

@@ -23,6 +23,9 @@ _TRAINER_STATE = re.compile(
 _SAVED_MODEL = re.compile(
     r"(saved_model|fingerprint|keras_metadata)\.pb|variables/variables\.data-[0-9]+-of-[0-9]+"
 )
+_OF_ACCELERATE = re.compile(
+    r"(pytorch_)?model|optimizer|scheduler|sampler|scaler|random_states|custom_checkpoint|dl_state"
+)
 _ADAPTER_CONFIG = "adapter_config.json"
 STATUS = "trajstore_status.json"  # of a folder that follows a run
 
@@ -48,6 +51,16 @@ def _state_that_we_wrote(folder: str) -> set[str]:
         notes = json.loads(Path(folder, OUR_NOTES).read_bytes())
         return {OUR_NOTES, PROGRESS, *notes.get("files", ("optimizer.pt", "scheduler.pt"))}
     return set()
+
+
+def of_accelerate(out: Location, folder: str, new: Collection[str]) -> list[str]:
+    """Refuse a folder with files that `load_state` would read with the new ones. None has to go."""
+    present = _files_near(folder, new)
+    if not any(map(_WEIGHTS.fullmatch, present)):
+        _refuse_replacing(out, present, new)
+    if others := [name for name in present if _OF_ACCELERATE.match(name) and name not in new]:
+        raise _would_be_mixed(out, others)
+    return []
 
 
 def of_saved_model(out: Location, folder: str, new: Collection[str]) -> list[str]:

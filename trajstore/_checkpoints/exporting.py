@@ -10,6 +10,7 @@ from trajstore._base.on_disk import Values
 from trajstore._base.types import KERAS_STORE
 from trajstore._checkpoints import earlier_exports, merging
 from trajstore._checkpoints.formats import (
+    accelerate,
     arrays,
     hugging_face,
     keras_models,
@@ -28,7 +29,7 @@ from trajstore.errors import UsageError, UsageTypeError
 from trajstore.trajectory.frame import Frame, unwrap
 
 _SUFFIXES = (".weights.h5", ".keras", ".h5", ".npz", ".safetensors", ".pt", ".pth", ".ckpt")
-_SAVED_MODEL, _TRANSFORMERS = keras_models.SAVED_MODEL, "transformers"
+_SAVED_MODEL, _TRANSFORMERS, _ACCELERATE = keras_models.SAVED_MODEL, "transformers", "accelerate"
 _FOR_TORCH_SAVE = {
     "torch": pytorch.plain,
     **dict.fromkeys((".pt", ".pth"), pytorch.everything),
@@ -36,9 +37,10 @@ _FOR_TORCH_SAVE = {
 }
 _FOLDERS = {
     _TRANSFORMERS: earlier_exports.of_transformers,
+    _ACCELERATE: earlier_exports.of_accelerate,
     _SAVED_MODEL: earlier_exports.of_saved_model,
 }
-_FORMATS = (_TRANSFORMERS, "lightning", "torch")
+_FORMATS = (_TRANSFORMERS, "lightning", "torch", _ACCELERATE)
 
 
 def export(
@@ -71,6 +73,7 @@ def export(
         format: Write the model as a library would. "transformers" gives a folder for
             `from_pretrained`, "lightning" a checkpoint, and "torch" a `state_dict` or the file that
             was imported. The first two include the trainer's state if the frame has it.
+            "accelerate" gives back an imported folder for `load_state`.
         merge: Whether to write a PEFT model whole, with its LoRA adapter merged into its weights.
             A name that has no suffix then gives a folder for `from_pretrained`.
 
@@ -90,6 +93,9 @@ def export(
         if kind == _TRANSFORMERS:
             os.mkdir(staged)
             hugging_face.write(stored, staged, part)
+        elif kind == _ACCELERATE:
+            os.mkdir(staged)
+            accelerate.write(stored, staged, part)
         elif kind in _FOR_TORCH_SAVE:
             torch_files.write(_FOR_TORCH_SAVE[kind](stored, part), staged)
         elif kind == ".npz":
@@ -133,9 +139,9 @@ def kind_of(out: str, format: str | None) -> str:
         return suffix or _SAVED_MODEL
     if format not in _FORMATS:
         raise UsageError(f"{out}: `format` is one of {text.listing(_FORMATS)}, found {format!r}.")
-    if format == _TRANSFORMERS and suffix:
+    if format in _FOLDERS and suffix:
         raise UsageError(f"{out}: the format {format!r} is a folder. Leave out {suffix!r}.")
-    if format != _TRANSFORMERS and (out.endswith("/") or (suffix or ".pt") not in _FOR_TORCH_SAVE):
+    if format not in _FOLDERS and (out.endswith("/") or (suffix or ".pt") not in _FOR_TORCH_SAVE):
         raise UsageError(f"{out}: the format {format!r} is a file of PyTorch's, such as model.pt.")
     return format
 

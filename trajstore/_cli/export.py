@@ -38,8 +38,9 @@ def configure_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
     parser.add_argument(
         "--format",
-        choices=("transformers", "lightning", "torch"),
-        help="a folder for from_pretrained, a Lightning checkpoint, or a state_dict",
+        choices=("transformers", "lightning", "torch", "accelerate"),
+        help="a folder for from_pretrained, a Lightning checkpoint, a state_dict, or a folder for "
+        "load_state",
     )
     parser.add_argument(
         "--merge", action="store_true", help="a PEFT model whole, with its adapter merged"

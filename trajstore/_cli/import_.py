@@ -1,8 +1,9 @@
 """Make one history of a folder of checkpoints.
 
-Reads the files of Keras, TensorFlow, PyTorch and Lightning, .npz and .safetensors, and the folders
-of Hugging Face's Trainer, torch.distributed.checkpoint and Orbax. The checkpoints are never
-touched. Run it again to add new ones. It ends by saying what the archive lacks of them.
+Reads the files of Keras, TensorFlow, PyTorch, Lightning, Flax and Stable-Baselines3, .npz and
+.safetensors; the folders of Hugging Face's Trainer, Accelerate, torch.distributed.checkpoint and
+Orbax; and a model's revisions on the Hub. The checkpoints are never touched. Run it again to add
+new ones. It ends by saying what the archive lacks of them.
 """
 
 import argparse
@@ -14,9 +15,13 @@ from trajstore._cli import addresses, output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a folder, file or pattern")
+    parser.add_argument(
+        "sources", nargs="+", metavar="SOURCE", help="a folder, file or pattern, or hf://org/model"
+    )
     parser.add_argument("out", metavar="OUT[::GROUP]")
-    parser.add_argument("--metrics", metavar="FILE", help="what a CSVLogger wrote")
+    parser.add_argument(
+        "--metrics", metavar="FILE", help="what a CSVLogger wrote, or TensorBoard's events"
+    )
     parser.add_argument(
         "--order",
         choices=("number", "given", "time"),
@@ -30,6 +35,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--follow", action="store_true", help="go on taking in new checkpoints, until Ctrl-C"
+    )
+    of_hub = parser.add_argument_group("for hf://org/model")
+    of_hub.add_argument(
+        "--revisions", action="append", metavar="PATTERN", help="such as 'step*'; repeatable"
+    )
+    of_hub.add_argument("--every", type=int, metavar="N", help="every Nth revision, and the last")
+    of_hub.add_argument("--log-spaced", type=int, metavar="N", help="N, densest at the start")
+    of_hub.add_argument(
+        "--include", action="append", metavar="PATTERN", help="only these tensors; repeatable"
     )
     output.add_tolerance(parser)
     output.add_base(parser)
@@ -49,6 +63,10 @@ def run(arguments: argparse.Namespace) -> None:
         state=arguments.state,
         follow=arguments.follow,
         base=arguments.base,
+        revisions=arguments.revisions,
+        every=arguments.every,
+        log_spaced=arguments.log_spaced,
+        include=arguments.include,
     )
     if arguments.json:
         output.print_json(asdict(report))

@@ -122,7 +122,8 @@ def test_a_sharded_checkpoint_of_two_ranks(either_way):
         keras="trainers",
     )
     report = trajstore.import_checkpoints("saved", "run.tar", state="all")
-    assert (report.added, report.left_out) == (["10", "20"], [])
+    assert report.added == ["10", "20"] and len(report.left_out) == 2
+    assert all("no export writes" in line for line in report.left_out)
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
     dcp_to_torch_save("saved/step-10", "theirs.pt")
@@ -197,7 +198,7 @@ def test_a_flattened_optimizer_is_state_and_a_nested_model_is_found():
     safetensors.torch.save_file(
         {"w": torch.ones(2), "w.exp_avg": torch.ones(2)}, "step_2.safetensors"
     )
-    assert len(trajstore.import_checkpoints("step_*", "run.tar", state="none").left_out) == 2
+    assert len(trajstore.import_checkpoints("step_*", "run.tar", state="none").left_out) == 3
     run = trajstore.Trajectory("run.tar")
     assert len(run["1"]) == len(weights) and list(run["2"]) == ["w"]
     assert_same(state_of(run.restore(trained()[0], "1")), state_of(model))

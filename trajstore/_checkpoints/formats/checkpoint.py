@@ -28,6 +28,7 @@ class Progress:
     logged_step: int | None = None  # Lightning's: the `step` of its rows in metrics.csv
     ends_epoch: bool = False
     every: int | None = None  # the steps between two checkpoints
+    history: Mapping[tuple[int, str], float] = field(default_factory=dict)  # Trainer's, by step
 
 
 @dataclass

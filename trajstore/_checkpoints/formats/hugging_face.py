@@ -13,7 +13,7 @@ import numpy as np
 from trajstore._base import nesting, secret_files, text
 from trajstore._base.on_disk import OnDisk, Values
 from trajstore._base.types import STATE
-from trajstore._checkpoints.formats import arrays, kept_files, torch_files, torch_models
+from trajstore._checkpoints.formats import arrays, kept_files, peft_files, torch_files, torch_models
 from trajstore._frameworks import loop_states
 from trajstore._frameworks.loop_states import Resumed
 from trajstore._frameworks.registry import to_array
@@ -64,7 +64,7 @@ def write(
         kept_files.write_kept(stored, name, folder)
     for name, content in configs.items():
         with open(kept_files.inside(folder, name, frame.title), "wb") as file:
-            file.write(secret_files.masked(name, content.encode()))
+            file.write(secret_files.masked(name, peft_files.config_to_load(content).encode()))
     (_write_adapters if model.details.get("adapters") else _write_weights)(
         model, folder, write_tensors
     )
@@ -107,13 +107,15 @@ def _without_ties(weights: Mapping[str, Any], tied: Collection[str]) -> dict[str
 def _write_adapters(model: torch_models.Model, folder: str, write_tensors: WriteTensors) -> None:
     weights, title = model.state_dict(UNREAD), model.frame.title
     for adapter, names in model.details["adapters"].items():
-        if lacking := [key for key, name in names.items() if name not in weights]:
+        own = {key: weights[name] for key, name in names.items() if name in weights}
+        own |= peft_files.computed(model, adapter, [key for key in names if key not in own])
+        if lacking := [key for key in names if key not in own]:
             raise UsageError(
                 f"{title} does not hold {text.listing(lacking)} as PEFT saves it. Restore the "
                 "frame into the model, and call its `save_pretrained`."
             )
         path = kept_files.inside(folder, pretrained.folder_of(adapter) + ADAPTER, title)
-        write_tensors({k: weights[name] for k, name in names.items()}, path, _FOR_PYTORCH)
+        write_tensors(own, path, _FOR_PYTORCH)
 
 
 def _is_its_folder(stored: Builder) -> bool:
@@ -139,6 +141,12 @@ def write_imported(frame: StoredFrame, folder: str) -> None:
     kinds = {name: one for name, one in stored.file_kinds().items() if resumes or name != PROGRESS}
     if resumes and _CONFIG in kinds and _write_with_current_names(stored, folder):
         kinds = {name: one for name, one in kinds.items() if not _OF_WEIGHTS.fullmatch(name)}
+    write_files(stored, kinds, folder)
+
+
+def write_files(stored: Builder, kinds: Mapping[str, str], folder: str) -> None:
+    """Write those of an imported checkpoint's files that the frame has. `kinds` lists them."""
+    frame = stored.frame
     for name in filter(stored.has_file, kinds):
         if kinds[name] == "bytes":
             kept_files.write_kept(stored, name, folder)

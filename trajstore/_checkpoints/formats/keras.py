@@ -147,6 +147,7 @@ def _values(dataset: Any) -> Any:
 
 def _read_old(file: Any, weights: Any) -> Checkpoint:
     config = _text(file.attrs["model_config"]) if "model_config" in file.attrs else None
+    config = config and _with_named_layers(config)
     nested = _nested_order(config)
     tensors: list[Tensor] = []
     for i, layer in enumerate([*_names(weights, "layer_names"), "top_level_model_weights"]):
@@ -164,6 +165,20 @@ def _read_old(file: Any, weights: Any) -> Checkpoint:
         own = imported.OPTIMIZER + name.partition(":")[0]
         tensors.append((STATE, f"{imported.OPTIMIZER}{i}", own, _values(slots[name])))
     return of_tensors(tensors, BY_LAYER_H5, description, training)
+
+
+def _with_named_layers(config: str) -> str:
+    """Give each Sequential today's config. Up to Keras 2.2.2 it was only the list of its layers."""
+    mended: list[str] = []
+
+    def mend(node: dict[str, Any]) -> dict[str, Any]:
+        if node.get("class_name") != "Sequential" or not isinstance(node.get("config"), list):
+            return node
+        mended.append(name := node.get("name", f"sequential_{len(mended) + 1}"))
+        return node | {"config": {"name": name, "layers": node["config"]}}
+
+    found = json.loads(config, object_hook=mend)
+    return json.dumps(found) if mended else config
 
 
 def _nested_order(config: str | None) -> dict[str, list[str]]:

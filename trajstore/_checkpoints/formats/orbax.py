@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +41,18 @@ def holds_arrays(path: Path, item: Path) -> bool:
 def read_folder(files: Sequence[Path]) -> Checkpoint:
     items = {path.parent.name: _tree(path) for path in files if path.name == TREE}
     tree = next(iter(items.values())) if len(items) == 1 else items
+    found = of_tree(str(files[0].parent), tree)
+    found.progress = replace(found.progress, metrics=_metrics(files[0]))
+    return found
+
+
+def of_tree(title: str, tree: Any) -> Checkpoint:
+    """Make a checkpoint of one of JAX's trees, with its training state told from its weights."""
     found = Checkpoint([], None)
-    walk = Walk(str(files[0].parent), _marked(tree, "", found.state))
+    walk = Walk(title, _marked(tree, "", found.state))
     found.bindings, found.tree = walk.bindings, walk.shape
     step = sorting.plain(tree.get("step")) if isinstance(tree, dict) else None
-    found.progress = Progress(step=step if type(step) is int else None, metrics=_metrics(files[0]))
+    found.progress = Progress(step=step if type(step) is int else None)
     return found
 
 

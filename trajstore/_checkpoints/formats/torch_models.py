@@ -76,7 +76,13 @@ def find(frame: StoredFrame, part: str | None) -> Model:
             f"{frame.title}: cannot tell which of {text.listing(inside)} is the model. Name it "
             "with `part` (--part)."
         )
-    return Model(frame, where, {} if where.submodule or "module" not in node else node)
+    if where.submodule:
+        path = _uncompiled(where.submodule.removeprefix(node.get("wrapped", "")))
+        inner = {
+            _uncompiled(f"{at}.")[:-1]: one for at, one in node.get("inner_models", {}).items()
+        }
+        return Model(frame, where, inner.get(path, {}))
+    return Model(frame, where, node if "module" in node else {})
 
 
 def _is_state_dict(node: Any) -> bool:

@@ -20,6 +20,7 @@ from trajstore._base.types import (
     snapshot_digest,
     tensor_digests,
 )
+from trajstore._checkpoints.importing import kinds
 from trajstore._checkpoints.importing.found import FoundCheckpoint
 from trajstore._checkpoints.importing.labelling import Labelled
 from trajstore._checkpoints.importing.readback import ReadBack
@@ -161,6 +162,11 @@ class Adder:
         if not self._is_packed:
             others = (path for name, path in found.others.items() if name not in found.state_files)
             lacks += [f"{path}: a file, {why}" for path in others]
+        if program := kinds.WITHOUT_EXPORT.get(found.reader):
+            lacks.append(
+                f"{found.path}: its own format, which no export writes. Keep it if {program} is to "
+                "resume from it"
+            )
         frame = unwrap(self.run.at(one.label))
         if added := (frame.info.fields.source or {}).get("left_out"):
             lacks.append(f"{found.path}: {added}, which Keras did not write into it")

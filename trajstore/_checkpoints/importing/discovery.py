@@ -21,7 +21,7 @@ _SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(\.safetensors|\.bin)")
 _TF_DATA = re.compile(r"(.*)\.data-[0-9]+-of-[0-9]+")
 _USUAL = ("model", "pytorch", "pytorch_model", "adapter", "adapter_model", "weights")
 _BESIDE_A_MODEL = ("config.json", "adapter_config.json", TRAINER_STATE, "optimizer.pt")
-_OF_AN_ARCHIVE = (".state-", ".segments", ".ranks")
+_OF_AN_ARCHIVE = (".state-", ".segments", ".ranks", ".download-")
 _DEPTH = 3  # as from lightning_logs down to its checkpoints
 
 
@@ -132,7 +132,7 @@ def _files(paths: list[Path], by_content: bool = False) -> Listing:
         elif suffix:
             reader = kinds.by_content(path) or kinds.BY_SUFFIX[suffix]
             listing.found.append(FoundCheckpoint(path.name[: -len(suffix)], path, (path,), reader))
-        elif by_content and (known := kinds.by_content(path)):
+        elif (by_content or path.suffix == ".zip") and (known := kinds.by_content(path)):
             listing.found.append(
                 FoundCheckpoint(re.sub(r"(\.[^\W\d]+)+$", "", path.name), path, (path,), known)
             )

@@ -22,6 +22,7 @@ from trajstore._checkpoints.formats import (
     distributed,
     keras,
     pytorch,
+    stable_baselines,
     torch_files,
     trainer_logs,
 )
@@ -46,7 +47,11 @@ STATE_FILE = re.compile(
     re.IGNORECASE,
 )
 _PIECE_BYTES = 16 << 20
-_PEEKS = {pytorch.read_torch: pytorch.peek, distributed.read_folder: distributed.peek}
+_PEEKS = {
+    pytorch.read_torch: pytorch.peek,
+    distributed.read_folder: distributed.peek,
+    stable_baselines.read_zip: stable_baselines.peek,
+}
 
 
 @dataclass(frozen=True)
@@ -218,4 +223,5 @@ def _of_trainer(path: Path) -> Progress:
     metrics = trainer_logs.metrics_at(state.get("log_history", ()), step)
     epoch = math.ceil(round(epochs, 9)) - 1 if epochs else None
     is_regular = isinstance(every, int) and every > 0 and step % every == 0
-    return Progress(epoch, step, metrics, every=every if is_regular else None)
+    history = trainer_logs.learned(state.get("log_history", ()))
+    return Progress(epoch, step, metrics, every=every if is_regular else None, history=history)

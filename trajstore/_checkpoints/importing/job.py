@@ -9,12 +9,13 @@ from trajstore._base import progress as progress_bar
 from trajstore._base import text
 from trajstore._checkpoints.formats import tensorflow
 from trajstore._checkpoints.formats.checkpoint import Progress
-from trajstore._checkpoints.importing import discovery, kinds, labelling
+from trajstore._checkpoints.importing import discovery, events, kinds, labelling
 from trajstore._checkpoints.importing import metrics as metrics_files
 from trajstore._checkpoints.importing.adding import Adder, ImportReport
 from trajstore._checkpoints.importing.discovery import Listing
 from trajstore._checkpoints.importing.found import FoundCheckpoint
 from trajstore._checkpoints.importing.labelling import Labelled
+from trajstore._checkpoints.importing.order import is_numbered
 from trajstore._storage.local import os_errors
 from trajstore._storage.location import Location
 from trajstore.errors import UsageError
@@ -52,6 +53,14 @@ class ImportJob:
         for error in listing.broken:
             raise error
         if not listing.found:
+            numbered = (one for one in listing.strays if is_numbered(one.name))
+            if unknown := [
+                str(one) for one in numbered if one.is_file() and not events.is_file(one)
+            ]:
+                raise UsageError(
+                    f"{text.listing(unknown)}: no checkpoints in a format that trajstore knows. It "
+                    f"reads {kinds.NAMES}. Load them with their own program, and `append` each."
+                )
             self.skip(listing.strays, [], [])
             raise UsageError(f"{text.listing(self.sources)}: no checkpoints ({kinds.NAMES}).")
         for one in listing.found:

@@ -5,7 +5,16 @@ import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trajstore._checkpoints.formats import arrays, keras, pytorch, tensorflow
+from trajstore._checkpoints.formats import (
+    arrays,
+    distributed,
+    flax,
+    keras,
+    orbax,
+    pytorch,
+    stable_baselines,
+    tensorflow,
+)
 from trajstore._checkpoints.formats.checkpoint import Checkpoint
 
 Reader = Callable[[Sequence[Path]], Checkpoint]
@@ -16,10 +25,21 @@ BY_SUFFIX: dict[str, Reader] = {
     ".safetensors": arrays.read_safetensors,
     **dict.fromkeys((".pt", ".pth", ".ckpt", ".pth.tar", "_model.bin"), pytorch.read_torch),
     ".index": tensorflow.read_checkpoint,
+    ".msgpack": flax.read_msgpack,
+}
+# The readers of what no export writes again, each with the program that would need it.
+WITHOUT_EXPORT: dict[Reader, str] = {
+    orbax.read_folder: "Orbax",
+    flax.read_msgpack: "Flax",
+    stable_baselines.read_zip: "Stable-Baselines3",
+    distributed.read_folder: "torch.distributed.checkpoint",
+    tensorflow.read_checkpoint: "TensorFlow",
+    tensorflow.read_saved_model: "TensorFlow",
 }
 NAMES = (
-    ".keras, .h5, .npz, .safetensors, .pt, .ckpt, TensorFlow checkpoints, SavedModels, and the "
-    "folders of Trainer, torch.distributed.checkpoint and Orbax"
+    ".keras, .h5, .npz, .safetensors, .pt, .ckpt, TensorFlow checkpoints, SavedModels, Flax's "
+    "msgpack, Stable-Baselines3's zips, and the folders of Trainer, Accelerate, "
+    "torch.distributed.checkpoint and Orbax"
 )
 _OLD_TORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -38,9 +58,13 @@ def by_content(path: Path) -> Reader | None:
             return pytorch.read_torch
         if start[4:10] == b'\0\0\0\0{"':
             return arrays.read_safetensors
+        if flax.may_start_so(start):
+            return flax.read_msgpack
         if start.startswith(b"PK"):
             with zipfile.ZipFile(path) as archive:
                 names = archive.namelist()
+            if stable_baselines.MARK in names:
+                return stable_baselines.read_zip
             if any(name.endswith("/data.pkl") for name in names):
                 return pytorch.read_torch
             if {"config.json", "metadata.json"} <= set(names):

@@ -1,6 +1,7 @@
 """Each checkpoint's label and place: from what it says of itself, and from the names."""
 
 import contextlib
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -47,6 +48,7 @@ def label(
             f"the checkpoints are of several runs, in {text.listing(runs)}. Import each folder "
             "into a group of its own; or if one went on from the other, name both folders."
         )
+    _refuse_other_histories(every)
     numbered = [one for one in every if ordering.is_numbered(one.label)]
     series = [one for one in numbered if not ordering.is_extra(one.label)]
     series = series or [
@@ -65,6 +67,30 @@ def label(
         ) from None
     names = {one.found.name for one in placed}
     return _with_extras(placed, [one for one in every if one.found.name not in names])
+
+
+def _refuse_other_histories(every: list[Labelled]) -> None:
+    """Raise unless each Trainer checkpoint's log goes on from the log of the one before."""
+    runs: list[list[Labelled]] = []
+    logged = (one for one in every if one.progress.history)
+    for one in sorted(logged, key=lambda one: one.progress.step or 0):
+        own = next(
+            (run for run in reversed(runs) if _goes_on(run[-1].progress, one.progress)), None
+        )
+        own.append(one) if own else runs.append([one])
+    if len(runs) > 1:
+        named = "; ".join(text.listing([one.found.name for one in run]) for run in runs)
+        example = " ".join(shlex.quote(str(one.found.path)) for one in runs[0][:2])
+        raise UsageError(
+            f"the checkpoints are of {len(runs)} runs, since their trainer_state.json files "
+            f"disagree: {named}. Name the folders of one run, as in: trajstore import {example} "
+            "run.tar. To keep all, import each run into a group of its own."
+        )
+
+
+def _goes_on(earlier: Progress, later: Progress) -> bool:
+    # As text, so that NaN equals NaN.
+    return all(repr(later.history.get(key)) == repr(one) for key, one in earlier.history.items())
 
 
 def _without_copies(every: list[Labelled]) -> list[Labelled]:

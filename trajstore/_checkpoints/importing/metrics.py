@@ -7,34 +7,61 @@ from pathlib import Path
 
 from trajstore._base import text
 from trajstore._checkpoints.formats.checkpoint import Progress
-from trajstore._checkpoints.importing import csv_log
+from trajstore._checkpoints.importing import csv_log, events
 from trajstore._checkpoints.importing.csv_log import STEP, Row
 from trajstore._checkpoints.importing.labelling import Labelled
 
 Metrics = dict[str, float]
+_LOGGED_DIGITS = 1e-4  # what a logger may have rounded away
 _OF_KERAS = ".keras", ".h5", ".hdf5"
 
 
 def beside(checkpoints: Sequence[Labelled]) -> Path | None:
-    """Return the metrics.csv that Lightning keeps beside its folder of checkpoints, or None."""
+    """Return Lightning's metrics.csv for these checkpoints, or else TensorBoard's events."""
     folders = {one.found.path.absolute().parent for one in checkpoints}
-    if len(folders) == 1 and all(one.progress.logged_step is not None for one in checkpoints):
-        (folder,) = folders
-        if folder.name == "checkpoints" and (path := folder.parent / "metrics.csv").is_file():
-            return path
-    return None
+    if len(folders) != 1 or any(one.progress.history for one in checkpoints):  # Trainer has its own
+        return None
+    (folder,) = folders
+    run = folder.parent if folder.name == "checkpoints" else folder
+    is_lightnings = all(one.progress.logged_step is not None for one in checkpoints)
+    if is_lightnings and run != folder and (path := run / "metrics.csv").is_file():
+        return path
+    # Around a single file, or above a folder, anything may lie.
+    is_series = len(checkpoints) > 1 or (is_lightnings and run != folder)
+    return events.beside(run) if is_series else None
+
+
+def _rows(path: Path, checkpoints: Sequence[Labelled]) -> list[Row]:
+    if not (path.is_dir() or events.is_file(path)):
+        return csv_log.read(path)
+    scalars, own = events.read(path), [one.progress for one in checkpoints]
+    by_step = all(one.step is not None for one in own)
+    if by_step and all(one.epoch is not None and one.logged_step is None for one in own):
+        # The events count whichever of the two has come about as far as they have.
+        ends = (max(getattr(one, unit) for one in own) for unit in ("step", "epoch"))
+        to_steps, to_epochs = (abs(math.log((abs(max(scalars)) + 1) / (end + 1))) for end in ends)
+        by_step = to_steps <= to_epochs
+    return events.rows(scalars, by_step=by_step)
 
 
 def by_label(
     path: Path, checkpoints: Sequence[Labelled], earlier: Iterable[str], quiet: bool = False
 ) -> dict[str, Metrics]:
     """Return each checkpoint's metrics by label. `earlier` has the archive's labels."""
-    rows = csv_log.read(path)
+    rows = _rows(path, checkpoints)
     if all(one.progress.logged_step is not None for one in checkpoints):
         found = {one.label: _of_lightning(rows, one.progress) for one in checkpoints}
     else:
         found = _by_own_step(rows, checkpoints) or _by_epoch(
             path, rows, checkpoints, earlier, quiet
+        )
+    disagreeing = {
+        one.label: why for one in checkpoints if (why := _conflict(one, found[one.label]))
+    }
+    if disagreeing and not quiet:
+        text.warn(
+            f"{path}: the frames {text.listing(disagreeing)} get no metrics, since their rows are "
+            f"not theirs: {next(iter(disagreeing.values()))}. Is the file of another run?"
         )
     if (missing := [one for one in found if not found[one] and one != "0"]) and not quiet:
         epochs = [row.epoch for row in rows if row.epoch is not None] or [0]
@@ -42,7 +69,22 @@ def by_label(
             f"{path}: its epochs, {min(epochs)} to {max(epochs)}, give no metrics for the frames "
             f"{text.listing(missing)}."
         )
-    return found
+    return {label: {} if label in disagreeing else own for label, own in found.items()}
+
+
+def _conflict(one: Labelled, row: Metrics) -> str | None:
+    """Say where a checkpoint's own values, or those in its name, differ from a row's."""
+    own = [(name, value, _LOGGED_DIGITS) for name, value in one.progress.metrics.items()]
+    typed = re.findall(r"([A-Za-z][\w/]*)=(-?[0-9]+\.([0-9]+))(?![0-9e])", one.found.name)
+    own += [(name, float(value), 10.0 ** -len(digits)) for name, value, digits in typed]
+    if one.progress.step is not None:
+        own.append((STEP, one.progress.step, 1))
+    for name, value, room in own:
+        theirs = row.get(name, value)
+        is_close = math.isclose(value, theirs, rel_tol=1e-3 * (name != STEP), abs_tol=room)
+        if not (is_close or (math.isnan(value) and math.isnan(theirs))):
+            return f"{name!r} is {value:.6g} in {one.found.name!r}, and {theirs:.6g} there"
+    return None
 
 
 def _merged(rows: Iterable[Row]) -> Metrics:
@@ -61,11 +103,15 @@ def _of_lightning(rows: list[Row], progress: Progress) -> Metrics:
 def _by_own_step(rows: list[Row], checkpoints: Sequence[Labelled]) -> dict[str, Metrics]:
     if not all(STEP in row.metrics for row in rows):
         return {}
+
+    def is_of(row: Row, own: Progress) -> bool:
+        is_of_its_epoch = row.epoch is None or own.epoch is None or abs(row.epoch - own.epoch) <= 1
+        return row.metrics[STEP] == own.step and is_of_its_epoch
+
     found = {
-        one.label: _merged(row for row in rows if row.metrics[STEP] == one.progress.step)
-        for one in checkpoints
+        one.label: _merged(row for row in rows if is_of(row, one.progress)) for one in checkpoints
     }
-    return found if all(found.values()) else {}
+    return found if all(found.values()) or all(row.epoch is None for row in rows) else {}
 
 
 def _by_epoch(

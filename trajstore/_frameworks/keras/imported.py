@@ -14,6 +14,7 @@ from trajstore._base import optional, text, types
 from trajstore._base.nesting import is_reserved
 from trajstore._base.types import ASSET, STATE, WEIGHT
 from trajstore._frameworks.keras import h5_matching, which_keras
+from trajstore._frameworks.keras import state as keras_state
 from trajstore._frameworks.keras.assets import unpack_files
 from trajstore._frameworks.keras.structure import Structure
 from trajstore._history.stored import StoredFrame
@@ -93,7 +94,11 @@ def loading_optimizer(frame: StoredFrame, model: Any) -> Iterator[None]:
         raise ModelError(f"{frame.title}: cannot restore the training state, as {lacking}.")
     if hasattr(optimizer, "_create_all_weights"):  # one of Keras 2's first kind
         optimizer._create_all_weights(model.trainable_variables)
-    elif not (getattr(optimizer, "built", False) or getattr(optimizer, "_built", False)):
+    elif not (
+        getattr(optimizer, "built", False)
+        or getattr(optimizer, "_built", False)
+        or _was_idle(model, specs)
+    ):
         optimizer.build(model.trainable_variables)
     variables = (
         optimizer.variables()
@@ -112,6 +117,15 @@ def loading_optimizer(frame: StoredFrame, model: Any) -> Iterator[None]:
     yield
     for variable, array in zip(variables, state.read([one.name for one in specs]), strict=True):
         variable.assign(array)
+
+
+def _was_idle(model: Any, specs: list[types.TensorSpec]) -> bool:
+    """Whether the default optimizer was stored unbuilt, as in a GAN that trains with others.
+
+    Keras's own loader restores those others, with the weights.
+    """
+    has_others = len(keras_state.optimizers(model)) > 1
+    return has_others and not any(one.shape for one in specs)
 
 
 def write_store(frame: StoredFrame, path: Path | str, *, with_optimizer: bool = True) -> None:

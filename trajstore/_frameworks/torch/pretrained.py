@@ -22,6 +22,7 @@ else:
 
 # For each adapter, from a name in its file to that in the state_dict; None if it is computed.
 Adapters = dict[str, dict[str, str | None]]
+_DEEPEST_MODEL = 2  # levels of submodules that are searched, at each frame
 _known: "weakref.WeakKeyDictionary[Any, tuple[list[str], Adapters]]" = weakref.WeakKeyDictionary()
 
 
@@ -38,7 +39,22 @@ def details(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
         inner = model.get_base_model() if _is_a(model, "PeftModel") else model
         return found | ({"when_merged": own} if (own := _of_transformers(inner)) else {})
     nested = {path: _adapter_configs(one) for path, one in _peft_models(model)}
-    return _of_transformers(model) | ({"inner_files": nested} if nested else {})
+    found = _of_transformers(model) or _inner_models(model)
+    return found | ({"inner_files": nested} if nested else {})
+
+
+def _inner_models(module: Any) -> dict[str, Any]:
+    """Describe the Transformers models that a module holds, as an averaged copy does, by path."""
+    found: dict[str, Any] = {}
+    waiting = list(module.named_children()) if "transformers.modeling_utils" in sys.modules else []
+    for path, one in waiting:
+        if _adapters(one):
+            continue
+        if own := _of_transformers(one):
+            found[path] = own
+        elif path.count(".") < _DEEPEST_MODEL:
+            waiting += [(f"{path}.{name}", child) for name, child in one.named_children()]
+    return {"inner_models": found} if found else {}
 
 
 def _adapter_configs(model: Any) -> dict[str, str]:
