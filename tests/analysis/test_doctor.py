@@ -212,3 +212,25 @@ def test_a_spike_is_judged_by_the_runs_own_noise(path, seed, period, noise, spik
             recorder.log({"loss": spikes.get(at + 1, loss)})
     expected = [("loss spike", str(-(-at // period) * period), None) for at in spikes]
     assert gist(trajstore.Trajectory(path).doctor()) == expected
+
+
+@pytest.mark.parametrize(("loss", "kind"), [(7e4, "loss spike"), (np.nan, "non-finite")])
+@pytest.mark.parametrize(("stop", "frame", "side"), [(89, "50", "after"), (110, "100", "before")])
+def test_what_is_logged_between_frames_and_after_the_last(path, loss, kind, stop, frame, side):
+    weights = {"w": np.ones(4)}
+    with pytest.raises(KeyboardInterrupt), trajstore.Recorder(path, weights, period=50) as recorder:
+        for at in range(stop):
+            weights["w"] += 1e-3
+            recorder.log({"loss": loss if at == 70 else 1 + 1 / (at + 1)})
+        raise KeyboardInterrupt
+    found = trajstore.Trajectory(path).doctor()
+    assert gist(found) == [(kind, frame, None)] and f"{side} this frame" in found[0].message
+
+
+def test_a_bad_batch_between_keras_frames(path, keras):
+    x = X.copy()
+    x[8 * 32 : 9 * 32] *= 12
+    found = train(
+        network(keras, keras.optimizers.SGD(1e-4)), path, x, 1, when="post_batch", period=11
+    )
+    assert gist(found) == [("loss spike", "11", None)] and "at step 9" in found[0].message

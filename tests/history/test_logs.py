@@ -10,8 +10,9 @@ from tests.support import processes
 from trajstore import errors
 from trajstore._formats import log_blocks
 from trajstore._formats.log_blocks import Block, Entry
-from trajstore._history import metrics
+from trajstore._history import axes, metrics
 from trajstore._trainers import waiting_logs
+from trajstore.trajectory.frames import view_of
 
 
 def train(path, count, *, fails_at=None, shift=0, **options):
@@ -123,3 +124,21 @@ def test_no_command_picks_a_frame_of_nan_weights(path, tmp_path):
 def test_one_run_without_validation_does_not_change_the_metric():
     assert metrics.usual([["loss", "val_loss"]] * 11 + [["loss"]]) == "val_loss"
     assert metrics.usual([["loss", "val_loss"]] + [["loss"]] * 11) == "loss"
+
+
+def test_a_metric_may_be_named_like_a_count(path):
+    with trajstore.Recorder(path, {"w": np.zeros(1)}, period=2) as recorder:
+        recorder.log({"epoch": 7}), recorder.log()
+    assert logged(path, "epoch") == [0, 1] and logged(path, "metrics/epoch") == [7]
+
+
+def test_a_fast_run_has_a_time_and_a_branch_lies_after_its_fork(path):
+    train(path, 200, period=2)
+    with trajstore.Trajectory(path) as run:
+        assert "time" in axes.of_run(view_of(run).logged())
+        source = dict(run["4"])
+        with trajstore.Recorder(path, source, group="b", parent=run["4"], period=2) as recorder:
+            for _ in range(4):
+                recorder.log({"loss": 1})
+    branch = view_of(trajstore.Trajectory(path, group="b")).logged()
+    assert axes.of_run(branch)["epoch"][0].tolist() == [4, 5, 6, 7, 8]

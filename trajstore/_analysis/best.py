@@ -18,9 +18,8 @@ def ranked(
     history: History, positions: Sequence[int], infos: Sequence[FrameInfo], metric: str, mode: str
 ) -> Iterator[int]:
     """Yield the rows of `positions` that can be chosen, best first. Raise if there is none."""
-    if not any(metric in info.metrics for info in infos) and any(
-        metric in one.metrics for block in history.group.log_blocks() for one in block.entries
-    ):
+    is_framed = any(metric in info.metrics for info in infos)
+    if not is_framed and metric in logs.names_between_frames(history.group):
         raise NotFoundError(
             f"{history.title}: {metric!r} was logged only at moments that have no frame. It is in "
             "`run.logs`. Evaluate at a multiple of `period`, so that frames get it."
@@ -30,6 +29,16 @@ def ranked(
         raise NotFoundError(f"{history.title}: every frame with {metric!r} has NaN weights.")
     yield first
     yield from rows
+
+
+def usual_metric(history: History, infos: Sequence[FrameInfo], given: str | None) -> str:
+    """Return the metric to judge frames by, and say so if a better one has no frame."""
+    found = metrics.given_or_usual(history.title, infos, given)
+    if given is None:
+        other = metrics.usual([[found, *logs.names_between_frames(history.group)]])
+        if other != found:
+            text.tell(f"{history.title}: judging by {found!r}, since no frame has {other!r}.")
+    return found
 
 
 def without_nan(history: History, positions: Sequence[int], rows: Iterable[int]) -> Iterator[int]:

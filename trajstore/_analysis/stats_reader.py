@@ -93,9 +93,11 @@ class Reading:
     norm: np.ndarray
     norm_before: np.ndarray
     moved: np.ndarray  # whether other values were appended, even if a tolerance hides that
+    given: np.ndarray  # the digests of those values
 
     def part(self, start: int, stop: int) -> "Reading":
-        arrays = (one[start:stop] for one in (self.rows, self.norm, self.norm_before, self.moved))
+        whole = self.rows, self.norm, self.norm_before, self.moved, self.given
+        arrays = (one[start:stop] for one in whole)
         return Reading(self.frames[start:stop], self.weights, self.places, *arrays)
 
     @property
@@ -215,7 +217,9 @@ class StatsReader:
         norm, digests = _norms(weights, rows), _Digests(read[-1], given[-1])
         self._last = _Last(frames[-1], weights, rows[-1], norm[-1], digests, waiting[-1][1])
         before = np.concatenate([last.norm[None], norm[:-1]])
-        yield Reading(frames, weights, columns, rows, norm, before, given[1:] != given[:-1])
+        yield Reading(
+            frames, weights, columns, rows, norm, before, given[1:] != given[:-1], given[1:]
+        )
 
     def _read_alone(self, frame: StoredFrame, stored: Measures | None) -> Reading:
         contents, last = frame.reader, self._last
@@ -254,7 +258,7 @@ class StatsReader:
         self._complete(frame, weights, rows, stored)
         norm = _norms(weights, rows)
         self._last = _Last(frame, weights, rows, norm, digests, stored)
-        arrays = (one[None] for one in (rows, norm, norm_before, moved))
+        arrays = (one[None] for one in (rows, norm, norm_before, moved, digests.given))
         return Reading([frame], weights, places, *arrays)
 
     def _complete(

@@ -17,7 +17,7 @@ def of_run(moments: Sequence[Logged]) -> dict[str, tuple[np.ndarray, str]]:
     known = {
         "step": np.array([one.step for one in moments], float),
         "epoch": _epochs(moments),
-        "time": np.array([one.time for one in moments], float),
+        "time": _times(moments),
     }
     by_frame, title = _by_frame(moments)
     found = {"frame": (by_frame, title)}
@@ -64,14 +64,27 @@ def _by_frame(moments: Sequence[Logged]) -> tuple[np.ndarray, str]:
     return np.interp(np.arange(len(moments)), rows, own), title
 
 
+def _times(moments: Sequence[Logged]) -> np.ndarray:
+    """Return the times, without small steps back from rounding or a clock's correction."""
+    times = np.array([one.time for one in moments], float)
+    latest = np.fmax.accumulate(times)
+    return np.where(latest - times < 1, latest, times)
+
+
 def _epochs(moments: Sequence[Logged]) -> np.ndarray:
     """Return how many epochs were done, with the moments of one epoch spread over it."""
     places: list[float] = []
     counts_from_0 = any(one.fit is not None for one in moments)  # `append` takes it as given
-    for epoch, same in itertools.groupby(one.epoch for one in moments):
+    earlier: dict[int | None, int] = {}  # a branch or a later fit counts its own epochs anew
+    for one in moments:
+        if one.info and one.info.fields.counts and one.epoch is not None:
+            earlier.setdefault(one.fit, max(0, one.info.fields.counts.epochs - one.epoch - 1))
+    epochs = (None if one.epoch is None else one.epoch + earlier.get(one.fit, 0) for one in moments)
+    start = earlier.get(moments[0].fit, 0) if moments else 0
+    for epoch, same in itertools.groupby(epochs):
         count = len(list(same))
         if epoch is None:
-            places += [0 if counts_from_0 and not places else np.nan] * count
+            places += [start if counts_from_0 and not places else np.nan] * count
         else:
             places += (epoch + counts_from_0 - 1 + np.arange(1, count + 1) / count).tolist()
     return np.array(places, float)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trajstore._base import text
 from trajstore._base.types import FrameInfo, FrameKind
 from trajstore._formats.log_blocks import Block, Entry
 from trajstore._formats.protocol import GroupReader
@@ -96,7 +97,14 @@ def columns(moments: Sequence[Logged]) -> dict[str, np.ndarray]:
     counts = {
         name: np.array([getattr(one, name) for one in moments], float) for name in ("step", "epoch")
     }
-    return counts | metrics.columns(moments)
+    found = metrics.columns(moments)
+    names = text.columns(list(counts), list(found), "metrics/", str)
+    return dict(zip(names, [*counts.values(), *found.values()], strict=True))
+
+
+def names_between_frames(group: GroupReader) -> list[str]:
+    entries = (entry for block in group.log_blocks() for entry in block.entries)
+    return list(dict.fromkeys(name for entry in entries for name in entry.metrics))
 
 
 def for_a_copy(moments: Sequence[Logged], copied: Collection[str]) -> list[Block]:

@@ -5,10 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from trajstore._analysis import best
-from trajstore._history import checks, metrics, needed
+from trajstore._analysis import best, selection
+from trajstore._history import checks, needed
 from trajstore.trajectory.frames import Frames, view_of
 
 
@@ -63,19 +61,9 @@ def select(run: Frames, rules: dict[str, int], metric: str | None, mode: str) ->
     if "best" in rules:
         history, positions = view = view_of(run)
         infos = view.infos()
-        metric = metrics.given_or_usual(history.title, infos, metric)
+        metric = best.usual_metric(history, infos, metric)
         ranked = best.ranked(history, positions, infos, metric, mode)
         chosen.update(itertools.islice(ranked, rules["best"]))
     if "log_spaced" in rules:
-        chosen.update(_log_spaced(len(run), rules["log_spaced"]))
+        chosen.update(selection.log_spaced(len(run), rules["log_spaced"]))
     return sorted(chosen)
-
-
-def _log_spaced(length: int, count: int) -> list[int]:
-    """Return `count` positions from first to last, with gaps that grow by a steady factor."""
-    count = min(count, length)
-    if count == 1:
-        return [length - 1]
-    ideal = np.rint(np.geomspace(1, length, count)).astype(int) - 1
-    steps = np.arange(count)
-    return list((np.maximum.accumulate(np.maximum(ideal - steps, 0)) + steps).tolist())

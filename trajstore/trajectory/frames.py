@@ -192,7 +192,7 @@ class Frames:
         """
         history, positions = view = view_of(self)
         infos = view.infos()
-        metric = metrics.given_or_usual(history.title, infos, metric)
+        metric = best.usual_metric(history, infos, metric)
         row = next(best.ranked(history, positions, infos, metric, mode))
         if len(positions) == len(history):
             best.tell_of_a_better_value(history, infos[row], metric, mode)

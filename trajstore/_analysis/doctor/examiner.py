@@ -1,5 +1,6 @@
 """Running every check on each frame, in a way that can continue as a run grows."""
 
+import copy
 from array import array
 from collections.abc import Iterable
 from itertools import pairwise
@@ -7,14 +8,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trajstore._analysis.doctor import faults, spikes, trends
+from trajstore._analysis.doctor import faults, mixups, spikes, trends
+from trajstore._analysis.doctor.between import Between
 from trajstore._analysis.doctor.findings import Diagnosis, Finding
 from trajstore._analysis.doctor.step import Roles, Step, is_swap, move_to, roles_of
 from trajstore._analysis.losses import OwnLosses
 from trajstore._analysis.stats_reader import Reading
-from trajstore._history import logs
 from trajstore._history.history import History
-from trajstore._history.logs import Logged
 from trajstore._history.stored import StoredFrame
 
 
@@ -29,14 +29,16 @@ class Examiner:
     def __init__(self, history: History) -> None:
         self._title = history.title
         self._own_losses, self._losses = OwnLosses(history), array("d")
-        self._before: dict[str, list[Logged]] = {}  # by a frame's id: the moments since the last
+        self._between = Between()
+        self._of_logs = faults.NonFinite(self._between), spikes.LossSpikes(self._between)
         self._checks: list[_Check] = [
-            faults.NonFinite(),
+            self._of_logs[0],
             faults.Leaps(),
-            spikes.LossSpikes(self._before),
+            self._of_logs[1],
             trends.FrozenMoves(),
             trends.Repeats(),
             trends.Stalls(),
+            mixups.Mixups(),
         ]
         self._previous: StoredFrame | None = None
         self._roles: Roles | None = None
@@ -44,15 +46,7 @@ class Examiner:
 
     def read_logs(self, history: History) -> None:
         """Take in the losses that were logged between frames, for the frames still to be seen."""
-        waiting: list[Logged] = []
-        for one in logs.of_group(history.group) if history.group.log_count() else ():
-            if one.info is None or not one.has_values:
-                waiting.append(one)
-                continue
-            # Between Keras's batches they are running means, and no match for a frame's own loss.
-            if not (self._own_losses.are_means and one.info.fields.samples):
-                self._before[one.info.id] = [other for other in waiting if other.fit == one.fit]
-            waiting = []
+        self._between.read(history, are_means=self._own_losses.are_means)
 
     def see(self, reading: Reading) -> None:
         sources = [(reading.weights, frame.reader.frozen()) for frame in reading.frames]
@@ -78,6 +72,12 @@ class Examiner:
 
     def diagnosis(self) -> Diagnosis:
         found = [one for check in self._checks for one in check.findings]
+        if (last := self._previous) is not None:
+            for check in self._of_logs if self._between.after_the_last.get(last.info.id) else ():
+                # On a copy, since these moments come again before a live run's next frame.
+                twin = copy.deepcopy(check, {id(self._between): self._between})
+                twin.see_logged(last, self._between.after_the_last[last.info.id], is_after=True)
+                found += twin.findings[len(check.findings) :]
         found.sort(key=lambda one: one.index)
         return Diagnosis(self._title, found, np.array(self._losses))
 

@@ -1,13 +1,17 @@
 """Checks for faults that happen at one moment: a NaN, an explosion, a jump."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from trajstore._analysis.doctor.between import Between, when
 from trajstore._analysis.doctor.findings import Finding, and_others, finding
 from trajstore._analysis.doctor.step import Step
 from trajstore._analysis.losses import is_loss
 from trajstore._analysis.stats_reader import Breakage
+from trajstore._history.logs import Logged
+from trajstore._history.stored import StoredFrame
 
 # An update is a spike if it is this many times the largest of the last few.
 _SPIKE, _SPIKE_AT_A_RESUME, _RECENT, _ENOUGH = 10, 5, 16, 3
@@ -15,7 +19,8 @@ _NOTICEABLE = 0.05
 
 
 class NonFinite:
-    def __init__(self) -> None:
+    def __init__(self, between: Between) -> None:
+        self._between = between
         self.findings: list[Finding] = []
         self._breakage, self._weights_broken = Breakage(), False
         self._broken_losses: set[str] = set()
@@ -31,16 +36,21 @@ class NonFinite:
             self._steady_for = 0 if is_new.any() else self._steady_for + 1
             known = self._known = broken[row] > 0
             self._weights_broken = is_broken
-            self._see_losses(step, row)
+            frame = step.moves[row].frame
+            self.see_logged(frame, self._between.before.get(frame.info.id, []), is_after=False)
+            self._see_losses(frame, frame.info.metrics, ", though the weights are finite")
 
-    def _see_losses(self, step: Step, row: int) -> None:
-        frame = step.moves[row].frame
-        for name, loss in frame.info.metrics.items():
+    def see_logged(self, frame: StoredFrame, moments: Sequence[Logged], *, is_after: bool) -> None:
+        for one in moments:
+            self._see_losses(frame, one.metrics, when(one, is_after=is_after))
+
+    def _see_losses(self, frame: StoredFrame, metrics: Mapping[str, float], more: str) -> None:
+        for name, loss in metrics.items():
             if math.isfinite(loss):
                 self._broken_losses.discard(name)
             elif is_loss(name):
                 if not (self._broken_losses or self._weights_broken):
-                    message = f"{name!r} is {loss}, though the weights are finite."
+                    message = f"{name!r} is {loss}{more}."
                     self.findings.append(finding("non-finite", frame, None, message))
                 self._broken_losses.add(name)
 

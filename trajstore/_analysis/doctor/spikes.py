@@ -3,12 +3,14 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from trajstore._analysis.doctor.between import Between, when
 from trajstore._analysis.doctor.findings import Finding, finding
-from trajstore._analysis.doctor.step import Move, Step
+from trajstore._analysis.doctor.step import Step
 from trajstore._analysis.losses import logged_loss
 from trajstore._history.logs import Logged
+from trajstore._history.stored import StoredFrame
 
 _RECENT, _FOR_A_LEVEL, _FOR_THE_NOISE, _ENOUGH = 64, 5, 8, 3  # losses
 _LONGEST_SPIKE = 16  # after so many losses, it is the run's new level
@@ -20,10 +22,9 @@ _RUNS_AWAY = 10
 
 
 class LossSpikes:
-    def __init__(self, before: Mapping[str, Sequence[Logged]]) -> None:
-        """`before` has, by a frame's id, the moments that were logged since the previous frame."""
+    def __init__(self, between: Between) -> None:
         self.findings: list[Finding] = []
-        self._before = before
+        self._between = between
         self._recent: deque[float] = deque(maxlen=_RECENT)
         self._rises: deque[float] = deque(maxlen=_RECENT)
         self._steps: deque[float] = deque(maxlen=_RECENT)
@@ -35,11 +36,16 @@ class LossSpikes:
             if move.is_resume or step.starts_elsewhere:  # it may have another loss, or other data
                 for known in (self._recent, self._rises, self._steps, self._spike):
                     known.clear()
-            for one in self._before.get(move.frame.info.id, ()):
-                self._see(move, logged_loss(one), one)
-            self._see(move, move.loss, None)
+            moments = self._between.before.get(move.frame.info.id, [])
+            self.see_logged(move.frame, moments, is_after=False)
+            if not (moments and moments[-1].has_values):
+                self._see(move.frame, move.loss, "")
 
-    def _see(self, move: Move, loss: float, moment: Logged | None) -> None:
+    def see_logged(self, frame: StoredFrame, moments: Sequence[Logged], *, is_after: bool) -> None:
+        for one in moments:
+            self._see(frame, logged_loss(one), when(one, is_after=is_after))
+
+    def _see(self, frame: StoredFrame, loss: float, moment: str) -> None:
         if not math.isfinite(loss):
             return
         if not self._recent:
@@ -49,7 +55,7 @@ class LossSpikes:
             self._take(loss)
             return
         if not self._spike:
-            self._report(move, loss, moment)
+            self._report(frame, loss, moment)
         # A spike is kept out of the measure of noise, or it would hide the next one.
         self._spike.append(loss)
         if len(self._spike) >= _LONGEST_SPIKE:
@@ -85,12 +91,10 @@ class LossSpikes:
         runs_away = low > 0 and loss > _RUNS_AWAY * first >= high
         return (leaps and loss > first - abs(first) / 2) or runs_away
 
-    def _report(self, move: Move, loss: float, moment: Logged | None) -> None:
+    def _report(self, frame: StoredFrame, loss: float, moment: str) -> None:
         last = list(self._recent)[-_LONGEST_SPIKE:]
-        message = f"the loss is {loss:.4g}"
-        if moment:
-            message += " before this frame" if moment.step is None else f" at step {moment.step:,}"
-        message += f", and was from {min(last):.4g} to {max(last):.4g} before."
-        if not moment and (logged := logged_loss(move.frame.info)) != loss:
+        message = f"the loss is {loss:.4g}{moment}, "
+        message += f"and was from {min(last):.4g} to {max(last):.4g} before."
+        if not moment and (logged := logged_loss(frame.info)) != loss:
             message += f" Keras's running mean shows only {logged:.4g}."
-        self.findings.append(finding("loss spike", move.frame, None, message))
+        self.findings.append(finding("loss spike", frame, None, message))

@@ -13,6 +13,9 @@ from trajstore._base.keys import below
 from trajstore._base.types import UNTRAINED, FrameKind
 from trajstore._history.stored import StoredFrame
 
+# Between neighbouring values, relative to their size.
+SPACING = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+
 
 @dataclass(frozen=True)
 class Roles:

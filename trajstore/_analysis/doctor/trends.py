@@ -6,14 +6,14 @@ from itertools import compress
 import numpy as np
 
 from trajstore._analysis.doctor.findings import Finding, and_others, finding
-from trajstore._analysis.doctor.step import Move, Step
+from trajstore._analysis.doctor.step import SPACING, Move, Step
 from trajstore._analysis.stats_reader import ratio
 from trajstore._base import text
 
 # A few roundings of a float32.
 _VANISHED = 1e-6
 _OF_THE_RATE = 1e-2  # an update is only as large as the learning rate lets it be
-_SPACING, _ROUNDINGS = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}, 4
+_ROUNDINGS = 4
 _STILL_STEPPED = "Does an optimizer still step it, with an old gradient?"
 _NOT_COMPILED = "Was the model compiled again after freezing?"
 _STREAK = 5
@@ -114,7 +114,7 @@ class Stalls:
         )
         least = np.fmin(_VANISHED, _OF_THE_RATE * rates)
         # At a tiny rate, a step rounds to nothing in weights near 1, such as a norm layer's.
-        spacing = np.array([_SPACING.get(one.dtype, 0) for one in weights.specs])
+        spacing = np.array([SPACING.get(one.dtype, 0) for one in weights.specs])
         too_fine = weights.by_layer(rates < _ROUNDINGS * spacing * abs(now.figure("mean")))
         stalled = np.where(moved, (size < least) & is_exact, trainable) & ~too_fine
         counts = (step.has_learned & step.is_sound.all(1) & step.is_training).tolist()

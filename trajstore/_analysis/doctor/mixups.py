@@ -1,0 +1,86 @@
+"""Finding, by digests alone, frames of a series that repeat a distant one or mix two steps."""
+
+import math
+
+import numpy as np
+
+from trajstore._analysis.doctor.findings import Finding, and_others, finding
+from trajstore._analysis.doctor.step import SPACING, Step
+from trajstore._history.stored import StoredFrame
+
+# A smaller tensor, or one that moved by fewer roundings, may come back to its values by itself.
+_LEAST_VALUES, _LEAST_ROUNDINGS = 64, 8
+_MOST_DIGESTS = 1 << 20
+_LEAP = 1.3  # times the update before a repeat: training has not gone on from the repeated weights
+
+
+class Mixups:
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self._seen: dict[tuple[str, int], str] = {}  # the last frame with a tensor's values
+        self._usual = math.nan  # the last ordinary update
+        # A repeat that may be a restore, until the next frame tells.
+        self._doubtful: Finding | None = None
+        self._has_moved, self._has_paused = np.empty(0, bool), np.empty(0, bool)
+
+    def see(self, step: Step) -> None:
+        now, weights = step.now, step.now.weights
+        self._has_moved, self._has_paused = (
+            step.carry(one, False) for one in (self._has_moved, self._has_paused)
+        )
+        # A recorder takes all of a frame from the live model, so whatever it repeats was restored.
+        rows = [row for row, frame in enumerate(now.frames) if frame.info.fields.fit is None]
+        if not rows:
+            return
+        low, high = now.figure("min"), now.figure("max")
+        spacing = np.array([SPACING.get(one.dtype, 0) for one in weights.specs])
+        counted = step.roles.learned & (weights.sizes >= _LEAST_VALUES) & (low < high)
+        moving = counted & (now.update > _LEAST_ROUNDINGS * spacing * np.fmax(-low, high))
+        totals = step.total(now.update)
+        for row in rows:
+            self._see(step, row, counted[row], moving[row] & now.moved[row], totals[row])
+
+    def _see(
+        self, step: Step, row: int, counted: np.ndarray, moving: np.ndarray, update: float
+    ) -> None:
+        now, (frame, previous, *_) = step.now, step.moves[row]
+        keys = list(zip(now.weights.names, now.given[row].tolist(), strict=True))
+        if self._doubtful and update > _LEAP * self._usual:
+            self.findings.append(self._doubtful)
+        self._doubtful = None
+        twins = {
+            keys[at][0]: self._seen[keys[at]]
+            for at in np.flatnonzero(moving)
+            if keys[at] in self._seen
+        }
+        if twins and step.is_training and frame.info.fields.parent is None:
+            self._report(frame, twins, is_whole=len(twins) == moving.sum())
+        elif moving.any():
+            self._usual = update
+        late = self._has_paused & moving
+        if late.any() and previous is not None and frame.info.fields.source:
+            message = (
+                "it stands still in this frame alone, while others move, so it may be of the step "
+                f"before.{and_others(int(late.sum()))}"
+            )
+            self.findings.append(finding("mixed", previous, keys[int(np.argmax(late))][0], message))
+        self._has_paused = self._has_moved & counted & ~now.moved[row] & moving.any()
+        self._has_moved = moving
+        if len(self._seen) < _MOST_DIGESTS:
+            self._seen.update((keys[at], frame.label) for at in np.flatnonzero(counted))
+
+    def _report(self, frame: StoredFrame, twins: dict[str, str], *, is_whole: bool) -> None:
+        tensor, other = next(iter(twins.items()))
+        if is_whole and len(set(twins.values())) == 1:
+            message = f"its weights are those of frame {other!r}, so one of the two is misplaced."
+            repeat = finding("repeat", frame, None, message)
+            if frame.info.fields.source:
+                self.findings.append(repeat)
+            else:
+                self._doubtful = repeat
+        else:
+            message = (
+                f"it has the same values in frame {other!r}, unlike other tensors, so one of the "
+                f"two frames mixes two steps.{and_others(len(twins))}"
+            )
+            self.findings.append(finding("mixed", frame, tensor, message))
