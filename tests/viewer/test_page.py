@@ -263,7 +263,7 @@ def test_runs_are_drawn_together_and_diffed_against_each_other(chromium, address
     base, retry = (trajstore.Trajectory(archive, group=name) for name in ("base", "retry"))
     with opened(chromium, address) as page:
         rows = page.locator("#runs tbody tr")
-        expect(rows).to_contain_text(["retrybase, frame 100.01★ 0.25202", "base0.11108"])
+        expect(rows).to_contain_text(["retrybase, frame 10★ 0.25200.012", "base1100.18"])
         page.mouse.click(*point(page, "curves", 20, 0.25))
         has(page, parent="branched from base, frame 10", image_b="frame 20")
         page.select_option("#base-run", "base")

@@ -44,8 +44,11 @@ def test_a_sweep_lines_up_with_its_best_runs_first(launched, sweep):
         expect(page.locator("#runs tbody tr").first).to_contain_text("run11")
         has(page, runs="lowest val_loss", findings="loss spike in the run “run3”")
         expect(page.get_by_label("Draw run11")).to_be_checked()
+        expect(page.locator("#run")).to_have_value("run11")
         expect(page.locator("#axis")).to_have_value("step")
         assert set(page.evaluate("current.shown.map((one) => one.curves.places.at(-1))")) == {1000}
+        page.get_by_label("Draw run3").check()
+        browser.settle(page)
         top = "() => { const { chart } = cards.get('loss'); return chart.y.back(chart.top); }"
         assert page.evaluate(top) < 10
         page.mouse.move(*point(page, "curves", 500, 2.5)), page.mouse.down()
@@ -54,7 +57,7 @@ def test_a_sweep_lines_up_with_its_best_runs_first(launched, sweep):
         assert page.evaluate(top) == pytest.approx(2.5, abs=0.05)
         page.mouse.dblclick(*point(page, "curves", 500, 2))
         page.wait_for_timeout(600)
-        assert page.evaluate("view") == {}
+        assert list(page.evaluate("view")) == ["show"]
         page.select_option("#axis", "epoch")
         assert set(page.evaluate("current.shown.map((one) => one.curves.places.at(-1))")) == {20}
         before = page.locator("#slider").bounding_box()

@@ -43,7 +43,7 @@ def fitted(
 
 def _shortened(names: list[str]) -> list[str]:
     """Drop the steps that names begin with alike. A name in brackets is a total, and stays."""
-    steps = (re.findall(r"[^./]*[./]", name) for name in names if not name.startswith("("))
+    steps = (re.findall(r"[^./_-]*[./_-]", name) for name in {*names} if not name.startswith("("))
     alike = itertools.takewhile(lambda same: len(set(same)) == 1, zip(*steps, strict=False))
     start = "".join(same[0] for same in alike if len(same) > 1)
     return [

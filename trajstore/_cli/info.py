@@ -8,7 +8,7 @@ from typing import Any
 from trajstore._analysis import selection
 from trajstore._base import text
 from trajstore._cli import addresses, output, terminal
-from trajstore._history import attachments, earlier_runs
+from trajstore._history import attachments, earlier_runs, logs
 from trajstore._history.history import History, overview
 from trajstore._history.quota import usage
 from trajstore._storage.location import Location, shown
@@ -90,7 +90,9 @@ def _group(path: str, name: str | None) -> dict[str, Any]:
             "set_aside": earlier_runs.is_set_aside(name),
             "earlier_runs": earlier_runs.of_group(name, history.archive.group_names()),
             "fits": output.starts_of_fits(infos),
-            "metrics": list(run[-1000:].metrics),
+            "metrics": list(
+                dict.fromkeys([*run[-1000:].metrics, *logs.names_between_frames(history.group)])
+            ),
             "tags": {tag: run[at].label for tag, at in history.group.tags().items()},
             "models": [
                 {"part": model.key or None}

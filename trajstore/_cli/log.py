@@ -11,7 +11,7 @@ from trajstore._base import text
 from trajstore._cli import addresses, output, terminal
 from trajstore._history import earlier_runs
 from trajstore._history.history import History
-from trajstore._history.metrics import direction, given_or_usual, usual
+from trajstore._history.metrics import direction, usual
 from trajstore._history.quota import usage
 from trajstore.trajectory.frames import view_of
 
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
         frames = list(_rows(history))
         if screen.top:
             infos, kept = view.infos(), [row for row in frames if row.index is not None]
-            metric = given_or_usual(history.title, infos, None)
+            metric = best.usual_metric(history, infos, None)
             ranked = best.ranked(history, positions, infos, metric, "auto")
             frames = [kept[at] for at in itertools.islice(ranked, screen.top)]
         quota = usage.of_quota(history.location, history.archive.max_size())

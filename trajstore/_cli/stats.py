@@ -19,7 +19,7 @@ from trajstore.trajectory.frames import view_of
 
 NAMES_FRAMES = True
 _NOT_SUMMED = ("mean", "std", "zeros")
-_SPARE = (*_NOT_SUMMED, "min", "max", "update", "frame", "norm", "non_finite")  # as they give way
+_SPARE = ("min", "max", "update", "norm")  # as they give way
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +72,8 @@ def _print_table(
         one["is_rounded"] = (one["index"], one["tensor"]) in rounded
     frames = [list(own) for _, own in itertools.groupby(records, key=lambda one: one["index"])]
     if screen.top:
-        records = [one for own in frames for one in sorted(own, key=_rank)[: screen.top]]
+        changed = frames[1:] if rows and rows[0][0] == 0 and len(frames) > 1 else frames
+        records = [one for own in changed for one in sorted(own, key=_rank)[: screen.top]]
     elif screen.sums_up(len(records)) and len(frames[-1]) > 1:
         records = frames[-1]
         note = "This is the last frame; for another, write ARCHIVE@FRAME." * (len(frames) > 1)
@@ -83,7 +84,9 @@ def _print_table(
             header = [name for name in header if name not in _NOT_SUMMED]
     columns = header[1:] if screen.width is None else ["tensor", "frame", *header[3:]]
     cells = ([_cell(one, name) for name in columns] for one in records)
-    spare = [columns.index(name) for name in _SPARE if name in columns]
+    idle = ["non_finite"] * (not any(one["non_finite"] for one in records))
+    idle += ["frame"] * (len({one["index"] for one in records}) == 1)
+    spare = [columns.index(name) for name in (*_NOT_SUMMED, *idle, *_SPARE) if name in columns]
     screen.table(columns, cells, left=2, spare=spare, note=note)
     if any(one["is_rounded"] for one in records):
         screen.say("~ marks an update below the tolerance, which may be largely rounding.")

@@ -22,6 +22,7 @@ class RunSurvey:
     def __init__(self) -> None:
         self._stats, self._map = StatsReader(), ChangeMap()
         self._examiner: Examiner | None = None
+        self._logs_read = 0, 0  # at so many frames, and blocks of logs
         self._rounding, self._is_rounded = Rounding(), False
         self._readings: Iterator[Reading] = iter(())  # shared, since two jobs may take turns
         self._weights: NumericWeights | None = None
@@ -64,12 +65,14 @@ class RunSurvey:
     def catch_up(self, history: History, infos: Sequence[FrameInfo]) -> Steps[None]:
         count = len(infos)
         examiner = self._examiner = self._examiner or Examiner(history)
+        if self._logs_read != (now := (count, history.group.log_count())):
+            self._logs_read = now
+            examiner.read_logs(history)
         while self._map.count < count:
             if (reading := next(self._readings, None)) is None:
                 left = range(self._map.count, count)
                 frames = map(history.independent_reader().frame, left, infos[left.start :])
                 self._readings = self._stats.read(frames)
-                examiner.read_logs(history)
                 continue
             examiner.see(reading)
             self._is_rounded |= bool(self._rounding.mask(reading).any())

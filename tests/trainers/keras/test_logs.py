@@ -25,3 +25,15 @@ def test_every_validation_is_kept_once(path, keras, when, period):
         assert score == pytest.approx(best.metrics["val_loss"])
         if period == 1:
             assert np.isfinite(run.metrics["val_loss"]).sum() == 5
+
+
+def test_a_score_of_the_averages_stays_off_a_batchs_frame(path, keras):
+    x = np.random.default_rng(0).normal(size=(128, 2)).astype("f4")
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    model.compile(keras.optimizers.Adam(0.1, use_ema=True), "mse")
+    callbacks = [keras.callbacks.SwapEMAWeights(True), trajstore.Logger(path, when="post_batch")]
+    history = model.fit(x, x, 32, 3, validation_data=(x, x), verbose=0, callbacks=callbacks).history
+    with trajstore.Trajectory(path) as run:
+        scores = run.logs["val_loss"]
+        assert scores[~np.isnan(scores)].tolist() == history["val_loss"]
+        assert "val_loss" not in run.metrics

@@ -202,7 +202,9 @@ class Logger(ArchiveCallback):
                 session.store_if_due(fit.count, is_last=True)
             else:
                 self._log_if("post_epoch")
-            session.note(self._loop.metrics(), epoch, fitting.optimizer_step(self.model))
+            step, is_by_batch = fitting.optimizer_step(self.model), self.when.endswith("batch")
+            has_moved_on = is_by_batch and self._loop.swaps_after_epochs
+            session.note(self._loop.metrics(), epoch, step, is_within=has_moved_on)
             session.step_ended()
 
     def on_train_end(self, logs: Logs = None) -> None:

@@ -53,11 +53,12 @@ class KerasLoop(Loop):
         self.release()
         self._capturer, self.progress = capturer, progress
         fit = running.find(self._callback)
-        swaps = (
+        swaps = [
             one
             for one in (fit.listed.callbacks if fit else ())
             if which_keras.inherits(one, "SwapEMAWeights")
-        )
+        ]
+        self.swaps_after_epochs = any(one.swap_on_epoch for one in swaps)
         is_validated = fit is not None and fit.argument("validation_data") is not None
         self.scores_averages = is_validated and any(not one.swap_on_epoch for one in swaps)
 
@@ -67,6 +68,7 @@ class KerasLoop(Loop):
             self.progress.release()
         self._capturer, self.progress = Capturer(""), None
         self.scores_averages = False  # while the model is validated with other weights than it has
+        self.swaps_after_epochs = False  # so validation scores other weights than a batch has left
         self.epoch: int | None = None
         self.latest: Mapping[str, Any] = {}  # Keras's logs
         self.samples: float | None = None  # those that a batch's logs are the mean of

@@ -65,8 +65,16 @@ function chosen() {
     runs.filter((one) => one.asked),
     [],
   ];
+  const version = app.overview.written;
+  const table =
+    runs.length > 1
+      ? need("table", { metric: view.metric, mode: view.mode }, { version, rest: 2000, share: 2 })
+      : {};
+  // A sweep too large to draw opens on its best run, and stays there.
+  if (asked.length > FIRST_RUNS && table.answer?.rows) app.opening ??= bestFirst(asked, table.answer)[0].name;
   const run =
     named.get(view.run) ??
+    named.get(app.opening) ??
     asked.find((one) => one.count) ??
     asked[0] ??
     runs.find((one) => one.count) ??
@@ -75,11 +83,6 @@ function chosen() {
   if (run && gone !== undefined && !named.has(gone))
     missing.push(`The run “${gone}” is not there now, so this is “${run.name}”.`);
   if (run && (app.watched === undefined || named.has(app.watched))) app.watched = run.name;
-  const version = app.overview.written;
-  const table =
-    runs.length > 1
-      ? need("table", { metric: view.metric, mode: view.mode }, { version, rest: 2000, share: 2 })
-      : {};
   const wanted = new Set(
     view.show?.map((name) => named.get(name)) ?? [
       ...bestFirst(asked, table.answer).slice(0, FIRST_RUNS),
@@ -177,7 +180,9 @@ function frameText(now, [name, position], wanted) {
 function runOptions(select, runs, run) {
   select.hidden = runs.length < 2;
   if (changed(select, JSON.stringify(runs.map((one) => one.name)), run?.name))
-    select.replaceChildren(...runs.map((one) => new Option(one.name, one.name, false, one === run)));
+    select.replaceChildren(
+      ...shortRunNames(runs, 24).map((text, at) => new Option(text, runs[at].name, false, runs[at] === run)),
+    );
 }
 
 function updateHeading({ runs, run, tensors }) {

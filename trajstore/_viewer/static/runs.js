@@ -29,6 +29,13 @@ function bestFirst(runs, table) {
 
 const bestOrder = (table) => (table?.mode === "max" ? "-best" : "best");
 
+const shortRunNames = (runs, most) =>
+  shortNames(
+    runs.map((run) => run.name),
+    most,
+    "./_",
+  );
+
 function chooseRun(run, frame = null, more = {}) {
   go({ run: run.name, frame, ...more });
 }
@@ -73,10 +80,7 @@ function updateRuns(now) {
   const count = ["step", "epoch"].find(
     (name) => ranked.length && ranked.every((run) => of(run)[name] != null),
   );
-  const names = shortNames(
-    runs.map((run) => run.name),
-    48,
-  );
+  const names = shortRunNames(runs, 48);
   const columns = [
     {
       key: "run",
@@ -93,7 +97,6 @@ function updateRuns(now) {
       className: "name",
       value: ({ parent }) => parent && `${parent.name}, frame ${parent.label}`,
     },
-    ...settings,
     judged && {
       key: "best",
       title: `${answer.mode === "max" ? "highest" : "lowest"} ${answer.metric}`,
@@ -116,6 +119,7 @@ function updateRuns(now) {
         value: (run) => of(run)[count],
         text: grouped,
       },
+    ...settings,
     { key: "frames", title: "frames", value: (run) => run.count, text: grouped },
     { key: "size", title: "size", value: (run) => of(run).bytes, text: byteText },
   ].filter(Boolean);

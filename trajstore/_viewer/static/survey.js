@@ -1,6 +1,6 @@
 // The whole run at a glance: the doctor's findings, the map of change, and the path.
 
-const [MOST_PATHS, MOST_STILL_ROWS, LARGEST_UPDATE] = [16, 8, 1000];
+const [MOST_PATHS, MOST_EXAMINED, MOST_STILL_ROWS, LARGEST_UPDATE] = [16, 32, 8, 1000];
 const overview = { map: null, paths: null };
 
 const mapChart = new Chart($("#changes .chart"), {
@@ -67,7 +67,7 @@ function updateSurvey(now) {
   const count = survey.findings.length + survey.more;
   const listed = survey.more ? `; the first ${survey.findings.length} are listed` : "";
   const others = otherFindings(now);
-  const whose = now.shown.length > 1 ? ` in “${now.run.name}”` : "";
+  const whose = now.runs.length > 1 ? ` in “${now.run.name}”` : "";
   const own = count ? plural(count, "finding") + whose + listed : `Nothing wrong found${whose}.`;
   say("doctor", own, count || others.length ? "bad" : "good");
   if (
@@ -79,12 +79,12 @@ function updateSurvey(now) {
   say("changes", overview.map.note);
 }
 
-// The first finding of each other run that is drawn.
-function otherFindings({ shown, run: chosen }) {
-  return shown
-    .filter(({ run }) => run.name !== chosen.name)
-    .slice(0, MOST_PATHS)
-    .map(({ run }) => {
+// The first finding of each other run, drawn or not: one that has diverged ranks last.
+function otherFindings({ runs, shownRuns, run: chosen }) {
+  return [...new Set([...shownRuns, ...runs.filter((run) => run.asked)])]
+    .filter((run) => run.count && run.name !== chosen.name)
+    .slice(0, MOST_EXAMINED)
+    .map((run) => {
       const options = { slot: `findings ${run.name}`, version: run.version, delay: 500, rest: 5000 };
       return { run, first: need("survey", { run: run.name, brief: true }, options).answer?.findings?.[0] };
     })
@@ -150,7 +150,7 @@ function drawMap(survey, now) {
   overview.map = { ...survey, borders, rows, valueAt, note: notes.filter(Boolean).join("; ") };
   const scale = high ? colorBar(number(low, 1), (isCut ? "≥ " : "") + number(high, 1), ...HEAT) : "";
   $("#changes .legend").replaceChildren(scale, key("still", "no change"), key("odd", "NaN or infinite"));
-  mapChart.box.style.height = `${clamp(50 + 13 * rows.length, 250, 440)}px`;
+  mapChart.box.style.height = `${clamp(50 + 13 * rows.length, 250, rows.length > 64 ? 440 : 900)}px`;
   mapChart.show((chart) => {
     if (!rows.length) return;
     const [most, every] = [Math.floor(chart.width / 26), Math.ceil((13 * rows.length) / (chart.height - 38))];

@@ -96,10 +96,10 @@ function patchChildren(parent, children) {
 
 // Names of more than `most` characters lose the steps that most names share, never a number or one that
 // tells two apart.
-function shortNames(names, most) {
-  if (names.every((name) => name.length <= most)) return names;
-  let steps = names.map((name) => name.split(/(?<=[./])/));
-  const [counts, word] = [new Map(), (step) => step.replace(/[./]$/, "")];
+function shortNames(names, most, separators = "./") {
+  if (names.length < 2 || names.every((name) => name.length <= most)) return names;
+  let steps = names.map((name) => name.split(new RegExp(`(?<=[${separators}])`)));
+  const [counts, word] = [new Map(), (step) => (separators.includes(step.at(-1)) ? step.slice(0, -1) : step)];
   for (const own of steps)
     for (const one of new Set(own.map(word))) counts.set(one, (counts.get(one) ?? 0) + 1);
   const joined = (all) => all.map((own) => word(own.join("")));
