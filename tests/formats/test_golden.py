@@ -194,3 +194,10 @@ def test_archives_with_faded_and_dropped_frames(tmp_path, name):
     with trajstore.Trajectory(path, "a", keep=trajstore.Keep(last=1)) as run:
         run.append(dict(run[-1]))
         assert run[-1].label == "60"
+
+
+def test_metrics_between_frames():
+    with trajstore.Trajectory(path := GOLDEN.with_name("logs-3.tar")) as run:
+        assert run.frames == ["0", "4", "8", "10"] and trajstore.verify(path).ok
+        assert run.logs["loss"][1:].tolist() == [0, 1, 2, 3, 4.5, 5.5, 6.5, 7.5, 8.5, 9.5]
+        assert run.logs["epoch"][1:].tolist() == list(range(10)) and "odd" in run.logs
