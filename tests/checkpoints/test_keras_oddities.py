@@ -6,7 +6,6 @@ import h5py
 import numpy as np
 
 import trajstore
-from tests.support.same import assert_same
 
 
 def test_a_sequential_whose_config_is_a_list(path, tmp_path, keras):
@@ -43,5 +42,5 @@ def test_a_model_with_its_own_optimizers_restores_as_load_weights_does(path, tmp
         [one.numpy() for one in model.weights + model.first.variables + model.second.variables]
         for model in (ours, theirs)
     )
-    assert_same(found, expected)
+    np.testing.assert_equal(found, expected)
     assert int(ours.second.iterations) == 2

@@ -1,5 +1,7 @@
 """Metrics from TensorBoard's files, as programs write them; and rows of another run."""
 
+import contextlib
+
 import lightning
 import numpy as np
 import pytest
@@ -73,3 +75,36 @@ def test_a_row_that_disagrees_with_its_checkpoint_is_left_out(path, tmp_path, ow
     with pytest.warns(errors.TrajstoreWarning, match="frames '2' get no metrics"):
         trajstore.import_checkpoints(tmp_path / "out", path, metrics=tmp_path / "log.csv")
     np.testing.assert_array_equal(trajstore.Trajectory(path).metrics["score"], [1, np.nan, 3])
+
+
+@pytest.mark.filterwarnings("ignore:skipped these")
+@pytest.mark.parametrize(
+    ("name", "inside", "losses", "scores"),
+    [
+        ("step_{step}", (), [100, 200, 300], []),
+        ("epoch_{epoch}", ("step", "epoch"), [100, 200, 300], [1, 2, 3]),
+        ("epoch_{epoch}", ("epoch",), [], [1, 2, 3]),
+        ("epoch_{epoch}", (), [], [1, 2, 3]),
+    ],
+)
+def test_each_tag_has_its_own_unit(path, tmp_path, name, inside, losses, scores):
+    with SummaryWriter(tmp_path / "out" / "logs") as writer:
+        for step in range(2, 301):
+            writer.add_scalar("loss", step, step)
+        for epoch in (1, 2, 3):
+            writer.add_scalar("score", epoch, epoch)
+            counts = {"epoch": epoch, "step": 100 * epoch}
+            stored = {"model": torch.nn.Linear(2, 2).state_dict()} | {k: counts[k] for k in inside}
+            torch.save(stored, tmp_path / "out" / f"{name.format(**counts)}.pt")
+    trajstore.import_checkpoints(tmp_path / "out", path)
+    found = trajstore.Trajectory(path).metrics
+    assert (list(found.get("loss", ())), list(found.get("score", ()))) == (losses, scores)
+
+
+@pytest.mark.parametrize(("own", "logged", "agrees"), [(9e-5, 2e-5, False), (0.3472, 0.35, True)])
+def test_agreement_goes_by_the_digits_that_were_written(path, tmp_path, own, logged, agrees):
+    save(tmp_path / "out", 1, loss=own)
+    (tmp_path / "log.csv").write_text(f"epoch,loss,score\n1,{logged},1\n")
+    with contextlib.nullcontext() if agrees else pytest.warns(errors.TrajstoreWarning):
+        trajstore.import_checkpoints(tmp_path / "out", path, metrics=tmp_path / "log.csv")
+    assert ("score" in trajstore.Trajectory(path).metrics) == agrees

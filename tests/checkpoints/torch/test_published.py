@@ -129,6 +129,29 @@ def test_a_mistake_leaves_no_archive(path, served, source, options, words):
     assert not path.exists()
 
 
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        ("step10k step500 step1.5k", [500, 1500, 10_000]),
+        ("step-1M-2T step-50K-105b", [50_000, 1_000_000]),
+        ("step_1_000 step_500", [500, 1000]),
+    ],
+)
+def test_steps_as_people_write_them(names, steps):
+    found = revisions.matching("", dict.fromkeys(names.split(), ""), ["*"])
+    assert [one.step for one in found] == steps
+
+
+def test_other_runs_and_older_revisions_are_told_from_the_archives(path, served):
+    served.branches |= {"sft-step5": in_shards(5)}
+    trajstore.import_checkpoints(SOURCE, path, revisions="step10")
+    for pattern in ("*step*", "sft*"):
+        with pytest.raises(errors.UsageError, match="different runs"):
+            trajstore.import_checkpoints(SOURCE, path, revisions=pattern)
+    with pytest.warns(errors.TrajstoreWarning, match="'step1' is older"):
+        trajstore.import_checkpoints(SOURCE, path, revisions="step1")
+
+
 def test_stages_are_ordered_and_siblings_are_refused():
     names = [
         "stage2-ingredient1-step5-tokens1B",
@@ -163,6 +186,7 @@ def test_replay_evaluates_each_revision(path, served, tmp_path, file):
 def test_the_doctor_names_repeats_and_mixtures(path, served):
     steps = np.random.default_rng(0).normal(0, 0.002, (30, 2, 100)).astype("f4")
     sound = [{"a": a, "b": b, "frozen": steps[0, 0]} for a, b in 0.02 + steps.cumsum(0)]
+    sound = [one | {"target": steps[2 * at // 3, 1]} for at, one in enumerate(sound)]
     wrong = {
         9: sound[4],
         14: sound[14] | {"a": sound[18]["a"]},

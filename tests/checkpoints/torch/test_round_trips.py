@@ -199,6 +199,9 @@ def test_folders_of_several_runs_in_one_output_dir_are_refused(path, tmp_path):
     with pytest.raises(errors.UsageError, match=words):
         trajstore.import_checkpoints(tmp_path / "out", path)
     assert not path.exists()
+    trajstore.import_checkpoints(tmp_path / "out" / "checkpoint-2", tmp_path / "new.tar")
+    with pytest.raises(errors.UsageError, match="another run than frame '2'"):
+        trajstore.import_checkpoints(tmp_path / "out" / "checkpoint-6", tmp_path / "new.tar")
     assert trajstore.import_checkpoints(tmp_path / "out" / "checkpoint-[68]", path).added == [
         "6",
         "8",

@@ -1,6 +1,8 @@
 """Finding, by digests alone, frames of a series that repeat a distant one or mix two steps."""
 
 import math
+from collections import Counter
+from itertools import compress
 
 import numpy as np
 
@@ -16,12 +18,27 @@ _LEAP = 1.3  # times the update before a repeat: training has not gone on from t
 
 class Mixups:
     def __init__(self) -> None:
-        self.findings: list[Finding] = []
+        self._found: list[Finding] = []
+        self._pauses: list[tuple[StoredFrame, list[str]]] = []  # each with its tensors
+        self._times_still: Counter[str] = Counter()
         self._seen: dict[tuple[str, int], str] = {}  # the last frame with a tensor's values
         self._usual = math.nan  # the last ordinary update
         # A repeat that may be a restore, until the next frame tells.
         self._doubtful: Finding | None = None
         self._has_moved, self._has_paused = np.empty(0, bool), np.empty(0, bool)
+
+    @property
+    def findings(self) -> list[Finding]:
+        found = list(self._found)
+        for frame, paused in self._pauses:
+            # One that rests more often does so by design, as a target network does.
+            if names := [name for name in paused if self._times_still[name] == 1]:
+                message = (
+                    "it stands still in this frame alone, while others move, so it may be of the "
+                    f"step before.{and_others(len(names))}"
+                )
+                found.append(finding("mixed", frame, names[0], message))
+        return found
 
     def see(self, step: Step) -> None:
         now, weights = step.now, step.now.weights
@@ -46,7 +63,7 @@ class Mixups:
         now, (frame, previous, *_) = step.now, step.moves[row]
         keys = list(zip(now.weights.names, now.given[row].tolist(), strict=True))
         if self._doubtful and update > _LEAP * self._usual:
-            self.findings.append(self._doubtful)
+            self._found.append(self._doubtful)
         self._doubtful = None
         twins = {
             keys[at][0]: self._seen[keys[at]]
@@ -58,13 +75,12 @@ class Mixups:
         elif moving.any():
             self._usual = update
         late = self._has_paused & moving
-        if late.any() and previous is not None and frame.info.fields.source:
-            message = (
-                "it stands still in this frame alone, while others move, so it may be of the step "
-                f"before.{and_others(int(late.sum()))}"
-            )
-            self.findings.append(finding("mixed", previous, keys[int(np.argmax(late))][0], message))
-        self._has_paused = self._has_moved & counted & ~now.moved[row] & moving.any()
+        still = counted & ~now.moved[row] & moving.any()
+        if previous is not None and frame.info.fields.source:
+            self._times_still.update(compress(now.weights.names, still))
+            if late.any():
+                self._pauses.append((previous, list(compress(now.weights.names, late))))
+        self._has_paused = self._has_moved & still
         self._has_moved = moving
         if len(self._seen) < _MOST_DIGESTS:
             self._seen.update((keys[at], frame.label) for at in np.flatnonzero(counted))
@@ -75,7 +91,7 @@ class Mixups:
             message = f"its weights are those of frame {other!r}, so one of the two is misplaced."
             repeat = finding("repeat", frame, None, message)
             if frame.info.fields.source:
-                self.findings.append(repeat)
+                self._found.append(repeat)
             else:
                 self._doubtful = repeat
         else:
@@ -83,4 +99,4 @@ class Mixups:
                 f"it has the same values in frame {other!r}, unlike other tensors, so one of the "
                 f"two frames mixes two steps.{and_others(len(twins))}"
             )
-            self.findings.append(finding("mixed", frame, tensor, message))
+            self._found.append(finding("mixed", frame, tensor, message))

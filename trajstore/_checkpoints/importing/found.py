@@ -218,7 +218,11 @@ def _piece(file: InputFile, start: int, size: int) -> np.ndarray:
 
 
 def _of_trainer(path: Path) -> Progress:
-    state = json.loads(path.read_bytes())
+    return of_trainer_state(path.read_bytes())
+
+
+def of_trainer_state(data: bytes) -> Progress:
+    state = json.loads(data)
     step, epochs, every = state["global_step"], state.get("epoch"), state.get("save_steps")
     metrics = trainer_logs.metrics_at(state.get("log_history", ()), step)
     epoch = math.ceil(round(epochs, 9)) - 1 if epochs else None

@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -68,12 +68,20 @@ class HubImport:
 
     def add_all(self, chosen: Sequence[Revision], adder: Adder, progress: bool) -> ImportReport:
         report, run = ImportReport(), adder.run
-        known = [at for at, one in enumerate(chosen) if one.label in run]
-        stored = [at for at in known if self._is_stored(chosen[at], run[chosen[at].label].metadata)]
-        if known and len(known) <= known[-1]:
-            text.warn(f"{run.filename}: some new revisions are older than its last, and follow it.")
-        for at, one in enumerate(progress_bar.track(chosen, "import", progress, "revision")):
-            if at in stored:
+        last = run[-1].metadata if len(run) else {}
+        if "commit" in last and last.get("include") != self._include:
+            raise UsageError(
+                f"{self._title}: {run.filename} has another choice of tensors. Pass the same "
+                "`include`, or import into another file or group."
+            )
+        new = [one.name for one in chosen if one.label not in run]
+        if new and not revisions.is_after(self._title, new[0], str(last.get("revision", ""))):
+            text.warn(
+                f"{run.filename}: {new[0]!r} is older than its last frame, and will follow it. For "
+                "a history in order, import all the revisions into a new archive."
+            )
+        for one in progress_bar.track(chosen, "import", progress, "revision"):
+            if one.label in run and run[one.label].metadata.get("commit") == one.commit:
                 report.already_there.append(one.label)
                 continue
             with _folder_for(adder, one.commit) as folder:
@@ -90,14 +98,6 @@ class HubImport:
             report.left_out.append(f"{self._title}: the tensors that `include` does not match")
         return report
 
-    def _is_stored(self, revision: Revision, metadata: Mapping[str, Any]) -> bool:
-        if "commit" in metadata and metadata.get("include") != self._include:
-            raise UsageError(
-                f"{self._title}: the archive has {revision.name!r} with another choice of tensors. "
-                "Pass the same `include`, or import into another file or group."
-            )
-        return metadata.get("commit") == revision.commit
-
     def _download(self, revision: Revision, folder: str) -> FoundCheckpoint:
         title = f"{self._title}, revision {revision.name!r}"
 
@@ -109,7 +109,9 @@ class HubImport:
         listing = partial(self._api.list_repo_files, self._repository, revision=revision.commit)
         names = self._patiently(listing)
         if (first := next((one for one in _WEIGHTS if one in names), None)) is None:
-            raise FormatError(f"{title}: it has none of {text.listing(_WEIGHTS)}.")
+            raise FormatError(
+                f"{title}: it has none of {text.listing(_WEIGHTS)}. Leave it out of the patterns."
+            )
         shards = [first]
         if first.endswith(_INDEX):
             shards = self._shards_in(title, get(first))
@@ -123,7 +125,11 @@ class HubImport:
         self._not_taken |= dict.fromkeys(one for one in names if one not in taken)
         files, others = tuple(map(get, shards)), {name: get(name) for name in beside}
         return FoundCheckpoint(
-            revision.name, Path(title), files, partial(self._read, revision), others
+            revision.name,
+            Path(f"{self._repository}@{revision.name}"),
+            files,
+            partial(self._read, revision),
+            others,
         )
 
     def _shards_in(self, title: str, index: Path) -> list[str]:

@@ -5,20 +5,22 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from trajstore._base import nesting, text
 from trajstore._base import progress as progress_bar
-from trajstore._base import text
 from trajstore._checkpoints.formats import tensorflow
 from trajstore._checkpoints.formats.checkpoint import Progress
 from trajstore._checkpoints.importing import discovery, events, kinds, labelling
 from trajstore._checkpoints.importing import metrics as metrics_files
 from trajstore._checkpoints.importing.adding import Adder, ImportReport
 from trajstore._checkpoints.importing.discovery import Listing
-from trajstore._checkpoints.importing.found import FoundCheckpoint
+from trajstore._checkpoints.importing.found import TRAINER_STATE, FoundCheckpoint, of_trainer_state
 from trajstore._checkpoints.importing.labelling import Labelled
 from trajstore._checkpoints.importing.order import is_numbered
+from trajstore._frameworks.trees import Builder
 from trajstore._storage.local import os_errors
 from trajstore._storage.location import Location
 from trajstore.errors import UsageError
+from trajstore.trajectory.frame import unwrap
 from trajstore.trajectory.frames import view_of
 
 _OF_TENSORFLOW = (tensorflow.read_checkpoint, tensorflow.read_saved_model)
@@ -106,6 +108,7 @@ class ImportJob:
 
     def add_all(self, listing: Listing, adder: Adder) -> None:
         run, (placed, others) = adder.run, self.label(listing.found, adder)
+        self._refuse_another_run(placed, adder)
         self.skip(listing.strays, others, placed)
         metrics = self.metrics_of(placed, run.frames)
         known = [i for i, one in enumerate(placed) if one.label in run]
@@ -118,6 +121,22 @@ class ImportJob:
             with_state = state == "all" or (state == "last" and one is placed[-1])
             self.note(one, adder.add(one, metrics.get(one.label, {}), with_state, False))
         self.keep_metrics_file(placed, adder)
+
+    def _refuse_another_run(self, placed: Sequence[Labelled], adder: Adder) -> None:
+        """Raise if a new Trainer checkpoint does not go on from the archive's last one."""
+        run, key = adder.run, nesting.file_key(TRAINER_STATE, 0)
+        new = [one for one in placed if one.progress.history and one.label not in run]
+        if not (new and len(run) and self._order == "number"):
+            return
+        if key in (stored := Builder(unwrap(run[-1]))).slots:
+            last = of_trainer_state(stored.stored(key).item())
+            pair = sorted((last, new[0].progress), key=lambda one: one.step or 0)
+            if not labelling.goes_on(*pair):
+                raise UsageError(
+                    f"{new[0].found.path} is of another run than frame {run[-1].label!r} of "
+                    f"{self.name}: their {TRAINER_STATE} files disagree. Import it into a group of "
+                    "its own, or pass --order given to append it anyway."
+                )
 
     def note(self, one: Labelled, is_new: bool) -> None:
         if one.label not in self.sizes:

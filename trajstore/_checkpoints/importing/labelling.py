@@ -74,9 +74,7 @@ def _refuse_other_histories(every: list[Labelled]) -> None:
     runs: list[list[Labelled]] = []
     logged = (one for one in every if one.progress.history)
     for one in sorted(logged, key=lambda one: one.progress.step or 0):
-        own = next(
-            (run for run in reversed(runs) if _goes_on(run[-1].progress, one.progress)), None
-        )
+        own = next((run for run in reversed(runs) if goes_on(run[-1].progress, one.progress)), None)
         own.append(one) if own else runs.append([one])
     if len(runs) > 1:
         named = "; ".join(text.listing([one.found.name for one in run]) for run in runs)
@@ -88,7 +86,7 @@ def _refuse_other_histories(every: list[Labelled]) -> None:
         )
 
 
-def _goes_on(earlier: Progress, later: Progress) -> bool:
+def goes_on(earlier: Progress, later: Progress) -> bool:
     # As text, so that NaN equals NaN.
     return all(repr(later.history.get(key)) == repr(one) for key, one in earlier.history.items())
 

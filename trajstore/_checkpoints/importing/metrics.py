@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from trajstore._base import text
@@ -12,7 +13,7 @@ from trajstore._checkpoints.importing.csv_log import STEP, Row
 from trajstore._checkpoints.importing.labelling import Labelled
 
 Metrics = dict[str, float]
-_LOGGED_DIGITS = 1e-4  # what a logger may have rounded away
+_FURTHER = 1.5  # a tag that goes more than so much beyond the last epoch counts steps
 _OF_KERAS = ".keras", ".h5", ".hdf5"
 
 
@@ -31,27 +32,59 @@ def beside(checkpoints: Sequence[Labelled]) -> Path | None:
     return events.beside(run) if is_series else None
 
 
-def _rows(path: Path, checkpoints: Sequence[Labelled]) -> list[Row]:
-    if not (path.is_dir() or events.is_file(path)):
-        return csv_log.read(path)
+def _with_named_step(one: Labelled) -> Labelled:
+    """Give a checkpoint such as step_100.pt the step that only its name tells."""
+    number = rf"0*{one.label}(?![0-9])"
+    pattern = rf"(?i)(step|iter)[a-z]*[-_=]?{number}|(?<![0-9]){number}[-_]?steps"
+    if one.progress.step is None and one.label.isdecimal() and re.search(pattern, one.found.name):
+        return replace(one, progress=replace(one.progress, step=int(one.label)))
+    return one
+
+
+def _of_events(
+    path: Path, checkpoints: Sequence[Labelled], earlier: Iterable[str], quiet: bool
+) -> tuple[list[Row], dict[str, Metrics]]:
+    """Match events to checkpoints. Each tag counts either epochs or steps, told by its reach."""
     scalars, own = events.read(path), [one.progress for one in checkpoints]
-    by_step = all(one.step is not None for one in own)
-    if by_step and all(one.epoch is not None and one.logged_step is None for one in own):
-        # The events count whichever of the two has come about as far as they have.
-        ends = (max(getattr(one, unit) for one in own) for unit in ("step", "epoch"))
-        to_steps, to_epochs = (abs(math.log((abs(max(scalars)) + 1) / (end + 1))) for end in ends)
-        by_step = to_steps <= to_epochs
-    return events.rows(scalars, by_step=by_step)
+    if all(one.logged_step is not None for one in own):
+        rows = events.rows(scalars, by_step=True)
+        return rows, {one.label: _of_lightning(rows, one.progress) for one in checkpoints}
+    epochs = [one.epoch for one in own if one.epoch is not None]
+    if not epochs and all(one.step is None for one in own):
+        epochs = [int(one.label) for one in checkpoints if one.label.isdecimal()]
+    reach = {tag: step for step, values in sorted(scalars.items()) for tag in values}
+    is_of_keras = all(values.get("epoch") == step for step, values in scalars.items())
+    most = math.inf if is_of_keras else _FURTHER * max(epochs, default=0) + 1
+    of_epochs = {tag for tag, step in reach.items() if epochs and step <= most}
+
+    def rows_of(tags: Collection[str], *, by_step: bool) -> list[Row]:
+        some = {at: {k: v for k, v in one.items() if k in tags} for at, one in scalars.items()}
+        return events.rows({at: one for at, one in some.items() if one}, by_step=by_step)
+
+    rows, by_step = (
+        rows_of(of_epochs, by_step=False),
+        rows_of(reach.keys() - of_epochs, by_step=True),
+    )
+    found = _by_epoch(path, rows, checkpoints, earlier, quiet) if rows else {}
+    return rows, {
+        one.label: found.get(one.label, {})
+        | _merged(row for row in by_step if row.metrics[STEP] == one.progress.step)
+        for one in checkpoints
+    }
 
 
 def by_label(
     path: Path, checkpoints: Sequence[Labelled], earlier: Iterable[str], quiet: bool = False
 ) -> dict[str, Metrics]:
     """Return each checkpoint's metrics by label. `earlier` has the archive's labels."""
-    rows = _rows(path, checkpoints)
-    if all(one.progress.logged_step is not None for one in checkpoints):
+    checkpoints = list(map(_with_named_step, checkpoints))
+    if path.is_dir() or events.is_file(path):
+        rows, found = _of_events(path, checkpoints, earlier, quiet)
+    elif all(one.progress.logged_step is not None for one in checkpoints):
+        rows = csv_log.read(path)
         found = {one.label: _of_lightning(rows, one.progress) for one in checkpoints}
     else:
+        rows = csv_log.read(path)
         found = _by_own_step(rows, checkpoints) or _by_epoch(
             path, rows, checkpoints, earlier, quiet
         )
@@ -64,17 +97,18 @@ def by_label(
             f"not theirs: {next(iter(disagreeing.values()))}. Is the file of another run?"
         )
     if (missing := [one for one in found if not found[one] and one != "0"]) and not quiet:
-        epochs = [row.epoch for row in rows if row.epoch is not None] or [0]
-        text.warn(
-            f"{path}: its epochs, {min(epochs)} to {max(epochs)}, give no metrics for the frames "
-            f"{text.listing(missing)}."
-        )
+        epochs = [row.epoch for row in rows if row.epoch is not None]
+        what = f"epochs, {min(epochs)} to {max(epochs)}," if epochs else "steps"
+        text.warn(f"{path}: its {what} give no metrics for the frames {text.listing(missing)}.")
     return {label: {} if label in disagreeing else own for label, own in found.items()}
 
 
 def _conflict(one: Labelled, row: Metrics) -> str | None:
     """Say where a checkpoint's own values, or those in its name, differ from a row's."""
-    own = [(name, value, _LOGGED_DIGITS) for name, value in one.progress.metrics.items()]
+    own = [
+        (name, value, max(_rounding(value), _rounding(row.get(name, value))))
+        for name, value in one.progress.metrics.items()
+    ]
     typed = re.findall(r"([A-Za-z][\w/]*)=(-?[0-9]+\.([0-9]+))(?![0-9e])", one.found.name)
     own += [(name, float(value), 10.0 ** -len(digits)) for name, value, digits in typed]
     if one.progress.step is not None:
@@ -85,6 +119,12 @@ def _conflict(one: Labelled, row: Metrics) -> str | None:
         if not (is_close or (math.isnan(value) and math.isnan(theirs))):
             return f"{name!r} is {value:.6g} in {one.found.name!r}, and {theirs:.6g} there"
     return None
+
+
+def _rounding(value: float) -> float:
+    """Return how much a number may have lost in being written with the digits that it has."""
+    digits = len(f"{value:.15f}".rstrip("0").partition(".")[2])
+    return 0.51 * 10.0 ** -max(digits, 2)
 
 
 def _merged(rows: Iterable[Row]) -> Metrics:
@@ -111,7 +151,7 @@ def _by_own_step(rows: list[Row], checkpoints: Sequence[Labelled]) -> dict[str, 
     found = {
         one.label: _merged(row for row in rows if is_of(row, one.progress)) for one in checkpoints
     }
-    return found if all(found.values()) or all(row.epoch is None for row in rows) else {}
+    return found if all(found.values()) else {}
 
 
 def _by_epoch(
@@ -132,8 +172,8 @@ def _by_epoch(
     if shift is None and (shift := _shift_by_range(log, epochs.values())) is None:
         # ModelCheckpoint counts from 1 and CSVLogger from 0; but a hand-written loop may not.
         first = min(log, default=0)
-        shift = 0 if knows or first == 1 else 1
         is_keras = any(one.found.path.name.endswith(_OF_KERAS) for one in checkpoints)
+        shift = 0 if knows or first == 1 or (first > 1 and not is_keras) else 1
         if not quiet and (first == 0 if knows else first == 1 and is_keras):
             number = min(epochs.values())
             text.warn(

@@ -11,7 +11,11 @@ from trajstore._base import text
 from trajstore._checkpoints.importing import order
 from trajstore.errors import NotFoundError, UsageError
 
-_STEP = re.compile(r"(?i)(?:step|checkpoint|ckpt|iter)[-_]?([0-9]{1,15})")
+_STEP = re.compile(
+    r"(?i)(?:step|checkpoint|ckpt|iter)[-_]?"
+    r"(?:([0-9]{1,9}(?:\.[0-9]+)?)([km])(?![a-z])|([0-9]{1,15}(?:[_,][0-9]{3}(?![0-9a-z]))*))"
+)
+_TOKENS = re.compile(r"(?i)tokens?[-_]?[0-9.]+[kmbt]?|(?<![a-z0-9])[0-9.]+[kmbt](?![a-z])")
 _STAGE = re.compile(r"(?i)stage[-_]?([0-9]+)")
 
 
@@ -64,12 +68,23 @@ def _in_order(names: list[str]) -> list[tuple[str, str, int | None]]:
 
 def _place(name: str) -> tuple[int, int] | None:
     step, stage = _STEP.search(name), _STAGE.search(name)
-    return (int(stage[1]) if stage else 0, int(step[1])) if step else None
+    if not step:
+        return None
+    scale = {"k": 10**3, "m": 10**6}.get((step[2] or "").lower())
+    count = round(float(step[1]) * scale) if scale else int(re.sub("[_,]", "", step[3]))
+    return int(stage[1]) if stage else 0, count
 
 
 def _variant(name: str) -> list[str]:
-    """Return what tells a revision's run from its siblings, such as a seed."""
-    return re.findall(r"(?i)(?:ingredient|seed|run|trial|fold)[-_]?[0-9]+", name)
+    """Return what a name says besides how far training has come, such as a phase or a seed."""
+    return re.findall(r"[^\W_]+", _TOKENS.sub(" ", _STEP.sub(" ", name)))
+
+
+def is_after(title: str, new: str, stored: str) -> bool:
+    """Whether a revision comes after one that an archive has. Raise if it is of another run."""
+    if not (_place(new) and _place(stored)):
+        return True
+    return matching(title, dict.fromkeys((new, stored), ""), ["*"])[-1].name == new
 
 
 def thinned(revisions: list[Revision], every: int | None, log_spaced: int | None) -> list[Revision]:
