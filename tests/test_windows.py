@@ -37,6 +37,7 @@ LEFT_OUT = [
     "test_sparse_steps",  # only the compiled codec writes those
     "test_what_exports_is_readable_by_others",  # Windows has no umask
     "test_tensors_that_come_go_or_are_odd",  # needs pandas
+    "test_frames_sort_in_the_order_of_training_in_pandas",  # likewise
     "http",  # needs fsspec
     "test_saved_dataset",  # needs TensorFlow
 ]

@@ -2,13 +2,14 @@
 
 import json
 
-import h5py
 import numpy as np
 
 import trajstore
 
 
 def test_a_sequential_whose_config_is_a_list(path, tmp_path, keras):
+    import h5py
+
     matrix = np.arange(6, dtype="f4").reshape(3, 2)
     settings = {"name": "only", "units": 2, "use_bias": False, "batch_input_shape": [None, 3]}
     config = {"class_name": "Sequential", "config": [{"class_name": "Dense", "config": settings}]}

@@ -39,5 +39,6 @@ def test_a_rank_takes_its_share_within_the_cgroup(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(os, "getppid", lambda: 1)  # it may be 0 on Windows
     monkeypatch.setattr(cores, "_cores_of", lambda process: set(range(64 if process else own)))
     assert cores.share(tmp_path) == expected
