@@ -33,7 +33,14 @@ def ranked(
 
 def usual_metric(history: History, infos: Sequence[FrameInfo], given: str | None) -> str:
     """Return the metric to judge frames by, and say so if a better one has no frame."""
-    found = metrics.given_or_usual(history.title, infos, given)
+    if given:
+        return given
+    names = dict.fromkeys(name for info in infos for name in info.metrics)
+    if (found := metrics.usual([names])) is None:
+        raise NotFoundError(
+            f"{history.title}: no frame has a loss or a score to tell the best by. Name the "
+            f"metric. Metrics: {text.listing(names)}."
+        )
     if given is None:
         other = metrics.usual([[found, *logs.names_between_frames(history.group)]])
         if other != found:

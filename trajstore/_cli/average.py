@@ -53,7 +53,7 @@ def _chosen(run: Frames, arguments: argparse.Namespace) -> list[int]:
     if arguments.best is not None:
         history, positions = view = view_of(run)
         infos = view.infos()
-        if (metric := arguments.metric or metrics.usual([run.metrics])) is None:
+        if (metric := arguments.metric or metrics.usual([metrics.columns(infos)])) is None:
             raise UsageError(f"{title}: say which metric is to be best, with --metric.")
         candidates = list(best.ranked(history, positions, infos, metric, arguments.mode))
         count = arguments.best

@@ -8,7 +8,6 @@ import numpy as np
 from trajstore._history import metrics
 from trajstore._history.logs import Logged
 
-NAMES = ("step", "epoch", "time", "frame")
 TITLES = {"time": "time, in seconds"}
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trajstore._base import text
 from trajstore._base.types import FrameInfo, FrameKind
 from trajstore._formats.log_blocks import Block, Entry
 from trajstore._formats.protocol import GroupReader
@@ -97,9 +96,7 @@ def columns(moments: Sequence[Logged]) -> dict[str, np.ndarray]:
     counts = {
         name: np.array([getattr(one, name) for one in moments], float) for name in ("step", "epoch")
     }
-    found = metrics.columns(moments)
-    names = text.columns(list(counts), list(found), "metrics/", str)
-    return dict(zip(names, [*counts.values(), *found.values()], strict=True))
+    return metrics.columns_after(counts, moments)
 
 
 def names_between_frames(group: GroupReader) -> list[str]:

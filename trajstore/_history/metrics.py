@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from trajstore._base import text
 from trajstore._base.types import FrameInfo
 from trajstore.errors import NotFoundError, UsageError
 
+T = TypeVar("T")
 PASS_A_MODE = "Pass mode='min' or mode='max'."
 _LOWER_IS_BETTER = {
     *("loss", "error", "err", "mae", "mse", "rmse", "mape", "msle", "crossentropy", "nll", "hinge"),
@@ -39,6 +40,13 @@ def columns(infos: Sequence[HasMetrics]) -> dict[str, np.ndarray]:
                 found[name] = np.full(len(infos), np.nan)
             found[name][row] = value
     return found
+
+
+def columns_after(own: Mapping[str, T], infos: Sequence[HasMetrics]) -> dict[str, T | np.ndarray]:
+    """Return some columns and then the metrics', with "metrics/" before a name that is taken."""
+    found = columns(infos)
+    names = text.columns(list(own), list(found), "metrics/", str)
+    return dict(zip(names, [*own.values(), *found.values()], strict=True))
 
 
 def direction(metric: str) -> str | None:
@@ -72,16 +80,6 @@ def usual(runs: Iterable[Iterable[str]]) -> str | None:
     most = max(counts.values(), default=0)
     validated = [name for name in counts if rank(name)[0] and 2 * counts[name] >= most]
     return max(validated or counts, key=lambda name: (counts[name], rank(name)), default=None)
-
-
-def given_or_usual(title: str, infos: Sequence[HasMetrics], metric: str | None) -> str:
-    names = dict.fromkeys(name for info in infos for name in info.metrics)
-    if (found := metric or usual([names])) is None:
-        raise NotFoundError(
-            f"{title}: no frame has a loss or a score to tell the best by. Name the metric. "
-            f"Metrics: {text.listing(names)}."
-        )
-    return found
 
 
 def better(title: str, metric: str, mode: str) -> str:

@@ -106,11 +106,9 @@ class ViewerSession:
     def _survey(self, query: Query) -> Steps[Answer]:
         run = self._run(query.get("run"))
         ends = self._list(query, "x", int | float, 2) if query.get("x") else (-math.inf, math.inf)
-        places = run.places(query.get("axis"))
+        places = None if query.get("brief") else run.places(query.get("axis"))
         yield from run.survey.catch_up(run.history, run.infos())
-        if query.get("brief"):
-            return run.survey.findings()
-        return run.survey.answer(places, *ends)
+        return run.survey.findings() if places is None else run.survey.answer(places, *ends)
 
     def _histogram(self, query: Query) -> Steps[Answer]:
         run = self._run(query.get("run"))

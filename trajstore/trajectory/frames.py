@@ -217,9 +217,7 @@ class Frames:
             "time": pandas.to_datetime(times, unit="s", utc=True, errors="coerce"),
             "fit": counts("fit"),
         }
-        found = metrics.columns(infos)
-        names = text.columns(list(own), list(found), "metrics/", str)
-        columns = dict(zip(names, [*own.values(), *found.values()], strict=True))
+        columns = metrics.columns_after(own, infos)
         return pandas.DataFrame(columns, pandas.Index(self._positions, name="index"))
 
     def get_weights(self, frame: FrameKey = -1) -> list[np.ndarray]:

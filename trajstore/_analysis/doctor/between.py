@@ -52,9 +52,9 @@ def _with_own_losses(moments: Sequence[Logged], fits: set[int | None]) -> Iterat
                 yield one._replace(metrics={k: v for k, v in one.metrics.items() if k != "loss"})
 
 
-def when(moment: Logged | None, *, is_after: bool) -> str:
+def when(moment: Logged, *, is_after: bool) -> str:
     """Say when something was logged, in words that begin with a space; nothing for a frame."""
-    if moment is None or moment.has_values:
+    if moment.has_values:
         return ""
     side = "after" if is_after else "before"
     return f" {side} this frame" + ("" if moment.step is None else f" (at step {moment.step:,})")

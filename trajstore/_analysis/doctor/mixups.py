@@ -7,7 +7,7 @@ from itertools import compress
 import numpy as np
 
 from trajstore._analysis.doctor.findings import Finding, and_others, finding
-from trajstore._analysis.doctor.step import SPACING, Step
+from trajstore._analysis.doctor.step import Step, spacing_of
 from trajstore._history.stored import StoredFrame
 
 # A smaller tensor, or one that moved by fewer roundings, may come back to its values by itself.
@@ -50,7 +50,7 @@ class Mixups:
         if not rows:
             return
         low, high = now.figure("min"), now.figure("max")
-        spacing = np.array([SPACING.get(one.dtype, 0) for one in weights.specs])
+        spacing = spacing_of(weights)
         counted = step.roles.learned & (weights.sizes >= _LEAST_VALUES) & (low < high)
         moving = counted & (now.update > _LEAST_ROUNDINGS * spacing * np.fmax(-low, high))
         totals = step.total(now.update)

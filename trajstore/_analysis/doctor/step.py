@@ -13,8 +13,7 @@ from trajstore._base.keys import below
 from trajstore._base.types import UNTRAINED, FrameKind
 from trajstore._history.stored import StoredFrame
 
-# Between neighbouring values, relative to their size.
-SPACING = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_SPACING = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,11 @@ class Roles:
     trainable: np.ndarray
     frozen: np.ndarray
     learned: np.ndarray  # floats that an optimizer may be moving, unlike a running statistic
+
+
+def spacing_of(weights: NumericWeights) -> np.ndarray:
+    """Return how far each tensor's neighbouring values lie apart, relative to their size."""
+    return np.array([_SPACING.get(one.dtype, 0) for one in weights.specs])
 
 
 def roles_of(weights: NumericWeights, frozen_by_model: list[tuple[str, Any]]) -> Roles:

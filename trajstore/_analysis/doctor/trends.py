@@ -6,7 +6,7 @@ from itertools import compress
 import numpy as np
 
 from trajstore._analysis.doctor.findings import Finding, and_others, finding
-from trajstore._analysis.doctor.step import SPACING, Move, Step
+from trajstore._analysis.doctor.step import Move, Step, spacing_of
 from trajstore._analysis.stats_reader import ratio
 from trajstore._base import text
 
@@ -114,7 +114,7 @@ class Stalls:
         )
         least = np.fmin(_VANISHED, _OF_THE_RATE * rates)
         # At a tiny rate, a step rounds to nothing in weights near 1, such as a norm layer's.
-        spacing = np.array([SPACING.get(one.dtype, 0) for one in weights.specs])
+        spacing = spacing_of(weights)
         too_fine = weights.by_layer(rates < _ROUNDINGS * spacing * abs(now.figure("mean")))
         stalled = np.where(moved, (size < least) & is_exact, trainable) & ~too_fine
         counts = (step.has_learned & step.is_sound.all(1) & step.is_training).tolist()

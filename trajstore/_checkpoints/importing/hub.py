@@ -48,8 +48,8 @@ class HubImport:
         if not (match := re.fullmatch(rf"{START}([\w.-]+(?:/[\w.-]+)?)(?:@(.+?))?/?", source)):
             raise UsageError(f"{source}: expected a model on the Hub, as in hf://org/model.")
         self._title, self._repository, self._named = source, match[1], match[2]
-        self._hub = optional.load("huggingface_hub", f"{source}: importing it")
-        self._api, self._include = self._hub.HfApi(), list(include) if include else None
+        client = optional.load("huggingface_hub", f"{source}: importing it")
+        self._api, self._include = client.HfApi(), list(include) if include else None
         self._not_taken: dict[str, None] = {}
 
     def revisions(self, patterns: Sequence[str] | None) -> list[Revision]:
